@@ -1,0 +1,1 @@
+"""Back ends: each turns IR into a result."""
