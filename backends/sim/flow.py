@@ -1,0 +1,44 @@
+"""Order a function's statements so that diverged threads, run lowest rank first, meet again as early as they can.
+
+Text order will not do: compilers move cold blocks to the end, from where they branch back.
+"""
+
+from __future__ import annotations
+
+
+def schedule_order(length: int, branches: dict[int, list[int]]) -> list[float]:
+    """Rank each statement. `branches` gives the successors of every statement that ends a basic block."""
+    ends = sorted(branches)
+    end_of = dict(zip([0, *(end + 1 for end in ends)], ends))
+    blocks = _reverse_postorder({start: branches[end] for start, end in end_of.items()})
+
+    ranks = [0.0] * length
+    position = 0
+    for start in blocks:
+        size = end_of[start] + 1 - start
+        ranks[start : start + size] = range(position, position + size)
+        position += size
+
+    # Threads back at the head of a loop wait there for those still in its body.
+    for start in blocks:
+        end = end_of[start]
+        for successor in branches[end]:
+            if ranks[successor] <= ranks[end]:
+                ranks[successor] = ranks[end] + 0.5
+    return ranks
+
+
+def _reverse_postorder(successors: dict[int, list[int]]) -> list[int]:
+    finished = []
+    seen = {0}
+    # Visiting later blocks first puts them last, so a loop's exit follows its body.
+    stack = [(0, sorted(successors[0]))]
+    while stack:
+        block, unvisited = stack[-1]
+        if not unvisited:
+            finished.append(block)
+            stack.pop()
+        elif (successor := unvisited.pop()) not in seen:
+            seen.add(successor)
+            stack.append((successor, sorted(successors[successor])))
+    return finished[::-1]

@@ -1,0 +1,96 @@
+"""atom and red. Threads that name one address take their turns in order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..floats import FORMATS, encode, flush
+from ..lanes import WIDTH, Lanes
+from ..machine import Step, Warpgroup
+from ..memory import Access, Region
+from ..opcodes import Opcode, instruction
+from ..operands import Instruction
+from ..spaces import route
+from ..values import DTYPES, F64, UNITS, Array, deinterleave, interleave
+from .bits import LOGIC
+from .elementwise import Function
+from .floating import number_reader
+from .load_store import SCOPES, SHARED, order_atomic, vector_length
+
+_COMMON = f"[relaxed|acquire|release|acq_rel] [{SCOPES}] [global|{SHARED}] [L2::cache_hint]"
+_ON_INTEGERS: dict[str, Function] = {
+    **LOGIC,
+    "add": np.add,
+    "min": np.minimum,
+    "max": np.maximum,
+    "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),
+    "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
+    "exch": lambda old, new: new,
+    "cas": lambda old, expected, new: np.where(old == expected, new, old),
+}
+_ON_FLOATS: dict[str, Function] = {"add": np.add, "min": np.fmin, "max": np.fmax}
+
+
+def _update(op: Opcode, is_global: bool) -> Function:
+    name, dtype = op.type.removesuffix("x2"), DTYPES[op.type]
+    if name not in FORMATS:
+        on_integers = _ON_INTEGERS[op.choice(_ON_INTEGERS)]
+        return lambda *operands: on_integers(*(operand.view(dtype) for operand in operands))
+    flushes = name == "f32" and is_global  # global memory's adder has no subnormals; shared memory's has
+    function, read = _ON_FLOATS[op.choice(_ON_FLOATS)], number_reader(op.type, flushes)
+
+    def compute(old: Array, value: Array) -> Array:
+        result = encode(function(read(old), read(value), dtype=F64), name)
+        return flush(result, name) if flushes else result
+
+    return compute
+
+
+def _turns(indices: Array) -> Iterator[Array]:
+    """Split the positions into rounds, within each of which no index repeats."""
+    order = np.argsort(indices, kind="stable")
+    ordered = indices[order]
+    turn = np.arange(len(order)) - np.searchsorted(ordered, ordered)
+    return (order[turn == number] for number in range(turn.max() + 1))
+
+
+@instruction(
+    f"atom|red {_COMMON} and|or|xor b32|b64",
+    f"atom|red {_COMMON} add s32|u32|u64|f32|f64",
+    f"atom|red {_COMMON} min|max s32|u32|s64|u64",
+    f"atom|red {_COMMON} inc|dec u32",
+    f"atom|red {_COMMON} add noftz f16|f16x2|bf16|bf16x2",
+    f"atom|red {_COMMON} add v2|v4 f32",
+    f"atom|red {_COMMON} add|min|max noftz v2|v4|v8 f16|f16x2|bf16|bf16x2",
+    f"atom {_COMMON} exch b32|b64",
+    f"atom {_COMMON} cas b16|b32|b64",
+)
+def atomic(ins: Instruction) -> Step:
+    op, line, count = ins.opcode, ins.line, vector_length(ins.opcode)
+    returns, arity = op.name == "atom", 1 + ("cas" in op)
+    operands = ins.expect(returns + 1 + arity + ("L2::cache_hint" in op))
+    slots = [ins.destination(text, op.type) for text in ins.vector(operands[0])] if returns else []
+    space, address = ins.address(operands[returns])
+    vectors = [
+        [ins.reader(text, op.type) for text in ins.vector(each, count)] for each in operands[returns + 1 :][:arity]
+    ]
+    size = count * DTYPES[op.type].itemsize
+    updates = {is_global: _update(op, is_global) for is_global in (False, True)}
+
+    def step(group: Warpgroup, lanes: Lanes) -> None:
+        values = [interleave([read(group.registers) for read in readers]) for readers in vectors]
+        old = np.zeros(WIDTH, UNITS[size])
+        for memory, part, offsets in route(Access(group, lanes, line), space, address(group.registers)):
+            units, indices = memory.units(size), memory.locate_atomic(part, offsets, size, True)
+            update = updates[isinstance(memory, Region)]
+            for turn in _turns(indices):
+                threads, where = part.lanes.index[turn], indices[turn]
+                old[threads] = units[where]
+                units[where] = update(old[threads], *(value[threads] for value in values)).view(units.dtype)
+        for slot, result in zip(slots, deinterleave(old, DTYPES[op.type])):
+            group.write(slot, result, lanes)
+        order_atomic(op, group, lanes)
+
+    return step

@@ -1,0 +1,204 @@
+"""Named barriers, cluster barriers, fences, and the register pool."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from tkdsl.errors import BackendError, RaceError
+
+from ..barriers import Gathering
+from ..lanes import THREAD, WARP, WIDTH, Lanes
+from ..machine import Path, Step, Wait, Warpgroup
+from ..opcodes import instruction
+from ..operands import Instruction
+from ..symbols import integer
+from ..values import U32
+from .control import across_warp, across_warpgroup
+from .load_store import SCOPES
+
+_WARP_OF_THREAD = THREAD // WARP
+
+
+def _arrive(group: Warpgroup, warp: Lanes, number: int, threads: int | None) -> Gathering:
+    block = group.block
+    if not 0 <= number < 16 or (threads is not None and (threads % WARP or not threads)):
+        raise BackendError(f"barriers are numbered 0 to 15 and count whole warps, not {number} with {threads} threads")
+    is_whole_block = threads is None or threads == math.prod(group.launch.block)
+    expected = None if is_whole_block else (threads or 0) // WARP
+    if number not in block.gatherings:
+        block.gatherings[number] = Gathering(group.clocks, expected)
+    gathering = block.gatherings[number]
+    if gathering.expected_warps != expected:
+        raise RaceError(f"warps meet at barrier {number} with different thread counts")
+    group.clocks.release(group.warps(warp), gathering.clock)
+    gathering.arrived_warps += len(warp.warps)
+    block.cluster.arrivals += 1
+    if gathering.open_if_complete(block.live_warps):
+        del block.gatherings[number]
+    return gathering
+
+
+def _wait_for(gathering: Gathering, name: str, group: Warpgroup, lanes: Lanes, live_warps: int) -> Wait:
+    def poll() -> bool:
+        if gathering.is_open:
+            group.clocks.acquire(group.warps(lanes), gathering.clock)
+        return gathering.is_open
+
+    def describe() -> str:
+        expected = gathering.expected_warps or live_warps
+        return f"{name}, which {WARP * gathering.arrived_warps} of {WARP * expected} threads have reached"
+
+    return Wait(poll, describe)
+
+
+def _arrivals(group: Warpgroup, lanes: Lanes, number: int, threads: int | None) -> list[tuple[Gathering, Lanes]]:
+    """Arrive all at once, unless that would overfill the barrier: then it opens and fills again, warp by warp."""
+    current = group.block.gatherings.get(number)
+    room = threads // WARP - (current.arrived_warps if current else 0) if threads else len(lanes.warps)
+    parts = [lanes] if len(lanes.warps) <= room else [warp for _, warp in lanes.split_by(_WARP_OF_THREAD)]
+    return [(_arrive(group, part, number, threads), part) for part in parts]
+
+
+@instruction("bar [cta] sync|arrive", "barrier [cta] sync|arrive [aligned]")
+def named_barrier(ins: Instruction) -> Step:
+    waits, following = "sync" in ins.opcode, ins.pc + 1
+    first, second = ins.expect(1, 1) if waits else ins.expect(2)
+    read_number, read_count = ins.reader(first, "u32"), ins.reader(second, "u32") if second else None
+
+    def step(group: Warpgroup, lanes: Lanes) -> list[Path]:
+        paths = []
+        for number, together in lanes.split_by(read_number(group.registers)):
+            threads = int(read_count(group.registers)[together.index[0]]) if read_count else None
+            for gathering, part in _arrivals(group, together, number, threads):
+                wait = _wait_for(gathering, f"barrier {number}", group, part, group.block.live_warps)
+                paths.append(Path(following, part, wait if waits else None))
+        return paths
+
+    return across_warp(ins, step)
+
+
+@instruction(
+    "bar [cta] red popc u32",
+    "bar [cta] red and|or pred",
+    "barrier [cta] red popc [aligned] u32",
+    "barrier [cta] red and|or [aligned] pred",
+)
+def reducing_barrier(ins: Instruction) -> Step:
+    op, following = ins.opcode, ins.pc + 1
+    target, first, *count, condition = filter(None, ins.expect(3, 1))
+    d, holds = ins.destination(target, op.type), ins.reader(condition, "pred")
+    read_number, read_count = ins.reader(first, "u32"), ins.reader(count[0], "u32") if count else None
+
+    def take_part(group: Warpgroup, lanes: Lanes, number: int, gathering: Gathering) -> Path:
+        gathering.voters += lanes.count
+        gathering.votes += lanes.where(holds(group.registers)).count
+        wait = _wait_for(gathering, f"barrier {number}", group, lanes, group.block.live_warps)
+
+        def poll() -> bool:
+            votes = np.full(WIDTH, gathering.votes, U32)
+            group.write(d, votes if "popc" in op else votes > (gathering.voters - 1 if "and" in op else 0), lanes)
+            return wait.poll()
+
+        return Path(following, lanes, Wait(poll, wait.describe))
+
+    def step(group: Warpgroup, lanes: Lanes) -> list[Path]:
+        threads = int(read_count(group.registers)[lanes.index[0]]) if read_count else None
+        return [
+            take_part(group, part, number, gathering)
+            for number, together in lanes.split_by(read_number(group.registers))
+            for gathering, part in _arrivals(group, together, number, threads)
+        ]
+
+    return across_warp(ins, step)
+
+
+@instruction("barrier cluster arrive [release|relaxed] [aligned]")
+def arrive_in_cluster(ins: Instruction) -> Step:
+    def step(group: Warpgroup, lanes: Lanes) -> None:
+        cluster = group.block.cluster
+        gathering = cluster.gathering = cluster.gathering or Gathering(group.clocks, None)
+        for warp in lanes.warps:
+            if warp in group.cluster_arrivals:
+                raise RaceError("a warp arrives at the cluster barrier again without having waited there")
+            group.cluster_arrivals[warp] = gathering
+        group.clocks.release(group.warps(lanes), gathering.clock)
+        gathering.arrived_warps += len(lanes.warps)
+        cluster.arrivals += 1
+        cluster.open_barrier()
+
+    return across_warp(ins, step)
+
+
+@instruction("barrier cluster wait [acquire] [aligned]")
+def wait_in_cluster(ins: Instruction) -> Step:
+    following = ins.pc + 1
+
+    def step(group: Warpgroup, lanes: Lanes) -> list[Path]:
+        live_warps = sum(block.live_warps for block in group.block.cluster.blocks)
+        paths = []
+        for number, warp in lanes.split_by(_WARP_OF_THREAD):
+            # A warp that has not arrived waits for a barrier that cannot open without it.
+            gathering = group.cluster_arrivals.pop(number, None) or Gathering(group.clocks, None)
+            paths.append(Path(following, warp, _wait_for(gathering, "the cluster barrier", group, warp, live_warps)))
+        return paths
+
+    return across_warp(ins, step)
+
+
+@instruction("fence proxy async [shared::cta|shared::cluster]")
+def fence_async_proxy(ins: Instruction) -> Step:
+    return lambda group, lanes: group.clocks.fence_proxy(group.warps(lanes))
+
+
+@instruction(f"fence [sc|acq_rel|acquire|release] {SCOPES}", "membar cta|gl|sys")
+def fence_memory(ins: Instruction) -> Step:
+    """A fence gives the relaxed atomics around it release and acquire semantics. They are assumed to be there."""
+
+    def step(group: Warpgroup, lanes: Lanes) -> None:
+        group.clocks.release(group.warps(lanes), group.block.cluster.atomic_clock)
+        group.clocks.acquire(group.warps(lanes), group.block.cluster.atomic_clock)
+
+    return step
+
+
+@instruction(
+    "fence mbarrier_init release cluster",
+    "fence proxy async global",
+    "fence|membar proxy alias",
+    f"fence proxy tensormap::generic release|acquire {SCOPES}",
+)
+def fence_unchecked(ins: Instruction) -> Step:
+    """What these order is always in order here."""
+    return lambda group, lanes: None
+
+
+@instruction("setmaxnreg inc|dec sync aligned u32")
+def set_register_count(ins: Instruction) -> Step:
+    count, grows, following = integer(*ins.expect(1)), "inc" in ins.opcode, ins.pc + 1
+    if count not in range(24, 257, 8):
+        raise BackendError("setmaxnreg takes a multiple of 8 from 24 to 256")
+    if grows:
+        ins.program.largest_register_request = max(ins.program.largest_register_request, count)
+
+    def step(group: Warpgroup, lanes: Lanes) -> list[Path] | None:
+        if group.launch.entry_registers is None:
+            return None
+        block, needed = group.block, count - group.register_count
+        if needed < 0 if grows else needed > 0:
+            raise BackendError(f"{ins.opcode.spelling} cannot take {group.register_count} registers to {count}")
+
+        def poll() -> bool:
+            if needed > block.spare_registers:
+                return False
+            block.spare_registers -= needed
+            group.register_count = count
+            return True
+
+        def describe() -> str:
+            return f"{needed} more registers for each thread, but the block's pool has {block.spare_registers}"
+
+        return None if poll() else [Path(following, lanes, Wait(poll, describe))]
+
+    return across_warpgroup(ins, step)

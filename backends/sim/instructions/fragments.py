@@ -1,0 +1,60 @@
+"""How a warp's registers hold the matrices of a tensor-core product.
+
+Lane `4g + t` holds a run of adjacent elements, the `t`-th of row `g` in each block of eight rows. Registers come as
+an array with a row for each, and matrices with a leading axis for the four warps.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..floats import FORMATS, decode, encode
+from ..lanes import WARPS, WIDTH
+from ..machine import Registers
+from ..values import DTYPES, F64, S32, S64, U32, Array
+from .integer import clamp_s32
+
+
+def gather(registers: Registers, slots: list[int]) -> Array:
+    return np.array([registers[slot].view(U32) for slot in slots])
+
+
+def numbers(raw: Array, type_name: str) -> Array:
+    """Reinterpret contiguous bytes as elements, in a float type that multiplies them exactly."""
+    elements = raw.view(DTYPES[type_name])
+    return decode(elements, type_name) if type_name in FORMATS else elements.astype(F64)
+
+
+def a_matrix(raw: Array, type_name: str) -> Array:
+    """Registers alternate between the upper and lower eight rows, and then move along k."""
+    by_place = numbers(raw, type_name).reshape(-1, 2, WARPS, 8, 4 * 4 // DTYPES[type_name].itemsize)
+    return by_place.transpose(2, 1, 3, 0, 4).reshape(WARPS, 16, -1)
+
+
+def b_matrix(raw: Array, type_name: str) -> Array:
+    """Here `g` is the column, and runs and registers both move along k."""
+    by_place = numbers(raw, type_name).reshape(len(raw), WARPS, 8, -1)
+    return by_place.transpose(1, 0, 3, 2).reshape(WARPS, -1, 8)
+
+
+def accumulator_matrix(raw: Array, type_name: str) -> Array:
+    """Runs are pairs: in one register if they are halves, and otherwise in two."""
+    if type_name == "f16":
+        return a_matrix(raw, type_name)
+    by_place = numbers(raw, type_name).reshape(-1, 2, 2, WARPS, 8, 4)
+    return by_place.transpose(3, 1, 4, 0, 5, 2).reshape(WARPS, 16, -1)
+
+
+def accumulator_registers(matrix: Array, type_name: str) -> Array:
+    """The inverse of `accumulator_matrix`."""
+    by_place = matrix.reshape(WARPS, 2, 8, -1, 4, 2)
+    if type_name == "f16":
+        return encode(by_place.transpose(3, 1, 0, 2, 4, 5).reshape(-1, 2 * WIDTH), "f16").view(U32)
+    return np.ascontiguousarray(by_place.transpose(3, 1, 5, 0, 2, 4), DTYPES[type_name]).reshape(-1, WIDTH)
+
+
+def narrow_sums(sums: Array, type_name: str, saturates: bool) -> Array:
+    """Bring the sums of one instruction into the accumulator's type."""
+    if type_name == "s32":
+        return clamp_s32(sums) if saturates else sums.astype(S64).astype(S32)
+    return decode(encode(sums, "f16"), "f16") if type_name == "f16" else sums

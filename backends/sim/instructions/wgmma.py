@@ -1,0 +1,185 @@
+"""wgmma, and the rules that order it against the registers and shared memory that it uses."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tkdsl.errors import BackendError, RaceError
+
+from ..clocks import FINISHED, make_stamp
+from ..lanes import WARPS, WIDTH, Lanes
+from ..machine import Step, Warpgroup
+from ..opcodes import instruction
+from ..operands import Instruction
+from ..products import Accumulator, Placeholder
+from ..shadow import Touch
+from ..shared import CHUNK
+from ..symbols import integer
+from ..values import BITS, Array
+from . import fragments
+from .control import across_warpgroup
+from .descriptors import operand_chunks
+
+if TYPE_CHECKING:
+    from ..program import Program
+
+_ROWS = 64
+
+
+def _spelling(depth: int, types: str, widths: list[int] | range = range(8, 257, 8)) -> str:
+    return f"wgmma mma_async sync aligned {'|'.join(f'm64n{width}k{depth}' for width in widths)} {types}"
+
+
+def _shared_operand(
+    ins: Instruction, text: str, type_name: str, extent: int, trans: int
+) -> Callable[[Warpgroup], Array]:
+    """What reads an operand, as [extent][k], through its descriptor."""
+    read, line = ins.reader(text, "b64"), ins.line
+
+    def fetch(group: Warpgroup) -> Array:
+        descriptors, shared = read(group.registers), group.block.shared
+        if np.count_nonzero(descriptors != descriptors[0]):
+            raise BackendError("the threads of a warpgroup give different matrix descriptors")
+        chunks, lowest, highest = operand_chunks(int(descriptors[0]), extent, bool(trans))
+        shared.chunks(lowest * CHUNK, (highest + 1 - lowest) * CHUNK, CHUNK, "a wgmma operand")
+        warps = group.warps(group.live)
+        stamps = make_stamp(group.products.open_group, group.clocks.products + warps, line)
+        shared.shadow.read(Touch(chunks, CHUNK, warps, "starts a wgmma that reads", is_async=True), stamps)
+        elements = fragments.numbers(shared.units(CHUNK).take(chunks), type_name)
+        return elements.reshape(-1, extent).T if trans else elements.reshape(extent, -1)
+
+    return fetch
+
+
+def _register_operand(slots: list[int], type_name: str) -> Callable[[Warpgroup], Array]:
+    def fetch(group: Warpgroup) -> Array:
+        _check_fenced(group, [group.registers[slot] for slot in slots])
+        return fragments.a_matrix(fragments.gather(group.registers, slots), type_name).reshape(_ROWS, -1)
+
+    return fetch
+
+
+def _check_fenced(group: Warpgroup, values: list[Any]) -> None:
+    fenced = group.products.fenced
+    if fenced is None or not all(id(value) in fenced or type(value) is Placeholder for value in values):
+        raise RaceError(
+            "no wgmma.fence separates this wgmma from the instructions that wrote its registers",
+            hint="put wgmma.fence after the last write to the accumulator and the A registers",
+        )
+
+
+def _accumulator(group: Warpgroup, slots: list[int], type_name: str) -> Accumulator:
+    """The chain that is in flight on exactly these registers, or else a new one that starts from their values."""
+    registers = group.registers
+    values = [registers[slot] for slot in slots]
+    if isinstance(values[0], Placeholder):
+        chain = values[0].accumulator
+        if len(chain.placeholders) == len(values) and all(map(operator.is_, values, chain.placeholders)):
+            return chain
+    _check_fenced(group, values)
+    matrix = fragments.accumulator_matrix(fragments.gather(registers, slots), type_name).reshape(_ROWS, -1)
+    chain = Accumulator(len(slots), matrix, partial(fragments.accumulator_registers, type_name=type_name))
+    for slot, placeholder in zip(slots, chain.placeholders):
+        registers[slot] = placeholder
+    return chain
+
+
+@instruction(
+    _spelling(16, "f16|f32 f16 f16"),
+    _spelling(16, "f32 bf16 bf16"),
+    _spelling(8, "f32 tf32 tf32"),
+    _spelling(32, "f16|f32 e4m3|e5m2 e4m3|e5m2"),
+    _spelling(32, "[satfinite] s32 s8|u8 s8|u8", [8, 24, *range(16, 257, 16)]),
+)
+def multiply(ins: Instruction) -> Step:
+    op, line = ins.opcode, ins.line
+    (d_type, a_type, b_type), saturates = op.types, "satfinite" in op
+    width = next(int(word[4:].partition("k")[0]) for word in op.modifiers if word.startswith("m64n"))
+    a_in_registers = len(ins.operands) > 1 and ins.operands[1].startswith("{")
+    sign_count, trans_count = 2 * (d_type != "s32"), (2 - a_in_registers) * (BITS[a_type] == 16)
+    targets, a_text, b_text, scale, *immediates = ins.expect(4 + sign_count + trans_count)
+    signs, transposes = list(map(integer, immediates[:sign_count])), list(map(integer, immediates[sign_count:]))
+    if not set(signs) <= {1, -1} or not set(transposes) <= {0, 1}:
+        raise BackendError("a wgmma's signs are 1 or -1, and its transposes 0 or 1")
+    negates, (trans_a, trans_b) = signs.count(-1) == 1, [0, 0, *transposes][-2:]
+
+    d = [ins.destination(text, "b32") for text in ins.vector(targets, _ROWS * width * BITS[d_type] // 32 // WIDTH)]
+    ins.writes.clear()  # chained wgmmas may write an accumulator in flight
+    a = [ins.source(text, "b32") for text in ins.vector(a_text, 4)] if a_in_registers else []
+    fetch_a = _register_operand(a, a_type) if a else _shared_operand(ins, a_text, a_type, _ROWS, trans_a)
+    fetch_b, accumulates = _shared_operand(ins, b_text, b_type, width, trans_b), ins.reader(scale, "pred")
+    used = d + a
+    ins.program.product_slots.update(used)
+
+    def step(group: Warpgroup, lanes: Lanes) -> None:
+        products, keeps = group.products, np.count_nonzero(accumulates(group.registers))
+        if keeps % WIDTH:
+            raise BackendError("the threads of a warpgroup disagree on whether to accumulate")
+        sums = fetch_a(group) @ fetch_b(group).T
+        chain = _accumulator(group, d, d_type)
+        if negates:
+            sums = -sums
+        chain.matrix = fragments.narrow_sums(sums + chain.matrix if keeps else sums, d_type, saturates)
+        chain.group_number, chain.line = products.open_group, line
+        products.accumulators[chain] = d
+        products.busy.update(dict.fromkeys(used, (products.open_group, line)))
+
+    return across_warpgroup(ins, step)
+
+
+@instruction("wgmma fence sync aligned")
+def fence(ins: Instruction) -> Step:
+    program = ins.program
+
+    def step(group: Warpgroup, lanes: Lanes) -> None:
+        values = [group.registers[slot] for slot in program.product_sources]
+        group.products.fenced = dict(zip(map(id, values), values))
+
+    return across_warpgroup(ins, step)
+
+
+@instruction("wgmma commit_group sync aligned")
+def commit(ins: Instruction) -> Step:
+    def step(group: Warpgroup, lanes: Lanes) -> None:
+        group.products.open_group += 1
+
+    return across_warpgroup(ins, step)
+
+
+@instruction("wgmma wait_group sync aligned")
+def wait(ins: Instruction) -> Step:
+    keep = integer(*ins.expect(1))
+
+    def step(group: Warpgroup, lanes: Lanes) -> None:
+        group.products.finish(keep, group.registers)
+        # Each warp learns only of its own share: the manual promises no more.
+        warps = group.first_warp + np.arange(WARPS)
+        group.clocks.known[warps, FINISHED, group.clocks.products + warps] = group.products.finished_group
+
+    return across_warpgroup(ins, step)
+
+
+def guard_product_registers(program: Program, writes: list[list[int]]) -> None:
+    """Once all wgmmas are decoded, make the instructions that write their registers check that none is in flight."""
+    for pc, slots in enumerate(writes):
+        if shared_slots := program.product_slots.intersection(slots):
+            program.steps[pc] = _when_writable(shared_slots, program.steps[pc])
+    seen = set(program.product_slots)
+    program.product_sources = list(seen)
+    for slot in program.product_sources:
+        program.product_sources += [source for source in set(program.copied_from[slot]) if source not in seen]
+        seen.update(program.copied_from[slot])
+
+
+def _when_writable(slots: set[int], step: Step) -> Step:
+    def checked(group: Warpgroup, lanes: Lanes) -> Any:
+        for slot in slots:
+            group.products.check_writable(slot)
+        return step(group, lanes)
+
+    return checked

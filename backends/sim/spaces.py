@@ -1,0 +1,94 @@
+"""Resolve the addresses of a state space to the memories behind them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tkdsl.errors import BoundsError
+
+from .lanes import WIDTH
+from .machine import Block
+from .memory import LOCAL_WINDOW, REGION_BITS, SHARED_WINDOW, WINDOWS, Access, Memory, region_address
+from .shared import RANK_SHIFT
+from .values import UNITS, Array
+
+
+def route(access: Access, space: str, addresses: Array) -> Iterator[tuple[Memory, Access, Array]]:
+    """Each memory that an access reaches, with the threads that reach it and their offsets."""
+    group, lanes = access.group, access.lanes
+    if space == "local":
+        yield group.local, access, lanes.pick(addresses)
+    elif space in ("shared", "shared::cta"):
+        yield group.block.shared, access, lanes.pick(addresses) - group.block.shared.base
+    elif space == "shared::cluster":
+        for rank, part in _split(access, addresses >> RANK_SHIFT):
+            shared = visit(part, rank).shared
+            yield shared, part, part.lanes.pick(addresses) - shared.base
+    elif WINDOWS.get(space):
+        yield from route(access, "global", addresses + WINDOWS[space])
+    else:
+        for number, part in _split(access, addresses >> REGION_BITS):
+            if region := group.launch.memory.regions.get(number):
+                yield region, part, part.lanes.pick(addresses) - region_address(number)
+            elif space == "generic" and number << REGION_BITS == SHARED_WINDOW:
+                yield from route(part, "shared::cluster", addresses - SHARED_WINDOW)
+            elif space == "generic" and number << REGION_BITS == LOCAL_WINDOW:
+                yield from route(part, "local", addresses - LOCAL_WINDOW)
+            else:
+                address = int(part.lanes.pick(addresses)[0]) % 2**64
+                raise BoundsError(f"{part.thread(0)} accesses the {space} address {address:#x}, which is in no array")
+
+
+def load(access: Access, space: str, addresses: Array, size: int) -> Array:
+    """A unit of `size` bytes for every thread of the warpgroup: zeros for those that take no part."""
+    values = np.zeros(WIDTH, UNITS[size])
+    for memory, part, offsets in route(access, space, addresses):
+        if part.lanes.count == WIDTH:
+            return memory.load(part, offsets, size)
+        values[part.lanes.index] = memory.load(part, offsets, size)
+    return values
+
+
+def store(access: Access, space: str, addresses: Array, values: Array) -> None:
+    for memory, part, offsets in route(access, space, addresses):
+        memory.store(part, offsets, part.lanes.pick(values))
+
+
+def visit(access: Access, rank: int) -> Block:
+    """The block of this rank in the cluster, which must outlive the access."""
+    blocks = access.group.block.cluster.blocks
+    if not 0 <= rank < len(blocks):
+        raise BoundsError(f"{access.thread(0)} addresses the block of rank {rank} in a cluster of {len(blocks)}")
+    if blocks[rank] is not access.group.block:
+        blocks[rank].note_visit(access)
+    return blocks[rank]
+
+
+def shared_location(access: Access, space: str, address: int) -> tuple[Block, int]:
+    """The block and offset that one shared or generic address names."""
+    if space == "generic":
+        if address >> REGION_BITS << REGION_BITS != SHARED_WINDOW:
+            raise BoundsError(f"{access.thread(0)} needs a shared address, but {address:#x} is not one")
+        address -= SHARED_WINDOW
+    elif space != "shared::cluster":
+        return access.group.block, address - access.group.block.shared.base
+    block = visit(access, address >> RANK_SHIFT)
+    return block, address - block.shared.base
+
+
+def read_bytes(access: Access, address: int, size: int) -> bytes:
+    """What one thread finds at a generic address."""
+    [(memory, part, offsets)] = route(access, "generic", np.full(WIDTH, address))
+    return memory.load(part, offsets[:1] + np.arange(size), 1).tobytes()
+
+
+def each_thread(access: Access) -> Iterator[tuple[int, Access]]:
+    for thread, alone in access.lanes.split_by(np.arange(WIDTH)):
+        yield thread, Access(access.group, alone, access.line)
+
+
+def _split(access: Access, keys: Array) -> Iterator[tuple[int, Access]]:
+    for key, lanes in access.lanes.split_by(keys):
+        yield key, Access(access.group, lanes, access.line)
