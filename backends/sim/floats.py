@@ -48,9 +48,9 @@ def decode(values: Array, name: str) -> Array:
     if name == "bf16":
         return (values.astype(U32) << 16).view(F32)
     if name == "tf32":
-        return (values & 0xFFFFE000).view(F32)
+        return np.asarray(values & 0xFFFFE000).view(F32)
     if name in _FP8_VALUES:
-        return _FP8_VALUES[name].take(values)
+        return np.asarray(_FP8_VALUES[name].take(values))
     return values.astype(F32) if name == "f16" else values
 
 
@@ -67,7 +67,7 @@ def encode(numbers: Array, name: str, mode: str = "rn", finite: bool = False) ->
         return numbers.astype(F32).view(DTYPES[name])
     if name == "bf16":
         single = numbers.astype(F32, copy=False).view(U32)
-        bits = ((single + (((single >> 16) & 1) + 0x7FFF)) >> 16).astype(U16)
+        bits: Array = ((single + (((single >> 16) & 1) + 0x7FFF)) >> 16).astype(U16)
     elif name == "e4m3":  # scaled, its exponent and fraction are a run of bits within a float16
         half = (numbers * 2.0**-8).astype(_F16).view(U16)
         bits = ((half >> 8) & 0x80 | (half >> 7) & 0x7F).astype(U8)

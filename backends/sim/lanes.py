@@ -31,7 +31,7 @@ class Lanes:
 
     @cached_property
     def warps(self) -> Array:
-        return self.mask.reshape(WARPS, WARP).any(axis=1).nonzero()[0]
+        return np.flatnonzero(self.mask.reshape(WARPS, WARP).any(axis=1))
 
     @cached_property
     def whole_warps(self) -> Lanes:

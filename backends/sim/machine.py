@@ -92,8 +92,8 @@ class Block:
     def __init__(self, cluster: Cluster, index: Extent, rank: int, groups: int) -> None:
         launch = cluster.launch
         self.cluster = cluster
-        self.index = index
-        self.rank = rank
+        self.index: Extent = index
+        self.rank: int = rank
         shared_end = launch.program.symbols.dynamic_shared_start + launch.shared_bytes
         self.shared = SharedMemory(shared_end, rank, cluster.clocks)
         self.gatherings: dict[int, Gathering] = {}  # by barrier number
@@ -147,10 +147,11 @@ class Block:
 
 class Warpgroup:
     def __init__(self, block: Block, number: int) -> None:
-        self.block = block
-        self.launch = launch = block.cluster.launch
+        launch = block.cluster.launch
+        self.block: Block = block
+        self.launch: Launch = launch
         self.clocks = block.cluster.clocks
-        self.first_thread = number * WIDTH
+        self.first_thread: int = number * WIDTH
         self.first_warp = block.rank * self.clocks.warps_per_block + number * WARPS  # counted across the cluster
         self.live = lanes_of(self.first_thread + THREAD < math.prod(launch.block))
         self.paths = [Path(0, self.live)]

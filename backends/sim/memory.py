@@ -119,7 +119,7 @@ class Region(Memory):
         self.origin = low - low % _PAGE
         self.start, self.end = low - self.origin, high - self.origin
         span = round_up(self.end + 1, 16)
-        self.bytes = np.frombuffer((ctypes.c_uint8 * span).from_address(self.origin), U8)
+        self.bytes = np.frombuffer(memoryview((ctypes.c_uint8 * span).from_address(self.origin)), U8)
         self.writable = any(array.flags.writeable for array in self.arrays)
 
         is_plain = any(

@@ -144,6 +144,6 @@ def permute(op: Opcode) -> Formula:
             selector = np.array(_PERMUTE_MODES[mode], U32)[selector & 3]
         nibbles = selector[:, None] >> _NIBBLE_SHIFTS
         chosen = interleave([a, b]).view(U8).take(8 * THREAD[:, None] + (nibbles & 7))
-        return np.where(nibbles & 8, (chosen >> 7) * 0xFF, chosen).view(U32).ravel()
+        return np.asarray(np.where(nibbles & 8, (chosen >> 7) * 0xFF, chosen)).view(U32).ravel()
 
     return uniform(compute, "b32", 3)

@@ -58,7 +58,7 @@ def _integer_as_f64(values: Array, result: str, mode: str) -> Array:
     nearest = high + low
     direction = {"rn": 0, "rp": 1, "rm": -1, "rz": -np.sign(nearest)}[mode]
     is_short = (low - (nearest - high)) * direction > 0
-    return np.where(is_short, np.nextafter(nearest, direction * np.inf), nearest)
+    return np.asarray(np.where(is_short, np.nextafter(nearest, direction * np.inf), nearest))
 
 
 def _to_float(op: Opcode) -> Function:

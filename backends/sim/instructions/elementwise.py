@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..lanes import Lanes
 from ..machine import Step, Warpgroup
 from ..opcodes import Opcode, instruction
 from ..operands import Instruction
-from ..values import DTYPES, Array
+from ..values import DTYPES
 
-Function = Callable[..., Array]
+Function = Callable[..., Any]  # of arrays, to an array
 
 
 class Formula(NamedTuple):

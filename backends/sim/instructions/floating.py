@@ -168,14 +168,15 @@ def extremum(op: Opcode) -> Formula:
     merge_zeros: Function = np.bitwise_and if is_max else np.bitwise_or
 
     def ordered(a: Array, b: Array) -> Array:
-        result = choose(a, b)
+        result: Array = choose(a, b)
         if np.count_nonzero(result) == len(result):
             return result
         bits = U32 if a.dtype == F32 else U64
-        return np.where(a == b, merge_zeros(a.view(bits), b.view(bits)).view(a.dtype), result)
+        merged: Array = merge_zeros(a.view(bits), b.view(bits))
+        return np.where(a == b, merged.view(a.dtype), result)
 
     def by_magnitude(a: Array, b: Array) -> Array:
-        magnitude = choose(np.abs(a), np.abs(b))
+        magnitude: Array = choose(np.abs(a), np.abs(b))
         return np.where(np.signbit(a) != np.signbit(b), -magnitude, magnitude)
 
     if "xorsign" in op:

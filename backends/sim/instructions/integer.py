@@ -34,7 +34,7 @@ def packed_or_rectified(op: Opcode) -> Formula:
     element, function, rectify = DTYPES[op.type.removesuffix("x2")], _PLAIN[op.name], "relu" in op
 
     def compute(a: Array, b: Array) -> Array:
-        result = function(a.view(element), b.view(element))
+        result: Array = function(a.view(element), b.view(element))
         return (np.maximum(result, 0) if rectify else result).view(a.dtype)
 
     return uniform(compute, op.type, 2)
@@ -53,7 +53,7 @@ def _high_product(a: Array, b: Array) -> Array:
     first = (x >> 32) * (y & low) + ((x & low) * (y & low) >> 32)
     second = (x & low) * (y >> 32) + (first & low)
     high: Array = ((x >> 32) * (y >> 32) + (first >> 32) + (second >> 32)).view(a.dtype)
-    return high - np.where(a < 0, b, 0) - np.where(b < 0, a, 0)
+    return np.asarray(high - np.where(a < 0, b, 0) - np.where(b < 0, a, 0))
 
 
 def _product(op: Opcode) -> tuple[Function, str]:

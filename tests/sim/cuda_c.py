@@ -1,0 +1,40 @@
+"""Compile the tests' CUDA C with NVRTC, which needs no GPU."""
+
+from functools import cache
+from pathlib import Path
+
+from support import require
+
+HERE = Path(__file__).parent
+
+
+@cache
+def compile_ptx(source: str, *options: str) -> str:
+    """The PTX for sm_90a. ptxas assembles it too, so no test runs PTX that a GPU would refuse."""
+    nvrtc = require("cupy").cuda.nvrtc
+    headers = require("cuda.pathfinder").find_nvidia_header_directory("cudart")
+    program = nvrtc.createProgram('#include "hopper.cuh"\n' + source, "test.cu", [], [])
+    try:
+        nvrtc.compileProgram(program, ["-arch=sm_90a", f"-I{HERE}", f"-I{headers}", *options])
+        return nvrtc.getPTX(program).decode()
+    except nvrtc.NVRTCError:
+        raise AssertionError(nvrtc.getProgramLog(program)) from None
+    finally:
+        nvrtc.destroyProgram(program)
+
+
+def wgmma_function(name: str, n: int, a_in_registers: bool, tail: str, types: str = "k16.f32.f16.f16") -> str:
+    """Define `name(d, a, b_descriptor, accumulate)`. `tail` holds the signs and transposes."""
+    count = n // 4 if ".f16." in types[:8] else n // 2
+    element, constraint = ("float", "f") if ".f32" in types else ("u32", "r")
+    a_count = 4 if a_in_registers else 1
+    d, a = (", ".join(f"%{i}" for i in span) for span in (range(count), range(count, count + a_count)))
+    outputs = ", ".join(f'"+{constraint}"(d[{i}])' for i in range(count))
+    inputs = ", ".join(f'"r"(a[{i}])' for i in range(4)) if a_in_registers else '"l"(a)'
+    return f"""
+    DEVICE void {name}({element} (&d)[{count}], {"const u32* a" if a_in_registers else "u64 a"}, u64 b, int accumulate) {{
+      asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{count + a_count + 1}, 0;"
+                   "wgmma.mma_async.sync.aligned.m64n{n}{types} {{{d}}}, {f"{{{a}}}" if a_in_registers else a}, "
+                   "%{count + a_count}, p{tail}; }}" : {outputs} : {inputs}, "l"(b), "r"(accumulate));
+    }}
+    """
