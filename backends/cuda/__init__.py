@@ -1,0 +1,1 @@
+"""Scheduled IR to CUDA C, to PTX and cubin, to a launch."""

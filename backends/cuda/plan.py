@@ -1,0 +1,124 @@
+"""The launch plan: all that is needed to start each kernel of a module. The GPU and the simulator both follow it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tkdsl.backends.interface import VECTOR_BYTES, Call, View
+from tkdsl.backends.interpreter.evaluator import Evaluator
+from tkdsl.errors import ArgumentError
+from tkdsl.ir.core import Function, Op, Value
+from tkdsl.ir.dtypes import DType, convert
+from tkdsl.ir.sizes import Size, evaluate
+
+MOST_BLOCKS = (1 << 31) - 1
+Values = Mapping[Value, Any]
+
+
+@dataclass(frozen=True)
+class Pointer:
+    memory: Value
+
+    def bind(self, values: Values) -> View:
+        view: View = values[self.memory]
+        return view
+
+
+@dataclass(frozen=True)
+class Stride:
+    """In elements."""
+
+    memory: Value
+    axis: int
+
+    def bind(self, values: Values) -> np.generic:
+        view: View = values[self.memory]
+        return np.int64(view.strides[self.axis] if view.shape[self.axis] > 1 else 0)
+
+
+@dataclass(frozen=True)
+class Scalar:
+    value: Value
+    dtype: DType
+
+    def bind(self, values: Values) -> np.generic:
+        number: np.generic = convert(values[self.value], self.dtype).flat[0]
+        return number
+
+
+@dataclass(frozen=True)
+class BoundTensorMap:
+    """The arguments of a tensor map. `view` and `box` are outermost first, and the last axis is contiguous."""
+
+    view: View
+    box: tuple[int, ...]
+    swizzle: int
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """`order` lists the memory's axes, outermost first; `box` follows it. `swizzle` is in bytes."""
+
+    memory: Value
+    order: tuple[int, ...]
+    box: tuple[int, ...]
+    swizzle: int
+
+    def bind(self, values: Values) -> BoundTensorMap:
+        view: View = values[self.memory]
+        shape = [view.shape[axis] for axis in self.order]
+        strides = [view.strides[axis] for axis in self.order[:-1]] + [1]
+        unit = VECTOR_BYTES // view.dtype.itemsize
+        for i in reversed(range(len(shape) - 1)):
+            if shape[i] == 1:  # never stepped along, but the driver still wants a valid stride
+                strides[i] = -(-strides[i + 1] * shape[i + 1] // unit) * unit
+        moved = replace(view, owner=view, shape=tuple(shape), strides=tuple(strides))
+        return BoundTensorMap(moved, self.box, self.swizzle)
+
+
+Parameter = Pointer | Stride | Scalar | TensorMap
+Bound = View | np.generic | BoundTensorMap
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Grids and blocks are one-dimensional, so no axis of a `tk.grid` is held to CUDA's 65,535."""
+
+    entry: str
+    blocks: Size
+    threads: int
+    shared_bytes: int
+    parameters: tuple[Parameter, ...]
+
+
+Start = Callable[[Launch, int, list[Bound]], None]  # a launch, its number of blocks (at least 1), and its arguments
+
+
+class HostProgram(Evaluator):
+    """Runs what stands outside the grids: allocations, scalar arithmetic and loops of launches."""
+
+    def __init__(self, function: Function, launches: Mapping[Op, Launch], call: Call, start: Start) -> None:
+        super().__init__(call.values(function))
+        self.function = function
+        self.launches = launches
+        self.call = call
+        self.start = start
+
+    def results(self) -> list[View]:
+        return self.run(self.function.body)
+
+    def do_alloc(self, op: Op) -> None:
+        self.values[op.result] = self.call.allocate(tuple(map(self.measure, op.result.shape)), op.result.dtype)
+
+    def do_grid(self, op: Op) -> None:
+        launch = self.launches[op]
+        blocks = evaluate(launch.blocks, self.values)
+        if blocks > MOST_BLOCKS:
+            message = f"this grid needs {blocks:,} blocks, and CUDA starts at most {MOST_BLOCKS:,}"
+            raise ArgumentError(message, op.location, "make one of its axes a plain loop, or walk it with `tk.tiles`")
+        if blocks:
+            self.start(launch, blocks, [parameter.bind(self.values) for parameter in launch.parameters])

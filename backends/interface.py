@@ -1,0 +1,89 @@
+"""What passes between the runtime and a back end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tkdsl.ir.assumptions import Assumptions
+from tkdsl.ir.core import Function, Value
+from tkdsl.ir.dtypes import DType
+
+VECTOR_BYTES = 16
+
+
+@dataclass(slots=True)
+class View:
+    """An array of any library. Strides count elements; `device` is a CUDA ordinal, or None for the host."""
+
+    owner: Any
+    pointer: int
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    device: int | None = None
+    writable: bool = True
+
+    def contiguous_axis(self) -> int | None:
+        unit = [axis for axis, stride in enumerate(self.strides) if stride == 1 and self.shape[axis] > 1]
+        short = [axis for axis, size in enumerate(self.shape) if size <= 1]
+        return max(unit or short, default=None)
+
+    def is_aligned(self) -> bool:
+        """See `Memory.aligned`. An axis of size 1 is never stepped along, so its stride does not count."""
+        contiguous, itemsize = self.contiguous_axis(), self.dtype.itemsize
+        steps = [s * itemsize for axis, s in enumerate(self.strides) if axis != contiguous and self.shape[axis] > 1]
+        whole = all(0 < step < 1 << 40 and step % VECTOR_BYTES == 0 for step in steps)
+        return whole and contiguous is not None and self.pointer % VECTOR_BYTES == 0 and 0 not in self.shape
+
+    def numpy(self) -> NDArray[Any]:
+        """The same host memory as a NumPy array."""
+        if isinstance(self.owner, np.ndarray):
+            return np.asarray(self.owner)
+        if 0 in self.shape:
+            return np.empty(self.shape, self.dtype.dtype)
+        return np.asarray(_RawMemory(self)).view(self.dtype.dtype)
+
+
+class _RawMemory:
+    def __init__(self, view: View) -> None:
+        self.keep_alive = view.owner
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (view.pointer, not view.writable),
+            "typestr": f"<u{view.dtype.itemsize}",
+            "shape": view.shape,
+            "strides": tuple(stride * view.dtype.itemsize for stride in view.strides),
+        }
+
+
+@dataclass
+class Call:
+    arguments: list[Any]  # a `View` or a NumPy scalar for each parameter
+    sizes: dict[Value, Any]
+    allocate: Callable[[tuple[int, ...], DType], View]  # contiguous, in the caller's library and on its device
+
+    def values(self, function: Function) -> dict[Value, Any]:
+        return self.sizes | dict(zip(function.parameters, self.arguments))
+
+
+class Executable(Protocol):
+    def __call__(self, call: Call, /) -> list[View]:
+        """Run, and give the operands of `return`."""
+
+
+class Backend(Protocol):
+    """Back ends are values: equal ones share compiled variants."""
+
+    @property
+    def on_device(self) -> bool:
+        """Whether it takes GPU arrays, rather than host arrays."""
+
+    def layout_facts(self, view: View) -> tuple[int | None, bool]:
+        """The `contiguous` and `aligned` to specialise on."""
+
+    def build(self, function: Function, assumptions: Assumptions) -> Executable: ...

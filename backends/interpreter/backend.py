@@ -1,0 +1,39 @@
+"""The `interpreter` back end."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from tkdsl.backends.interface import Executable, View
+from tkdsl.backends.interpreter.arrays import ArrayInterpreter
+from tkdsl.ir.assumptions import Assumptions
+from tkdsl.ir.core import Function, Op, Stage
+from tkdsl.lowering.prepare import prepare
+from tkdsl.lowering.tiling import Tiling, tile
+from tkdsl.lowering.whole_axes import bound_whole_axes
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    stage: Stage = Stage.ARRAY
+    pins: Pins = ()
+    on_device = False
+
+    def layout_facts(self, view: View) -> tuple[int | None, bool]:
+        return None, False
+
+    def build(self, function: Function, assumptions: Assumptions) -> Executable:
+        if self.stage is Stage.TILE:
+            function = bound_whole_axes(prepare(function, assumptions), assumptions)
+            function = tile(function, list(map(_plain_tiling, function.grids(), pins_for(function, self.pins))))
+        return lambda call: ArrayInterpreter(function, call).results()
+
+
+def _plain_tiling(grid: Op, pin: Schedule) -> Tiling:
+    """Small tiles, and every axis padded, so that a missing mask shows on small arrays."""
+    steps: dict[Symbol, int] = {}
+    for name, axis in named_tiles(grid).items():
+        span = axis.range
+        steps[tile_symbol(axis)] = span.step or pin.tiles.get(name) or math.lcm(SMALL_TILE, span.multiple_of)
+    return Tiling(steps, dict.fromkeys(axes_of(grid), 8))

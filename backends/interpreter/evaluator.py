@@ -1,0 +1,72 @@
+"""Walks blocks, giving each pure op its NumPy meaning. Subclasses say what memory and grids are."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tkdsl.errors import ArgumentError
+from tkdsl.ir.core import Block, LoopAxis, Op, Value
+from tkdsl.ir.ops import OPS
+from tkdsl.ir.sizes import Size, evaluate
+
+LONGEST_TILE = 256
+Steps = Iterator[Op]  # yields each op that it has to wait at, so that roles can take turns
+
+
+class Evaluator:
+    def __init__(self, values: dict[Value, Any]) -> None:
+        self.values = dict(values)
+
+    def measure(self, size: Size) -> int:
+        return size if isinstance(size, int) else evaluate(size, self.values)
+
+    def read(self, value: Value, reader: Op) -> Any:
+        return self.values[value]
+
+    def run(self, block: Block) -> list[Any]:
+        """Run to the end, and give the operands of the last op."""
+        with np.errstate(all="ignore"):
+            for op in self.steps(block):
+                raise AssertionError(f"`{op.name}` waits outside a role")
+        return [self.values[value] for value in block.yielded] if block.ops else []
+
+    def steps(self, block: Block) -> Steps:
+        for op in block.ops:
+            if handler := getattr(self, f"do_{op.name}", None):
+                yield from handler(op) or ()
+            elif op.results:
+                meaning = OPS[op.name].meaning
+                assert meaning is not None, op.name
+                self.values[op.result] = np.asarray(meaning(op, self.measure, *(self.read(x, op) for x in op.operands)))
+
+    def iterations(self, axis: LoopAxis) -> list[dict[Value, Any]]:
+        """An open tile size is chosen so that there are at least two tiles, where the range allows."""
+        span = axis.range
+        start, stop = self.measure(span.start), self.measure(span.stop)
+        half = min(max((stop - start + 1) // 2, 1), LONGEST_TILE)
+        step = span.step or max(half - half % span.multiple_of, span.multiple_of)
+        return [
+            {axis.position: np.int64(at)} | ({axis.tile_size: min(step, stop - at)} if axis.tile_size else {})
+            for at in range(start, stop, step)
+        ]
+
+    def do_for(self, op: Op) -> Steps:
+        carried = [self.values[value] for value in op.operands]
+        for iteration in self.iterations(op.axes[0]):
+            self.values.update(iteration)
+            self.values.update(zip(op.carried, carried))
+            yield from self.steps(op.body)
+            carried = [self.values[value] for value in op.body.yielded]
+        self.values.update(zip(op.results, carried))
+
+    def do_if(self, op: Op) -> Steps:
+        taken = op.regions[0 if self.values[op.operands[0]] else 1]
+        yield from self.steps(taken)
+        self.values.update(zip(op.results, [self.values[value] for value in taken.yielded]))
+
+    def do_assert(self, op: Op) -> None:
+        if not self.values[op.operands[0]]:
+            raise ArgumentError(op["message"], op.location)

@@ -1,0 +1,57 @@
+"""Moves each mask towards the source of its padding, where it is shared or costs nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tkdsl.ir.builder import constant_of
+from tkdsl.ir.core import Function, Op, Value
+from tkdsl.ir.ops import window_axes
+from tkdsl.ir.rewrite import Rewriter
+from tkdsl.ir.sizes import Size
+
+_KEEPS_ZERO = ("cast", "neg", "abs", "sqrt", "tanh", "sin", "erf", "expm1", "log1p", "floor", "ceil", "round")
+
+
+def absorb_masks(function: Function) -> Function:
+    return _MaskAbsorber().run(function)
+
+
+class _MaskAbsorber(Rewriter):
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        if op.name != "mask":
+            return self.copy(op)
+        return [self._mask(self[op.operands[0]], op["axis"], self.mapped(op["extent"]), op["fill"])]
+
+    def _mask(self, value: Value, axis: int, extent: Size, fill: float) -> Value:
+        if fill == 0 and (loads := _zeroing_loads(value, axis, extent)) is not None:
+            for load, along in loads:
+                load.attributes["zeroed"] = tuple(sorted({*load["zeroed"], along}))
+            return value
+        op = value.producer
+        if op and op.name == "arrange" and op["axes"][axis] is not None:
+            return self.arrange(self._mask(op.operands[0], op["axes"][axis], extent, fill), op["axes"], value.shape)
+        if op and op.name == "cast" and fill == 0 and op in self.block.ops:
+            return self.cast(self._mask(op.operands[0], axis, extent, fill), value.dtype)
+        return self.value("mask", [value], value.type, axis=axis, extent=extent, fill=fill)
+
+
+def _zeroing_loads(value: Value, axis: int, extent: Size, depth: int = 8) -> list[tuple[Op, int]] | None:
+    """The loads, each with an axis, that would make the padding of `value` zero by zeroing their own."""
+    op = value.producer
+    if constant_of(value) == 0:
+        return []
+    if op is None or not value.rank or depth == 0:
+        return None
+    if op.name == "load":
+        return [(op, axis)] if op["extent"][window_axes(op)[axis]] == extent else None
+    if op.name == "arrange":
+        inner = op["axes"][axis]
+        return None if inner is None else _zeroing_loads(op.operands[0], inner, extent, depth)
+    operands = op.operands
+    if op.name == "mul":  # by a finite constant
+        operands = [x for x in operands if (k := constant_of(x)) is None or k * 0 != 0]
+    elif op.name not in (*_KEEPS_ZERO, "add", "sub", "maximum", "minimum"):
+        return None
+    parts = [_zeroing_loads(operand, axis, extent, depth - 1) for operand in operands]
+    return None if not parts or None in parts else [load for part in parts for load in part or ()]

@@ -1,0 +1,1 @@
+"""The decisions that shape a launch, and how they are chosen."""

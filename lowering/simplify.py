@@ -1,0 +1,104 @@
+"""Folds constants, shares equal ops, hoists what a loop does not change, and removes dead code."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from tkdsl.ir.builder import constant_of
+from tkdsl.ir.core import Block, Function, Op, Type, Value
+from tkdsl.ir.ops import OPS, is_pure, written_memory
+from tkdsl.ir.rewrite import Rewriter
+from tkdsl.ir.sizes import at_most
+from tkdsl.lowering.dead_code import remove_dead_code
+
+_RIGHT_IDENTITY = {"mul": 1, "div": 1, "sub": 0}
+
+
+class Simplifier(Rewriter):
+    """A rewriter that simplifies what it copies. `written` is the memory whose loads may not be shared."""
+
+    def __init__(self, written: set[Value]) -> None:
+        super().__init__()
+        self.written = written
+        self.seen: ChainMap[Hashable, Value] = ChainMap()
+
+    @contextmanager
+    def inside(self, block: Block) -> Iterator[Block]:
+        outer, self.seen = self.seen, self.seen.new_child()
+        with super().inside(block):
+            yield block
+        self.seen = outer
+
+    def bind(self, old: Value, new: Value) -> None:
+        super().bind(old, new)
+        if old in self.written:
+            self.written.add(new)
+
+    def value(self, name: str, operands: Sequence[Value], type: Type, **attributes: Any) -> Value:
+        if name == "alloc" or (name == "load" and operands[0] in self.written):
+            return super().value(name, operands, type, **attributes)
+        key = name, tuple(operands), type, *(x.hex() if isinstance(x, float) else x for x in attributes.values())
+        if key not in self.seen:
+            self.seen[key] = super().value(name, operands, type, **attributes)
+        return self.seen[key]
+
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        operands = [self[value] for value in op.operands]
+        if op.name == "if" and (known := constant_of(operands[0])) is not None:
+            return self.inline(op.regions[0 if known else 1])
+        if op.name == "for" and at_most(self.mapped(op.axes[0].range.stop - op.axes[0].range.start), 0):
+            return operands
+        if not (is_pure(op) or op.name == "load"):
+            return self.copy(op)
+        attributes = {name: self.mapped(item) for name, item in op.attributes.items()}
+        return [self.simplified(op.name, operands, self.type_of(op.result), attributes)]
+
+    def simplified(self, name: str, operands: list[Value], type: Type, attributes: dict[str, Any]) -> Value:
+        if name == "index":
+            return self.index(attributes["size"], type.dtype)
+        if name == "arrange":
+            return self.arrange(operands[0], attributes["axes"], type.shape)
+        if name == "mask" and at_most(type.shape[attributes["axis"]], attributes["extent"]):
+            return operands[0]
+        if name == "mask" or not OPS[name].elementwise:
+            return self.value(name, operands, type, **attributes)
+        operands = [self._unbroadcast(operand) for operand in operands]
+        identity = name in _RIGHT_IDENTITY and constant_of(operands[1]) == _RIGHT_IDENTITY[name]
+        if name == "cast":
+            result = self.cast(operands[0], type.dtype)
+        else:
+            result = operands[0] if identity else self.elementwise(name, *operands, dtype=type.dtype)
+        return result if result.rank == type.rank else self.full(type.shape, result)
+
+    def _unbroadcast(self, value: Value) -> Value:
+        op = value.made_by("arrange")
+        return op.operands[0] if op and not op.operands[0].rank else value
+
+
+def simplify(function: Function) -> Function:
+    simpler = Simplifier(written_memory(function.body)).run(function)
+    remove_dead_code(simpler.body)
+    return simpler
+
+
+def hoist_invariants(block: Block, written: set[Value]) -> None:
+    """Move pure ops, and loads of memory that nothing writes, out of the loops that do not change their inputs."""
+    ops: list[Op] = []
+    for op in block.ops:
+        for region in op.regions:
+            hoist_invariants(region, written)
+        if op.name == "for":
+            varying, staying = set(op.body.arguments), []
+            for inner in op.body.ops:
+                movable = is_pure(inner) or (inner.name == "load" and inner.operands[0] not in written)
+                if movable and varying.isdisjoint(inner.inputs()):
+                    ops.append(inner)
+                else:
+                    staying.append(inner)
+                    varying.update(inner.results)
+            op.body.ops = staying
+        ops.append(op)
+    block.ops = ops

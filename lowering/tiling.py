@@ -1,0 +1,106 @@
+"""Array stage to tile stage: give every value a static shape, and mask the padding wherever it would be seen."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from tkdsl.errors import CompileError
+from tkdsl.ir.builder import new_axis
+from tkdsl.ir.core import Function, LoopAxis, Op, Stage, Tensor, Type, Value, use_counts
+from tkdsl.ir.elementwise import REDUCTIONS
+from tkdsl.ir.ops import written_memory
+from tkdsl.ir.rewrite import Rewriter
+from tkdsl.ir.sizes import Size, Symbol, at_most, bounds, minimum, substitute
+from tkdsl.ir.verify import verify
+from tkdsl.lowering.masks import absorb_masks
+from tkdsl.lowering.simplify import hoist_invariants, simplify
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """One grid's tile sizes. `steps` is keyed by each tile's size symbol; `granules` pads sizes to a multiple."""
+
+    steps: Mapping[Symbol, int]
+    granules: Mapping[Size, int] = field(default_factory=dict)
+
+    def longest(self, size: Size) -> int:
+        return max(int(bounds(substitute(size, self.steps))[1]), 1)
+
+    def capacity(self, size: Size) -> int:
+        granule = self.granules.get(size, 1)
+        return 1 if size == 1 else -(-self.longest(size) // granule) * granule
+
+
+def tile(function: Function, tilings: Sequence[Tiling]) -> Function:
+    """`function` is prepared, with its whole axes bounded. There is one tiling for each of its grids."""
+    tiled = replace(_Tiler(dict(zip(function.grids(), tilings, strict=True))).run(function), stage=Stage.TILE)
+    tiled = simplify(absorb_masks(tiled))
+    tiled = simplify(_AddendFuser(use_counts(tiled.body)).run(tiled))
+    for grid in tiled.grids():
+        hoist_invariants(grid.body, written_memory(grid))
+    verify(tiled, "tiling")
+    return tiled
+
+
+class _Tiler(Rewriter):
+    def __init__(self, tilings: Mapping[Op, Tiling]) -> None:
+        super().__init__()
+        self.tilings = tilings
+        self.tiling = Tiling({})
+
+    def type_of(self, old: Value) -> Type:
+        if isinstance(old.type, Tensor):
+            return Tensor(old.dtype, tuple(map(self.tiling.capacity, old.shape)))
+        return super().type_of(old)
+
+    def copy_axis(self, old: LoopAxis) -> LoopAxis:
+        if not old.tile_size:
+            return super().copy_axis(old)
+        step = old.range.step or self.tiling.steps[old.tile_size]
+        new = new_axis(replace(self.mapped(old.range), step=step, tiled=False, multiple_of=1), old.position.name)
+        self.bind(old.position, new.position)
+        self.sizes[old.tile_size] = minimum(step, new.range.stop - new.position.size)
+        return new
+
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        if op.name in ("slice", "reshape"):
+            hint = "index the array in memory instead, or store this value and load the part that you need"
+            raise CompileError(
+                f"a {op.name} of this computed tile is not supported, except on the interpreter", op.location, hint
+            )
+        self.tiling = self.tilings.get(op, self.tiling)
+        if op.name == "reduce":
+            source = op.operands[0]
+            masked = self[source]
+            for axis in op["axes"]:
+                masked = self._masked(masked, source, axis, REDUCTIONS[op["kind"]].identity(source.dtype))
+            return self.copy(op, [masked])
+        if op.name == "dot":  # both operands, because 0 times NaN is NaN
+            a, b, *addend = op.operands
+            masked_pair = self._masked(self[a], a, a.rank - 1, 0), self._masked(self[b], b, b.rank - 2, 0)
+            return self.copy(op, [*masked_pair, *(self[value] for value in addend)])
+        return self.copy(op)
+
+    def _masked(self, value: Value, old: Value, axis: int, fill: float) -> Value:
+        extent = self.mapped(old.shape[axis])
+        if at_most(value.shape[axis], extent):
+            return value
+        return self.value("mask", [value], value.type, axis=axis, extent=extent, fill=fill)
+
+
+class _AddendFuser(Rewriter):
+    """`c + a @ b` accumulates into `c`."""
+
+    def __init__(self, uses: Counter[Value]) -> None:
+        super().__init__()
+        self.uses = uses
+
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        for addend, product in (op.operands, op.operands[::-1]) if op.name == "add" else ():
+            dot = self[product].made_by("dot")
+            if dot and len(dot.operands) == 2 and self.uses[product] == 1 and addend.rank and dot in self.block.ops:
+                self.location = dot.location
+                return [self.dot(dot.operands[0], dot.operands[1], self[addend])]
+        return self.copy(op)

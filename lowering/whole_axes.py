@@ -1,0 +1,65 @@
+"""Gives a constant bound to every axis that a tile holds whole, such as the `:` of `x[m, :]`."""
+
+from __future__ import annotations
+
+from tkdsl.errors import CompileError
+from tkdsl.ir.assumptions import Assumptions
+from tkdsl.ir.core import Function, Op, Tensor, Value
+from tkdsl.ir.rewrite import Rewriter
+from tkdsl.ir.sizes import Size, Symbol, bounds, narrow, substitute, symbols
+
+LONGEST_EXACT = 512  # a product's axis up to this long is a head size or the like, and worth its own variant
+SMALLEST_CLASS = 16
+LONGEST_BOUND = 1 << 24
+
+
+def tile_sizes(grid: Op) -> list[Value]:
+    return [axis.tile_size for op in grid.walk() for axis in op.axes if axis.tile_size]
+
+
+def axes_of(grid: Op) -> dict[Size, Op]:
+    """The distinct sizes of the tiles in `grid`, each with the first op that makes one."""
+    found: dict[Size, Op] = {}
+    for op in grid.walk():
+        for size in (size for value in op.results if isinstance(value.type, Tensor) for size in value.shape):
+            found.setdefault(size, op)
+    return found
+
+
+def bound_whole_axes(function: Function, assumptions: Assumptions) -> Function:
+    """Specialise on short axes of products, and on a power-of-two class for the others."""
+    exact: dict[Symbol, Size] = {}
+    for grid in function.grids():
+        one_each: dict[Symbol, Size] = dict.fromkeys(tile_sizes(grid), 1)
+        multiplied = {size for op in grid.walk() if op.name == "dot" for value in op.operands for size in value.shape}
+        for size, op in sorted(axes_of(grid).items(), key=lambda pair: pair[0] not in multiplied):
+            for symbol in _unbounded(substitute(size, one_each | exact)):
+                value = assumptions.peek(symbol.size) if assumptions.for_call else None
+                if value is None:
+                    break
+                if symbol not in function.sizes or (size in multiplied and value <= LONGEST_EXACT):
+                    exact[symbol] = assumptions.fix(symbol.size) or 0
+                else:
+                    narrow(symbol, assumptions.size_class(symbol.size, SMALLEST_CLASS) or 0)
+            if bounds(substitute(size, one_each | exact))[1] > LONGEST_BOUND:
+                raise CompileError(
+                    f"a tile holds an axis of size `{size}` whole, so that size must be fixed",
+                    op.location,
+                    "write a plain integer for it in the signature, or walk along it with `tk.tiles`",
+                )
+    return Rewriter(sizes=exact).run(function)
+
+
+def _unbounded(size: Size) -> list[Symbol]:
+    """The arguments' sizes and scalars that `size` may grow with, if it has no useful bound yet."""
+    if bounds(size)[1] <= LONGEST_BOUND:
+        return []
+    found: list[Symbol] = []
+    for symbol in symbols(size):
+        is_position = symbol.high is not None and bool(symbols(symbol.high))
+        found += _unbounded(symbol.high or 0) if is_position else [symbol] if _unbounded_alone(symbol) else []
+    return found
+
+
+def _unbounded_alone(symbol: Symbol) -> bool:
+    return bounds(symbol.size)[1] > LONGEST_BOUND and not (isinstance(symbol, Value) and symbol.producer)

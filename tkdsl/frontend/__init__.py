@@ -1,0 +1,1 @@
+"""Python source to array-stage IR, with diagnostics."""

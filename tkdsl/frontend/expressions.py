@@ -1,0 +1,218 @@
+"""Evaluates expressions: constants as ordinary Python, anything else by appending ops."""
+
+from __future__ import annotations
+
+import ast
+import difflib
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from types import ModuleType
+from typing import Any
+
+from tkdsl.errors import CompileError, Error
+from tkdsl.frontend.constants import MISSING, Dependencies
+from tkdsl.frontend.frames import Closure, Frame
+from tkdsl.frontend.python_builtins import condition, elements, negate, operate
+from tkdsl.frontend.source import Definition
+from tkdsl.ir.core import Block
+from tkdsl.ir.sizes import Expr
+from tkdsl.language import attributes, indexing
+from tkdsl.language.scope import Scope
+from tkdsl.language.values import RUN_TIME, Array, Stored, is_constant, what
+
+_PYTHON_FAULTS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+
+
+class Expressions(ABC):
+    def __init__(self, scope: Scope, frame: Frame, dependencies: Dependencies) -> None:
+        self.scope = scope
+        self.frame = frame
+        self.dependencies = dependencies
+        self.made_in: dict[int, tuple[Any, Block]] = {}  # lists and dicts, by identity
+
+    @abstractmethod
+    def call(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any: ...
+
+    @abstractmethod
+    def choose(self, test: Array, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        """`then() if test else otherwise()`, at run time."""
+
+    @abstractmethod
+    def assign(self, target: ast.expr, item: Any) -> None: ...
+
+    @contextmanager
+    def at(self, node: ast.AST) -> Iterator[None]:
+        """Ops and errors from within belong to `node`."""
+        outer, here = self.scope.location, self.frame.locate(node)
+        self.scope.location = here
+        try:
+            yield
+        except Error as error:
+            error.location = error.location or here
+            raise
+        except _PYTHON_FAULTS as fault:
+            raise CompileError(f"{type(fault).__name__}: {fault}", here) from fault
+        finally:
+            self.scope.location = outer
+
+    @contextmanager
+    def within(self, frame: Frame) -> Iterator[None]:
+        outer, self.frame = self.frame, frame
+        try:
+            yield
+        finally:
+            self.frame = outer
+
+    def evaluate(self, node: ast.expr) -> Any:
+        with self.at(node):
+            handler = getattr(self, f"evaluate_{type(node).__name__}", None)
+            if handler is None:
+                raise CompileError(
+                    "this kind of expression is not supported in a kernel", hint="work it out beforehand"
+                )
+            item = handler(node)
+        if isinstance(item, list | dict) and not isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
+            self.made_in.setdefault(id(item), (item, self.scope.block))
+        return item
+
+    def evaluate_all(self, nodes: list[ast.expr]) -> list[Any]:
+        items = []
+        for node in nodes:
+            items += elements(self.evaluate(node.value)) if isinstance(node, ast.Starred) else [self.evaluate(node)]
+        return items
+
+    def evaluate_Constant(self, node: ast.Constant) -> Any:
+        return node.value
+
+    def evaluate_Name(self, node: ast.Name) -> Any:
+        return self.frame.look_up(node.id, self.dependencies)
+
+    def evaluate_Tuple(self, node: ast.Tuple) -> Any:
+        return tuple(self.evaluate_all(node.elts))
+
+    def evaluate_List(self, node: ast.List) -> Any:
+        return self.evaluate_all(node.elts)
+
+    def evaluate_Dict(self, node: ast.Dict) -> Any:
+        items: dict[Any, Any] = {}
+        for key, value in zip(node.keys, node.values):
+            items |= {self.evaluate(key): self.evaluate(value)} if key else self.evaluate(value)
+        return items
+
+    def evaluate_Slice(self, node: ast.Slice) -> Any:
+        return slice(*(part and self.evaluate(part) for part in (node.lower, node.upper, node.step)))
+
+    def evaluate_JoinedStr(self, node: ast.JoinedStr) -> Any:
+        return "".join(map(self.evaluate, node.values))
+
+    def evaluate_FormattedValue(self, node: ast.FormattedValue) -> Any:
+        item = self.evaluate(node.value)
+        if isinstance(item, Expr | tuple) and not is_constant(item):
+            return ast.unparse(node.value)
+        shown = repr(item) if node.conversion == ord("r") else item
+        return (
+            format(shown, self.evaluate(node.format_spec) if node.format_spec else "")
+            if is_constant(item)
+            else what(item)
+        )
+
+    def evaluate_NamedExpr(self, node: ast.NamedExpr) -> Any:
+        item = self.evaluate(node.value)
+        self.assign(node.target, item)
+        return item
+
+    def evaluate_Attribute(self, node: ast.Attribute) -> Any:
+        owner = self.evaluate(node.value)
+        if isinstance(owner, RUN_TIME):
+            return attributes.attribute(owner, node.attr)
+        if isinstance(owner, list | tuple | dict | str):
+            return getattr(owner, node.attr)
+        item = self.dependencies.read(owner, node.attr, functools.partial(getattr, owner, node.attr, MISSING))
+        if item is MISSING:
+            names = getattr(owner, "__all__", dir(owner)) if isinstance(owner, ModuleType) else dir(owner)
+            close = difflib.get_close_matches(node.attr, names, 1)
+            hint = f"did you mean `{close[0]}`?" if close else None
+            raise CompileError(f"`{ast.unparse(node.value)}` has no attribute `{node.attr}`", hint=hint)
+        return item
+
+    def evaluate_Subscript(self, node: ast.Subscript) -> Any:
+        return self.subscript(self.evaluate(node.value), self.evaluate(node.slice))
+
+    def subscript(self, owner: Any, index: Any) -> Any:
+        if isinstance(owner, Array | Stored):
+            return indexing.get_item(owner, index)
+        if isinstance(owner, RUN_TIME) or not is_constant(index):
+            hint = "only arrays that are passed to the kernel or made in it take run-time indices"
+            raise CompileError(f"cannot index {what(owner)} with {what(index)}", hint=hint)
+        return owner[index]
+
+    def evaluate_UnaryOp(self, node: ast.UnaryOp) -> Any:
+        item = self.evaluate(node.operand)
+        return negate(item) if isinstance(node.op, ast.Not) else operate(type(node.op), item)
+
+    def evaluate_BinOp(self, node: ast.BinOp) -> Any:
+        return operate(type(node.op), self.evaluate(node.left), self.evaluate(node.right))
+
+    def evaluate_Compare(self, node: ast.Compare) -> Any:
+        left, outcome = self.evaluate(node.left), True
+        for kind, comparator in zip(node.ops, node.comparators):
+            right = self.evaluate(comparator)
+            this = operate(type(kind), left, right)
+            left, outcome = right, this if outcome is True else operate(ast.BitAnd, outcome, this)
+            if outcome is False:
+                break
+        return outcome
+
+    def evaluate_BoolOp(self, node: ast.BoolOp) -> Any:
+        def from_here(values: list[ast.expr]) -> Any:
+            first = self.evaluate(values[0])
+            if len(values) == 1:
+                return first
+            rest, itself = (lambda: from_here(values[1:])), (lambda: first)
+            with self.at(values[0]):
+                test = condition(first)
+            return self.select(test, *((rest, itself) if isinstance(node.op, ast.And) else (itself, rest)))
+
+        return from_here(node.values)
+
+    def evaluate_IfExp(self, node: ast.IfExp) -> Any:
+        with self.at(node.test):
+            test = condition(self.evaluate(node.test))
+        return self.select(test, lambda: self.evaluate(node.body), lambda: self.evaluate(node.orelse))
+
+    def select(self, test: bool | Array, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        return (then if test else otherwise)() if isinstance(test, bool) else self.choose(test, then, otherwise)
+
+    def evaluate_Call(self, node: ast.Call) -> Any:
+        function, args = self.evaluate(node.func), self.evaluate_all(node.args)
+        kwargs: dict[str, Any] = {}
+        for keyword in node.keywords:
+            item = self.evaluate(keyword.value)
+            kwargs |= {keyword.arg: item} if keyword.arg else item
+        return self.call(function, args, kwargs)
+
+    def evaluate_Lambda(self, node: Definition) -> Closure:
+        pairs = zip(node.args.kwonlyargs, node.args.kw_defaults)
+        keyword_defaults = {name.arg: self.evaluate(default) for name, default in pairs if default}
+        return Closure(node, self.frame, tuple(self.evaluate_all(node.args.defaults)), keyword_defaults)
+
+    def evaluate_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> list[Any]:
+        def produce(generators: list[ast.comprehension]) -> Iterator[Any]:
+            if not generators:
+                yield self.evaluate(node.elt)
+                return
+            for item in elements(self.evaluate(generators[0].iter)):
+                self.assign(generators[0].target, item)
+                tests = [condition(self.evaluate(test)) for test in generators[0].ifs]
+                if not is_constant(tests):
+                    raise CompileError("a comprehension's `if` must be constant", hint="select with `tk.where`")
+                if all(tests):
+                    yield from produce(generators[1:])
+
+        with self.within(replace(self.frame, parent=self.frame, variables={}, own_names=frozenset())):
+            return list(produce(node.generators))
+
+    evaluate_GeneratorExp = evaluate_ListComp

@@ -1,0 +1,91 @@
+"""Parses a whole kernel, for given kinds of arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any
+
+from tkdsl.errors import CompileError
+from tkdsl.frontend import source
+from tkdsl.frontend.calls import Parser
+from tkdsl.frontend.constants import Dependencies
+from tkdsl.frontend.frames import Frame
+from tkdsl.ir.assumptions import Assumptions
+from tkdsl.ir.core import Function, Memory, Value
+from tkdsl.ir.ops import written_memory
+from tkdsl.ir.rewrite import Rewriter
+from tkdsl.ir.verify import verify
+from tkdsl.language import indexing, making
+from tkdsl.language.scope import Scope
+from tkdsl.language.values import Array, Stored, is_numeric, strong, what, wrap
+
+
+@dataclass(frozen=True)
+class Argument:
+    """A run-time argument: memory, a scalar or, with no value, None. Two that are one view share their value."""
+
+    value: Value | None
+    weak: bool = False
+
+
+def parse(
+    function: FunctionType,
+    lines: tuple[str, ...],
+    arguments: Sequence[Argument],
+    sizes: Sequence[Value],
+    constants: Mapping[str, Any],
+    assumptions: Assumptions,
+    dependencies: Dependencies,
+) -> Function:
+    text, definition = source.find(function, lines)
+    parameters = list(dict.fromkeys(argument.value for argument in arguments if argument.value))
+    scope = Scope(assumptions)
+    scope.sizes = list(sizes)
+    scope.scalars = [value for value in parameters if not isinstance(value.type, Memory)]
+    frame = Frame(function.__name__, text, function, None)
+    parser = Parser(scope, frame, dependencies)
+    with scope.active():
+        with parser.at(definition):
+            defaults = function.__defaults__ or (), function.__kwdefaults__ or {}
+            returned = parser.inline(frame, definition, *defaults, list(map(_variable, arguments)), dict(constants))
+        with parser.at(definition.body[-1] if isinstance(definition.body, list) else definition.body):
+            _return(scope, returned)
+    parsed = Function(function.__name__, parameters, scope.sizes, scope.checks, scope.block)
+    parsed.location = frame.locate(definition)
+    parsed = Rewriter(sizes=scope.equal).run(parsed)
+    verify(parsed, "parsing")
+    return parsed
+
+
+def _variable(argument: Argument) -> Any:
+    value = argument.value
+    if value and isinstance(value.type, Memory):
+        return Stored(value, tuple(range(value.rank)))
+    return value and wrap(value, argument.weak)
+
+
+def _return(scope: Scope, returned: Any) -> None:
+    """Results are fresh, contiguous memory: anything else is copied into some."""
+    several = isinstance(returned, tuple | list)
+    results: list[Value] = []
+    for item in returned if several else [] if returned is None else [returned]:
+        if not is_numeric(item):
+            raise CompileError(
+                f"a kernel cannot return {what(item)}", hint="return an array, or a flat tuple of arrays"
+            )
+        fresh = isinstance(item, Stored) and not item.is_argument and item.memory not in results
+        if not (fresh and list(item.axes) == sorted(item.axes)):
+            value = Array(strong(item))
+            item = making.empty_like(value)
+            if not isinstance(item, Stored):
+                raise CompileError("the shape of a result must follow from the arguments' sizes", hint="pad it")
+            indexing.set_item(item, ..., value)
+        results.append(item.memory)
+    scope.add("return", results, single=not several and returned is not None)
+
+
+def written_parameters(function: Function) -> list[Value]:
+    written = written_memory(function.body)
+    return [parameter for parameter in function.parameters if parameter in written]

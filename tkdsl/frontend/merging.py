@@ -1,0 +1,104 @@
+"""Variables where control flow joins: after the branches of an `if`, and at the top of a loop."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tkdsl.frontend.constants import freeze
+from tkdsl.ir.core import Tensor, Value
+from tkdsl.ir.dtypes import DType
+from tkdsl.ir.sizes import Symbol, symbols
+from tkdsl.language.broadcasting import common_dtype, stretch
+from tkdsl.language.scope import current
+from tkdsl.language.values import Array, Stored, is_constant, is_numeric, operand, wrap
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A place for a number or array that differs between paths."""
+
+    dtype: DType
+    shape: tuple[Any, ...]
+    weak: bool
+
+    @property
+    def type(self) -> Tensor:
+        return Tensor(self.dtype, self.shape)
+
+    def symbols(self) -> list[Symbol]:
+        return [symbol for size in self.shape for symbol in symbols(size)]
+
+
+@dataclass(frozen=True, eq=False)
+class Fixed:
+    """Something that is the same on every path."""
+
+    item: Any
+
+
+Form = Slot | Fixed | tuple[Any, ...] | list[Any]
+
+
+class Mismatch(Exception):
+    pass
+
+
+def _slot(item: Any) -> Slot:
+    if isinstance(item, Stored):
+        return Slot(item.dtype, item.shape, False)
+    array = operand(item)
+    return Slot(array.dtype, array.shape, array.weak)
+
+
+def join(form: Form, item: Any) -> Form:
+    """The form that holds both what `form` holds and `item`. Returns `form` itself if that will do."""
+    if isinstance(form, Fixed):
+        known = form.item
+        if known is item or (is_constant((known, item)) and freeze(known) == freeze(item)):
+            return form
+        if isinstance(known, tuple | list):
+            return join([Fixed(x) for x in known] if isinstance(known, list) else tuple(map(Fixed, known)), item)
+        if not is_numeric(known):
+            raise Mismatch
+        return join(_slot(known), item)
+    if isinstance(form, tuple | list):
+        if not isinstance(item, tuple | list) or len(item) != len(form):
+            raise Mismatch
+        parts = [join(part, x) for part, x in zip(form, item)]
+        return form if all(new is old for new, old in zip(parts, form)) else type(form)(parts)
+    if not is_numeric(item):
+        raise Mismatch
+    other = _slot(item)
+    if form.weak or other.weak:
+        pair = [Array(Value(slot.type), slot.weak) for slot in (form, other)]
+        weak = form.weak and other.weak
+        joined = Slot(common_dtype(pair, weak), form.shape or other.shape, weak)
+        if any(not slot.weak and slot.dtype is not joined.dtype for slot in (form, other)):
+            raise Mismatch
+        return form if joined == form else joined
+    if form.dtype is not other.dtype or len(form.shape) != len(other.shape):
+        raise Mismatch
+    if not all(current().equate(a, b) for a, b in zip(form.shape, other.shape)):
+        raise Mismatch
+    return form
+
+
+def slots(form: Form) -> list[Slot]:
+    if isinstance(form, tuple | list):
+        return [slot for part in form for slot in slots(part)]
+    return [form] if isinstance(form, Slot) else []
+
+
+def flatten(form: Form, item: Any) -> list[Value]:
+    """The values that put `item` into the slots of `form`."""
+    if isinstance(form, tuple | list):
+        return [value for part, x in zip(form, item) for value in flatten(part, x)]
+    return [stretch(current().cast(operand(item).value, form.dtype), form.shape)] if isinstance(form, Slot) else []
+
+
+def rebuild(form: Form, values: Iterator[Value]) -> Any:
+    if isinstance(form, tuple | list):
+        return type(form)(rebuild(part, values) for part in form)
+    return wrap(next(values), form.weak) if isinstance(form, Slot) else form.item

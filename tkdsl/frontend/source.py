@@ -1,0 +1,72 @@
+"""Finds the syntax tree of a Python function."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+import os
+from dataclasses import dataclass
+from functools import lru_cache
+from types import CodeType, FunctionType
+
+from tkdsl.errors import CompileError, Location
+
+_LIBRARY = os.path.join(os.path.dirname(os.path.dirname(__file__)), "language")
+Definition = ast.FunctionDef | ast.Lambda
+
+
+@dataclass(frozen=True)
+class Source:
+    file: str
+    lines: tuple[str, ...]
+
+    def locate(self, node: ast.AST, function: str, caller: Location | None) -> Location:
+        line: int = getattr(node, "lineno", 1)
+        text = self.lines[line - 1].rstrip("\r\n")
+        encoded = text.encode()  # the tree counts bytes
+        end = getattr(node, "end_col_offset", None) if getattr(node, "end_lineno", line) == line else None
+        start, stop = (len(encoded[:at].decode(errors="ignore")) for at in (getattr(node, "col_offset", 0), end))
+        return Location(self.file, line, start, stop, text, function, caller, self.file.startswith(_LIBRARY))
+
+
+def lines_of(function: FunctionType) -> tuple[str, ...]:
+    """The text of the file or notebook cell that defines `function`, as it stands now."""
+    linecache.checkcache(function.__code__.co_filename)
+    return tuple(linecache.getlines(function.__code__.co_filename, function.__globals__))
+
+
+@lru_cache(maxsize=64)
+def _definitions(lines: tuple[str, ...]) -> list[Definition]:
+    try:
+        tree = compile("".join(lines), "", "exec", ast.PyCF_ONLY_AST | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+    except (SyntaxError, ValueError):
+        return []
+    return [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.Lambda)]
+
+
+def _defines(node: Definition, code: CodeType) -> bool:
+    if isinstance(node, ast.FunctionDef):
+        return node.name == code.co_name and code.co_firstlineno in (
+            node.lineno,
+            *(d.lineno for d in node.decorator_list),
+        )
+    if code.co_name != "<lambda>" or node.lineno != code.co_firstlineno:
+        return False
+    # Several lambdas may share a line: ours is one whose body holds every instruction.
+    body = node.body
+    spans = [(a, c, b, d) for a, b, c, d in code.co_positions() if a and b and c is not None and d and d > c]
+    first, last = (body.lineno, body.col_offset), (body.end_lineno or 0, body.end_col_offset or 0)
+    return all((first <= span[:2] and span[2:] <= last) or span[:2] == (node.lineno, node.col_offset) for span in spans)
+
+
+def find(function: FunctionType, lines: tuple[str, ...] | None = None) -> tuple[Source, Definition]:
+    code = function.__code__
+    lines = lines or lines_of(function)
+    matches = [node for node in _definitions(lines) if _defines(node, code)]
+    if not matches:
+        raise CompileError(
+            f"Python has kept no source for `{function.__name__}` (from {code.co_filename})",
+            hint="kernels are parsed from their source: define it in a .py file or a notebook cell, "
+            "not with `exec`, `python -c` or the plain prompt",
+        )
+    return Source(code.co_filename, lines), matches[-1]

@@ -1,0 +1,160 @@
+"""Executes the statements that run straight through."""
+
+from __future__ import annotations
+
+import ast
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tkdsl.errors import ArgumentError, CompileError
+from tkdsl.frontend.expressions import Expressions
+from tkdsl.frontend.python_builtins import condition, elements, operate
+from tkdsl.ir.builder import size_of
+from tkdsl.ir.core import Value
+from tkdsl.ir.sizes import symbols
+from tkdsl.language import indexing
+from tkdsl.language.values import Array, Stored, is_constant, operand, what
+
+
+@dataclass(frozen=True)
+class Exit:
+    """How a run of statements ended early."""
+
+    kind: type[ast.stmt]  # Return, Break or Continue
+    item: Any = None
+    always: bool = True  # false if some run-time path instead reaches the end of the statements
+
+
+def _may_exit(node: ast.AST) -> bool:
+    if isinstance(node, ast.For | ast.While):
+        return any(isinstance(inner, ast.Return) for inner in ast.walk(node))
+    if isinstance(node, ast.Return | ast.Break | ast.Continue):
+        return True
+    return not isinstance(node, ast.FunctionDef) and any(map(_may_exit, ast.iter_child_nodes(node)))
+
+
+class Statements(Expressions):
+    @abstractmethod
+    def execute_If(self, node: ast.If, rest: Sequence[ast.stmt] = ()) -> Exit | None:
+        """`rest` follows the `if`. Where a branch may leave early, it becomes part of each branch that does not."""
+
+    def run(self, statements: Sequence[ast.stmt]) -> Exit | None:
+        for i, statement in enumerate(statements):
+            with self.at(statement):
+                if isinstance(statement, ast.If) and _may_exit(statement):
+                    return self.execute_If(statement, statements[i + 1 :])
+                handler = getattr(self, f"execute_{type(statement).__name__}", None)
+                if handler is None:
+                    keyword = ast.unparse(statement).split()[0].rstrip(":")
+                    raise CompileError(f"`{keyword}` is not supported in a kernel", hint="do this outside the kernel")
+                if left := handler(statement):
+                    return left  # type: ignore[no-any-return]
+        return None
+
+    def execute_Pass(self, node: ast.Pass) -> None:
+        pass
+
+    def execute_Expr(self, node: ast.Expr) -> None:
+        self.evaluate(node.value)
+
+    def execute_Return(self, node: ast.Return) -> Exit:
+        return Exit(ast.Return, node.value and self.evaluate(node.value))
+
+    def execute_Break(self, node: ast.Break | ast.Continue) -> Exit:
+        return Exit(type(node))
+
+    execute_Continue = execute_Break
+
+    def execute_FunctionDef(self, node: ast.FunctionDef) -> None:
+        function = self.evaluate_Lambda(node)
+        for decorator in reversed(node.decorator_list):
+            function = self.call(self.evaluate(decorator), [function], {})
+        self.frame.variables[node.name] = function
+
+    def execute_Raise(self, node: ast.Raise) -> None:
+        message = str(node.exc and self.evaluate(node.exc))
+        if not self.scope.conditions:
+            raise ArgumentError(message)
+        self.scope.check(self.scope.const(False, self.scope.conditions[0].dtype), message)
+
+    def execute_Assign(self, node: ast.Assign) -> None:
+        item = self.evaluate(node.value)
+        for target in node.targets:
+            self.assign(target, item)
+
+    def execute_AnnAssign(self, node: ast.AnnAssign) -> None:
+        if node.value:
+            self.assign(node.target, self.evaluate(node.value))
+
+    def execute_AugAssign(self, node: ast.AugAssign) -> None:
+        target = node.target
+        if isinstance(target, ast.Subscript):
+            owner, index = self.evaluate(target.value), self.evaluate(target.slice)
+            self.store(owner, index, operate(type(node.op), self.subscript(owner, index), self.evaluate(node.value)))
+            return
+        old = self.evaluate(target)
+        new = operate(type(node.op), old, self.evaluate(node.value))
+        if isinstance(old, Stored) and old.is_argument:
+            indexing.set_item(old, ..., new)
+        else:
+            self.assign(target, new)
+
+    def assign(self, target: ast.expr, item: Any) -> None:
+        with self.at(target):
+            if isinstance(target, ast.Name):
+                self.frame.variables[target.id] = item
+                value = item.memory if isinstance(item, Stored) else item.value if isinstance(item, Array) else None
+                if value and value.producer and not value.name:
+                    value.name = target.id
+            elif isinstance(target, ast.Tuple | ast.List):
+                self._unpack(target.elts, elements(item))
+            elif isinstance(target, ast.Subscript):
+                self.store(self.evaluate(target.value), self.evaluate(target.slice), item)
+            else:
+                raise CompileError("a kernel cannot assign to an attribute", hint="assign to a name")
+
+    def store(self, owner: Any, index: Any, item: Any) -> None:
+        if isinstance(owner, list | dict) and is_constant(index):
+            self.check_mutable(owner)
+            owner[index] = item
+        else:
+            indexing.set_item(owner, index, item)
+
+    def check_mutable(self, container: Any) -> None:
+        """A body is parsed once however often it runs, so it may change only the containers that it made."""
+        if self.made_in.get(id(container), (None, None))[1] is not self.scope.block:
+            raise CompileError(
+                f"cannot change {what(container)} that was made outside this loop, branch or kernel",
+                hint="build a new one and rebind the name: `xs = [f(x) for x in xs]`",
+            )
+
+    def _unpack(self, targets: list[ast.expr], items: list[Any]) -> None:
+        for i, target in enumerate(targets):
+            if isinstance(target, ast.Starred) and (spare := len(items) - len(targets) + 1) >= 0:
+                items[i : i + spare] = [items[i : i + spare]]
+        if len(items) != len(targets):
+            hint = "if this is a shape, the array has another rank than the kernel expects"
+            raise CompileError(f"cannot unpack {len(items)} values into {len(targets)} names", hint=hint)
+        for target, item in zip(targets, items):
+            self.assign(target.value if isinstance(target, ast.Starred) else target, item)
+
+    def execute_Assert(self, node: ast.Assert) -> None:
+        test = condition(self.evaluate(node.test))
+        message = f"assertion failed: {self.evaluate(node.msg) if node.msg else ast.unparse(node.test)}"
+        if test is False and not self.scope.conditions:
+            raise ArgumentError(message)
+        if test is not True:
+            self._assert(operand(test).value, message)
+
+    def _assert(self, test: Value, message: str) -> None:
+        if both := test.made_by("and"):
+            for part in both.operands:
+                self._assert(part, message)
+            return
+        a, b = map(size_of, equality.operands) if (equality := test.made_by("eq")) else (None, None)
+        if self.scope.conditions or a is None or b is None or not set(symbols(a - b)) <= set(self.scope.sizes):
+            self.scope.check(test, message)
+        elif not self.scope.equate(a, b):
+            raise ArgumentError(f"{message} ({self.scope.describe((a, b))[1:-1].replace(', ', ' against ')})")

@@ -1,0 +1,1 @@
+"""The one IR that every stage of the compiler shares."""

@@ -1,0 +1,237 @@
+"""Types, values, ops, blocks and functions."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, NamedTuple, cast
+
+from tkdsl.errors import Location
+from tkdsl.ir import sizes
+from tkdsl.ir.dtypes import DType, int64
+from tkdsl.ir.layouts import Layout, SharedLayout
+from tkdsl.ir.records import record, sizes_in
+from tkdsl.ir.sizes import Size, Symbol
+
+Shape = tuple[Size, ...]
+
+
+class Stage(Enum):
+    ARRAY = "array"  # whole arrays and the user's loops; the last tile is really shorter
+    TILE = "tile"  # every value has a static shape, and padding is masked where it would be seen
+    SCHEDULED = "scheduled"  # layouts, shared memory, roles and channels
+
+
+@dataclass(frozen=True)
+class Type:
+    dtype: DType
+    shape: Shape = ()
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def static_shape(self) -> tuple[int, ...]:
+        assert all(isinstance(size, int) for size in self.shape), self.shape
+        return cast(tuple[int, ...], self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.static_shape) * self.dtype.itemsize
+
+
+@record
+@dataclass(frozen=True)
+class Tensor(Type):
+    """An immutable array; a scalar if it has no axes."""
+
+    layout: Layout | None = None
+
+
+@record
+@dataclass(frozen=True)
+class Memory(Type):
+    """An argument or allocation, with what the compiler may assume of its strides.
+
+    `contiguous` is the axis of stride 1. `aligned` says that the array is not empty, and that its base and its
+    other strides are positive multiples of 16 bytes.
+    """
+
+    contiguous: int | None = None
+    aligned: bool = False
+
+
+@record
+@dataclass(frozen=True)
+class Shared(Type):
+    """A tile in a GPU block's shared memory."""
+
+    layout: SharedLayout = field(default=SharedLayout((), 0))
+
+
+INDEX = Tensor(int64)
+
+
+class Value(Symbol):
+    """Defined once, by an op or as an argument of a block. An int64 scalar may also stand as a symbol in sizes."""
+
+    def __init__(self, type: Type, name: str = "") -> None:
+        super().__init__(name)
+        self.type = type
+        self.producer: Op | None = None  # None for parameters, sizes and block arguments
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.type.shape)
+
+    def made_by(self, *names: str) -> Op | None:
+        return self.producer if self.producer and self.producer.name in names else None
+
+    def __repr__(self) -> str:
+        return f"%{self.name or self.order[0]}: {self.dtype.short}{list(self.shape)}"
+
+
+@record
+@dataclass(frozen=True)
+class Range:
+    """The iterations of one loop axis. A `tiled` one also yields each tile's size, and may leave `step` open."""
+
+    start: Size
+    stop: Size
+    step: int | None = 1
+    tiled: bool = False
+    multiple_of: int = 1
+
+    @property
+    def trips(self) -> Size:
+        assert self.step is not None
+        return sizes.maximum(sizes.ceil_divide(self.stop - self.start, self.step), 0)
+
+
+class LoopAxis(NamedTuple):
+    range: Range
+    position: Value
+    tile_size: Value | None
+
+    def bound(self) -> None:
+        """Tell the loop's symbols their ranges."""
+        start, stop, step = self.range.start, self.range.stop, self.range.step
+        self.position.low, self.position.high = start, stop - 1
+        self.position.divisor = math.gcd(sizes.divisor(start), step or self.range.multiple_of)
+        if self.tile_size:
+            left = stop - self.position.size
+            self.tile_size.low, self.tile_size.high = 1, sizes.minimum(left, step) if step else left
+
+
+@dataclass(eq=False)
+class Block:
+    arguments: list[Value] = field(default_factory=list)
+    ops: list[Op] = field(default_factory=list)
+
+    def walk(self) -> Iterator[Op]:
+        for op in self.ops:
+            yield from op.walk()
+
+    @property
+    def yielded(self) -> list[Value]:
+        """What a body of `for` or `if`, or of the function, hands back."""
+        return self.ops[-1].operands
+
+
+@dataclass(eq=False)
+class Op:
+    name: str
+    operands: list[Value]
+    attributes: dict[str, Any]
+    results: list[Value]
+    regions: list[Block] = field(default_factory=list)
+    location: Location | None = None
+
+    def __post_init__(self) -> None:
+        for result in self.results:
+            result.producer = self
+
+    def __getitem__(self, attribute: str) -> Any:
+        return self.attributes[attribute]
+
+    def __repr__(self) -> str:
+        return f"{self.results} = {self.name} {self.operands} {self.attributes}"
+
+    @property
+    def result(self) -> Value:
+        (result,) = self.results
+        return result
+
+    @property
+    def body(self) -> Block:
+        return self.regions[0]
+
+    @property
+    def axes(self) -> list[LoopAxis]:
+        """The axes of a `grid` or `for`; other ops have none."""
+        arguments = iter(self.body.arguments if self.regions else ())
+        ranges = self.attributes.get("ranges", ())
+        return [LoopAxis(span, next(arguments), next(arguments) if span.tiled else None) for span in ranges]
+
+    @property
+    def carried(self) -> list[Value]:
+        """The arguments of a `for` body that match its operands and results."""
+        return self.body.arguments[len(self.body.arguments) - len(self.results) :]
+
+    def walk(self) -> Iterator[Op]:
+        yield self
+        for region in self.regions:
+            yield from region.walk()
+
+    def symbols(self) -> list[Value]:
+        """The values that this op's attributes and result shapes mention."""
+        found = sizes_in((*self.attributes.values(), *(result.shape for result in self.results)))
+        return [cast(Value, symbol) for size in found for symbol in sizes.symbols(size)]
+
+    def inputs(self) -> list[Value]:
+        return [*self.operands, *self.symbols()]
+
+    def free_values(self) -> list[Value]:
+        """Everything that this op and its regions take from outside."""
+        inside = {v for op in self.walk() for v in (*op.results, *(a for r in op.regions for a in r.arguments))}
+        return list({value: None for op in self.walk() for value in op.inputs() if value not in inside})
+
+
+@dataclass(eq=False)
+class Function:
+    """A kernel. `checks` holds its assertions, which read only `sizes` and scalar parameters."""
+
+    name: str
+    parameters: list[Value]
+    sizes: list[Value]
+    checks: Block
+    body: Block
+    stage: Stage = Stage.ARRAY
+    location: Location | None = None
+
+    def grids(self) -> list[Op]:
+        """The outermost grids: each is one launch."""
+
+        def within(block: Block) -> list[Op]:
+            found = []
+            for op in block.ops:
+                found += [op] if op.name == "grid" else [grid for region in op.regions for grid in within(region)]
+            return found
+
+        return within(self.body)
+
+
+def use_counts(block: Block) -> Counter[Value]:
+    return Counter(value for op in block.walk() for value in op.inputs())

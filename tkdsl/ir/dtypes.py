@@ -1,0 +1,126 @@
+"""Element types, their promotion and their conversion."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tkdsl.errors import CompileError
+
+
+class Kind(IntEnum):
+    BOOL = 0
+    INTEGER = 1
+    FLOAT = 2
+
+
+@dataclass(frozen=True, eq=False)
+class DType:
+    name: str
+    short: str
+    kind: Kind
+    itemsize: int
+    signed: bool = True
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        """The NumPy twin. Under this name, NumPy accepts ours wherever it wants a dtype."""
+        if self.name == "bfloat16":
+            import ml_dtypes  # takes a second to import, so only for those who need it
+
+            return np.dtype(ml_dtypes.bfloat16)  # type: ignore[no-any-return]
+        return np.dtype(self.name)
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind is Kind.FLOAT
+
+    @property
+    def is_narrow_float(self) -> bool:
+        return self.is_float and self.itemsize < 4
+
+    @property
+    def limits(self) -> tuple[Any, Any]:
+        """The least and greatest values."""
+        if self.is_float:
+            return -np.inf, np.inf
+        if self.kind is Kind.BOOL:
+            return False, True
+        bits = 8 * self.itemsize
+        return (-(1 << bits - 1), (1 << bits - 1) - 1) if self.signed else (0, (1 << bits) - 1)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (not isinstance(other, DType | str) and find_dtype(other) is self)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return find_dtype, (self.name,)
+
+
+float64 = DType("float64", "f64", Kind.FLOAT, 8)
+float32 = DType("float32", "f32", Kind.FLOAT, 4)
+float16 = DType("float16", "f16", Kind.FLOAT, 2)
+bfloat16 = DType("bfloat16", "bf16", Kind.FLOAT, 2)
+SIGNED = {size: DType(f"int{8 * size}", f"i{8 * size}", Kind.INTEGER, size) for size in (1, 2, 4, 8)}
+UNSIGNED = {size: DType(f"uint{8 * size}", f"u{8 * size}", Kind.INTEGER, size, False) for size in (1, 2, 4, 8)}
+int8, int16, int32, int64 = SIGNED.values()
+uint8, uint16, uint32, uint64 = UNSIGNED.values()
+bool_ = DType("bool", "bool", Kind.BOOL, 1, False)
+
+DTYPES = (float64, float32, float16, bfloat16, *SIGNED.values(), *UNSIGNED.values(), bool_)
+_BY_NAME = {name: dtype for dtype in DTYPES for name in (dtype.name, dtype.short)}
+_BY_PYTHON_TYPE: dict[type, DType] = {float: float32, int: int64, bool: bool_}
+
+
+def find_dtype(spec: object) -> DType | None:
+    """Our dtype for one of ours, a name, a Python type or a NumPy dtype."""
+    if isinstance(spec, DType):
+        return spec
+    if isinstance(spec, str):
+        return _BY_NAME.get(spec.lower())
+    if isinstance(spec, type):
+        return _BY_NAME.get(np.dtype(spec).name) if issubclass(spec, np.generic) else _BY_PYTHON_TYPE.get(spec)
+    return _BY_NAME.get(spec.name) if isinstance(spec, np.dtype) and spec.isnative else None
+
+
+def promote(a: DType, b: DType) -> DType:
+    if a is b:
+        return a
+    if a.kind != b.kind:
+        return a if a.kind > b.kind else b
+    if a.signed != b.signed:
+        signed, unsigned = (a, b) if a.signed else (b, a)
+        if unsigned is uint64:
+            raise CompileError(f"no integer type holds both {a} and {b}", hint="convert one side with `astype`")
+        return SIGNED[max(signed.itemsize, 2 * unsigned.itemsize)]
+    if a.itemsize == b.itemsize:
+        return float32
+    return a if a.itemsize > b.itemsize else b
+
+
+def widened(dtype: DType) -> DType:
+    """The type in which arithmetic on `dtype` is carried out."""
+    return float32 if dtype.is_narrow_float else dtype
+
+
+def convert(values: Any, target: DType) -> NDArray[Any]:
+    """The meaning of a cast: integers wrap, and floats truncate and saturate to integers, NaN giving 0."""
+    array = np.asarray(values)
+    with np.errstate(all="ignore"):
+        if target.kind is not Kind.INTEGER or array.dtype.kind in "biu":
+            return array.astype(target.dtype, copy=False)
+        low, high = target.limits
+        wide = np.nan_to_num(array.astype(np.float64), nan=0.0)
+        inside = np.where((wide > low) & (wide < float(high + 1)), wide, 0).astype(target.dtype)
+        limit = target.dtype.type
+        return np.where(wide >= float(high + 1), limit(high), np.where(wide <= low, limit(low), inside))

@@ -1,0 +1,44 @@
+"""Frozen dataclasses that may appear in types and attributes; rewriting and the text form see through them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from tkdsl.ir.sizes import Expr, Size
+
+T = TypeVar("T")
+RECORDS: dict[str, type] = {}
+_FIELDS: dict[type, tuple[str, ...]] = {}
+
+
+def record(cls: type[T]) -> type[T]:
+    RECORDS[cls.__name__] = cls
+    _FIELDS[cls] = tuple(field.name for field in dataclasses.fields(cls))  # type: ignore[arg-type]
+    return cls
+
+
+def fields_of(item: Any) -> list[Any] | None:
+    names = _FIELDS.get(type(item))
+    return None if names is None else [getattr(item, name) for name in names]
+
+
+def sizes_in(item: Any) -> Iterator[Expr]:
+    if isinstance(item, Expr):
+        yield item
+    else:
+        for part in item if isinstance(item, tuple) else fields_of(item) or ():
+            yield from sizes_in(part)
+
+
+def map_sizes(item: T, change: Callable[[Size], Size]) -> T:
+    parts = fields_of(item)
+    mapped: Any = item
+    if isinstance(item, Expr):
+        mapped = change(item)
+    elif isinstance(item, tuple):
+        mapped = tuple(map_sizes(part, change) for part in item)
+    elif parts is not None:
+        mapped = type(item)(*(map_sizes(part, change) for part in parts))
+    return mapped  # type: ignore[no-any-return]

@@ -1,0 +1,116 @@
+"""The ops of the scheduled stage, where a GPU block's threads, shared memory and waits are explicit.
+
+A scheduled `grid` also has the attributes `threads`, `shared_bytes` and `channels`.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tkdsl.ir.core import Memory, Op, Shared, Tensor
+from tkdsl.ir.layouts import Digit, places
+from tkdsl.ir.ops import OPS, Effect, Measure, OpDef, axis_map, dot_fits, fold, scheduled_only
+from tkdsl.ir.records import record
+
+
+@record
+@dataclass(frozen=True)
+class Role:
+    """Consecutive threads that run one program. Only the first `active` work, but all resize their registers."""
+
+    name: str
+    first_thread: int
+    threads: int
+    active: int
+    registers: int
+
+
+@record
+@dataclass(frozen=True)
+class Channel:
+    """A ring of tiles from the producer to the consumers, at `offset`, with its barriers at `barriers`."""
+
+    name: str
+    tile: Shared
+    depth: int
+    offset: int = 0
+    barriers: int = 0
+
+    @property
+    def slot_bytes(self) -> int:
+        return -(-self.tile.nbytes // self.alignment) * self.alignment
+
+    @property
+    def alignment(self) -> int:
+        return max(8 * self.tile.layout.swizzle, 128)
+
+
+def _partial(op: Op, _: Measure, x: Any) -> Any:
+    digits: tuple[Digit, ...] = op["kept"]
+    position = np.arange(x.shape[op["axis"]])
+    part = sum(position // digit.stride % digit.size * place for digit, place in places(digits))
+    groups = (np.compress(part == i, x, op["axis"]) for i in range(math.prod(digit.size for digit in digits)))
+    return np.stack([fold(op["kind"], group, (op["axis"],), op.result) for group in groups], op["axis"])
+
+
+def _moves(op: Op, source: type, target: type) -> bool:
+    before, after = op.operands[0].type, op.result.type
+    return (type(before), type(after), before.dtype, before.shape) == (source, target, after.dtype, after.shape)
+
+
+def _mma_fits(op: Op) -> bool:
+    return dot_fits(op) and isinstance(op.operands[0 if op["swapped"] else 1].type, Shared)
+
+
+_OPS = {
+    # {roles}: one region for each, all running at once
+    "roles": OpDef(lambda op: len(op.regions) == len(op["roles"]), Effect.ORDERED),
+    # {channel, origin, extent, zeroed, tma, exact}: wait for a free slot, copy a window into it, and publish it.
+    # The producer's threads do the copy themselves if `tma` is false, or if any size in `exact` is not zero.
+    "send": OpDef(lambda op: isinstance(op.operands[0].type, Memory), Effect.ORDERED),
+    # {channel}: wait for the next full slot
+    "receive": OpDef(lambda op: isinstance(op.result.type, Shared), Effect.ORDERED),
+    # {channel}: hand back the oldest slot that is held
+    "release": OpDef(lambda op: not op.operands, Effect.ORDERED),
+    # {offset}: registers to shared memory
+    "stash": OpDef(lambda op: _moves(op, Tensor, Shared), Effect.ORDERED),
+    # shared memory to registers
+    "fetch": OpDef(lambda op: _moves(op, Shared, Tensor), Effect.ORDERED),
+    # {kind, axis, kept}: reduce within each warp; the axis shrinks to the digits that tell the warps apart
+    "partial": OpDef(lambda op: op.result.rank == op.operands[0].rank, meaning=_partial),
+    # {swapped}: start a `dot` on the tensor cores. If `swapped`, they compute its transpose, so `b` is their A.
+    "mma": OpDef(_mma_fits, Effect.ORDERED),
+    # {pending}: wait until at most that many are in flight. The operands are the results that become readable.
+    "mma_wait": OpDef(lambda op: op["pending"] >= 0, Effect.ORDERED),
+    # all threads of the role meet
+    "barrier": OpDef(lambda op: not op.operands, Effect.ORDERED),
+    # make this thread's writes to shared memory visible to the tensor cores
+    "fence": OpDef(lambda op: not op.operands, Effect.ORDERED),
+}
+OPS.update({name: scheduled_only(definition) for name, definition in _OPS.items()})
+
+
+def fault(op: Op) -> str | None:
+    """What is wrong with the layouts round `op`, if anything."""
+    for value in op.results:
+        if isinstance(value.type, Tensor) and value.rank:
+            layout = value.type.layout
+            if layout is None or tuple(map(layout.extent, range(value.rank))) != value.shape:
+                return "has a result whose layout does not cover it"
+    if not (OPS[op.name].elementwise or op.name in ("arrange", "reduce")):
+        return None
+    result = op.result.type
+    for operand, axes in zip(op.operands, axis_map(op)):
+        source = operand.type
+        if not (isinstance(source, Tensor) and source.layout and isinstance(result, Tensor) and result.layout):
+            continue
+        if op.name == "reduce":
+            if source.layout.mapped(axes.__getitem__) != result.layout:
+                return "has a result that is not a slice of its operand's layout"
+        elif result.layout.mapped({new: old for old, new in enumerate(axes)}.get) != source.layout:
+            return "has an operand in the wrong layout"
+    return None

@@ -1,0 +1,158 @@
+"""Operators and elementwise functions."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from tkdsl.errors import CompileError
+from tkdsl.ir import sizes
+from tkdsl.ir.dtypes import Kind, bool_, float32, float64, int64
+from tkdsl.ir.elementwise import ELEMENTWISE
+from tkdsl.ir.sizes import Expr
+from tkdsl.language.broadcasting import broadcast_together, common_dtype
+from tkdsl.language.scope import builtin, current
+from tkdsl.language.values import Array, Tile, as_dtype, integer, is_weak, operand, strong, what, wrap
+
+_ON_SIZES: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "neg": operator.neg,
+    "floordiv": sizes.floor_divide,
+    "mod": sizes.remainder,
+    "minimum": sizes.minimum,
+    "maximum": sizes.maximum,
+}
+_ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
+_MIRRORED = {"gt": "lt", "ge": "le"}
+_LONGEST_POWER_CHAIN = 8
+
+
+def apply(name: str, *items: Any) -> Any:
+    """One elementwise op, with promotion and broadcasting."""
+    if name in _MIRRORED:
+        return apply(_MIRRORED[name], *reversed(items))
+    if name in _ON_SIZES and all(isinstance(item, Expr) or type(item) is int for item in items):
+        return _ON_SIZES[name](*items)
+    if name in ("add", "sub") and isinstance(tile := items[0], Tile):
+        return tile.shifted(_ON_SIZES[name](0, integer(items[1], "a tile's offset")))
+    if name == "add" and isinstance(items[1], Tile):
+        return apply(name, *reversed(items))
+
+    arrays = [operand(item) for item in items]
+    weak = all(array.weak for array in arrays)
+    dtype = common_dtype(arrays, weak)
+    if dtype is bool_ and not weak:
+        name = _ON_BOOLS.get(name, name)
+    kinds = ELEMENTWISE[name].kinds
+    if dtype.kind > max(kinds):
+        hint = "bitwise operators bind tighter than comparisons: write `(a < b) & (c < d)`"
+        raise CompileError(
+            f"this operator needs integers or booleans, not {' and '.join(map(what, arrays))}", hint=hint
+        )
+    if dtype.kind not in kinds:
+        dtype = int64 if Kind.INTEGER in kinds else float64 if weak else float32
+    return wrap(current().elementwise(name, *broadcast_together(arrays, [dtype] * len(arrays))), weak)
+
+
+def power(base: Any, exponent: Any) -> Any:
+    base = base if is_weak(base) else operand(base)
+    kind = max(operand(base).dtype.kind, operand(exponent).dtype.kind)
+    if type(exponent) in (int, float) and exponent in (0.5, -0.5):
+        return apply("sqrt" if exponent > 0 else "rsqrt", base)
+    whole = type(exponent) is int or (type(exponent) is float and exponent.is_integer())
+    if whole and (0 <= exponent <= _LONGEST_POWER_CHAIN or kind < Kind.FLOAT):
+        if exponent < 0 and not is_weak(base):
+            raise CompileError("an integer array has no negative powers", hint="convert it with `astype(tk.float32)`")
+        if exponent >= 0:
+            return _repeated_product(
+                base if operand(base).dtype.kind == kind else apply("mul", base, 1.0), int(exponent)
+            )
+        kind = Kind.FLOAT
+    if kind is Kind.FLOAT:
+        return apply("pow", base, exponent)
+    dtype = common_dtype([operand(base), operand(exponent)], False)
+    exact = apply("round", apply("pow", astype(base, float64), astype(exponent, float64)))
+    return wrap(astype(exact, dtype).value, is_weak(base) and is_weak(exponent))
+
+
+def _repeated_product(base: Any, count: int) -> Any:
+    if count <= 1:
+        return base if count else where(True, 1, base)
+    half = _repeated_product(base, count // 2)
+    square = apply("mul", half, half)
+    return apply("mul", square, base) if count % 2 else square
+
+
+def truth(item: Any) -> Array:
+    array = operand(item)
+    return Array(current().cast(array.value, bool_), array.weak)
+
+
+def _function(name: str) -> Callable[..., Any]:
+    def unary(x: Any) -> Any:
+        rounds_an_integer = name in ("floor", "ceil", "round") and not operand(x).dtype.is_float
+        return x if rounds_an_integer and is_weak(x) else operand(x) if rounds_an_integer else apply(name, x)
+
+    def binary(x1: Any, x2: Any) -> Any:
+        return apply(name, x1, x2)
+
+    function = unary if ELEMENTWISE[name].arity == 1 else binary
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"Elementwise `{name}`."
+    return builtin(function)
+
+
+maximum, minimum, abs, floor, ceil, round = map(_function, ("maximum", "minimum", "abs", "floor", "ceil", "round"))
+exp, exp2, expm1, log, log2, log1p = map(_function, ("exp", "exp2", "expm1", "log", "log2", "log1p"))
+sqrt, rsqrt, sin, cos, tanh, erf = map(_function, ("sqrt", "rsqrt", "sin", "cos", "tanh", "erf"))
+
+
+@builtin
+def astype(x: Any, dtype: Any) -> Array:
+    """Convert, rounding to nearest even. Floats truncate and saturate to integers."""
+    return Array(current().cast(operand(x).value, as_dtype(dtype)))
+
+
+@builtin
+def where(condition: Any, x: Any, y: Any) -> Any:
+    """`x` where `condition` holds, else `y`."""
+    arrays = [truth(condition), operand(x), operand(y)]
+    weak = all(array.weak for array in arrays)
+    dtype = common_dtype(arrays[1:], weak)
+    return wrap(current().elementwise("where", *broadcast_together(arrays, [bool_, dtype, dtype])), weak)
+
+
+@builtin
+def clip(a: Any, min: Any = None, max: Any = None) -> Any:
+    """Limit `a` to a range; either end may be None."""
+    raised = operand(a) if min is None else maximum(a, min)
+    return raised if max is None else minimum(raised, max)
+
+
+@builtin
+def sign(x: Any) -> Any:
+    """-1, 0 or 1; NaN stays NaN."""
+    x = Array(strong(x))
+    return where(apply("gt", x, 0), 1, where(apply("lt", x, 0), -1, x))
+
+
+@builtin
+def isnan(x: Any) -> Any:
+    """Whether each element is NaN."""
+    x = operand(x)
+    return apply("ne", x, x)
+
+
+@builtin
+def isinf(x: Any) -> Any:
+    """Whether each element is infinite."""
+    return apply("eq", abs(x), float("inf"))
+
+
+@builtin
+def isfinite(x: Any) -> Any:
+    """Whether each element is neither infinite nor NaN."""
+    return apply("lt", abs(x), float("inf"))

@@ -1,0 +1,57 @@
+"""The attributes and methods of arrays and tiles."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from tkdsl.errors import CompileError
+from tkdsl.language import arithmetic, reducing, shaping
+from tkdsl.language.scope import builtin, current
+from tkdsl.language.values import Array, Tile, operand, what
+
+
+def _gathering(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As methods, `reshape` and `transpose` also take their sizes or axes spread out."""
+    return builtin(lambda x, *items: function(x, items[0] if len(items) == 1 else items or None))
+
+
+_REDUCTIONS = ("sum", "prod", "max", "min", "mean", "var", "std", "argmax", "argmin", "any", "all")
+METHODS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(reducing, name) for name in _REDUCTIONS},
+    "astype": arithmetic.astype,
+    "clip": arithmetic.clip,
+    "round": arithmetic.round,
+    "copy": builtin(operand),
+    "swapaxes": shaping.swapaxes,
+    "reshape": _gathering(shaping.reshape),
+    "transpose": _gathering(shaping.transpose),
+}
+_OF_ARRAYS: dict[str, Callable[[Any], Any]] = {
+    "shape": lambda x: x.shape,
+    "ndim": lambda x: len(x.shape),
+    "size": lambda x: math.prod(x.shape),
+    "dtype": lambda x: x.dtype,
+    "T": shaping.transpose,
+    "mT": lambda x: shaping.swapaxes(x, -1, -2),
+    **{name: functools.partial(functools.partial, method) for name, method in METHODS.items()},
+}
+_OF_TILES: dict[str, Callable[[Any], Any]] = {
+    "start": lambda tile: tile.start,
+    "stop": lambda tile: tile.stop,
+    "size": lambda tile: tile.size,
+    "index": lambda tile: Array(current().iota(tile.start, tile.size)),
+}
+_HABITS = {"to": "astype", "float": "astype", "half": "astype", "begin": "start", "end": "stop", "permute": "transpose"}
+
+
+def attribute(item: Any, name: str) -> Any:
+    table = _OF_TILES if isinstance(item, Tile) else _OF_ARRAYS
+    if name in table:
+        return table[name](item if hasattr(item, "shape") or isinstance(item, Tile) else operand(item))
+    close = [_HABITS[name]] if _HABITS.get(name) in table else difflib.get_close_matches(name, table, 1)
+    hint = f"did you mean `.{close[0]}`?" if close else f"it has {', '.join(table)}; other functions are `tk.f(x)`"
+    raise CompileError(f"{what(item)} has no attribute `{name}`", hint=hint)

@@ -1,0 +1,133 @@
+"""Reductions. Sums of narrow floats accumulate in, and return, float32."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from tkdsl.ir.core import Value
+from tkdsl.ir.dtypes import DType, bool_, float32, int8, int64, uint64, widened
+from tkdsl.ir.sizes import at_most
+from tkdsl.language import arithmetic
+from tkdsl.language.arithmetic import apply, astype, truth, where
+from tkdsl.language.scope import builtin, current
+from tkdsl.language.values import Array, as_dtype, axis_numbers, strong
+
+
+def _reduce(kind: str, x: Value, axis: Any, keepdims: bool) -> Array:
+    scope, axes = current(), axis_numbers(axis, x.rank)
+    reduced = scope.reduce(kind, x, axes)
+    kept = iter(range(reduced.rank))
+    return Array(
+        scope.arrange(reduced, [None if i in axes else next(kept) for i in range(x.rank)]) if keepdims else reduced
+    )
+
+
+def _accumulate(kind: str, a: Any, axis: Any, dtype: Any, keepdims: bool) -> Array:
+    x = strong(a)
+    natural: DType = widened(x.dtype) if x.dtype.is_float else int64 if x.dtype.signed or x.dtype is bool_ else uint64
+    wanted = natural if dtype is None else as_dtype(dtype)
+    return astype(
+        _reduce(kind, current().cast(x, int64 if wanted is bool_ else widened(wanted)), axis, keepdims), wanted
+    )
+
+
+def _extreme(kind: str, a: Any, axis: Any, keepdims: bool) -> Array:
+    scope, x = current(), strong(a)
+    for size in (scope.resolve(x.shape[i]) for i in axis_numbers(axis, x.rank)):
+        if scope.known_at_launch(size) and not at_most(1, size):
+            scope.check(truth(apply("le", 1, size)).value, f"`{kind}` has no value over an empty axis")
+    comparable = scope.cast(x, int8 if x.dtype is bool_ else widened(x.dtype))
+    return astype(_reduce(kind, comparable, axis, keepdims), x.dtype)
+
+
+def floating(a: Any) -> Array:
+    """`a` in the type that its statistics are worked out in."""
+    x = strong(a)
+    return Array(current().cast(x, widened(x.dtype) if x.dtype.is_float else float32))
+
+
+def _count(x: Array, axis: Any) -> Any:
+    return math.prod(x.shape[i] for i in axis_numbers(axis, len(x.shape)))
+
+
+@builtin
+def sum(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
+    """The sum over `axis`, or over all axes."""
+    return _accumulate("sum", a, axis, dtype, keepdims)
+
+
+@builtin
+def prod(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
+    """The product over `axis`, or over all axes."""
+    return _accumulate("prod", a, axis, dtype, keepdims)
+
+
+@builtin
+def max(a: Any, axis: Any = None, *, keepdims: bool = False) -> Array:
+    """The greatest element, or NaN if there is one."""
+    return _extreme("max", a, axis, keepdims)
+
+
+@builtin
+def min(a: Any, axis: Any = None, *, keepdims: bool = False) -> Array:
+    """The least element, or NaN if there is one."""
+    return _extreme("min", a, axis, keepdims)
+
+
+@builtin
+def any(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """Whether some element is non-zero."""
+    return apply("gt", _reduce("max", astype(truth(a), int8).value, axis, keepdims), 0)
+
+
+@builtin
+def all(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """Whether every element is non-zero."""
+    return apply("gt", _reduce("min", astype(truth(a), int8).value, axis, keepdims), 0)
+
+
+@builtin
+def mean(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """The arithmetic mean."""
+    x = floating(a)
+    return apply("div", sum(x, axis, keepdims=keepdims), _count(x, axis))
+
+
+@builtin
+def var(a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: bool = False) -> Any:
+    """The mean squared distance from the mean, over `ddof` fewer elements."""
+    x = floating(a)
+    centred = apply("sub", x, mean(x, axis, keepdims=True))
+    squares = sum(apply("mul", centred, centred), axis, keepdims=keepdims)
+    return apply("div", squares, apply("maximum", apply("sub", _count(x, axis), ddof), 0))
+
+
+@builtin
+def std(a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: bool = False) -> Any:
+    """The square root of `var`."""
+    return arithmetic.sqrt(var(a, axis, ddof=ddof, keepdims=keepdims))
+
+
+def _first_extreme(kind: str, a: Any, axis: Any, keepdims: bool) -> Array:
+    scope, x = current(), Array(strong(a))
+    rank = len(x.shape)
+    position: Any = None
+    for i in axis_numbers(axis, rank):
+        along = Array(scope.arrange(scope.iota(0, x.shape[i]), [0 if j == i else None for j in range(rank)]))
+        position = along if position is None else apply("add", apply("mul", position, x.shape[i]), along)
+    found = apply("eq", x, _extreme(kind, x, axis, True))
+    found = apply("or", found, arithmetic.isnan(x)) if x.dtype.is_float else found
+    return _reduce("min", strong(where(found, 0 if position is None else position, int64.limits[1])), axis, keepdims)
+
+
+@builtin
+def argmax(a: Any, axis: Any = None, *, keepdims: bool = False) -> Array:
+    """The position of the first greatest element; NaN counts as greatest."""
+    return _first_extreme("max", a, axis, keepdims)
+
+
+@builtin
+def argmin(a: Any, axis: Any = None, *, keepdims: bool = False) -> Array:
+    """The position of the first least element; NaN counts as least."""
+    return _first_extreme("min", a, axis, keepdims)

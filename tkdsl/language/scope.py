@@ -1,0 +1,138 @@
+"""The function under construction, and what has been learnt about its sizes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar, cast
+
+from tkdsl.errors import ArgumentError, CompileError
+from tkdsl.ir.assumptions import Assumptions
+from tkdsl.ir.builder import Builder
+from tkdsl.ir.core import Block, Shape, Value
+from tkdsl.ir.ops import is_pure
+from tkdsl.ir.rewrite import Rewriter
+from tkdsl.ir.sizes import Size, Symbol, as_symbol, spell, substitute, symbols
+
+F = TypeVar("F", bound=Callable[..., Any])
+_current: ContextVar[Scope] = ContextVar("tkdsl scope")
+
+
+class Scope(Builder):
+    def __init__(self, assumptions: Assumptions) -> None:
+        super().__init__()
+        self.assumptions = assumptions
+        self.sizes: list[Value] = []  # of the arguments
+        self.scalars: list[Value] = []  # the scalar parameters
+        self.tile_names: dict[Symbol, str] = {}  # by the tile's size
+        self.equal: dict[Symbol, Size] = {}  # argument sizes that turned out to be other sizes
+        self.checks = Block()
+        self.in_grid = False
+        self.conditions: list[Value] = []  # of the enclosing run-time branches
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+    def resolve(self, size: Size) -> Size:
+        return substitute(size, self.equal)
+
+    def known_at_launch(self, size: Size) -> bool:
+        return all(symbol in self.sizes or symbol in self.scalars for symbol in symbols(size))
+
+    def describe(self, shape: Shape) -> str:
+        """A shape under the user's names, with the sizes of this call."""
+
+        def one(size: Size) -> str:
+            text = spell(size, lambda symbol: self.tile_names.get(symbol, symbol.name))
+            value = self.assumptions.peek(size) if self.assumptions.for_call else None
+            return text if value is None else str(value)
+
+        return f"[{', '.join(map(one, shape))}]"
+
+    def is_one(self, size: Size) -> bool:
+        """Whether `size` is 1, specialising on that if it happens to be so in this call."""
+        size = self.resolve(size)
+        return size == 1 or (self.assumptions.for_call and self.assumptions.peek(size) == 1 and self.equate(size, 1))
+
+    def equate(self, a: Size, b: Size) -> bool:
+        """Take two sizes to be equal from here on, unless they are known to differ or cannot be checked."""
+        a, b = self.resolve(a), self.resolve(b)
+        if a == b or (isinstance(a, int) and isinstance(b, int)):
+            return a == b
+        if not (self.known_at_launch(a) and self.known_at_launch(b)):
+            return self._equate_inside_loops(a, b)
+        if self.assumptions.for_call and self.assumptions.peek(a) != self.assumptions.peek(b):
+            return False
+        self.assumptions.require(a, "==", b)
+        for symbol in reversed(self.sizes):  # the later argument takes the earlier one's name
+            for this, other in ((a, b), (b, a)):
+                if as_symbol(this) is symbol and all(s in self.sizes and s is not symbol for s in symbols(other)):
+                    self.equal = {old: substitute(new, {symbol: other}) for old, new in self.equal.items()}
+                    self.equal[symbol] = other
+                    return True
+        return True
+
+    def _equate_inside_loops(self, a: Size, b: Size) -> bool:
+        """Slices such as `x[i : i + 64]` of two arrays match if the arrays' lengths do."""
+        ours, theirs = ([s for s in symbols(x) if s in self.sizes and s not in symbols(y)] for x, y in ((a, b), (b, a)))
+        pairs = ((s, t) for s in ours for t in theirs if substitute(a, {s: t.size}) == b)
+        return any(self.equate(s.size, t.size) for s, t in pairs)
+
+    def mismatch(self, a: Size, b: Size, message: str) -> Exception:
+        """The error for two axes that had to match."""
+        tiles = [self.tile_names.get(symbol) for symbol in (*symbols(a), *symbols(b)) if symbol in self.tile_names]
+        if tiles:
+            hint = f"the axis of tile `{tiles[0]}` matches only itself or a 1; index both sides with it, or transpose"
+            return CompileError(message, hint=hint)
+        from_arguments = any(symbols(size) for size in (a, b)) and self.known_at_launch(a - b)
+        error = ArgumentError if from_arguments else CompileError
+        return error(message, hint=f"the sizes {self.describe((a, b))[1:-1].replace(', ', ' and ')} must be equal")
+
+    def check(self, condition: Value, message: str) -> None:
+        """Have `condition` tested before anything runs."""
+        for outer in self.conditions:
+            condition = self.elementwise("or", self.elementwise("not", outer), condition)
+        copier = Rewriter(self.checks)
+
+        def copy(value: Value) -> None:
+            if value in copier.values or value in self.sizes or value in self.scalars:
+                return
+            if not (value.producer and is_pure(value.producer)) or value.rank:
+                raise CompileError(
+                    "an `assert` is checked before the launch, so it can use only sizes and scalar arguments",
+                    hint="check array contents outside the kernel, and keep it out of loop-dependent branches",
+                )
+            for needed in value.producer.inputs():
+                copy(needed)
+            copier.visit(value.producer)
+
+        copy(condition)
+        copier.location = self.location
+        copier.add("assert", [copier[condition]], message=message)
+
+
+def current() -> Scope:
+    return _current.get()
+
+
+def builtin(function: F) -> F:
+    """Marks a name of the language: the front end calls it, where it would inline any other function."""
+
+    @functools.wraps(function)
+    def inside_kernel(*args: Any, **kwargs: Any) -> Any:
+        if _current.get(None) is None:
+            raise CompileError(
+                f"`tk.{function.__name__}` works only inside a kernel",
+                hint="decorate the function with `@tk.kernel`, or call it from one that is",
+            )
+        return function(*args, **kwargs)
+
+    inside_kernel.is_builtin = True  # type: ignore[attr-defined]
+    return cast(F, inside_kernel)

@@ -1,0 +1,171 @@
+"""The run-time things that a kernel's variables hold. Besides these, a weak integer is a plain `Size`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tkdsl.errors import CompileError
+from tkdsl.ir.builder import as_size
+from tkdsl.ir.core import Shape, Value
+from tkdsl.ir.dtypes import DTYPES, DType, Kind, bool_, find_dtype, float32, float64, int64
+from tkdsl.ir.sizes import Expr, Size
+from tkdsl.language.scope import current
+
+
+@dataclass(frozen=True, eq=False)
+class Array:
+    """A computed array or scalar. A `weak` one is a Python float or bool that is known only at run time."""
+
+    value: Value
+    weak: bool = False
+
+    @property
+    def dtype(self) -> DType:
+        return self.value.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(map(current().resolve, self.value.shape))
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """Memory, seen with its axes in the order `axes`."""
+
+    memory: Value
+    axes: tuple[int, ...]
+
+    @property
+    def is_argument(self) -> bool:
+        return self.memory.producer is None
+
+    @property
+    def dtype(self) -> DType:
+        return self.memory.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(current().resolve(self.memory.shape[axis]) for axis in self.axes)
+
+    def read(self) -> Array:
+        scope = current()
+        return Array(scope.arrange(scope.load(self.memory, [0] * len(self.axes), self.memory.shape), self.axes))
+
+
+@dataclass(frozen=True)
+class Tile:
+    start: Size
+    size: Size
+
+    @property
+    def stop(self) -> Size:
+        return self.start + self.size
+
+    def shifted(self, offset: Size) -> Tile:
+        return replace(self, start=self.start + offset)
+
+
+RUN_TIME = (Array, Stored, Tile, Expr)
+_WEAK_DTYPES = {Kind.BOOL: bool_, Kind.INTEGER: int64, Kind.FLOAT: float64}
+_DEFAULT_DTYPES = {**_WEAK_DTYPES, Kind.FLOAT: float32}
+
+
+def is_constant(item: Any) -> bool:
+    if isinstance(item, slice):
+        return is_constant((item.start, item.stop, item.step))
+    if isinstance(item, tuple | list | dict):
+        return all(map(is_constant, item.values() if isinstance(item, dict) else item))
+    return not isinstance(item, RUN_TIME)
+
+
+def is_weak(item: Any) -> bool:
+    return item.weak if isinstance(item, Array) else isinstance(item, int | float | Expr)
+
+
+def is_numeric(item: Any) -> bool:
+    return is_weak(item) or isinstance(item, Array | Stored | np.generic)
+
+
+def what(item: Any) -> str:
+    """Names a thing in a message."""
+    if isinstance(item, Array | Stored):
+        return item.dtype.name + (current().describe(item.shape) if item.shape else "")
+    nouns = {Tile: "a tile", Expr: "a run-time integer", type(None): "None"}
+    return nouns.get(type(item)) or f"a `{type(item).__name__}`"
+
+
+def as_dtype(spec: Any) -> DType:
+    if (dtype := find_dtype(spec)) is None:
+        raise CompileError(f"{spec!r} is not a supported dtype", hint=f"use one of {', '.join(map(str, DTYPES))}")
+    return dtype
+
+
+def operand(item: Any) -> Array:
+    """Anything numeric as an array; Python numbers become weak 64-bit scalars."""
+    scope = current()
+    if isinstance(item, Array):
+        return item
+    if isinstance(item, Stored):
+        return item.read()
+    if isinstance(item, Expr):
+        return Array(scope.index(item), weak=True)
+    if isinstance(item, int | float):
+        kind = Kind.BOOL if isinstance(item, bool) else Kind.INTEGER if isinstance(item, int) else Kind.FLOAT
+        if kind is Kind.INTEGER and not -(1 << 63) <= item < 1 << 64:
+            raise CompileError(f"the integer {item} does not fit in 64 bits", hint="write it as a float")
+        return Array(scope.const(item, _WEAK_DTYPES[kind]), weak=True)
+    if isinstance(item, np.generic):
+        return Array(scope.const(item, as_dtype(item.dtype)))
+    hints = {
+        Tile: "use `.index` for its positions, or `.start`, `.stop` or `.size`",
+        np.ndarray: "pass arrays to the kernel as arguments; globals and keyword-only parameters are constants",
+        type(None): "guard an optional argument with `if x is not None:`",
+    }
+    raise CompileError(f"expected an array or a number, got {what(item)}", hint=hints.get(type(item)))
+
+
+def default_dtype(array: Array) -> DType:
+    """The dtype that `array` has when it meets no other."""
+    return _DEFAULT_DTYPES[array.dtype.kind] if array.weak else array.dtype
+
+
+def strong(item: Any) -> Value:
+    array = operand(item)
+    return current().cast(array.value, default_dtype(array))
+
+
+def wrap(value: Value, weak: bool = False) -> Any:
+    """The reverse of `operand`: weak results go back to being Python numbers and sizes where they can."""
+    if weak and (op := value.made_by("const")):
+        return op["value"]
+    return as_size(value) if weak and value.dtype is int64 else Array(value, weak)
+
+
+def integer(item: Any, purpose: str) -> Size:
+    """An integer scalar as a symbolic size."""
+    if isinstance(item, Expr):
+        return current().resolve(item)
+    if isinstance(item, int | np.integer) and not isinstance(item, bool):
+        return int(item)
+    if isinstance(item, Array | Stored) and not item.shape and item.dtype.kind is Kind.INTEGER:
+        return as_size(current().cast(operand(item).value, int64))
+    hint = "divide with `//` to stay among the integers" if isinstance(item, float | Array) and is_weak(item) else None
+    raise CompileError(f"{purpose} must be an integer, not {what(item)}", hint=hint)
+
+
+def axis_number(axis: Any, rank: int) -> int:
+    if not isinstance(axis, int | np.integer) or not -rank <= axis < rank:
+        shown = axis if is_constant(axis) else "chosen at run time"
+        raise CompileError(f"axis {shown} is not an axis of an array of rank {rank}", hint="give a constant in range")
+    return int(axis) % rank
+
+
+def axis_numbers(axis: Any, rank: int) -> list[int]:
+    listed = range(rank) if axis is None else axis if isinstance(axis, tuple | list) else [axis]
+    numbers = [axis_number(item, rank) for item in listed]
+    if len(set(numbers)) < len(numbers):
+        raise CompileError(f"the axes {axis} name one axis twice", hint="list each axis once")
+    return numbers

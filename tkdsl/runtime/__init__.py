@@ -1,0 +1,1 @@
+"""Kernels as callable objects: arguments, variants, back ends and ahead-of-time compilation."""

@@ -1,0 +1,111 @@
+"""Turns a call's arguments into what the front end and the back ends work with."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tkdsl.backends.interface import Backend, View
+from tkdsl.errors import ArgumentError
+from tkdsl.frontend.kernel import Argument
+from tkdsl.ir.assumptions import Assumptions
+from tkdsl.ir.core import INDEX, Memory, Tensor, Value
+from tkdsl.ir.dtypes import DType, bool_, find_dtype, float64, int64
+from tkdsl.runtime.arrays import view_of
+
+USUAL_SIZE_LIMIT = 1 << 30  # leaves room to add and round up in 32 bits
+HUGE_SIZE_LIMIT = 1 << 62
+
+
+@dataclass(frozen=True, slots=True)
+class Scalar:
+    number: np.generic
+    weak: bool
+
+
+Given = View | Scalar | None
+
+
+def describe(item: Any, name: str) -> Given:
+    if item is None:
+        return None
+    if isinstance(item, np.generic) and find_dtype(item.dtype):
+        return Scalar(item, weak=False)
+    if isinstance(item, int | float):
+        dtype = bool_ if isinstance(item, bool) else int64 if isinstance(item, int) else float64
+        if dtype is int64 and not int64.limits[0] <= item <= int64.limits[1]:
+            raise ArgumentError(f"`{name}` is {item}, which does not fit in 64 bits", hint="pass it as a float")
+        return Scalar(dtype.dtype.type(item), weak=True)
+    if view := view_of(item, name):
+        return view
+    is_sequence = isinstance(item, list | tuple)
+    raise ArgumentError(
+        f"`{name}` must be an array, a number or None, not `{type(item).__name__}`",
+        hint="convert it with `numpy.asarray`" * is_sequence
+        + " or " * is_sequence
+        + "make it a compile-time constant, by putting the parameter after `*`",
+    )
+
+
+def kind_of(given: Given, backend: Backend) -> Hashable:
+    """Everything about an argument, sizes aside, that compiled code may depend on."""
+    if isinstance(given, View):
+        return (
+            given.dtype,
+            len(given.shape),
+            backend.layout_facts(given),
+            max(given.shape, default=0) > USUAL_SIZE_LIMIT,
+        )
+    return given and (given.number.dtype, given.weak)
+
+
+def new_size(name: str, high: int = USUAL_SIZE_LIMIT) -> Value:
+    size = Value(INDEX, name)
+    size.low, size.high = 0, high
+    return size
+
+
+def scalar_argument(name: str, dtype: DType | None, weak: bool = False) -> Argument:
+    return Argument(Value(Tensor(dtype), name) if dtype else None, weak)
+
+
+@dataclass
+class Formals:
+    """The symbolic twin of a list of arguments."""
+
+    arguments: list[Argument] = field(default_factory=list)
+    sizes: list[Value] = field(default_factory=list)
+    assumptions: Assumptions = field(default_factory=Assumptions)
+
+    @staticmethod
+    def of(names: Sequence[str], given: Sequence[Given], twins: dict[int, int], backend: Backend) -> Formals:
+        """`twins` maps an argument to the earlier one that is the very same view."""
+        formals = Formals()
+        for i, (name, item) in enumerate(zip(names, given)):
+            if i in twins:
+                formals.arguments.append(formals.arguments[twins[i]])
+            elif isinstance(item, View):
+                high = HUGE_SIZE_LIMIT if max(item.shape, default=0) > USUAL_SIZE_LIMIT else USUAL_SIZE_LIMIT
+                sizes = [new_size(f"{name}.shape[{axis}]", high) for axis in range(len(item.shape))]
+                formals.sizes += sizes
+                type = Memory(item.dtype, tuple(size.size for size in sizes), *backend.layout_facts(item))
+                formals.arguments.append(Argument(Value(type, name)))
+            else:
+                dtype = find_dtype(item.number.dtype) if item else None
+                formals.arguments.append(scalar_argument(name, dtype, bool(item and item.weak)))
+        known = formals.bind(given)
+        formals.assumptions.known = {s: int(n) for s, n in known.items() if s.type == INDEX}
+        return formals
+
+    def bind(self, given: Sequence[Given]) -> dict[Value, Any]:
+        """The value of each size and scalar."""
+        values: dict[Any, Any] = {}
+        for argument, item in zip(self.arguments, given):
+            if isinstance(item, Scalar):
+                values[argument.value] = item.number
+            elif item and argument.value:
+                values.update((size.terms[0][0], n) for size, n in zip(argument.value.shape, item.shape))  # type: ignore[union-attr]
+        return values
