@@ -10,10 +10,11 @@ from tkdsl.ir.builder import loop_body, new_axis
 from tkdsl.ir.core import Block, Function, LoopAxis, Op, Range, Tensor, Value
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.verify import verify
+from tkdsl.lowering.chip import Chip
 from tkdsl.lowering.slices import push_slices
 
 
-def prepare(function: Function, assumptions: Assumptions) -> Function:
+def prepare(function: Function, assumptions: Assumptions, chip: Chip) -> Function:
     function = _Flattener().run(push_slices(function))
     _refuse_loose_arrays(function.body)
     verify(function, "preparing")

@@ -9,9 +9,14 @@ from tkdsl.backends.interface import Executable, View
 from tkdsl.backends.interpreter.arrays import ArrayInterpreter
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import Function, Op, Stage
+from tkdsl.ir.sizes import Symbol
+from tkdsl.lowering.chip import HOPPER
 from tkdsl.lowering.prepare import prepare
+from tkdsl.lowering.schedule.schedule import Pins, Schedule, named_tiles, pins_for, tile_symbol
 from tkdsl.lowering.tiling import Tiling, tile
-from tkdsl.lowering.whole_axes import bound_whole_axes
+from tkdsl.lowering.whole_axes import axes_of, bound_whole_axes
+
+SMALL_TILE = 32
 
 
 @dataclass(frozen=True)
@@ -25,7 +30,7 @@ class Interpreter:
 
     def build(self, function: Function, assumptions: Assumptions) -> Executable:
         if self.stage is Stage.TILE:
-            function = bound_whole_axes(prepare(function, assumptions), assumptions)
+            function = bound_whole_axes(prepare(function, assumptions, HOPPER), assumptions)
             function = tile(function, list(map(_plain_tiling, function.grids(), pins_for(function, self.pins))))
         return lambda call: ArrayInterpreter(function, call).results()
 
