@@ -46,7 +46,7 @@ TO_INTEGER: dict[str, Callable[[Array], Array]] = {
 def decode(values: Array, name: str) -> Array:
     """The numbers that a register of this format stands for, as float32 or float64."""
     if name == "bf16":
-        return (values.astype(U32) << 16).view(F32)
+        return np.asarray(values.astype(U32) << 16).view(F32)
     if name == "tf32":
         return np.asarray(values & 0xFFFFE000).view(F32)
     if name in _FP8_VALUES:

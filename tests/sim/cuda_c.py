@@ -23,18 +23,17 @@ def compile_ptx(source: str, *options: str) -> str:
         nvrtc.destroyProgram(program)
 
 
-def wgmma_function(name: str, n: int, a_in_registers: bool, tail: str, types: str = "k16.f32.f16.f16") -> str:
+def wgmma_function(name: str, n: int, a_in_registers: bool, tail: str) -> str:
     """Define `name(d, a, b_descriptor, accumulate)`. `tail` holds the signs and transposes."""
-    count = n // 4 if ".f16." in types[:8] else n // 2
-    element, constraint = ("float", "f") if ".f32" in types else ("u32", "r")
-    a_count = 4 if a_in_registers else 1
+    count, a_count = n // 2, 4 if a_in_registers else 1
     d, a = (", ".join(f"%{i}" for i in span) for span in (range(count), range(count, count + a_count)))
-    outputs = ", ".join(f'"+{constraint}"(d[{i}])' for i in range(count))
+    outputs = ", ".join(f'"+f"(d[{i}])' for i in range(count))
     inputs = ", ".join(f'"r"(a[{i}])' for i in range(4)) if a_in_registers else '"l"(a)'
+    a, a_parameter = (f"{{{a}}}", "const u32* a") if a_in_registers else (a, "u64 a")
     return f"""
-    DEVICE void {name}({element} (&d)[{count}], {"const u32* a" if a_in_registers else "u64 a"}, u64 b, int accumulate) {{
+    DEVICE void {name}(float (&d)[{count}], {a_parameter}, u64 b, int accumulate) {{
       asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{count + a_count + 1}, 0;"
-                   "wgmma.mma_async.sync.aligned.m64n{n}{types} {{{d}}}, {f"{{{a}}}" if a_in_registers else a}, "
+                   "wgmma.mma_async.sync.aligned.m64n{n}k16.f32.f16.f16 {{{d}}}, {a}, "
                    "%{count + a_count}, p{tail}; }}" : {outputs} : {inputs}, "l"(b), "r"(accumulate));
     }}
     """

@@ -5,8 +5,8 @@ import time
 
 import numpy as np
 import pytest
-
 from sim.cuda_c import HERE, compile_ptx, wgmma_function
+
 from tkdsl.backends import sim
 from tkdsl.errors import DeadlockError, RaceError
 
