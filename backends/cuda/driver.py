@@ -1,0 +1,181 @@
+"""The few calls into the CUDA driver that launching needs. Nothing is loaded or initialised until one is made.
+
+They go through ctypes, not cuda-bindings, which hands the driver tensor maps that lack the alignment it demands.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from ctypes import byref, c_char_p, c_int, c_uint, c_uint64, c_void_p
+from enum import IntEnum
+from functools import cache
+from itertools import accumulate
+from typing import Any
+
+from tkdsl.errors import BackendError
+
+LIBRARY = "libcuda.so.1"
+LEGACY_STREAM = 1  # also known as 0
+
+_WITHOUT_GPU = 'to run without one, pass host arrays, and use `.on("sim")` for the compiled GPU code'
+_NEWER_DRIVER = 'CUDA 13 needs driver 580 or later; with 525 or later, install tkdsl with ".[cuda12]" instead'
+_EARLIER_FAULT = "an earlier kernel may be the cause; find it with CUDA_LAUNCH_BLOCKING=1, and restart the process"
+_HINTS = {
+    "CUDA_ERROR_NO_DEVICE": f"check `nvidia-smi` and CUDA_VISIBLE_DEVICES; {_WITHOUT_GPU}",
+    "CUDA_ERROR_NOT_INITIALIZED": 'CUDA cannot be used after a fork: start processes with the "spawn" method',
+    "CUDA_ERROR_INVALID_DEVICE": "check `nvidia-smi` and CUDA_VISIBLE_DEVICES",
+    "CUDA_ERROR_OUT_OF_MEMORY": "free some GPU memory",
+    "CUDA_ERROR_NO_BINARY_FOR_GPU": "leave out `arch=`, so that the kernel is compiled for this GPU",
+    "CUDA_ERROR_INVALID_IMAGE": _NEWER_DRIVER,
+    "CUDA_ERROR_ILLEGAL_ADDRESS": _EARLIER_FAULT,
+    "CUDA_ERROR_LAUNCH_FAILED": _EARLIER_FAULT,
+}
+
+_P = c_void_p  # any pointer or handle
+_PROTOTYPES: dict[str, list[Any]] = {
+    "cuInit": [c_uint],
+    "cuGetErrorName": [c_int, _P],
+    "cuDriverGetVersion": [_P],
+    "cuDeviceGet": [_P, c_int],
+    "cuDeviceGetAttribute": [_P, c_int, c_int],
+    "cuDevicePrimaryCtxRetain": [_P, c_int],
+    "cuCtxGetCurrent": [_P],
+    "cuCtxGetDevice": [_P],
+    "cuCtxPushCurrent_v2": [_P],
+    "cuCtxPopCurrent_v2": [_P],
+    "cuPointerGetAttribute": [_P, c_int, c_uint64],
+    "cuModuleLoadData": [_P, _P],
+    "cuModuleGetFunction": [_P, _P, c_char_p],
+    "cuFuncSetAttribute": [_P, c_int, c_int],
+    "cuLaunchKernel": [_P, *[c_uint] * 7, _P, _P, _P],
+    "cuEventCreate": [_P, c_uint],
+    "cuEventRecord": [_P, _P],
+    "cuEventDestroy_v2": [_P],
+    "cuStreamWaitEvent": [_P, _P, c_uint],
+    "cuStreamSynchronize": [_P],
+    "cuTensorMapEncodeTiled": [_P, c_int, c_uint, *[_P] * 5, *[c_int] * 4],
+}
+_POINTER_DEVICE_ORDINAL = 9
+_FUNCTION_MOST_DYNAMIC_SHARED_BYTES = 8
+_EVENT_WITHOUT_TIMING = 2
+
+
+class Attribute(IntEnum):
+    MAJOR = 75
+    MINOR = 76
+    MOST_SHARED_BYTES = 97
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL(LIBRARY)
+    except OSError:
+        message = f"there is no GPU to run on: NVIDIA's driver ({LIBRARY}) is not installed"
+        raise BackendError(message, hint=f"install the driver; {_WITHOUT_GPU}") from None
+    for name, parameters in _PROTOTYPES.items():
+        if not hasattr(library, name):
+            raise BackendError(f"NVIDIA's driver is too old: it lacks {name}", hint=_NEWER_DRIVER)
+        getattr(library, name).argtypes = parameters
+    if status := library.cuInit(0):
+        name = _error_name(library, status)
+        hint = _HINTS.get(name, _HINTS["CUDA_ERROR_NO_DEVICE"])
+        raise BackendError(f"there is no GPU to run on: the driver reports {name}", hint=hint)
+    return library
+
+
+def _error_name(library: ctypes.CDLL, status: int) -> str:
+    name = c_char_p()
+    library.cuGetErrorName(status, byref(name))
+    return name.value.decode() if name.value else f"error {status}"
+
+
+def call(function: str, *arguments: Any) -> None:
+    library = _library()
+    if status := getattr(library, function)(*arguments):
+        name = _error_name(library, status)
+        raise BackendError(f"{function} failed with {name}", hint=_HINTS.get(name))
+
+
+def _query(function: str, kind: Any, *arguments: Any) -> int:
+    """For a call that answers through its first parameter."""
+    answer = kind()
+    call(function, byref(answer), *arguments)
+    return answer.value or 0
+
+
+def initialise() -> None:
+    _library()
+
+
+@cache
+def version() -> int:
+    """Such as 13010 for 13.1."""
+    return _query("cuDriverGetVersion", c_int)
+
+
+@cache
+def attribute(device: int, which: Attribute) -> int:
+    return _query("cuDeviceGetAttribute", c_int, which, _query("cuDeviceGet", c_int, device))
+
+
+def device_of(pointer: int) -> int:
+    return _query("cuPointerGetAttribute", c_int, _POINTER_DEVICE_ORDINAL, pointer)
+
+
+def current_device() -> int:
+    return _query("cuCtxGetDevice", c_int) if _query("cuCtxGetCurrent", c_void_p) else 0
+
+
+@cache
+def _primary_context(device: int) -> int:
+    return _query("cuDevicePrimaryCtxRetain", c_void_p, _query("cuDeviceGet", c_int, device))
+
+
+@contextmanager
+def context_on(device: int) -> Iterator[int]:
+    """The thread's own context if it is on `device`; otherwise, for the while, the one that CuPy and torch use."""
+    current = _query("cuCtxGetCurrent", c_void_p)
+    if current and _query("cuCtxGetDevice", c_int) == device:
+        yield current
+        return
+    call("cuCtxPushCurrent_v2", _primary_context(device))
+    try:
+        yield _primary_context(device)
+    finally:
+        _query("cuCtxPopCurrent_v2", c_void_p)
+
+
+def load_module(cubin: bytes) -> int:
+    """Into the current context, for good: a captured CUDA graph may launch its kernels at any later time."""
+    return _query("cuModuleLoadData", c_void_p, cubin)
+
+
+def find_function(module: int, entry: str, shared_bytes: int) -> int:
+    function = _query("cuModuleGetFunction", c_void_p, module, entry.encode())
+    call("cuFuncSetAttribute", function, _FUNCTION_MOST_DYNAMIC_SHARED_BYTES, shared_bytes)
+    return function
+
+
+def launch(function: int, blocks: int, threads: int, shared_bytes: int, stream: int, values: Sequence[bytes]) -> None:
+    """`values` holds the bytes of each parameter, which the driver copies before it returns."""
+    storage = ctypes.create_string_buffer(b"".join(values))
+    starts = accumulate(map(len, values), initial=ctypes.addressof(storage))
+    addresses = (c_void_p * (len(values) + 1))(*starts)
+    call("cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, addresses, None)
+
+
+def order_streams(first: int, then: int) -> None:
+    """Work queued on `then` from now on waits for all that is already on `first`."""
+    event = _query("cuEventCreate", c_void_p, _EVENT_WITHOUT_TIMING)
+    try:
+        call("cuEventRecord", event, first)
+        call("cuStreamWaitEvent", then, event, 0)
+    finally:
+        call("cuEventDestroy_v2", event)
+
+
+def synchronise(stream: int) -> None:
+    call("cuStreamSynchronize", stream)

@@ -1,0 +1,48 @@
+"""What the readers of the various array protocols share."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from tkdsl.backends.interface import View
+from tkdsl.errors import ArgumentError
+from tkdsl.ir.dtypes import DTYPES, DType, find_dtype
+
+_SEEN: dict[Hashable, DType] = {}  # naming a NumPy dtype takes microseconds, which every call would pay
+
+
+def supported_dtype(spec: Any, name: str) -> DType:
+    """From a name, or a dtype of NumPy or torch."""
+    if (dtype := _SEEN.get(spec)) is None:
+        if (dtype := find_dtype(spec) or find_dtype(str(spec).removeprefix("torch."))) is None:
+            hint = f"convert it to one of {', '.join(map(str, DTYPES))}"
+            raise ArgumentError(f"`{name}` has the unsupported dtype {spec}", hint=hint)
+        _SEEN[spec] = dtype
+    return dtype
+
+
+def row_major(shape: Sequence[int]) -> tuple[int, ...]:
+    strides = [1] * len(shape)
+    for axis in reversed(range(len(shape) - 1)):
+        strides[axis] = strides[axis + 1] * shape[axis + 1]
+    return tuple(strides)
+
+
+def in_elements(steps: Sequence[int], shape: Sequence[int], dtype: DType, name: str) -> tuple[int, ...]:
+    """Strides, from strides in bytes."""
+    itemsize = dtype.itemsize
+    for step, size in zip(steps, shape):
+        if step % itemsize and size > 1:
+            raise _misaligned(name)
+    return tuple([step // itemsize for step in steps])
+
+
+def aligned(view: View, name: str) -> View:
+    if view.pointer % view.dtype.itemsize and 0 not in view.shape:
+        raise _misaligned(name)
+    return view
+
+
+def _misaligned(name: str) -> ArgumentError:
+    return ArgumentError(f"the elements of `{name}` are not aligned to their own size", hint="pass a copy")

@@ -1,0 +1,92 @@
+"""Reads a DLPack capsule. NumPy's reader would refuse GPU memory and bfloat16."""
+
+from __future__ import annotations
+
+import ctypes
+from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p, py_object
+from typing import Any
+
+from tkdsl.backends.cuda.driver import LEGACY_STREAM
+from tkdsl.backends.cuda.libraries import Borrowed
+from tkdsl.errors import ArgumentError
+from tkdsl.runtime.describing import row_major, supported_dtype
+
+_HOST_DEVICES, _CUDA_DEVICES = (1, 3), (2, 13)  # plain and pinned memory; plain and managed memory
+_FAMILIES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
+_BOOL = 6
+_READ_ONLY, _COPIED = 1, 2
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("device_type", c_int32),
+        ("device", c_int32),
+        ("rank", c_int32),
+        ("family", c_uint8),
+        ("bits", c_uint8),
+        ("lanes", c_uint16),
+        ("shape", POINTER(c_int64)),
+        ("strides", POINTER(c_int64)),
+        ("byte_offset", c_uint64),
+    )
+
+
+class _VersionedTensor(ctypes.Structure):
+    _fields_ = (
+        ("major", c_uint32),
+        ("minor", c_uint32),
+        ("context", c_void_p),
+        ("deleter", c_void_p),
+        ("flags", c_uint64),
+        ("tensor", _Tensor),
+    )
+
+
+_capsule_name = ctypes.PYFUNCTYPE(c_char_p, py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
+
+
+def borrow(item: Any, name: str) -> Borrowed:
+    """The capsule is never marked as consumed, so its own destructor hands the memory back."""
+    device_type, device = item.__dlpack_device__()
+    if device_type not in _HOST_DEVICES + _CUDA_DEVICES:
+        hint = "move it to the host or to an NVIDIA GPU"
+        raise ArgumentError(f"`{name}` is on an unsupported device (DLPack device type {device_type})", hint=hint)
+    on_gpu = device_type in _CUDA_DEVICES
+    capsule = _export(item, name, LEGACY_STREAM if on_gpu else None)
+    tensor, flags = _contents(capsule, name)
+    shape = tuple(tensor.shape[: tensor.rank])
+    strides = tuple(tensor.strides[: tensor.rank]) if tensor.strides else row_major(shape)
+    pointer = (tensor.data or 0) + tensor.byte_offset
+    writable = not flags & (_READ_ONLY | _COPIED)  # a store into a copy would be lost
+    dtype = supported_dtype(_dtype_name(tensor), name)
+    return Borrowed(item, pointer, dtype, shape, strides, int(device) if on_gpu else None, writable, capsule)
+
+
+def _export(item: Any, name: str, stream: int | None) -> Any:
+    try:
+        try:
+            return item.__dlpack__(stream=stream, max_version=(1, 0))
+        except TypeError:  # a producer from before DLPack 1.0
+            return item.__dlpack__(stream=stream)
+    except (BufferError, RuntimeError) as fault:
+        hint = "pass a NumPy, CuPy or torch array"
+        raise ArgumentError(f"`{name}` cannot be shared through DLPack: {fault}", hint=hint) from fault
+
+
+def _contents(capsule: Any, name: str) -> tuple[_Tensor, int]:
+    label = _capsule_name(capsule)
+    address = _capsule_pointer(capsule, label)
+    if label == b"dltensor":
+        return _Tensor.from_address(address), 0
+    if label == b"dltensor_versioned" and (versioned := _VersionedTensor.from_address(address)).major == 1:
+        return versioned.tensor, versioned.flags
+    raise ArgumentError(f"`{name}` uses an unknown version of DLPack", hint="pass a NumPy, CuPy or torch array")
+
+
+def _dtype_name(tensor: _Tensor) -> str:
+    if tensor.lanes == 1 and tensor.family in _FAMILIES:
+        return f"{_FAMILIES[tensor.family]}{tensor.bits}"
+    is_bool = (tensor.family, tensor.bits, tensor.lanes) == (_BOOL, 8, 1)
+    return "bool" if is_bool else f"(DLPack code {tensor.family}, {tensor.lanes} x {tensor.bits} bits)"
