@@ -1,0 +1,25 @@
+"""Settings for the whole test suite."""
+
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Seeded, so that a failure repeats. `HYPOTHESIS_PROFILE=thorough pytest` searches further, and at random.
+_untimed = {"deadline": None, "suppress_health_check": [HealthCheck.too_slow]}
+settings.register_profile("quick", max_examples=25, derandomize=True, database=None, **_untimed)
+settings.register_profile("thorough", max_examples=1000, derandomize=False, **_untimed)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--rehearse", action="store_true", help="run the `gpu` tests on the simulator, at small sizes")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_environment(tmp_path_factory):
+    """Tests neither see nor fill the user's cache, and choose their own back ends."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TKDSL_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("TKDSL_BACKEND", raising=False)
+        yield
