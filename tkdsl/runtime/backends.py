@@ -7,9 +7,10 @@ from typing import Any
 from tkdsl.backends.interface import Backend
 from tkdsl.errors import ArgumentError
 from tkdsl.ir.core import Stage
-from tkdsl.lowering.schedule.schedule import as_pins
+from tkdsl.lowering.schedule.schedule import Pins, as_pins
 
 NAMES = ("interpreter", "cuda", "sim")
+DEFAULT_GPU = "sm_90a"
 
 
 def default_name(on_device: bool) -> str:
@@ -22,6 +23,19 @@ def find_backend(name: str, arch: str | None = None, schedule: Any = None, stage
     stages = [stage.value for stage in Stage]
     if stage is not None and (name != "interpreter" or stage not in stages):
         raise ArgumentError(f"{name!r} has no stage {stage!r}", hint=f"the interpreter has {', '.join(stages)}")
+    pins = as_pins(schedule)
+    if name == "interpreter":
+        return _interpreter(Stage(stage or "array"), arch, pins)
+    from tkdsl.backends.cuda.backend import Cuda, Simulated
+
+    return Cuda(arch, pins) if name == "cuda" else Simulated(arch or DEFAULT_GPU, pins)
+
+
+def _interpreter(stage: Stage, arch: str | None, pins: Pins) -> Backend:
+    if stage is Stage.SCHEDULED:
+        from tkdsl.backends.interpreter.roles import ScheduledInterpreterBackend
+
+        return ScheduledInterpreterBackend(arch or DEFAULT_GPU, pins)
     from tkdsl.backends.interpreter.backend import Interpreter
 
-    return Interpreter(Stage(stage or "array"), as_pins(schedule))
+    return Interpreter(stage, pins)
