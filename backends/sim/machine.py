@@ -163,6 +163,8 @@ class Warpgroup:
         self.bulk_writes: CommitQueue[Callable[[], None]] = CommitQueue()
         self.bulk_stores_issued = 0
         self.cluster_arrivals: dict[int, Gathering] = {}  # by warp, until it waits
+        self.fenced_for_atomics = self.clocks.blank()  # what a relaxed atomic write would publish
+        self.seen_by_atomics = self.clocks.blank()  # what a fence would acquire
 
         symbols = launch.program.symbols
         self.registers: Registers = symbols.initial.copy()

@@ -25,7 +25,7 @@ from .values import BITS, BOOL, DTYPES, UNITS, Array, round_up
 if TYPE_CHECKING:
     from .machine import Warpgroup
 
-_INTEGER = re.compile(r"([+-]*)(0[xX][0-9a-fA-F]+|0[bB][01]+|\d+)U?")
+_INTEGER = re.compile(r"([+-]*)(0[xX][0-9a-fA-F]+|0[bB][01]+|0[0-7]*|[1-9]\d*)U?")
 _INTEGER_SUM = re.compile(f"(?:{_INTEGER.pattern})(?:(?=[+-]){_INTEGER.pattern})*")
 _HEX_FLOAT = re.compile(r"(-?)0(?:[fF]([0-9a-fA-F]{8})|[dD]([0-9a-fA-F]{16}))")
 _DECIMAL_FLOAT = re.compile(r"-?(?:\d+\.\d*|\.\d+|\d+(?=[eE]))(?:[eE][+-]?\d+)?")

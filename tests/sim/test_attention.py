@@ -36,12 +36,14 @@ def test_matches_numpy(consumers, keys, use_tma, length):
     check_attention(attention_ptx(consumers, keys, use_tma), length, consumers, keys)
 
 
-def test_one_head_takes_under_a_second_with_decoding():
-    ptx, seconds = attention_ptx(), []
+@pytest.mark.parametrize("use_tma", [True, False], ids=["TMA", "ordinary copies"])
+def test_one_head_takes_under_a_second_with_decoding(use_tma):
+    ptx, seconds = attention_ptx(use_tma=use_tma), []
     for attempt in range(3):
         start = time.process_time()
         check_attention(f"{ptx}// unseen by the cache {attempt}")
         seconds.append(time.process_time() - start)
+    print(f"{min(seconds):.2f} s of CPU time")
     assert min(seconds) < 1
 
 

@@ -5,8 +5,8 @@ import importlib
 import re
 
 import pytest
-
 from support import require
+
 from tkdsl.errors import DeadlockError, RaceError
 
 require("triton")

@@ -5,8 +5,8 @@ import math
 import ml_dtypes
 import numpy as np
 import pytest
-
 from sim.cuda_c import compile_ptx
+
 from tkdsl.backends import sim
 from tkdsl.errors import BackendError, DeadlockError
 
@@ -163,7 +163,8 @@ def test_atomics_accumulate_over_threads_and_blocks():
 
 
 def test_vectors_narrow_types_and_cache_hints():
-    source = """KERNEL k(const float4* __restrict__ a, const char2* b, volatile short* c, double2* out, bool flip, char add) {
+    source = """KERNEL k(const float4* __restrict__ a, const char2* b, volatile short* c,
+                          double2* out, bool flip, char add) {
       int t = threadIdx.x;
       float4 v = a[t], w = __ldcs(a + 255 - t);
       char2 s = __ldg(b + t);

@@ -4,7 +4,6 @@ import itertools
 
 import numpy as np
 import pytest
-
 from sim.ptx_text import evaluate, run
 
 TYPES = ["s16", "s32", "s64", "u16", "u32", "u64"]

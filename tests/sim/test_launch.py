@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-
 from sim.ptx_text import HEADER, kernel, run
+
 from tkdsl.backends import sim
 from tkdsl.errors import ArgumentError, BackendError
 
@@ -20,7 +20,8 @@ def test_every_thread_of_a_three_dimensional_launch_runs_once():
 
 def test_scopes_have_their_own_registers_and_labels():
     out = np.zeros(32, "i4")
-    count = "{ .reg .b32 %r0; mov.b32 %r0, 0; L: add.s32 %r1, %r1, 010; add.s32 %r0, %r0, 1; setp.le.s32 %p0, %r0, %t; @%p0 bra L; }"
+    count = """{ .reg .b32 %r0; mov.b32 %r0, 0;
+        L: add.s32 %r1, %r1, 010; add.s32 %r0, %r0, 1; setp.le.s32 %p0, %r0, %t; @%p0 bra L; }"""
     body = f"""mov.b32 %r0, 0x3U; mov.b32 %r1, 0; {count} /* twice;
         over */ {count} rem.u32 %r2, %t, 2; table: .branchtargets even, odd; brx.idx %r2, table;
         odd: add.s32 %r1, %r1, %r0; even: mad.wide.u32 %at, %t, 4, %a0; st.global.b32 [ %at + 0 ], %r1;"""
@@ -38,6 +39,7 @@ def test_scopes_have_their_own_registers_and_labels():
         ("add.s32 %r0, %r0;", "takes 3 operands, not 2"),
         ("add.s32 %r0, %r0, %r40;", "expected a declared name"),
         ("add.s32 %r0, %r0, %d0;", "64-bit register"),
+        ("add.s32 %r0, %r0, 09;", "or an integer"),
         ("add.f32 %r0, %r0, 1;", "is an integer"),
         ("add.s32 5, %r0, %r0;", "not a declared register"),
         ("ld.global.v2.b32 {%r0}, [%d0];", "expected 2 registers"),

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-
 from sim.cuda_c import compile_ptx
 from sim.ptx_text import run
+
 from tkdsl.backends import sim
 from tkdsl.errors import BackendError, BoundsError
 

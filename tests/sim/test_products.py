@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-
 from sim.ptx_text import run
+
 from tkdsl.errors import BackendError, BoundsError, RaceError
 
 THREAD = np.arange(128)
@@ -28,12 +28,15 @@ def multiply(n=8, signs="1, 1", a_in_registers=False, before="", during=""):
         mad.wide.u32 %at, %t, 16, %a0; mad.lo.u32 %r4, %t, 16, %s;
         {"".join(stage.format(offset) for offset in range(0, SHARED, 2048))}
         mad.wide.u32 %at, %t, 16, %a1; ld.global.v4.b32 {{%r0, %r1, %r2, %r3}}, [%at];
-        shr.u32 %r5, %s, 4; cvt.u64.u32 %d0, %r5; or.b64 %d0, %d0, {8 << 16 | 16 << 32}; add.u64 %d1, %d0, {B_OFFSET // 16};
+        shr.u32 %r5, %s, 4; cvt.u64.u32 %d0, %r5; or.b64 %d0, %d0, {8 << 16 | 16 << 32};
+        add.u64 %d1, %d0, {B_OFFSET // 16};
         fence.proxy.async; bar.sync 0; wgmma.fence.sync.aligned; {before}
-        wgmma.mma_async.sync.aligned.m64n{n}k16.f32.f16.f16 {{{", ".join(d)}}}, {a_operand}, %d1, 0, {signs}, {transposes};
+        wgmma.mma_async.sync.aligned.m64n{n}k16.f32.f16.f16 {{{", ".join(d)}}},
+            {a_operand}, %d1, 0, {signs}, {transposes};
         wgmma.commit_group.sync.aligned; {during}
         wgmma.wait_group.sync.aligned 0;
-        mad.wide.u32 %at, %t, 4, %a2; {"".join(f"st.global.f32 [%at+{512 * j}], {name};" for j, name in enumerate(d))}"""
+        mad.wide.u32 %at, %t, 4, %a2;
+        {"".join(f"st.global.f32 [%at+{512 * j}], {name};" for j, name in enumerate(d))}"""
     run(body, np.concatenate([blocks(a), blocks(b)]), a_registers, out, threads=128, shared=SHARED)
     got = np.zeros((64, n))
     for j, register in enumerate(out):
@@ -83,7 +86,8 @@ def test_half_depth_mma_is_full_depth_with_zeros(shape, name, dtype):
     registers = np.random.default_rng(0).integers(-4, 5, (32, 16 // np.dtype(dtype).itemsize)).astype(dtype)
     sums, out = "s32" if name == "s8" else "f32", np.zeros((2, 32, 4), "u4")
     rest = f"row.col.{sums}.{name}.{name}.{sums} {{%r4, %r5, %r6, %r7}}"
-    body = f"""mad.wide.u32 %at, %t, 16, %a0; ld.global.v4.b32 {{%r0, %r1, %r2, %r3}}, [%at]; mad.wide.u32 %at, %t, 16, %a1;
+    body = f"""mad.wide.u32 %at, %t, 16, %a0; ld.global.v4.b32 {{%r0, %r1, %r2, %r3}}, [%at];
+        mad.wide.u32 %at, %t, 16, %a1;
         mma.sync.aligned.m16n8{shape}.{rest}, {{%r0, %r1}}, {{%r2}}, {{0, 0, 0, 0}};
         st.global.v4.b32 [%at], {{%r4, %r5, %r6, %r7}};
         mma.sync.aligned.m16n8k{2 * int(shape[1:])}.{rest}, {{%r0, %r1, 0, 0}}, {{%r2, 0}}, {{0, 0, 0, 0}};

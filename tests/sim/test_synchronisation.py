@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-
 from sim.cuda_c import compile_ptx
 from sim.ptx_text import run
+
 from tkdsl.backends import sim
 from tkdsl.errors import BackendError, BoundsError, DeadlockError, RaceError
 
@@ -52,13 +52,18 @@ def test_neighbouring_bytes_and_equal_values_do_not_conflict():
 
 
 def test_release_and_acquire_order_shared_memory():
-    def body(release, acquire):
-        return f"""st.shared.b32 [%s], 0; bar.sync 0; {THREAD_0} st.shared.b32 [%s+4], 7; @%p2 st.{release}.cta.shared.b32 [%s], 1;
-            spin: ld.{acquire}.cta.shared.b32 %r0, [%s]; setp.eq.u32 %p0, %r0, 0; @%p0 bra spin; ld.shared.b32 %r1, [%s+4];"""
+    def pass_message(release, acquire, fence="", other_fence=""):
+        run_two_warps(f"""st.shared.b32 [%s], 0; bar.sync 0;
+            {THREAD_0} st.shared.b32 [%s+4], 7; {fence} @%p2 st.{release}.cta.shared.b32 [%s], 1;
+            spin: ld.{acquire}.cta.shared.b32 %r0, [%s]; setp.eq.u32 %p0, %r0, 0; @%p0 bra spin;
+            {other_fence} ld.shared.b32 %r1, [%s+4];""")
 
-    run_two_warps(body("release", "acquire"))
+    pass_message("release", "acquire")
+    pass_message("relaxed", "relaxed", "@%p2 membar.cta;", "membar.cta;")
     with pytest.raises(RaceError, match="nothing orders"):
-        run_two_warps(body("relaxed", "relaxed"))
+        pass_message("release", "relaxed")
+    with pytest.raises(RaceError, match="nothing orders"):  # fences alone order nothing
+        run_two_warps(f"{WARP_0} st.shared.b32 [%s], 1; membar.cta; membar.cta; ld.shared.b32 %r0, [%s];")
 
 
 def test_exited_warps_release_only_a_barrier_of_the_whole_block():
@@ -103,7 +108,8 @@ def copy_through_shared(size, copy_tail, synchronise):
     """Each thread copies a unit, then reads the unit of a thread in the other warp."""
     source, out = np.arange(1, 1 + 64 * size).astype("u1").reshape(64, size), np.zeros((64, size), "u1")
     words = "".join(f"ld.shared.b32 %r3, [%r2+{at}]; st.global.b32 [%at+{at}], %r3;" for at in range(0, size, 4))
-    body = f"""{with_mbarrier(64)} mad.wide.u32 %at, %t, {size}, %a0; mad.lo.u32 %r0, %t, {size}, %s; rem.u32 %r4, %t, {size + 1};
+    body = f"""{with_mbarrier(64)}
+        mad.wide.u32 %at, %t, {size}, %a0; mad.lo.u32 %r0, %t, {size}, %s; rem.u32 %r4, %t, {size + 1};
         cp.async.ca.shared.global [%r0], [%at], {size}{copy_tail}; {synchronise}
         xor.b32 %r1, %t, 32; mad.lo.u32 %r2, %r1, {size}, %s; mad.wide.u32 %at, %r1, {size}, %a1; {words}"""
     run_two_warps(body, source, out)

@@ -154,11 +154,11 @@ def fence_async_proxy(ins: Instruction) -> Step:
 
 @instruction(f"fence [sc|acq_rel|acquire|release] {SCOPES}", "membar cta|gl|sys")
 def fence_memory(ins: Instruction) -> Step:
-    """A fence gives the relaxed atomics around it release and acquire semantics. They are assumed to be there."""
+    """A fence gives the relaxed atomics after it release semantics, and those before it acquire semantics."""
 
     def step(group: Warpgroup, lanes: Lanes) -> None:
-        group.clocks.release(group.warps(lanes), group.block.cluster.atomic_clock)
-        group.clocks.acquire(group.warps(lanes), group.block.cluster.atomic_clock)
+        group.clocks.release(group.warps(lanes), group.fenced_for_atomics)
+        group.clocks.acquire(group.warps(lanes), group.seen_by_atomics)
 
     return step
 

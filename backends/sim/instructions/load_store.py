@@ -31,10 +31,15 @@ def vector_length(op: Opcode) -> int:
 
 def order_atomic(op: Opcode, group: Warpgroup, lanes: Lanes) -> None:
     """Apply an atomic access's release and acquire semantics, once it has been made."""
+    published = group.block.cluster.atomic_clock
     if "release" in op or "acq_rel" in op:
-        group.clocks.release(group.warps(lanes), group.block.cluster.atomic_clock)
+        group.clocks.release(group.warps(lanes), published)
+    elif op.name != "ld":
+        np.maximum(published, group.fenced_for_atomics, out=published)
     if "acquire" in op or "acq_rel" in op:
-        group.clocks.acquire(group.warps(lanes), group.block.cluster.atomic_clock)
+        group.clocks.acquire(group.warps(lanes), published)
+    elif op.name in ("ld", "atom"):
+        np.maximum(group.seen_by_atomics, published, out=group.seen_by_atomics)
 
 
 def _load_atomically(access: Access, space: str, addresses: Array, size: int) -> Array:
