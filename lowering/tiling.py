@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tkdsl.errors import CompileError
 from tkdsl.ir.builder import new_axis
-from tkdsl.ir.core import Function, LoopAxis, Op, Stage, Tensor, Type, Value, use_counts
+from tkdsl.ir.core import Function, LoopAxis, Op, Stage, Tensor, Type, Value
 from tkdsl.ir.elementwise import REDUCTIONS
 from tkdsl.ir.ops import written_memory
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.sizes import Size, Symbol, at_most, bounds, minimum, substitute
 from tkdsl.ir.verify import verify
+from tkdsl.lowering.addends import fuse_addends
 from tkdsl.lowering.masks import absorb_masks
 from tkdsl.lowering.simplify import hoist_invariants, simplify
 
@@ -37,7 +37,7 @@ def tile(function: Function, tilings: Sequence[Tiling]) -> Function:
     """`function` is prepared, with its whole axes bounded. There is one tiling for each of its grids."""
     tiled = replace(_Tiler(dict(zip(function.grids(), tilings, strict=True))).run(function), stage=Stage.TILE)
     tiled = simplify(absorb_masks(tiled))
-    tiled = simplify(_AddendFuser(use_counts(tiled.body)).run(tiled))
+    tiled = fuse_addends(tiled)
     for grid in tiled.grids():
         hoist_invariants(grid.body, written_memory(grid))
     verify(tiled, "tiling")
@@ -88,19 +88,3 @@ class _Tiler(Rewriter):
         if at_most(value.shape[axis], extent):
             return value
         return self.value("mask", [value], value.type, axis=axis, extent=extent, fill=fill)
-
-
-class _AddendFuser(Rewriter):
-    """`c + a @ b` accumulates into `c`."""
-
-    def __init__(self, uses: Counter[Value]) -> None:
-        super().__init__()
-        self.uses = uses
-
-    def rewrite(self, op: Op) -> Sequence[Value]:
-        for addend, product in (op.operands, op.operands[::-1]) if op.name == "add" else ():
-            dot = self[product].made_by("dot")
-            if dot and len(dot.operands) == 2 and self.uses[product] == 1 and addend.rank and dot in self.block.ops:
-                self.location = dot.location
-                return [self.dot(dot.operands[0], dot.operands[1], self[addend])]
-        return self.copy(op)

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 from tkdsl.errors import Location
 from tkdsl.ir import sizes
@@ -209,6 +209,12 @@ class Op:
         return list({value: None for op in self.walk() for value in op.inputs() if value not in inside})
 
 
+class Note(Protocol):
+    """Something that a pass did, for the report. `str` tells it to a person."""
+
+    def to_dict(self) -> dict[str, Any]: ...
+
+
 @dataclass(eq=False)
 class Function:
     """A kernel. `checks` holds its assertions, which read only `sizes` and scalar parameters."""
@@ -220,6 +226,7 @@ class Function:
     body: Block
     stage: Stage = Stage.ARRAY
     location: Location | None = None
+    notes: list[Note] = field(default_factory=list)
 
     def grids(self) -> list[Op]:
         """The outermost grids: each is one launch."""

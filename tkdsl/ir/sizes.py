@@ -198,18 +198,18 @@ def ceil_divide(a: Size, b: Size) -> Size:
     return floor_divide(a + b - 1, b)
 
 
-def _choices(size: Size) -> list[Size]:
+def minimum_parts(size: Size) -> list[Size]:
     """Sizes whose minimum is `size`."""
     for atom, k in terms(size):
         if isinstance(atom, Compound) and atom.operator == "min" and k > 0:
             rest = size - of_atom(atom) * k
-            return [choice for part in atom.arguments for choice in _choices(rest + part * k)]
+            return [choice for part in atom.arguments for choice in minimum_parts(rest + part * k)]
     return [size]
 
 
 def minimum(*sizes: Size) -> Size:
     kept: list[Size] = []
-    for size in (choice for given in sizes for choice in _choices(given)):
+    for size in (choice for given in sizes for choice in minimum_parts(given)):
         if not any(at_most(other, size) for other in kept):
             kept = [other for other in kept if not at_most(size, other)] + [size]
     kept.sort(key=lambda size: ([(atom.order, k) for atom, k in terms(size)], constant(size)))

@@ -1,0 +1,31 @@
+"""Makes `c + a @ b` accumulate into `c`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tkdsl.ir.core import Function, Op, Value, use_counts
+from tkdsl.ir.rewrite import Rewriter
+from tkdsl.lowering.dead_code import remove_dead_code
+
+
+def fuse_addends(function: Function) -> Function:
+    fused = _AddendFuser(function).run(function)
+    remove_dead_code(fused.body)
+    return fused
+
+
+class _AddendFuser(Rewriter):
+    def __init__(self, function: Function) -> None:
+        super().__init__()
+        self.uses = use_counts(function.body)
+
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        if op.name != "add" or not all(operand.rank for operand in op.operands):
+            return self.copy(op)
+        for addend, product in (op.operands, op.operands[::-1]):
+            dot = self[product].made_by("dot")
+            if dot and len(dot.operands) == 2 and self.uses[product] == 1 and dot in self.block.ops:
+                self.location = dot.location
+                return [self.value("dot", [*dot.operands, self[addend]], dot.result.type, **dot.attributes)]
+        return self.copy(op)
