@@ -7,14 +7,12 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from tkdsl.backends.cache import cached
 from tkdsl.errors import BackendError
 
 INSTALL = 'run `pip install ".[cuda]"` in a checkout of tkdsl (`".[cuda12]"` for CUDA 12)'
 _LONGEST_LOG = 30  # lines that an error quotes
-_OPTIONS = (
-    "-std=c++17",
-    "--ptxas-options=-v",
-)
+_OPTIONS = ("-std=c++17", "--ptxas-options=-v")
 _USAGE = re.compile(
     r"Function properties for (?P<entry>\S+)\s+[^\n]*?(?P<stack>\d+) bytes stack frame, (?P<spills>\d+) bytes spill"
     r"[^\n]*\s+[^\n]*?Used (?P<registers>\d+) registers"
@@ -35,6 +33,14 @@ class Binary:
     ptx: str
     cubin: bytes
     log: str
+
+    def to_bytes(self) -> bytes:
+        return b"\0".join([self.ptx.encode(), self.log.encode(), self.cubin])
+
+    @staticmethod
+    def from_bytes(data: bytes) -> Binary:
+        ptx, log, cubin = data.split(b"\0", 2)
+        return Binary(ptx.decode(), cubin, log.decode())
 
     @property
     def usage(self) -> dict[str, Usage]:
@@ -96,6 +102,11 @@ def is_available() -> bool:
 def compile_source(source: str, name: str, arch: str) -> Binary:
     """`name` is the kernel's, for messages. `arch` is a real target, such as "sm_90a", so that ptxas runs too."""
     toolchain = _toolchain()
+    key = source, toolchain.version, toolchain.options(arch)
+    return Binary.from_bytes(cached("cubin", key, lambda: _compile(toolchain, source, name, arch).to_bytes()))
+
+
+def _compile(toolchain: _Toolchain, source: str, name: str, arch: str) -> Binary:
     nvrtc = toolchain.nvrtc
     program = nvrtc.createProgram(source, f"{name}.cu", [], [])
     try:

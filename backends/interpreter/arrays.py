@@ -85,6 +85,8 @@ class ArrayInterpreter(Evaluator):
         if isinstance(source, TrackedMemory):
             source.check_written(outer, "read", op.location)
             self._touch(op, outer, writing=False)
+        if self.function.stage is Stage.ARRAY and array[outer].size:  # inside the array, with no padding
+            return np.array(array[outer]).reshape([self.measure(size) for size in type.shape])
         tile = poison(tuple(map(self.measure, type.shape)), type.dtype)
         extents = [max(self.measure(op["extent"][axis]), 0) for axis in window_axes(op)]
         tile[tuple(map(slice, extents))] = 0

@@ -69,4 +69,11 @@ class Evaluator:
 
     def do_assert(self, op: Op) -> None:
         if not self.values[op.operands[0]]:
-            raise ArgumentError(op["message"], op.location)
+            causes = ", ".join(f"{value.name} is {self.values[value]}" for value in _sources(op) if value.name)
+            raise ArgumentError(op["message"] + (causes and f" ({causes})"), op.location)
+
+
+def _sources(op: Op) -> list[Value]:
+    """The sizes and scalar arguments that an op depends on."""
+    found = (source for value in op.inputs() for source in (_sources(value.producer) if value.producer else [value]))
+    return list(dict.fromkeys(found))

@@ -3,30 +3,40 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 import inspect
+import os
 import sys
+from collections.abc import Hashable
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
-from tkdsl.errors import CompileError
+from tkdsl.errors import CompileError, Location
 from tkdsl.frontend import source
 from tkdsl.frontend.control import ControlFlow
 from tkdsl.frontend.frames import Closure, Frame, assigned_names
 from tkdsl.frontend.python_builtins import AT_RUN_TIME, STRUCTURAL, elements
 from tkdsl.frontend.source import Definition
-from tkdsl.ir.dtypes import DType
+from tkdsl.ir.dtypes import DType, find_dtype
 from tkdsl.language import arithmetic, loops
-from tkdsl.language.values import is_constant, what
+from tkdsl.language.scope import outside_kernel
+from tkdsl.language.values import RUN_TIME, is_constant, what
 
 DEEPEST_INLINING = 32
-_FOREIGN = frozenset({*sys.stdlib_module_names, "numpy", "torch", "cupy", "jax", "scipy", "triton"}) - {"__main__"}
+_ARRAY_LIBRARIES = ("numpy", "torch", "cupy", "jax", "scipy", "triton")
+_STANDARD_LIBRARY = (os.path.dirname(inspect.__file__), "<frozen ")
 _READS_CONTAINER = ("get", "items", "keys", "values", "index", "count", "copy")
 
 
-def _is_foreign(function: Any) -> bool:
-    module = (getattr(function, "__module__", None) or "numpy").partition(".")[0]
-    return module in _FOREIGN and module in sys.modules
+def _is_inlined(function: Any) -> bool:
+    """The user's Python functions are; those of the standard library and of array libraries are not."""
+    if not isinstance(function, FunctionType):
+        return False
+    package = str(function.__globals__.get("__name__")).partition(".")[0]
+    if package in sys.stdlib_module_names:  # unless the user's own file has such a name
+        return not function.__code__.co_filename.startswith(_STANDARD_LIBRARY)
+    return package not in _ARRAY_LIBRARIES
 
 
 def _signature(arguments: ast.arguments, defaults: tuple[Any, ...], keywords: dict[str, Any]) -> inspect.Signature:
@@ -41,69 +51,113 @@ def _signature(arguments: ast.arguments, defaults: tuple[Any, ...], keywords: di
     return inspect.Signature(parameters)
 
 
+def _call_builtin(function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    signature = inspect.signature(function)
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as fault:
+        raise _bad_call(function.__name__, signature, fault) from None
+    return function(*args, **kwargs)
+
+
+def _bad_call(name: str, signature: inspect.Signature, fault: TypeError) -> CompileError:
+    bare = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
+    return CompileError(f"bad call of `{name}`: {fault}", hint=f"it is `{name}{inspect.Signature(bare)}`")
+
+
 class Parser(ControlFlow):
     depth = 0
+    returned_at: Location | None = None  # of the call that ended last
 
     def call(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         function = getattr(function, "__tkdsl_function__", function)  # another kernel
         if isinstance(function, functools.partial):
             return self.call(function.func, [*function.args, *args], function.keywords | kwargs)
-        if isinstance(function, MethodType) and not _is_foreign(function):
+        if isinstance(function, MethodType) and _is_inlined(function.__func__):
             return self.call(function.__func__, [function.__self__, *args], kwargs)
         if getattr(function, "is_builtin", False):
-            return function(*args, **kwargs)
+            return _call_builtin(function, args, kwargs)
         if isinstance(function, DType):
-            return arithmetic.astype(args[0], function)
+            return _call_builtin(arithmetic.astype, args, {"dtype": function, **kwargs})
         if isinstance(function, Closure):
             name = getattr(function.definition, "name", "<lambda>")
             frame = Frame(name, function.frame.source, function.frame.function, self.scope.location, function.frame)
             return self.inline(frame, function.definition, function.defaults, function.keyword_defaults, args, kwargs)
-        if isinstance(function, FunctionType) and not _is_foreign(function):
+        if _is_inlined(function):
             return self._call_python(function, args, kwargs)
+        if not callable(function):
+            raise CompileError(f"{what(function)} cannot be called", hint="is an operator missing?")
+        if _is_inlined(type(function).__call__) and not isinstance(function, type):
+            return self.call(function.__call__, args, kwargs)
         return self._call_native(function, args, kwargs)
 
     def _call_python(self, function: FunctionType, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        emitted = len(self.scope.block.ops)
+        """A helper on constants may use all of Python: where inlining gives no constant, it is simply called."""
+        ops, emitted, refusal = self.scope.block.ops, len(self.scope.block.ops), None
         try:
-            text, definition = source.find(function)
-            frame = Frame(function.__name__, text, function, self.scope.location)
-            return self.inline(
-                frame, definition, function.__defaults__ or (), function.__kwdefaults__ or {}, args, kwargs
-            )
-        except CompileError as refusal:
-            if not is_constant((args, kwargs)) or len(self.scope.block.ops) > emitted:
-                raise
-            try:  # a helper on constants may use all of Python
-                return function(*args, **kwargs)
-            except Exception:
-                raise refusal from None
+            item = self._inline_python(function, args, kwargs)
+        except CompileError as error:
+            refusal = error
+        if is_constant((args, kwargs)) and (refusal or not is_constant(item)):
+            with contextlib.suppress(Exception), outside_kernel():
+                item, refusal = self.dependencies.result_of(function, args, kwargs), None
+                del ops[emitted:]
+        if refusal:
+            raise refusal
+        return item
+
+    def _inline_python(self, function: FunctionType, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        text, definition = source.find(function)
+        if not text.is_library:  # a notebook's `%autoreload` swaps the code of the same function
+            self.dependencies.read(function, "__code__", lambda: function.__code__)
+        frame = Frame(function.__name__, text, function, self.scope.location)
+        return self.inline(frame, definition, function.__defaults__ or (), function.__kwdefaults__ or {}, args, kwargs)
 
     def _call_native(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         name = getattr(function, "__name__", type(function).__name__)
-        if not callable(function):
-            raise CompileError(f"{what(function)} cannot be called", hint="is an operator missing?")
         if function is print:
             raise CompileError("`print` is not supported in a kernel", hint="return the value, and print it outside")
         if isinstance(function, BuiltinFunctionType) and isinstance(function.__self__, list | dict | tuple):
             if name not in _READS_CONTAINER:
                 self.check_mutable(function.__self__)
             return function(*args, **kwargs)
-        if function in (reversed, enumerate, zip):
-            if function is reversed and isinstance(args[0], loops.Loop):
-                return loops.backwards(args[0])
-            if function is reversed and isinstance(args[0], range):
-                return args[0][::-1]
-            sequences = args[:1] if function is enumerate else args
-            return list(function(*map(elements, sequences), *args[len(sequences) :], **kwargs))
-        if function is map:
-            return [self.call(args[0], list(items), {}) for items in zip(*map(elements, args[1:]))]
+        if function in (reversed, enumerate, zip, map, functools.reduce):
+            return self._call_on_sequences(function, args, kwargs)
+        if function is getattr and not isinstance(args[0], RUN_TIME):
+            return self.dependencies.result_of(getattr, args, kwargs)
         if is_constant((args, kwargs)) or function in STRUCTURAL or hasattr(function, "_fields"):
-            return function(*args, **kwargs)
-        if function in AT_RUN_TIME:
+            args = [elements(x) if isinstance(x, loops.Loop | loops.Grid) else self._callable(x) for x in args]
+            return function(*args, **{key: self._callable(x) for key, x in kwargs.items()})
+        if isinstance(function, Hashable) and function in AT_RUN_TIME:
             return AT_RUN_TIME[function](*args, **kwargs)
+        if dtype := find_dtype(function):  # such as `np.float32(x)`
+            return self.call(dtype, args, kwargs)
         ours = name in sys.modules["tkdsl"].__all__
         hint = f"use `tk.{name}`" if ours else "use the `tk.*` functions, or a helper that is written with them"
         raise CompileError(f"`{name}` cannot run on a kernel's arrays and sizes", hint=hint)
+
+    def _callable(self, item: Any) -> Any:
+        """Lets Python call back a function that the kernel defines, as in `sorted(xs, key=lambda x: -x)`."""
+        if not isinstance(item, Closure):
+            return item
+
+        def call_back(*args: Any, **kwargs: Any) -> Any:
+            return self.call(item, list(args), kwargs)
+
+        call_back.__tkdsl_function__ = item  # type: ignore[attr-defined]
+        return call_back
+
+    def _call_on_sequences(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        if function is reversed and isinstance(args[0], loops.Loop):
+            return loops.backwards(args[0])
+        if function is reversed and isinstance(args[0], range):
+            return args[0][::-1]
+        if function is map:
+            return [self.call(args[0], list(items), {}) for items in zip(*map(elements, args[1:]))]
+        if function is functools.reduce:
+            return function(lambda a, b: self.call(args[0], [a, b], {}), elements(args[1]), *args[2:])
+        sequences = args[:1] if function is enumerate else args
+        return list(function(*map(elements, sequences), *args[len(sequences) :], **kwargs))
 
     def inline(
         self,
@@ -118,10 +172,11 @@ class Parser(ControlFlow):
             message = f"calls nest more than {DEEPEST_INLINING} deep"
             outermost = self.scope.location and self.scope.location.chain()[0]
             raise CompileError(message, outermost, "helpers are inlined, so recursion must end on a constant condition")
+        signature = _signature(definition.args, defaults, keyword_defaults)
         try:
-            bound = _signature(definition.args, defaults, keyword_defaults).bind(*args, **kwargs)
+            bound = signature.bind(*args, **kwargs)
         except TypeError as fault:
-            raise CompileError(f"bad call of `{frame.name}`: {fault}") from None
+            raise _bad_call(frame.name, signature, fault) from None
         bound.apply_defaults()
         frame.variables = dict(bound.arguments)
         self.depth += 1
@@ -131,6 +186,7 @@ class Parser(ControlFlow):
                     return self.evaluate(definition.body)
                 frame.own_names = frozenset(assigned_names(definition.body))
                 left = self.run(definition.body)
+                self.returned_at = left.location if left else None
                 return left and left.item
         finally:
             self.depth -= 1

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import CellType, FunctionType
 from typing import Any
+
+import numpy as np
 
 MISSING = object()
 
@@ -37,6 +39,8 @@ def freeze(item: Any, within: tuple[int, ...] = ()) -> Any:
         return kind, item
     if isinstance(item, float):
         return kind, item.hex()
+    if isinstance(item, np.ndarray | np.generic):
+        return kind, item.dtype, item.shape, item.tobytes()
     if id(item) in within:
         return None
     parts: Any
@@ -62,11 +66,24 @@ class Dependencies:
     def __init__(self) -> None:
         self._reads: dict[Hashable, tuple[Callable[[], Any], Any, Hashable]] = {}
 
-    def read(self, owner: Any, name: str, fetch: Callable[[], Any]) -> Any:
+    def read(self, owner: Any, name: Hashable, fetch: Callable[[], Any]) -> Any:
         item = fetch()
         if (id(owner), name) not in self._reads:
-            mutable = isinstance(item, list | dict | set) or (isinstance(item, tuple) and _holds_mutable(item))
-            self._reads[id(owner), name] = fetch, MISSING if mutable else item, freeze(item)
+            self._reads[id(owner), name] = fetch, MISSING if _is_mutable(item) else item, freeze(item)
+        return item
+
+    def result_of(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Make a call whose reads cannot be watched. To notice a change, each call of the kernel repeats it."""
+        item = function(*args, **kwargs)
+
+        def again() -> Any:
+            try:
+                return function(*args, **kwargs)
+            except Exception:  # the next parse reports it
+                return MISSING
+
+        if freeze(again()) == freeze(item):  # otherwise it makes a new object each time, which tells nothing
+            self.read(function, freeze((args, kwargs)), again)
         return item
 
     def unchanged(self) -> bool:
@@ -77,5 +94,8 @@ class Dependencies:
         return True
 
 
-def _holds_mutable(items: tuple[Any, ...]) -> bool:
-    return any(isinstance(x, list | dict | set) or (isinstance(x, tuple) and _holds_mutable(x)) for x in items)
+def _is_mutable(item: Any) -> bool:
+    """Whether the same object may freeze differently later."""
+    if isinstance(item, tuple):
+        return any(map(_is_mutable, item))
+    return isinstance(item, list | dict | set | np.ndarray)

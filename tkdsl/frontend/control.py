@@ -5,10 +5,12 @@ from __future__ import annotations
 import ast
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tkdsl.errors import CompileError
 from tkdsl.frontend import merging
+from tkdsl.frontend.expressions import NeedsConstant
 from tkdsl.frontend.frames import Unavailable, assigned_names
 from tkdsl.frontend.merging import Fixed, Form, Mismatch
 from tkdsl.frontend.python_builtins import condition, elements
@@ -22,6 +24,7 @@ from tkdsl.language.values import Array, Stored, Tile, what
 
 MOST_UNROLLED = 4096
 _KEEP_TYPE = "start it with the shape and dtype that it will have (`tk.zeros((m, n), tk.float32)`), or use `astype`"
+_SHORTEN = "loop over a `range`, and keep its data in an array argument"
 _ONE_SIDED = Unavailable("is not set on every path that leads here", "give it a value before the `if`")
 _LOOP_LOCAL = Unavailable("was first set inside a loop, and is unavailable after it", "give it a value before the loop")
 _GRID_LOCAL = Unavailable(
@@ -44,19 +47,18 @@ class ControlFlow(Statements):
 
         item = self.choose(test, lambda: branch(node.body), lambda: branch(node.orelse))
         kinds = {left.kind for left in exits if left}
+        taken = [left for left in exits if left]
         if ast.Break in kinds or len(kinds) > 1:
-            raise _run_time_exit()
-        return Exit(kinds.pop(), item, all(left and left.always for left in exits)) if kinds else None
+            raise _run_time_exit(next(left for left in taken if left.kind is not ast.Continue))
+        return replace(taken[0], item=item, always=all(left and left.always for left in exits)) if taken else None
 
     def choose(self, test: Array, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         scope, before = self.scope, self.frame.variables
         blocks, outcomes = [Block(), Block()], []
         for block, branch, holds in zip(blocks, (then, otherwise), (test.value, scope.elementwise("not", test.value))):
             self.frame.variables = dict(before)
-            scope.conditions.append(holds)
-            with scope.inside(block):
+            with scope.assuming(holds), scope.inside(block):
                 item = branch()
-            scope.conditions.pop()
             outcomes.append({**self.frame.variables, "": item})
 
         self.frame.variables, forms = before, {}
@@ -83,7 +85,8 @@ class ControlFlow(Statements):
 
     def _join_branches(self, test: Value, blocks: list[Block], yielded: list[list[Value]]) -> list[Value]:
         scope, ops = self.scope, [op for block in blocks for op in block.ops]
-        if all(map(is_pure, ops)) and not any(v.rank for v in (*yielded[0], *(r for op in ops for r in op.results))):
+        touched = [*yielded[0], *(value for op in ops for value in (*op.operands, *op.results))]
+        if all(map(is_pure, ops)) and not any(value.rank for value in touched):  # cheap and safe, so run both
             scope.block.ops += ops
             return [self._select_scalar(test, a, b) for a, b in zip(*yielded)]
         for block, values in zip(blocks, yielded):
@@ -111,7 +114,13 @@ class ControlFlow(Statements):
     def execute_For(self, node: ast.For) -> Exit | None:
         over = self.evaluate(node.iter)
         if isinstance(over, range):
-            over = loops.counted(over.start, over.stop, over.step)
+            variables = self.frame.variables
+            try:
+                self._loop(node, loops.counted(over.start, over.stop, over.step))
+            except NeedsConstant:  # such as `weights[i]`, on a tuple
+                self.frame.variables = variables
+            else:
+                return self.run(node.orelse)
         if isinstance(over, loops.Loop | loops.Grid):
             (self._loop if isinstance(over, loops.Loop) else self._grid)(node, over)  # type: ignore[arg-type]
             return self.run(node.orelse)
@@ -122,10 +131,10 @@ class ControlFlow(Statements):
     def _unroll(self, node: ast.For | ast.While, rounds: Iterator[None]) -> Exit | None:
         for count, _ in enumerate(rounds):
             if count == MOST_UNROLLED:
-                raise CompileError(f"this loop unrolls more than {MOST_UNROLLED} times", hint="loop over a `range`")
+                raise CompileError(f"this loop unrolls more than {MOST_UNROLLED} times", hint=_SHORTEN)
             left = self.run(node.body)
             if left and left.kind is ast.Return and not left.always:
-                raise _run_time_exit()
+                raise _run_time_exit(left)
             if left and left.kind is not ast.Continue:
                 return left if left.kind is ast.Return else None
         return self.run(node.orelse)
@@ -146,18 +155,25 @@ class ControlFlow(Statements):
         self.assign(node.target, item)
         left = self.run(node.body)
         if left and left.kind is not ast.Continue:
-            raise _run_time_exit()
+            raise _run_time_exit(left)
 
     def _grid(self, node: ast.For, grid: loops.Grid) -> None:
         scope, count = self.scope, len(grid.loops)
-        targets: list[Any] = [node.target] if count == 1 else getattr(node.target, "elts", [])
+        names = getattr(node.target, "elts", None)
+        if names and (count == 1 or len(names) != count) and not any(isinstance(n, ast.Starred) for n in names):
+            message = f"this grid has {count} {'axis' if count == 1 else 'axes'}, which {len(names)} names cannot take"
+            hint = "give each axis one name: `for m in tk.grid(x)`, `for m, n in tk.grid(x, y)`"
+            raise CompileError(message, self.frame.locate(node.target), hint)
+        targets: list[Any] = [node.target] if count == 1 else names or []
         axes, items = zip(*map(self._axis, grid.loops, targets + [None] * count))
         before, was_in_grid = self.frame.variables, scope.in_grid
         local = dict.fromkeys(self._rebound_names(node), _GRID_LOCAL)
         self.frame.variables, scope.in_grid = before | local, True
-        with scope.inside(loop_body(axes)) as body:
-            self._run_body(node, items[0] if count == 1 else items)
-        self.frame.variables, scope.in_grid = before | local, was_in_grid
+        try:
+            with scope.inside(loop_body(axes)) as body:
+                self._run_body(node, items[0] if count == 1 else items)
+        finally:
+            self.frame.variables, scope.in_grid = before | local, was_in_grid
         scope.grid(axes, body)
 
     def _loop(self, node: ast.For, loop: loops.Loop) -> None:
@@ -209,8 +225,9 @@ class ControlFlow(Statements):
         return settled
 
 
-def _run_time_exit() -> CompileError:
+def _run_time_exit(left: Exit) -> CompileError:
     return CompileError(
         "a loop cannot be left early at run time, with `break` or `return`",
+        left.location,
         hint="shorten its range, or put the rest of the body under an `if`",
     )

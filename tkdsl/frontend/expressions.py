@@ -5,6 +5,8 @@ from __future__ import annotations
 import ast
 import difflib
 import functools
+import operator
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,7 +14,9 @@ from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
-from tkdsl.errors import CompileError, Error
+import numpy as np
+
+from tkdsl.errors import CompileError, Error, Location
 from tkdsl.frontend.constants import MISSING, Dependencies
 from tkdsl.frontend.frames import Closure, Frame
 from tkdsl.frontend.python_builtins import condition, elements, negate, operate
@@ -23,7 +27,21 @@ from tkdsl.language import attributes, indexing
 from tkdsl.language.scope import Scope
 from tkdsl.language.values import RUN_TIME, Array, Stored, is_constant, what
 
-_PYTHON_FAULTS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+_PYTHON_FAULTS = (
+    ArithmeticError,
+    AttributeError,
+    ImportError,
+    LookupError,
+    OSError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
+_PLAIN_PYTHON = "this runs as ordinary Python while the kernel compiles; check the constants that it uses"
+
+
+class NeedsConstant(CompileError):
+    """A run-time integer stands where only a constant can. Unrolling a loop over a constant range may cure it."""
 
 
 class Expressions(ABC):
@@ -44,9 +62,9 @@ class Expressions(ABC):
     def assign(self, target: ast.expr, item: Any) -> None: ...
 
     @contextmanager
-    def at(self, node: ast.AST) -> Iterator[None]:
-        """Ops and errors from within belong to `node`."""
-        outer, here = self.scope.location, self.frame.locate(node)
+    def at(self, place: ast.AST | Location) -> Iterator[None]:
+        """Ops and errors from within belong to `place`."""
+        outer, here = self.scope.location, place if isinstance(place, Location) else self.frame.locate(place)
         self.scope.location = here
         try:
             yield
@@ -54,7 +72,7 @@ class Expressions(ABC):
             error.location = error.location or here
             raise
         except _PYTHON_FAULTS as fault:
-            raise CompileError(f"{type(fault).__name__}: {fault}", here) from fault
+            raise CompileError(f"{type(fault).__name__}: {fault}", here, _PLAIN_PYTHON) from fault
         finally:
             self.scope.location = outer
 
@@ -96,6 +114,9 @@ class Expressions(ABC):
     def evaluate_List(self, node: ast.List) -> Any:
         return self.evaluate_all(node.elts)
 
+    def evaluate_Set(self, node: ast.Set) -> Any:
+        return dict.fromkeys(self.evaluate_all(node.elts)).keys()  # a set that unrolls in a fixed order
+
     def evaluate_Dict(self, node: ast.Dict) -> Any:
         items: dict[Any, Any] = {}
         for key, value in zip(node.keys, node.values):
@@ -134,7 +155,9 @@ class Expressions(ABC):
         if item is MISSING:
             names = getattr(owner, "__all__", dir(owner)) if isinstance(owner, ModuleType) else dir(owner)
             close = difflib.get_close_matches(node.attr, names, 1)
-            hint = f"did you mean `{close[0]}`?" if close else None
+            hint = f"did you mean `{close[0]}`?" if close else "check its spelling"
+            if owner is sys.modules["tkdsl"]:
+                hint += " (docs/language.md lists what exists, and what is not supported yet)"
             raise CompileError(f"`{ast.unparse(node.value)}` has no attribute `{node.attr}`", hint=hint)
         return item
 
@@ -146,8 +169,11 @@ class Expressions(ABC):
             return indexing.get_item(owner, index)
         if isinstance(owner, RUN_TIME) or not is_constant(index):
             hint = "only arrays that are passed to the kernel or made in it take run-time indices"
-            raise CompileError(f"cannot index {what(owner)} with {what(index)}", hint=hint)
-        return owner[index]
+            error = CompileError if isinstance(owner, RUN_TIME) else NeedsConstant
+            raise error(f"cannot index {what(owner)} with {what(index)}", hint=hint)
+        if isinstance(owner, tuple | list | dict | str | range | np.ndarray):  # these are watched as a whole
+            return owner[index]
+        return self.dependencies.result_of(operator.getitem, (owner, index), {})
 
     def evaluate_UnaryOp(self, node: ast.UnaryOp) -> Any:
         item = self.evaluate(node.operand)
@@ -200,19 +226,30 @@ class Expressions(ABC):
         return Closure(node, self.frame, tuple(self.evaluate_all(node.args.defaults)), keyword_defaults)
 
     def evaluate_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> list[Any]:
-        def produce(generators: list[ast.comprehension]) -> Iterator[Any]:
-            if not generators:
-                yield self.evaluate(node.elt)
-                return
-            for item in elements(self.evaluate(generators[0].iter)):
-                self.assign(generators[0].target, item)
-                tests = [condition(self.evaluate(test)) for test in generators[0].ifs]
-                if not is_constant(tests):
-                    raise CompileError("a comprehension's `if` must be constant", hint="select with `tk.where`")
-                if all(tests):
-                    yield from produce(generators[1:])
-
-        with self.within(replace(self.frame, parent=self.frame, variables={}, own_names=frozenset())):
-            return list(produce(node.generators))
+        return self._comprehend(node.generators, lambda: self.evaluate(node.elt))
 
     evaluate_GeneratorExp = evaluate_ListComp
+
+    def evaluate_DictComp(self, node: ast.DictComp) -> dict[Any, Any]:
+        return dict(self._comprehend(node.generators, lambda: (self.evaluate(node.key), self.evaluate(node.value))))
+
+    def _comprehend(self, generators: list[ast.comprehension], element: Callable[[], Any]) -> list[Any]:
+        def produce(generators: list[ast.comprehension]) -> Iterator[Any]:
+            if not generators:
+                yield element()
+                return
+            with self.at(generators[0].iter):
+                items = elements(self.evaluate(generators[0].iter))
+            for item in items:
+                self.assign(generators[0].target, item)
+                if all(map(passes, generators[0].ifs)):
+                    yield from produce(generators[1:])
+
+        def passes(test: ast.expr) -> bool:
+            with self.at(test):
+                if not isinstance(outcome := condition(self.evaluate(test)), bool):
+                    raise NeedsConstant("a comprehension's `if` must be constant", hint="select with `tk.where`")
+            return outcome
+
+        with self.within(replace(self.frame, parent=self.frame, variables={}, own_names=frozenset())):
+            return list(produce(generators))

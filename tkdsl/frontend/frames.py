@@ -46,10 +46,7 @@ class Frame:
         if name in self.own_names:
             raise CompileError(f"`{name}` is used before it is assigned", hint="give it a value first")
         if self.parent:
-            try:
-                return self.parent.look_up(name, dependencies)
-            except _Undefined:
-                raise self._undefined(name) from None
+            return self.parent.look_up(name, dependencies)
         free = self.function.__code__.co_freevars
         if name in free:
             cell = (self.function.__closure__ or ())[free.index(name)]
@@ -66,11 +63,7 @@ class Frame:
     def _undefined(self, name: str) -> CompileError:
         close = difflib.get_close_matches(name, [*self.variables, *self.function.__globals__], 1)
         hint = f"did you mean `{close[0]}`?" if close else "assign it, import it, or make it a parameter"
-        return _Undefined(f"the name `{name}` is not defined", hint=hint)
-
-
-class _Undefined(CompileError):
-    pass
+        return CompileError(f"the name `{name}` is not defined", hint=hint)
 
 
 @dataclass(frozen=True, eq=False)

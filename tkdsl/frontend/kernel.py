@@ -50,7 +50,8 @@ def parse(
         with parser.at(definition):
             defaults = function.__defaults__ or (), function.__kwdefaults__ or {}
             returned = parser.inline(frame, definition, *defaults, list(map(_variable, arguments)), dict(constants))
-        with parser.at(definition.body[-1] if isinstance(definition.body, list) else definition.body):
+        ending = parser.returned_at if isinstance(definition.body, list) else frame.locate(definition.body)
+        with parser.at(ending or definition):
             _return(scope, returned)
     parsed = Function(function.__name__, parameters, scope.sizes, scope.checks, scope.block)
     parsed.location = frame.locate(definition)

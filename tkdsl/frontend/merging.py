@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from tkdsl.frontend.constants import freeze
 from tkdsl.ir.core import Tensor, Value
 from tkdsl.ir.dtypes import DType
-from tkdsl.ir.sizes import Symbol, symbols
+from tkdsl.ir.sizes import Expr, Symbol, symbols
 from tkdsl.language.broadcasting import common_dtype, stretch
 from tkdsl.language.scope import current
-from tkdsl.language.values import Array, Stored, is_constant, is_numeric, operand, wrap
+from tkdsl.language.values import Array, Stored, Tile, is_constant, is_numeric, operand, wrap
 
 
 @dataclass(frozen=True)
@@ -52,14 +52,21 @@ def _slot(item: Any) -> Slot:
     return Slot(array.dtype, array.shape, array.weak)
 
 
+def _same_kind(model: Any, parts: Iterable[Any]) -> Any:
+    """A list, a tuple or a named tuple, as `model` is."""
+    return getattr(model, "_make", type(model))(parts)
+
+
 def join(form: Form, item: Any) -> Form:
     """The form that holds both what `form` holds and `item`. Returns `form` itself if that will do."""
     if isinstance(form, Fixed):
         known = form.item
         if known is item or (is_constant((known, item)) and freeze(known) == freeze(item)):
             return form
+        if isinstance(known, Expr | Tile) and known == item:
+            return form
         if isinstance(known, tuple | list):
-            return join([Fixed(x) for x in known] if isinstance(known, list) else tuple(map(Fixed, known)), item)
+            return join(_same_kind(known, map(Fixed, known)), item)
         if not is_numeric(known):
             raise Mismatch
         return join(_slot(known), item)
@@ -67,7 +74,8 @@ def join(form: Form, item: Any) -> Form:
         if not isinstance(item, tuple | list) or len(item) != len(form):
             raise Mismatch
         parts = [join(part, x) for part, x in zip(form, item)]
-        return form if all(new is old for new, old in zip(parts, form)) else type(form)(parts)
+        widened: Form = _same_kind(form, parts)
+        return form if all(new is old for new, old in zip(parts, form)) else widened
     if not is_numeric(item):
         raise Mismatch
     other = _slot(item)
@@ -100,5 +108,5 @@ def flatten(form: Form, item: Any) -> list[Value]:
 
 def rebuild(form: Form, values: Iterator[Value]) -> Any:
     if isinstance(form, tuple | list):
-        return type(form)(rebuild(part, values) for part in form)
+        return _same_kind(form, (rebuild(part, values) for part in form))
     return wrap(next(values), form.weak) if isinstance(form, Slot) else form.item

@@ -10,19 +10,20 @@ from collections.abc import Callable
 from typing import Any
 
 from tkdsl.errors import CompileError
-from tkdsl.ir.dtypes import float64, int64
+from tkdsl.ir.dtypes import Kind, float64, int64
+from tkdsl.ir.sizes import Expr
 from tkdsl.language import arithmetic, attributes, loops, products
 from tkdsl.language.arithmetic import apply, truth
 from tkdsl.language.scope import current
-from tkdsl.language.values import RUN_TIME, Array, Stored, Tile, is_constant, operand, what, wrap
+from tkdsl.language.values import RUN_TIME, Array, Stored, Tile, is_constant, is_weak, operand, what, wrap
 
 OPERATORS: dict[type[ast.AST], tuple[str, Callable[..., Any]]] = {
     ast.Add: ("add", operator.add),
     ast.Sub: ("sub", operator.sub),
     ast.Mult: ("mul", operator.mul),
     ast.Div: ("div", operator.truediv),
-    ast.FloorDiv: ("floordiv", lambda a, b: a // b if b != 0 else 0),
-    ast.Mod: ("mod", lambda a, b: a % b if b != 0 or isinstance(a, str) else 0),
+    ast.FloorDiv: ("floordiv", lambda a, b: 0 * b if _is_zero(b) else a // b),
+    ast.Mod: ("mod", lambda a, b: 0 * b if _is_zero(b) and not isinstance(a, str) else a % b),
     ast.Pow: ("pow", operator.pow),
     ast.MatMult: ("matmul", operator.matmul),
     ast.BitAnd: ("and", operator.and_),
@@ -62,6 +63,10 @@ def operate(kind: type[ast.AST], *items: Any) -> Any:
     return special[name](*items) if name in special else apply(name, *items)
 
 
+def _is_zero(item: Any) -> bool:
+    return isinstance(item, int | float) and item == 0
+
+
 def _is_arithmetic(item: Any) -> bool:
     return not (item is None or isinstance(item, tuple | list | str))
 
@@ -97,6 +102,8 @@ def elements(item: Any) -> list[Any]:
     if isinstance(item, (*RUN_TIME, loops.Loop, loops.Grid)):
         noun = "a run-time loop" if isinstance(item, loops.Loop | loops.Grid) else what(item)
         hint = "write a `for` statement over `range`, `tk.tiles` or `tk.grid`, and index arrays with its variable"
+        if isinstance(item, Array | Stored) and item.shape:
+            hint = f"reduce an array with `tk.sum`, `tk.any` or `tk.all`, or {hint}"
         raise CompileError(f"cannot unpack or unroll {noun}", hint=hint)
     return list(item)
 
@@ -104,11 +111,18 @@ def elements(item: Any) -> list[Any]:
 def _length(item: Any) -> Any:
     if isinstance(item, Array | Stored) and item.shape:
         return item.shape[0]
+    if isinstance(item, Array | Stored | Expr):
+        raise CompileError(f"{what(item)} has no length", hint="`len` needs an array with an axis, a tile or a tuple")
     return item.size if isinstance(item, Tile) else len(item)
 
 
 def _extreme(name: str) -> Callable[..., Any]:
-    return lambda *items: functools.reduce(functools.partial(apply, name), items if items[1:] else elements(items[0]))
+    def function(*items: Any) -> Any:
+        if len(items) == 1 and isinstance(items[0], Array | Stored):
+            raise CompileError(f"`{name[:3]}` does not reduce an array", hint=f"use `tk.{name[:3]}`")
+        return functools.reduce(functools.partial(apply, name), items if items[1:] else elements(items[0]))
+
+    return function
 
 
 def _number(item: Any, dtype: Any) -> Any:
@@ -120,10 +134,24 @@ def _number(item: Any, dtype: Any) -> Any:
 
 def _from_math(name: str) -> Callable[..., Any]:
     def function(*items: Any) -> Any:
+        if any(operand(item).shape for item in items):
+            hint = "use `**`" if name == "pow" else f"use `tk.{name}`"
+            raise CompileError("the `math` module takes only a scalar, and this is an array", hint=hint)
         result = apply(name, *(_number(item, float64) for item in items))
         return _number(result, int64) if name in ("floor", "ceil") else result
 
     return function
+
+
+def _round(item: Any) -> Any:
+    return _number(arithmetic.round(item), int64) if is_weak(item) else arithmetic.round(item)
+
+
+def _is_instance(item: Any, classes: Any) -> bool:
+    """Sizes and Python numbers that are known only at run time still have their Python types."""
+    if isinstance(item, RUN_TIME) and is_weak(item):
+        item = {Kind.BOOL: True, Kind.INTEGER: 1, Kind.FLOAT: 1.0}[operand(item).dtype.kind]
+    return isinstance(item, classes)
 
 
 def _has_attribute(item: Any, name: str) -> bool:
@@ -149,10 +177,16 @@ AT_RUN_TIME: dict[Any, Callable[..., Any]] = {
     float: lambda item: _number(item, float64),
     int: lambda item: _number(item, int64),
     bool: condition,
+    round: _round,
+    isinstance: _is_instance,
     hasattr: _has_attribute,
+    math.isnan: arithmetic.isnan,
+    math.isinf: arithmetic.isinf,
+    math.isfinite: arithmetic.isfinite,
+    math.fabs: _from_math("abs"),
     math.prod: lambda items: functools.reduce(functools.partial(operate, ast.Mult), elements(items), 1),
     **{getattr(math, name): _from_math(name) for name in _MATH},
     **{native: functools.partial(operate, kind) for kind, (_, native) in OPERATORS.items()},
 }
 # These only move their arguments about, so they work on anything.
-STRUCTURAL = (tuple, list, dict, zip, enumerate, reversed, slice, isinstance, callable, functools.partial)
+STRUCTURAL = (tuple, list, dict, zip, enumerate, reversed, slice, callable, functools.partial)

@@ -5,13 +5,15 @@ from __future__ import annotations
 import ast
 import linecache
 import os
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import lru_cache
 from types import CodeType, FunctionType
 
 from tkdsl.errors import CompileError, Location
 
-_LIBRARY = os.path.join(os.path.dirname(os.path.dirname(__file__)), "language")
+_LIBRARY = os.path.join(os.path.dirname(os.path.dirname(__file__)), "language", "")
+_versions: defaultdict[str, list[tuple[str, ...]]] = defaultdict(list)  # of each file, oldest first
 Definition = ast.FunctionDef | ast.Lambda
 
 
@@ -20,19 +22,45 @@ class Source:
     file: str
     lines: tuple[str, ...]
 
+    @property
+    def is_library(self) -> bool:
+        return self.file.startswith(_LIBRARY)
+
     def locate(self, node: ast.AST, function: str, caller: Location | None) -> Location:
         line: int = getattr(node, "lineno", 1)
         text = self.lines[line - 1].rstrip("\r\n")
         encoded = text.encode()  # the tree counts bytes
         end = getattr(node, "end_col_offset", None) if getattr(node, "end_lineno", line) == line else None
         start, stop = (len(encoded[:at].decode(errors="ignore")) for at in (getattr(node, "col_offset", 0), end))
-        return Location(self.file, line, start, stop, text, function, caller, self.file.startswith(_LIBRARY))
+        return Location(self.file, line, start, stop, text, function, caller, self.is_library)
 
 
 def lines_of(function: FunctionType) -> tuple[str, ...]:
     """The text of the file or notebook cell that defines `function`, as it stands now."""
-    linecache.checkcache(function.__code__.co_filename)
-    return tuple(linecache.getlines(function.__code__.co_filename, function.__globals__))
+    file = function.__code__.co_filename
+    linecache.checkcache(file)
+    lines = tuple(linecache.getlines(file, function.__globals__))
+    if lines not in _versions[file]:
+        _versions[file].append(lines)
+    return lines
+
+
+def _lines_as_imported(function: FunctionType) -> tuple[str, ...]:
+    """A file may be edited while the process runs. If so, the version that compiles to `function` is the one."""
+    now, code = lines_of(function), function.__code__
+    versions = _versions[code.co_filename]
+    return next((old for old in reversed(versions) if code in _compiled(old)), now) if len(versions) > 1 else now
+
+
+@lru_cache(maxsize=64)
+def _compiled(lines: tuple[str, ...]) -> list[CodeType]:
+    try:
+        found = [compile("".join(lines), "", "exec", dont_inherit=True)]
+    except (SyntaxError, ValueError):
+        return []
+    for code in found:
+        found += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return found
 
 
 @lru_cache(maxsize=64)
@@ -61,7 +89,7 @@ def _defines(node: Definition, code: CodeType) -> bool:
 
 def find(function: FunctionType, lines: tuple[str, ...] | None = None) -> tuple[Source, Definition]:
     code = function.__code__
-    lines = lines or lines_of(function)
+    lines = lines or _lines_as_imported(function)
     matches = [node for node in _definitions(lines) if _defines(node, code)]
     if not matches:
         raise CompileError(

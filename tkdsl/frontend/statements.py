@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tkdsl.errors import ArgumentError, CompileError
+from tkdsl.errors import ArgumentError, CompileError, Location
 from tkdsl.frontend.expressions import Expressions
 from tkdsl.frontend.python_builtins import condition, elements, operate
 from tkdsl.ir.builder import size_of
@@ -23,6 +23,7 @@ class Exit:
     """How a run of statements ended early."""
 
     kind: type[ast.stmt]  # Return, Break or Continue
+    location: Location | None
     item: Any = None
     always: bool = True  # false if some run-time path instead reaches the end of the statements
 
@@ -60,10 +61,10 @@ class Statements(Expressions):
         self.evaluate(node.value)
 
     def execute_Return(self, node: ast.Return) -> Exit:
-        return Exit(ast.Return, node.value and self.evaluate(node.value))
+        return Exit(ast.Return, self.scope.location, node.value and self.evaluate(node.value))
 
     def execute_Break(self, node: ast.Break | ast.Continue) -> Exit:
-        return Exit(type(node))
+        return Exit(type(node), self.scope.location)
 
     execute_Continue = execute_Break
 
@@ -72,6 +73,13 @@ class Statements(Expressions):
         for decorator in reversed(node.decorator_list):
             function = self.call(self.evaluate(decorator), [function], {})
         self.frame.variables[node.name] = function
+
+    def execute_Import(self, node: ast.Import | ast.ImportFrom) -> None:
+        names: dict[str, Any] = {}
+        exec(ast.unparse(node), self.frame.function.__globals__, names)
+        self.frame.variables |= names
+
+    execute_ImportFrom = execute_Import
 
     def execute_Raise(self, node: ast.Raise) -> None:
         message = str(node.exc and self.evaluate(node.exc))
@@ -136,7 +144,8 @@ class Statements(Expressions):
                 items[i : i + spare] = [items[i : i + spare]]
         if len(items) != len(targets):
             hint = "if this is a shape, the array has another rank than the kernel expects"
-            raise CompileError(f"cannot unpack {len(items)} values into {len(targets)} names", hint=hint)
+            values = f"{len(items)} value{'s' * (len(items) != 1)}"
+            raise CompileError(f"cannot unpack {values} into {len(targets)} names", hint=hint)
         for target, item in zip(targets, items):
             self.assign(target.value if isinstance(target, ast.Starred) else target, item)
 
@@ -157,4 +166,5 @@ class Statements(Expressions):
         if self.scope.conditions or a is None or b is None or not set(symbols(a - b)) <= set(self.scope.sizes):
             self.scope.check(test, message)
         elif not self.scope.equate(a, b):
-            raise ArgumentError(f"{message} ({self.scope.describe((a, b))[1:-1].replace(', ', ' against ')})")
+            left, right = (self.scope.describe((size,))[1:-1] for size in (a, b))
+            raise ArgumentError(f"{message} ({left} against {right})")

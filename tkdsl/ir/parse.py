@@ -53,10 +53,12 @@ def _parser() -> lark.Lark:
 def from_text(text: str) -> Function:
     try:
         function = _Reader().function(_parser().parse(text))
-    except (lark.LarkError, KeyError, ValueError, TypeError, AttributeError, IndexError, StopIteration) as error:
-        raise CompileError(
-            f"cannot read the IR text: {str(error).splitlines()[0] if str(error) else 'bad op'}"
-        ) from None
+    except lark.UnexpectedInput as fault:
+        raise CompileError(f"cannot read the IR text at line {fault.line}, column {fault.column}") from None
+    except KeyError as fault:
+        raise CompileError(f"cannot read the IR text: `{fault.args[0]}` is not defined") from None
+    except (ValueError, TypeError, AttributeError, IndexError, StopIteration) as fault:
+        raise CompileError(f"cannot read the IR text: {str(fault) or 'a loop lacks its variables'}") from None
     verify(function)
     return function
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from tkdsl.errors import CompileError
 from tkdsl.ir import sizes
-from tkdsl.ir.dtypes import Kind, bool_, float32, float64, int64
+from tkdsl.ir.dtypes import Kind, bool_, float32, float64, int8, int64
 from tkdsl.ir.elementwise import ELEMENTWISE
 from tkdsl.ir.sizes import Expr
 from tkdsl.language.broadcasting import broadcast_together, common_dtype
@@ -44,6 +44,9 @@ def apply(name: str, *items: Any) -> Any:
     arrays = [operand(item) for item in items]
     weak = all(array.weak for array in arrays)
     dtype = common_dtype(arrays, weak)
+    if ELEMENTWISE[name].compares and dtype.kind is Kind.INTEGER and dtype.itemsize < 8:
+        low, high = dtype.limits  # as in NumPy, `bytes < 300` is true: the 300 does not wrap
+        dtype = dtype if all(low <= item <= high for item in items if type(item) is int) else int64
     if dtype is bool_ and not weak:
         name = _ON_BOOLS.get(name, name)
     kinds = ELEMENTWISE[name].kinds
@@ -71,11 +74,24 @@ def power(base: Any, exponent: Any) -> Any:
                 base if operand(base).dtype.kind == kind else apply("mul", base, 1.0), int(exponent)
             )
         kind = Kind.FLOAT
-    if kind is Kind.FLOAT:
-        return apply("pow", base, exponent)
+    if kind is Kind.FLOAT or (is_weak(base) and isinstance(exponent, Expr) and not sizes.at_most(0, exponent)):
+        return apply("pow", base, exponent)  # as in Python, `2 ** -n` is a float
+    return _integer_power(base, exponent)
+
+
+def _integer_power(base: Any, exponent: Any) -> Any:
+    """Exact and wrapping, by one squaring for each bit of the exponent."""
+    weak = is_weak(base) and is_weak(exponent)
     dtype = common_dtype([operand(base), operand(exponent)], False)
-    exact = apply("round", apply("pow", astype(base, float64), astype(exponent, float64)))
-    return wrap(astype(exact, dtype).value, is_weak(base) and is_weak(exponent))
+    dtype = int8 if dtype is bool_ else dtype
+    bits = astype(exponent, dtype)
+    if type(base) is int and base == 2:
+        return wrap(operand(apply("shl", astype(1, dtype), bits)).value, weak)
+    square, result = astype(base, dtype), astype(1, dtype)
+    for bit in range(8 * dtype.itemsize):
+        result = where(apply("and", apply("shr", bits, bit), 1), apply("mul", result, square), result)
+        square = apply("mul", square, square)
+    return wrap(result.value, weak)
 
 
 def _repeated_product(base: Any, count: int) -> Any:

@@ -30,7 +30,17 @@ class _Window:
 
 def _slice_bound(bound: Any, length: Size) -> Size:
     position = integer(bound, "a slice bound")
-    return maximum(position + length if at_most(position, -1) else position, 0)
+    return maximum(position + length if _counts_from_end(position) else position, 0)
+
+
+def _counts_from_end(position: Size) -> bool:
+    """As in `x[-k:]`. Where the arguments decide the sign, the variant is specialised on it."""
+    scope = current()
+    if at_most(position, -1) or at_most(0, position) or not scope.known_at_launch(position):
+        return at_most(position, -1)
+    negative = scope.assumptions.is_at_most(position, -1)
+    scope.assumptions.require(*((position, "<=", -1) if negative else (0, "<=", position)))
+    return negative
 
 
 def _along(item: Any, length: Size) -> tuple[Size, Size | None]:

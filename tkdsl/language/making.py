@@ -9,6 +9,7 @@ from tkdsl.ir import sizes
 from tkdsl.ir.builder import constant_of
 from tkdsl.ir.core import Memory, Shape
 from tkdsl.ir.dtypes import float32
+from tkdsl.ir.sizes import Size
 from tkdsl.language.arithmetic import apply, astype
 from tkdsl.language.broadcasting import stretch
 from tkdsl.language.scope import builtin, current
@@ -20,15 +21,19 @@ def as_shape(shape: Any) -> Shape:
     return tuple(item.size if isinstance(item, Tile) else integer(item, "a size") for item in items)
 
 
+def _on_host(size: Size) -> bool:
+    return all(map(current().follows_from_arguments, sizes.symbols(size)))
+
+
 def _new(shape: Any, fill: Any, dtype: Any) -> Array | Stored:
     scope, shape, dtype = current(), as_shape(shape), as_dtype(float32 if dtype is None else dtype)
     for size in shape:
         if isinstance(size, int) and size < 0:
             raise CompileError(f"an array cannot have the size {size}", hint="sizes are zero or more")
-        if scope.known_at_launch(size) and not sizes.at_most(0, size):
-            scope.check(apply("le", 0, size).value, f"the size {size} is negative")
+        if _on_host(size) and not sizes.at_most(0, size):
+            scope.check(apply("le", 0, size).value, "an array's size is negative")
     value = astype(0 if fill is None else fill, dtype).value
-    if scope.in_grid or not all(map(scope.known_at_launch, shape)):
+    if scope.in_grid or not all(map(_on_host, shape)):
         return Array(stretch(value, shape))
     number = None if fill is None else constant_of(value)
     memory = scope.value("alloc", [], Memory(dtype, shape), fill=number)

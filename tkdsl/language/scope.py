@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
 from tkdsl.errors import ArgumentError, CompileError
 from tkdsl.ir.assumptions import Assumptions
-from tkdsl.ir.builder import Builder
-from tkdsl.ir.core import Block, Shape, Value
+from tkdsl.ir.builder import Builder, constant_of
+from tkdsl.ir.core import Block, Op, Shape, Value
+from tkdsl.ir.dtypes import int64
 from tkdsl.ir.ops import is_pure
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.sizes import Size, Symbol, as_symbol, spell, substitute, symbols
 
 F = TypeVar("F", bound=Callable[..., Any])
-_current: ContextVar[Scope] = ContextVar("tkdsl scope")
+_current: ContextVar[Scope | None] = ContextVar("tkdsl scope", default=None)
 
 
 class Scope(Builder):
@@ -31,20 +32,58 @@ class Scope(Builder):
         self.checks = Block()
         self.in_grid = False
         self.conditions: list[Value] = []  # of the enclosing run-time branches
+        self._indices: dict[Value, Value] = {}  # see `as_index`
+
+    def active(self) -> AbstractContextManager[None]:
+        return _made_current(self)
 
     @contextmanager
-    def active(self) -> Iterator[None]:
-        token = _current.set(self)
+    def inside(self, block: Block) -> Iterator[Block]:
+        outer, self._indices = self._indices, dict(self._indices)
+        try:
+            with super().inside(block):
+                yield block
+        finally:
+            self._indices = outer
+
+    @contextmanager
+    def assuming(self, condition: Value) -> Iterator[None]:
+        self.conditions.append(condition)
         try:
             yield
         finally:
-            _current.reset(token)
+            self.conditions.pop()
+
+    def as_index(self, scalar: Value) -> Value:
+        """`scalar` as an int64. Each use gets the same one, so that two slices with the same bounds match."""
+        if scalar not in self._indices:
+            self._indices[scalar] = self.cast(scalar, int64)
+        return self._indices[scalar]
 
     def resolve(self, size: Size) -> Size:
         return substitute(size, self.equal)
 
     def known_at_launch(self, size: Size) -> bool:
         return all(symbol in self.sizes or symbol in self.scalars for symbol in symbols(size))
+
+    def follows_from_arguments(self, value: Symbol) -> bool:
+        """Whether the host can work `value` out from sizes and scalar arguments, reading no array."""
+        return self._recipe(value) is not None
+
+    def _recipe(self, value: Symbol) -> list[Op] | None:
+        """The scalar ops that lead from sizes and scalar arguments to `value`, in order."""
+        steps: dict[Op, None] = {}
+
+        def gather(value: Any) -> bool:
+            if value in self.sizes or value in self.scalars or value.producer in steps:
+                return True
+            if value.rank or not (value.producer and is_pure(value.producer)):
+                return False
+            possible = all(map(gather, value.producer.inputs()))
+            steps[value.producer] = None
+            return possible
+
+        return list(steps) if gather(value) else None
 
     def describe(self, shape: Shape) -> str:
         """A shape under the user's names, with the sizes of this call."""
@@ -93,33 +132,44 @@ class Scope(Builder):
             return CompileError(message, hint=hint)
         from_arguments = any(symbols(size) for size in (a, b)) and self.known_at_launch(a - b)
         error = ArgumentError if from_arguments else CompileError
-        return error(message, hint=f"the sizes {self.describe((a, b))[1:-1].replace(', ', ' and ')} must be equal")
+        left, right = (self.describe((size,))[1:-1] for size in (a, b))
+        return error(message, hint=f"the sizes {left} and {right} must be equal")
 
     def check(self, condition: Value, message: str) -> None:
-        """Have `condition` tested before anything runs."""
-        for outer in self.conditions:
+        """Have `condition` tested before anything runs. A branch that is decided later counts as taken."""
+        branches = [outer for outer in self.conditions if self.follows_from_arguments(outer)]
+        undecided = constant_of(condition) is False and len(branches) < len(self.conditions)
+        for outer in branches:
             condition = self.elementwise("or", self.elementwise("not", outer), condition)
+        if undecided or (recipe := self._recipe(condition)) is None:
+            raise CompileError(
+                "`assert` and `raise` are decided before the launch, so they can use only sizes and scalar arguments",
+                hint="check array contents outside the kernel, and keep loop variables out of the condition",
+            )
         copier = Rewriter(self.checks)
-
-        def copy(value: Value) -> None:
-            if value in copier.values or value in self.sizes or value in self.scalars:
-                return
-            if not (value.producer and is_pure(value.producer)) or value.rank:
-                raise CompileError(
-                    "an `assert` is checked before the launch, so it can use only sizes and scalar arguments",
-                    hint="check array contents outside the kernel, and keep it out of loop-dependent branches",
-                )
-            for needed in value.producer.inputs():
-                copy(needed)
-            copier.visit(value.producer)
-
-        copy(condition)
+        copier.visit_all(recipe)
         copier.location = self.location
         copier.add("assert", [copier[condition]], message=message)
 
 
+@contextmanager
+def _made_current(scope: Scope | None) -> Iterator[None]:
+    token = _current.set(scope)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def outside_kernel() -> AbstractContextManager[None]:
+    """For running plain Python in the middle of a parse: the language's functions refuse to work."""
+    return _made_current(None)
+
+
 def current() -> Scope:
-    return _current.get()
+    scope = _current.get()
+    assert scope is not None
+    return scope
 
 
 def builtin(function: F) -> F:
@@ -127,7 +177,7 @@ def builtin(function: F) -> F:
 
     @functools.wraps(function)
     def inside_kernel(*args: Any, **kwargs: Any) -> Any:
-        if _current.get(None) is None:
+        if _current.get() is None:
             raise CompileError(
                 f"`tk.{function.__name__}` works only inside a kernel",
                 hint="decorate the function with `@tk.kernel`, or call it from one that is",

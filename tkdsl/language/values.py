@@ -10,7 +10,7 @@ import numpy as np
 from tkdsl.errors import CompileError
 from tkdsl.ir.builder import as_size
 from tkdsl.ir.core import Shape, Value
-from tkdsl.ir.dtypes import DTYPES, DType, Kind, bool_, find_dtype, float32, float64, int64
+from tkdsl.ir.dtypes import DTYPES, DType, Kind, bool_, find_dtype, float32, float64, int64, uint64
 from tkdsl.ir.sizes import Expr, Size
 from tkdsl.language.scope import current
 
@@ -91,15 +91,21 @@ def is_numeric(item: Any) -> bool:
 
 def what(item: Any) -> str:
     """Names a thing in a message."""
+    if isinstance(item, Array) and item.weak:
+        return f"a run-time {item.dtype.kind.name.lower()}"
     if isinstance(item, Array | Stored):
         return item.dtype.name + (current().describe(item.shape) if item.shape else "")
-    nouns = {Tile: "a tile", Expr: "a run-time integer", type(None): "None"}
-    return nouns.get(type(item)) or f"a `{type(item).__name__}`"
+    nouns = {Tile: "a tile", Expr: "a run-time integer", type(None): "None", np.ndarray: "a constant NumPy array"}
+    name = type(item).__name__
+    return nouns.get(type(item)) or f"{'an' if name[0] in 'aeiouAEIOU' else 'a'} `{name}`"
 
 
 def as_dtype(spec: Any) -> DType:
     if (dtype := find_dtype(spec)) is None:
-        raise CompileError(f"{spec!r} is not a supported dtype", hint=f"use one of {', '.join(map(str, DTYPES))}")
+        hint = f"use one of {', '.join(f'tk.{dtype}' for dtype in DTYPES)}"
+        if is_weak(spec) or isinstance(spec, Tile):
+            hint = "a shape is one tuple, as in `tk.zeros((m, n))`, and the dtype follows it"
+        raise CompileError(f"{repr(spec) if is_constant(spec) else what(spec)} is not a supported dtype", hint=hint)
     return dtype
 
 
@@ -116,7 +122,8 @@ def operand(item: Any) -> Array:
         kind = Kind.BOOL if isinstance(item, bool) else Kind.INTEGER if isinstance(item, int) else Kind.FLOAT
         if kind is Kind.INTEGER and not -(1 << 63) <= item < 1 << 64:
             raise CompileError(f"the integer {item} does not fit in 64 bits", hint="write it as a float")
-        return Array(scope.const(item, _WEAK_DTYPES[kind]), weak=True)
+        dtype = uint64 if kind is Kind.INTEGER and item >= 1 << 63 else _WEAK_DTYPES[kind]
+        return Array(scope.const(item, dtype), weak=True)
     if isinstance(item, np.generic):
         return Array(scope.const(item, as_dtype(item.dtype)))
     hints = {
@@ -124,7 +131,9 @@ def operand(item: Any) -> Array:
         np.ndarray: "pass arrays to the kernel as arguments; globals and keyword-only parameters are constants",
         type(None): "guard an optional argument with `if x is not None:`",
     }
-    raise CompileError(f"expected an array or a number, got {what(item)}", hint=hints.get(type(item)))
+    hint = hints.get(type(item), "a kernel computes with its arguments, the arrays that it makes, and real numbers")
+    hint = hints[np.ndarray] if hasattr(item, "__dlpack__") else hint
+    raise CompileError(f"expected an array or a number, got {what(item)}", hint=hint)
 
 
 def default_dtype(array: Array) -> DType:
@@ -151,8 +160,15 @@ def integer(item: Any, purpose: str) -> Size:
     if isinstance(item, int | np.integer) and not isinstance(item, bool):
         return int(item)
     if isinstance(item, Array | Stored) and not item.shape and item.dtype.kind is Kind.INTEGER:
-        return as_size(current().cast(operand(item).value, int64))
-    hint = "divide with `//` to stay among the integers" if isinstance(item, float | Array) and is_weak(item) else None
+        return as_size(current().as_index(operand(item).value))
+    if isinstance(item, Tile):
+        hint = "use its `.start`, `.stop` or `.size`; its positions are `.index`"
+    elif isinstance(item, tuple | list):
+        hint = "give one integer, or spread the sequence out with `*`"
+    elif isinstance(item, float | Array) and is_weak(item):
+        hint = "divide with `//` to stay among the integers, or convert with `int(...)`"
+    else:
+        hint = "use a size, a constant, or one element of an integer array"
     raise CompileError(f"{purpose} must be an integer, not {what(item)}", hint=hint)
 
 

@@ -90,7 +90,7 @@ def formals_of(text: str, parameters: Sequence[inspect.Parameter]) -> Formals:
     count = len(signature.entries)
     if count > len(parameters) or any(parameter.default is parameter.empty for parameter in parameters[count:]):
         names = ", ".join(parameter.name for parameter in parameters)
-        message = f"the signature lists {count} parameters, but the kernel takes {len(parameters)} ({names})"
+        message = f"the kernel takes {len(parameters)} run-time parameters ({names}), but the signature lists {count}"
         raise ArgumentError(message, hint=_FORM)
     named: dict[str, Value] = {}
     formals = Formals(assumptions=Assumptions(for_call=False))

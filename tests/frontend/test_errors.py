@@ -1,0 +1,220 @@
+"""Each mistake is underlined where the user wrote it, with advice."""
+
+import math
+
+import numpy as np
+import pytest
+from frontend.kit import counting, refusal, underlined
+
+import tkdsl as tk
+
+TABLE = np.ones(3)
+WEIGHTS = (1, 2, 3)
+LOG = []
+
+
+def name_bound_in_a_loop(x):
+    for _ in range(1):
+        last = 4
+    x[0] = last
+
+
+def name_bound_on_one_branch(x):
+    if len(x) > 1:
+        some = 1
+    x[0] = some
+
+
+def carried_across_a_grid(x):
+    total = 0.0
+    for i in tk.grid(len(x)):
+        total += x[i]
+
+
+def carried_shape_changes(x):
+    acc = tk.zeros(1)
+    for t in tk.tiles(len(x)):
+        acc = acc + x[t, 0]
+
+
+def carried_dtype_changes(x):
+    acc = tk.zeros((), tk.float16)
+    for i in range(len(x)):
+        acc = acc + x[i, 0]
+
+
+def branches_disagree(x):
+    y = x[0]
+    if len(x) > 1:
+        y = x
+    return y
+
+
+def crossed_tiles(x):
+    for m, n, k in tk.grid(tk.tiles(3), tk.tiles(3), tk.tiles(3)):
+        x[m, n] = x[m, k] @ x[n, k]
+
+
+def store_into_a_value(x):
+    x[0][1] = 2
+
+
+def breaks_at_run_time(x):
+    for i in range(len(x)):
+        if x[i, 0] > 1:
+            break
+
+
+def returns_from_a_grid(x):  # noqa: RET503
+    for i in tk.grid(len(x)):
+        return x[i]
+
+
+def waits_on_data(x):
+    while x[0, 0] > 0:
+        x[0, 0] -= 1
+
+
+def asserts_on_data(x):
+    assert x[0, 0] > 0
+
+
+def raises_on_data(x):
+    if x[0, 0] > 0:
+        raise ValueError("positive")
+
+
+def wrong_rank(x):
+    (_, _, _) = x.shape
+
+
+def too_many_grid_names(x):
+    for m, n in tk.grid(tk.tiles(3)):
+        x[m, n] = 0
+
+
+def read_before_assignment(x):
+    y = y + 1  # noqa: F821, F841
+
+
+def changes_a_global(x):
+    LOG.append(x)
+
+
+def grows_a_list_in_a_loop(x):
+    rows = []
+    for i in range(len(x)):
+        rows.append(x[i])
+
+
+def catches(x):
+    try:
+        x[0] = 1
+    finally:
+        pass
+
+
+def returns_text(x):
+    if x.ndim == 2:
+        return "two"
+    return x
+
+
+def tile_as_a_number(x):
+    for t in tk.tiles(3):
+        x[t, 0] = t * 2
+
+
+def loops_over_an_array(x):
+    for row in x:
+        x[0] = row
+
+
+def endless(x):
+    return endless(x + 1)
+
+
+# fmt: off
+CASES = [
+    (name_bound_in_a_loop, "last", "inside a loop", "before the loop"),
+    (name_bound_on_one_branch, "some", "every path", "before the `if`"),
+    (carried_across_a_grid, "total", "nothing is carried", "tk.tiles"),
+    (carried_shape_changes, "acc", "float32[1], but comes round as float32[t]", "tk.zeros"),
+    (carried_dtype_changes, "acc", "float16, but comes round as float32", "astype"),
+    (branches_disagree, "y", "float32[3, 3] on one branch and float32[3]", "same shape"),
+    (crossed_tiles, "x[m, k] @ x[n, k]", "float32[m, k] @ float32[n, k]", "transpose"),
+    (store_into_a_value, "x[0][1]", "a value and not memory", "one subscript"),
+    (breaks_at_run_time, "break", "left early", "under an `if`"),
+    (returns_from_a_grid, "return x[i]", "left early", "under an `if`"),
+    (waits_on_data, "while x[0, 0] > 0:", "not supported", "range"),
+    (asserts_on_data, "assert x[0, 0] > 0", "before the launch", "outside the kernel"),
+    (raises_on_data, 'raise ValueError("positive")', "before the launch", "outside the kernel"),
+    (wrong_rank, "(_, _, _)", "2 values into 3 names", "rank"),
+    (too_many_grid_names, "m, n", "1 axis", "one name"),
+    (read_before_assignment, "y", "before it is assigned", "value first"),
+    (changes_a_global, "LOG.append(x)", "cannot change", "rebind"),
+    (grows_a_list_in_a_loop, "rows.append(x[i])", "cannot change", "rebind"),
+    (catches, "try:", "`try` is not supported", "outside the kernel"),
+    (returns_text, 'return "two"', "cannot return a `str`", "tuple of arrays"),
+    (tile_as_a_number, "t * 2", "a tile", ".index"),
+    (loops_over_an_array, "x", "cannot unpack or unroll", "range"),
+    (endless, "endless(x + 1)", "nest more than", "constant condition"),
+    (lambda x: x + WEIGHT, "WEIGHT", "not defined", "`WEIGHTS`"),  # noqa: F821
+    (lambda x: tk.maximun(x, 0), "tk.maximun", "no attribute", "`maximum`"),
+    (lambda x: x.shap, "x.shap", "no attribute", "`.shape`"),
+    (lambda x: np.exp(x), "np.exp(x)", "cannot run on", "`tk.exp`"),
+    (lambda x: math.exp(x), "math.exp(x)", "only a scalar", "`tk.exp`"),
+    (lambda x: x + TABLE, "x + TABLE", "a constant NumPy array", "as arguments"),
+    (lambda x, bias=None: x + bias, "x + bias", "got None", "is not None"),
+    (lambda x: x if x > 0 else -x, "x > 0", "bool[3, 3]", "tk.where"),
+    (lambda x: (x > 0) and (x < 1), "x > 0", "must be a scalar", "`&`"),
+    (lambda x: x > 0 & x, "0 & x", "integers or booleans", "bind tighter"),
+    (lambda x: max(x), "max(x)", "does not reduce", "`tk.max`"),
+    (lambda x: sum(x), "sum(x)", "cannot unpack or unroll", "`tk.sum`"),
+    (lambda x: x[0, 0, 0], "x[0, 0, 0]", "too many indices for float32[3, 3]", "one index per axis"),
+    (lambda x: x[len(x) / 2], "x[len(x) / 2]", "must be an integer", "`//`"),
+    (lambda x: x[::2], "x[::2]", "step", "view"),
+    (lambda x: WEIGHTS[len(x)], "WEIGHTS[len(x)]", "cannot index a `tuple`", "run-time indices"),
+    (lambda x: x.sum(axis=2), "x.sum(axis=2)", "rank 2", "in range"),
+    (lambda x: x.sum(dim=0), "x.sum(dim=0)", "'dim'", "axis=None"),
+    (lambda x: tk.zeros(3, 3), "tk.zeros(3, 3)", "not a supported dtype", "one tuple"),
+    (lambda x: x.astype(np.complex64), "x.astype(np.complex64)", "not a supported dtype", "tk.float32"),
+    (lambda x: tk.tiles(3, size=len(x)), "tk.tiles(3, size=len(x))", "constant", "keyword-only"),
+    (lambda x: tk.grid(x.shape), "tk.grid(x.shape)", "must be an integer", "`*`"),
+    (lambda x: list(tk.tiles(3)), "list(tk.tiles(3))", "a run-time loop", "`for` statement"),
+    (lambda x: [w for w in WEIGHTS if w < len(x)], "w < len(x)", "must be constant", "tk.where"),
+    (lambda x: x * math.log(-1), "math.log(-1)", "ValueError", "ordinary Python"),
+    (lambda x: endless(x, x), "endless(x, x)", "too many positional", "endless(x)"),
+    (lambda x: x(1), "x(1)", "cannot be called", "operator"),
+    (lambda x: x + 2**64, "x + 2**64", "64 bits", "float"),
+]
+# fmt: on
+
+
+@pytest.mark.parametrize("kernel, culprit, problem, advice", CASES, ids=[case[1] for case in CASES])
+def test_the_mistake_is_underlined_and_explained(kernel, culprit, problem, advice):
+    error = refusal(kernel, counting(3, 3))
+    assert (error.location.innermost.file, underlined(error)) == (__file__, culprit)
+    assert problem in error.message and advice in error.hint
+
+
+def test_an_error_shows_the_chain_of_inlined_calls_but_not_the_library():
+    def inner(é):
+        return é + tk.softmax(é, axis=5)
+
+    def outer(x):
+        return 1 + inner(x)
+
+    assert str(refusal(outer, counting(3))).splitlines()[1:7] == [
+        f"  {__file__}:{outer.__code__.co_firstlineno + 1}, in outer",
+        "    return 1 + inner(x)",
+        "               ^^^^^^^^",
+        f"  {__file__}:{inner.__code__.co_firstlineno + 1}, in inner",
+        "    return é + tk.softmax(é, axis=5)",
+        "               ^^^^^^^^^^^^^^^^^^^^^",
+    ]
+
+
+def test_the_language_works_only_inside_a_kernel():
+    with pytest.raises(tk.CompileError, match=r"`tk.zeros` works only inside a kernel"):
+        tk.zeros(3)
