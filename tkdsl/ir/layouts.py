@@ -22,15 +22,15 @@ class Digit:
     stride: int
 
 
-def _merged(digits: Iterable[Digit]) -> tuple[Digit, ...]:
-    merged: list[Digit] = []
+def merged(digits: Iterable[Digit]) -> tuple[Digit, ...]:
+    joined: list[Digit] = []
     for digit in (digit for digit in digits if digit.size > 1):
-        last = merged[-1] if merged else None
+        last = joined[-1] if joined else None
         if last and last.axis == digit.axis and last.size * last.stride == digit.stride:
-            merged[-1] = Digit(last.axis, last.size * digit.size, last.stride)
+            joined[-1] = Digit(last.axis, last.size * digit.size, last.stride)
         else:
-            merged.append(digit)
-    return tuple(merged)
+            joined.append(digit)
+    return tuple(joined)
 
 
 def places(digits: Sequence[Digit]) -> list[tuple[Digit, int]]:
@@ -49,7 +49,7 @@ class Layout:
     @staticmethod
     def of(registers: Iterable[Digit], threads: Iterable[Digit]) -> Layout:
         """The canonical form, in which equal layouts compare equal."""
-        return Layout(_merged(registers), _merged(threads))
+        return Layout(merged(registers), merged(threads))
 
     @property
     def register_count(self) -> int:
@@ -83,7 +83,7 @@ class Layout:
             inside = min(digit.size, max(WARP // place, 1))
             lanes.append(Digit(digit.axis, inside, digit.stride))
             warps.append(Digit(digit.axis, digit.size // inside, digit.stride * inside))
-        return list(_merged(lanes)), list(_merged(warps))
+        return list(merged(lanes)), list(merged(warps))
 
 
 @record

@@ -69,8 +69,8 @@ def _mma_fits(op: Op) -> bool:
 _OPS = {
     # {roles}: one region for each, all running at once
     "roles": OpDef(lambda op: len(op.regions) == len(op["roles"]), Effect.ORDERED),
-    # {channel, origin, extent, zeroed, tma, exact}: wait for a free slot, copy a window into it, and publish it.
-    # The producer's threads do the copy themselves if `tma` is false, or if any size in `exact` is not zero.
+    # {channel, origin, extent, zeroed, tma, overhang}: wait for a free slot, copy a window into it, and publish it.
+    # The producer's threads do the copy themselves if `tma` is false, or if any size in `overhang` is positive.
     "send": OpDef(lambda op: isinstance(op.operands[0].type, Memory), Effect.ORDERED),
     # {channel}: wait for the next full slot
     "receive": OpDef(lambda op: isinstance(op.result.type, Shared), Effect.ORDERED),
@@ -82,9 +82,9 @@ _OPS = {
     "fetch": OpDef(lambda op: _moves(op, Shared, Tensor), Effect.ORDERED),
     # {kind, axis, kept}: reduce within each warp; the axis shrinks to the digits that tell the warps apart
     "partial": OpDef(lambda op: op.result.rank == op.operands[0].rank, meaning=_partial),
-    # {swapped}: start a `dot` on the tensor cores. If `swapped`, they compute its transpose, so `b` is their A.
+    # {swapped, split}: start a `dot` on the tensor cores. If `swapped`, they compute its transpose, so `b` is their A.
     "mma": OpDef(_mma_fits, Effect.ORDERED),
-    # {pending}: wait until at most that many are in flight. The operands are the results that become readable.
+    # {pending}: wait until at most that many are in flight. The operands are what the finished ones wrote and read.
     "mma_wait": OpDef(lambda op: op["pending"] >= 0, Effect.ORDERED),
     # all threads of the role meet
     "barrier": OpDef(lambda op: not op.operands, Effect.ORDERED),

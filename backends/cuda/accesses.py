@@ -1,0 +1,232 @@
+"""Prints the ops that move tiles between global memory, shared memory and registers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from tkdsl.backends.cuda import plan, prelude
+from tkdsl.backends.cuda.digits import Number, coordinate, shared_offset, times, total
+from tkdsl.backends.cuda.emitter import Emitter, layout_of, register_count
+from tkdsl.backends.cuda.scalars import C_TYPES, grouped
+from tkdsl.backends.interface import VECTOR_BYTES
+from tkdsl.ir.core import Memory, Op, Shared, Value
+from tkdsl.ir.layouts import WARPGROUP
+from tkdsl.ir.ops import window_axes
+from tkdsl.ir.sizes import Size, at_most, divisor, maximum, minimum
+
+LONGEST_BOX = 256
+PRODUCER_BARRIER = 2
+
+
+class _Window:
+    """Addresses and bounds checks for one access to global memory, by the axes of the tile."""
+
+    def __init__(self, out: Emitter, op: Op, shape: Sequence[int]) -> None:
+        self.out, self.op, self.shape = out, op, shape
+        self.memory = op.operands[0]
+        assert isinstance(self.memory.type, Memory)
+        self.type, self.axes = self.memory.type, window_axes(op)
+        self.inner = self.axes.index(self.type.contiguous) if self.type.contiguous in self.axes else None
+        self.floors: dict[int, Size] = {}  # positions below these lie before the array
+        self.limits: dict[int, Size] = {}
+        self.guards: list[str] = []
+        for axis, (start, extent, size) in enumerate(zip(op["origin"], op["extent"], self.memory.shape)):
+            if extent is None:
+                self.guards += [f"0 <= {out.size(start)}"] * (not at_most(0, start))
+                self.guards += [f"{out.size(start)} < {out.size(size)}"] * (not at_most(start + 1, size))
+                continue
+            i = self.axes.index(axis)
+            if not at_most(0, start):
+                self.floors[i] = -start
+            if not at_most(shape[i], limit := minimum(extent, size - start)):
+                self.limits[i] = limit
+
+    def vector(self, run: int) -> int:
+        """How many of `run` consecutive elements one aligned access can move."""
+        if self.inner is None or not self.type.aligned or self.inner in self.floors:
+            return 1
+        return math.gcd(
+            run, VECTOR_BYTES // self.type.dtype.itemsize, divisor(self.op["origin"][self.axes[self.inner]])
+        )
+
+    def _along(self, axis: int, distance: str) -> str:
+        if distance == "0" or axis == self.type.contiguous:
+            return distance
+        return "0" if self.memory.shape[axis] == 1 else f"{grouped(distance)} * {self.out.stride(self.memory, axis)}"
+
+    def corner(self, offsets: Sequence[str]) -> None:
+        """Declares `corner`, the address of the element at `offsets` in the tile."""
+        moved = dict(zip(self.axes, offsets))
+        steps = (
+            self._along(axis, total([self.out.size(start), moved.get(axis, "0")]))
+            for axis, start in enumerate(self.op["origin"])
+        )
+        self.out.line(f"auto* const corner = {total([self.out.pointer(self.memory), *map(grouped, steps)])};")
+
+    def distance(self, offsets: Sequence[str]) -> str:
+        return total(self._along(axis, offset) for axis, offset in zip(self.axes, offsets))
+
+    def bounds(self, own: Sequence[str]) -> Callable[[Sequence[str], int], tuple[str, str | None]]:
+        """Declares the room left beyond `own`. The function that it gives takes further offsets and a vector length,
+        and gives a condition for the access, and how many of the vector's elements are inside if it may be cut."""
+
+        def declare(stem: str, sizes: dict[int, Size]) -> dict[int, str]:
+            names = {axis: self.out.names.fresh(f"{stem}{axis}") for axis in sizes}
+            for axis, name in names.items():
+                self.out.line(
+                    f"const int {name} = {self.out.small_size(sizes[axis])}{f' - {own[axis]}' * (own[axis] != '0')};"
+                )
+            return names
+
+        floors, rooms = declare("first", self.floors), declare("room", self.limits)
+
+        def check(offsets: Sequence[str], vector: int) -> tuple[str, str | None]:
+            cut = self.inner if self.inner in rooms and divisor(self.limits[self.inner]) % vector else None
+            tests = [f"{offsets[axis]} >= {name}" for axis, name in floors.items()]
+            tests += [f"{offsets[axis]} < {name}" for axis, name in rooms.items() if axis != cut]
+            inside = None if cut is None else rooms[cut] + f" - {grouped(offsets[cut])}" * (offsets[cut] != "0")
+            return " && ".join(self.guards + tests), inside
+
+        return check
+
+
+def _load_statement(target: str, address: str, vector: int, condition: str, inside: str | None) -> str:
+    if not condition and not inside:
+        return f"read<{vector}>({target}, {address});"
+    count = f"{condition} ? {inside or vector} : 0" if condition else inside
+    return f"load<{vector}>({target}, {address}, {count});"
+
+
+def load_or_store(out: Emitter, op: Op) -> None:
+    tile = op.result if op.name == "load" else op.operands[1]
+    layout, shape = layout_of(tile), tile.type.static_shape
+    variable = out.declare(tile) if op.name == "load" else out.array(tile, f"{op.operands[0].name}_tile")
+    window = _Window(out, op, shape)
+    if op.name == "store":  # of the threads that hold copies, only the first stores
+        copy = out.thread_part(layout, None) if tile.rank else "tid"
+        window.guards += [f"{copy} == 0"] * (copy != "0")
+    vector = window.vector(1 if window.inner is None else layout.run(window.inner))
+    own = [out.thread_part(layout, axis) for axis in range(tile.rank)]
+    with out.braces():
+        window.corner(own)
+        check = window.bounds(own)
+
+        def statement(i: Number) -> str:
+            offsets = [str(coordinate(i, layout.registers, axis)) for axis in range(tile.rank)]
+            registers = total([variable, i]) if tile.rank else f"&{variable}"
+            address = total(["corner", window.distance(offsets)])
+            condition, inside = check(offsets, vector)
+            if op.name == "load":
+                return _load_statement(registers, address, vector, condition, inside)
+            move = (
+                f"store<{vector}>({address}, {registers}, {inside});"
+                if inside
+                else f"write<{vector}>({address}, {registers});"
+            )
+            return f"if ({condition}) {move}" if condition else move
+
+        out.each(register_count(tile), statement, vector)
+
+
+def shared_address(out: Emitter, tile: Value, *parts: Sequence[str | Number]) -> str:
+    """A pointer to the element whose coordinates are the sums of `parts`: the thread's, then the register's."""
+    assert isinstance(tile.type, Shared)
+    offsets, width = [shared_offset(tile.type, part) for part in parts], tile.type.layout.swizzle
+    return total(
+        ["shared", out.variables[tile], f"swizzled<{width}>({', '.join(offsets)})" if width else total(offsets)]
+    )
+
+
+def stash_or_fetch(out: Emitter, op: Op) -> None:
+    held, tile = (op.operands[0], op.result) if op.name == "stash" else (op.result, op.operands[0])
+    assert isinstance(tile.type, Shared)
+    layout, inner = layout_of(held), tile.type.layout.inner
+    variable = out.array(held, "") if op.name == "stash" else out.declare(held)
+    if op.name == "stash":
+        out.variables[tile] = out.names.fresh(tile.name or "staged")
+        out.line(f"constexpr int {out.variables[tile]} = {op['offset']};")
+    vector = math.gcd(1 if inner is None else layout.run(inner), VECTOR_BYTES // held.dtype.itemsize)
+    own = [out.thread_part(layout, axis) for axis in range(held.rank)]
+    copy = out.thread_part(layout, None) if op.name == "stash" else "0"
+
+    def statement(i: Number) -> str:
+        address = shared_address(out, tile, own, [coordinate(i, layout.registers, axis) for axis in range(held.rank)])
+        if op.name == "fetch":
+            return f"read<{vector}>({total([variable, i])}, {address});"
+        return f"if ({copy} == 0) " * (copy != "0") + f"write<{vector}>({address}, {total([variable, i])});"
+
+    out.each(register_count(held), statement, vector)
+
+
+def send(out: Emitter, op: Op) -> None:
+    assert out.role is not None
+    tile = next(channel.tile for channel in out.grid["channels"] if channel.name == op["channel"])
+    leader = f"if (tid == {out.role.first_thread})" if out.role.active > 1 else ""
+    meet = f"meet<{PRODUCER_BARRIER}, {out.role.active}>();"
+
+    def by_hand() -> None:
+        _copy_by_hand(out, op, tile)
+        out.line("fence_async_proxy();")
+        out.line(meet)
+        out.line(f"{leader} mbarrier_arrive(filled);")
+
+    def by_tma() -> None:
+        if not leader:
+            return _copy_by_tma(out, op, tile)
+        out.line(meet)  # so that no warp falls a whole phase behind
+        with out.braces(leader):
+            return _copy_by_tma(out, op, tile)
+
+    with out.braces():
+        out.line("unsigned filled;")
+        out.line(f"const int tile = {out.rings[op['channel']]}.acquire(filled);")
+        if not op["overhang"]:
+            return by_tma() if op["tma"] else by_hand()
+        with out.braces(f"if ({out.size(maximum(*op['overhang']))} > 0)"):
+            by_hand()
+        with out.braces("else"):
+            return by_tma()
+
+
+def _copy_by_tma(out: Emitter, op: Op, tile: Shared) -> None:
+    memory, axes, shape = op.operands[0], window_axes(op), tile.static_shape
+    row_axis, inner_axis = tile.layout.order
+    rows = max(n for n in range(8, LONGEST_BOX + 1, 8) if shape[row_axis] % n == 0)
+    box = {axes[row_axis]: rows, axes[inner_axis]: tile.layout.swizzle // tile.dtype.itemsize}
+    order = (*(axis for axis in range(memory.rank) if axis != axes[inner_axis]), axes[inner_axis])
+    parameter = plan.TensorMap(memory, order, tuple(box.get(axis, 1) for axis in order), tile.layout.swizzle)
+    tensor_map = out.parameter(parameter, "const __grid_constant__ TensorMap", f"{memory.name}_map")
+    load = out.use(prelude.tma_load(memory.rank))
+    out.line(f"mbarrier_expect(filled, {tile.nbytes});")
+    for column in range(0, shape[inner_axis], box[axes[inner_axis]]):
+        for row in range(0, shape[row_axis], rows):
+            moved = {axes[row_axis]: row, axes[inner_axis]: column}
+            where = (out.small_size(op["origin"][axis] + moved.get(axis, 0)) for axis in reversed(order))
+            offset = column * tile.dtype.itemsize * shape[row_axis] + row * tile.layout.swizzle
+            out.line(f"{load}({total(['tile', str(offset)])}, {tensor_map}, filled, {', '.join(where)});")
+
+
+def _copy_by_hand(out: Emitter, op: Op, tile: Shared) -> None:
+    """For what TMA cannot fetch. Each thread gathers 16 bytes at a time, with zeros for all the padding."""
+    assert out.role is not None
+    shape, (row_axis, inner_axis) = tile.static_shape, tile.layout.order
+    length = VECTOR_BYTES // tile.dtype.itemsize
+    across = shape[inner_axis] // length
+    window, zeros = _Window(out, op, shape), ["0"] * tile.rank
+    vector = window.vector(length) if window.inner == inner_axis else 1
+    window.corner(zeros)
+    check = window.bounds(zeros)
+    first = f"tid - {out.role.first_thread}"
+    with out.braces(f"ROLLED for (int chunk = {first}; chunk < {across * shape[row_axis]}; chunk += {WARPGROUP})"):
+        at = list(zeros)
+        at[row_axis], at[inner_axis] = f"chunk / {across}", times(f"chunk % {across}", length)
+        out.line(f"{C_TYPES[tile.dtype]} piece[{length}];")
+
+        def gather(i: Number) -> str:
+            offsets = [total([code, i]) if axis == inner_axis else code for axis, code in enumerate(at)]
+            address = total(["corner", window.distance(offsets)])
+            return _load_statement(total(["piece", i]), address, vector, *check(offsets, vector))
+
+        out.each(length, gather, vector)
+        out.line(f"write<{length}>(shared + tile + swizzled<{tile.layout.swizzle}>({shared_offset(tile, at)}), piece);")

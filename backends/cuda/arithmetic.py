@@ -1,0 +1,137 @@
+"""Prints reductions and products."""
+
+from __future__ import annotations
+
+import math
+
+from tkdsl.backends.cuda import prelude, scalars
+from tkdsl.backends.cuda.accesses import shared_address
+from tkdsl.backends.cuda.digits import FIRST, Number, coordinate, shared_offset, spread, times, total
+from tkdsl.backends.cuda.emitter import Emitter, label, layout_of, register_count
+from tkdsl.backends.cuda.scalars import C_TYPES, grouped, literal
+from tkdsl.ir.core import Op, Shared, Value
+from tkdsl.ir.dtypes import float32
+from tkdsl.ir.elementwise import REDUCTIONS
+from tkdsl.ir.layouts import WARP, WARPGROUP, places
+from tkdsl.lowering.gpu.products import DEPTH, ROWS, instruction_columns
+
+
+def reduce(out: Emitter, op: Op) -> None:
+    """Over a thread's registers, then over the lanes of its warp."""
+    source, dtype = op.operands[0], op.result.dtype
+    axis, layout = op["axis"] if op.name == "partial" else op["axes"][0], layout_of(source)
+    reduction = REDUCTIONS[op["kind"]]
+    along = [digit.axis == axis for digit in layout.registers]
+    lanes = [(d, place) for d, place in places(layout.threads) if d.axis == axis and place < WARP]
+    masks = [place << bit for d, place in lanes for bit in range(d.size.bit_length() - 1) if place << bit < WARP]
+    variable = out.declare(op.result)
+    count = register_count(op.result)
+    i, j = Number.counter("i", count), Number.counter("j", layout.register_count // count)
+
+    def combine(code: str) -> str:
+        return f"folded = {scalars.elementwise(reduction.combine, ['folded', code], dtype)};"
+
+    with out.braces(out.unrolled(count) if count > 1 else ""):
+        out.line(f"{C_TYPES[dtype]} folded = {literal(reduction.identity(dtype), dtype)};")
+        register = spread(i, layout.registers, [not a for a in along]) + spread(j, layout.registers, along)
+        out.line(f"{out.unrolled(layout.register_count // count, name='j')} {combine(out.element(source, register))}")
+        for mask in masks:
+            out.line(combine(f"shuffle(folded, {mask})"))
+        out.line(f"{variable}{f'[{i}]' if op.result.rank else ''} = folded;")
+
+
+def _accumulator(out: Emitter, op: Op) -> str:
+    if op.operands[2:]:
+        out.variables[op.result] = out.materialise(op.operands[2], op.result.name or op.operands[2].name or "product")
+        return out.variables[op.result]
+    return out.declare(op.result, op.result.name or "product")
+
+
+def dot(out: Emitter, op: Op) -> None:
+    """Without tensor cores: each thread works out its own elements, from operands in shared memory."""
+    a, b, *addend = op.operands
+    layout, dtype, rank = layout_of(op.result), op.result.dtype, op.result.rank
+    variable = _accumulator(out, op)
+    if not addend:
+        out.assign(variable, op.result, lambda i: literal(0, dtype))
+
+    def factor(tile: Value, summed: int, i: Number) -> str:
+        own = ["step" if axis == summed else out.thread_part(layout, axis) for axis in range(rank)]
+        local = [FIRST if axis == summed else coordinate(i, layout.registers, axis) for axis in range(rank)]
+        return scalars.cast(f"*({C_TYPES[tile.dtype]}*)({shared_address(out, tile, own, local)})", tile.dtype, dtype)
+
+    def statement(i: Number) -> str:
+        product = scalars.elementwise("mul", [factor(a, rank - 1, i), factor(b, rank - 2, i)], dtype)
+        return f"{variable}[{i}] = {scalars.elementwise('add', [f'{variable}[{i}]', product], dtype)};"
+
+    with out.braces(f"ROLLED for (int step = 0; step < {a.shape[-1]}; ++step)"):
+        out.each(layout.register_count, statement)
+
+
+class _SharedOperand:
+    """An operand of wgmma in shared memory. `outer` is its axis that is not summed over."""
+
+    def __init__(self, out: Emitter, value: Value, outer: int, first: str) -> None:
+        assert isinstance(value.type, Shared)
+        self.tile, self.outer = value.type, outer
+        layout = self.tile.layout
+        self.transposed = layout.inner == outer
+        self.name = out.names.fresh(f"{out.variables[value]}_desc")
+        panel = layout.rows(self.tile.static_shape) * layout.swizzle if self.transposed else 16
+        start = total([out.variables[value], self._offset(first, "0")])
+        out.line(f"const uint64 {self.name} = descriptor<{layout.swizzle}, {panel}>({start});")
+
+    def _offset(self, position: str, depth: str) -> str:
+        return shared_offset(self.tile, (position, depth) if self.outer == 0 else (depth, position))
+
+    def at(self, position: int, depth: str) -> str:
+        offset = self._offset(str(position), depth)
+        return self.name if offset == "0" else f"{self.name} + {grouped(offset)} / 16"
+
+
+def _packed(out: Emitter, value: Value) -> str:
+    """A in registers: neighbouring elements share one, and a conversion from float32 makes both at once."""
+    cast = value.made_by("cast") if value in out.inlined else None
+    direct = cast is not None and cast.operands[0].dtype is float32
+    function, source = (f"pack_{C_TYPES[value.dtype]}", cast.operands[0]) if cast and direct else ("pack", value)
+    name = out.names.fresh(f"{label(source)}_packed")
+    out.line(f"unsigned {name}[{register_count(value) // 2}];")
+    out.each(
+        register_count(value),
+        lambda i: f"{name}[{i} / 2] = {function}({out.element(source, i)}, {out.element(source, i + 1)});",
+        2,
+    )
+    return name
+
+
+def mma(out: Emitter, op: Op) -> None:
+    swapped, split = int(op["swapped"]), op["split"]
+    a, b = op.operands[swapped], op.operands[1 - swapped]
+    warpgroups = layout_of(op.result).thread_count // WARPGROUP
+    shape, depth = op.result.type.static_shape, op.operands[0].type.static_shape[1]
+    row_step = ROWS * (warpgroups if split == "rows" else 1)
+    columns = shape[1 - swapped] // (warpgroups if split == "columns" else 1)
+    group = "warpgroup" if warpgroups > 1 else "0"
+
+    packed = None if isinstance(a.type, Shared) else _packed(out, a)
+    accumulator = _accumulator(out, op)
+    left = None if packed else _SharedOperand(out, a, swapped, times(group, ROWS) if split == "rows" else "0")
+    right = _SharedOperand(out, b, 1 - swapped, times(group, columns) if split == "columns" else "0")
+    width = instruction_columns(columns, math.gcd(columns, right.tile.layout.swizzle // 2) if right.transposed else 8)
+    majors = ", ".join(str(int(side.transposed)) for side in (left, right) if side)
+    wgmma = f"{out.use(prelude.wgmma(width, a.dtype, packed is not None))}<{majors}>"
+    pins = [accumulator] * bool(op.operands[2:]) + [packed] * bool(packed)
+    out.line(" ".join([*(f"pin({name});" for name in pins), "wgmma_fence();"]))
+    with out.braces(out.unrolled(depth, DEPTH, "step")):
+        for block, row in enumerate(range(0, shape[swapped], row_step)):
+            first = left.at(row, "step") if left else total([str(packed), str(block * depth // 4), "step / 4"])
+            for column in range(0, columns, width):
+                target = total([accumulator, str((block * columns + column) // 2)])
+                accumulate = "true" if op.operands[2:] else "step > 0"
+                out.call(wgmma, [target, first, right.at(column, "step"), accumulate])
+    out.line("wgmma_commit();")
+
+
+def mma_wait(out: Emitter, op: Op) -> None:
+    finished = [value for value in op.operands if value.dtype is float32]
+    out.line(" ".join([f"wgmma_wait<{op['pending']}>();", *(f"pin({out.variables[value]});" for value in finished)]))

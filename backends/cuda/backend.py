@@ -1,0 +1,76 @@
+"""The `cuda` and `sim` back ends: one module and one launch plan, started on a GPU or on the simulator."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from tkdsl.backends.cuda.module import generate
+from tkdsl.backends.cuda.plan import Bound, BoundTensorMap, HostProgram, Launch
+from tkdsl.backends.interface import Executable, View
+from tkdsl.errors import ArgumentError, BackendError
+from tkdsl.ir.assumptions import Assumptions
+from tkdsl.ir.core import Function
+from tkdsl.lowering.gpu.machine import find_machine
+from tkdsl.lowering.schedule.schedule import Pins
+
+
+@dataclass(frozen=True)
+class Cuda:
+    arch: str | None = None  # by default, the current device's
+    pins: Pins = ()
+    on_device = True
+
+    def __post_init__(self) -> None:
+        from tkdsl.backends.cuda.launcher import require_gpu
+
+        if self.arch is not None:
+            find_machine(self.arch)
+        require_gpu()
+
+    def layout_facts(self, view: View) -> tuple[int | None, bool]:
+        return view.contiguous_axis(), view.is_aligned()
+
+    def build(self, function: Function, assumptions: Assumptions) -> Executable:
+        from tkdsl.backends.cuda.driver import current_device
+        from tkdsl.backends.cuda.launcher import GpuExecutable, device_arch
+
+        try:
+            machine = find_machine(self.arch or device_arch(current_device()))
+        except ArgumentError as error:
+            raise BackendError(
+                f"cannot run on this GPU: {error.message}", hint=f"{error.hint} (an H100 or H200)"
+            ) from None
+        module = generate(function, assumptions, machine, self.pins)
+        return GpuExecutable(module.function, module.launches, module.binary)
+
+
+@dataclass(frozen=True)
+class Simulated:
+    arch: str
+    pins: Pins = ()
+    on_device = False
+
+    def __post_init__(self) -> None:
+        find_machine(self.arch)
+
+    layout_facts = Cuda.layout_facts
+
+    def build(self, function: Function, assumptions: Assumptions) -> Executable:
+        from tkdsl.backends import sim
+
+        module = generate(function, assumptions, find_machine(self.arch), self.pins)
+        ptx, usage = module.binary.ptx, module.binary.usage
+
+        def simulated(argument: Bound) -> Any:
+            if isinstance(argument, BoundTensorMap):
+                return sim.TensorMap(argument.view.numpy(), argument.box, argument.swizzle)
+            return argument.numpy() if isinstance(argument, View) else argument
+
+        def start(launch: Launch, blocks: int, arguments: list[Bound]) -> None:
+            shape, registers = ((blocks, 1, 1), (launch.threads, 1, 1)), usage[launch.entry].registers
+            sim.launch(
+                ptx, launch.entry, *shape, list(map(simulated, arguments)), launch.shared_bytes, registers=registers
+            )
+
+        return lambda call: HostProgram(module.function, module.launches, call, start).results()

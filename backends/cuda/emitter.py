@@ -1,0 +1,270 @@
+"""The state of printing one kernel: its lines, its parameters, and what each value is called."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import cast
+
+from tkdsl.backends.cuda import digits, plan, scalars
+from tkdsl.backends.cuda.digits import FIRST, Number
+from tkdsl.backends.cuda.names import Names, comment
+from tkdsl.backends.cuda.scalars import C_TYPES, fits_int, grouped, literal, size_code
+from tkdsl.errors import Location
+from tkdsl.ir.builder import size_of
+from tkdsl.ir.core import INDEX, Block, Op, Tensor, Value
+from tkdsl.ir.dtypes import DType, bool_, int32, int64
+from tkdsl.ir.layouts import Layout
+from tkdsl.ir.ops import OPS, written_memory
+from tkdsl.ir.scheduled import Role
+from tkdsl.ir.sizes import Size, Symbol
+
+INDENT = "  "
+WIDTH = 120
+LONGEST_INLINE = 6  # ops in one expression
+
+
+def layout_of(value: Value) -> Layout:
+    """A scalar is one register that every thread holds."""
+    return (value.type.layout if isinstance(value.type, Tensor) else None) or Layout((), ())
+
+
+def register_count(value: Value) -> int:
+    return layout_of(value).register_count
+
+
+def label(value: Value) -> str:
+    """The user's name for a value or, failing that, one that says where it comes from."""
+    op = source = value.producer
+    for _ in range(LONGEST_INLINE):
+        if value.name or not (op and source and source.operands):
+            break
+        operand = max(source.operands, key=lambda operand: (operand.rank, bool(operand.name)))
+        if operand.name:
+            suffixes = {"cast": value.dtype.short, "load": "tile", "mask": "masked"}
+            return f"{operand.name}_{op.attributes.get('kind') or suffixes.get(op.name, op.name)}"
+        source = operand.producer
+    return value.name or "t"
+
+
+class Emitter:
+    def __init__(self, grid: Op) -> None:
+        self.grid = grid
+        self.names = Names()
+        self.lines: list[str] = []
+        self.depth = 1
+        self.role: Role | None = None
+        self.wrappers: dict[str, str] = {}
+        self.parameters: dict[plan.Parameter, tuple[str, str]] = {}  # each with its type and name
+        self.rings: dict[str, str] = {}
+        self.variables: dict[Value, str] = {}
+        self.inlined: dict[Value, int] = {}  # with the number of ops in the expression
+        self.written = written_memory(grid)
+        self.home = {v: block for op in grid.walk() for block in op.regions for v in _defined(block)}
+        readers = [(op, block) for outer in grid.walk() for block in outer.regions for op in block.ops]
+        self.uses = Counter(value for op, _ in readers if op.name != "mma_wait" for value in op.inputs())
+        self.last_user = {value: (op, block) for op, block in readers if op.name != "mma_wait" for value in op.inputs()}
+        self._thread_parts: dict[str, str] = {}
+        self._thread_parts_at = (0, 1)
+        self._source: Location | None = None
+        self._shown: tuple[str, int] | None = None
+
+    # Lines
+
+    def point_at(self, location: Location | None) -> None:
+        self._source = location and location.innermost
+
+    def line(self, text: str) -> None:
+        source, self._source = self._source, None
+        if source and source.text and (source.file, source.line) != self._shown:
+            self._shown = source.file, source.line
+            self.line(comment(f"{os.path.basename(source.file)}:{source.line}: {source.text.strip()}"))
+        self.lines.append(INDENT * self.depth + text if text else "")
+
+    @contextmanager
+    def braces(self, heading: str = "") -> Iterator[None]:
+        if heading.startswith("else") and self.lines[-1].strip() == "}":
+            self.lines[-1] += f" {heading} {{"
+        else:
+            self.line(f"{heading} {{".lstrip())
+        self.depth += 1
+        with self.names.scope():
+            yield
+        self.depth -= 1
+        self.line("}")
+
+    @staticmethod
+    def unrolled(count: int, step: int = 1, name: str = "i") -> str:
+        return f"UNROLLED for (int {name} = 0; {name} < {count}; {f'{name} += {step}' if step > 1 else f'++{name}'})"
+
+    def each(self, count: int, statement: Callable[[Number], str], step: int = 1) -> None:
+        """One statement for each register, or for each `step` of them."""
+        if count <= step:
+            return self.line(statement(FIRST))
+        heading, body = self.unrolled(count, step), statement(Number.counter("i", count, step))
+        if len(INDENT * self.depth + heading + body) < WIDTH:
+            return self.line(f"{heading} {body}")
+        self.line(heading)
+        return self.line(INDENT + body)
+
+    def call(self, function: str, arguments: Sequence[str]) -> None:
+        if len(INDENT * self.depth + (whole := f"{function}({', '.join(arguments)});")) <= WIDTH:
+            return self.line(whole)
+        self.line(f"{function}(")
+        for i, argument in enumerate(arguments, 1):
+            self.line(INDENT * 2 + argument + (");" if i == len(arguments) else ","))
+        return None
+
+    def use(self, wrapper: tuple[str, str]) -> str:
+        self.wrappers.setdefault(*wrapper)
+        return wrapper[0]
+
+    # Parameters
+
+    def parameter(self, parameter: plan.Parameter, type: str, name: str) -> str:
+        if parameter not in self.parameters:
+            self.parameters[parameter] = type, self.names.fresh(name, outermost=True)
+        return self.parameters[parameter][1]
+
+    def pointer(self, memory: Value) -> str:
+        # `__restrict__` on written memory would let the compiler move its accesses across barriers.
+        type = f"{C_TYPES[memory.dtype]}*" if memory in self.written else f"const {C_TYPES[memory.dtype]}* __restrict__"
+        return self.parameter(plan.Pointer(memory), type, memory.name or "result")
+
+    def stride(self, memory: Value, axis: int) -> str:
+        return self.parameter(plan.Stride(memory, axis), "int64", f"{memory.name or 'result'}_stride{axis}")
+
+    # Values
+
+    def size(self, size: Size) -> str:
+        return size_code(size, self._symbol)
+
+    def _symbol(self, symbol: Symbol) -> str:
+        return grouped(self.element(cast(Value, symbol)))
+
+    def small_size(self, size: Size) -> str:
+        """As an `int` to compare with positions in a tile, or to give to TMA."""
+        return self.size(size) if fits_int(size - 65536) and fits_int(size) else f"clamp({self.size(size)})"
+
+    def start_thread_parts(self) -> None:
+        """From here on, threads' coordinates are declared at this point, where they all can see them."""
+        self._thread_parts, self._thread_parts_at = {}, (len(self.lines), self.depth)
+
+    def thread_part(self, layout: Layout, axis: int | None) -> str:
+        code = str(digits.coordinate(Number.counter("tid", layout.thread_count), layout.threads, axis))
+        if code not in ("0", "tid") and code not in self._thread_parts:
+            name = self._thread_parts[code] = self.names.fresh("thread_copy" if axis is None else "thread_at", True)
+            position, depth = self._thread_parts_at
+            self.lines.insert(position + len(self._thread_parts) - 1, f"{INDENT * depth}const int {name} = {code};")
+        return self._thread_parts.get(code, code)
+
+    def declare(self, value: Value, name: str = "") -> str:
+        variable = self.variables[value] = self.names.fresh(name or label(value))
+        self.line(f"{C_TYPES[value.dtype]} {variable}{f'[{register_count(value)}]' if value.rank else ''};")
+        return variable
+
+    def assign(self, variable: str, value: Value, element: Callable[[Number], str] | None = None) -> None:
+        code = element or (lambda i: self.element(value, i))
+        self.each(register_count(value), lambda i: f"{variable}{f'[{i}]' if value.rank else ''} = {code(i)};")
+
+    def materialise(self, value: Value, name: str = "") -> str:
+        """A variable that holds `value`, and that the caller may overwrite if this is the value's only use."""
+        name = name or value.name
+        dying = next((leaf for leaf in self._leaves(value) if self._may_overwrite(leaf, value, name)), None)
+        if dying is value:
+            return self.variables[value]
+        if dying:
+            variable = self.variables[dying]
+        else:
+            variable = self.names.fresh(name or label(value))
+            if not value.rank:
+                self.line(f"{C_TYPES[value.dtype]} {variable} = {self.element(value)};")
+                return variable
+            self.line(f"{C_TYPES[value.dtype]} {variable}[{register_count(value)}];")
+        self.assign(variable, value)
+        return variable
+
+    def array(self, value: Value, name: str) -> str:
+        """A variable that holds `value`, to be read only."""
+        return self.variables.get(value) or self.materialise(value, value.name or name)
+
+    def _leaves(self, value: Value) -> Iterator[Value]:
+        if value in self.variables:
+            yield value
+        elif value in self.inlined and value.producer and OPS[value.producer.name].elementwise:
+            for operand in value.producer.operands:
+                yield from self._leaves(operand)
+
+    def _may_overwrite(self, leaf: Value, value: Value, name: str) -> bool:
+        dies_here = self.uses[leaf] == 1 and self.last_user[leaf][1] is self.home.get(leaf)
+        return dies_here and bool(leaf.rank) and leaf.type == value.type and (leaf is value or leaf.name == name)
+
+    def define(self, op: Op) -> None:
+        """Views and positions are spelt out where they are used, as are unnamed values with one use close by."""
+        value = op.result
+        weight = self.inlined[value] = 1 + sum(self.inlined.get(operand, 0) for operand in op.operands)
+        if op.name in ("const", "index", "iota", "arrange"):
+            self.inlined[value] = 0
+            return
+        user, block = self.last_user.get(value, (op, None))
+        absorbs = user.name in ("reduce", "partial", "mma", "store", "stash", "if") or OPS[user.name].elementwise
+        if (
+            value.name
+            or self.uses[value] > 1
+            or block is not self.home[value]
+            or not absorbs
+            or weight > LONGEST_INLINE
+        ):
+            self.variables[value] = self.materialise(value)
+            del self.inlined[value]
+
+    def element(self, value: Value, i: Number = FIRST) -> str:
+        """Register `i` of a tile, or a scalar."""
+        if value in self.variables:
+            return f"{self.variables[value]}[{i}]" if value.rank else self.variables[value]
+        op = value.producer
+        if op is None or not (value in self.inlined or op.name in ("const", "index")):
+            dtype = int32 if value.type == INDEX and fits_int(value.size) else value.dtype
+            return self.parameter(plan.Scalar(value, dtype), C_TYPES[dtype], value.name or "scalar")
+        return self._expression(op, i)
+
+    def _expression(self, op: Op, i: Number) -> str:
+        dtype, layout = op.result.dtype, layout_of(op.result)
+        if op.name == "const":
+            return literal(op["value"], dtype)
+        if op.name == "index":
+            return _as(self.size(op["size"]), dtype, fits_int(op["size"]))
+        if op.name == "iota":
+            start = _as(self.size(op["start"]), dtype, fits_int(op["start"]))
+            return digits.total([start, self.thread_part(layout, 0), digits.coordinate(i, layout.registers, 0)])
+        if op.name == "arrange":
+            kept = [digit.axis is not None and op["axes"][digit.axis] is not None for digit in layout.registers]
+            return self.element(op.operands[0], digits.squeeze(i, layout.registers, kept))
+        sizes = [size for operand in op.operands if (size := size_of(operand)) is not None]
+        if dtype is bool_ and len(sizes) == 2 == len(op.operands) and op.operands[0].dtype is int64:
+            return scalars.elementwise(op.name, list(map(self.size, sizes)), int64)
+        operands = [self.element(operand, i) for operand in op.operands]
+        if op.name == "cast":
+            return scalars.cast(operands[0], op.operands[0].dtype, dtype)
+        if op.name == "where":
+            return "{} ? {} : {}".format(*map(grouped, operands))
+        if op.name == "mask":
+            room = self.room(op["extent"], layout, op["axis"])
+            inside = f"{digits.coordinate(i, layout.registers, op['axis'])} < {room}"
+            return f"{inside} ? {grouped(operands[0])} : {grouped(literal(op['fill'], dtype))}"
+        return scalars.elementwise(op.name, operands, op.operands[0].dtype)
+
+    def room(self, limit: Size, layout: Layout, axis: int) -> str:
+        """How far `limit` lies beyond this thread's first element along `axis`."""
+        own = self.thread_part(layout, axis)
+        return self.small_size(limit) + (f" - {own}" if own != "0" else "")
+
+
+def _as(code: str, dtype: DType, is_int: bool) -> str:
+    return code if dtype is int32 and is_int else scalars.converted(code, dtype)
+
+
+def _defined(block: Block) -> list[Value]:
+    return [*block.arguments, *(value for op in block.ops for value in op.results)]

@@ -1,0 +1,213 @@
+// The definitions that a generated file may need. Each starts at a `//:` line that names it; only those in use are
+// copied, in this order.
+//: half
+#include <cuda_fp16.h>
+//: bfloat16
+#include <cuda_bf16.h>
+using bfloat16 = __nv_bfloat16;
+//: DEVICE
+#define DEVICE __device__ __forceinline__
+//: UNROLLED
+#define UNROLLED _Pragma("unroll")
+//: ROLLED
+#define ROLLED _Pragma("unroll 1")
+//: INF
+#define INF __int_as_float(0x7f800000)
+//: int64
+using int64 = long long;
+//: uint64
+using uint64 = unsigned long long;
+//: least
+template <class A, class B> DEVICE auto least(A a, B b) { return a < b ? a : b; }
+//: greatest
+template <class A, class B> DEVICE auto greatest(A a, B b) { return a > b ? a : b; }
+//: clamp
+template <class T> DEVICE int clamp(T x) { return int(least(greatest(x, -(1 << 30)), (1 << 30) + (1 << 29))); }
+//: floor_div
+// Rounds down, and gives 0 on division by zero.
+template <class A, class B> DEVICE auto floor_div(A a, B b) -> decltype(a / b) {
+  if (b == 0) return 0;
+  if (B(-1) < B(1) && b == B(-1)) return 0ull - a;
+  return a / b - (a % b != 0 && (a < A(1)) != (b < B(1)));
+}
+//: floor_mod
+template <class T> DEVICE T floor_mod(T a, T b) { return b == 0 ? T(0) : T(uint64(a) - uint64(floor_div(a, b)) * b); }
+//: float_mod
+template <class T> DEVICE T float_mod(T a, T b) {
+  const T rest = fmod(a, b);
+  return b == 0 ? T(0) : rest == 0 ? copysign(T(0), b) : (rest < 0) != (b < 0) ? rest + b : rest;
+}
+//: float_floor_div
+template <class T> DEVICE T float_floor_div(T a, T b) {
+  const T rest = fmod(a, b);
+  return b == 0 ? T(0) : rint((a - rest) / b) - T(rest != 0 && (rest < 0) != (b < 0));
+}
+//: shift_left
+template <class T> DEVICE T shift_left(T a, T n) { return uint64(n) < 8 * sizeof(T) ? T(uint64(a) << n) : T(0); }
+//: shift_right
+template <class T> DEVICE T shift_right(T a, T n) { return uint64(n) < 8 * sizeof(T) ? T(a >> n) : T(a < T(1) && a ? -1 : 0); }
+//: saturate
+template <class T, class F> DEVICE T saturate(F x, T low, T high) {
+  return x != x ? T(0) : x <= F(low) ? low : x >= F(high) ? high : T(x);
+}
+//: maximum
+DEVICE float maximum(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+//: minimum
+DEVICE float minimum(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+//: maximum64
+DEVICE double maximum64(double a, double b) { return a > b || a != a ? a : b; }
+//: minimum64
+DEVICE double minimum64(double a, double b) { return a < b || a != a ? a : b; }
+//: fast_exp2
+DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+//: fast_exp
+DEVICE float fast_exp(float x) { return fast_exp2(x * 1.44269504f); }
+//: shuffle
+template <class T> DEVICE T shuffle(T x, int lanes) { return T(__shfl_xor_sync(~0u, x, lanes)); }
+//: Word
+// The one machine access that moves so many bytes.
+template <int Bytes> struct Word;
+template <> struct Word<1> { unsigned char bits; };
+template <> struct Word<2> { unsigned short bits; };
+template <> struct Word<4> { unsigned bits; };
+template <> struct Word<8> { uint2 bits; };
+template <> struct Word<16> { uint4 bits; };
+//: read
+template <int N, class T> DEVICE void read(T* to, const void* from) {
+  const auto bits = static_cast<const Word<N * sizeof(T)>*>(from)->bits;
+  memcpy(static_cast<void*>(to), &bits, sizeof bits);
+}
+//: write
+template <int N, class T> DEVICE void write(void* to, const T* from) {
+  Word<N * sizeof(T)> word;
+  memcpy(&word, from, sizeof word);
+  static_cast<Word<N * sizeof(T)>*>(to)->bits = word.bits;
+}
+//: load
+// N consecutive elements, of which only the first `inside` are within bounds; the rest read as 0.
+template <int N, class T> DEVICE void load(T* to, const T* from, int inside) {
+  if (inside >= N) return read<N>(to, from);
+  UNROLLED for (int j = 0; j < N; ++j) to[j] = j < inside ? from[j] : T(0);
+}
+//: store
+template <int N, class T> DEVICE void store(T* to, const T* from, int inside) {
+  if (inside >= N) return write<N>(to, from);
+  UNROLLED for (int j = 0; j < N - 1; ++j) if (j < inside) to[j] = from[j];
+}
+//: shared
+extern __shared__ __align__(1024) unsigned char shared[];
+//: address
+DEVICE unsigned address(int offset) { return unsigned(__cvta_generic_to_shared(shared)) + offset; }
+//: swizzled
+// TMA and wgmma permute the 16-byte chunks of each W-byte row by the row's number.
+template <int W> DEVICE int swizzled(int offset) { return offset ^ (offset >> 7 & (W / 16 - 1)) << 4; }
+// The same for a sum. The permutation is linear, so the register's part folds to constants.
+template <int W> DEVICE int swizzled(int thread_part, int register_part) {
+  const int low = register_part % (8 * W);
+  return (swizzled<W>(thread_part) ^ swizzled<W>(low)) + (register_part - low);
+}
+//: meet
+template <int Id, int Threads> DEVICE void meet() { asm volatile("bar.sync %0, %1;" ::"n"(Id), "n"(Threads) : "memory"); }
+//: fence_async_proxy
+DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+//: give_up_registers
+template <int N> DEVICE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(N)); }
+//: claim_registers
+template <int N> DEVICE void claim_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(N)); }
+//: mbarrier_init
+DEVICE void mbarrier_init(unsigned barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+//: mbarrier_arrive
+DEVICE void mbarrier_arrive(unsigned barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+//: mbarrier_expect
+DEVICE void mbarrier_expect(unsigned barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+//: mbarrier_wait
+DEVICE void mbarrier_wait(unsigned barrier, int parity) {
+  asm volatile(
+      "{\n.reg .pred done;\n"
+      "RETRY:\nmbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "@!done bra RETRY;\n}" ::"r"(barrier), "r"(parity) : "memory");
+}
+//: Ring
+// Depth slots of shared memory, each with a "full" and an "empty" barrier. Every thread keeps its own place in it.
+template <int Offset, int SlotBytes, int Depth, int Barriers> struct Ring {
+  int slot = 0, phase = 0, oldest = 0;
+
+  DEVICE unsigned full(int at) const { return address(Barriers + 8 * at); }
+  DEVICE unsigned empty(int at) const { return address(Barriers + 8 * (Depth + at)); }
+  DEVICE void init(int consumer_warps) const {
+    UNROLLED for (int at = 0; at < Depth; ++at) mbarrier_init(full(at), 1), mbarrier_init(empty(at), consumer_warps);
+  }
+  DEVICE int advance() {
+    const int tile = Offset + slot * SlotBytes;
+    if (++slot == Depth) slot = 0, phase ^= 1;
+    return tile;
+  }
+  // Producer: wait for a free slot. A fresh barrier counts as having finished phase 1.
+  DEVICE int acquire(unsigned& filled) {
+    mbarrier_wait(empty(slot), phase ^ 1);
+    filled = full(slot);
+    return advance();
+  }
+  // Consumers: wait for the next tile, and later hand back the oldest.
+  DEVICE int receive() {
+    mbarrier_wait(full(slot), phase);
+    return advance();
+  }
+  DEVICE void release() {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) mbarrier_arrive(empty(oldest));
+    if (++oldest == Depth) oldest = 0;
+  }
+};
+//: TensorMap
+struct alignas(64) TensorMap { unsigned char opaque[128]; };
+//: descriptor
+// How wgmma finds an operand in shared memory: panels W bytes wide, PanelBytes apart. Adding 1 moves it 16 bytes on.
+template <int W, int PanelBytes> DEVICE uint64 descriptor(int offset) {
+  constexpr uint64 mode = W == 128 ? 1 : W == 64 ? 2 : 3;
+  return mode << 62 | uint64(8 * W / 16) << 32 | uint64(PanelBytes / 16) << 16 | (address(offset) & 0x3FFFF) / 16;
+}
+//: pack
+template <class T> DEVICE unsigned pack(T low, T high) {
+  const T pair[2] = {low, high};
+  unsigned bits;
+  memcpy(&bits, pair, 4);
+  return bits;
+}
+//: pack_half
+DEVICE unsigned pack_half(float low, float high) {
+  unsigned bits;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+//: pack_bfloat16
+DEVICE unsigned pack_bfloat16(float low, float high) {
+  unsigned bits;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+//: pin
+// Stops the compiler from moving work on these registers across a fence or a wait.
+template <int N> DEVICE void pin(float (&x)[N]) { UNROLLED for (int i = 0; i < N; ++i) asm volatile("" : "+f"(x[i])::"memory"); }
+template <int N> DEVICE void pin(unsigned (&x)[N]) { UNROLLED for (int i = 0; i < N; ++i) asm volatile("" : "+r"(x[i])::"memory"); }
+//: wgmma_fence
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+//: wgmma_commit
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+//: wgmma_wait
+template <int Pending> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory"); }

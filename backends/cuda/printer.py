@@ -1,0 +1,173 @@
+"""Prints one scheduled grid as a CUDA kernel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tkdsl.backends.cuda import accesses, arithmetic, plan
+from tkdsl.backends.cuda.digits import times, total
+from tkdsl.backends.cuda.emitter import INDENT, Emitter
+from tkdsl.backends.cuda.scalars import fits_int
+from tkdsl.ir.core import Block, LoopAxis, Op, Shared, Value
+from tkdsl.ir.layouts import WARP, WARPGROUP
+from tkdsl.ir.scheduled import Role
+from tkdsl.lowering.gpu.views import View
+
+CONSUMER_BARRIER = 1
+_PARAMETER_ORDER = (plan.TensorMap, plan.Pointer, plan.Stride, plan.Scalar)
+
+
+@dataclass(frozen=True)
+class PrintedKernel:
+    code: str
+    wrappers: dict[str, str]
+    launch: plan.Launch
+
+
+def print_kernel(grid: Op, entry: str) -> PrintedKernel:
+    out = Emitter(grid)
+    out.line("const int tid = threadIdx.x;")
+    _place_in_grid(out, grid)
+    out.start_thread_parts()
+    _block(out, grid.body)
+    parameters = sorted(out.parameters, key=lambda parameter: _PARAMETER_ORDER.index(type(parameter)))
+    declarations = ",".join(f"\n{INDENT * 2}{' '.join(out.parameters[parameter])}" for parameter in parameters)
+    bounds = f"{grid['threads']}, 1" if grid["channels"] else grid["threads"]
+    heading = f'extern "C" __global__ void __launch_bounds__({bounds}) {entry}({declarations}) {{'
+    blocks = math.prod(axis.range.trips for axis in grid.axes)
+    launch = plan.Launch(entry, blocks, grid["threads"], grid["shared_bytes"], tuple(parameters))
+    return PrintedKernel("\n".join([heading, *out.lines, "}\n"]), out.wrappers, launch)
+
+
+def _position(out: Emitter, axis: LoopAxis) -> tuple[str, str]:
+    """The type and the new name of a loop's variable."""
+    span = axis.range
+    out.variables[axis.position] = out.names.fresh(axis.position.name or "at")
+    return "int" if fits_int(span.start) and fits_int(span.stop + (span.step or 1)) else "int64", out.variables[
+        axis.position
+    ]
+
+
+def _place_in_grid(out: Emitter, grid: Op) -> None:
+    """The last axis varies fastest."""
+    out.point_at(grid.location)
+    rest = "blockIdx.x"
+    for axis in reversed(grid.axes):
+        span, (type, name), trips = axis.range, _position(out, axis), ""
+        if axis != grid.axes[0]:
+            trips = out.names.fresh(f"{name}_count")
+            out.line(f"const unsigned {trips} = {out.size(span.trips)};")
+        number = f"{type}({rest} % {trips})" if trips else f"{type}({rest})"
+        out.line(f"const {type} {name} = {total([out.size(span.start), times(number, span.step or 1)])};")
+        rest += f" / {trips}"
+    if any(op.name in ("mma", "roles") for op in grid.walk()):
+        out.line("// Through a shuffle, so that ptxas knows it is the same for a whole warp.")
+        out.line(f"[[maybe_unused]] const int warpgroup = __shfl_sync(~0u, tid / {WARPGROUP}, 0);")
+
+
+def _block(out: Emitter, block: Block) -> None:
+    for op in block.ops:
+        out.point_at(None if op.name in ("release", "yield") else op.location)
+        if op.name == "arrange" and isinstance(op.result.type, Shared):
+            out.variables[op.result] = out.variables[op.operands[0]]
+        elif op.name != "yield":
+            _PRINTERS.get(op.name, Emitter.define)(out, op)
+
+
+def _roles(out: Emitter, op: Op) -> None:
+    roles: Sequence[Role] = op["roles"]
+    out.point_at(None)
+    out.line("")
+    for channel in out.grid["channels"]:
+        out.rings[channel.name] = out.names.fresh(f"{channel.name}_ring")
+        shape = f"{channel.offset}, {channel.slot_bytes}, {channel.depth}, {channel.barriers}"
+        out.line(f"Ring<{shape}> {out.rings[channel.name]};")
+    with out.braces("if (tid == 0)"):
+        for ring in out.rings.values():
+            out.line(f"{ring}.init({roles[-1].threads // WARP});")
+        out.line("fence_async_proxy();")
+    out.line("__syncthreads();")
+    out.line("")
+    for role, region in zip(roles, op.regions):
+        out.role, is_last = role, role is roles[-1]
+        with out.braces("else" if is_last else f"if (warpgroup == {role.first_thread // WARPGROUP})"):
+            out.lines[-1] += f"  // {role.name}"
+            out.line(f"{'claim' if is_last else 'give_up'}_registers<{role.registers}>();")
+            if role.active < role.threads:
+                out.line(f"if (tid >= {role.first_thread + role.active}) return;")
+            out.start_thread_parts()
+            _block(out, region)
+
+
+def _hand_over(out: Emitter, targets: Sequence[Value], values: Sequence[Value]) -> None:
+    """Assign all at once: a value that lives in another target is copied aside first."""
+    variables = [out.variables[target] for target in targets]
+    pending = [(variable, value) for variable, value in zip(variables, values) if out.variables.get(value) != variable]
+    aside = []
+    for variable, value in pending:
+        source = View.of(value).source
+        mentions = source.producer.symbols() if source.producer and source.producer.name in ("index", "iota") else []
+        if any(out.variables.get(read) in variables for read in (source, *mentions)):
+            copy = Value(value.type)
+            out.assign(out.declare(copy, f"{variable}_next"), value)
+            value = copy
+        aside.append((variable, value))
+    for variable, value in aside:
+        out.assign(variable, value)
+
+
+def _for(out: Emitter, op: Op) -> None:
+    for initial, carried, result in zip(op.operands, op.carried, op.results):
+        out.point_at(initial.producer.location if initial.producer else None)
+        out.variables[carried] = out.variables[result] = out.materialise(initial, carried.name)
+    axis = op.axes[0]
+    out.point_at(op.location)
+    with out.names.scope():
+        (type, name), start, stop = _position(out, axis), out.size(axis.range.start), out.size(axis.range.stop)
+        advance = f"++{name}" if axis.range.step == 1 else f"{name} += {axis.range.step}"
+        with out.braces(f"ROLLED for ({type} {name} = {start}; {name} < {stop}; {advance})"):
+            _block(out, op.body)
+            out.point_at(None)
+            _hand_over(out, op.carried, op.body.yielded)
+
+
+def _if(out: Emitter, op: Op) -> None:
+    for result in op.results:
+        out.declare(result)
+    for heading, region in zip((f"if ({out.element(op.operands[0])})", "else"), op.regions):
+        if heading != "else" or op.results or region.ops[:-1]:
+            with out.braces(heading):
+                _block(out, region)
+                _hand_over(out, op.results, region.yielded)
+
+
+def _receive(out: Emitter, op: Op) -> None:
+    out.variables[op.result] = out.names.fresh(op.result.name or f"{op['channel']}_tile")
+    out.line(f"const int {out.variables[op.result]} = {out.rings[op['channel']]}.receive();")
+
+
+def _barrier(out: Emitter, op: Op) -> None:
+    out.line(f"meet<{CONSUMER_BARRIER}, {out.role.threads}>();" if out.role else "__syncthreads();")
+
+
+_PRINTERS: dict[str, Callable[[Emitter, Op], None]] = {
+    "roles": _roles,
+    "for": _for,
+    "if": _if,
+    "load": accesses.load_or_store,
+    "store": accesses.load_or_store,
+    "stash": accesses.stash_or_fetch,
+    "fetch": accesses.stash_or_fetch,
+    "send": accesses.send,
+    "receive": _receive,
+    "release": lambda out, op: out.line(f"{out.rings[op['channel']]}.release();"),
+    "reduce": arithmetic.reduce,
+    "partial": arithmetic.reduce,
+    "dot": arithmetic.dot,
+    "mma": arithmetic.mma,
+    "mma_wait": arithmetic.mma_wait,
+    "barrier": _barrier,
+    "fence": lambda out, op: out.line("fence_async_proxy();"),
+}

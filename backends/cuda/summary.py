@@ -1,0 +1,93 @@
+"""Says in words what a module takes, assumes and does: for the head of the `.cu` file, and for the report."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from tkdsl.backends.cuda import plan
+from tkdsl.ir.assumptions import Assumptions
+from tkdsl.ir.core import Function, Memory, Op, Value
+from tkdsl.ir.ops import written_memory
+from tkdsl.ir.sizes import Size, as_symbol, bounds, spell
+from tkdsl.lowering.schedule.schedule import Schedule
+
+
+def _typed(value: Value) -> str:
+    return value.dtype.short + (f"[{', '.join(map(_size, value.shape))}]" if isinstance(value.type, Memory) else "")
+
+
+def _size(size: Size) -> str:
+    return spell(size, lambda symbol: symbol.name)
+
+
+def signature(function: Function) -> str:
+    results = ", ".join(map(_typed, function.body.yielded))
+    parameters = ", ".join(f"{value.name}: {_typed(value)}" for value in function.parameters)
+    return f"{function.name}({parameters})" + f" -> {results}" * bool(results)
+
+
+def assumed(function: Function, assumptions: Assumptions) -> Iterator[str]:
+    allocated = [op.result for op in function.body.walk() if op.name == "alloc"]
+    alike: dict[str, list[str]] = {}
+    for value in (*function.parameters, *allocated):
+        if isinstance(type := value.type, Memory) and type.contiguous is not None:
+            facts = f"axis {type.contiguous - type.rank} is contiguous"
+            facts += "; not empty; the base and other strides are multiples of 16 bytes" * type.aligned
+            alike.setdefault(facts, []).append(value.name or "the result")
+    yield from (f"{', '.join(names)}: {facts}" for facts, names in alike.items())
+    written = written_memory(function.body)
+    yield from (f"{value.name} overlaps no other argument" for value in function.parameters if value in written)
+    by_limit: dict[float, list[str]] = {}
+    for size in function.sizes:
+        by_limit.setdefault(bounds(size.size)[1], []).append(size.name)
+    yield from (f"{', '.join(names)} <= {limit:.0f}" for limit, names in by_limit.items())
+    if not assumptions.for_call:  # a call's guards hold the sizes of that one call, and the runtime checks them
+        yield from map(str, assumptions.guards)
+    yield from (op["message"].removeprefix("assertion failed: ") for op in function.checks.ops if op.name == "assert")
+
+
+def memory_map(grid: Op) -> list[dict[str, Any]]:
+    regions = [(c.offset, c.depth * c.slot_bytes, f"{c.name}: {c.depth} x", c.tile) for c in grid["channels"]]
+    stashes = ((op["offset"], op.result) for op in grid.walk() if op.name == "stash")
+    regions += [(offset, tile.type.nbytes, f"{tile.name or 'staged'}:", tile.type) for offset, tile in stashes]
+    described = {
+        (
+            offset,
+            size,
+            f"{label} {tile.dtype.short}{list(tile.shape)}"
+            + f", {tile.layout.swizzle}-byte swizzle" * bool(tile.layout.swizzle),
+        )
+        for offset, size, label, tile in regions
+    }
+    if channels := grid["channels"]:
+        described.add((channels[0].barriers, grid["shared_bytes"] - channels[0].barriers, "barriers"))
+    return [{"offset": offset, "bytes": size, "holds": holds} for offset, size, holds in sorted(described)]
+
+
+def roles(grid: Op) -> list[str]:
+    listed = [role for op in grid.body.ops if op.name == "roles" for role in op["roles"]]
+    return [
+        f"{r.name}: threads {r.first_thread} to {r.first_thread + r.threads - 1}, {r.registers} registers each"
+        for r in listed
+    ]
+
+
+def describe_launch(grid: Op, launch: plan.Launch, schedule: Schedule) -> Iterator[str]:
+    yield f"{launch.entry}: {launch.threads} threads and {launch.shared_bytes} bytes of dynamic shared memory per block"
+    yield f"  blocks    {_count(grid)}"
+    yield f"  schedule  {schedule}"
+    yield from (f"  role      {role}" for role in roles(grid))
+    for parameter in (p for p in launch.parameters if isinstance(p, plan.TensorMap)):
+        box = f"axes {list(parameter.order)}, box {list(parameter.box)}, {parameter.swizzle}-byte swizzle"
+        yield f"  TMA map   {parameter.memory.name}: {box}"
+    for region in memory_map(grid):
+        yield f"  shared    {region['offset']:>6} + {region['bytes']:<6} {region['holds']}"
+
+
+def _count(grid: Op) -> str:
+    def trips(length: Size, step: int | None) -> str:
+        text = _size(length) if isinstance(length, int) or as_symbol(length) else f"({_size(length)})"
+        return text if step == 1 else f"ceil({text} / {step})"
+
+    return " * ".join(trips(axis.range.stop - axis.range.start, axis.range.step) for axis in grid.axes) or "1"

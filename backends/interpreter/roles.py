@@ -1,0 +1,140 @@
+"""Runs the scheduled stage: the roles take turns, and meet only through their channels.
+
+It checks the protocol that the passes set up: no tile is read after its release or after another has taken its place
+in shared memory, no product is read before its wait, and no role waits forever.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from tkdsl.backends.interface import Call, Executable, View
+from tkdsl.backends.interpreter.arrays import ArrayInterpreter
+from tkdsl.backends.interpreter.evaluator import Steps
+from tkdsl.errors import DeadlockError, RaceError
+from tkdsl.ir.assumptions import Assumptions
+from tkdsl.ir.core import Function, Op, Shared, Value
+from tkdsl.ir.ops import OPS, dot
+from tkdsl.ir.scheduled import Channel
+from tkdsl.lowering.gpu.machine import find_machine
+from tkdsl.lowering.schedule.choice import Choice
+from tkdsl.lowering.schedule.schedule import Pins
+
+
+@dataclass(eq=False)
+class _Guarded:
+    """Data that may be read only while `fault` is None. A view of it shares its `owner`'s state."""
+
+    data: Any
+    fault: str | None = None
+    owner: _Guarded | None = None
+
+
+@dataclass
+class _Ring:
+    channel: Channel
+    full: deque[_Guarded] = field(default_factory=deque)
+    held: deque[_Guarded] = field(default_factory=deque)
+
+
+class ScheduledInterpreter(ArrayInterpreter):
+    def __init__(self, function: Function, call: Call) -> None:
+        super().__init__(function, call)
+        self.channels: tuple[Channel, ...] = ()
+        self.rings: dict[str, _Ring] = {}
+        self.stashes: list[tuple[range, _Guarded]] = []
+        self.in_flight: deque[tuple[_Guarded, list[Any], Op]] = deque()
+        self.moves = 0
+
+    def read(self, value: Value, reader: Op) -> Any:
+        return _opened(self.values[value], reader)
+
+    def do_grid(self, op: Op) -> Steps:
+        self.channels = op["channels"]
+        return super().do_grid(op)
+
+    def do_roles(self, op: Op) -> None:
+        self.rings = {channel.name: _Ring(channel) for channel in self.channels}
+        running = {role.name: self.steps(region) for role, region in zip(op["roles"], op.regions)}
+        while running:
+            before = self.moves
+            waiting = {name: at for name, steps in running.items() if (at := next(steps, None))}
+            if len(waiting) == len(running) and self.moves == before:
+                stuck = "; ".join(f"{name} at `{at.name}` on {at['channel']}" for name, at in waiting.items())
+                raise DeadlockError(f"no role can advance: {stuck}", next(iter(waiting.values())).location)
+            running = {name: running[name] for name in waiting}
+
+    def do_send(self, op: Op) -> Steps:
+        ring = self.rings[op["channel"]]
+        while len(ring.full) + len(ring.held) == ring.channel.depth:
+            yield op
+        ring.full.append(_Guarded(self.gather(op, ring.channel.tile)))
+        self.moves += 1
+
+    def do_receive(self, op: Op) -> Steps:
+        ring = self.rings[op["channel"]]
+        while not ring.full:
+            yield op
+        ring.held.append(ring.full.popleft())
+        self.values[op.result] = ring.held[-1]
+        self.moves += 1
+
+    def do_release(self, op: Op) -> None:
+        self.rings[op["channel"]].held.popleft().fault = "a tile after its release"
+        self.moves += 1
+
+    def do_stash(self, op: Op) -> None:
+        span = range(op["offset"], op["offset"] + op.result.type.nbytes)
+        for other, tile in self.stashes:
+            if other.start < span.stop and span.start < other.stop:
+                tile.fault = "a tile that has been overwritten"
+        self.values[op.result] = stashed = _Guarded(self.read(op.operands[0], op))
+        self.stashes = [(span, stashed), *(entry for entry in self.stashes if not entry[1].fault)]
+
+    def do_fetch(self, op: Op) -> None:
+        self.values[op.result] = self.read(op.operands[0], op)
+
+    def do_arrange(self, op: Op) -> None:
+        source, meaning = self.values[op.operands[0]], OPS["arrange"].meaning
+        assert meaning is not None
+        guarded = isinstance(source, _Guarded)
+        moved = meaning(op, self.measure, source.data if guarded else source)
+        self.values[op.result] = _Guarded(moved, owner=source.owner or source) if guarded else moved
+
+    def do_mma(self, op: Op) -> None:
+        a, b, *addend = (self.values[value] for value in op.operands)
+        chained = [x.data if isinstance(x, _Guarded) else x for x in addend]
+        product = _Guarded(dot(op, self.measure, _opened(a, op), _opened(b, op), *chained), "a product before its wait")
+        self.values[op.result] = product
+        self.in_flight.append((product, [x for x, v in zip((a, b), op.operands) if isinstance(v.type, Shared)], op))
+
+    def do_mma_wait(self, op: Op) -> None:
+        while len(self.in_flight) > op["pending"]:
+            product, operands, mma = self.in_flight.popleft()
+            for operand in operands:  # the tensor cores may have read it as late as now
+                _opened(operand, mma)
+            product.fault = None
+
+
+def _opened(item: Any, reader: Op) -> Any:
+    if not isinstance(item, _Guarded):
+        return item
+    if fault := (item.owner or item).fault:
+        raise RaceError(f"`{reader.name}` reads {fault}", reader.location, "this is a fault in tkdsl; please report it")
+    return item.data
+
+
+@dataclass(frozen=True)
+class ScheduledInterpreterBackend:
+    arch: str
+    pins: Pins = ()
+    on_device = False
+
+    def layout_facts(self, view: View) -> tuple[int | None, bool]:
+        return view.contiguous_axis(), view.is_aligned()
+
+    def build(self, function: Function, assumptions: Assumptions) -> Executable:
+        scheduled = Choice(function, assumptions, find_machine(self.arch), self.pins).lower()
+        return lambda call: ScheduledInterpreter(scheduled, call).results()

@@ -1,0 +1,1 @@
+"""Tile stage to scheduled stage, for NVIDIA GPUs. `pipeline.lower` lists the passes in order."""

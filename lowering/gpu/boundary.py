@@ -1,0 +1,64 @@
+"""Settles what the host does for the device: the layout of the arrays that it allocates, and scalar arithmetic."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tkdsl.ir.assumptions import Assumptions
+from tkdsl.ir.core import Block, Function, Memory, Op, Type, Value
+from tkdsl.ir.ops import is_pure
+from tkdsl.ir.rewrite import Rewriter
+from tkdsl.ir.sizes import Size, minimum
+from tkdsl.lowering.gpu.coalescing import VECTOR_BYTES
+
+
+def describe_allocations(function: Function, assumptions: Assumptions) -> Function:
+    """An allocation is contiguous; whether its rows are aligned depends on its last size."""
+    return _Describer(assumptions).run(function)
+
+
+class _Describer(Rewriter):
+    def __init__(self, assumptions: Assumptions) -> None:
+        super().__init__()
+        self.assumptions = assumptions
+
+    def type_of(self, old: Value) -> Type:
+        type = super().type_of(old)
+        if not (isinstance(type, Memory) and old.producer and type.rank):
+            return type
+        unit = VECTOR_BYTES // type.dtype.itemsize
+        last = type.shape[-1]
+        one_row = all(size == 1 for size in type.shape[:-1])
+        aligned = (one_row or self._likely_zero(last % unit)) and not self._likely_zero(minimum(*type.shape))
+        return replace(type, contiguous=type.rank - 1, aligned=aligned)
+
+    def _likely_zero(self, size: Size) -> bool:
+        """Guarded for a call. For a signature, the answer becomes one of the assumptions that the header lists."""
+        return self.assumptions.is_at_most(size, 0)
+
+
+def hoist_scalars(block: Block) -> None:
+    """Scalars that are the same for a whole grid are worked out once, on the host, and passed in."""
+    ops: list[Op] = []
+    for op in block.ops:
+        if op.name == "grid":
+            ops += _take_invariant(op.body, set())
+        else:
+            for region in op.regions:
+                hoist_scalars(region)
+        ops.append(op)
+    block.ops = ops
+
+
+def _take_invariant(block: Block, varying: set[Value]) -> list[Op]:
+    varying.update(block.arguments)
+    taken, kept = [], []
+    for op in block.ops:
+        if is_pure(op) and not op.result.rank and varying.isdisjoint(op.inputs()):
+            taken.append(op)
+        else:
+            taken += [inner for region in op.regions for inner in _take_invariant(region, varying)]
+            varying.update(op.results)
+            kept.append(op)
+    block.ops = kept
+    return taken

@@ -1,0 +1,174 @@
+"""Chooses a register layout for every tile of the consumers' program.
+
+Tiles joined by elementwise ops or carried round a loop form a group with one layout. Layouts spread outwards from the
+products, largest tiles first; a group that none reaches gets a coalesced one. Where neighbours still disagree,
+`placement` converts. Some tiles need no group, because they cost nothing to make in any layout: views, functions of
+indices alone, and tiles that the producer has put in shared memory.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from tkdsl.ir.core import Block, Op, Value
+from tkdsl.ir.layouts import WARPGROUP, Layout
+from tkdsl.ir.ops import OPS, axis_map
+from tkdsl.lowering.gpu.coalescing import coalesced, contiguous_axis, warp_span
+from tkdsl.lowering.gpu.products import Plan, plan_of
+from tkdsl.lowering.gpu.views import View
+from tkdsl.lowering.union_find import UnionFind
+
+SHORTEST_GOOD_STORE = 16  # bytes; scattering anything shorter costs more than a trip through shared memory
+
+
+def is_received(value: Value) -> bool:
+    return bool(value.made_by("receive"))
+
+
+def index_functions(block: Block) -> set[Value]:
+    """The tiles that depend only on positions and scalars."""
+    found: set[Value] = set()
+    for op in block.walk():
+        computes = OPS[op.name].elementwise or op.name in ("iota", "arrange")
+        if computes and op.result.rank and all(not value.rank or value in found for value in op.operands):
+            found.add(op.result)
+    return found
+
+
+def register_operand_layout(dot: Op, warpgroups: int) -> tuple[Value, Layout]:
+    """The operand that the tensor cores take as A, and the layout in which they can take it from registers."""
+    plan = plan_of(dot)
+    operand = dot.operands[plan.swapped]
+    rows = Plan("rows" if plan.split == "rows" else "whole", plan.swapped)
+    return operand, rows.fragments(operand.type.static_shape, warpgroups)
+
+
+@dataclass(frozen=True)
+class _Link:
+    target: Value
+    carry: Callable[[Layout], Layout]
+
+
+class Layouts:
+    def __init__(self, block: Block, threads: int) -> None:
+        self.threads = threads
+        self.index_functions = index_functions(block)
+        self.stored: dict[Op, Value] = {}  # stands for the tile as each store wants it
+        self._groups: UnionFind[Value] = UnionFind()
+        self._chosen: dict[Value, Layout] = {}
+        self._views: list[tuple[Value, View]] = []
+        self._links: dict[Value, list[_Link]] = defaultdict(list)
+        self._ops = list(block.walk())
+        for op in self._ops:
+            self._group(op)
+        self._link()
+        self._spread(list(self._accumulators()))
+        self._spread(list(self._register_operands(block)))
+        self._coalesce_the_rest()
+
+    def __getitem__(self, value: Value) -> Layout:
+        return self._chosen[self._groups.find(value)]
+
+    def is_flexible(self, value: Value) -> bool:
+        return not value.rank or value in self.index_functions or is_received(value) or bool(value.made_by("arrange"))
+
+    def for_store(self, store: Op) -> Layout:
+        value, axis = store.operands[1], contiguous_axis(store)
+        layout, size = self[self.stored[store]], value.dtype.itemsize
+        if axis is not None and warp_span(layout, axis) * size < SHORTEST_GOOD_STORE:
+            better = coalesced(value.type.static_shape, self.threads, axis, size)
+            return better if warp_span(better, axis) * size > SHORTEST_GOOD_STORE else layout
+        return layout
+
+    def _join(self, user: Value, operand: Value) -> None:
+        """`operand` is needed in the layout of `user`."""
+        view = View.of(operand)
+        if not self.is_flexible(operand):
+            self._groups.union(user, operand)
+        elif not self.is_flexible(view.source):
+            self._views.append((user, view))
+
+    def _group(self, op: Op) -> None:
+        if OPS[op.name].elementwise and not self.is_flexible(op.result):
+            for operand in op.operands:
+                self._join(op.result, operand)
+        elif op.name == "dot":
+            for addend in op.operands[2:]:
+                self._join(op.result, addend)
+        elif op.name == "store" and op.operands[1].rank:
+            self.stored[op] = Value(op.operands[1].type)
+            self._join(self.stored[op], op.operands[1])
+        elif op.name in ("for", "if"):
+            sources = [region.yielded for region in op.regions] + ([op.operands, op.carried] * (op.name == "for"))
+            for result, *values in zip(op.results, *sources):
+                for value in values if result.rank else ():
+                    self._join(result, value)
+
+    def _link(self) -> None:
+        find = self._groups.find
+        for user, view in self._views:
+            self._links[find(user)].append(_Link(view.source, view.inward))
+            if not view.broadcasts:
+                self._links[find(view.source)].append(_Link(user, view.outward))
+        for op in (op for op in self._ops if op.name == "reduce" and op.result.rank):
+            view = View.of(op.operands[0])
+            if not view.broadcasts and not self.is_flexible(view.source):
+                self._links[find(view.source)].append(_Link(op.result, _sliced(view, op)))
+
+    def _accumulators(self) -> Iterator[tuple[Value, Layout]]:
+        for op in self._ops:
+            if op.name == "dot" and plan_of(op).uses_tensor_cores:
+                yield op.result, plan_of(op).fragments(op.result.type.static_shape, self.threads // WARPGROUP)
+
+    def _register_operands(self, block: Block) -> Iterator[tuple[Value, Layout]]:
+        made_here = {value for op in block.ops for value in op.results}
+        for op in block.ops:
+            if op.name == "dot" and plan_of(op).split in ("rows", "whole"):
+                operand, layout = register_operand_layout(op, self.threads // WARPGROUP)
+                view = View.of(operand)
+                if view.source in made_here and not self.is_flexible(view.source):
+                    yield view.source, view.inward(layout)
+            for region in op.regions:
+                yield from self._register_operands(region)
+
+    def _spread(self, seeds: list[tuple[Value, Layout]]) -> None:
+        order = itertools.count()
+        queue = [(-math.inf, next(order), value, layout) for value, layout in seeds]
+        while queue:
+            *_, value, layout = heapq.heappop(queue)
+            if (group := self._groups.find(value)) not in self._chosen:
+                self._chosen[group] = layout
+                for link in self._links[group]:
+                    heapq.heappush(queue, (-_elements(link.target), next(order), link.target, link.carry(layout)))
+
+    def _coalesce_the_rest(self) -> None:
+        accesses: dict[Value, list[Op]] = defaultdict(list)
+        for op in self._ops:
+            if op.name in ("load", "store") and (axis := contiguous_axis(op)) is not None:
+                tile = self.stored[op] if op.name == "store" else op.result
+                accesses[self._groups.find(tile)] += [op] * (tile.shape[axis] != 1)
+        tiles = [*(value for op in self._ops for value in op.results), *self.stored.values()]
+        tiles = [value for value in tiles if not self.is_flexible(value)]
+        for value in sorted(tiles, key=lambda value: (-_elements(value), not accesses[self._groups.find(value)])):
+            own = accesses[self._groups.find(value)]
+            itemsize = min((op.operands[0].dtype.itemsize for op in own), default=4)
+            self._spread([(value, self.plain(value, contiguous_axis(own[0]) if own else None, itemsize))])
+
+    def plain(self, value: Value, inner: int | None = None, itemsize: int = 4) -> Layout:
+        shape = value.type.static_shape
+        if inner is None:
+            inner = max((axis for axis, size in enumerate(shape) if size > 1), default=0)
+        return coalesced(shape, self.threads, inner, itemsize)
+
+
+def _elements(value: Value) -> int:
+    return math.prod(value.type.static_shape)
+
+
+def _sliced(view: View, reduce: Op) -> Callable[[Layout], Layout]:
+    return lambda layout: view.outward(layout).mapped(axis_map(reduce)[0].__getitem__)

@@ -1,0 +1,203 @@
+"""Puts each tile where its user needs it: in registers under some layout, or in shared memory."""
+
+from __future__ import annotations
+
+import math
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from tkdsl.ir.core import Block, Op, Shared, Tensor, Type, Value
+from tkdsl.ir.layouts import WARPGROUP, Digit, Layout
+from tkdsl.ir.ops import OPS, axis_map
+from tkdsl.ir.rewrite import Rewriter
+from tkdsl.ir.scheduled import Channel
+from tkdsl.lowering.gpu.coalescing import swizzled
+from tkdsl.lowering.gpu.inference import Layouts, is_received, register_operand_layout
+from tkdsl.lowering.gpu.products import plan_of
+from tkdsl.lowering.gpu.views import View
+
+
+def place_tiles(body: Block, threads: int, channels: Mapping[str, Channel], pieces: Mapping[int, int]) -> Block:
+    """`pieces` gives, for the sizes that warpgroups share out as columns, each warpgroup's part."""
+    placer = _Placer(Layouts(body, threads), channels, pieces)
+    placer.visit_all(body.ops)
+    return placer.block
+
+
+def layout_of(value: Value) -> Layout:
+    assert isinstance(value.type, Tensor) and value.type.layout is not None
+    return value.type.layout
+
+
+class _Placer(Rewriter):
+    def __init__(self, layouts: Layouts, channels: Mapping[str, Channel], pieces: Mapping[int, int]) -> None:
+        super().__init__()
+        self.layouts = layouts
+        self.channels = channels
+        self.pieces = pieces
+        self.made: ChainMap[tuple[Value, Layout], Value] = ChainMap()
+        self.stashed: dict[Value, Value] = {}
+        self.home: dict[Value, Block] = {}  # the new block that defines each old value
+        self.owners: list[Op] = []
+
+    @contextmanager
+    def inside(self, block: Block) -> Iterator[Block]:
+        outer, self.made = self.made, self.made.new_child()
+        self.home.update((old, block) for old, new in self.values.items() if new in block.arguments)
+        with super().inside(block):
+            yield block
+        self.made = outer
+
+    def type_of(self, old: Value) -> Type:
+        return Tensor(old.dtype, old.shape, self.layouts[old]) if old.rank else old.type
+
+    def visit(self, op: Op) -> None:
+        self.home.update(dict.fromkeys(op.results, self.block))
+        made_on_demand = op.name != "receive" and len(op.results) == 1 and op.result.rank and not op.regions
+        if not (made_on_demand and self.layouts.is_flexible(op.result)):
+            super().visit(op)
+
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        if op.name == "receive":
+            return [self.value("receive", [], self.channels[op["channel"]].tile, channel=op["channel"])]
+        if op.name == "store":
+            memory, value = op.operands
+            return self.copy(
+                op, [memory, self.in_registers(value, self.layouts.for_store(op)) if value.rank else self[value]]
+            )
+        if op.name in ("reduce", "dot"):
+            result = self._reduce(op) if op.name == "reduce" else self._product(op)
+            return [self._convert(result, self.layouts[op.result]) if result.rank else result]
+        if op.name == "yield":
+            return self.copy(op, self._matching(op.operands, self.owners[-1].results))
+        if op.name == "arrange":  # to a scalar, from a tile of one element
+            return self.copy(op, [self.in_registers(op.operands[0], self._natural(op.operands[0]))])
+        users = op.results * len(op.operands) if OPS[op.name].elementwise else op.results
+        operands = self._matching(op.operands, users) if op.name == "for" or OPS[op.name].elementwise else None
+        self.owners.append(op)
+        results = self.copy(op, operands)
+        self.owners.pop()
+        return results
+
+    def _matching(self, operands: Sequence[Value], users: Sequence[Value]) -> list[Value]:
+        return [self.in_registers(x, self.layouts[user]) if x.rank else self[x] for x, user in zip(operands, users)]
+
+    def _natural(self, old: Value) -> Layout:
+        """A layout that `old` can be had in without a conversion, if there is one."""
+        view = View.of(old)
+        if not view.broadcasts and not self.layouts.is_flexible(view.source):
+            return view.outward(self.layouts[view.source])
+        tile = self[view.source].type
+        inner = tile.layout.inner if isinstance(tile, Shared) else None
+        return self.layouts.plain(old, None if inner is None else view.outer_axis(inner), old.dtype.itemsize)
+
+    def in_registers(self, old: Value, layout: Layout) -> Value:
+        if (old, layout) not in self.made:
+            self.made[old, layout] = self._make(old, layout)
+        return self.made[old, layout]
+
+    def _make(self, old: Value, layout: Layout) -> Value:
+        type, op = Tensor(old.dtype, old.shape, layout), old.producer
+        if not self.layouts.is_flexible(old):
+            return self._convert(self[old], layout, self.home[old])
+        assert op is not None
+        if is_received(old):
+            made = self.value("fetch", [self[old]], type)
+        else:
+            wanted = View.of(old).inward(layout)
+            operands = [self.in_registers(x, wanted) if x.rank else self[x] for x in op.operands]
+            made = self.value(op.name, operands, type, **{k: self.mapped(item) for k, item in op.attributes.items()})
+        made.name = old.name
+        return made
+
+    def _convert(self, value: Value, layout: Layout, home: Block | None = None) -> Value:
+        if layout_of(value) == layout:
+            return value
+        return self.value("fetch", [self._stash(value, home)], replace(value.type, layout=layout))  # type: ignore[call-arg]
+
+    def _stash(self, value: Value, home: Block | None = None) -> Value:
+        """Appending to `home` puts it before the loops that are being built, so that they do not repeat it."""
+        if value not in self.stashed:
+            shape, layout = value.type.static_shape, layout_of(value)
+            digits = (
+                digit for digit in (*layout.registers[:1], *layout.threads, *layout.registers) if digit.stride == 1
+            )
+            inner = next((digit.axis for digit in digits), None) or 0
+            pieces = [self.pieces[shape[inner]]] if shape[inner] in self.pieces else []
+            type = Shared(value.dtype, shape, swizzled(shape, inner, value.dtype.itemsize, pieces))
+            here, self.block = self.block, home or self.block
+            self.stashed[value] = self.value("stash", [value], type, offset=0)
+            self.stashed[value].name, self.block = value.name and f"{value.name}_shared", here
+        return self.stashed[value]
+
+    def in_shared(self, old: Value) -> Value:
+        view = View.of(old)
+        source = view.source
+        if view.broadcasts or (self.layouts.is_flexible(source) and not is_received(source)):
+            view, tile = View(old, old, tuple(range(old.rank))), self.in_registers(old, self._natural(old))
+            self.stashed.pop(tile, None)  # an earlier copy may belong to a block that has ended
+            shared = self._stash(tile)
+        else:
+            shared = self[source] if is_received(source) else self._stash(self[source], self.home[source])
+        assert isinstance(shared.type, Shared)
+        type = Shared(old.dtype, old.shape, shared.type.layout.mapped(view.outer_axis))
+        return shared if view.source is old else self.value("arrange", [shared], type, axes=view.axes)
+
+    def _product(self, op: Op) -> Value:
+        plan, warpgroups = plan_of(op), self.layouts.threads // WARPGROUP
+        shape = op.result.type.static_shape
+        layout = plan.fragments(shape, warpgroups) if plan.uses_tensor_cores else self.layouts[op.result]
+        operands = []
+        for side, operand in enumerate(op.operands[:2]):
+            held = self._as_register_operand(op) if plan.uses_tensor_cores and side == plan.swapped else None
+            operands.append(held or self.in_shared(operand))
+        operands += [self.in_registers(addend, layout) for addend in op.operands[2:]]
+        type = Tensor(op.result.dtype, shape, layout)
+        if plan.uses_tensor_cores:
+            return self.value("mma", operands, type, swapped=plan.swapped, split=plan.split)
+        return self.value("dot", operands, type)
+
+    def _as_register_operand(self, dot: Op) -> Value | None:
+        """A stays in registers if it is made there, in the right layout, on each trip."""
+        operand, layout = register_operand_layout(dot, self.layouts.threads // WARPGROUP)
+        view = View.of(operand)
+        if is_received(view.source) and not view.broadcasts:
+            return None
+        ready = self.layouts.is_flexible(view.source) or (
+            self.home[view.source] is self.block and self.layouts[view.source] == view.inward(layout)
+        )
+        return self.in_registers(operand, layout) if ready else None
+
+    def _reduce(self, op: Op) -> Value:
+        """Threads reduce their registers, then shuffle within warps; warps meet through shared memory."""
+        (axis,), kind = op["axes"], op["kind"]
+        layout = self._natural(op.operands[0])
+        value = self.in_registers(op.operands[0], layout)
+        lanes, warps = layout.lanes_and_warps()
+        if kept := tuple(digit for digit in warps if digit.axis == axis):
+            parts = math.prod(digit.size for digit in kept)
+            shape = (*value.shape[:axis], parts, *value.shape[axis + 1 :])
+            others = [digit for digit in layout.registers if digit.axis != axis]
+            per_warp = Layout.of(others, [*_cover(lanes, axis, 1)[0], *_cover(warps, axis, parts)[0]])
+            value = self.value(
+                "partial", [value], Tensor(value.dtype, shape, per_warp), kind=kind, axis=axis, kept=kept
+            )
+            spread, covered = _cover(lanes, axis, parts)
+            gathered = Layout.of(
+                [*others, Digit(axis, parts // covered, covered)], [*spread, *_cover(warps, axis, 1)[0]]
+            )
+            value = self._convert(value, gathered)
+        sliced = layout.mapped(axis_map(op)[0].__getitem__) if op.result.rank else None
+        return self.value("reduce", [value], Tensor(value.dtype, op.result.shape, sliced), kind=kind, axes=(axis,))
+
+
+def _cover(digits: Sequence[Digit], axis: int, length: int) -> tuple[list[Digit], int]:
+    """Reassign the digits along `axis` to count up to `length`, as far as they can; the rest replicate."""
+    reassigned, covered = [], 1
+    for digit in digits:
+        used = math.gcd(digit.size, length // covered) if digit.axis == axis else 0
+        reassigned += [Digit(axis, used, covered), Digit(None, digit.size // used, 0)] if used else [digit]
+        covered *= used or 1
+    return reassigned, covered

@@ -1,0 +1,37 @@
+"""An `arrange` moves no data, so the GPU passes look through it to the value beneath."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tkdsl.ir.core import Value
+from tkdsl.ir.layouts import Layout
+
+
+@dataclass(frozen=True)
+class View:
+    """Axis `i` of `value` is axis `axes[i]` of `source`, or a new one."""
+
+    value: Value
+    source: Value
+    axes: tuple[int | None, ...]
+
+    @staticmethod
+    def of(value: Value) -> View:
+        op = value.made_by("arrange")
+        return View(value, op.operands[0], op["axes"]) if op else View(value, value, tuple(range(value.rank)))
+
+    @property
+    def broadcasts(self) -> bool:
+        return any(axis is None and size != 1 for axis, size in zip(self.axes, self.value.shape))
+
+    def outer_axis(self, source_axis: int) -> int | None:
+        return self.axes.index(source_axis) if source_axis in self.axes else None
+
+    def inward(self, layout: Layout) -> Layout:
+        """The layout that the source needs, for the view to have `layout`."""
+        return layout.mapped(self.axes.__getitem__)
+
+    def outward(self, layout: Layout) -> Layout:
+        """The layout of a view that does not broadcast, given its source's."""
+        return layout.mapped(self.outer_axis)

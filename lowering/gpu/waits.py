@@ -1,0 +1,123 @@
+"""Waits for each product as late as it can, and hands each received tile back after its last reader."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+
+from tkdsl.ir.builder import Builder
+from tkdsl.ir.core import Block, Op, Shared, Value, use_counts
+from tkdsl.ir.scheduled import Channel
+from tkdsl.ir.sizes import Size
+from tkdsl.lowering.gpu.views import View
+
+
+def sources(op: Op) -> set[Value]:
+    """The values whose data `op` reads, seen through views. Making a view reads nothing."""
+    return set() if op.name == "arrange" and op.result.rank else {View.of(x).source for x in op.free_values()}
+
+
+def _wait(builder: Builder, finished: list[Op], in_flight: list[Op]) -> None:
+    """Its operands keep the products' inputs alive until then, for the passes that follow."""
+    chained = {op.operands[2] for op in (*finished, *in_flight) if op.operands[2:]}
+    values = [value for op in finished for value in (op.result, *op.operands[:2]) if value not in chained]
+    builder.add("mma_wait", values, pending=len(in_flight))
+
+
+def insert_waits(block: Block, uses: Counter[Value] | None = None) -> None:
+    uses = uses or use_counts(block)
+    ops, block.ops = block.ops, []
+    builder = Builder(block)
+    in_flight: list[Op] = []
+    for op in ops:
+        read = sources(op)
+        if op.name == "mma" and op.operands[2:] and uses[addend := op.operands[2]] == 1:
+            earlier = addend.made_by("mma")
+            if earlier and earlier.attributes == op.attributes:  # same-shaped products may chain while in flight
+                read.discard(addend)
+        ends_run = bool(op.regions) or op.name == "yield"
+        count = max((i + 1 for i, mma in enumerate(in_flight) if ends_run or mma.result in read), default=0)
+        if count:
+            builder.location = in_flight[count - 1].location
+            _wait(builder, in_flight[:count], in_flight[count:])
+            del in_flight[:count]
+        for region in op.regions:
+            insert_waits(region, uses)
+        block.ops.append(op)
+        in_flight += [op] * (op.name == "mma")
+
+
+def insert_releases(block: Block) -> None:
+    received = {op.result: op for op in block.ops if op.name == "receive"}
+    last_reader = {value: op for op in block.ops for value in (*op.results, *sources(op)) if value in received}
+    read_by_threads = {View.of(x).source for op in block.walk() if op.name in ("fetch", "dot") for x in op.operands}
+    ops, block.ops = block.ops, []
+    builder = Builder(block)
+    for op in ops:
+        for region in op.regions:
+            insert_releases(region)
+        block.ops.append(op)
+        builder.location = op.location
+        done = [value for value, reader in last_reader.items() if reader is op]
+        if read_by_threads.intersection(done):
+            builder.add("fence")
+        for value in done:
+            builder.add("release", channel=received[value]["channel"])
+
+
+def overlap_iterations(block: Block, channels: Mapping[str, Channel]) -> None:
+    """Where a loop only accumulates products of received tiles, leave each trip's in flight during the next."""
+    ops, block.ops = block.ops, []
+    builder = Builder(block)
+    for op in ops:
+        for region in op.regions:
+            overlap_iterations(region, channels)
+        block.ops.append(op)
+        if op.name == "for" and (wait := _final_wait(op, channels)):
+            span, position = op.axes[0].range, op.axes[0].position
+            *body, end = op.body.ops
+            late = [inner for inner in body[body.index(wait) :] if inner.name == "release"]
+            op.body.ops = [inner for inner in body if inner not in late]
+            outside = [value for value in wait.operands if View.of(value).source in op.free_values()]
+            accumulators = [result for result, value in zip(op.results, end.operands) if value in wait.operands]
+            wait.operands, wait.attributes["pending"] = [], sum(inner.name == "mma" for inner in body)
+            builder.location = wait.location
+            with builder.inside(op.body):
+                _release_if(builder, span.start, position.size, late)
+            op.body.ops.append(end)
+            builder.add("mma_wait", [*accumulators, *(View.of(value).source for value in outside)], pending=0)
+            _release_if(builder, span.start, span.stop, late)
+
+
+def _final_wait(loop: Op, channels: Mapping[str, Channel]) -> Op | None:
+    """The loop's one wait, if no thread touches the accumulators, or anything that the products read."""
+    body, uses = loop.body, use_counts(loop.body)
+    waits = [op for op in body.walk() if op.name == "mma_wait"]
+    if len(waits) != 1 or waits[0] not in body.ops:
+        return None
+    if any(op.name not in ("release", "fence", "yield") for op in body.ops[body.ops.index(waits[0]) + 1 :]):
+        return None
+    for product in (op for op in body.ops if op.name == "mma"):
+        for operand in product.operands[:2]:
+            maker = View.of(operand).source.producer
+            ring = maker and maker.name == "receive" and channels[maker["channel"]].depth > 1
+            if not isinstance(operand.type, Shared) or (maker in body.ops and not ring):
+                return None
+    for value in (value for value in waits[0].operands if value.made_by("mma")):
+        first = value
+        while (mma := first.made_by("mma")) and mma in body.ops and mma.operands[2:]:
+            first = mma.operands[2]
+        if uses[value] != 2 or uses[first] != 1 or (first, value) not in zip(loop.carried, body.yielded):
+            return None
+    return waits[0]
+
+
+def _release_if(builder: Builder, low: Size, high: Size, releases: list[Op]) -> None:
+    test = builder.elementwise("lt", builder.index(low), builder.index(high))
+    branches = [Block(), Block()]
+    for branch, ops in zip(branches, (releases, [])):
+        with builder.inside(branch):
+            for op in ops:
+                builder.add("release", **op.attributes)
+            builder.add("yield")
+    builder.add("if", [test], [], branches)

@@ -1,0 +1,44 @@
+"""The tile shapes that a GPU schedule implies."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+from tkdsl.ir.core import Op
+from tkdsl.ir.layouts import WARP, WARPGROUP
+from tkdsl.ir.sizes import Size, Symbol
+from tkdsl.lowering.gpu.products import DEPTH, Plan
+from tkdsl.lowering.schedule.schedule import Schedule, named_tiles, tile_symbol
+from tkdsl.lowering.tiling import Tiling
+from tkdsl.lowering.whole_axes import axes_of
+
+
+def products_of(grid: Op) -> list[Op]:
+    return [op for op in grid.walk() if op.name == "dot"]
+
+
+def product_granules(products: Iterable[Op], plans: Sequence[Plan], warps: int) -> dict[Size, int]:
+    """What each size must be padded to a multiple of, to suit the tensor cores."""
+    granules: dict[Size, int] = {}
+    for dot, plan in zip(products, plans):
+        if plan.uses_tensor_cores:
+            *batch, m, n = dot.result.shape
+            wanted = zip((m, n, dot.operands[0].shape[-1]), (*plan.granules(warps * WARP // WARPGROUP), DEPTH))
+            for size, granule in (*wanted, *((size, 1) for size in batch)):
+                granules[size] = math.lcm(granules.get(size, 1), granule)
+    return granules
+
+
+def plain_granule(longest: int) -> int:
+    """Threads spread over powers of two, so round to a quarter of the next one; short axes, to the next one itself."""
+    power = 1 << (longest - 1).bit_length()
+    return power if power <= 16 else power // 4
+
+
+def tiling_for(grid: Op, schedule: Schedule) -> Tiling:
+    assert schedule.warps is not None
+    steps: dict[Symbol, int] = {tile_symbol(axis): schedule.tiles[name] for name, axis in named_tiles(grid).items()}
+    granules = product_granules(products_of(grid), list(map(Plan.named, schedule.products or ())), schedule.warps)
+    unpadded = Tiling(steps)
+    return Tiling(steps, {size: plain_granule(unpadded.longest(size)) for size in axes_of(grid)} | granules)
