@@ -103,18 +103,22 @@ def compile_source(source: str, name: str, arch: str) -> Binary:
     """`name` is the kernel's, for messages. `arch` is a real target, such as "sm_90a", so that ptxas runs too."""
     toolchain = _toolchain()
     key = source, toolchain.version, toolchain.options(arch)
-    return Binary.from_bytes(cached("cubin", key, lambda: _compile(toolchain, source, name, arch).to_bytes()))
+    return Binary.from_bytes(cached("nvrtc", key, lambda: _compile(toolchain, source, name, arch).to_bytes()))
 
 
 def _compile(toolchain: _Toolchain, source: str, name: str, arch: str) -> Binary:
     nvrtc = toolchain.nvrtc
     program = nvrtc.createProgram(source, f"{name}.cu", [], [])
+
+    def log() -> str:
+        return str(nvrtc.getProgramLog(program)).replace("\0", "").strip()
+
     try:
         nvrtc.compileProgram(program, toolchain.options(arch))
-        return Binary(nvrtc.getPTX(program).decode(), _whole(nvrtc.getCUBIN(program)), nvrtc.getProgramLog(program))
+        return Binary(nvrtc.getPTX(program).decode().rstrip("\0"), _whole(nvrtc.getCUBIN(program)), log())
     except nvrtc.NVRTCError as fault:
-        log = (nvrtc.getProgramLog(program).strip() or str(fault)).splitlines()
-        quoted = "".join(f"\n    {line}" for line in log[:_LONGEST_LOG] + ["..."] * (len(log) > _LONGEST_LOG))
+        lines = (log() or str(fault)).splitlines()
+        quoted = "".join(f"\n    {line}" for line in lines[:_LONGEST_LOG] + ["..."] * (len(lines) > _LONGEST_LOG))
         version = ".".join(map(str, toolchain.version))
         hint = "`tkdsl compile --emit cu` writes the source that it was given; please report it with the kernel"
         raise BackendError(f"NVRTC {version} cannot compile `{name}` for {arch}:{quoted}", hint=hint) from None

@@ -1,0 +1,211 @@
+"""Two GPUs behind the stub driver. Their memory is the host's, and the simulator runs their kernels.
+
+Nothing is taken from the launch plan: arguments are decoded from the bytes that the driver is given, by the PTX's own
+parameter list. What a real driver would refuse fails an assertion here.
+"""
+
+import ctypes
+import inspect
+import re
+import threading
+from ctypes import c_char_p, c_int, c_uint32, c_uint64
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import numpy as np
+
+import tkdsl as tk
+from tkdsl.backends import sim
+
+DTYPES = ("uint8", "uint16", "uint32", "uint64", "int32", "int64", "float16", "float32", "float64", "bfloat16")
+ERRORS = ("CUDA_ERROR_NO_DEVICE", "CUDA_ERROR_INVALID_VALUE", "CUDA_ERROR_ILLEGAL_ADDRESS")
+SMALL_TENSOR_BIT = 1 << 21
+_PARAMETER = re.compile(r"\.param (?:\.align \d+ )?\.([a-z])(\d+) [^,\[]*(?:\[(\d+)\])?")
+
+
+@dataclass(eq=False)
+class Context:
+    device: int
+
+
+@dataclass
+class Function:
+    context: Context
+    binary: object
+    entry: str
+    most_shared_bytes: int = 48 * 1024
+
+
+@dataclass
+class Launched:
+    device: int
+    stream: int
+    blocks: int
+    shared_bytes: int
+    arguments: list
+
+
+class FakeGpu:
+    def __init__(self, library):
+        self.library = library
+        self.capability, self.shared_bytes, self.version = (9, 0), 227 * 1024, 13000
+        self.failures = {}  # an error's name, by the function that is to give it
+        self.simulate = True
+        self.binaries = []  # all that might be loaded
+        self.memory = {}  # (array, device), by the address of its first element
+        self.objects = {}  # by handle
+        self.primary = [self.handle_of(Context(device)) for device in range(2)]
+        self.threads = {}  # each one's stack of contexts
+        self.launches, self.history, self.faults = [], [], []
+        self.names = {self.constant(name): ctypes.create_string_buffer(name.encode()) for name in ERRORS}
+        self.callback = ctypes.CFUNCTYPE(c_int, c_char_p, ctypes.POINTER(c_uint64))(self._dispatch)
+
+    def constant(self, name):
+        return c_int.in_dll(self.library, f"value_of_{name}").value
+
+    def handle_of(self, item):
+        handle = 0x7F00_0000_0000 + len(self.objects)  # too wide for an int, as real ones are
+        self.objects[handle] = item
+        return handle
+
+    def hold(self, array, device=0):
+        """Count a host array as the device's memory."""
+        self.memory[array.ctypes.data] = array, device
+        return array
+
+    @property
+    def contexts(self):
+        return self.threads.setdefault(threading.current_thread(), [])
+
+    @property
+    def context(self):
+        assert self.contexts, "the thread has no context"
+        return self.objects[self.contexts[-1]]
+
+    def _dispatch(self, name, words):
+        name = name.decode().removesuffix("_v2")
+        if name in self.failures:
+            return self.constant(self.failures[name])
+        try:
+            method = getattr(self, name)
+            return method(*words[: len(inspect.signature(method).parameters)]) or 0
+        except BaseException as fault:  # it cannot pass through C
+            self.faults.append(fault)
+            return self.constant("CUDA_ERROR_INVALID_VALUE")
+
+    def cuInit(self, flags):
+        assert flags == 0
+
+    def cuGetErrorName(self, status, name):
+        c_uint64.from_address(name).value = ctypes.addressof(self.names[status])
+
+    def cuDriverGetVersion(self, version):
+        c_int.from_address(version).value = self.version
+
+    def cuDeviceGet(self, device, ordinal):
+        c_int.from_address(device).value = range(len(self.primary))[ordinal]
+
+    def cuDeviceGetAttribute(self, value, which, device):
+        names = "COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"
+        known = [self.constant(f"CU_DEVICE_ATTRIBUTE_{name}") for name in names]
+        c_int.from_address(value).value = (*self.capability, self.shared_bytes)[known.index(which)]
+
+    def cuDevicePrimaryCtxRetain(self, context, device):
+        c_uint64.from_address(context).value = self.primary[device]
+
+    def cuCtxGetCurrent(self, context):
+        c_uint64.from_address(context).value = self.contexts[-1] if self.contexts else 0
+
+    def cuCtxGetDevice(self, device):
+        c_int.from_address(device).value = self.context.device
+
+    def cuCtxPushCurrent(self, context):
+        self.contexts.append(context)
+
+    def cuCtxPopCurrent(self, context):
+        c_uint64.from_address(context).value = self.contexts.pop()
+
+    def cuPointerGetAttribute(self, value, which, pointer):
+        assert which == self.constant("CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL")
+        if pointer not in self.memory:
+            return self.constant("CUDA_ERROR_INVALID_VALUE")
+        c_int.from_address(value).value = self.memory[pointer][1]
+        return 0
+
+    def cuModuleLoadData(self, module, image):
+        header = ctypes.string_at(image, 64)
+        alike = (binary for binary in self.binaries if binary.cubin.startswith(header))
+        binary = next(binary for binary in alike if ctypes.string_at(image, len(binary.cubin)) == binary.cubin)
+        self.history.append(("load", self.context.device))
+        c_uint64.from_address(module).value = self.handle_of((self.context, binary))
+
+    def cuModuleGetFunction(self, function, module, name):
+        found = Function(*self.objects[module], ctypes.string_at(name).decode())
+        assert found.entry in found.binary.usage
+        c_uint64.from_address(function).value = self.handle_of(found)
+
+    def cuFuncSetAttribute(self, function, which, value):
+        assert which == self.constant("CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES") and value <= self.shared_bytes
+        self.objects[function].most_shared_bytes = value
+
+    def cuEventCreate(self, event, flags):
+        assert self.context and flags == self.constant("CU_EVENT_DISABLE_TIMING")
+        c_uint64.from_address(event).value = self.handle_of(SimpleNamespace())
+
+    def cuEventRecord(self, event, stream):
+        self.objects[event].stream = stream
+
+    def cuStreamWaitEvent(self, stream, event, flags):
+        self.history.append(("wait", stream, self.objects[event].stream))
+
+    def cuEventDestroy(self, event):
+        del self.objects[event].stream
+
+    def cuStreamSynchronize(self, stream):
+        self.history.append(("synchronise", stream))
+
+    def cuTensorMapEncodeTiled(
+        self, out, type, rank, address, sizes, strides, box, steps, interleave, swizzle, _, fill
+    ):
+        assert self.context and out % 128 == 0 and list((c_uint32 * rank).from_address(steps)) == [1] * rank
+        assert interleave == self.constant("CU_TENSOR_MAP_INTERLEAVE_NONE")
+        assert fill == self.constant("CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE")
+        (name,) = (name for name in DTYPES if self.constant(f"CU_TENSOR_MAP_DATA_TYPE_{name.upper()}") == type)
+        (width,) = (
+            w for w in (0, 32, 64, 128) if self.constant(f"CU_TENSOR_MAP_SWIZZLE_{f'{w}B' if w else 'NONE'}") == swizzle
+        )
+        dtype = getattr(tk, name).dtype
+        layout = {
+            "data": (address, False),
+            "typestr": f"<u{dtype.itemsize}",
+            "shape": tuple((c_uint64 * rank).from_address(sizes))[::-1],
+            "strides": (dtype.itemsize, *(c_uint64 * (rank - 1)).from_address(strides))[::-1],
+        }
+        array = np.asarray(SimpleNamespace(__array_interface__=layout)).view(dtype)
+        tensor = sim.TensorMap(array, tuple((c_uint32 * rank).from_address(box))[::-1], width)
+        (c_uint64 * 16).from_address(out)[:] = [self.handle_of(tensor), SMALL_TENSOR_BIT, *range(2, 16)]
+
+    def cuLaunchKernel(self, function, gx, gy, gz, bx, by, bz, shared_bytes, stream, parameters, extra):
+        function = self.objects[function]
+        assert function.context is self.context and shared_bytes <= function.most_shared_bytes and not extra
+        ptx = function.binary.ptx
+        declared = _PARAMETER.findall(re.search(rf"\.entry {function.entry}\((.*?)\)", ptx, re.DOTALL)[1])
+        addresses = (c_uint64 * len(declared)).from_address(parameters)
+        arguments = [self._argument(address, *declaration) for address, declaration in zip(addresses, declared)]
+        self.launches.append(Launched(self.context.device, stream, gx * gy * gz, shared_bytes, arguments))
+        self.history.append(("launch", stream))
+        if self.simulate:
+            sim.launch(ptx, function.entry, (gx, gy, gz), (bx, by, bz), arguments, shared_bytes)
+
+    def _argument(self, address, kind, bits, count):
+        width = int(bits) // 8 * int(count or 1)
+        if width == 128:
+            handle, _, *rest = (c_uint64 * 16).from_address(address)
+            assert rest == list(range(2, 16))
+            return self.objects[handle]
+        (number,) = np.frombuffer(ctypes.string_at(address, width), f"{'f' if kind == 'f' else 'u'}{width}")
+        if kind == "f" or int(number) not in self.memory:
+            return number
+        array, device = self.memory[int(number)]
+        assert device == self.context.device, "the pointer is to another GPU's memory"
+        return array

@@ -1,0 +1,74 @@
+// A stand-in for libcuda that hands each call to Python.
+// It includes NVIDIA's own header, so the compiler holds these names and parameters to the real ones.
+#include <cuda.h>
+#include <stdio.h>
+
+typedef unsigned long long word;
+int (*handler)(const char *function, const word *arguments);
+
+static CUresult forward(const char *function, const word *arguments) {
+  if (handler) return handler(function, arguments);
+  fprintf(stderr, "stub driver: %s\n", function);
+  return CUDA_ERROR_NO_DEVICE;
+}
+
+#define W (word)
+#define FORWARD(...) { return forward(__func__, (word[]){__VA_ARGS__}); }
+
+CUresult cuInit(unsigned flags) FORWARD(flags)
+CUresult cuGetErrorName(CUresult status, const char **name) FORWARD(status, W name)
+CUresult cuDriverGetVersion(int *version) FORWARD(W version)
+CUresult cuDeviceGet(CUdevice *device, int ordinal) FORWARD(W device, ordinal)
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice device) FORWARD(W value, which, device)
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) FORWARD(W context, device)
+CUresult cuCtxGetCurrent(CUcontext *context) FORWARD(W context)
+CUresult cuCtxGetDevice(CUdevice *device) FORWARD(W device)
+CUresult cuCtxPushCurrent(CUcontext context) FORWARD(W context)
+CUresult cuCtxPopCurrent(CUcontext *context) FORWARD(W context)
+CUresult cuPointerGetAttribute(void *value, CUpointer_attribute which, CUdeviceptr at) FORWARD(W value, which, at)
+CUresult cuModuleLoadData(CUmodule *module, const void *image) FORWARD(W module, W image)
+CUresult cuModuleGetFunction(CUfunction *found, CUmodule module, const char *name) FORWARD(W found, W module, W name)
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute which, int value) FORWARD(W function, which, value)
+CUresult cuEventCreate(CUevent *event, unsigned flags) FORWARD(W event, flags)
+CUresult cuEventRecord(CUevent event, CUstream stream) FORWARD(W event, W stream)
+CUresult cuEventDestroy(CUevent event) FORWARD(W event)
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) FORWARD(W stream, W event, flags)
+CUresult cuStreamSynchronize(CUstream stream) FORWARD(W stream)
+
+CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
+                        unsigned bz, unsigned shared, CUstream stream, void **parameters, void **extra)
+    FORWARD(W function, gx, gy, gz, bx, by, bz, shared, W stream, W parameters, W extra)
+
+CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank, void *address,
+                                const cuuint64_t *sizes, const cuuint64_t *strides, const cuuint32_t *box,
+                                const cuuint32_t *steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill)
+    FORWARD(W map, type, rank, W address, W sizes, W strides, W box, W steps, interleave, swizzle, promotion, fill)
+
+// The header's own values, so that the fake does not share the launcher's numbers.
+#define EXPORT(name) const int value_of_##name = name;
+EXPORT(CUDA_ERROR_NO_DEVICE)
+EXPORT(CUDA_ERROR_INVALID_VALUE)
+EXPORT(CUDA_ERROR_ILLEGAL_ADDRESS)
+EXPORT(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
+EXPORT(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)
+EXPORT(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
+EXPORT(CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
+EXPORT(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES)
+EXPORT(CU_EVENT_DISABLE_TIMING)
+EXPORT(CU_TENSOR_MAP_DATA_TYPE_UINT8)
+EXPORT(CU_TENSOR_MAP_DATA_TYPE_UINT16)
+EXPORT(CU_TENSOR_MAP_DATA_TYPE_UINT32)
+EXPORT(CU_TENSOR_MAP_DATA_TYPE_UINT64)
+EXPORT(CU_TENSOR_MAP_DATA_TYPE_INT32)
+EXPORT(CU_TENSOR_MAP_DATA_TYPE_INT64)
+EXPORT(CU_TENSOR_MAP_DATA_TYPE_FLOAT16)
+EXPORT(CU_TENSOR_MAP_DATA_TYPE_FLOAT32)
+EXPORT(CU_TENSOR_MAP_DATA_TYPE_FLOAT64)
+EXPORT(CU_TENSOR_MAP_DATA_TYPE_BFLOAT16)
+EXPORT(CU_TENSOR_MAP_INTERLEAVE_NONE)
+EXPORT(CU_TENSOR_MAP_SWIZZLE_NONE)
+EXPORT(CU_TENSOR_MAP_SWIZZLE_32B)
+EXPORT(CU_TENSOR_MAP_SWIZZLE_64B)
+EXPORT(CU_TENSOR_MAP_SWIZZLE_128B)
+EXPORT(CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)
