@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -74,6 +74,16 @@ class Call:
 class Executable(Protocol):
     def __call__(self, call: Call, /) -> list[View]:
         """Run, and give the operands of `return`."""
+
+
+class Replay(NamedTuple):
+    """What an executable's optional method `replay(call)` gives: a quick way to make calls like that one on the host.
+
+    `run` takes a number for each parameter (an array's address, or a scalar's bits), then the address of each result.
+    """
+
+    results: list[tuple[tuple[int, ...], DType]]
+    run: Callable[[list[int]], None]
 
 
 class Backend(Protocol):

@@ -9,12 +9,12 @@ from tkdsl.errors import ArgumentError
 from tkdsl.ir.core import Stage
 from tkdsl.lowering.schedule.schedule import Pins, as_pins
 
-NAMES = ("interpreter", "cuda", "sim")
+NAMES = ("cpu", "interpreter", "cuda", "sim")
 DEFAULT_GPU = "sm_90a"
 
 
 def default_name(on_device: bool) -> str:
-    return "cuda" if on_device else "interpreter"
+    return "cuda" if on_device else "cpu"
 
 
 def find_backend(name: str, arch: str | None = None, schedule: Any = None, stage: str | None = None) -> Backend:
@@ -26,6 +26,11 @@ def find_backend(name: str, arch: str | None = None, schedule: Any = None, stage
     pins = as_pins(schedule)
     if name == "interpreter":
         return _interpreter(Stage(stage or "array"), arch, pins)
+    if name == "cpu":
+        from tkdsl.backends.cpu.backend import Cpu
+        from tkdsl.backends.cpu.native import host
+
+        return Cpu(host(arch), pins)
     from tkdsl.backends.cuda.backend import Cuda, Simulated
 
     return Cuda(arch, pins) if name == "cuda" else Simulated(arch or DEFAULT_GPU, pins)

@@ -6,6 +6,7 @@ import functools
 import inspect
 import os
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, overload
@@ -21,12 +22,26 @@ from tkdsl.runtime.arrays import view_of
 from tkdsl.runtime.backends import default_name, find_backend
 from tkdsl.runtime.cliffs import report_cliffs
 from tkdsl.runtime.overlap import find_twins
+from tkdsl.runtime.shortcuts import DECLINED, Shortcut, outline_of
 from tkdsl.runtime.variants import Variant
 
 if TYPE_CHECKING:
     from tkdsl.runtime.built import Built
 
-_COMPILING = threading.RLock()
+MOST_SHORTCUTS = 512  # for each kernel and back end
+Shortcuts = dict[Hashable, Shortcut]
+
+_compiling = threading.RLock()
+
+
+def _renew_lock() -> None:
+    """The thread that held it does not exist in a forked child."""
+    global _compiling
+    _compiling = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
 
 
 class Kernel:
@@ -50,18 +65,21 @@ class Kernel:
             raise CompileError(f"the kernel `{self.__name__}` takes `*args` or `**kwargs`", hint="name each parameter")
         self._names = [p.name for p in parameters if p.kind is not p.KEYWORD_ONLY]
         self._variants: dict[Hashable, list[Variant]] = {}
+        self._shortcuts: defaultdict[Backend | str | None, Shortcuts] = defaultdict(dict)
 
     def __repr__(self) -> str:
         return f"<tkdsl kernel {self.__name__}{self._signature}>"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._call(None, *args, **kwargs)
+        return self._call(None, self._shortcuts[os.environ.get("TKDSL_BACKEND")], args, kwargs)
 
     def on(
         self, backend: str, *, arch: str | None = None, schedule: Any = None, stage: str | None = None
     ) -> Callable[..., Any]:
         """This kernel, bound to one back end."""
-        return functools.partial(self._call, find_backend(backend, arch, schedule, stage))
+        chosen = find_backend(backend, arch, schedule, stage)
+        shortcuts = self._shortcuts[chosen]
+        return lambda *args, **kwargs: self._call(chosen, shortcuts, args, kwargs)
 
     def compile(
         self,
@@ -80,7 +98,7 @@ class Kernel:
         parameters = [self._signature.parameters[name] for name in self._names]
         formals = formals_of(signature, parameters)
         _, constants = self._bind([None] * len(self._names), dict(constants or {}))
-        with _COMPILING, report_cliffs(self.strict):
+        with _compiling, report_cliffs(self.strict):
             return Built(self._parse(formals, constants, Dependencies()), formals.assumptions, arch, schedule)
 
     def _bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
@@ -94,17 +112,28 @@ class Kernel:
             raise ArgumentError(f"`{name}` is a compile-time constant, not an array", hint="move it before the `*`")
         return bound.args, bound.kwargs
 
-    def _call(self, backend: Backend | None, /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, backend: Backend | None, shortcuts: Shortcuts, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        outline = outline_of(args, kwargs) if backend is None or not backend.on_device else None
+        if (shortcut := shortcuts.get(outline)) and (result := shortcut(args)) is not DECLINED:
+            return result
         positional, constants = self._bind(args, kwargs)
         given = list(map(describe, positional, self._names))
         backend = self._backend_for(given, backend)
         key: Any = backend, tuple(kind_of(item, backend) for item in given), freeze(constants)
         found = self._find(key, given)
         if found is None:
-            with _COMPILING, report_cliffs(self.strict):
+            with _compiling, report_cliffs(self.strict):
                 found = self._find(key, given) or self._build(key, given, constants, backend)
         variant, sizes = found
         variant.check(sizes)
+        arrays_are_positional = not any(isinstance(item, View) for item in given[len(args) :])
+        replay = getattr(variant.executable, "replay", None)
+        if replay and outline is not None and arrays_are_positional and not variant.twins:
+            if len(shortcuts) >= MOST_SHORTCUTS:
+                shortcuts.clear()
+            shortcut = shortcuts[outline] = Shortcut(variant, replay(variant.call(given, sizes)), args, given)
+            if (result := shortcut(args)) is not DECLINED:
+                return result
         return variant.run(given, sizes)
 
     def _backend_for(self, given: Sequence[Given], chosen: Backend | None) -> Backend:

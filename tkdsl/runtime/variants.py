@@ -14,7 +14,7 @@ from tkdsl.frontend.constants import Dependencies
 from tkdsl.frontend.kernel import written_parameters
 from tkdsl.ir.core import Function, Value
 from tkdsl.runtime.arguments import Formals, Given, Scalar
-from tkdsl.runtime.arrays import allocate_like
+from tkdsl.runtime.arrays import allocate_like, as_result, mark_written
 
 
 @dataclass
@@ -31,6 +31,7 @@ class Variant:
         self.sources = [values.index(value) for value in dict.fromkeys(values) if value]
         stored = written_parameters(self.function)
         self.written = [i for i, parameter in zip(self.sources, self.function.parameters) if parameter in stored]
+        self.returns_one: bool = self.function.body.ops[-1]["single"]
 
     def suits(self, sizes: dict[Value, Any]) -> bool:
         return all(guard.holds(sizes) for guard in self.formals.assumptions.guards)
@@ -40,10 +41,26 @@ class Variant:
             Evaluator(sizes).run(self.function.checks)
         self.check_bounds(sizes)
 
+    @functools.cached_property
+    def checks_floats(self) -> bool:
+        """Whether a floating-point argument can decide the outcome of `check`."""
+        is_asserted = any(value.dtype.is_float for op in self.function.checks.walk() for value in op.operands)
+        return is_asserted or any(op.name == "if" for op in self.check_bounds.relevant)
+
+    def call(self, given: Sequence[Given], sizes: dict[Value, Any]) -> Call:
+        arguments = [item.number if isinstance(item, Scalar) else item for item in map(given.__getitem__, self.sources)]
+        return Call(arguments, sizes, functools.partial(allocate_like, _model(given)))
+
     def run(self, given: Sequence[Given], sizes: dict[Value, Any]) -> Any:
         assert self.executable is not None
-        arguments = [item.number if isinstance(item, Scalar) else item for item in map(given.__getitem__, self.sources)]
-        model = next((item for item in given if isinstance(item, View)), None)
-        results = self.executable(Call(arguments, sizes, functools.partial(allocate_like, model)))
-        arrays = tuple(view.owner for view in results)
-        return arrays[0] if self.function.body.ops[-1]["single"] else arrays or None
+        results = self.executable(self.call(given, sizes))
+        for item in map(given.__getitem__, self.written):
+            assert isinstance(item, View)
+            mark_written(item)
+        arrays = tuple(as_result(view, _model(given)) for view in results)
+        return arrays[0] if self.returns_one else arrays or None
+
+
+def _model(given: Sequence[Given]) -> View | None:
+    """The argument whose library and device the results take."""
+    return next((item for item in given if isinstance(item, View)), None)

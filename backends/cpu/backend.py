@@ -1,0 +1,53 @@
+"""The `cpu` back end."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+
+from tkdsl.backends import cache
+from tkdsl.backends.cpu import native
+from tkdsl.backends.cpu.executable import CpuExecutable
+from tkdsl.backends.cpu.program import Program
+from tkdsl.backends.interface import Executable, View
+from tkdsl.ir.assumptions import Assumptions
+from tkdsl.ir.core import Function
+from tkdsl.ir.text import to_text
+from tkdsl.lowering.cliffs import collect_cliffs, note_cliff
+from tkdsl.lowering.cpu.machine import Machine
+from tkdsl.lowering.schedule.schedule import Pins
+
+
+@dataclass(frozen=True)
+class Cpu:
+    machine: Machine
+    pins: Pins = ()
+    on_device = False
+
+    def layout_facts(self, view: View) -> tuple[int | None, bool]:
+        return view.contiguous_axis(), False
+
+    def build(self, function: Function, assumptions: Assumptions) -> Executable:
+        program = self._program(function, assumptions)
+        assumptions.guards += program.guards
+        return CpuExecutable(function, program)
+
+    def _program(self, function: Function, assumptions: Assumptions) -> Program:
+        """The cache numbers the variants of a function, which differ in what they assume about its sizes."""
+        versions = native.VERSION, *map(cache.compiler_version, ("ir", "lowering", "backends/cpu"))
+        family = cache.key_of(to_text(function), self, versions)
+        for number in itertools.count():
+            if (content := cache.load("cpu", key := cache.key_of(family, number))) is None:
+                break
+            program = Program.from_bytes(content, function)
+            if all(guard.holds(assumptions.known) for guard in program.guards):
+                return program
+        from tkdsl.backends.cpu.compiler import compile_program
+
+        with collect_cliffs(strict=False) as cliffs:
+            program = compile_program(function, assumptions, self.machine, self.pins)
+        for cliff in cliffs:
+            note_cliff(cliff.message, cliff.location, cliff.hint or "")
+        if not cliffs:  # an entry would silence them in the next process
+            cache.save("cpu", key, program.to_bytes(function))
+        return program

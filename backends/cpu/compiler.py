@@ -1,0 +1,28 @@
+"""From a parsed function to machine code. A kernel that is found in the disk cache never imports this."""
+
+from __future__ import annotations
+
+from tkdsl.backends.cpu.launches import allocations, write_kernel
+from tkdsl.backends.cpu.llvm_ir import Module
+from tkdsl.backends.cpu.native import assemble
+from tkdsl.backends.cpu.program import Allocation, Program
+from tkdsl.errors import BackendError
+from tkdsl.ir.assumptions import Assumptions
+from tkdsl.ir.core import Function
+from tkdsl.lowering.cpu.machine import Machine
+from tkdsl.lowering.cpu.plan import plan_for_cpu
+from tkdsl.lowering.schedule.schedule import Pins
+
+
+def compile_program(function: Function, assumptions: Assumptions, machine: Machine, pins: Pins = ()) -> Program:
+    """The guards that the lowering needs go into the program, and not into `assumptions`."""
+    own = Assumptions(assumptions.known, assumptions.for_call)
+    plan, module = plan_for_cpu(function, own, machine, pins), Module(machine)
+    scratch_bytes = write_kernel(module, plan, function)
+    try:
+        machine_code = assemble(str(module), machine)
+    except RuntimeError as fault:
+        message = f"LLVM could not compile `{function.name}` for {machine.triple} ({machine.cpu}):\n{fault}"
+        raise BackendError(message, function.location, "this is a fault in tkdsl; please report it") from None
+    shapes = [Allocation(memory.dtype, memory.shape) for memory in allocations(plan.function)]
+    return Program(machine_code, own.guards, shapes, len(plan.function.body.yielded), scratch_bytes)

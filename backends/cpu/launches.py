@@ -1,0 +1,177 @@
+"""Writes a whole kernel: an entry that runs its scalar program, and a function for each grid that it launches."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from tkdsl.backends.cpu.blocks import BlockWriter, GridWriter
+from tkdsl.backends.cpu.llvm_ir import Code, Index, Module, Register, Variable
+from tkdsl.backends.cpu.program import ENTRY, Slots
+from tkdsl.backends.cpu.scope import Scope
+from tkdsl.backends.cpu.sharing import Axis, estimate_work, is_worth_sharing, share_out
+from tkdsl.backends.cpu.windows import Window
+from tkdsl.errors import CompileError
+from tkdsl.ir.core import Function, Memory, Op, Value
+from tkdsl.ir.sizes import Symbol, at_most, substitute, symbols
+from tkdsl.lowering.cpu.graph import contiguous_axis
+from tkdsl.lowering.cpu.plan import Plan
+from tkdsl.lowering.cpu.scratch import round_up
+
+MOST_SCRATCH_BYTES = 256 << 20
+PAGE = 4096
+
+
+def allocations(function: Function) -> list[Value]:
+    """The results, then the temporaries."""
+    made = (op.result for op in function.body.walk() if op.name == "alloc")
+    return list(dict.fromkeys((*function.body.yielded, *made)))
+
+
+def write_kernel(module: Module, plan: Plan, parsed: Function) -> int:
+    """Gives the scratch bytes that each thread needs. The entry takes the arguments of `parsed`; see `Slots`."""
+    with module.define(ENTRY, "ptr", returns="i1", public=True) as code:
+        writer = _EntryWriter(code, plan, parsed)
+        writer.write(plan.function.body)
+        code.do(f"ret {writer.wants_threads.get()}")
+    return writer.scratch_bytes
+
+
+class _EntryWriter(BlockWriter):
+    def __init__(self, code: Code, plan: Plan, parsed: Function) -> None:
+        super().__init__(Scope(code))
+        self.plan = plan
+        self.scratch_bytes = 0
+        self.wants_threads = Variable(code.constant("i1", 0))
+        self._receive_arguments(parsed)
+
+    def _slot(self, slot: int, element: str = "i64") -> Register:
+        return self.code.load(self.code.parameters[0].offset(slot, "i64"), element)
+
+    def _receive_arguments(self, parsed: Function) -> None:
+        scope, function = self.scope, self.plan.function
+        slots = Slots(parsed, len(allocated := allocations(function)))
+        scope.scalars.update((size, self._slot(slot)) for size, slot in zip(parsed.sizes, slots.sizes))
+        strides = iter(slots.strides)
+        for parameter, original, slot in zip(function.parameters, parsed.parameters, slots.parameters):
+            if isinstance(parameter.type, Memory):
+                given = [self._slot(next(strides)) for _ in parameter.shape]
+                known = (1 if axis == contiguous_axis(parameter) else stride for axis, stride in enumerate(given))
+                scope.windows[parameter] = Window(self._slot(slot, "ptr"), parameter.dtype, tuple(known))
+            else:
+                address = self.code.parameters[0].offset(slot, "i64")
+                scope.scalars[parameter] = scope.scalars[original] = Window(address, parameter.dtype, ()).read(())
+        for memory, slot in zip(allocated, slots.allocations):
+            row_major = (scope.size(math.prod(memory.shape[axis + 1 :])) for axis in range(memory.rank))
+            # Only the last stride may be a literal 1, which marks the contiguous axis.
+            known = (
+                stride if axis == memory.rank - 1 else self.code.index(stride) for axis, stride in enumerate(row_major)
+            )
+            scope.windows[memory] = Window(self._slot(slot, "ptr"), memory.dtype, tuple(known))
+
+    def do_grid(self, grid: Op) -> None:
+        code, scope = self.code, self.scope
+        is_large = is_worth_sharing(estimate_work(scope, grid, self.plan.grids[grid]))
+        self.wants_threads.set(self.wants_threads.get() | is_large)
+        threads = code.select(is_large, self._slot(Slots.THREADS), 1)
+        axes = share_out(scope, grid, threads)
+        count = math.prod((axis.trips for axis in axes), start=code.index(1))
+        frame = _Frame(scope, grid, axes)
+        function, scratch_bytes = self._write_grid(grid, frame)
+        scratch = self._slot(Slots.SCRATCH, "ptr")
+        with code.when((threads > 1) & (count > 1)) as otherwise:
+            pool, body = self._slot(Slots.POOL, "ptr"), Register(code, "ptr", 0, f"@{function}")
+            code.call(code.load(pool, "ptr"), pool, body, frame.address, count, scratch, scratch_bytes, threads)
+            otherwise()
+            with code.when(count > 0):
+                code.call(function, frame.address, scratch, 0, count)
+
+    def _write_grid(self, grid: Op, frame: _Frame) -> tuple[str, int]:
+        """A function that runs the iterations `first..last`, numbered with the last axis varying fastest."""
+        name = self.code.module.fresh_name("grid")
+        with self.code.module.define(name, "ptr", "ptr", "i64", "i64") as code:
+            address, scratch, first, last = code.parameters
+            scope, axes = frame.unpack(address)
+            writer = GridWriter(scope, grid, self.plan.grids[grid], scratch)
+            counters, rest = [], first
+            for axis in reversed(axes):
+                counters.insert(0, Variable(rest.binary("urem", axis.trips)))
+                rest = rest.binary("udiv", axis.trips)
+            with code.count(first, last):
+                for (_, position, _), axis, counter in zip(grid.axes, axes, counters):
+                    number = axis.trips - 1 - counter.get() if _grows_along(grid, position) else counter.get()
+                    scope.scalars[position] = number * axis.step + axis.start
+                writer.write(grid.body)
+                _advance(counters, axes)
+        scratch_bytes = round_up(writer.scratch_bytes, PAGE)
+        if scratch_bytes > MOST_SCRATCH_BYTES:
+            raise CompileError(
+                f"this grid's tiles need {scratch_bytes >> 20} MiB of scratch memory for each thread, "
+                f"and the limit is {MOST_SCRATCH_BYTES >> 20} MiB",
+                grid.location,
+                "use smaller tiles, or walk along the long axes with `tk.tiles`",
+            )
+        self.scratch_bytes = max(self.scratch_bytes, scratch_bytes)
+        return name, scratch_bytes
+
+
+def _advance(counters: Sequence[Variable], axes: Sequence[Axis]) -> None:
+    carry: Index = 1
+    for counter, axis in zip(reversed(counters), reversed(axes)):
+        following = counter.get() + carry
+        wraps = following >= axis.trips
+        counter.set(following.code.select(wraps, 0, following))
+        carry = wraps.convert("zext", "i64")
+
+
+def _grows_along(grid: Op, position: Value) -> bool:
+    """Whether later iterations run longer loops, as under a causal mask. They then go first, so that threads end level."""
+    for span, _, _ in (axis for op in grid.body.walk() for axis in op.axes):
+        if position in symbols(span.stop) and position not in symbols(span.start):
+            return at_most(substitute(span.stop, {position: position.low or 0}), span.stop)
+    return False
+
+
+class _Frame:
+    """Passes a grid's function everything that it takes from the entry, in 8-byte slots."""
+
+    def __init__(self, outer: Scope, grid: Op, axes: list[Axis]) -> None:
+        self.outer = outer
+        self.axes = axes
+        self.values = _free_values(grid)
+        registers = [x for axis in axes for x in axis]
+        for value in self.values:
+            window = outer.windows.get(value)
+            parts = (window.pointer, *window.strides) if window else (outer.scalars[value],)
+            registers += [part for part in parts if isinstance(part, Register)]
+        self.address = outer.code.stack(f"[{len(registers)} x i64]")
+        self.slots = {register: slot for slot, register in enumerate(registers)}
+        for register, slot in self.slots.items():
+            outer.code.store(register, self.address.offset(slot, "i64"))
+
+    def unpack(self, address: Register) -> tuple[Scope, list[Axis]]:
+        code = address.code
+        inner = {x: code.load(address.offset(slot, "i64"), x.element) for x, slot in self.slots.items()}
+        scope = Scope(code)
+        for value in self.values:
+            if window := self.outer.windows.get(value):
+                strides = tuple(inner[x] if isinstance(x, Register) else x for x in window.strides)
+                scope.windows[value] = Window(inner[window.pointer], window.dtype, strides)
+            else:
+                scope.scalars[value] = inner[self.outer.scalars[value]]
+        return scope, [Axis(*(inner[x] for x in axis)) for axis in self.axes]
+
+
+def _free_values(grid: Op) -> list[Value]:
+    """Constants and sizes are worked out again inside, from the values that they mention."""
+    found: dict[Value, None] = {}
+    pending: list[Symbol] = list(grid.free_values())
+    while pending:
+        value = pending.pop()
+        assert isinstance(value, Value)
+        if op := value.made_by("const", "index"):
+            pending += op.symbols()
+        elif value not in found:
+            found[value] = None
+            pending += [symbol for size in value.shape for symbol in symbols(size)]
+    return list(found)

@@ -1,0 +1,119 @@
+"""The machine code of the thread pool. Its threads are the C library's, and never touch Python."""
+
+from __future__ import annotations
+
+from tkdsl.backends.cpu.llvm_ir import Code, Index, Module, Register, Variable
+from tkdsl.backends.cpu.native import assemble
+from tkdsl.lowering.cpu.machine import Machine
+
+# A pool's 8-byte slots. Slot 0 holds the address of `launch`. The counters that threads fight over lie apart.
+BUSY, STARTED, SEATS, BODY, FRAME, COUNT, CHUNK, SCRATCH, SCRATCH_BYTES = range(1, 10)
+GENERATION, WORKING, NEXT, MUTEX, SIGNAL = 16, 32, 48, 64, 96
+CHUNKS_EACH = 16  # for each thread: few enough to be cheap, and enough to even out unequal iterations
+YIELDS_BEFORE_SLEEP = 100  # so that the next launch of the same kernel finds the threads awake
+
+
+class _Pool:
+    def __init__(self, code: Code) -> None:
+        self.code = code
+        self.address = code.parameters[0]
+
+    def at(self, slot: int) -> Register:
+        return self.address.offset(slot, "i64")
+
+    def get(self, slot: int, element: str = "i64") -> Register:
+        return self.code.value(element, 0, f"load atomic {element}, {self.at(slot)} acquire, align 8")
+
+    def set(self, slot: int, value: Index) -> None:
+        self.code.do(f"store atomic {self.code.index(value)}, {self.at(slot)} release, align 8")
+
+    def update(self, how: str, slot: int, value: Index) -> Register:
+        return self.code.value("i64", 0, f"atomicrmw {how} {self.at(slot)}, {self.code.index(value)} seq_cst")
+
+    def pthread(self, name: str, *arguments: int | Register) -> Register:
+        pointers = (self.at(x) if isinstance(x, int) else x for x in arguments)
+        return self.code.call(f"pthread_{name}", *pointers, returns="i32")
+
+
+def compile_pool(machine: Machine) -> bytes:
+    module = Module(machine)
+    with module.define("prepare", "ptr", public=True) as code:
+        pool = _Pool(code)
+        pool.set(0, Register(code, "ptr", 0, "@launch"))
+        pool.pthread("mutex_init", MUTEX, _null(code))
+        pool.pthread("cond_init", SIGNAL, _null(code))
+    with module.define("drain", "ptr", "i64") as code:
+        _drain(code)
+    with module.define("serve", "ptr") as code:
+        _serve(code)
+    with module.define("launch", "ptr", "ptr", "ptr", "i64", "ptr", "i64", "i64") as code:
+        _launch(code)
+    return assemble(str(module), machine)
+
+
+def _null(code: Code) -> Register:
+    return Register(code, "ptr", 0, "null")
+
+
+def _drain(code: Code) -> None:
+    """Take chunks of iterations until none is left. Each seat has its own scratch memory."""
+    pool, seat = _Pool(code), code.parameters[1]
+    count, chunk = pool.get(COUNT), pool.get(CHUNK)
+    scratch = pool.get(SCRATCH, "ptr").offset(seat * pool.get(SCRATCH_BYTES))
+    first = Variable(pool.update("add", NEXT, chunk))
+    with code.repeat_while(lambda: first.get() < count):
+        last = code.least(first.get() + chunk, count)
+        code.call(pool.get(BODY, "ptr"), pool.get(FRAME, "ptr"), scratch, first.get(), last)
+        first.set(pool.update("add", NEXT, chunk))
+
+
+def _serve(code: Code) -> None:
+    pool, seen = _Pool(code), Variable(code.index(0))
+
+    def is_idle() -> Register:
+        return pool.get(GENERATION).compare("eq", seen.get())
+
+    with code.repeat_while(lambda: code.constant("i1", 1)):
+        yields = Variable(code.index(0))
+        with code.repeat_while(lambda: is_idle() & (yields.get() < YIELDS_BEFORE_SLEEP)):
+            code.call("sched_yield", returns="i32")
+            yields.set(yields.get() + 1)
+        pool.pthread("mutex_lock", MUTEX)
+        with code.repeat_while(is_idle):
+            pool.pthread("cond_wait", SIGNAL, MUTEX)
+        seen.set(pool.get(GENERATION))
+        seat = pool.get(SEATS)
+        with code.when(seat > 0):
+            pool.set(SEATS, seat - 1)
+            pool.update("add", WORKING, 1)
+        pool.pthread("mutex_unlock", MUTEX)
+        with code.when(seat > 0):
+            code.call("drain", pool.address, seat)
+            pool.update("sub", WORKING, 1)
+
+
+def _launch(code: Code) -> None:
+    """The caller works too, and waits only for the threads that took a seat. A busy pool leaves it all the work."""
+    pool, (_, body, frame, count, scratch, scratch_bytes, wanted) = _Pool(code), code.parameters
+    with code.when(pool.update("xchg", BUSY, 1) > 0) as otherwise:
+        code.call(body, frame, scratch, 0, count)
+        otherwise()
+        threads = code.index(code.least(wanted, count))
+        with code.count(pool.get(STARTED), threads - 1):
+            serve = Register(code, "ptr", 0, "@serve")
+            failure = pool.pthread("create", code.stack("i64"), _null(code), serve, pool.address)
+            pool.update("add", STARTED, failure.compare("eq", 0).convert("zext", "i64"))
+        chunk = code.greatest(count.binary("udiv", threads * CHUNKS_EACH), 1)
+        job = {BODY: body, FRAME: frame, COUNT: count, CHUNK: chunk, SCRATCH: scratch, SCRATCH_BYTES: scratch_bytes}
+        pool.pthread("mutex_lock", MUTEX)
+        for slot, value in (job | {NEXT: 0, SEATS: threads - 1, GENERATION: pool.get(GENERATION) + 1}).items():
+            pool.set(slot, value)
+        pool.pthread("mutex_unlock", MUTEX)
+        pool.pthread("cond_broadcast", SIGNAL)
+        code.call("drain", pool.address, 0)
+        pool.pthread("mutex_lock", MUTEX)
+        pool.set(SEATS, 0)
+        pool.pthread("mutex_unlock", MUTEX)
+        with code.repeat_while(lambda: pool.get(WORKING) > 0):
+            code.call("sched_yield", returns="i32")
+        pool.set(BUSY, 0)

@@ -1,0 +1,48 @@
+"""What each value of the IR is, inside one LLVM function."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+
+from tkdsl.backends.cpu.arithmetic import floor_divide
+from tkdsl.backends.cpu.llvm_ir import Code, Index, Register
+from tkdsl.backends.cpu.windows import Window
+from tkdsl.ir import sizes
+from tkdsl.ir.core import Value
+from tkdsl.ir.sizes import Atom, Size, Symbol
+
+
+class Scope:
+    def __init__(self, code: Code) -> None:
+        self.code = code
+        self.scalars: dict[Symbol, Register] = {}
+        self.windows: dict[Value, Window] = {}  # of arrays, loads and held tiles
+
+    def window(self, value: Value) -> Window:
+        op = value.made_by("arrange")
+        return self.window(op.operands[0]).arranged(op["axes"]) if op else self.windows[value]
+
+    def size(self, size: Size) -> Index:
+        total: Index = sizes.constant(size)
+        for atom, coefficient in sizes.terms(size):
+            total += self._atom(atom) * coefficient
+        return total
+
+    def extents(self, extents: Sequence[Size], capacity: Sequence[Size]) -> list[Index]:
+        """Clamped, because arithmetic on an index from an array can wrap round."""
+        return [self.code.least(self.size(size), self.size(most)) for size, most in zip(extents, capacity, strict=True)]
+
+    def symbol(self, symbol: Symbol) -> Index:
+        assert isinstance(symbol, Value)
+        if op := symbol.made_by("const", "index"):
+            return self.size(op["value" if op.name == "const" else "size"])
+        return self.scalars[symbol]
+
+    def _atom(self, atom: Atom) -> Index:
+        if isinstance(atom, Symbol):
+            return self.symbol(atom)
+        parts = [self.size(part) for part in atom.arguments]
+        if atom.operator == "min":
+            return reduce(self.code.least, parts)
+        return parts[0] * parts[1] if atom.operator == "mul" else floor_divide(True, *self.code.match(*parts))

@@ -1,0 +1,153 @@
+"""Strided memory, in an array or in scratch, and how vectors are read from it and written to it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import NamedTuple
+
+from tkdsl.backends.cpu.conversions import stored_element_of
+from tkdsl.backends.cpu.llvm_ir import Code, Index, Register
+from tkdsl.ir.dtypes import DType, bool_
+
+
+class Lanes(NamedTuple):
+    """The width of a loop's vectors. At the end of a row, only the first `left` of them count."""
+
+    count: int
+    left: Register | None = None
+
+    def below(self, limit: Register) -> Register:
+        code = limit.code
+        clamped = code.index(code.greatest(code.least(limit, self.count), 0))
+        return code.numbers("i32", range(self.count)) < clamped.convert("trunc", "i32")
+
+    def mask(self, code: Code) -> Register:
+        return code.constant("i1", 1).splat(self.count) if self.left is None else self.below(self.left)
+
+
+def is_one(stride: Index) -> bool:
+    return isinstance(stride, int) and stride == 1
+
+
+@dataclass(frozen=True)
+class Window:
+    """Strides count elements. Rows in scratch are padded, so a whole vector may be touched at the end of one."""
+
+    pointer: Register
+    dtype: DType
+    strides: tuple[Index, ...]
+    in_scratch: bool = False
+    panel_width: int = 0  # see `Form`
+    panel_stride: int = 0
+
+    @property
+    def element(self) -> str:
+        return stored_element_of(self.dtype)
+
+    def address(self, position: Sequence[Index]) -> Register:
+        offset: Index = 0
+        for at, stride in zip(position, self.strides, strict=True):
+            if self.panel_width and is_one(stride):
+                shift = self.panel_width.bit_length() - 1
+                offset += (at >> shift) * self.panel_stride + (at & self.panel_width - 1)
+            elif not (isinstance(at, int) and at == 0):
+                offset += at * stride
+        return self.pointer.offset(offset, self.element)
+
+    def arranged(self, axes: Sequence[int | None]) -> Window:
+        return replace(self, strides=tuple(0 if axis is None else self.strides[axis] for axis in axes))
+
+    def read(self, position: Sequence[Index], axis: int | None = None, lanes: Lanes = Lanes(0)) -> Register:  # noqa: B008
+        """A vector along `axis`, or a scalar."""
+        code, address = self.pointer.code, self.address(position)
+        if axis is None or self._is_plain(axis, lanes):
+            stored = code.load(address, self.element, 0 if axis is None else lanes.count)
+        else:
+            zero = code.constant(self.element, 0).splat(lanes.count)
+            name, place = self._masked(("load", "gather"), zero, address, axis)
+            stored = code.call(
+                name, place, code.constant("i32", 1), lanes.mask(code), zero, returns=zero.element, lanes=zero.lanes
+            )
+        return stored.compare("ne", 0) if self.dtype is bool_ else stored
+
+    def write(
+        self, value: Register, position: Sequence[Index], axis: int | None = None, lanes: Lanes = Lanes(0)
+    ) -> None:  # noqa: B008
+        code, address = self.pointer.code, self.address(position)
+        stored = (value.convert("zext", "i8") if self.dtype is bool_ else value).splat(lanes.count)
+        if axis is None or self._is_plain(axis, lanes):
+            code.store(stored, address)
+        else:
+            name, place = self._masked(("store", "scatter"), stored, address, axis)
+            code.call(name, stored, place, code.constant("i32", 1), lanes.mask(code))
+
+    def _is_plain(self, axis: int, lanes: Lanes) -> bool:
+        is_padded = self.in_scratch and lanes.count <= self.pointer.code.machine.lanes
+        return is_one(self.strides[axis]) and (lanes.left is None or is_padded)
+
+    def _masked(self, verbs: tuple[str, str], vector: Register, address: Register, axis: int) -> tuple[str, Register]:
+        if is_one(self.strides[axis]):
+            return f"llvm.masked.{verbs[0]}.{vector.suffix}.p0", address
+        steps = address.code.numbers("i64", range(vector.lanes)) * self.strides[axis]
+        return f"llvm.masked.{verbs[1]}.{vector.suffix}.v{vector.lanes}p0", address.offset(steps, self.element)
+
+
+@dataclass(frozen=True)
+class Access:
+    """A box of an array that may stick out of it. If it does, a stand-in in scratch takes its place.
+
+    So loops never check bounds. `origin`, `counts` and `shape` have an entry for each axis of the array.
+    """
+
+    array: Window
+    shape: Sequence[Index]
+    origin: Sequence[Index]
+    counts: Sequence[Index]
+    stand_in: Window
+    is_whole: Register  # whether `counts` covers all that will be touched
+
+    def is_inside(self) -> Register:
+        index = self.array.pointer.code.index
+        tests = [
+            (index(start) >= 0) & (index(start) <= index(size) - count)
+            for start, count, size in zip(self.origin, self.counts, self.shape)
+        ]
+        return reduce(Register.__and__, tests, self.is_whole)
+
+    def window(self, is_inside: Register) -> Window:
+        select = is_inside.code.select
+        strides = (
+            1 if is_one(real) and is_one(spare) else select(is_inside, real, spare)
+            for real, spare in zip(self.array.strides, self.stand_in.strides)
+        )
+        pointer = select(is_inside, self.array.address(self.origin), self.stand_in.pointer)
+        return Window(pointer, self.array.dtype, tuple(strides))
+
+    def copy_overlap(self, to_array: bool) -> None:
+        """Copy the part of the box that does lie in the array."""
+        code = self.array.pointer.code
+        firsts, skipped, counts = [], [], []
+        for start, count, size in zip(self.origin, self.counts, self.shape):
+            start = code.greatest(code.least(start, size), 0 - code.greatest(count, 0))  # so that nothing overflows
+            firsts.append(first := code.greatest(start, 0))
+            skipped.append(first - start)
+            counts.append(code.least(start + count, size) - first)
+        ends = [
+            (self.array.address(firsts), *self.array.strides),
+            (self.stand_in.address(skipped), *self.stand_in.strides),
+        ]
+        destination, source = ends if to_array else reversed(ends)
+        rank = len(counts)
+        copy = code.module.shared(_copy_box, ["ptr", *["i64"] * rank] * 2 + ["i64"] * rank, self.array.dtype, rank)
+        code.call(copy, *destination, *source, *counts)
+
+
+def _copy_box(code: Code, dtype: DType, rank: int) -> None:
+    given = code.parameters
+    destination, source = (Window(given[i], dtype, tuple(given[i + 1 : i + 1 + rank])) for i in (0, rank + 1))
+    with ExitStack() as loops:
+        position = [loops.enter_context(code.count(0, count)) for count in given[2 * rank + 2 :]]
+        destination.write(source.read(position), position)

@@ -1,0 +1,1 @@
+"""Tile loops to vector loop nests, packed products and scratch memory."""

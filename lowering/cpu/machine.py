@@ -1,0 +1,84 @@
+"""What the CPU lowering knows about a processor."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from tkdsl.ir.dtypes import DType, bfloat16, int8, int16, uint8, widened
+from tkdsl.lowering.chip import Chip
+
+CACHE_LINE = 64
+
+
+class DotInstruction(NamedTuple):
+    """Multiplies 32-bit words that each hold several `element`s, and adds the products to a 32-bit sum."""
+
+    name: str
+    element: DType
+
+    @property
+    def group(self) -> int:
+        return 4 // self.element.itemsize
+
+
+@dataclass(frozen=True)
+class Machine:
+    triple: str
+    cpu: str
+    features: str  # in LLVM's form: "+avx2,-avx512f"
+    l1_bytes: int
+    l2_bytes: int
+    cores: int
+
+    @cached_property
+    def _enabled(self) -> frozenset[str]:
+        return frozenset(feature[1:] for feature in self.features.split(",") if feature.startswith("+"))
+
+    def has(self, feature: str) -> bool:
+        return feature in self._enabled
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @cached_property
+    def vector_bytes(self) -> int:
+        return 64 if self.has("avx512bw") else 32 if self.has("avx2") else 16
+
+    @property
+    def registers(self) -> int:
+        return 32 if self.is_arm or self.vector_bytes == 64 else 16
+
+    @property
+    def lanes(self) -> int:
+        """Of a vector of 32-bit numbers."""
+        return self.vector_bytes // 4
+
+    @property
+    def unroll(self) -> int:
+        """The vectors that a loop, or a row of a product's register block, works on at once."""
+        return self.registers // 8
+
+    @property
+    def scratch_target(self) -> int:
+        """The scratch bytes that one thread's tiles aim to stay within."""
+        return 6 * min(max(self.l2_bytes, 1 << 19), 1 << 20)
+
+    def panel_width(self, dtype: DType) -> int:
+        """The columns of a product's register block."""
+        return self.unroll * self.vector_bytes // max(widened(dtype).itemsize, 4)
+
+    def dot_instruction(self, dtype: DType) -> DotInstruction | None:
+        if dtype is bfloat16 and self.has("bf16" if self.is_arm else "avx512bf16"):
+            return DotInstruction("bfdot" if self.is_arm else "dpbf16ps", bfloat16)
+        if dtype in (int8, uint8) and self.has("dotprod"):
+            return DotInstruction("sdot" if dtype.signed else "udot", dtype)
+        if dtype in (int8, uint8, int16) and self.has("sse2"):
+            return DotInstruction("pmaddwd", int16)  # which LLVM fuses with its addition, where there is VNNI
+        return None
+
+    @property
+    def chip(self) -> Chip:
+        return Chip(workers=self.cores, longest_row=32768, longest_product_axis=512)

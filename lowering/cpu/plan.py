@@ -1,0 +1,77 @@
+"""The CPU's passes, in order: from a parsed function to a plan for each of its grids."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tkdsl.ir.assumptions import Assumptions
+from tkdsl.ir.core import Block, Function, Op
+from tkdsl.ir.ops import written_memory
+from tkdsl.ir.sizes import Symbol, as_symbol, narrow
+from tkdsl.lowering.cpu.costs import Scenario, cost_models
+from tkdsl.lowering.cpu.extents import Extents, find_extents, trim_padding
+from tkdsl.lowering.cpu.machine import Machine
+from tkdsl.lowering.cpu.nests import Fuser, Step
+from tkdsl.lowering.cpu.reshaping import ThinProducts, make_elastic
+from tkdsl.lowering.cpu.scratch import Scratch
+from tkdsl.lowering.cpu.staging import Staging, stage, widen_products
+from tkdsl.lowering.cpu.tile_sizes import choose_steps, classify_sizes, free_axes
+from tkdsl.lowering.prepare import prepare
+from tkdsl.lowering.schedule.schedule import Pins, named_tiles, pins_for, tile_symbol
+from tkdsl.lowering.simplify import hoist_invariants
+from tkdsl.lowering.tiling import Tiling, tile
+from tkdsl.lowering.whole_axes import bound_whole_axes
+
+
+@dataclass(frozen=True)
+class GridPlan:
+    steps: Mapping[Block, list[Step]]
+    extents: Extents
+    staging: Staging
+    scratch: Scratch
+
+
+@dataclass(frozen=True)
+class Plan:
+    function: Function
+    grids: Mapping[Op, GridPlan]
+
+
+def plan_for_cpu(function: Function, assumptions: Assumptions, machine: Machine, pins: Pins = ()) -> Plan:
+    function = bound_whole_axes(prepare(function, assumptions, machine.chip), assumptions)
+    known = classify_sizes(function, assumptions)
+    for size in (size for size, bound in known.items() if bound == 1):
+        narrow(size, 1)
+    function = _tiled(ThinProducts().run(function), known, machine, pins)
+    return Plan(function, {grid: _plan_grid(grid, known, machine) for grid in function.grids()})
+
+
+def _tiled(function: Function, known: Mapping[Symbol, int], machine: Machine, pins: Pins) -> Function:
+    elastic: dict[Symbol, int] = {}
+    remaining = []
+    for grid, pin in zip(function.grids(), pins_for(function, pins)):
+        hoist_invariants(grid.body, written_memory(grid))
+        steps = choose_steps(grid, pin, known, machine)
+        granule = machine.lanes * machine.unroll
+        if any(op.name == "dot" for op in grid.walk()):
+            free = [axis for axis in free_axes(grid, pin) if axis in grid.axes and axis.range.multiple_of == 1]
+            elastic |= {symbol: steps[symbol] for symbol in map(tile_symbol, free) if steps[symbol] % granule == 0}
+        remaining.append([step for symbol, step in steps.items() if symbol not in elastic])
+    function = make_elastic(function, elastic, machine.lanes * machine.unroll)
+    tilings = [
+        Tiling(dict(zip(map(tile_symbol, named_tiles(grid).values()), steps, strict=True)))
+        for grid, steps in zip(function.grids(), remaining)
+    ]
+    return tile(function, tilings)
+
+
+def _plan_grid(grid: Op, known: Mapping[Symbol, int], machine: Machine) -> GridPlan:
+    trim_padding(grid)
+    widen_products(grid, machine)
+    spans = {axis.position: as_symbol(span) for axis, span in zip(grid.axes, grid["spans"]) if span}
+    scenario = Scenario(grid, known, {position: span.high for position, span in spans.items()})  # type: ignore[misc,union-attr]
+    staging = stage(grid, min(cost_models(grid, machine), key=lambda cost: cost(scenario)).layouts)
+    extents = find_extents(grid)
+    fuser = Fuser(grid, staging, extents, machine)
+    return GridPlan(fuser.steps, extents, staging, Scratch(grid, fuser, machine))

@@ -1,0 +1,106 @@
+"""Chooses the size of each tile from the caches."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+from tkdsl.ir.assumptions import Assumptions
+from tkdsl.ir.core import Function, LoopAxis, Op
+from tkdsl.ir.sizes import Size, Symbol, as_symbol, bounds, symbols
+from tkdsl.lowering.cpu.costs import TYPICAL_LENGTH, Scenario, cost_models
+from tkdsl.lowering.cpu.graph import accessed_tile, contiguous_tile_axis, is_tile
+from tkdsl.lowering.cpu.machine import Machine
+from tkdsl.lowering.schedule.schedule import Schedule, named_tiles, tile_symbol
+from tkdsl.lowering.tiling import Tiling
+
+SIZE_CLASSES = (1, 32, 256)  # a product's axis is compiled for the first of these that bounds it, or as long
+PRODUCT_TILES = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 2048)
+LONGEST_RUN = 2048  # of contiguous elements; longer ones stream no faster
+
+Steps = dict[Symbol, int]
+
+
+def classify_sizes(function: Function, assumptions: Assumptions) -> Steps:
+    """A bound for each size that a product is tiled along, where it is short enough to change the plan."""
+    known: Steps = {}
+    for grid in function.grids():
+        dots = [op for op in grid.walk() if op.name == "dot"]
+        multiplied = {s for op in dots for value in op.operands for size in value.shape for s in symbols(size)}
+        for axis in named_tiles(grid).values():
+            for size in symbols(axis.range.stop) if axis.tile_size in multiplied else ():
+                if size in function.sizes and size not in known:
+                    fitting = (limit for limit in SIZE_CLASSES if assumptions.is_at_most(size.size, limit))
+                    known[size] = next(fitting, TYPICAL_LENGTH)
+    return known
+
+
+def free_axes(grid: Op, pin: Schedule) -> list[LoopAxis]:
+    return [axis for name, axis in named_tiles(grid).items() if not axis.range.step and name not in pin.tiles]
+
+
+def choose_steps(grid: Op, pin: Schedule, known: Mapping[Symbol, int], machine: Machine) -> Steps:
+    named = named_tiles(grid)
+    steps: Steps = {
+        tile_symbol(axis): axis.range.step or pin.tiles.get(name) or axis.range.multiple_of
+        for name, axis in named.items()
+    }
+    if any(op.name == "dot" for op in grid.walk()):
+        return _for_products(grid, free_axes(grid, pin), steps, known, machine)
+    return _for_streaming(grid, free_axes(grid, pin), steps, machine)
+
+
+def _longest(axis: LoopAxis, known: Mapping[Symbol, int]) -> float:
+    length: Size = axis.range.stop - axis.range.start
+    bound = known.get(as_symbol(length), TYPICAL_LENGTH)  # type: ignore[arg-type]
+    return max(min(bounds(length)[1], bound if bound < TYPICAL_LENGTH else math.inf), 1)
+
+
+def _for_products(grid: Op, free: list[LoopAxis], steps: Steps, known: Mapping[Symbol, int], machine: Machine) -> Steps:
+    """Improves one tile at a time, for each direction of the products."""
+    options: dict[Symbol, list[int]] = {}
+    for axis in free:
+        multiple, longest = axis.range.multiple_of, _longest(axis, known)
+        sizes = sorted({int(min(size, longest)) for size in (1, *PRODUCT_TILES)})
+        options[tile_symbol(axis)] = [-(-size // multiple) * multiple for size in sizes]
+    scenarios: dict[tuple[int, ...], Scenario] = {}
+
+    def scenario(choice: Steps) -> Scenario:
+        key = tuple(choice.values())
+        return scenarios.get(key) or scenarios.setdefault(key, Scenario(grid, known, choice))
+
+    found = []
+    for cost in cost_models(grid, machine):
+        best = steps | {symbol: min(sizes, key=lambda size: abs(size - 256)) for symbol, sizes in options.items()}
+        for symbol in [*reversed(options)] * 2:
+            best = min((best | {symbol: size} for size in options[symbol]), key=lambda choice: cost(scenario(choice)))
+        found.append((cost(scenario(best)), best))
+    return min(found, key=lambda pair: pair[0])[1]
+
+
+def _for_streaming(grid: Op, free: list[LoopAxis], steps: Steps, machine: Machine) -> Steps:
+    """Grows the tiles that run along memory, then the others, while the largest value fits the first-level cache."""
+    accesses = [op for op in grid.walk() if op.name in ("load", "store")]
+    along_memory = {
+        symbol
+        for op in accesses
+        if (axis := contiguous_tile_axis(op)) is not None
+        for symbol in symbols(accessed_tile(op).shape[axis])
+    }
+    shapes = {value.shape for op in grid.walk() for value in op.results if is_tile(value)}
+    budget = machine.l1_bytes // 4
+
+    def grow(axes: list[LoopAxis], least: int, most: int) -> None:
+        while axes:
+            axis = axes.pop(0)
+            symbol = tile_symbol(axis)
+            doubled = Tiling(steps | {symbol: 2 * steps[symbol]})
+            affected = (shape for shape in shapes if any(symbol in symbols(size) for size in shape))
+            largest = max((math.prod(map(doubled.longest, shape)) for shape in affected), default=0)
+            if steps[symbol] < min(most, _longest(axis, {})) and (largest <= budget or steps[symbol] < least):
+                steps[symbol] *= 2
+                axes.append(axis)
+
+    grow([axis for axis in reversed(free) if axis.tile_size in along_memory], machine.lanes, LONGEST_RUN)
+    grow([axis for axis in reversed(free) if axis.tile_size not in along_memory], 1, budget)
+    return steps
