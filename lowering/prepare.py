@@ -2,69 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 
-from tkdsl.errors import CompileError
 from tkdsl.ir.assumptions import Assumptions
-from tkdsl.ir.builder import loop_body, new_axis
-from tkdsl.ir.core import Block, Function, LoopAxis, Op, Range, Tensor, Value
-from tkdsl.ir.rewrite import Rewriter
+from tkdsl.ir.core import Function
 from tkdsl.ir.verify import verify
 from tkdsl.lowering.chip import Chip
+from tkdsl.lowering.fusion.arrays import Arrays
+from tkdsl.lowering.fusion.buffers import Scratch
+from tkdsl.lowering.fusion.control import Control, from_data
+from tkdsl.lowering.fusion.hosts import sink_loaded_scalars
+from tkdsl.lowering.fusion.launches import Launcher
+from tkdsl.lowering.fusion.repeats import LONGEST_CHAIN
+from tkdsl.lowering.fusion.sizing import Sizing
+from tkdsl.lowering.fusion.statements import fuse_block
+from tkdsl.lowering.simplify import simplify
 from tkdsl.lowering.slices import push_slices
+
+FRAMES_PER_OP = 12
 
 
 def prepare(function: Function, assumptions: Assumptions, chip: Chip) -> Function:
-    function = _Flattener().run(push_slices(function))
-    _refuse_loose_arrays(function.body)
-    verify(function, "preparing")
+    with _room_to_recurse():
+        function = push_slices(function)  # a copy, which the steps below change in place
+        sizing, scratch = Sizing(function, assumptions, chip), Scratch(function)
+        control = Control(scratch, sizing)
+        control.outside_grids(function.body, from_data(function.body))
+        launcher = Launcher(function, Arrays(function, sizing), scratch)
+        fuse_block(function.body, launcher, control.grids)
+        sink_loaded_scalars(function.body)
+        scratch.declare(function.body)
+    function = simplify(replace(function, notes=[*function.notes, *launcher.notes]))
+    verify(function, "fusion")
     return function
 
 
-class _Flattener(Rewriter):
-    """An allocation's fill becomes a grid of its own, and a grid inside a grid becomes plain loops."""
-
-    in_grid = False
-
-    def rewrite(self, op: Op) -> Sequence[Value]:
-        if op.name == "alloc" and op["fill"] is not None:
-            (memory,) = self.copy(op, fill=None)
-            self._fill(memory, op["fill"])
-            return [memory]
-        if op.name == "grid" and self.in_grid:
-            self._as_loops(op, op.axes)
-            return []
-        was_in_grid, self.in_grid = self.in_grid, self.in_grid or op.name == "grid"
-        results = self.copy(op)
-        self.in_grid = was_in_grid
-        return results
-
-    def _fill(self, memory: Value, number: float) -> None:
-        axes = [new_axis(Range(0, size, None, tiled=True), f"i{i}") for i, size in enumerate(memory.shape)]
-        shape = tuple(axis.tile_size.size for axis in axes if axis.tile_size)
-        with self.inside(loop_body(axes)) as body:
-            filled = self.full(shape, self.const(number, memory.dtype))
-            self.store(memory, filled, [axis.position.size for axis in axes], shape)
-        self.grid(axes, body)
-
-    def _as_loops(self, grid: Op, axes: list[LoopAxis]) -> None:
-        if not axes:
-            self.visit_all(grid.body.ops)
-            return
-        axis = self.copy_axis(axes[0])
-        with self.inside(loop_body([axis])) as body:
-            self._as_loops(grid, axes[1:])
-            self.add("yield")
-        self.loop(axis, [], body)
-
-
-def _refuse_loose_arrays(block: Block) -> None:
-    for op in (op for op in block.ops if op.name != "grid"):
-        if op.name in ("load", "store") or any(isinstance(v.type, Tensor) and v.rank for v in op.results):
-            raise CompileError(
-                "arrays can be computed with only inside a grid, except on the interpreter",
-                op.location,
-                "move this into a `for ... in tk.grid(...)`",
-            )
-        for region in op.regions:
-            _refuse_loose_arrays(region)
+@contextmanager
+def _room_to_recurse() -> Iterator[None]:
+    """Expressions are followed recursively, and a launch may fuse a long chain of ops."""
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(limit + FRAMES_PER_OP * LONGEST_CHAIN)
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)

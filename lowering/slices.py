@@ -15,15 +15,30 @@ Extent = tuple[Size | None, ...]
 
 
 def push_slices(function: Function) -> Function:
-    """Also simplifies, and reads memory that holds only its initial fill as that constant."""
-    pushed = _SlicePusher(written_memory(function.body)).run(function)
+    """Only inside grids. Also simplifies, and turns the fill of an allocation into a store, or into constants."""
+    pushed = _SlicePusher(function).run(function)
     remove_dead_code(pushed.body)
     return pushed
 
 
 class _SlicePusher(Simplifier):
+    def __init__(self, function: Function) -> None:
+        super().__init__(written_memory(function.body))
+        self.returned = function.body.yielded
+        self.in_grid = False
+
     def rewrite(self, op: Op) -> Sequence[Value]:
-        if op.name == "slice":
+        if op.name == "grid" and not self.in_grid:
+            self.in_grid = True
+            self.copy(op)
+            self.in_grid = False
+            return []
+        if op.name == "alloc" and op["fill"] is not None and (op.result in self.written or op.result in self.returned):
+            (memory,) = self.copy(op, fill=None)
+            filled = self.full(memory.shape, self.const(op["fill"], memory.dtype))
+            self.store(memory, filled, [0] * memory.rank, memory.shape)
+            return [memory]
+        if op.name == "slice" and self.in_grid:
             return [self.window(self[op.operands[0]], self.mapped(op["origin"]), self.mapped(op["extent"]))]
         alloc = op.operands[0].made_by("alloc") if op.name == "load" else None
         if alloc and alloc.result not in self.written and alloc["fill"] is not None:

@@ -54,6 +54,8 @@ from tkdsl.language.arithmetic import (
     tanh,
     where,
 )
+from tkdsl.language.einsum import einsum
+from tkdsl.language.joining import concatenate, repeat, stack, take_along_axis
 from tkdsl.language.loops import grid, tiles
 from tkdsl.language.making import arange, empty, empty_like, full, full_like, ones, ones_like, zeros, zeros_like
 from tkdsl.language.neural import gelu, log_softmax, logsumexp, relu, sigmoid, silu, softmax, softplus
@@ -77,8 +79,9 @@ __all__ = [  # noqa: RUF022
     "where", "maximum", "minimum", "clip", "abs", "sign", "exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt",
     "rsqrt", "sin", "cos", "tanh", "erf", "floor", "ceil", "round", "isnan", "isinf", "isfinite", "astype",
     "sum", "prod", "max", "min", "mean", "var", "std", "argmax", "argmin", "any", "all", "logsumexp",
-    "matmul",
+    "matmul", "einsum",
     "reshape", "transpose", "swapaxes", "broadcast_to", "tril", "triu",
+    "concatenate", "stack", "repeat", "take_along_axis",
     "softmax", "log_softmax", "sigmoid", "relu", "silu", "gelu", "softplus",
 ]
 # fmt: on

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tkdsl.errors import CompileError
-from tkdsl.language import arithmetic, reducing, shaping
+from tkdsl.language import arithmetic, joining, reducing, shaping
 from tkdsl.language.scope import builtin, current
 from tkdsl.language.values import Array, Tile, operand, what
 
@@ -26,6 +26,7 @@ METHODS: dict[str, Callable[..., Any]] = {
     "clip": arithmetic.clip,
     "round": arithmetic.round,
     "copy": builtin(operand),
+    "repeat": joining.repeat,
     "swapaxes": shaping.swapaxes,
     "reshape": _gathering(shaping.reshape),
     "transpose": _gathering(shaping.transpose),

@@ -50,11 +50,20 @@ def broadcast_to(array: Any, shape: Any) -> Array:
     return Array(stretch(strong(array), as_shape(shape)))
 
 
+def _is_now(size: Size, number: Size) -> bool:
+    assumptions = current().assumptions
+    return isinstance(number, int) and assumptions.for_call and assumptions.peek(size) == number
+
+
 @builtin
 def reshape(a: Any, shape: Any) -> Array:
     """The same elements, in row-major order, under another shape. One size may be -1."""
     scope, x = current(), Array(strong(a))
     wanted: list[Size] = list(as_shape(shape))
+    for ours, theirs in ((x.shape, wanted), (x.shape[::-1], wanted[::-1])):
+        for size, target in zip(ours, theirs):  # an axis that stays as it is needs no arithmetic on its positions
+            if size != target and not (_is_now(size, target) and scope.equate(size, target)):
+                break
     total = math.prod(x.shape)
     if sum(isinstance(size, int) and size < 0 for size in wanted) > (-1 in wanted):
         raise CompileError("a shape may hold one -1, and no other negative size", hint="spell the other sizes out")

@@ -1,0 +1,97 @@
+"""Windows of memory, and the scratch memory that holds what does not stay on chip."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tkdsl.errors import CompileError, Location
+from tkdsl.ir.core import Block, Function, LoopAxis, Memory, Op, Shape, Value
+from tkdsl.ir.dtypes import DType
+from tkdsl.ir.ops import window_axes
+from tkdsl.ir.sizes import Size, maximum
+from tkdsl.lowering.fusion.indices import extreme
+
+
+@dataclass(frozen=True)
+class Window:
+    """Where an array lies: its axis `i` runs along axis `along[i]` of the memory, or is not stored if that is None."""
+
+    memory: Value
+    origin: tuple[Size, ...]
+    along: tuple[int | None, ...]
+
+    @staticmethod
+    def of(op: Op) -> Window:
+        """What a load, store or slice addresses."""
+        return Window(op.operands[0], op["origin"], tuple(window_axes(op)))
+
+    def locate(self, indices: Sequence[Size]) -> list[Size]:
+        located = list(self.origin)
+        for axis, index in zip(self.along, indices):
+            if axis is not None:
+                located[axis] += index
+        return located
+
+    def _address(self, value: Value) -> dict[str, tuple[Size | None, ...]]:
+        lengths = dict(zip(self.along, value.shape))
+        return {"origin": self.origin, "extent": tuple(lengths.get(axis) for axis in range(len(self.origin)))}
+
+    def load(self, value: Value, location: Location | None) -> Op:
+        """An op that defines `value` as the contents."""
+        return Op("load", [self.memory], {**self._address(value), "zeroed": ()}, [value], location=location)
+
+    def store(self, value: Value, location: Location | None) -> Op:
+        return Op("store", [self.memory, value], self._address(value), [], location=location)
+
+
+class Scratch:
+    def __init__(self, function: Function) -> None:
+        self.known = {*function.sizes, *function.parameters}
+        self.allocations: dict[Value, Op] = {}
+
+    def allocate(
+        self,
+        name: str,
+        dtype: DType,
+        shape: Sequence[Size | None],
+        location: Location | None,
+        grid: Sequence[LoopAxis] = (),
+    ) -> Window:
+        """Room for an array, without its axes of size None. Each iteration of `grid` gets a part of its own."""
+        tiled = {axis.tile_size.size: axis for axis in grid if axis.tile_size and axis.tile_size.size in shape}
+        lengths: list[Size] = []
+        origin: list[Size] = []
+        for axis in (axis for axis in grid if axis not in tiled.values()):
+            span, step = axis.range, axis.range.step or 1
+            lengths.append((span.stop - span.start + step - 1) // step)
+            origin.append((axis.position.size - span.start) // step)
+        along: list[int | None] = []
+        for size in shape:
+            along.append(None if size is None else len(lengths))
+            if size is not None:
+                own = tiled.pop(size, None)  # type: ignore[arg-type]
+                lengths.append(own.range.stop - own.range.start if own else size)
+                origin.append(own.position.size - own.range.start if own else 0)
+        memory = Value(Memory(dtype, self._room(lengths, location)), name)
+        self.allocations[memory] = Op("alloc", [], {"fill": None}, [memory], location=location)
+        return Window(memory, tuple(origin), tuple(along))
+
+    def _room(self, lengths: Sequence[Size], location: Location | None) -> Shape:
+        room = [extreme(length, True, self.known.__contains__) for length in lengths]
+        if None in room:
+            raise CompileError(
+                "this array has to be kept in memory, but nothing known at the launch bounds its size",
+                location,
+                "limit the size with `min(n, ...)`, by a constant or by the size of an argument",
+            )
+        return tuple(maximum(length, 0) for length in room if length is not None)
+
+    def declare(self, body: Block) -> None:
+        """Allocate each buffer just before the first statement that touches it."""
+        ops: list[Op] = []
+        for op in body.ops:
+            touched = (value for inner in op.walk() for value in inner.operands)
+            ops += [self.allocations.pop(value) for value in touched if value in self.allocations]
+            ops.append(op)
+        body.ops = ops

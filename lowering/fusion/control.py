@@ -1,0 +1,178 @@
+"""Reshapes loops and branches so that whole-array work can be fused within each of their bodies.
+
+The host launches grids but cannot see their data, and no tile can hold a whole array. So what loops and branches carry
+goes through memory where it has to, and a loop that the host cannot count runs inside a launch.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from tkdsl.ir.builder import loop_body
+from tkdsl.ir.core import Block, LoopAxis, Op, Tensor, Value
+from tkdsl.ir.sizes import minimum
+from tkdsl.lowering.cliffs import note_cliff
+from tkdsl.lowering.fusion.buffers import Scratch
+from tkdsl.lowering.fusion.indices import reshape_groups
+from tkdsl.lowering.fusion.nests import UserGrid
+from tkdsl.lowering.fusion.sizing import Sizing
+
+HOST_TILE = 4096  # of a `tk.tiles` loop whose body is launches
+
+
+def as_loops(axes: Sequence[LoopAxis], ops: list[Op], like: Op) -> list[Op]:
+    for axis in reversed(axes):
+        body = loop_body([axis])
+        body.ops = [*ops, Op("yield", [], {}, [])]
+        ops = [Op("for", [], {"ranges": (axis.range,)}, [], [body], like.location)]
+    return ops
+
+
+def from_data(block: Block) -> set[Value]:
+    """The values that depend on the contents of arrays."""
+    found: set[Value] = set()
+
+    def visit(block: Block) -> None:
+        for op in block.ops:
+            if not op.regions and any(value.rank or value in found for value in op.inputs()) or op.name == "load":
+                found.update(op.results)
+            for region in op.regions if op.name != "grid" else ():
+                visit(region)
+                steered = not found.isdisjoint(op.symbols() if op.name == "for" else op.operands)
+                for i, result in enumerate(op.results):
+                    sources = [region.yielded[i], *op.operands[i : i + 1]]
+                    if steered or not found.isdisjoint(sources):
+                        found.update([result, *(op.carried[i : i + 1] if op.name == "for" else ())])
+
+    known = -1
+    while known != len(found):
+        known = len(found)
+        visit(block)
+    return found
+
+
+class Control:
+    """`grids` ends up with every outermost grid."""
+
+    def __init__(self, scratch: Scratch, sizing: Sizing) -> None:
+        self.scratch = scratch
+        self.sizing = sizing
+        self.grids: dict[Op, UserGrid] = {}
+
+    def outside_grids(self, block: Block, data: set[Value]) -> None:
+        ops: list[Op] = []
+        for op in block.ops:
+            if op.name == "for" and (not data.isdisjoint(_bounds(op)) or _has_only_scalar_work(op)):
+                data.update(op.results)
+                ops += self._enclosed(op)
+            elif op.name == "grid":
+                ops.append(self._user_grid(op))
+            elif op.regions:
+                if op.name == "for" and op.axes[0].tile_size:
+                    _fix_tile_size(op)
+                ops += self._through_memory(op, lambda value: value.rank > 0 or value in data, ())
+                for region in op.regions:
+                    self.outside_grids(region, data)
+            else:
+                ops += _by_way_of_merging(op)
+        block.ops = ops
+
+    def _enclosed(self, loop: Op) -> list[Op]:
+        """A loop inside a grid of one iteration."""
+        allocations = [op for op in loop.walk() if op.name == "alloc"]
+        for region in (region for op in list(loop.walk()) for region in op.regions):
+            region.ops = [op for op in region.ops if op.name != "alloc"]
+        if any(op.name == "grid" for op in loop.walk()):
+            hint = "pass the bound as a scalar argument, or put the loop inside the grid"
+            note_cliff("this loop's bounds are loaded from an array, so one block runs all of it", loop.location, hint)
+        outer = loop.results
+        inner = [Value(value.type, value.name) for value in outer]
+        windows = [self.scratch.allocate(value.name, value.dtype, value.shape, loop.location) for value in outer]
+        stores = [window.store(value, loop.location) for window, value in zip(windows, inner)]
+        grid = Op("grid", [], {"ranges": ()}, [], [Block(ops=[replace(loop, results=inner), *stores])], loop.location)
+        loads = [window.load(value, loop.location) for window, value in zip(windows, outer)]
+        return [*allocations, self._user_grid(grid), *loads]
+
+    def _user_grid(self, grid: Op) -> Op:
+        _flatten(grid.body)
+        long = self.sizing.long_axes(grid)
+        carried = {size: op for op in grid.walk() if op.name == "for" for value in op.results for size in value.shape}
+        for size in carried.keys() & long:
+            if not self.sizing.is_known(size) and not self.sizing.assumptions.for_call and grid.axes:
+                long.remove(size)  # the signature leaves it open, and `bound_whole_axes` asks for a number
+        values = (
+            value for op in grid.walk() for value in (*op.operands, *op.results) if isinstance(value.type, Tensor)
+        )
+        within = self.grids[grid] = UserGrid(grid.axes, {size for value in values for size in value.shape} - long)
+        self._inside_grid(grid.body, within)
+        return grid
+
+    def _inside_grid(self, block: Block, within: UserGrid) -> None:
+        def too_long(value: Value) -> bool:
+            return any(size not in within.held for size in value.shape)
+
+        ops: list[Op] = []
+        for op in block.ops:
+            for region in op.regions:
+                self._inside_grid(region, within)
+            ops += self._through_memory(op, too_long, within.axes) if op.regions else [op]
+        block.ops = ops
+
+    def _through_memory(self, op: Op, moves: Callable[[Value], bool], grid: Sequence[LoopAxis]) -> list[Op]:
+        """A loop or branch that keeps in memory those of its results that it `moves`."""
+        before, after, place = [], [], op.location
+        for i in reversed([i for i, result in enumerate(op.results) if moves(result)]):
+            if op.name == "for":
+                carried = op.carried[i]
+                op.body.arguments.remove(carried)
+            result = op.results.pop(i)
+            window = self.scratch.allocate(result.name or "carried", result.dtype, result.shape, place, grid)
+            if op.name == "for":
+                before.append(window.store(op.operands.pop(i), place))
+                op.body.ops.insert(0, window.load(carried, place))
+            for region in op.regions:
+                region.ops.insert(-1, window.store(region.yielded.pop(i), place))
+            after.append(window.load(result, place))
+        return [*before, op, *after]
+
+
+def _bounds(loop: Op) -> list[Value]:
+    return replace(loop, results=[]).symbols()
+
+
+def _has_only_scalar_work(loop: Op) -> bool:
+    ops = list(loop.walk())
+    arrays = any(op.name in ("grid", "alloc") or any(value.rank for value in op.results) for op in ops)
+    return not arrays and any(op.name in ("load", "store") for op in ops)
+
+
+def _fix_tile_size(loop: Op) -> None:
+    span, position, size = loop.axes[0]
+    assert size is not None
+    step = span.step or math.lcm(HOST_TILE, span.multiple_of)
+    loop.attributes["ranges"] = (replace(span, step=step, tiled=False, multiple_of=1),)
+    loop.body.arguments.remove(size)
+    length = minimum(step, span.stop - position.size)
+    loop.body.ops.insert(0, Op("index", [], {"size": length}, [size], location=loop.location))
+
+
+def _flatten(block: Block) -> None:
+    """A grid inside a grid becomes plain loops."""
+    for op in block.ops:
+        for region in op.regions:
+            _flatten(region)
+    block.ops = [new for op in block.ops for new in (as_loops(op.axes, op.body.ops, op) if op.name == "grid" else [op])]
+
+
+def _by_way_of_merging(op: Op) -> list[Op]:
+    """A reshape that both merges and splits axes does so in two steps, so that the merged array can be stored."""
+    if op.name != "reshape":
+        return [op]
+    source = op.operands[0]
+    groups = reshape_groups(source.shape, op.result.shape)
+    if all(min(len(before), len(after)) <= 1 for before, after in groups):
+        return [op]
+    merged = Value(Tensor(source.dtype, tuple(math.prod(source.shape[i] for i in before) for before, _ in groups)))
+    return [Op("reshape", [source], {}, [merged], location=op.location), replace(op, operands=[merged])]

@@ -1,0 +1,101 @@
+"""Index maps: reshapes as arithmetic on positions, and which axes a window of memory can run along."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from tkdsl.ir import sizes
+from tkdsl.ir.core import Shape
+from tkdsl.ir.sizes import Atom, Compound, Size, Symbol, at_most
+from tkdsl.lowering.fusion.nodes import Axis, axes_in
+
+
+def flatten(digits: Sequence[Size], lengths: Sequence[Size]) -> Size:
+    flat: Size = 0
+    for digit, length in zip(digits, lengths):
+        flat = flat * length + digit
+    return flat
+
+
+def unflatten(flat: Size, lengths: Sequence[Size]) -> list[Size]:
+    digits: list[Size] = []
+    for length in reversed(lengths[1:]):
+        quotient = _quotient(flat, length)
+        digits.append(flat - quotient * length)
+        flat = quotient
+    return [flat, *reversed(digits)][: len(lengths)]
+
+
+def _quotient(flat: Size, length: Size) -> Size:
+    """`flat // length`, where `length` is positive since something lies along it."""
+    if isinstance(length, int):
+        return flat // length if length else 0
+    whole: Size = 0
+    lead, scale = length.terms[-1]
+    for atom, k in sizes.terms(flat):
+        ours, theirs = Counter(_factors(atom)), Counter(_factors(lead))
+        if k % scale == 0 and theirs <= ours:
+            whole += math.prod(map(sizes.of_atom, (ours - theirs).elements())) * (k // scale)
+    rest = flat - whole * length
+    return whole if rest == 0 or (at_most(0, rest) and at_most(rest, length - 1)) else flat // length
+
+
+def _factors(atom: Atom) -> list[Atom]:
+    if isinstance(atom, Compound) and atom.operator == "mul":
+        return [factor for part in atom.arguments for factor in _factors(sizes.terms(part)[0][0])]
+    return [atom]
+
+
+def reshape_groups(source: Shape, result: Shape) -> list[tuple[range, range]]:
+    """The runs of axes, of the source and of the result, that hold the same elements."""
+    cuts = [(0, 0)]
+    for i in range(1, len(source)):
+        for j in range(cuts[-1][1] + 1, len(result)):
+            before = source[cuts[-1][0] : i], result[cuts[-1][1] : j]
+            if any(math.prod(ours) == math.prod(theirs) for ours, theirs in (before, (source[i:], result[j:]))):
+                cuts.append((i, j))
+                break
+    cuts.append((len(source), len(result)))
+    return [(range(i, k), range(j, n)) for (i, j), (k, n) in zip(cuts, cuts[1:])]
+
+
+def unit_axes(index: Size) -> set[Axis]:
+    """The axes along which `index` counts up in ones."""
+    plain = {atom for atom, k in sizes.terms(index) if isinstance(atom, Axis) and k == 1}
+    return plain - axes_in(*(sizes.of_atom(atom) for atom, _ in sizes.terms(index) if isinstance(atom, Compound)))
+
+
+def unwindowed(indices: Sequence[Size]) -> set[Axis]:
+    """The axes along which no window of memory follows `indices`: strided, divided or diagonal ones."""
+    uses = Counter(axis for index in indices for axis in axes_in(index))
+    crooked = {axis for index in indices for axis in axes_in(index) - unit_axes(index)}
+    return crooked | {axis for axis, count in uses.items() if count > 1}
+
+
+def extreme(size: Size, upper: bool, known: Callable[[Symbol], bool]) -> Size | None:
+    """A bound on `size`, from above or below, that mentions only `known` symbols."""
+    total: Size = sizes.constant(size)
+    for atom, k in sizes.terms(size):
+        if (bound := _extreme_atom(atom, upper == (k > 0), known)) is None:
+            return None
+        total += bound * k
+    return total
+
+
+def _extreme_atom(atom: Atom, upper: bool, known: Callable[[Symbol], bool]) -> Size | None:
+    if all(map(known, sizes.symbols(sizes.of_atom(atom)))):
+        return sizes.of_atom(atom)
+    if isinstance(atom, Symbol):
+        limit = atom.high if upper else atom.low
+        return None if limit is None else extreme(limit, upper, known)
+    parts = [extreme(part, upper, known) for part in atom.arguments]
+    found = [part for part in parts if part is not None]
+    if atom.operator == "min":
+        return sizes.minimum(*found) if found and (upper or found == parts) else None
+    if atom.operator == "div" and isinstance(atom.arguments[1], int):
+        return None if parts[0] is None else parts[0] // atom.arguments[1]
+    if found != parts or not all(at_most(0, part) for part in atom.arguments):
+        return None
+    return found[0] * found[1] if atom.operator == "mul" else found[0] if upper else 0

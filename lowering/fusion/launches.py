@@ -1,0 +1,243 @@
+"""Turns a set of arrays to compute into launches: what is stored on the way, what shares a launch, and in what order.
+
+All the outputs take effect at once: whatever they read, they read as it was before any of them is written.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tkdsl.errors import Location
+from tkdsl.ir.core import Block, Function, Note, Value
+from tkdsl.ir.ops import OPS, Effect
+from tkdsl.lowering.cliffs import note_cliff
+from tkdsl.lowering.fusion.arrays import FOLDS, Arrays, Output
+from tkdsl.lowering.fusion.buffers import Scratch, Window
+from tkdsl.lowering.fusion.elements import MustStore
+from tkdsl.lowering.fusion.emit import emit
+from tkdsl.lowering.fusion.nests import Nest, UserGrid, plan_nest, starves
+from tkdsl.lowering.fusion.notes import StoredNote, describe_launch, label
+from tkdsl.lowering.fusion.repeats import MOST_FOLDS, best_to_store, cuts, repeated_work, shared_work
+from tkdsl.lowering.fusion.sizing import byte_count
+from tkdsl.lowering.fusion.splitting import block_sums, split
+
+MOST_OUTPUTS = 8  # of one launch
+MOST_ACCUMULATORS = 4
+LOOK_BACK = 4  # launches that an output may join
+
+
+class Launcher:
+    def __init__(self, function: Function, arrays: Arrays, scratch: Scratch) -> None:
+        self.arrays = arrays
+        self.scratch = scratch
+        self.notes: list[Note] = []
+        self.writes = Counter(op.operands[0] for op in function.body.walk() if OPS[op.name].effect is Effect.WRITE)
+
+    def compute(
+        self, outputs: Sequence[Output], to_store: dict[Value, str], block: Block, within: UserGrid | None
+    ) -> None:
+        """Append to `block` what computes `outputs`, and keeps the arrays `to_store` in memory."""
+        if outputs or to_store:
+            _Round(self, block, within).run(outputs, to_store)
+
+
+class _Round:
+    def __init__(self, launcher: Launcher, block: Block, within: UserGrid | None) -> None:
+        self.launcher, self.block, self.within = launcher, block, within
+        self.arrays, self.sizing = launcher.arrays, launcher.arrays.sizing
+        self.alone: dict[Output, Nest] = {}  # the plan of each output by itself
+        self.unplanned: list[tuple[int, int, Output]] = []
+        self.serial = itertools.count()
+        self.users: dict[Value, list[Value]] = {}
+        self.wanted: set[Value] = set()
+        self.overwritten: set[Value] = set()
+        self.reasons: dict[Value, tuple[str, Location | None]] = {}  # for storing each intermediate
+        self.unused: set[Value] = set()
+
+    def run(self, outputs: Sequence[Output], to_store: dict[Value, str]) -> None:
+        arrays = self.arrays
+        self.wanted = {*(output.value for output in outputs), *to_store}
+        values = arrays.upstream(self.wanted)
+        for value in values:
+            for operand in arrays.definitions[value].operands:
+                self.users.setdefault(operand, []).append(value)
+        self.overwritten = {out.window.memory for out in outputs if out.window and out.window.memory in self.users}
+
+        for output in outputs:
+            if self._can_be_read_back(output) and (output.value in self.users or output.value in to_store):
+                arrays.stored[output.value] = output.window  # type: ignore[assignment]
+            self._request(output)
+        for value, reason in itertools.chain(to_store.items(), cuts(values, arrays)):
+            if value in to_store or value in self.users:
+                self._store(value, reason)
+        self._plan_each()
+        in_place = self._in_place_groups()
+        self._plan_each()
+
+        last = {output for nest in in_place for output in nest.outputs}
+        ordinary = sorted((output for output in self.alone if output not in last), key=self._turn)
+        nests: list[Nest] = []
+        for nest in (*(self.alone[output] for output in ordinary), *in_place):
+            self._place(nest, nests)
+        loaded = {memory for nest in nests for memory in _read(nest)}
+        for value in [v for v in self.reasons if v not in to_store and arrays.stored[v].memory not in loaded]:
+            self.unused.add(arrays.stored.pop(value).memory)  # its users ended up in its own launch
+            del self.reasons[value]
+        for value, (reason, location) in self.reasons.items():
+            self._report(value, arrays.stored[value], reason, location)
+        for nest in nests:
+            self._emit(nest)
+
+    def _can_be_read_back(self, output: Output) -> bool:
+        """A costly result that nothing overwrites serves later launches as its own copy."""
+        memory = output.window and output.window.memory
+        settled = memory is not None and self.launcher.writes[memory] == 1 and memory not in self.overwritten
+        return settled and self.arrays.is_pending(output.value) and self.arrays.has_folds(output.value)
+
+    def _turn(self, output: Output) -> tuple[bool, int, bool]:
+        """Readers of an array come after the launch that stores it, and overwriting comes last."""
+        overwrites = output.window is not None and output.window.memory in self.overwritten
+        return overwrites, self.arrays.position.get(output.value, -1), not self._is_kept(output)
+
+    def _is_kept(self, output: Output) -> bool:
+        return output.window is not None and self.arrays.stored.get(output.value) is output.window
+
+    def _request(self, output: Output) -> None:
+        heapq.heappush(self.unplanned, (-self._turn(output)[1], next(self.serial), output))
+
+    def _store(self, value: Value, reason: str) -> None:
+        arrays = self.arrays
+        if value in arrays.stored:
+            return
+        computed = not arrays.is_deferred(value)
+        op = arrays.definitions.get(value) or value.producer or self.block.ops[-1]
+        shape = value.shape if computed else arrays.varying_shape(value)
+        grid = self.within.axes if self.within else ()
+        window = self.launcher.scratch.allocate(value.name or "stored", value.dtype, shape, op.location, grid)
+        arrays.stored[value] = window
+        if computed:
+            self.block.ops.append(window.store(value, op.location))
+        else:
+            self._request(Output(value, window, op))
+        self.reasons[value] = reason, op.location
+
+    def _report(self, value: Value, window: Window, reason: str, location: Location | None) -> None:
+        nbytes = byte_count(window.memory)
+        self.launcher.notes.append(StoredNote(label(value, location), location, reason, self.sizing.figure(nbytes)))
+        if self.sizing.is_huge(nbytes):
+            note_cliff(
+                f"{label(value, location)} is stored, and is far larger than the arguments and results "
+                f"({self.sizing.figure(nbytes):,} bytes): {reason}",
+                location,
+                "reorder the math so that it is reduced before it is used again, or walk over it with `tk.tiles`",
+            )
+
+    def _plan(self, outputs: Sequence[Output]) -> Nest:
+        nest = plan_nest(outputs, self.arrays, self.within, self.overwritten)
+        repeated = repeated_work(nest, self.arrays)
+        if len(outputs) == 1 and self._is_kept(outputs[0]):
+            repeated.pop(outputs[0].value, None)
+        if repeated:
+            raise MustStore(repeated)
+        return nest
+
+    def _plan_each(self) -> None:
+        """From the last output backwards, storing whatever one of them must not compute itself."""
+        while self.unplanned:
+            output = self.unplanned[0][2]
+            try:
+                self.alone[output] = self._plan([output])
+                heapq.heappop(self.unplanned)
+            except MustStore as refusal:
+                for value, reason in refusal.reasons.items():
+                    movable = self.arrays.is_deferred(value)
+                    self._store(
+                        best_to_store(value, self.users, self.wanted, self.arrays) if movable else value, reason
+                    )
+            if not self.unplanned:
+                self._revise()
+
+    def _revise(self) -> None:
+        """Store the products that several launches would compute, and plan again whatever can now load more."""
+        for value, reason in shared_work(list(self.alone.values()), self.arrays).items():
+            self._store(best_to_store(value, self.users, self.wanted, self.arrays), reason)
+        for output, nest in self.alone.items():
+            own = output.value if self._is_kept(output) else None
+            if any(value in self.arrays.stored and value is not own for value in nest.fused):
+                self._request(output)
+
+    def _in_place_groups(self) -> list[Nest]:
+        """Outputs that overwrite what one another reads share a launch, or else go through scratch memory."""
+        groups: list[list[Output]] = []
+        for output in (output for output in self.alone if self._turn(output)[0]):
+            tied = [group for group in groups if any(self._clash(self.alone[output], self.alone[x]) for x in group)]
+            groups = [group for group in groups if group not in tied] + [[*itertools.chain(*tied), output]]
+        nests = []
+        for group in groups:
+            if nest := self._together(group):
+                nests.append(nest)
+                continue
+            for output in (output for output in group if self.arrays.is_deferred(output.value)):
+                self._store(output.value, "it overwrites memory that other tiles have yet to read")
+                self._request(output)
+        return nests
+
+    def _clash(self, a: Nest, b: Nest) -> bool:
+        return bool(_read(a) & _written(b) or _read(b) & _written(a))
+
+    def _together(self, outputs: Sequence[Output]) -> Nest | None:
+        try:
+            nest = self._plan(outputs) if len(outputs) > 1 else self.alone[outputs[0]]
+        except MustStore:
+            return None
+        for store in (store for store in nest.stores if store.overwrites and (nest.grid or store.loop.depth)):
+            if any(read.source is store.place.source and read != store.place for read in nest.reads):
+                return None
+        return nest
+
+    def _place(self, nest: Nest, nests: list[Nest]) -> None:
+        """Add `nest` to a recent launch with which it shares something, or else start a new one."""
+        for i in reversed(range(max(len(nests) - LOOK_BACK, 0), len(nests))):
+            other, outputs = nests[i], [*nests[i].outputs, *nest.outputs]
+            related = _read(nest) & (_read(other) | _written(other))
+            folds = {value for value in (*other.fused, *nest.fused) if self.arrays.definitions[value].name in FOLDS}
+            fits = related and len(outputs) <= MOST_OUTPUTS and len(folds) < MOST_FOLDS
+            if fits and (joint := self._together(outputs)) and self._pays(joint):
+                nests[i] = joint
+                return
+            if self._clash(nest, other):
+                break
+        nests.append(nest)
+
+    def _pays(self, nest: Nest) -> bool:
+        for sweep in nest.scope.sweeps:
+            if sum(fold.is_product_sum for fold in sweep.finished) > MOST_ACCUMULATORS:
+                return False
+            if not (sweep.results or self.within) and starves(nest.grid, sweep.loop.lengths, nest.nodes, self.sizing):
+                return False
+        return _read(nest).isdisjoint(_written(nest) - self.overwritten)
+
+    def _emit(self, nest: Nest) -> None:
+        outputs = [out for out in nest.outputs if not (out.window and out.window.memory in self.unused)]
+        if not outputs:
+            return
+        nest = replace(nest, outputs=outputs, scope=nest.scope.without_stores(lambda x: x.place.source in self.unused))
+        parts = [nest] if self.within else split(nest, self.launcher.scratch, self.sizing)
+        for part in parts:
+            emit(replace(part, scope=block_sums(part.scope, self.sizing)), self.block, self.within is not None)
+        if not self.within or nest.scope.sweeps:
+            self.launcher.notes.append(describe_launch(nest, 0 if self.within else len(parts), self.arrays))
+        for output in (output for output in nest.outputs if not output.window):
+            self.arrays.deferred[output.value] = False
+
+
+def _read(nest: Nest) -> set[Value]:
+    return {access.source for access in nest.reads}
+
+
+def _written(nest: Nest) -> set[Value]:
+    return {store.place.source for store in nest.stores if not store.tile}

@@ -1,0 +1,264 @@
+"""Plans one launch: which axes form its grid, which are held whole and which are looped over."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tkdsl.errors import Location
+from tkdsl.ir.core import LoopAxis, Value
+from tkdsl.ir.sizes import Size
+from tkdsl.lowering.fusion.arrays import Arrays, Dimension, Output
+from tkdsl.lowering.fusion.elements import Elements, Lengths, MustStore
+from tkdsl.lowering.fusion.indices import flatten
+from tkdsl.lowering.fusion.nodes import Access, Axis, Graph, Loop, Node, walk
+from tkdsl.lowering.fusion.roles import CannotHold, choose_tiled, contiguous_axes, is_matrix_product
+from tkdsl.lowering.fusion.sizing import Sizing
+from tkdsl.lowering.fusion.sweeps import Scope, Store, arrange_sweeps
+
+TYPICAL_TILE = 64
+# Lengths beyond which sharing a sweep out repays a further launch: a plain one, one with products, and two nested.
+LONG_SWEEP, LONG_PRODUCT, LONG_NEST = 16384, 1024, 1 << 18
+
+
+@dataclass(frozen=True)
+class UserGrid:
+    """The grid that some statements stand in, and the sizes that its tiles can hold."""
+
+    axes: Sequence[LoopAxis]
+    held: Collection[Size]
+
+
+@dataclass(frozen=True)
+class Nest:
+    graph: Graph
+    grid: Sequence[Axis]
+    scope: Scope
+    tiled: frozenset[Axis]
+    outputs: Sequence[Output]
+    stores: Sequence[Store]
+    fused: Sequence[Value]  # the arrays that it computes
+    nodes: Sequence[Node]  # as the user wrote them
+
+    @property
+    def location(self) -> Location | None:
+        return self.outputs[-1].op.location
+
+    @property
+    def multiplies(self) -> bool:
+        return any(map(is_matrix_product, self.nodes))
+
+    @property
+    def reads(self) -> list[Access]:
+        return [node.detail for node in self.nodes if node.op in ("read", "held")]
+
+
+def block_count(grid: Sequence[Axis], nodes: Sequence[Node]) -> Size:
+    """About how many iterations a grid over these axes has."""
+    if any(map(is_matrix_product, nodes)):
+        shared = [a.axes & b.axes for a, b in (node.operands for node in nodes if is_matrix_product(node))]
+        tiled = [axis for axis in grid if not all(axis in axes for axes in shared)][-2:]
+    else:
+        tiled = list(contiguous_axes(node.detail for node in nodes if node.op == "read"))
+    return math.prod((a.length + TYPICAL_TILE - 1) // TYPICAL_TILE if a in tiled else a.length for a in grid)
+
+
+def starves(grid: Sequence[Axis], swept: Sequence[Size], nodes: Sequence[Node], sizing: Sizing) -> bool:
+    """Whether a few blocks would each make a long sweep while most of the machine stands idle."""
+    length = math.prod(swept)
+    inner = next((node.swept.lengths for node in nodes if node.swept and node.loop.lengths == tuple(swept)), ())
+    if inner:
+        long = not sizing.likely_at_most(length * math.prod(inner), LONG_NEST)
+    else:
+        long = not sizing.likely_at_most(length, LONG_PRODUCT if any(map(is_matrix_product, nodes)) else LONG_SWEEP)
+    return long and sizing.likely_at_most(block_count(grid, nodes), sizing.chip.workers // 2)
+
+
+class _Digit(NamedTuple):
+    """An axis of the outputs, or one of those that a reshape merged into it."""
+
+    slot: int
+    place: int
+    length: Size
+
+
+@dataclass
+class _Choice:
+    inner: set[_Digit]  # outside the grid
+    whole: set[_Digit] = field(default_factory=set)
+    whole_folds: set[Lengths] = field(default_factory=set)
+
+
+def plan_nest(
+    outputs: Sequence[Output], arrays: Arrays, within: UserGrid | None, overwritten: Collection[Value]
+) -> Nest:
+    """Raises `MustStore` for the arrays that cannot be computed in passing."""
+    planner = _Planner(outputs, arrays, within, overwritten)
+    while True:
+        try:
+            return planner.plan()
+        except CannotHold as refusal:
+            planner.never_whole.add(refusal.length)
+
+
+class _Planner:
+    def __init__(
+        self, outputs: Sequence[Output], arrays: Arrays, within: UserGrid | None, overwritten: Collection[Value]
+    ) -> None:
+        self.outputs, self.arrays, self.within, self.overwritten = outputs, arrays, within, overwritten
+        self.sizing = arrays.sizing
+        self.never_whole: set[Size] = set()
+        self.inlined = {out.value for out in outputs if out.window and arrays.stored.get(out.value) is out.window}
+        self.fused = arrays.upstream(
+            (out.value for out in outputs), lambda v: v in self.inlined or arrays.is_pending(v)
+        )
+        ops = [arrays.definitions[value] for value in self.fused]
+        self.has_folds = any(op.name in ("reduce", "dot") for op in ops)
+        # Holding an axis of a product whole specialises on its exact length, which a sequence's should not be.
+        self.sequences = {n for op in ops if op.name == "dot" and not isinstance(n := op.result.shape[-2], int)}
+        self.digits = _match_axes(outputs, arrays)
+
+    def plan(self) -> Nest:
+        per_output = [{digit for axis in digits for digit in axis} for digits in self.digits]
+        everything = set.union(*per_output)
+        if self.within:
+            choice = _Choice(everything, {digit for digit in everything if self._holds_in_grid((digit.length,))})
+        else:
+            choice = _Choice(everything - set.intersection(*per_output))
+            if self.has_folds:
+                self._refine(choice)
+        graph, grid, stores = self._build(choice)
+        scope = arrange_sweeps(graph, graph.root, [], stores)
+        tiled = choose_tiled(scope.roots(), stores, self.sizing, self.within is not None)
+        nodes = list(walk(store.node for store in stores))
+        return Nest(graph, list(grid.values()), scope, tiled, self.outputs, stores, self.fused, nodes)
+
+    def _holds_in_grid(self, lengths: Lengths) -> bool:
+        assert self.within
+        held = self.within.held
+        return self.never_whole.isdisjoint(lengths) and all(n in held for n in lengths)
+
+    def _may_hold(self, lengths: Lengths) -> bool:
+        return (self.never_whole | self.sequences).isdisjoint(lengths) and self.sizing.is_short(lengths)
+
+    def _build(self, choice: _Choice) -> tuple[Graph, dict[_Digit, Axis], list[Store]]:
+        def holds(lengths: Lengths, parent: Loop) -> bool:
+            if self.within:
+                return self._holds_in_grid(lengths)
+            return lengths in choice.whole_folds or (parent.depth > 0 and len(lengths) == 1 and self._may_hold(lengths))
+
+        elements = Elements(self.arrays, self.inlined, holds)
+        graph, stores = elements.graph, []
+        shared = [digit for axis in self.digits[0] for digit in axis if digit not in choice.inner]
+        grid = {digit: Axis(digit.length, graph.root) for digit in shared}
+        for output, digits in zip(self.outputs, self.digits):
+            inner = [digit for axis in digits for digit in axis if digit in choice.inner]
+            whole, looped = ([digit for digit in inner if (digit in choice.whole) == side] for side in (True, False))
+            if looped and not output.window:
+                raise MustStore({output.value: "its elements are moved within a tile"})
+            loop = elements.loop(graph.root, tuple(digit.length for digit in looped)) if looped else graph.root
+            axes = grid | dict(zip(looped, loop.axes))
+            axes |= zip(whole, elements.whole_axes(tuple(digit.length for digit in whole), ()))
+            indices = [flatten([axes[digit].size for digit in axis], [d.length for d in axis]) for axis in digits]
+            node, window = elements.at(output.value, indices), output.window
+            place = (
+                Access(window.memory, tuple(window.locate(indices))) if window else Access(output.value, (*indices,))
+            )
+            tile, overwrites = None if window else output.value, place.source in self.overwritten
+            stores.append(Store(node, place, loop, output.op.location, tile, overwrites))
+        return graph, grid, stores
+
+    def _refine(self, choice: _Choice) -> None:
+        """Look at the nest with the widest grid, and take out of it the axes that would make reductions repeat."""
+        graph, grid, stores = self._build(choice)
+        nodes = list(walk(store.node for store in stores))
+        folds = [node for node in nodes if node.op == "fold"]
+        last = {digits[-1][-1] for digits in self.digits if digits and digits[-1]}
+
+        def worth_holding(axis: Axis) -> bool:
+            """A loop further in has work that does not vary along `axis`, as scores do not along the values' width."""
+            inside = (fold for fold in folds if fold.loop.depth > axis.loop.depth and axis not in fold.axes)
+            repeats = any(axis.loop is graph.root or axis in fold.loop.enclosing_axes() for fold in inside)
+            return repeats and self._may_hold((axis.length,))
+
+        loops = dict.fromkeys([*(fold.swept for fold in folds), *(store.loop for store in stores)])
+        innermost = [loop.axes[-1] for loop in loops if loop and loop.axes]
+        choice.whole_folds.update((axis.length,) for axis in innermost if worth_holding(axis))
+        choice.whole.update(digit for digit in choice.inner & last if (digit.length,) in choice.whole_folds)
+        choice.whole.update(digit for digit, axis in grid.items() if digit in last and worth_holding(axis))
+        choice.inner |= choice.whole
+
+        outer = {axis: digit for digit, axis in grid.items() if digit not in choice.inner}
+        leaders = [f for f in folds if f.loop is graph.root and outer.keys() - f.axes and not rides(f, outer, folds)]
+        if leaders:
+            kept = max((fold.axes for fold in leaders), key=lambda axes: (len(axes), [axis in axes for axis in outer]))
+            leaving = [digit for axis, digit in outer.items() if axis not in kept]
+            lengths = tuple(digit.length for digit in leaving)
+            if (
+                self._is_resident(lengths, nodes, rewritten=True)
+                or self._recomputes(lengths, nodes)  # that product gets stored, and the rest is planned afresh
+                or not starves([axis for axis in outer if axis in kept], lengths, nodes, self.sizing)
+            ):
+                choice.inner.update(leaving)
+
+        looped = [[d for axis in digits for d in axis if d in choice.inner - choice.whole] for digits in self.digits]
+        rewritten = [tuple(digit.length for digit in digits) for digits in looped]
+        for lengths in dict.fromkeys(fold.swept.lengths for fold in folds if fold.swept):
+            if self._is_resident(lengths, nodes, lengths in rewritten):
+                choice.whole_folds.add(lengths)
+                choice.whole.update(digit for digits, n in zip(looped, rewritten) if n == lengths for digit in digits)
+
+    def _recomputes(self, lengths: Lengths, nodes: Sequence[Node]) -> bool:
+        """Whether each sweep over `lengths` has a long product to compute."""
+        inner = [node.swept for node in nodes if node.is_product_sum and node.swept and node.loop.lengths == lengths]
+        return not all(self.sizing.is_short(loop.lengths) for loop in inner)
+
+    def _is_resident(self, lengths: Lengths, nodes: Sequence[Node], rewritten: bool) -> bool:
+        """Whether to hold the rows that some reductions run over, so that they are read or computed only once."""
+        folds = [node for node in nodes if node.swept and node.swept.lengths == lengths]
+        fixed = all(isinstance(length, int) for length in lengths)
+        if not folds or not self.never_whole.isdisjoint(lengths) or (len(lengths) > 1 and not fixed):
+            return False
+        if any(map(is_matrix_product, nodes)):
+            return rewritten and (fixed or self._recomputes(lengths, nodes)) and self._may_hold(lengths)
+        revisited = rewritten or any(node in folds for fold in folds for node in walk(fold.operands))
+        along_rows = folds[0].detail.axes[-1] in contiguous_axes(node.detail for node in nodes if node.op == "read")
+        limit = self.sizing.chip.longest_row if revisited and along_rows else self.sizing.chip.longest_product_axis
+        return self.sizing.fits(math.prod(lengths), limit)
+
+
+def rides(fold: Node, axes: Collection[Axis], others: Collection[Node]) -> bool:
+    """Whether `fold` is a small addition to one of `others` that has to be computed for all of `axes` anyway."""
+    hosts = (other for other in others if other.swept is fold.swept and other.axes.issuperset(axes))
+    return fold.swept is not None and not is_matrix_product(fold.operands[0]) and any(hosts)
+
+
+def _match_axes(outputs: Sequence[Output], arrays: Arrays) -> list[list[list[_Digit]]]:
+    """The digits of each axis of each output. Outputs share those of the axes that seem to be the same."""
+    slots: list[tuple[Size, Dimension]] = []
+    matched: dict[Output, list[list[_Digit]]] = {}
+    for output in sorted(outputs, key=lambda output: -output.value.rank):
+        value, taken = output.value, Counter[int]()
+        sources = {dimension.source for dimension in arrays.dimensions(value)}
+        matched[output] = []
+        for axis, (length, dimension) in enumerate(zip(value.shape, arrays.dimensions(value))):
+            if length == 1 or (output.window and output.window.along[axis] is None):
+                matched[output].append([])
+                continue
+            free = [i for i, (_, other) in enumerate(slots) if i not in taken and not _crosses(dimension, other)]
+            free = [i for i in free if slots[i][1].source == dimension.source or slots[i][1].source not in sources]
+            free.sort(key=lambda i: (slots[i][1].source != dimension.source, slots[i][0] != length))
+            same = (i for i in free if output.window and arrays.sizing.equal(slots[i][0], length))
+            if (slot := next(same, len(slots))) == len(slots):
+                slots.append((length, dimension if output.window else Dimension((length,))))
+            taken[slot] += 1
+            matched[output].append([_Digit(slot, i, n) for i, n in enumerate(slots[slot][1].digits)])
+    return [matched[output] for output in outputs]
+
+
+def _crosses(a: Dimension, b: Dimension) -> bool:
+    """Whether two axes run along different axes of one array."""
+    return bool(a.source and b.source and a.source[0] is b.source[0] and a.source != b.source)

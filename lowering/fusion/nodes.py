@@ -1,0 +1,222 @@
+"""Hash-consed scalar expressions over named axes: what one element of an array is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tkdsl.errors import Location
+from tkdsl.ir.core import Value
+from tkdsl.ir.dtypes import DType, bool_, convert, int64, widened
+from tkdsl.ir.elementwise import ELEMENTWISE
+from tkdsl.ir.sizes import Size, Symbol, symbols
+
+
+class Loop:
+    """A scope that runs over some axes. The root's are the grid. Several sweeps may run over one loop."""
+
+    def __init__(self, parent: Loop | None = None, lengths: Sequence[Size] = ()) -> None:
+        self.parent = parent
+        self.depth: int = parent.depth + 1 if parent else 0
+        self.lengths = tuple(lengths)
+        self.axes = tuple(Axis(length, self) for length in lengths)
+
+    def enclosing_axes(self) -> set[Axis]:
+        return {*self.axes, *(self.parent.enclosing_axes() if self.parent else ())}
+
+
+class Axis(Symbol):
+    """A position in `0..length`. A `whole` axis is not looped over: every tile holds all of it."""
+
+    def __init__(self, length: Size, loop: Loop, whole: bool = False) -> None:
+        super().__init__("i", 0, length - 1)
+        self.length = length
+        self.loop = loop
+        self.whole = whole
+
+
+def axes_in(*indices: Size) -> frozenset[Axis]:
+    return frozenset(symbol for index in indices for symbol in symbols(index) if isinstance(symbol, Axis))
+
+
+def in_order(axes: Iterable[Axis]) -> list[Axis]:
+    return sorted(axes, key=lambda axis: axis.order)
+
+
+class Access(NamedTuple):
+    source: Value
+    indices: tuple[Size, ...]
+
+
+class Fold(NamedTuple):
+    kind: str
+    axes: tuple[Axis, ...]
+    array: Access | None  # the element of the user's reduction that this is
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    """`op` is an elementwise op of the IR, or one of these, with its `detail`:
+
+    const: a number. scalar: a `Value`. index: a `Size`. read, held: an `Access` to memory or to a tile.
+    product: the widening multiply of a matrix product. fold: a `Fold` of the operand. partial: the same, of one tile.
+    carried, final: a state of a recurrence, before a step and after the last.
+    """
+
+    graph: Graph
+    op: str
+    operands: tuple[Node, ...]
+    detail: Any
+    dtype: DType
+    axes: frozenset[Axis]  # that it varies along
+    loop: Loop  # the outermost one in which it can be computed
+    location: Location | None
+    serial: int
+    name: str = ""
+
+    @property
+    def number(self) -> Any:
+        return self.detail if self.op == "const" else None
+
+    @property
+    def is_product_sum(self) -> bool:
+        return self.op in ("fold", "partial") and self.operands[0].op == "product"
+
+    @property
+    def swept(self) -> Loop | None:
+        """The loop of a fold, unless its axes are held whole."""
+        return None if self.op != "fold" or self.detail.axes[0].whole else self.detail.axes[0].loop
+
+    def __add__(self, other: Node | float) -> Node:
+        return self.graph.apply("add", self, other)
+
+    def __sub__(self, other: Node | float) -> Node:
+        return self.graph.apply("sub", self, other)
+
+    def __mul__(self, other: Node | float) -> Node:
+        return self.graph.apply("mul", self, other)
+
+    def __truediv__(self, other: Node | float) -> Node:
+        return self.graph.apply("div", self, other)
+
+    def __neg__(self) -> Node:
+        return self.graph.apply("neg", self)
+
+    def apply(self, name: str, *others: Node | float) -> Node:
+        return self.graph.apply(name, self, *others)
+
+    def select(self, chosen: Node | float, otherwise: Node | float) -> Node:
+        return self.graph.apply("where", self, chosen, otherwise)
+
+    def cast(self, dtype: DType) -> Node:
+        source = self.unwidened()
+        if dtype in (self.dtype, source.dtype):
+            return self if dtype is self.dtype else source
+        if source.op == "const":
+            return self.graph.const(np.asarray(source.detail, source.dtype), dtype)
+        return self.graph.node("cast", (source,), None, dtype)
+
+    def unwidened(self) -> Node:
+        """What this is an exact float conversion of, or itself."""
+        source = self.operands[0] if self.op == "cast" else self
+        exact = source.dtype.is_float and self.dtype.is_float and source.dtype.itemsize < self.dtype.itemsize
+        return source if exact else self
+
+
+@dataclass(eq=False)
+class Graph:
+    root: Loop = field(default_factory=Loop)
+    location: Location | None = None  # given to new nodes
+    nodes: dict[Hashable, Node] = field(default_factory=dict)
+
+    def node(
+        self,
+        op: str,
+        operands: tuple[Node, ...],
+        detail: Any,
+        dtype: DType,
+        axes: frozenset[Axis] | None = None,
+        loop: Loop | None = None,
+    ) -> Node:
+        key = op, operands, detail.hex() if isinstance(detail, float) else detail, dtype.name, loop
+        if (found := self.nodes.get(key)) is None:
+            if loop is None:
+                loop = self.innermost([*(x.loop for x in operands), *(axis.loop for axis in axes or ())])
+            if axes is None:
+                axes = frozenset().union(*(x.axes for x in operands))
+            found = self.nodes[key] = Node(
+                self, op, operands, detail, dtype, axes, loop, self.location, len(self.nodes)
+            )
+        return found
+
+    def innermost(self, loops: Iterable[Loop]) -> Loop:
+        return max(loops, key=lambda loop: loop.depth, default=self.root)
+
+    def const(self, number: Any, dtype: DType) -> Node:
+        rounded = convert(number, dtype)
+        return self.node("const", (), float(rounded) if dtype.is_float else rounded.item(), dtype)
+
+    def index(self, size: Size) -> Node:
+        return self.const(size, int64) if isinstance(size, int) else self.node("index", (), size, int64, axes_in(size))
+
+    def access(self, op: str, source: Value, indices: Sequence[Size]) -> Node:
+        return self.node(op, (), Access(source, tuple(indices)), source.dtype, axes_in(*indices))
+
+    def fold(self, kind: str, body: Node, axes: Sequence[Axis], array: Access | None = None) -> Node:
+        if not axes:
+            return body
+        loop = body.loop if axes[0].whole else axes[0].loop.parent
+        return self.node("fold", (body,), Fold(kind, tuple(axes), array), body.dtype, body.axes - set(axes), loop)
+
+    def partial(self, kind: str, body: Node, loop: Loop) -> Node:
+        return self.node("partial", (body,), Fold(kind, loop.axes, None), body.dtype, body.axes - set(loop.axes), loop)
+
+    def apply(self, name: str, *items: Node | float) -> Node:
+        """An elementwise op. Numbers take the dtype of the last node."""
+        dtype = next(item.dtype for item in reversed(items) if isinstance(item, Node))
+        operands = tuple(item if isinstance(item, Node) else self.const(item, dtype) for item in items)
+        numbers = [operand.number for operand in operands]
+        if name == "where":
+            if numbers[0] is not None:
+                return operands[1 if numbers[0] else 2]
+            repeated = operands[1].op == "where" and operands[1].operands[::2] == operands[::2]
+            return operands[1] if repeated else self.node(name, operands, None, dtype)
+        result = bool_ if ELEMENTWISE[name].compares else dtype
+        if None not in numbers:
+            return self.const(evaluate(name, numbers, dtype), result)
+        if name in ("mul", "div") and numbers[1] == 1:
+            return operands[0]
+        return operands[1] if name == "mul" and numbers[0] == 1 else self.node(name, operands, None, result)
+
+
+def evaluate(name: str, numbers: Sequence[Any], dtype: DType) -> Any:
+    with np.errstate(all="ignore"):
+        return ELEMENTWISE[name].numpy(*(np.asarray(number, widened(dtype)) for number in numbers))
+
+
+def walk(roots: Iterable[Node], enter: Callable[[Node], bool] = lambda _: True) -> Iterator[Node]:
+    """Every node once, operands first, but for the operands of those that `enter` refuses."""
+    seen: set[Node] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            yield node
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            if node.operands and enter(node):
+                stack.extend((operand, False) for operand in reversed(node.operands))
+
+
+def replaced(root: Node, changes: Mapping[Node, Node]) -> Node:
+    """`root` with some nodes exchanged for others. The bodies of folds stay as they are."""
+    new = dict(changes)
+    for node in walk([root], lambda node: node not in changes and node.op != "fold"):
+        operands = tuple(new.get(operand, operand) for operand in node.operands)
+        if node not in changes and node.op != "fold" and operands != node.operands:
+            new[node] = node.graph.node(node.op, operands, node.detail, node.dtype)
+    return new.get(root, root)

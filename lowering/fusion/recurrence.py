@@ -1,0 +1,210 @@
+"""Derives one associative recurrence for the reductions that share a sweep.
+
+The loop never reads an unfinished reduction. It accumulates about its own anchors, and each reduction is then
+*finished*: the user's expression is evaluated at the anchors, and corrected by the moments.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from tkdsl.ir.elementwise import REDUCTIONS
+from tkdsl.ir.sizes import at_most
+from tkdsl.lowering.fusion.nodes import Axis, Graph, Loop, Node, replaced
+from tkdsl.lowering.fusion.states import AtExtreme, Centre, Moment, Plain, Side, State, Values
+from tkdsl.lowering.fusion.terms import Affine, Blocked, NormalForm, Term
+
+Polynomial = dict[tuple[Node, ...], Node]  # the coefficient of each product of centred streams
+
+
+@dataclass(frozen=True)
+class Step:
+    """One turn of a loop: each state before it, and after it."""
+
+    old: Values
+    new: Values
+
+
+class Recurrence:
+    def __init__(self, graph: Graph, loop: Loop) -> None:
+        self.graph = graph
+        self.loop = loop
+        self.states: dict[State, Node] = {}  # each after those that it needs, with its value after the sweep
+        self.finished: dict[Node, Node] = {}
+        self._sums: dict[Node, list[tuple[Term, ...]]] = {}
+
+    @property
+    def folds(self) -> list[Node]:
+        return list({**self.finished, **self._sums})
+
+    def names(self) -> dict[State, str]:
+        counts = Counter[str]()
+        names = {}
+        for state in self.states:
+            counts[state.noun] += 1
+            names[state] = state.noun + (str(counts[state.noun]) if counts[state.noun] > 1 else "")
+        return names
+
+    def admit(self, fold: Node, pending: Callable[[Node], bool]) -> None:
+        """Take in a reduction. `pending` tells the nodes that need this sweep's results. May raise `Blocked`."""
+        (body,), kind = fold.operands, fold.detail.kind
+        self.graph.location = fold.location
+        form = NormalForm(self.loop, pending, fold.dtype)
+        if not pending(body):
+            if kind == "sum" and fold.dtype.is_float and body.op != "product":
+                self._sums[fold] = [(Term(streams=(body,)),)]
+            else:
+                self.finished[fold] = self._final(Plain(kind, fold.dtype, body))
+        elif state := self._at_extreme(fold, pending):
+            self.finished[fold] = self._final(state)
+        elif kind == "sum" and fold.dtype.is_float:
+            self._sums[fold] = form.summand(body)
+        elif kind in ("max", "min") and form.varies(body):
+            stream, rises = form.monotone(body)
+            wide = stream.cast(fold.dtype) if stream.dtype.is_narrow_float else stream
+            extreme = self._final(Plain("max" if rises == (kind == "max") else "min", wide.dtype, wide))
+            self.finished[fold] = replaced(body, {stream: extreme.cast(stream.dtype)})
+        else:
+            raise Blocked(fold, f"no rule repairs this `{kind}` when an earlier reduction changes")
+
+    def close(self) -> None:
+        """Finish the sums. Those with centred factors go first, so that the others can borrow their anchors."""
+        count = math.prod(self.loop.lengths)
+        has_extreme = any(fold.detail.kind in ("max", "min") for fold in self.finished)  # which needs an element
+        for fold in sorted(self._sums, key=lambda fold: not any(t.factors for ts in self._sums[fold] for t in ts)):
+            self.graph.location = fold.location
+            parts = [self._finish(fold, terms) for terms in self._sums[fold]]
+            total = functools.reduce(Node.__add__, parts or [self.graph.const(0, fold.dtype)])
+            may_be_empty = total.op != "final" and not has_extreme and not at_most(1, count)
+            self.finished[fold] = self.graph.index(count).apply("eq", 0).select(0, total) if may_be_empty else total
+
+    def step(self, loop: Loop, parts: Values | None = None) -> Step:
+        """Fold in a tile of elements or, to merge, a tile of the states `parts` of other stretches of the range."""
+        old = {state: self.value("carried", state, loop) for state in self.states}
+        new: dict[State, Node] = {}
+        for state, final in self.states.items():
+            self.graph.location = final.location
+            incoming = self.graph.partial(state.kind, state.moved(parts, new) if parts else state.element(new), loop)
+            new[state] = state.settled(state.moved(old, new).apply(REDUCTIONS[state.kind].combine, incoming), old, new)
+        return Step(old, new)
+
+    def value(self, op: str, state: State, loop: Loop) -> Node:
+        return self.graph.node(op, (), state, state.dtype, self.states[state].axes, loop)
+
+    def _final(self, state: State) -> Node:
+        if state not in self.states:
+            axes: frozenset[Axis] = frozenset().union(*(self._final(needed).axes for needed in state.needs()))
+            axes |= state.element(self.states).axes - set(self.loop.axes)
+            self.states[state] = self.graph.node("final", (), state, state.dtype, axes, self.loop.parent)
+        return self.states[state]
+
+    def _at_extreme(self, fold: Node, pending: Callable[[Node], bool]) -> AtExtreme | None:
+        """Matches `where(stream == its extreme, payload, identity)`, where NaN may also count as the extreme."""
+        (body,), kind = fold.operands, fold.detail.kind
+        identity = self.graph.const(REDUCTIONS[kind].identity(fold.dtype), fold.dtype)
+        if body.op != "where" or body.operands[2] is not identity or pending(body.operands[1]):
+            return None
+        test, or_nan = body.operands[0], None
+        if test.op == "or":
+            test, or_nan = test.operands
+        for stream, named in (test.operands, test.operands[::-1]) if test.op == "eq" else ():
+            extreme = named.operands[0] if named.op == "cast" and named.dtype.is_narrow_float else named
+            if (
+                extreme.swept is self.loop
+                and extreme.detail.kind in ("max", "min")
+                and extreme.operands[0] is stream.cast(extreme.dtype)
+                and not pending(stream)
+                and or_nan in (None, stream.apply("ne", stream))
+            ):
+                state = Plain(extreme.detail.kind, extreme.dtype, extreme.operands[0])
+                return AtExtreme(kind, fold.dtype, body, identity, extreme, state)
+        return None
+
+    def _finish(self, fold: Node, terms: Sequence[Term]) -> Node:
+        product = fold.operands[0].operands[0].dtype if fold.is_product_sum else None
+        terms = [self._about_known_anchor(terms[0], fold)] if product is None else terms
+        sides, polynomials, scales = [], [], []
+        for term in terms:
+            side, at_peak = self._weight(term)
+            anchors = {u: self._anchor(u, side, term) for factor in term.factors for u in factor.slopes}
+            for anchor in anchors.values():
+                self._final(anchor)
+            sides.append((side, anchors))
+            polynomials.append(_expand(term.factors, {u: a.anchor(self.states) for u, a in anchors.items()}, fold))
+            scales += [("mul", line.at(at_peak).apply("exp")) for line in term.exponents] + list(term.scales)
+            if side.mask:  # nothing that was taken out of a `where` may spoil a row that it leaves empty
+                scales.append(("where", self._any_counted(side, fold)))
+
+        def total(chosen: tuple[Side, ...]) -> Node:
+            if len(chosen) == len(sides):
+                return self._final(Moment(self.graph, fold.dtype, chosen, product))
+            side, anchors = sides[len(chosen)]
+            parts = [
+                total((*chosen, replace(side, centred=tuple((u, anchors[u]) for u in streams)))) * coefficient
+                for streams, coefficient in polynomials[len(chosen)].items()
+            ]
+            return functools.reduce(Node.__add__, parts)
+
+        return _rescaled(total(()), scales, weighted=any(side.peak for side, _ in sides))
+
+    def _weight(self, term: Term) -> tuple[Side, dict[Node, Node]]:
+        """The term's side without its centred factors, and the value of its exponent's stream at the peak."""
+        side = Side(tuple(sorted(term.streams, key=lambda node: node.serial)), term.mask, rounding=term.rounding)
+        if not term.exponents:
+            return side, {}
+        (stream,) = term.exponents[0].slopes
+        slope = functools.reduce(Node.__add__, (line.slopes[stream] for line in term.exponents))
+        sign = slope.apply("lt", 0).select(-1, self.graph.const(1, slope.dtype))
+        rising = stream * sign
+        peak = Plain("max", stream.dtype, term.mask.select(rising, -math.inf) if term.mask else rising)
+        return replace(side, peak=peak, rate=slope.apply("abs")), {stream: self._final(peak) * sign}
+
+    def _anchor(self, stream: Node, side: Side, term: Term) -> Centre | Plain:
+        if side.peak and side.peak.stream is stream and len(term.factors) == 1 and not side.streams:
+            return side.peak  # exact, and near every element that has weight
+        weight = replace(side, streams=tuple(x.apply("abs") for x in side.streams), rounding=None)
+        return Centre(stream.dtype, stream, Moment(self.graph, stream.dtype, (weight,)))
+
+    def _about_known_anchor(self, term: Term, fold: Node) -> Term:
+        """A sum of a stream that has a running mean is taken about it, so that an offset costs no precision."""
+        if len(term.streams) != 1 or term.factors or term.rounding:
+            return term
+        (stream,) = term.streams
+        line = Affine({stream: self.graph.const(1, fold.dtype)}, lambda values: values[stream])
+        centred = replace(term, streams=(), factors=(line,))
+        anchor = self._anchor(stream, self._weight(centred)[0], centred)
+        return centred if isinstance(anchor, Centre) and anchor in self.states else term
+
+    def _any_counted(self, side: Side, fold: Node) -> Node:
+        if side.peak:
+            return self._final(side.peak).apply("ne", -math.inf)
+        return self._final(Moment(self.graph, fold.dtype, (Side(mask=side.mask),))).apply("ne", 0)
+
+
+def _rescaled(total: Node, scales: Sequence[tuple[str, Node]], weighted: bool) -> Node:
+    """The scales of weights are near 1, so they can be gathered into one factor for a whole row of results."""
+    factors = [(op, node) for op, node in scales if op != "where"]
+    if weighted and all(node.axes < total.axes for _, node in factors):
+        factors = [("mul", functools.reduce(lambda x, by: x.apply(*by), factors, total.graph.const(1, total.dtype)))]
+    for op, node in factors:
+        total = total.apply(op, node)
+    for condition in (node for op, node in scales if op == "where"):
+        total = condition.select(total, 0)
+    return total
+
+
+def _expand(factors: Sequence[Affine], anchors: dict[Node, Node], fold: Node) -> Polynomial:
+    """The product of `factor(anchors) + slope * (stream - anchor) + ...` over the factors."""
+    product: Polynomial = {(): fold.graph.const(1, fold.dtype)}
+    for factor in factors:
+        parts: Polynomial = {(): factor.at(anchors)} | {(u,): slope for u, slope in factor.slopes.items()}
+        before, product = product, {}
+        for streams, coefficient in before.items():
+            for more, by in parts.items():
+                key = tuple(sorted(streams + more, key=lambda node: node.serial))
+                product[key] = product[key] + coefficient * by if key in product else coefficient * by
+    return product

@@ -1,0 +1,136 @@
+"""Decides which arrays to store: those that a launch would compute many times, and those that end a long chain."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from tkdsl.ir.core import Op, Value
+from tkdsl.ir.ops import OPS
+from tkdsl.ir.sizes import Size, substitute
+from tkdsl.lowering.fusion.arrays import FOLDS, Arrays
+from tkdsl.lowering.fusion.indices import reshape_groups
+from tkdsl.lowering.fusion.nests import Nest, rides
+from tkdsl.lowering.fusion.nodes import Node, axes_in, walk
+
+MOST_FOLDS = 12  # in one launch
+MOST_WINDOWS = 24  # each multiplies the elements of its source that are worked out
+LONGEST_CHAIN = 1500
+MOST_RECOMPUTED = 1024  # positions along which a product is recomputed, a tile at a time, to save a huge array
+
+
+def repeated_work(nest: Nest, arrays: Arrays) -> dict[Value, str]:
+    """The outermost reductions that `nest` would compute more often than pays, each with the reason."""
+    sizing = arrays.sizing
+    sweeps = list(nest.scope.walk())
+    visits = Counter(_window_of(fold) for sweep in sweeps for fold in sweep.finished)
+
+    def reason(fold: Node) -> str | None:
+        value = fold.detail.array.source
+        if not arrays.is_deferred(value):
+            return None
+        repeats = {*nest.grid, *fold.loop.enclosing_axes()} - fold.axes
+        hosts = [sweep.finished for sweep in sweeps if fold in sweep.finished]
+        if hosts and all(rides(fold, repeats | fold.axes, others) for others in hosts) and repeats:
+            return None
+        short = (
+            sizing.is_short(axis.length for axis in fold.detail.axes)
+            if repeats or visits[_window_of(fold)] > 1
+            else True
+        )
+        if repeats and (fold.swept or fold.is_product_sum or not short):
+            times = math.prod(axis.length for axis in repeats)
+            if not (arrays.is_huge(value) and sizing.likely_at_most(times, MOST_RECOMPUTED)):
+                return "every tile along an axis that it does not have would compute it again"
+        elif not short and visits[_window_of(fold)] > 1 and not arrays.is_huge(value):
+            return "it is needed in more than one pass, and costs more to compute again than to load"
+        return None
+
+    found: dict[Value, str] = {}
+
+    def enter(node: Node) -> bool:
+        if node.op == "fold" and (why := reason(node)):
+            found[node.detail.array.source] = why
+            return False
+        return True
+
+    for _ in walk((store.node for store in nest.stores), enter):
+        pass
+    return found
+
+
+def shared_work(nests: Sequence[Nest], arrays: Arrays) -> dict[Value, str]:
+    """The latest long product that more than one of `nests` computes, since its launch takes in the earlier ones."""
+    products = [{_window_of(node): node for node in nest.nodes if node.is_product_sum} for nest in nests]
+    counts = Counter(window for found in products for window in found)
+    shared: dict[Value, str] = {}
+    for found in products:
+        folds = [fold for window, fold in found.items() if counts[window] > 1 and arrays.is_pending(window[0])]
+        long = [f.detail.array.source for f in folds if not arrays.sizing.is_short(a.length for a in f.detail.axes)]
+        if values := [value for value in long if not arrays.is_huge(value)]:
+            shared[max(values, key=arrays.position.__getitem__)] = "more than one launch needs it"
+    return shared
+
+
+def _window_of(fold: Node) -> tuple[Value, tuple[Size, ...]]:
+    """Different slices of one array are not repeated work."""
+    value, indices = fold.detail.array
+    return value, tuple(substitute(index, dict.fromkeys(axes_in(index), 0)) for index in indices)
+
+
+def best_to_store(value: Value, users: Mapping[Value, Sequence[Value]], kept: set[Value], arrays: Arrays) -> Value:
+    """The end of the elementwise epilogue through which all uses of `value` pass. It stops short of those `kept`."""
+    best, volume = value, arrays.volume(value)
+    waiting = {user: arrays.position[user] for user in users.get(value, ())}
+    frontier = sorted((position, user) for user, position in waiting.items())
+    while frontier and value not in kept:
+        _, user = heapq.heappop(frontier)
+        op = arrays.definitions[user]
+        in_place = OPS[op.name].elementwise or op.name in ("arrange", "reshape")
+        if not in_place or user in kept or user in arrays.stored or arrays.volume(user) != volume:
+            break
+        merges = op.name == "reshape" and user.rank < op.operands[0].rank
+        if not frontier and (OPS[op.name].elementwise or merges) and user.dtype.itemsize <= best.dtype.itemsize:
+            best = user
+        for later in users.get(user, ()):
+            if later not in waiting:
+                waiting[later] = arrays.position[later]
+                heapq.heappush(frontier, (waiting[later], later))
+    return best
+
+
+def cuts(values: Sequence[Value], arrays: Arrays) -> Iterator[tuple[Value, str]]:
+    """Where to end a launch so that none grows without bound, which also keeps planning linear.
+
+    `values` are in program order. The caller stores each array that is yielded before the next is looked for.
+    """
+    costly: dict[Value, frozenset[Op]] = {}
+    depth: dict[Value, int] = {}
+    for value in values:
+        op = arrays.definitions[value]
+        if op.name == "reshape" and arrays.is_pending(op.operands[0]) and _regroups(op, arrays):
+            yield op.operands[0], "it is reshaped in a way that tiles cannot follow"
+        sources = [operand for operand in op.operands if operand in costly and arrays.is_pending(operand)]
+        own = {op} if op.name in (*FOLDS, "slice", "reshape", "concatenate") else ()
+        costly[value] = frozenset(own).union(*(costly[source] for source in sources))
+        depth[value] = 1 + max((depth[source] for source in sources), default=0)
+        folds = sum(earlier.name in FOLDS for earlier in costly[value])
+        full = folds >= MOST_FOLDS or len(costly[value]) - folds >= MOST_WINDOWS or depth[value] >= LONGEST_CHAIN
+        if full and OPS[op.name].elementwise and arrays.is_pending(value) and not arrays.is_huge(value):
+            yield value, "enough work has been fused into one launch"
+
+
+def _regroups(op: Op, arrays: Arrays) -> bool:
+    """Whether a reshape splits an axis elsewhere than where it was merged."""
+    for before, after in reshape_groups(op.operands[0].shape, op.result.shape):
+        digits = [n for axis in before for n in arrays.dimensions(op.operands[0])[axis].digits if n != 1]
+        lengths = [op.result.shape[axis] for axis in after if op.result.shape[axis] != 1]
+        if (
+            len(digits) > 1
+            and len(lengths) > 1
+            and all(math.prod(digits[i:]) != lengths[-1] for i in range(len(digits)))
+        ):
+            return True
+    return False

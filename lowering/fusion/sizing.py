@@ -1,0 +1,80 @@
+"""The coarse questions that fusion asks about sizes. Each answer costs at most one guard."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from tkdsl.ir.assumptions import Assumptions, Guard
+from tkdsl.ir.core import Function, Memory, Op, Value
+from tkdsl.ir.sizes import Size, bounds, substitute, symbols
+from tkdsl.lowering.chip import Chip
+from tkdsl.lowering.whole_axes import tile_sizes
+
+FAR_LARGER = 8  # times the arguments and results
+NEGLIGIBLE_BYTES = 1 << 20
+
+
+def byte_count(value: Value) -> Size:
+    return math.prod(value.shape) * value.dtype.itemsize
+
+
+class Sizing:
+    def __init__(self, function: Function, assumptions: Assumptions, chip: Chip) -> None:
+        self.assumptions = assumptions
+        self.chip = chip
+        ends = [value for value in function.parameters if isinstance(value.type, Memory)] + function.body.yielded
+        self.given_bytes: Size = sum(map(byte_count, ends))
+
+    def fits(self, size: Size, limit: int) -> bool:
+        """Whether `size` is sure not to exceed `limit` in this variant, so that a tile may hold it whole."""
+        return bounds(size)[1] <= limit or (self.is_known(size) and self.assumptions.is_at_most(size, limit))
+
+    def is_known(self, size: Size) -> bool:
+        return isinstance(size, int) or (self.assumptions.for_call and self.assumptions.peek(size) is not None)
+
+    def is_short(self, lengths: Iterable[Size]) -> bool:
+        return self.fits(math.prod(lengths), self.chip.longest_product_axis)
+
+    def likely_at_most(self, size: Size, limit: int) -> bool:
+        return bounds(size)[1] <= limit or self.assumptions.is_at_most(size, limit)
+
+    def equal(self, a: Size, b: Size) -> bool:
+        """Whether two sizes are sure to be equal in this variant, which specialises if they happen to be."""
+        guards = self.assumptions.guards
+        if a == b or Guard(a, "==", b) in guards or Guard(b, "==", a) in guards:
+            return True
+        if self.is_known(a) and self.is_known(b) and self.assumptions.peek(a) == self.assumptions.peek(b):
+            self.assumptions.require(a, "==", b)
+            return True
+        return False
+
+    def is_huge(self, nbytes: Size) -> bool:
+        """Whether an intermediate is far larger than the kernel's arguments and results."""
+        return not self.assumptions.is_at_most(nbytes - self.given_bytes * FAR_LARGER, NEGLIGIBLE_BYTES)
+
+    def figure(self, size: Size) -> int:
+        """For reports only."""
+        known = self.assumptions.peek(size)
+        return self.assumptions.typical(size) if known is None else known
+
+    def long_axes(self, grid: Op) -> set[Size]:
+        """The sizes in a user's grid that no tile can hold whole."""
+        ops = list(grid.walk())
+        one_each = dict.fromkeys(tile_sizes(grid), 1)
+        widest = self.chip.longest_product_axis
+        multiplies = any(op.name == "dot" for op in ops)
+        values = [value for op in ops for value in (*op.operands, *op.results) if not isinstance(value.type, Memory)]
+        long: set[Size] = set()
+        for shape in dict.fromkeys(value.shape for value in values):
+            room: Size = 1
+            for size in reversed(shape):
+                held = substitute(size, {symbol: 1 for symbol in symbols(size) if symbol in one_each})
+                if held == 1 or size in long:
+                    continue
+                alone = self.fits(held, widest if multiplies else self.chip.longest_row)
+                if alone and (room == 1 or self.fits(room * held, widest**2 if multiplies else self.chip.longest_row)):
+                    room *= held
+                else:
+                    long.add(size)
+        return long

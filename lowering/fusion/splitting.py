@@ -1,0 +1,106 @@
+"""Cuts long sweeps into stretches and merges their states: across blocks to fill the machine, and within a block so
+that rounding error does not grow with the length. The order of merging is fixed, so results are deterministic."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from tkdsl.ir.sizes import Size, ceil_divide, maximum, minimum
+from tkdsl.lowering.fusion.buffers import Scratch
+from tkdsl.lowering.fusion.nests import TYPICAL_TILE, Nest, block_count, starves
+from tkdsl.lowering.fusion.nodes import Access, Axis, Loop, in_order, walk
+from tkdsl.lowering.fusion.roles import choose_tiled, is_matrix_product
+from tkdsl.lowering.fusion.sizing import Sizing
+from tkdsl.lowering.fusion.states import Values
+from tkdsl.lowering.fusion.sweeps import Scope, Store, Stretch, Sweep
+
+GRANULE = 256  # stretches are multiples of this, so that their tiles are full and aligned
+SKINNY = 16  # a product is split only if its sum is this many times longer than its result is wide
+BLOCK = 8192  # elements that are added up one tile after another
+
+
+def split(nest: Nest, scratch: Scratch, sizing: Sizing) -> list[Nest]:
+    """One launch for the partial states of each sweep that needs more blocks, and one that merges and finishes."""
+    nests: list[Nest] = []
+    sweeps: list[Sweep] = []
+    for sweep in nest.scope.sweeps:
+        if not _needs_more_blocks(sweep, nest, sizing):
+            sweeps.append(sweep)
+            continue
+        axis = _main_axis(sweep, sizing)
+        wanted = ceil_divide(2 * sizing.chip.workers, maximum(block_count(nest.grid, nest.nodes), 1))
+        granule = 1 if axis not in nest.tiled else TYPICAL_TILE if sweep.body.sweeps else GRANULE
+        length = maximum(ceil_divide(ceil_divide(axis.length, wanted), granule), 1) * granule
+        part = Axis(ceil_divide(axis.length, length), nest.graph.root)
+        merge = Loop(nest.graph.root, [part.length])
+        stores, parts = [], {}
+        for state, node in sweep.results.items():
+            axes = sorted(in_order(node.axes), key=lambda axis: axis.whole)
+            shape = [part.length, *(axis.length for axis in axes)]
+            memory = scratch.allocate(
+                f"partial_{sweep.recurrence.names()[state]}", node.dtype, shape, nest.location
+            ).memory
+            stores.append(
+                Store(node, Access(memory, (part.size, *(a.size for a in axes))), nest.graph.root, nest.location)
+            )
+            parts[state] = nest.graph.access("read", memory, (merge.axes[0].size, *(a.size for a in axes)))
+        stretch = Stretch(axis, part.size * length, minimum(part.size * length + length, axis.length))
+        earlier = Scope(sweeps).without_stores(lambda _: True).sweeps
+        partial = Scope([*earlier, replace(sweep, finished={}, stretches=(stretch,), span=length)], stores)
+        nests.append(replace(nest, grid=[*nest.grid, part], scope=partial))
+        sweeps.append(_merging(sweep, merge, parts, Scope()))
+    if not nests:
+        return [nest]
+    scope = Scope(sweeps, nest.scope.stores)
+    stores = [store for part in (scope, *(sweep.body for sweep in sweeps)) for store in part.stores]
+    return [*nests, replace(nest, scope=scope, tiled=choose_tiled(scope.roots(), stores, sizing, False))]
+
+
+def _needs_more_blocks(sweep: Sweep, nest: Nest, sizing: Sizing) -> bool:
+    lengths = sweep.loop.lengths
+    if not sweep.results or not starves(nest.grid, lengths, nest.nodes, sizing):
+        return False
+    widths = (
+        [axis.length for axis in nest.grid if axis in nest.tiled] if nest.multiplies and not sweep.body.stores else []
+    )
+    return all(sizing.likely_at_most(width * SKINNY - math.prod(lengths), 0) for width in widths)
+
+
+def _main_axis(sweep: Sweep, sizing: Sizing) -> Axis:
+    *outer, last = sweep.loop.axes
+    return next((axis for axis in outer if not sizing.likely_at_most(axis.length, TYPICAL_TILE)), last)
+
+
+def _merging(sweep: Sweep, loop: Loop, parts: Values, body: Scope) -> Sweep:
+    return Sweep(loop, sweep.recurrence, sweep.recurrence.step(loop, parts), sweep.results, sweep.finished, body)
+
+
+def block_sums(scope: Scope, sizing: Sizing) -> Scope:
+    """Long sweeps that add up floats become two loops, of which the inner starts from zero."""
+    sweeps = [replace(sweep, body=block_sums(sweep.body, sizing)) for sweep in scope.sweeps]
+    return Scope([_blocked(sweep, sizing) if _drifts(sweep, sizing) else sweep for sweep in sweeps], scope.stores)
+
+
+def _drifts(sweep: Sweep, sizing: Sizing) -> bool:
+    """Rounding the operands of a 16-bit product costs more than any order of adding does."""
+    sums = [node for node in walk(sweep.step.new.values(), lambda node: node.op != "partial") if node.op == "partial"]
+    sums = [node for node in sums if node.detail.kind == "sum" and node.dtype.is_float]
+    bodies = [node.operands[0] for node in sums]
+    if not sums or any(is_matrix_product(body) and body.operands[0].dtype.is_narrow_float for body in bodies):
+        return False
+    length = math.prod(sweep.loop.lengths)
+    return sweep.loop is sweep.recurrence.loop and not sizing.likely_at_most(
+        length, max(sizing.chip.longest_row, BLOCK)
+    )
+
+
+def _blocked(sweep: Sweep, sizing: Sizing) -> Sweep:
+    axis = sweep.stretches[0].axis if sweep.stretches else _main_axis(sweep, sizing)
+    _, start, stop = sweep.stretches[0] if sweep.stretches else Stretch(axis, 0, axis.length)
+    length: Size = BLOCK if axis is sweep.loop.axes[-1] else TYPICAL_TILE
+    loop = Loop(sweep.loop.parent, [ceil_divide(sweep.span or axis.length, length)])
+    first = start + loop.axes[0].size * length
+    parts = {state: sweep.recurrence.value("final", state, loop) for state in sweep.results}
+    inner = replace(sweep, results=parts, finished={}, stretches=(Stretch(axis, first, minimum(first + length, stop)),))
+    return _merging(sweep, loop, parts, Scope([inner]))

@@ -1,0 +1,135 @@
+"""Walks a function's statements, putting off whole-array work until something needs its result.
+
+Outside grids, all work on arrays is put off, and becomes launches. Inside a user's grid, only work along an axis that
+no tile can hold is, and becomes loops. The rest of the program stays as it is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from tkdsl.ir.core import Block, Op, Tensor, Value
+from tkdsl.ir.ops import written_memory
+from tkdsl.lowering.fusion.arrays import Output, is_fusible
+from tkdsl.lowering.fusion.buffers import Window
+from tkdsl.lowering.fusion.launches import Launcher
+from tkdsl.lowering.fusion.nests import UserGrid
+
+_MOVES_ELEMENTS = ("slice", "reshape", "concatenate")
+
+
+def fuse_block(block: Block, launcher: Launcher, grids: Mapping[Op, UserGrid], within: UserGrid | None = None) -> None:
+    """Rewrites `block` in place. A value may end up defined more than once, each time before its uses."""
+    with launcher.arrays.region():
+        _Walk(block, launcher, grids, within).run()
+
+
+class _Walk:
+    def __init__(self, block: Block, launcher: Launcher, grids: Mapping[Op, UserGrid], within: UserGrid | None) -> None:
+        self.block, self.launcher, self.grids, self.within = block, launcher, grids, within
+        self.arrays = launcher.arrays
+        self.stores: dict[Value, Output] = {}  # that have been put off, by their memory
+        self.live: dict[Value, None] = {}  # the deferred values of this block that are still to be used
+        self.loaded: set[Value] = set()  # the memory that they may read
+
+    def run(self) -> None:
+        ops, self.block.ops = self.block.ops, []
+        uses = [op.free_values() if op.regions else op.inputs() for op in ops]
+        last_user = {value: op for op, used in zip(ops, uses) for value in used}
+        for op, used in zip(ops, uses):
+            self._make_ready(op.symbols())
+            if op.name == "store":
+                self._store(op)
+            elif is_fusible(op):
+                self._define(op, op.result in last_user)
+            elif op.name in ("const", "index", "alloc"):
+                self.block.ops.append(op)
+            else:
+                self._barrier(op, used)
+            for value in (value for value in used if last_user[value] is op):
+                self.live.pop(value, None)
+        self._flush()
+
+    def _fits(self, value: Value) -> bool:
+        """Whether `value` can be a tile here."""
+        return not value.rank if self.within is None else all(size in self.within.held for size in value.shape)
+
+    def _define(self, op: Op, is_used: bool) -> None:
+        arrays = self.arrays
+        if op.name == "load" and (earlier := self.stores.get(op.operands[0])):
+            if all(op[key] == earlier.op[key] for key in ("origin", "extent")):
+                op = Op("arrange", [earlier.value], {"axes": tuple(range(op.result.rank))}, op.results, [], op.location)
+            else:
+                self._flush()
+        tiles = [value for value in (*op.operands, op.result) if isinstance(value.type, Tensor)]
+        waiting = [value for value in op.operands if arrays.is_deferred(value)]
+        deferred = op.name in _MOVES_ELEMENTS or not all(map(self._fits, tiles))
+        if self.within:
+            deferred = deferred or any(map(arrays.has_folds, waiting))
+        else:
+            deferred = deferred or bool(waiting) or (op.name == "load" and op.operands[0] in arrays.written)
+        if not deferred:
+            self._make_ready(waiting)
+            self.block.ops.append(op)
+        elif is_used:
+            self.live[op.result] = None
+            self.loaded.update(op.operands[:1] if op.name == "load" else ())
+        arrays.define(op, deferred)
+
+    def _store(self, op: Op) -> None:
+        memory, value = op.operands
+        if (earlier := self.stores.get(memory)) and earlier.op.attributes != op.attributes:
+            self._flush()
+        if self.within and not self.arrays.is_deferred(value):
+            self._flush({memory})
+            self.block.ops.append(op)
+        else:
+            self.stores[memory] = Output(value, Window.of(op), op)
+
+    def _barrier(self, op: Op, used: list[Value]) -> None:
+        arrays = self.arrays
+        inside = [value for value in used if op.regions and arrays.is_pending(value)]
+        costly: dict[Value, str] = {}
+        if self.within:
+            reached = arrays.upstream(inside, lambda value: arrays.is_pending(value) and not self._fits(value))
+            inside += [operand for value in reached for operand in arrays.definitions[value].operands]
+            tiles = [value for value in inside if arrays.is_pending(value) and self._fits(value)]
+            self._flush(written_memory(op), tiles=[*op.operands, *filter(arrays.has_folds, tiles)])
+        else:
+            for value in filter(arrays.has_folds, inside if op.name != "if" else ()):
+                if op.name == "grid" or not arrays.is_huge(value):
+                    costly[value] = f"a {'grid' if op.name == 'grid' else 'loop'} uses it"
+            self._flush(written_memory(op), costly, op.operands)
+        for region in op.regions:
+            fuse_block(region, self.launcher, self.grids, self.within or self.grids.get(op))
+        self.block.ops.append(op)
+
+    def _flush(
+        self, writes: Iterable[Value] = (), to_store: Mapping[Value, str] | None = None, tiles: Iterable[Value] = ()
+    ) -> None:
+        """Make the stores that have been put off, first saving whatever still needs the memory as it is."""
+        stale = self.loaded & {*writes, *self.stores}
+        to_store, tiles = dict(to_store or {}), list(tiles)
+        for value in self.live if stale else ():
+            if stale & self.arrays.reads([value]):
+                if self.within and self._fits(value):
+                    tiles.append(value)
+                else:
+                    to_store.setdefault(value, "it is used after the memory that it comes from is overwritten")
+        outputs, self.stores = list(self.stores.values()), {}
+        self._make_ready(tiles, outputs, to_store)
+
+    def _make_ready(
+        self, values: Iterable[Value], outputs: Iterable[Output] = (), to_store: Mapping[Value, str] | None = None
+    ) -> None:
+        """Have ops define `values`. Outside a grid they are scalars, which come by way of memory."""
+        arrays, to_store = self.arrays, dict(to_store or {})
+        needed = [value for value in dict.fromkeys(values) if arrays.is_deferred(value)]
+        if self.within:
+            outputs = [*outputs, *(Output(value, None, arrays.definitions[value]) for value in needed)]
+        else:
+            to_store |= dict.fromkeys(needed, "it is an index, a bound or a condition")
+        self.launcher.compute(list(outputs), to_store, self.block, self.within)
+        for value in filter(arrays.is_deferred, needed):
+            self.block.ops.append(arrays.stored[value].load(value, arrays.definitions[value].location))
+            arrays.deferred[value] = False

@@ -1,0 +1,88 @@
+"""Functions that join, repeat and pick elements. None of them copies: fusion makes each an index map."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tkdsl.errors import CompileError
+from tkdsl.ir import joining
+from tkdsl.ir.dtypes import Kind, int64
+from tkdsl.language import reducing
+from tkdsl.language.arithmetic import apply, astype, where
+from tkdsl.language.broadcasting import common_dtype, relabel
+from tkdsl.language.scope import builtin, current
+from tkdsl.language.shaping import reshape
+from tkdsl.language.values import Array, Stored, axis_number, integer, strong, what
+
+
+def _arrays(arrays: Any, function: str) -> list[Array]:
+    if not isinstance(arrays, tuple | list) or not arrays:
+        raise CompileError(f"`{function}` needs a tuple or list of arrays", hint=f"write `tk.{function}([a, b], axis)`")
+    return [Array(strong(item)) for item in arrays]
+
+
+def _with_new_axis(x: Array, axis: int) -> Array:
+    axes: list[int | None] = list(range(len(x.shape)))
+    axes.insert(axis, None)
+    return Array(current().arrange(x.value, axes))
+
+
+@builtin
+def concatenate(arrays: Any, axis: Any = 0) -> Array:
+    """Lay arrays end to end along an axis that they have."""
+    scope, parts = current(), _arrays(arrays, "concatenate")
+    if axis is None:
+        parts, axis = [reshape(part, -1) for part in parts], 0
+    first, dtype = parts[0], common_dtype(parts, False)
+    axis = axis_number(axis, len(first.shape))
+    values = []
+    for part in parts:
+        message = f"cannot concatenate {what(first)} and {what(part)} along axis {axis}"
+        if len(part.shape) != len(first.shape):
+            raise CompileError(message, hint="give them the same rank, with `x[None]`")
+        for i, (ours, theirs) in enumerate(zip(first.shape, part.shape)):
+            if i != axis and not scope.equate(ours, theirs):
+                raise scope.mismatch(ours, theirs, message)
+        shape = (*first.shape[:axis], part.shape[axis], *first.shape[axis + 1 :])
+        values.append(relabel(scope.cast(part.value, dtype), shape))
+    return Array(joining.concatenate(scope, values, axis))
+
+
+@builtin
+def stack(arrays: Any, axis: Any = 0) -> Array:
+    """Join arrays of one shape along a new axis."""
+    parts = _arrays(arrays, "stack")
+    axis = axis_number(axis, len(parts[0].shape) + 1)
+    return concatenate([_with_new_axis(part, axis) for part in parts], axis)
+
+
+@builtin
+def repeat(a: Any, repeats: Any, axis: Any = None) -> Array:
+    """Each element `repeats` times in a row, along `axis` or of the flattened array."""
+    if isinstance(repeats, tuple | list) or (isinstance(repeats, Array | Stored) and repeats.shape):
+        raise CompileError("`repeats` must be one integer", hint="concatenate slices that each have their own count")
+    x, count = Array(strong(a)), integer(repeats, "`repeats`")
+    if isinstance(count, int) and count < 0:
+        raise CompileError(f"an element cannot be repeated {count} times", hint="give zero or more")
+    x, axis = (reshape(x, -1), 0) if axis is None else (x, axis_number(axis, len(x.shape)))
+    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    axes = [*range(axis + 1), None, *range(axis + 1, len(x.shape))]
+    copies = current().arrange(x.value, axes, (*before, length, count, *after))
+    return reshape(Array(copies), (*before, length * count, *after))
+
+
+@builtin
+def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Array:
+    """The elements of each row that `indices` names, or 0 where it names none.
+
+    It is a reduction over the row, so it shares a pass with others, and the row need never be stored.
+    """
+    x, picks = Array(strong(arr)), Array(strong(indices))
+    x, axis = (reshape(x, -1), 0) if axis is None else (x, axis_number(axis, len(x.shape)))
+    if picks.dtype.kind is not Kind.INTEGER or len(picks.shape) != len(x.shape):
+        hint = "the indices are integers, with as many axes as the array: write `labels[:, None]`"
+        raise CompileError(f"cannot take {what(picks)} along axis {axis} of {what(x)}", hint=hint)
+    scope, rank = current(), len(x.shape) + 1
+    positions = scope.arrange(scope.iota(0, x.shape[axis]), [0 if i == axis + 1 else None for i in range(rank)])
+    named = apply("eq", Array(positions), _with_new_axis(astype(picks, int64), axis + 1))
+    return astype(reducing.sum(where(named, _with_new_axis(x, axis), False), axis + 1), x.dtype)
