@@ -68,6 +68,20 @@ def test_sizes_that_matched_once_are_checked_again():
         added.on("interpreter")(np.ones(3), np.ones(4))
 
 
+def test_a_slice_with_constant_bounds_has_a_constant_length_that_tiles_can_meet():
+    @tk.kernel
+    def ends(x):
+        out = tk.empty((len(x), 8))
+        for m in tk.grid(tk.tiles(len(x))):
+            out[m, :] = tk.ones((m, 8)) + x[m, :8] * x[m, -8:]
+        return out
+
+    x, tiled = counting(3, 20), ends.on("interpreter", stage="tile")
+    assert_same(tiled(x), 1 + x[:, :8] * x[:, -8:])
+    with pytest.raises(tk.ArgumentError, match="cannot broadcast"):
+        tiled(x[:, :7])
+
+
 def test_a_store_broadcasts_and_converts():
     def fill(out, row):
         out[:2] = row * 1.5

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tkdsl.errors import CompileError
+from tkdsl.ir.builder import decide
 from tkdsl.ir.core import Shape
-from tkdsl.ir.sizes import Size, at_most, maximum, minimum
+from tkdsl.ir.sizes import Size, maximum, minimum
 from tkdsl.language.arithmetic import astype
 from tkdsl.language.broadcasting import stretch
 from tkdsl.language.scope import current
@@ -28,19 +29,31 @@ class _Window:
         return tuple(1 if axis is None else sizes[axis] for axis in self.axes)
 
 
+def _decide(small: Size, large: Size) -> bool | None:
+    """Whether `small <= large`. Where the arguments settle it, the variant is specialised on the answer."""
+    scope = current()
+    if (proved := decide("le", small, large)) is not None or not scope.known_at_launch(large - small):
+        return proved
+    holds = scope.assumptions.is_at_most(small - large, 0)
+    if not holds and not scope.assumptions.for_call:  # a signature only ever assumes that a slice fits
+        return None
+    scope.assumptions.require(*((small, "<=", large) if holds else (large + 1, "<=", small)))
+    return holds
+
+
+def _least(a: Size, b: Size) -> Size:
+    return {True: a, False: b, None: minimum(a, b)}[_decide(a, b)]
+
+
+def _greatest(a: Size, b: Size) -> Size:
+    return {True: a, False: b, None: maximum(a, b)}[_decide(b, a)]
+
+
 def _slice_bound(bound: Any, length: Size) -> Size:
     position = integer(bound, "a slice bound")
-    return maximum(position + length if _counts_from_end(position) else position, 0)
-
-
-def _counts_from_end(position: Size) -> bool:
-    """As in `x[-k:]`. Where the arguments decide the sign, the variant is specialised on it."""
-    scope = current()
-    if at_most(position, -1) or at_most(0, position) or not scope.known_at_launch(position):
-        return at_most(position, -1)
-    negative = scope.assumptions.is_at_most(position, -1)
-    scope.assumptions.require(*((position, "<=", -1) if negative else (0, "<=", position)))
-    return negative
+    if _decide(position, -1):  # it counts from the end
+        return _greatest(position + length, 0)
+    return _greatest(position, 0)
 
 
 def _along(item: Any, length: Size) -> tuple[Size, Size | None]:
@@ -50,8 +63,8 @@ def _along(item: Any, length: Size) -> tuple[Size, Size | None]:
         if item.step not in (None, 1):
             raise CompileError("slices with a step are not supported", hint="pass the stepped view as an argument")
         start = 0 if item.start is None else _slice_bound(item.start, length)
-        stop = length if item.stop is None else minimum(_slice_bound(item.stop, length), length)
-        return start, maximum(stop - start, 0)
+        stop = length if item.stop is None else _least(_slice_bound(item.stop, length), length)
+        return start, stop if start == 0 and item.stop is None else _greatest(stop - start, 0)
     if isinstance(item, list) or (isinstance(item, Array | Stored) and item.shape):
         raise CompileError(
             "indexing with an array (gather or scatter) is not supported",
