@@ -12,14 +12,11 @@ settings.register_profile("thorough", max_examples=1000, derandomize=False, **_u
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
-def pytest_addoption(parser):
-    parser.addoption("--rehearse", action="store_true", help="run the `gpu` tests on the simulator, at small sizes")
-
-
 @pytest.fixture(scope="session", autouse=True)
 def private_environment(tmp_path_factory):
     """Tests neither see nor fill the user's cache, and choose their own back ends."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TKDSL_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
         patch.delenv("TKDSL_BACKEND", raising=False)
         yield

@@ -1,0 +1,80 @@
+"""Runs tasks in another process, since a faulty kernel can hang its process, or spoil CUDA for the rest of its life."""
+
+import multiprocessing
+import time
+import traceback
+from dataclasses import dataclass
+
+STARTUP_SECONDS = 30  # for a new process to import CuPy and torch
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: str  # "ok", "failed", "hung" or "out of time"
+    value: object = None
+    problem: str = ""
+
+
+class Worker:
+    """One process serves task after task, and is replaced after any that goes wrong."""
+
+    def __init__(self, total_seconds):
+        self.deadline = time.monotonic() + total_seconds
+        self.process = self.pipe = None
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+    @property
+    def seconds_left(self):
+        return self.deadline - time.monotonic()
+
+    def run(self, seconds, function, *args):
+        """`function(*args)`, given up after `seconds` or at the worker's deadline."""
+        if self.seconds_left <= 0:
+            return Outcome("out of time", problem="earlier tasks used up the time")
+        if self.process is None:
+            self._start()
+            seconds += STARTUP_SECONDS
+        outcome = self._ask(min(seconds, self.seconds_left), function, args)
+        if outcome.status != "ok":
+            self.stop()
+        return outcome
+
+    def _start(self):
+        context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
+        self.pipe, theirs = context.Pipe()
+        self.process = context.Process(target=_serve, args=(theirs,), daemon=True)
+        self.process.start()
+        theirs.close()
+
+    def _ask(self, seconds, function, args):
+        try:
+            self.pipe.send((function, args))
+            if self.pipe.poll(seconds):
+                return self.pipe.recv()
+        except (EOFError, OSError):
+            self.process.join(1)
+            return Outcome("failed", problem=f"the process died with status {self.process.exitcode}")
+        return Outcome("hung", problem=f"no answer within {seconds:.0f} s")
+
+    def stop(self):
+        if self.process is not None:
+            self.process.kill()
+            self.process.join(5)
+            self.pipe.close()
+            self.process = None
+
+
+def _serve(pipe):
+    while True:
+        try:
+            function, args = pipe.recv()
+            pipe.send(Outcome("ok", function(*args)))
+        except EOFError:
+            return
+        except (Exception, SystemExit):
+            pipe.send(Outcome("failed", problem=traceback.format_exc(-3)))

@@ -1,0 +1,141 @@
+"""The examples at sizes that fill a GPU, and at sizes that the simulator runs in a moment."""
+
+import importlib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache, partial
+
+import numpy as np
+
+import tkdsl as tk
+
+_SAMPLED_ROWS = 160  # more than one tile
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`make` and `flops` take the sizes. `batched` counts, for each argument, the leading axes that it shares with the
+    results and along which the work is independent. `family` names the baselines."""
+
+    example: str
+    make: Callable
+    full: tuple
+    small: tuple
+    batched: tuple
+    flops: Callable | None = None
+    family: str = ""
+    constants: dict = field(default_factory=dict)
+    reference_constants: dict = field(default_factory=dict)  # where they differ
+
+    @property
+    def kernel(self):
+        return getattr(importlib.import_module(self.example), self.example)
+
+    def samples(self, arguments):
+        """(index, results) from float64 NumPy, for the rows at both ends or the last head: all would take minutes."""
+        reference = importlib.import_module(self.example).reference
+        axes = max(self.batched)
+        found = []
+        for end in [slice(_SAMPLED_ROWS), slice(-_SAMPLED_ROWS, None)] if axes == 1 else [slice(-1, None)]:
+            parts = [x[(end,) * count] for x, count in zip(arguments, self.batched)]
+            wide = [x.astype(np.float64) if x.dtype.kind == "f" else x for x in parts]
+            found.append(((end,) * axes, as_tuple(reference(*wide, **self.constants | self.reference_constants))))
+        return found
+
+
+def as_tuple(results):
+    return results if isinstance(results, tuple) else (results,)
+
+
+def relative_error(results, samples):
+    """The greatest error, over the greatest value. NaN anywhere in the results gives NaN."""
+    errors = [
+        np.abs(got[index] - want).max() / np.abs(want).max()
+        for index, expected in samples
+        for got, want in zip(results, expected, strict=True)
+    ]
+    return float(np.max(errors)) if all(np.isfinite(got).all() for got in results) else math.nan
+
+
+@cache
+def _pool():
+    return np.random.default_rng(0).standard_normal(1_000_003, np.float32)  # a prime, so that no two rows are alike
+
+
+def normal(*shapes, scale=1.0):
+    """Float16 arrays. Drawing each of their elements afresh would take longer than all the kernels."""
+    pool = (_pool() * scale).astype(np.float16)
+    return [np.resize(np.roll(pool, 7919 * (i + 1) + shape[-1]), shape) for i, shape in enumerate(shapes)]
+
+
+def _operands(orders, m, k, n):
+    a, b, bias = *normal((m, k), (k, n), scale=k**-0.25), *normal((n,))
+    return [x if order == "N" else x.reshape(x.shape[::-1]).T for x, order in zip((a, b), orders)] + [bias]
+
+
+def _heads(*shape):
+    return normal(shape, shape, shape)
+
+
+def _saved_for_backward(causal, *shape):
+    """The forward pass runs in NumPy, so three heads stand for all of them."""
+    few = normal(*[(min(3, math.prod(shape[:2])), *shape[2:])] * 4)
+    out, lse = importlib.import_module("attention_backward").forward(*few[:3], causal=causal)
+    return [np.resize(x, shape[:2] + x.shape[1:]) for x in (*few[:3], out, few[3], lse)]
+
+
+def _mlp(m, d, hidden):
+    return normal((m, d)) + normal((d, hidden), (hidden, d), scale=d**-0.5)
+
+
+def _attention_flops(products, causal, b, h, n, d):
+    return products * b * h * n * n * d * (1 if causal else 2)
+
+
+def _matmul(orders):
+    return Workload(
+        "matmul",
+        partial(_operands, orders),
+        (4096, 4096, 4096),
+        (72, 80, 136),
+        (1, 0, 0),
+        lambda m, k, n: 2 * m * k * n,
+        "matmul",
+        {"activation": tk.relu},
+        {"activation": lambda x: x.clip(0)},
+    )
+
+
+def _attention(head, causal, example="attention"):
+    sizes = (4, 32 if head <= 128 else 16, 4096, head), (1, 1, 136, head)
+    flops = partial(_attention_flops, 2, causal)
+    return Workload(example, _heads, *sizes, (2, 2, 2), flops, "attention", {"causal": causal})
+
+
+def _attention_backward(causal):
+    sizes, flops = ((4, 32, 2048, 128), (1, 1, 72, 64)), partial(_attention_flops, 5, causal)
+    make = partial(_saved_for_backward, causal)
+    return Workload("attention_backward", make, *sizes, (2,) * 6, flops, "attention_backward", {"causal": causal})
+
+
+def _rows(example, vectors):
+    def make(m, n):
+        return normal((m, n), *[(n,)] * vectors)
+
+    return Workload(example, make, (16384, 4096), (9, 520), (1, *[0] * vectors), family=example)
+
+
+WORKLOADS = {
+    **{f"matmul {orders}": _matmul(orders) for orders in ("NN", "NT", "TN", "TT")},
+    "softmax": _rows("softmax", 0),
+    "layer_norm": _rows("layer_norm", 2),
+    **{f"attention {head}": _attention(head, False) for head in (64, 80, 96, 128, 256)},
+    **{f"attention {head} causal": _attention(head, True) for head in (64, 128)},
+    "attention_backward": _attention_backward(False),
+    "attention_backward causal": _attention_backward(True),
+    "linear_attention": Workload("linear_attention", _heads, (8, 32, 2048, 128), (1, 1, 136, 64), (2, 2, 2)),
+    "fused_mlp": Workload(
+        "fused_mlp", _mlp, (16384, 128, 4096), (72, 64, 136), (1, 0, 0), lambda m, d, h: 4 * m * d * h, "fused_mlp"
+    ),
+}
