@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 from tkdsl.backends.cpu.conversions import element_of
 from tkdsl.backends.cpu.elements import Elements, Place
@@ -12,7 +13,7 @@ from tkdsl.backends.cpu.nests import NestWriter
 from tkdsl.backends.cpu.products import Product
 from tkdsl.backends.cpu.scope import Scope
 from tkdsl.backends.cpu.transposes import write_transpose
-from tkdsl.backends.cpu.windows import Access, Lanes, Window
+from tkdsl.backends.cpu.windows import Access, Lanes, Window, is_one
 from tkdsl.ir.core import Block, Op, Value, use_counts
 from tkdsl.ir.dtypes import float32, float64
 from tkdsl.ir.ops import window_axes
@@ -22,6 +23,8 @@ from tkdsl.lowering.cpu.machine import CACHE_LINE
 from tkdsl.lowering.cpu.nests import Nest, Step
 from tkdsl.lowering.cpu.plan import GridPlan
 from tkdsl.lowering.cpu.scratch import round_up
+
+BYTES_AHEAD = 4096
 
 
 class BlockWriter:
@@ -90,6 +93,7 @@ class GridWriter(BlockWriter):
         super().__init__(scope)
         self.plan = plan
         self.scratch = scratch
+        self.open_stores: dict[Op, ExitStack] = {}
         self.scratch_bytes = plan.scratch.nbytes  # stand-ins come after the buffers, and are seldom touched
         for value, buffer in plan.scratch.buffers.items():
             _, _, strides, _, *panels = buffer.form
@@ -117,25 +121,47 @@ class GridWriter(BlockWriter):
         )
 
     def do_nest(self, nest: Nest) -> None:
+        first = nest.ops[0]
+        if first in self.plan.sums_in_place:
+            self.open_stores.pop(first).close()
+            return
+        self._redirect(nest)
         windows = self.scope.windows
         targets = {op: windows[op.result] for op in nest.ops if op.results and op.result in windows}
-        with ExitStack() as stores:
-            targets |= {op: stores.enter_context(self._storing(op)) for op in nest.ops if op.name == "store"}
+        plain = {value: windows[value] for value in nest.prefetches}
+        windows.update((value, _looking_ahead(plain[value], value, rows)) for value, rows in nest.prefetches.items())
+        with ExitStack() as context:
+            for loop in (loop for loop, zeroing in self.plan.sums_from_zero.values() if zeroing is first):
+                span = loop.axes[0].range
+                context.enter_context(self.code.when(self.code.index(self.scope.size(span.stop - span.start)) <= 0))
+            for op in (op for op in nest.ops if op.name == "store"):
+                targets[op] = _looking_ahead(context.enter_context(self._storing(op)), op.operands[1], 1)
             NestWriter(self.scope, nest, targets, self.fusible).write()
+        windows.update(plain)
+
+    def _redirect(self, step: Step) -> None:
+        """Where `step` starts a sum that is computed in place, begin its store."""
+        for store, values in self.plan.sums_in_place.items():
+            if values[0] in step.results:
+                stack = self.open_stores[store] = ExitStack()
+                self.scope.windows.update(dict.fromkeys(values, stack.enter_context(self._storing(store))))
 
     def do_dot(self, op: Op) -> None:
-        rank = op.result.rank
+        self._redirect(op)
+        rank, (a, b, *addend) = op.result.rank, op.operands
         order = list(range(rank))
-        a, b, *addend = op.operands
         if self.plan.staging.layouts.vector_operand(op) == 0:
             a, b, order[-2:] = b, a, (rank - 1, rank - 2)
-        scalars, vectors, result, *initial = (self.scope.window(x).arranged(order) for x in (a, b, op.result, *addend))
-        rows, columns = (op.result.type.static_shape[axis] for axis in order[-2:])
-        deepest = op.operands[0].type.static_shape[-1]
-        product = Product(
-            scalars, vectors, next(iter(initial), None), result, op["instruction"], (rows, deepest, columns)
+        scalars, vectors, initial, result = (
+            self.scope.window(value).arranged(order) for value in (a, b, *(addend or op.results), op.result)
         )
-        extents = self._extents(op.result)
+        accumulates = self.code.constant("i1", bool(addend))
+        if op in self.plan.sums_from_zero:
+            ((span, position, _),) = self.plan.sums_from_zero[op][0].axes
+            accumulates = self.scope.scalars[position] > self.scope.size(span.start)
+        rows, columns = (op.result.type.static_shape[axis] for axis in order[-2:])
+        deepest, extents = op.operands[0].type.static_shape[-1], self._extents(op.result)
+        product = Product(scalars, vectors, initial, result, accumulates, op["instruction"], (rows, deepest, columns))
         product.write([extents[axis] for axis in order], *self.scope.extents(op["depth"], [deepest]))
 
     def do_load(self, op: Op) -> None:
@@ -208,3 +234,16 @@ def _is_proved_inside(op: Op, touched: Sequence[Size]) -> bool:
         if any(bounds(symbol.size)[1] == float("inf") for part in (start, count) for symbol in symbols(part)):
             return False  # the proof is for integers that never wrap round
     return True
+
+
+def _looking_ahead(window: Window, tile: Value, least_rows: int) -> Window:
+    """Prefetch some rows on, since the hardware loses the thread wherever a row ends."""
+    shape = tile.type.static_shape
+    along = [axis for axis, stride in enumerate(window.strides) if is_one(stride)]
+    if not along:
+        return window
+    row_bytes = shape[along[0]] * tile.dtype.itemsize
+    others = [axis for axis in range(tile.rank) if axis != along[0]]
+    if not others:
+        return window
+    return replace(window, lead=window.strides[others[-1]] * max(-(-BYTES_AHEAD // row_bytes), least_rows))

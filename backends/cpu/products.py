@@ -11,71 +11,77 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from tkdsl.backends.cpu.llvm_ir import Code, Index, Register, Variable
-from tkdsl.backends.cpu.windows import Window, is_one
+from tkdsl.backends.cpu.windows import Lanes, Window, is_one
+from tkdsl.ir.dtypes import DType
 from tkdsl.lowering.cpu.machine import CACHE_LINE, DotInstruction
 
-TALLEST_BLOCK = 12  # each row needs an address register
-VECTORS_AHEAD = 512  # bytes by which prefetches lead the loads of a panel
+TALLEST_BLOCK = 12
+TALLEST_FROM_ARRAYS = 8  # rows a power of two apart compete for one set of the first-level cache
+STEPS_AHEAD = 3  # by which prefetches lead the loads of a panel
+UNROLL = 4  # steps of the depth, in the largest block
 
 
 @dataclass(frozen=True)
 class _Block:
     """One register block's code. A stride of None is known only at run time."""
 
-    element: str
+    dtype: DType
     instruction: DotInstruction | None
     lanes: int
     rows: int
     vectors: int
     scalar_strides: tuple[int | None, int | None]
     vector_stride: int
-    result_stride: int
-    accumulates: bool
     fetches_scalars: bool
     fetches_vectors: bool
+    unroll: int = 1
+    is_masked: bool = False
 
 
 @dataclass(frozen=True)
 class Product:
     scalars: Window  # [..., rows, depth]
     vectors: Window  # [..., depth, columns]
-    addend: Window | None
+    addend: Window  # with the strides of the result
     result: Window
+    accumulates: Register  # whether to add the addend
     instruction: DotInstruction | None
     capacity: tuple[int, int, int]  # rows, depth, columns
 
     def write(self, extents: Sequence[Index], depth: Index) -> None:
         code = self.result.pointer.code
         *batch_extents, rows, columns = extents
-        block, strip = self._largest_block(code), self._strip_width(code)
+        largest, strip = self._largest_block(code), self._strip_width(code)
+        lanes, is_padded = largest.lanes, self.result.in_scratch
+        heights = [(height, height) for height in (largest.rows, largest.rows // 3, 1)]
+        widths = [(largest.vectors * lanes, largest.vectors * lanes - is_padded * (lanes - 1)), (lanes, 1)]
         with ExitStack() as loops:
             batch = [loops.enter_context(code.count(0, extent)) for extent in batch_extents]
             first = loops.enter_context(code.count(0, columns, strip))
             last = code.least(first + strip, columns)
-            for height, row in _cover(code, 0, rows, [block.rows, block.rows // 3, 1], 0, self.capacity[0]):
-                widths = [block.vectors * block.lanes, block.lanes]
-                for width, column in _cover(code, first, last, widths, block.lanes - 1, self.capacity[2]):
-                    shaped = replace(block, rows=height, vectors=width // block.lanes)
-                    self._call(code, shaped, batch, row, column, depth)
+            for (height, _), row in _cover(code, 0, rows, heights, self.capacity[0]):
+                for (width, least), column in _cover(code, first, last, widths, self.capacity[2]):
+                    block = replace(largest, rows=height, vectors=width // lanes)
+                    block = replace(block, unroll=UNROLL if block == largest else 1)
+                    block = replace(block, is_masked=least < width and not is_padded)
+                    self._call(code, block, [*batch, row, column], depth, last - column)
 
     def _largest_block(self, code: Code) -> _Block:
-        machine, (_, depth, columns), itemsize = code.machine, self.capacity, self.result.dtype.itemsize
-        lanes = machine.vector_bytes // itemsize
-        vectors = min(machine.unroll, -(-columns // lanes))
-        spare = 4 if machine.registers == 16 else 8  # for the operands
+        machine = code.machine
+        lanes = machine.vector_bytes // self.result.dtype.itemsize
+        vectors = min(machine.unroll, -(-self.capacity[2] // lanes))
         row_stride, depth_stride = (s if isinstance(s, int) else None for s in self.scalars.strides[-2:])
-        vector_stride, result_stride = self.vectors.strides[-2], self.result.strides[-2]
-        assert isinstance(vector_stride, int) and isinstance(result_stride, int)
+        rows = min(machine.registers * 3 // 4 // vectors, TALLEST_BLOCK if row_stride else TALLEST_FROM_ARRAYS)
+        vector_stride = self.vectors.strides[-2]
+        assert isinstance(vector_stride, int)
         return _Block(
-            self.result.element,
+            self.result.dtype,
             self.instruction,
             lanes,
-            min((machine.registers - spare) // vectors, TALLEST_BLOCK),
+            min(rows, self.capacity[0]),
             vectors,
             (row_stride, depth_stride),
             vector_stride,
-            result_stride,
-            accumulates=self.addend is not None,
             fetches_scalars=is_one(self.scalars.strides[-1]),
             fetches_vectors=not self._panel_stays_close(code),
         )
@@ -92,68 +98,77 @@ class Product:
         panels = 1 if self._panel_stays_close(code) else max(machine.l2_bytes // 2 // self._panel_bytes(code), 1)
         return panels * machine.panel_width(self.result.dtype)
 
-    def _call(self, code: Code, block: _Block, batch: list[Index], row: Index, column: Index, depth: Index) -> None:
-        code.call(
-            code.module.shared(_multiply_block, ["ptr", "i64", "i64", "ptr", "ptr", "ptr", "i64"], block),
+    def _call(self, code: Code, block: _Block, corner: list[Index], depth: Index, columns_left: Index) -> None:
+        *batch, row, column = corner
+        arguments = (
             self.scalars.address([*batch, row, 0]),
             *self.scalars.strides[-2:],
             self.vectors.address([*batch, 0, column]),
-            *(window.address([*batch, row, column]) for window in (self.addend or self.result, self.result)),
+            self.addend.address(corner),
+            self.result.address(corner),
+            self.result.strides[-2],
+            self.accumulates,
             depth,
+            columns_left,
         )
+        code.call(code.module.shared(_multiply_block, [code.index(x).element for x in arguments], block), *arguments)
 
 
 def _cover(
-    code: Code, start: Index, stop: Index, steps: Sequence[int], overhang: int, capacity: int
-) -> Iterator[tuple[int, Register]]:
-    """Loops that cover a range with each step in turn, going at most `overhang` past its end."""
+    code: Code, start: Index, stop: Index, sizes: Sequence[tuple[int, int]], capacity: int
+) -> Iterator[tuple[tuple[int, int], Register]]:
+    """Loops that cover a range with each size in turn. A size is a step, and the least that must be left to take it."""
     at = Variable(code.index(start))
     left = stop - start if isinstance(start, int) and isinstance(stop, int) else None
-    for step in dict.fromkeys(steps):
-        if step <= (capacity if left is None else left) + overhang:
-            with code.repeat_while(lambda: at.get() + (step - overhang) <= stop):  # noqa: B023
-                yield step, (position := at.get())
+    for step, least in dict.fromkeys(sizes):
+        if 0 < least <= (capacity if left is None else left):
+            with code.repeat_while(lambda: at.get() + least <= stop):  # noqa: B023
+                yield (step, least), (position := at.get())
                 at.set(position + step)
-            left = None if left is None else (left + overhang) % step - overhang
+            left = None if left is None else least - step + (left - least) % step
 
 
 def _multiply_block(code: Code, block: _Block) -> None:
-    scalars, row_stride, depth_stride, vectors, addend, result, depth = code.parameters
-    down, along = (
-        given if known is None else known for given, known in zip((row_stride, depth_stride), block.scalar_strides)
-    )
-    element, lanes = block.element, block.lanes
+    scalars, row_stride, depth_stride, vectors, *pointers, result_stride, accumulates, depth, left = code.parameters
+    addend, result = (Window(pointer, block.dtype, (result_stride, 1)) for pointer in pointers)
+    down, along = block.scalar_strides[0] or row_stride, block.scalar_strides[1] or depth_stride
+    element, lanes = result.element, block.lanes
     line = CACHE_LINE * lanes // code.machine.vector_bytes
-    cells = [(row, column) for row in range(block.rows) for column in range(0, block.vectors * lanes, lanes)]
-    sums = {cell: Variable(code.constant(element, 0).splat(lanes)) for cell in cells}
+    columns = range(0, block.vectors * lanes, lanes)
+    zero = code.constant(element, 0).splat(lanes)
+    sums = {(row, column): Variable(zero) for row in range(block.rows) for column in columns}
     row_starts = [scalars.offset(down * row, element) for row in range(block.rows)]
 
     def step(k: Index) -> None:
         panel_row = vectors.offset(k * block.vector_stride, element)
-        columns = {
-            column: code.load(panel_row.offset(column, element), element, lanes) for _, column in cells[: block.vectors]
-        }
-        for column in range(0, block.vectors * lanes * block.fetches_vectors, line):
-            code.prefetch(panel_row.offset(column + 2 * block.vector_stride, element))
+        factors = {column: code.load(panel_row.offset(column, element), element, lanes) for column in columns}
+        for column in range(0, columns.stop * block.fetches_vectors, line):
+            code.prefetch(panel_row.offset(column + STEPS_AHEAD * block.vector_stride, element))
         for row, start in enumerate(row_starts):
             scalar = code.load(start.offset(k * along, element), element).splat(lanes)
-            for column, vector in columns.items():
+            for column, vector in factors.items():
                 total = sums[row, column]
                 total.set(_multiply_add(block.instruction, scalar, vector, total.get()))
 
-    for row, column in cells:
+    for row, column in sums:
         if column % line == 0:
-            code.prefetch(result.offset(row * block.result_stride + column, element), 2)
-    with code.count(0, depth, line) as first:
-        for start in row_starts * block.fetches_scalars:
-            code.prefetch(start.offset(down * block.rows + first, element), 2)
-        with code.count(first, code.least(first + line, depth)) as k:
-            step(k)
-    for (row, column), total in sums.items():
-        offset, value = row * block.result_stride + column, total.get()
-        if block.accumulates:  # added last, which makes a long sum a blocked one
-            value += code.load(addend.offset(offset, element), element, lanes)
-        code.store(value, result.offset(offset, element))
+            code.prefetch(result.address((row, column)), 2)
+    whole_lines = depth & -line if block.unroll > 1 else 0
+    if block.unroll > 1:
+        with code.count(0, whole_lines, line) as first:
+            for start in row_starts * block.fetches_scalars:  # those of the next block of rows
+                code.prefetch(start.offset(down * block.rows + first, element), 2)
+            with code.count(first, first + line, block.unroll) as k:
+                for i in range(block.unroll):
+                    step(k + i)
+    with code.count(whole_lines, depth) as k:
+        step(k)
+    reach = Lanes(lanes, left if block.is_masked else None)
+    with code.when(accumulates):  # added last, which makes a long sum a blocked one
+        for cell, total in sums.items():
+            total.set(total.get() + addend.read(cell, 1, reach))
+    for cell, total in sums.items():
+        result.write(total.get(), cell, 1, reach)
 
 
 def _multiply_add(instruction: DotInstruction | None, a: Register, b: Register, total: Register) -> Register:

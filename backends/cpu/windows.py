@@ -11,6 +11,7 @@ from typing import NamedTuple
 from tkdsl.backends.cpu.conversions import stored_element_of
 from tkdsl.backends.cpu.llvm_ir import Code, Index, Register
 from tkdsl.ir.dtypes import DType, bool_
+from tkdsl.lowering.cpu.machine import CACHE_LINE
 
 
 class Lanes(NamedTuple):
@@ -42,6 +43,7 @@ class Window:
     in_scratch: bool = False
     panel_width: int = 0  # see `Form`
     panel_stride: int = 0
+    lead: Index = 0  # how far ahead of each whole vector to prefetch
 
     @property
     def element(self) -> str:
@@ -65,6 +67,7 @@ class Window:
         code, address = self.pointer.code, self.address(position)
         if axis is None or self._is_plain(axis, lanes):
             stored = code.load(address, self.element, 0 if axis is None else lanes.count)
+            self._fetch_ahead(address, stored.lanes)
         else:
             zero = code.constant(self.element, 0).splat(lanes.count)
             name, place = self._masked(("load", "gather"), zero, address, axis)
@@ -80,9 +83,14 @@ class Window:
         stored = (value.convert("zext", "i8") if self.dtype is bool_ else value).splat(lanes.count)
         if axis is None or self._is_plain(axis, lanes):
             code.store(stored, address)
+            self._fetch_ahead(address, stored.lanes)
         else:
             name, place = self._masked(("store", "scatter"), stored, address, axis)
             code.call(name, stored, place, code.constant("i32", 1), lanes.mask(code))
+
+    def _fetch_ahead(self, address: Register, lanes: int) -> None:
+        for offset in range(0, lanes if self.lead else 0, CACHE_LINE // self.dtype.itemsize):
+            address.code.prefetch(address.offset(self.lead + offset, self.element), 2)
 
     def _is_plain(self, axis: int, lanes: Lanes) -> bool:
         is_padded = self.in_scratch and lanes.count <= self.pointer.code.machine.lanes

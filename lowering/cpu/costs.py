@@ -19,7 +19,7 @@ MOST_PRODUCTS_TO_ENUMERATE = 3
 
 # Cycles, roughly, on a core that starts two vector multiply-adds in each.
 PER_BYTE_STREAMED = 0.08
-PER_ROW_STREAMED = 25
+PER_ROW_STREAMED = 80
 PER_ELEMENT_PACKED = 0.6
 PER_ELEMENT_TRANSPOSED = 0.4
 PER_ELEMENT_SPILLED = 0.25  # a pass over a tile that the second-level cache does not keep
@@ -151,8 +151,10 @@ class CostModel:
             return PER_LOOP_NEST + at.elements(result) * steps * narrow / (2 * machine.lanes)
 
         def refetches(at: Scenario) -> float:
-            too_big = at.elements(vectors) * 4 > machine.l2_bytes / 2
-            return too_big * at.elements(vectors) * PER_ELEMENT_PACKED
+            """The vectors crowd the second-level cache, and for each half of it that they fill, the scalars pass again."""
+            halves = at.elements(vectors) * 4 / (machine.l2_bytes / 2)
+            crowding = min(max(halves - 0.5, 0), 2) * at.elements(vectors) * PER_ELEMENT_PACKED
+            return crowding + max(halves - 1, 0) * at.elements(scalars) * 4 * PER_BYTE_STREAMED
 
         self.terms += [_Term(self.blocks[result], cycles), _Term(self.blocks[result], refetches)]
         self._per_element(result, PER_ELEMENT_SPILLED, when_spilled=True)

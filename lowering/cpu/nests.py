@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from tkdsl.ir.core import Block, Op, Shape, Value
@@ -28,6 +30,7 @@ class Nest:
     ops: list[Op] = field(default_factory=list)
     reads: Reads = field(default_factory=dict)
     unroll: int = 1  # vectors at a time
+    prefetches: dict[Value, int] = field(default_factory=dict)  # loads to run ahead of, and by how many rows at least
 
     @property
     def results(self) -> list[Value]:
@@ -51,8 +54,15 @@ class Fuser:
         self.extents = extents
         self.inlined_reads: dict[Value, Reads] = {}
         self.steps = {block: self._steps_of(block) for block in blocks_in(grid.body)}
+        readers: dict[Value, list[tuple[int, Nest]]] = defaultdict(list)
         for nest in (step for steps in self.steps.values() for step in steps if isinstance(step, Nest)):
-            nest.unroll = self._unroll(nest, machine.unroll)
+            ops = [op for op in self.computed(nest) if op.results and op.result.rank and is_pointwise(op)]
+            nest.unroll = _unroll(ops, machine.unroll)
+            for value in (value for value in nest.reads if is_tile(value) and value.made_by("load")):
+                readers[value].append((sum(map(instructions, ops)), nest))
+        for value, nests in readers.items():  # of several readers, the busiest has the time to fetch the next tile
+            rows = math.prod(value.type.static_shape) // value.type.static_shape[staging.layouts[value]]
+            max(nests, key=lambda pair: pair[0])[1].prefetches[value] = rows if len(nests) > 1 else 1
 
     def computed(self, nest: Nest) -> list[Op]:
         """The nest's own ops, and those that it inlines."""
@@ -63,14 +73,6 @@ class Fuser:
                     found[operand.producer] = None
                     pending.append(operand.producer)
         return list(found)
-
-    def _unroll(self, nest: Nest, most: int) -> int:
-        """Unrolling hides latency and loop overhead. A long body has neither to hide, and would spill registers."""
-        ops = [op for op in self.computed(nest) if op.results and op.result.rank]
-        length = sum(instructions(op) for op in ops if is_pointwise(op))
-        if length > LONGEST_UNROLLED or any(op.name in ("floordiv", "mod") for op in ops):
-            return 1
-        return most if length <= LONGEST_UNROLLED // 2 else most // 2
 
     def reads(self, step: Step) -> Reads:
         return step.reads if isinstance(step, Nest) else self._reads_of(step)
@@ -144,3 +146,11 @@ class Fuser:
             and (host.reduced == nest.reduced or not (host.reduced and nest.reduced))
             and all(nest.reads[value] and not value.made_by("reduce") for value in needed)
         )
+
+
+def _unroll(ops: list[Op], most: int) -> int:
+    """Unrolling hides latency and loop overhead. A long body has neither to hide, and would spill registers."""
+    length = sum(map(instructions, ops))
+    if length > LONGEST_UNROLLED or any(op.name in ("floordiv", "mod") for op in ops):
+        return 1
+    return most if length <= LONGEST_UNROLLED // 2 else most // 2

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tkdsl.ir.assumptions import Assumptions
-from tkdsl.ir.core import Block, Function, Op
+from tkdsl.ir.core import Block, Function, Op, Value
 from tkdsl.ir.ops import written_memory
 from tkdsl.ir.sizes import Symbol, as_symbol, narrow
+from tkdsl.lowering.cpu.accumulators import sums_from_zero, sums_in_place
 from tkdsl.lowering.cpu.costs import Scenario, cost_models
 from tkdsl.lowering.cpu.extents import Extents, find_extents, trim_padding
 from tkdsl.lowering.cpu.machine import Machine
@@ -30,6 +31,8 @@ class GridPlan:
     extents: Extents
     staging: Staging
     scratch: Scratch
+    sums_from_zero: Mapping[Op, tuple[Op, Op]]
+    sums_in_place: Mapping[Op, list[Value]]
 
 
 @dataclass(frozen=True)
@@ -74,4 +77,5 @@ def _plan_grid(grid: Op, known: Mapping[Symbol, int], machine: Machine) -> GridP
     staging = stage(grid, min(cost_models(grid, machine), key=lambda cost: cost(scenario)).layouts)
     extents = find_extents(grid)
     fuser = Fuser(grid, staging, extents, machine)
-    return GridPlan(fuser.steps, extents, staging, Scratch(grid, fuser, machine))
+    scratch, sums = Scratch(grid, fuser, machine), sums_from_zero(grid)
+    return GridPlan(fuser.steps, extents, staging, scratch, sums, sums_in_place(grid, scratch, extents, sums))

@@ -6,10 +6,11 @@ import math
 from collections.abc import Mapping
 
 from tkdsl.ir.assumptions import Assumptions
-from tkdsl.ir.core import Function, LoopAxis, Op
+from tkdsl.ir.core import Function, LoopAxis, Op, Value
 from tkdsl.ir.sizes import Size, Symbol, as_symbol, bounds, symbols
 from tkdsl.lowering.cpu.costs import TYPICAL_LENGTH, Scenario, cost_models
 from tkdsl.lowering.cpu.graph import accessed_tile, contiguous_tile_axis, is_tile
+from tkdsl.lowering.cpu.layouts import is_long
 from tkdsl.lowering.cpu.machine import Machine
 from tkdsl.lowering.schedule.schedule import Schedule, named_tiles, tile_symbol
 from tkdsl.lowering.tiling import Tiling
@@ -78,9 +79,14 @@ def _for_products(grid: Op, free: list[LoopAxis], steps: Steps, known: Mapping[S
     return min(found, key=lambda pair: pair[0])[1]
 
 
+def _long_axes(value: Value) -> int:
+    return sum(is_long(value, axis) for axis in range(value.rank))
+
+
 def _for_streaming(grid: Op, free: list[LoopAxis], steps: Steps, machine: Machine) -> Steps:
     """Grows the tiles that run along memory, then the others, while the largest value fits the first-level cache."""
-    accesses = [op for op in grid.walk() if op.name in ("load", "store")]
+    ranks = {op: _long_axes(accessed_tile(op)) for op in grid.walk() if op.name in ("load", "store")}
+    accesses = [op for op, rank in ranks.items() if rank == max(ranks.values())]  # those of lower rank move little
     along_memory = {
         symbol
         for op in accesses
