@@ -1,4 +1,4 @@
-"""Attention with an online softmax: the scores never leave the chip."""
+"""Attention as plain math. The compiler derives the online softmax, so the scores never leave the chip."""
 
 import numpy as np
 
@@ -7,26 +7,11 @@ import tkdsl as tk
 
 @tk.kernel(example="f16[B=4, H=32, N=4096, 128], f16[B, H, N, 128], f16[B, H, N, 128]")
 def attention(q, k, v, *, causal=False):
-    (B, H, M, D), N = q.shape, k.shape[2]
-    assert k.shape == (B, H, N, D) and v.shape[:3] == (B, H, N)
-    out = tk.empty((B, H, M, v.shape[3]), q.dtype)
-    for b, h, m in tk.grid(B, H, tk.tiles(M)):
-        queries = q[b, h, m, :]
-        top = tk.full((m, 1), -tk.inf)
-        total = tk.zeros((m, 1))
-        acc = tk.zeros((m, v.shape[3]))
-        for n in tk.tiles(min(m.stop, N) if causal else N):
-            scores = queries @ k[b, h, n, :].T * D**-0.5
-            if causal:
-                scores = tk.where(m.index[:, None] >= n.index, scores, -tk.inf)
-            new_top = tk.maximum(top, scores.max(axis=1, keepdims=True))
-            weights = tk.exp(scores - new_top)
-            shrink = tk.exp(top - new_top)
-            total = total * shrink + weights.sum(axis=1, keepdims=True)
-            acc = acc * shrink + weights.astype(v.dtype) @ v[b, h, n, :]
-            top = new_top
-        out[b, h, m, :] = acc * (1 / total)
-    return out
+    scores = q @ k.mT * q.shape[-1] ** -0.5
+    if causal:
+        visible = tk.arange(q.shape[-2])[:, None] >= tk.arange(k.shape[-2])
+        scores = tk.where(visible, scores, -tk.inf)
+    return (tk.softmax(scores, axis=-1).astype(v.dtype) @ v).astype(q.dtype)
 
 
 def reference(q, k, v, *, causal=False):

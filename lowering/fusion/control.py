@@ -36,7 +36,7 @@ def from_data(block: Block) -> set[Value]:
 
     def visit(block: Block) -> None:
         for op in block.ops:
-            if not op.regions and any(value.rank or value in found for value in op.inputs()) or op.name == "load":
+            if (not op.regions and any(value.rank or value in found for value in op.inputs())) or op.name == "load":
                 found.update(op.results)
             for region in op.regions if op.name != "grid" else ():
                 visit(region)

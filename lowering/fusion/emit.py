@@ -235,7 +235,7 @@ class _Emitter(Builder):
         rows, columns = ([axis for axis in order if axis not in other.axes] for other in (right, left))
         if len(folded) != 1 or max(len(rows), len(columns)) > 1 or not rows + columns:
             return None
-        if not (rows and columns or left.dtype.is_narrow_float):
+        if not ((rows and columns) or left.dtype.is_narrow_float):
             return None
         if rows and columns and order.index(rows[0]) > order.index(columns[0]):
             left, right, rows, columns = right, left, columns, rows

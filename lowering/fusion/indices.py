@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -58,7 +59,7 @@ def reshape_groups(source: Shape, result: Shape) -> list[tuple[range, range]]:
                 cuts.append((i, j))
                 break
     cuts.append((len(source), len(result)))
-    return [(range(i, k), range(j, n)) for (i, j), (k, n) in zip(cuts, cuts[1:])]
+    return [(range(i, k), range(j, n)) for (i, j), (k, n) in itertools.pairwise(cuts)]
 
 
 def unit_axes(index: Size) -> set[Axis]:
