@@ -90,6 +90,19 @@ def test_a_branch_that_is_not_taken_is_not_parsed():
     agrees_with_python(add, counting(3), counting(3))
 
 
+def test_a_branch_on_sizes_need_fit_only_the_calls_that_take_it():
+    def symmetrise(x):
+        if x.shape[0] == x.shape[1]:
+            return x + x.T
+        return x[:1] + x[-1:] + x if len(x) < 9 else x + x[:, 0]
+
+    kernel = tk.kernel(symmetrise).on("interpreter")
+    for shape in [(2, 3), (3, 3), (4, 3), (2, 2), (2, 5)]:
+        assert_same(kernel(counting(*shape)), symmetrise(counting(*shape)))
+    with pytest.raises(tk.ArgumentError, match="cannot broadcast"):
+        kernel(counting(9, 2))
+
+
 def test_constant_loops_unroll():
     def horner(x, *, terms):
         total, steps = x * 0, 0
@@ -113,6 +126,10 @@ def test_a_constant_range_unrolls_where_its_index_must_be_constant():
         total = 0.0
         for i in range(len(taps)):
             total += taps[i] * x[i : i + 3]
+        for i in range(1000):
+            if i == 2:
+                break
+            total += 1
         return total
 
     agrees_with_python(filtered, counting(5), taps=(1, -2, 5))
@@ -153,6 +170,8 @@ def test_a_counter_is_not_taken_for_its_first_value():
         seen, total = 0, 0.0
         for i in range(len(x)):
             total = x[i] if seen == 0 else total + x[i] / seen
+            if i > 0:
+                total *= 1 / seen
             seen += 1  # noqa: SIM113
         return total
 
@@ -269,6 +288,14 @@ def test_assertions_are_checked_on_every_call_before_anything_runs():
         bound(x, np.zeros(4), 3)
     assert underlined(caught.value).startswith("assert len(x) <= limit")
     assert not x.any()
+
+
+def test_a_failed_assertion_on_a_constant_shows_it():
+    def halves_only(x):
+        assert x.dtype == "float16"
+
+    run(halves_only, np.ones(2, np.float16))
+    assert "(x.dtype is float32)" in refusal(halves_only, counting(2), error=tk.ArgumentError).message
 
 
 def test_raise_under_a_branch_fires_only_there():

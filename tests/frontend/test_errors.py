@@ -130,6 +130,25 @@ def loops_over_an_array(x):
         x[0] = row
 
 
+def indexes_a_tile_twice(x):
+    for m in tk.tiles(3):
+        rows = x[m]
+        x[m] = rows[m]
+
+
+def searches(x):
+    for i in range(3):
+        if x[i, 0] > 0:
+            return x[i]
+    return x[0]
+
+
+def uses_a_deleted_name(x):
+    y = x
+    del y
+    return y  # noqa: F821
+
+
 def endless(x):
     return endless(x + 1)
 
@@ -158,11 +177,14 @@ CASES = [
     (returns_text, 'return "two"', "cannot return a `str`", "tuple of arrays"),
     (tile_as_a_number, "t * 2", "a tile", ".index"),
     (loops_over_an_array, "x", "cannot unpack or unroll", "range"),
+    (indexes_a_tile_twice, "rows[m]", "already just that tile", "`:`"),
+    (searches, "return x[i]", "left early", "under an `if`"),
+    (uses_a_deleted_name, "y", "deleted", "value again"),
     (endless, "endless(x + 1)", "nest more than", "constant condition"),
     (lambda x: x + WEIGHT, "WEIGHT", "not defined", "`WEIGHTS`"),  # noqa: F821
     (lambda x: tk.maximun(x, 0), "tk.maximun", "no attribute", "`maximum`"),
     (lambda x: x.shap, "x.shap", "no attribute", "`.shape`"),
-    (lambda x: np.exp(x), "np.exp(x)", "cannot run on", "`tk.exp`"),
+    (lambda x: np.tanh(x), "np.tanh(x)", "cannot run on", "`tk.tanh`"),
     (lambda x: math.exp(x), "math.exp(x)", "only a scalar", "`tk.exp`"),
     (lambda x: x + TABLE, "x + TABLE", "a constant NumPy array", "as arguments"),
     (lambda x, bias=None: x + bias, "x + bias", "got None", "is not None"),

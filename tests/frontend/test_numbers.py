@@ -184,7 +184,17 @@ def test_a_negative_power_of_a_python_integer_is_a_float():
 def test_python_and_math_functions_work_on_run_time_scalars():
     def compute(x, s):
         n = len(x)
-        numbers = math.sqrt(n), math.ceil(n / 2), round(s), int(s), float(n), min(n, 3), abs(-s), math.prod(x.shape)
+        numbers = (
+            math.sqrt(n),
+            np.sqrt(n),
+            math.ceil(n / 2),
+            round(s),
+            int(s),
+            float(n),
+            min(n, 3),
+            abs(-s),
+            math.prod(x.shape),
+        )
         return *numbers, math.isnan(s), isinstance(s, float), isinstance(n, int), isinstance(x, float)
 
     x = np.ones(9)

@@ -37,20 +37,24 @@ class ControlFlow(Statements):
     def execute_If(self, node: ast.If, rest: Sequence[ast.stmt] = ()) -> Exit | None:
         with self.at(node.test):
             test = condition(self.evaluate(node.test))
-        if isinstance(test, bool):
-            return self.run([*(node.body if test else node.orelse), *rest])
+        return self.decide(
+            test,
+            lambda side: self.run([*(node.body if side else node.orelse), *rest]),
+            lambda test: self._both_branches(test, [*node.body, *rest], [*node.orelse, *rest]),
+        )
+
+    def _both_branches(self, test: Array, then: list[ast.stmt], otherwise: list[ast.stmt]) -> Exit | None:
         exits: list[Exit | None] = []
 
         def branch(statements: list[ast.stmt]) -> Any:
-            exits.append(left := self.run([*statements, *rest]))
+            exits.append(left := self.run(statements))
+            if left and left.kind is not ast.Continue and self.frame.loop_depth:
+                raise _run_time_exit(left)
             return left and left.item
 
-        item = self.choose(test, lambda: branch(node.body), lambda: branch(node.orelse))
-        kinds = {left.kind for left in exits if left}
+        item = self.choose(test, lambda: branch(then), lambda: branch(otherwise))
         taken = [left for left in exits if left]
-        if ast.Break in kinds or len(kinds) > 1:
-            raise _run_time_exit(next(left for left in taken if left.kind is not ast.Continue))
-        return replace(taken[0], item=item, always=all(left and left.always for left in exits)) if taken else None
+        return replace(taken[0], item=item) if taken else None
 
     def choose(self, test: Array, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         scope, before = self.scope, self.frame.variables
@@ -132,12 +136,17 @@ class ControlFlow(Statements):
         for count, _ in enumerate(rounds):
             if count == MOST_UNROLLED:
                 raise CompileError(f"this loop unrolls more than {MOST_UNROLLED} times", hint=_SHORTEN)
-            left = self.run(node.body)
-            if left and left.kind is ast.Return and not left.always:
-                raise _run_time_exit(left)
+            left = self._trip(node)
             if left and left.kind is not ast.Continue:
                 return left if left.kind is ast.Return else None
         return self.run(node.orelse)
+
+    def _trip(self, node: ast.For | ast.While) -> Exit | None:
+        self.frame.loop_depth += 1
+        try:
+            return self.run(node.body)
+        finally:
+            self.frame.loop_depth -= 1
 
     def _rebound_names(self, node: ast.For) -> list[str]:
         arguments = [name for name, x in self.frame.variables.items() if isinstance(x, Stored) and x.is_argument]
@@ -153,7 +162,7 @@ class ControlFlow(Statements):
 
     def _run_body(self, node: ast.For, item: Any) -> None:
         self.assign(node.target, item)
-        left = self.run(node.body)
+        left = self._trip(node)
         if left and left.kind is not ast.Continue:
             raise _run_time_exit(left)
 
@@ -226,7 +235,7 @@ class ControlFlow(Statements):
 
 
 def _run_time_exit(left: Exit) -> CompileError:
-    return CompileError(
+    return NeedsConstant(
         "a loop cannot be left early at run time, with `break` or `return`",
         left.location,
         hint="shorten its range, or put the rest of the body under an `if`",

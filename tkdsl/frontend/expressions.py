@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from tkdsl.errors import CompileError, Error, Location
+from tkdsl.errors import ArgumentError, CompileError, Error, Location
 from tkdsl.frontend.constants import MISSING, Dependencies
 from tkdsl.frontend.frames import Closure, Frame
 from tkdsl.frontend.python_builtins import condition, elements, negate, operate
@@ -27,6 +27,7 @@ from tkdsl.language import attributes, indexing
 from tkdsl.language.scope import Scope
 from tkdsl.language.values import RUN_TIME, Array, Stored, is_constant, what
 
+T = TypeVar("T")
 _PYTHON_FAULTS = (
     ArithmeticError,
     AttributeError,
@@ -41,7 +42,7 @@ _PLAIN_PYTHON = "this runs as ordinary Python while the kernel compiles; check t
 
 
 class NeedsConstant(CompileError):
-    """A run-time integer stands where only a constant can. Unrolling a loop over a constant range may cure it."""
+    """Something is known only at run time, and has to be constant. Unrolling a constant range may cure that."""
 
 
 class Expressions(ABC):
@@ -210,7 +211,21 @@ class Expressions(ABC):
         return self.select(test, lambda: self.evaluate(node.body), lambda: self.evaluate(node.orelse))
 
     def select(self, test: bool | Array, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
-        return (then if test else otherwise)() if isinstance(test, bool) else self.choose(test, then, otherwise)
+        return self.decide(
+            test, lambda side: then() if side else otherwise(), lambda test: self.choose(test, then, otherwise)
+        )
+
+    def decide(self, test: bool | Array, one_side: Callable[[bool], T], both_sides: Callable[[Array], T]) -> T:
+        if isinstance(test, bool):
+            return one_side(test)
+        variables = self.frame.variables
+        try:
+            return both_sides(test)
+        except ArgumentError:  # in `x + x.T if M == N else x`, the side that this call skips may not fit its sizes
+            if (outcome := self.scope.specialise_on(test.value)) is None:
+                raise
+        self.frame.variables = variables
+        return one_side(outcome)
 
     def evaluate_Call(self, node: ast.Call) -> Any:
         function, args = self.evaluate(node.func), self.evaluate_all(node.args)

@@ -33,6 +33,7 @@ class Frame:
     parent: Frame | None = None  # for functions and comprehensions defined inside a kernel
     variables: dict[str, Any] = field(default_factory=dict)
     own_names: frozenset[str] = frozenset()
+    loop_depth: int = 0
 
     def locate(self, node: ast.AST) -> Location:
         return self.source.locate(node, self.name, self.caller)
@@ -83,7 +84,7 @@ def assigned_names(statements: Iterable[ast.AST], updated_in_place: Collection[s
     def scan(node: ast.AST) -> None:
         if isinstance(node, ast.FunctionDef):
             names[node.name] = None
-        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+        elif isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
             names[node.id] = None
         elif isinstance(node, ast.AugAssign) and getattr(node.target, "id", None) in updated_in_place:
             scan(node.value)

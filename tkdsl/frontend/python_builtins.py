@@ -9,13 +9,15 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from tkdsl.errors import CompileError
-from tkdsl.ir.dtypes import Kind, float64, int64
+from tkdsl.ir.dtypes import DType, Kind, float64, int64
 from tkdsl.ir.sizes import Expr
 from tkdsl.language import arithmetic, attributes, loops, products
 from tkdsl.language.arithmetic import apply, truth
 from tkdsl.language.scope import current
-from tkdsl.language.values import RUN_TIME, Array, Stored, Tile, is_constant, is_weak, operand, what, wrap
+from tkdsl.language.values import RUN_TIME, Array, Stored, Tile, dtype_named, is_constant, is_weak, operand, what, wrap
 
 OPERATORS: dict[type[ast.AST], tuple[str, Callable[..., Any]]] = {
     ast.Add: ("add", operator.add),
@@ -52,6 +54,10 @@ def operate(kind: type[ast.AST], *items: Any) -> Any:
     if kind is ast.UAdd:
         return items[0]
     name, native = OPERATORS[kind]
+    if name in ("eq", "ne") and any(isinstance(item, DType) for item in items):
+        return native(*map(dtype_named, items))
+    if name == "div" and _is_zero(items[1]) and current().conditions:  # the branch may be what rules this out
+        return apply(name, *items)
     if name in ("eq", "ne") and not is_constant(items) and not all(map(_is_arithmetic, items)):
         a, b = items
         comparable = isinstance(a, tuple | list) and isinstance(b, tuple | list) and len(a) == len(b)
@@ -117,7 +123,9 @@ def _length(item: Any) -> Any:
 
 
 def _extreme(name: str) -> Callable[..., Any]:
-    def function(*items: Any) -> Any:
+    def function(*items: Any, **options: Any) -> Any:
+        if options:
+            raise CompileError(f"`{name[:3]}` takes no keywords at run time", hint="compare with `if` instead")
         if len(items) == 1 and isinstance(items[0], Array | Stored):
             raise CompileError(f"`{name[:3]}` does not reduce an array", hint=f"use `tk.{name[:3]}`")
         return functools.reduce(functools.partial(apply, name), items if items[1:] else elements(items[0]))
@@ -136,7 +144,7 @@ def _from_math(name: str) -> Callable[..., Any]:
     def function(*items: Any) -> Any:
         if any(operand(item).shape for item in items):
             hint = "use `**`" if name == "pow" else f"use `tk.{name}`"
-            raise CompileError("the `math` module takes only a scalar, and this is an array", hint=hint)
+            raise CompileError("this function takes only a scalar in a kernel, and this is an array", hint=hint)
         result = apply(name, *(_number(item, float64) for item in items))
         return _number(result, int64) if name in ("floor", "ceil") else result
 
@@ -186,6 +194,7 @@ AT_RUN_TIME: dict[Any, Callable[..., Any]] = {
     math.fabs: _from_math("abs"),
     math.prod: lambda items: functools.reduce(functools.partial(operate, ast.Mult), elements(items), 1),
     **{getattr(math, name): _from_math(name) for name in _MATH},
+    **{getattr(np, name): _from_math(name) for name in ("sqrt", "exp", "exp2", "log", "log2")},  # as in `np.sqrt(D)`
     **{native: functools.partial(operate, kind) for kind, (_, native) in OPERATORS.items()},
 }
 # These only move their arguments about, so they work on anything.

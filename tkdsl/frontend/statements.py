@@ -10,6 +10,7 @@ from typing import Any
 
 from tkdsl.errors import ArgumentError, CompileError, Location
 from tkdsl.frontend.expressions import Expressions
+from tkdsl.frontend.frames import Unavailable
 from tkdsl.frontend.python_builtins import condition, elements, operate
 from tkdsl.ir.builder import size_of
 from tkdsl.ir.core import Value
@@ -25,7 +26,6 @@ class Exit:
     kind: type[ast.stmt]  # Return, Break or Continue
     location: Location | None
     item: Any = None
-    always: bool = True  # false if some run-time path instead reaches the end of the statements
 
 
 def _may_exit(node: ast.AST) -> bool:
@@ -80,6 +80,13 @@ class Statements(Expressions):
         self.frame.variables |= names
 
     execute_ImportFrom = execute_Import
+
+    def execute_Delete(self, node: ast.Delete) -> None:
+        for target in node.targets:
+            if not isinstance(target, ast.Name):
+                raise CompileError("a kernel can delete only names", hint="build a new list or dict instead")
+            self.evaluate(target)
+            self.frame.variables[target.id] = Unavailable("has been deleted", "give it a value again")
 
     def execute_Raise(self, node: ast.Raise) -> None:
         message = str(node.exc and self.evaluate(node.exc))
@@ -153,6 +160,9 @@ class Statements(Expressions):
         test = condition(self.evaluate(node.test))
         message = f"assertion failed: {self.evaluate(node.msg) if node.msg else ast.unparse(node.test)}"
         if test is False and not self.scope.conditions:
+            subject = node.test.left if isinstance(node.test, ast.Compare) else None
+            if isinstance(subject, ast.Name | ast.Attribute) and is_constant(found := self.evaluate(subject)):
+                message += f" ({ast.unparse(subject)} is {found!r})"
             raise ArgumentError(message)
         if test is not True:
             self._assert(operand(test).value, message)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from tkdsl.errors import CompileError
-from tkdsl.ir.builder import decide
 from tkdsl.ir.core import Shape
 from tkdsl.ir.sizes import Size, maximum, minimum
 from tkdsl.language.arithmetic import astype
@@ -29,35 +28,25 @@ class _Window:
         return tuple(1 if axis is None else sizes[axis] for axis in self.axes)
 
 
-def _decide(small: Size, large: Size) -> bool | None:
-    """Whether `small <= large`. Where the arguments settle it, the variant is specialised on the answer."""
-    scope = current()
-    if (proved := decide("le", small, large)) is not None or not scope.known_at_launch(large - small):
-        return proved
-    holds = scope.assumptions.is_at_most(small - large, 0)
-    if not holds and not scope.assumptions.for_call:  # a signature only ever assumes that a slice fits
-        return None
-    scope.assumptions.require(*((small, "<=", large) if holds else (large + 1, "<=", small)))
-    return holds
-
-
 def _least(a: Size, b: Size) -> Size:
-    return {True: a, False: b, None: minimum(a, b)}[_decide(a, b)]
+    return {True: a, False: b, None: minimum(a, b)}[current().decide(a, b)]
 
 
 def _greatest(a: Size, b: Size) -> Size:
-    return {True: a, False: b, None: maximum(a, b)}[_decide(b, a)]
+    return {True: a, False: b, None: maximum(a, b)}[current().decide(b, a)]
 
 
 def _slice_bound(bound: Any, length: Size) -> Size:
     position = integer(bound, "a slice bound")
-    if _decide(position, -1):  # it counts from the end
+    if current().decide(position, -1):  # it counts from the end
         return _greatest(position + length, 0)
     return _greatest(position, 0)
 
 
 def _along(item: Any, length: Size) -> tuple[Size, Size | None]:
     if isinstance(item, Tile):
+        if item.size == length and item.start != 0:
+            raise CompileError("this axis is already just that tile", hint="index it with `:`, or not at all")
         return item.start, item.size
     if isinstance(item, slice):
         if item.step not in (None, 1):

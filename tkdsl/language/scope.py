@@ -9,8 +9,9 @@ from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
 from tkdsl.errors import ArgumentError, CompileError
+from tkdsl.ir import builder
 from tkdsl.ir.assumptions import Assumptions
-from tkdsl.ir.builder import Builder, constant_of
+from tkdsl.ir.builder import Builder, constant_of, size_of
 from tkdsl.ir.core import Block, Op, Shape, Value
 from tkdsl.ir.dtypes import int64
 from tkdsl.ir.ops import is_pure
@@ -88,12 +89,35 @@ class Scope(Builder):
     def describe(self, shape: Shape) -> str:
         """A shape under the user's names, with the sizes of this call."""
 
+        def name(symbol: Symbol) -> str:
+            return f"{self.tile_names[symbol]}.size" if symbol in self.tile_names else symbol.name
+
         def one(size: Size) -> str:
-            text = spell(size, lambda symbol: self.tile_names.get(symbol, symbol.name))
+            text = spell(size, name).removesuffix(".size" if as_symbol(size) else "")
             value = self.assumptions.peek(size) if self.assumptions.for_call else None
             return text if value is None else str(value)
 
         return f"[{', '.join(map(one, shape))}]"
+
+    def decide(self, small: Size, large: Size) -> bool | None:
+        """Whether `small <= large`. Where the arguments settle it, the variant is specialised on the answer."""
+        if (proved := builder.decide("le", small, large)) is not None or not self.known_at_launch(large - small):
+            return proved
+        holds = self.assumptions.is_at_most(small - large, 0)
+        if not holds and not self.assumptions.for_call:  # a signature is only ever taken to meet a bound
+            return None
+        self.assumptions.require(*((small, "<=", large) if holds else (large + 1, "<=", small)))
+        return holds
+
+    def specialise_on(self, test: Value) -> bool | None:
+        """The outcome in this call of a comparison of sizes, now taken for granted. None for any other test."""
+        op = test.made_by("lt", "le", "eq", "ne")
+        a, b = map(size_of, op.operands) if op and self.assumptions.for_call else (None, None)
+        if op is None or a is None or b is None or not self.known_at_launch(a - b):
+            return None
+        if op.name in ("lt", "le"):
+            return self.decide(a + (op.name == "lt"), b)
+        return (self.decide(a, b) and self.decide(b, a)) == (op.name == "eq")
 
     def is_one(self, size: Size) -> bool:
         """Whether `size` is 1, specialising on that if it happens to be so in this call."""

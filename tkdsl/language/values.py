@@ -100,8 +100,13 @@ def what(item: Any) -> str:
     return nouns.get(type(item)) or f"{'an' if name[0] in 'aeiouAEIOU' else 'a'} `{name}`"
 
 
+def dtype_named(spec: Any) -> DType | None:
+    """One of our dtypes, for any way of naming it, torch's included."""
+    return find_dtype(str(spec).removeprefix("torch.") if type(spec).__module__ == "torch" else spec)
+
+
 def as_dtype(spec: Any) -> DType:
-    if (dtype := find_dtype(spec)) is None:
+    if (dtype := dtype_named(spec)) is None:
         hint = f"use one of {', '.join(f'tk.{dtype}' for dtype in DTYPES)}"
         if is_weak(spec) or isinstance(spec, Tile):
             hint = "a shape is one tuple, as in `tk.zeros((m, n))`, and the dtype follows it"
