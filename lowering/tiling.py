@@ -65,6 +65,8 @@ class _Tiler(Rewriter):
         return new
 
     def rewrite(self, op: Op) -> Sequence[Value]:
+        if op.name == "slice" and op["extent"] == op.operands[0].shape and not any(op["origin"]):
+            return [self[op.operands[0]]]
         if op.name in ("slice", "reshape"):
             hint = "index the array in memory instead, or store this value and load the part that you need"
             raise CompileError(

@@ -39,29 +39,41 @@ class Module:
             error.location = self.function.location if nvrtc.is_available() else None
             raise
 
-    def faults(self) -> dict[int, str]:
-        """By grid, what ptxas made worse than the schedule meant."""
-        found = {}
-        for i, launch in enumerate(self.launches.values()):
-            if any(f"'{launch.entry}'" in line for line in self.binary.diagnostics):
-                found[i] = "has its products serialised by ptxas"
-            if spilled := self.binary.usage[launch.entry].spill_bytes:
-                found[i] = f"spills {spilled} bytes of registers per thread"
-        return found
+    @cached_property
+    def spills(self) -> list[int]:
+        """Bytes per thread, for each grid."""
+        return [self.binary.usage[launch.entry].spill_bytes for launch in self.launches.values()]
+
+    @cached_property
+    def serialised(self) -> list[bool]:
+        """For each grid, whether ptxas added waits of its own to the products."""
+        return [
+            any(f"'{launch.entry}'" in line for line in self.binary.diagnostics) for launch in self.launches.values()
+        ]
 
 
 def generate(function: Function, assumptions: Assumptions, machine: Machine, pins: Pins) -> Module:
-    """Where NVRTC is at hand it has the last word: a schedule that spills gives way to a lighter one."""
+    """Where NVRTC is at hand it has the last word: a schedule that it spills or serialises gives way to another."""
     choice = Choice(function, assumptions, machine, pins)
-    attempts = [module := _print(choice, assumptions)]
-    while nvrtc.is_available() and len(attempts) < MOST_ATTEMPTS and choice.lighten(module.faults()):
-        attempts.append(module := _print(choice, assumptions))
-    if nvrtc.is_available():
-        module = min(attempts, key=lambda m: (sum(u.spill_bytes for u in m.binary.usage.values()), len(m.faults())))
-        for i, fault in module.faults().items():
-            hint = "use smaller tiles, or keep fewer of them alive at once"
-            note_cliff(f"this grid {fault}", module.function.grids()[i].location, hint)
-    return module
+    attempts = [_print(choice, assumptions)]
+    if not nvrtc.is_available():
+        return attempts[0]
+    while len(attempts) < MOST_ATTEMPTS and _back_off(choice, attempts[-1]):
+        attempts.append(_print(choice, assumptions))
+    best = min(attempts, key=lambda module: (sum(module.spills), sum(module.serialised)))
+    for grid, spilled, serialised in zip(best.launches, best.spills, best.serialised):
+        if spilled or serialised:
+            fault = f"spills {spilled} bytes of registers per thread" if spilled else "has its products serialised"
+            note_cliff(f"this grid {fault}", grid.location, "use smaller tiles, or keep fewer of them alive at once")
+    return best
+
+
+def _back_off(choice: Choice, module: Module) -> bool:
+    moved = False
+    for grid, (spilled, serialised) in enumerate(zip(module.spills, module.serialised)):
+        if spilled or serialised:
+            moved |= (not spilled and choice.stop_overlapping(grid)) or choice.lighten(grid)
+    return moved
 
 
 def _print(choice: Choice, assumptions: Assumptions) -> Module:

@@ -34,8 +34,7 @@ def print_kernel(grid: Op, entry: str) -> PrintedKernel:
     _block(out, grid.body)
     parameters = sorted(out.parameters, key=lambda parameter: _PARAMETER_ORDER.index(type(parameter)))
     declarations = ",".join(f"\n{INDENT * 2}{' '.join(out.parameters[parameter])}" for parameter in parameters)
-    bounds = f"{grid['threads']}, 1" if grid["channels"] else grid["threads"]
-    heading = f'extern "C" __global__ void __launch_bounds__({bounds}) {entry}({declarations}) {{'
+    heading = f'extern "C" __global__ void __launch_bounds__({grid["threads"]}, 1) {entry}({declarations}) {{'
     blocks = math.prod(axis.range.trips for axis in grid.axes)
     launch = plan.Launch(entry, blocks, grid["threads"], grid["shared_bytes"], tuple(parameters))
     return PrintedKernel("\n".join([heading, *out.lines, "}\n"]), out.wrappers, launch)

@@ -88,9 +88,10 @@ def _schedule_block(grid: Op, schedule: Schedule) -> None:
 
     consumer = _rewritten(_rewritten(consumer_program(body), RangeSplitter()), Simplifier(written_memory(body)))
     consumer = place_tiles(_rewritten(consumer, IndexNarrower()), threads, channels, pieces)
-    insert_waits(consumer)
+    insert_waits(consumer, bool(schedule.overlap))
     insert_releases(consumer)
-    overlap_iterations(consumer, channels)
+    if schedule.overlap:
+        overlap_iterations(consumer, channels)
     placed, shared_bytes = allocate_shared(consumer, channels.values())
     insert_barriers(consumer)
 

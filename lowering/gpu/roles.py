@@ -20,22 +20,28 @@ MOST_TMA_AXES = 5
 LONGEST_TMA_AXIS = 1 << 30  # coordinates are 32-bit
 
 
-def feeding_loads(products: Sequence[Op]) -> set[Op]:
-    """The loads of matrices that reach an operand of these products through views and elementwise ops."""
-    loads, seen = set(), set()
+def producer_loads(body: Block, products: Sequence[Op]) -> dict[Op, list[Op]]:
+    """Each with the loops round it. If no load feeds a product directly, the producer takes any matrices there are."""
+    reachable = _within_reach(body) if products else {}
+    matrices = {op: loops for op, loops in reachable.items() if sum(size != 1 for size in op.result.shape) >= 2}
+    feeding = _feeding(products)
+    return {op: loops for op, loops in matrices.items() if op in feeding} or matrices
+
+
+def _feeding(products: Sequence[Op]) -> set[Op]:
+    """The ops that reach an operand of these products through views and elementwise ops."""
+    seen = set()
     pending = [operand for dot in products for operand in dot.operands[:2]]
     while pending:
         op = pending.pop().producer
         if op and op not in seen:
             seen.add(op)
-            if op.name == "load" and sum(size != 1 for size in op.result.shape) >= 2:
-                loads.add(op)
-            elif op.name == "arrange" or OPS[op.name].elementwise:
+            if op.name == "arrange" or OPS[op.name].elementwise:
                 pending += op.operands
-    return loads
+    return seen
 
 
-def loads_within_reach(body: Block) -> dict[Op, list[Op]]:
+def _within_reach(body: Block) -> dict[Op, list[Op]]:
     """The loads that a producer could issue, each with the loops round it."""
     written = written_memory(body)
     unknown: set[Value] = set()  # to the producer
@@ -70,11 +76,10 @@ def ring_depth(loops: Sequence[Op], depth: int) -> int:
 def open_channels(body: Block, products: Sequence[Op], depth: int, pieces: Mapping[int, int]) -> dict[str, Channel]:
     """Marks the producer's loads with the name of their channel."""
     channels: dict[str, Channel] = {}
-    wanted = feeding_loads(products)
-    for load, loops in loads_within_reach(body).items():
+    for load, loops in producer_loads(body, products).items():
         shape, dtype = load.result.type.static_shape, load.result.dtype
         long_axes = [axis for axis, size in enumerate(shape) if size > 1]
-        if load not in wanted or len(long_axes) != 2:
+        if len(long_axes) != 2:
             continue
         inner = axis if (axis := contiguous_axis(load)) in long_axes else long_axes[-1]
         assert inner is not None

@@ -11,6 +11,9 @@ from tkdsl.ir.scheduled import Channel
 from tkdsl.ir.sizes import Size
 from tkdsl.lowering.gpu.views import View
 
+# ptxas cannot follow products in flight across these, and would wait by itself.
+_BRANCHING = ("yield", "load", "store")
+
 
 def sources(op: Op) -> set[Value]:
     """The values whose data `op` reads, seen through views. Making a view reads nothing."""
@@ -24,7 +27,7 @@ def _wait(builder: Builder, finished: list[Op], in_flight: list[Op]) -> None:
     builder.add("mma_wait", values, pending=len(in_flight))
 
 
-def insert_waits(block: Block, uses: Counter[Value] | None = None) -> None:
+def insert_waits(block: Block, overlap: bool, uses: Counter[Value] | None = None) -> None:
     uses = uses or use_counts(block)
     ops, block.ops = block.ops, []
     builder = Builder(block)
@@ -35,14 +38,14 @@ def insert_waits(block: Block, uses: Counter[Value] | None = None) -> None:
             earlier = addend.made_by("mma")
             if earlier and earlier.attributes == op.attributes:  # same-shaped products may chain while in flight
                 read.discard(addend)
-        ends_run = bool(op.regions) or op.name == "yield"
+        ends_run = not overlap or bool(op.regions) or op.name in _BRANCHING
         count = max((i + 1 for i, mma in enumerate(in_flight) if ends_run or mma.result in read), default=0)
         if count:
             builder.location = in_flight[count - 1].location
             _wait(builder, in_flight[:count], in_flight[count:])
             del in_flight[:count]
         for region in op.regions:
-            insert_waits(region, uses)
+            insert_waits(region, overlap, uses)
         block.ops.append(op)
         in_flight += [op] * (op.name == "mma")
 

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import Function
 from tkdsl.lowering.gpu.machine import Machine
 from tkdsl.lowering.gpu.pipeline import DoesNotFit, lower, prepare_for_gpu
 from tkdsl.lowering.schedule.schedule import Pins, Schedule, pins_for
-from tkdsl.lowering.schedule.search import Candidate, rank_schedules, shallower
+from tkdsl.lowering.schedule.search import Candidate, rank_schedules
 
 LIGHTER = 0.88  # a schedule that needs nearly as many registers would spill as well
 
@@ -35,17 +33,21 @@ class Choice:
                 first, *rest = self.ranked[error.grid]
                 smaller = [c for c in rest if c.estimate.shared_bytes < first.estimate.shared_bytes]
                 smaller = [c for c in smaller if c.estimate.shared_bytes <= 2 * self.machine.shared_bytes]
-                if self.pins[error.grid].depth is None and (first.schedule.depth or 0) > 2:
-                    smaller = [shallower(first), *rest]
+                if self.pins[error.grid].depth is None and (depth := first.schedule.depth or 0) > 2:
+                    smaller = [first.changed(depth=depth - 1), *rest]
                 if not smaller:
                     raise
                 self.ranked[error.grid] = smaller
 
-    def lighten(self, grids: Iterable[int]) -> bool:
-        """Move these grids to schedules that need fewer registers. False if none of them has one."""
-        moved = False
-        for i in grids:
-            first, *rest = self.ranked[i]
-            if lighter := [c for c in rest if c.estimate.pressure <= LIGHTER * first.estimate.pressure]:
-                self.ranked[i], moved = lighter, True
-        return moved
+    def lighten(self, grid: int) -> bool:
+        """Move on to a schedule that needs fewer registers, if there is one."""
+        first, *rest = self.ranked[grid]
+        lighter = [c for c in rest if c.estimate.pressure <= LIGHTER * first.estimate.pressure]
+        self.ranked[grid] = lighter or self.ranked[grid]
+        return bool(lighter)
+
+    def stop_overlapping(self, grid: int) -> bool:
+        if not self.schedules[grid].overlap or self.pins[grid].overlap:
+            return False
+        self.ranked[grid][0] = self.ranked[grid][0].changed(overlap=False)
+        return True

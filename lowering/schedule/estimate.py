@@ -12,12 +12,12 @@ from tkdsl.ir.core import Block, LoopAxis, Op, Tensor, Value
 from tkdsl.ir.elementwise import ELEMENTWISE
 from tkdsl.ir.layouts import WARP, WARPGROUP
 from tkdsl.ir.ops import OPS
-from tkdsl.ir.sizes import Size, Symbol, as_symbol
+from tkdsl.ir.sizes import Size, Symbol, as_symbol, symbols
 from tkdsl.lowering.gpu.coalescing import contiguous_axis
 from tkdsl.lowering.gpu.inference import index_functions
 from tkdsl.lowering.gpu.machine import Machine, split_registers
 from tkdsl.lowering.gpu.products import DEPTH, ROWS, Plan
-from tkdsl.lowering.gpu.roles import feeding_loads, loads_within_reach, ring_depth
+from tkdsl.lowering.gpu.roles import producer_loads, ring_depth
 from tkdsl.lowering.gpu.views import View
 from tkdsl.lowering.schedule.orientation import Orientations
 from tkdsl.lowering.schedule.shapes import plain_granule, product_granules, products_of
@@ -77,8 +77,18 @@ class Estimator:
         self.lengths = {
             a: max(assumptions.typical(a.range.stop - a.range.start), 1) for op in grid.walk() for a in op.axes
         }
-        wanted = feeding_loads(on_tensor_cores)
-        self.received = {op.result: loops for op, loops in loads_within_reach(grid.body).items() if op in wanted}
+        size_of = {value: axis.tile_size for axis in self.lengths for value in axis[1:] if axis.tile_size}
+        self.followed = {
+            axis: [size for value, size in size_of.items() if value in symbols(axis.range.stop - axis.range.start)]
+            for axis in self.lengths
+        }
+        self.received = {op.result: loops for op, loops in producer_loads(grid.body, on_tensor_cores).items()}
+        # An open grid is taken to be large, so that its tiles are not shrunk to fill the machine.
+        given = [
+            assumptions.peek(n) if not assumptions.for_call or isinstance(n, int) else None
+            for n in (axis.range.stop for axis in grid.axes)
+        ]
+        self.fewest_blocks = 1 if None in given else machine.chip.workers
         self.ring_depths = cache(lambda depth: {v: ring_depth(loops, depth) for v, loops in self.received.items()})
         self.holders = {value: self.orientations.holder(value) for op, _ in self.ops for value in self._values(op)}
         self.blocks_of = {v: block for op in grid.walk() for block in op.regions for o in block.ops for v in o.results}
@@ -130,9 +140,13 @@ class _Trial:
         }
         self.trips = cache(lambda axes: math.prod(map(self._trips, axes)))
 
-    def _trips(self, axis: LoopAxis) -> int:
+    def _trips(self, axis: LoopAxis) -> float:
         step = self.steps[axis.tile_size] if axis.tile_size else axis.range.step or 1
-        return -(-self.study.lengths[axis] // step)
+        outer = max((self.steps[size] for size in self.study.followed[axis]), default=0)
+        if not outer:
+            return -(-self.study.lengths[axis] // step)
+        # A range that follows another tile overshoots the diagonal, and ends in mid-tile unless their sizes agree.
+        return (self.study.lengths[axis] + max(step, outer) / 2) / step + (2 if outer % step else 0)
 
     def elements(self, value: Value) -> int:
         return math.prod(self.capacity[size] for size in value.shape)
@@ -223,7 +237,8 @@ class _Trial:
         if study.has_roles:
             limit = split_registers(self.warpgroups, producer_copies=False)[1]
             stalls = (1.25 if self.warpgroups == 1 else 1) * (1.5 if depth == 1 else 1 + 0.1 / depth)
-            cycles = (cycles * stalls + ROLES_CYCLES) * max(blocks, machine.chip.workers)
+            stalls *= 1 + 0.15 * data / limit  # ptxas orders instructions better with registers to spare
+            cycles = (cycles * stalls + ROLES_CYCLES) * max(blocks, study.fewest_blocks)
         else:
             limit = machine.registers_per_thread(self.threads)
             light = LIGHT_REGISTERS * (3 if self.plans else 1)

@@ -21,12 +21,14 @@ class Schedule:
     depth: the slots in each ring of tiles that the producer loads ahead.
     products: one of `PRODUCT_PLANS` for each product, in order. It says which axis of the tensor cores' result the
         warpgroups share out, and whether they compute the transpose ("swapped").
+    overlap: whether the consumers carry on while their products are in flight, rather than wait for each at once.
     """
 
     tiles: Mapping[str, int] = field(default_factory=dict)
     warps: int | None = None
     depth: int | None = None
     products: tuple[str, ...] | None = None
+    overlap: bool | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.tiles, Mapping):
@@ -36,6 +38,8 @@ class Schedule:
         for name, number in (*self.tiles.items(), *optional.items()):
             if type(number) is not int or number < 1:
                 raise ArgumentError(f"the schedule sets `{name}` to {number!r}", hint="give a positive integer")
+        if not isinstance(self.overlap, bool | None):
+            raise ArgumentError(f"the schedule sets `overlap` to {self.overlap!r}", hint="give True or False")
         if self.products is not None:
             if not isinstance(self.products, tuple | list) or any(p not in PRODUCT_PLANS for p in self.products):
                 hint = f"list one plan for each product, out of {', '.join(map(repr, PRODUCT_PLANS))}"
@@ -43,13 +47,14 @@ class Schedule:
             object.__setattr__(self, "products", tuple(self.products))
 
     def __hash__(self) -> int:
-        return hash((frozenset(self.tiles.items()), self.warps, self.depth, self.products))
+        return hash((frozenset(self.tiles.items()), self.warps, self.depth, self.products, self.overlap))
 
     def __str__(self) -> str:
         parts = [" ".join(["tiles", *(f"{name}={size}" for name, size in self.tiles.items())])] if self.tiles else []
         parts += [f"{self.warps} warps"] if self.warps else []
         parts += [f"rings of {self.depth}"] if self.depth else []
-        return "; ".join([*parts, f"products by {', '.join(self.products)}"] if self.products else parts)
+        parts += [f"products by {', '.join(self.products)}"] if self.products else []
+        return "; ".join(parts + ["no overlap"] * (self.overlap is False))
 
 
 Pins = tuple[Schedule, ...]  # none, one for all the grids, or one for each

@@ -34,6 +34,9 @@ class Candidate:
     schedule: Schedule
     estimate: Estimate
 
+    def changed(self, **decisions: Any) -> Candidate:
+        return Candidate(replace(self.schedule, **decisions), self.estimate)
+
 
 def rank_schedules(grid: Op, pin: Schedule, assumptions: Assumptions, machine: Machine) -> list[Candidate]:
     """The schedules that were tried, best first. Those that exceed a limit come last, by how far."""
@@ -51,10 +54,6 @@ def rank_schedules(grid: Op, pin: Schedule, assumptions: Assumptions, machine: M
             "use smaller tiles, or walk whole axes with `tk.tiles`",
         )
     return ranked
-
-
-def shallower(candidate: Candidate) -> Candidate:
-    return replace(candidate, schedule=replace(candidate.schedule, depth=(candidate.schedule.depth or 2) - 1))
 
 
 class _Search:
@@ -160,9 +159,8 @@ class _Search:
         if key not in self.tried:
             estimate = self.estimator(warps, steps, plans, self.pin.depth)
             depth = estimate.depth if self.estimator.received else None
-            self.tried[key] = Candidate(
-                Schedule(tiles=tiles, warps=warps, depth=depth, products=key.products), estimate
-            )
+            overlap = self.pin.overlap is not False if self.on_tensor_cores else None
+            self.tried[key] = Candidate(replace(key, depth=depth, overlap=overlap), estimate)
         estimate = self.tried[key].estimate
         return estimate.cycles * (1 + 4 * bool(estimate.excess) + 100 * estimate.excess)
 

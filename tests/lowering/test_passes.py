@@ -1,0 +1,100 @@
+"""What the shared passes and the GPU passes leave in the IR. None of this needs NVRTC."""
+
+import attention_tiled
+import linear_attention
+import matmul
+import numpy as np
+import pytest
+
+import tkdsl as tk
+from tkdsl.backends.cuda import nvrtc
+from tkdsl.ir.layouts import Digit, Layout
+from tkdsl.ir.parse import from_text
+from tkdsl.ir.verify import verify
+from tkdsl.lowering import tiling
+from tkdsl.lowering.gpu import memory, pipeline
+
+
+@pytest.fixture(autouse=True)
+def without_nvrtc(monkeypatch):
+    monkeypatch.setattr(nvrtc, "is_available", lambda: False)
+
+
+def consumer_loops(kernel, **options):
+    function = from_text(kernel.compile(**options).ir)
+    (roles,) = function.grids()[0].body.ops
+    return [[op.name for op in loop.body.walk()] for loop in roles.regions[1].ops if loop.name == "for"]
+
+
+def test_a_product_of_loads_needs_no_mask_and_stays_in_flight():
+    (loop,) = consumer_loops(matmul.matmul)
+    assert "mask" not in loop and "barrier" not in loop
+    assert "mma_wait(pending=1)" in matmul.matmul.compile().ir
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_interior_tiles_run_without_masks_and_weights_stay_in_registers(causal):
+    interior, edge = consumer_loops(attention_tiled.attention_tiled, constants={"causal": causal})
+    assert not {"mask", "where", "stash", "barrier"} & set(interior)
+    assert "mask" in edge and ("where" in edge) == causal
+
+
+@tk.kernel(example="f16[N, 64]")
+def banded_sums(x, *, width=500):
+    out = tk.empty(x.shape[0])
+    for m in tk.grid(tk.tiles(x.shape[0], size=64)):
+        total = tk.zeros(m)
+        for n in tk.tiles(x.shape[0], size=64):
+            outside = (n.index > m.index[:, None]) | (2 * n.index < 2 * (m.index[:, None] - width))
+            total += tk.where(outside, 0, x[m, :] @ x[n, :].T).sum(1)
+        out[m] = total
+    return out
+
+
+@pytest.mark.parametrize("length", [1, 64, 130, 700])
+def test_a_band_has_an_edge_on_either_side(length):
+    assert ["where" in loop for loop in consumer_loops(banded_sums)] == [True, False, True]
+    counts = banded_sums.on("interpreter", stage="scheduled")(np.full((length, 64), 0.125, np.float16), width=200)
+    np.testing.assert_array_equal(counts, np.minimum(np.arange(length), 200) + 1)
+
+
+def test_indices_are_narrowed_only_with_proof():
+    assert "Tensor(i64" not in banded_sums.compile(signature="f16[4096, 64]").ir
+    assert "Tensor(i64" in banded_sums.compile().ir  # twice a size of 2^30 does not fit
+
+
+def test_poisoned_padding_shows_a_missing_mask(monkeypatch):
+    monkeypatch.setattr(tiling._Tiler, "_masked", lambda self, value, *_: value)
+    x = np.ones((5, 5), np.float32)
+    assert np.isnan(tk.kernel(matmul.matmul).on("interpreter", stage="tile")(x, x)).all()
+
+
+def run_scheduled(kernel, *shape, **options):
+    x = np.ones(shape, np.float16)
+    return tk.kernel(kernel).on("interpreter", stage="scheduled", **options)(*[x] * (3 if len(shape) == 4 else 2))
+
+
+@pytest.mark.parametrize(
+    ("skipped", "error", "message"),
+    [("insert_waits", tk.RaceError, "before its wait"), ("insert_releases", tk.DeadlockError, "producer at `send`")],
+)
+def test_the_scheduled_interpreter_catches_a_missing_pass(monkeypatch, skipped, error, message):
+    monkeypatch.setattr(pipeline, skipped, lambda *_: None)
+    with pytest.raises(error, match=message):
+        run_scheduled(matmul.matmul, 512, 512, schedule={"overlap": False, "depth": 2})
+
+
+def test_the_scheduled_interpreter_catches_overlapping_stashes(monkeypatch):
+    monkeypatch.setattr(memory, "_place_stashes", lambda block, base, live: base)
+    with pytest.raises(tk.RaceError, match="overwritten"):
+        run_scheduled(linear_attention.linear_attention, 1, 1, 64, 64, schedule={"products": ["columns"] * 4})
+
+
+def test_the_verifier_refuses_an_operand_in_the_wrong_layout():
+    function = from_text(attention_tiled.attention_tiled.compile().ir)
+    value = next(op.result for op in function.body.walk() if op.name == "exp")
+    value.type = type(value.type)(
+        value.dtype, value.shape, Layout.of([Digit(0, 64, 2)], [Digit(0, 2, 1), Digit(1, 128, 1)])
+    )
+    with pytest.raises(tk.CompileError, match="`exp` has an operand in the wrong layout"):
+        verify(function)
