@@ -89,6 +89,18 @@ def _mlp(m, d, hidden):
     return normal((m, d)) + normal((d, hidden), (hidden, d), scale=d**-0.5)
 
 
+def _grouped_heads(b, h, n, d):
+    return normal((b, h, n, d), *[(b, h // 4, n, d)] * 2)
+
+
+def _cache(b, h, n, d):
+    return [*normal((b, h, 1, d), (b, h, n, d), (b, h, n, d)), np.full(b, n, np.int32)]
+
+
+def _classifier(m, k, classes):
+    return [*normal((m, k), (classes, k), scale=k**-0.25), np.arange(m) * 7919 % classes]
+
+
 def _attention_flops(products, causal, b, h, n, d):
     return products * b * h * n * n * d * (1 if causal else 2)
 
@@ -107,10 +119,14 @@ def _matmul(orders):
     )
 
 
-def _attention(head, causal, example="attention"):
+def _attention(head, causal, example="attention", family="attention"):
     sizes = (4, 32 if head <= 128 else 16, 4096, head), (1, 1, 136, head)
     flops = partial(_attention_flops, 2, causal)
-    return Workload(example, _heads, *sizes, (2, 2, 2), flops, "attention", {"causal": causal})
+    return Workload(example, _heads, *sizes, (2, 2, 2), flops, family, {"causal": causal})
+
+
+def _attention_variant(example, flops=None, make=_heads, heads=1, family=""):
+    return Workload(example, make, (4, 32, 2048, 128), (1, heads, 72, 64), (2, 2, 2), flops, family)
 
 
 def _attention_backward(causal):
@@ -132,10 +148,30 @@ WORKLOADS = {
     "layer_norm": _rows("layer_norm", 2),
     **{f"attention {head}": _attention(head, False) for head in (64, 80, 96, 128, 256)},
     **{f"attention {head} causal": _attention(head, True) for head in (64, 128)},
+    "attention_tiled 128": _attention(128, False, "attention_tiled", family=""),
+    "attention_tiled 128 causal": _attention(128, True, "attention_tiled", family=""),
+    "attention_grouped": _attention_variant(
+        "attention_grouped", partial(_attention_flops, 2, False), _grouped_heads, 4, "attention_grouped"
+    ),
+    "attention_softcap": _attention_variant("attention_softcap", partial(_attention_flops, 2, False)),
+    "attention_alibi": _attention_variant("attention_alibi", partial(_attention_flops, 2, True)),
+    "attention_window": _attention_variant("attention_window"),
+    "attention_decode": Workload(
+        "attention_decode", _cache, (1, 32, 16384, 128), (1, 1, 264, 64), (2, 2, 2, 1), family="attention_decode"
+    ),
     "attention_backward": _attention_backward(False),
     "attention_backward causal": _attention_backward(True),
     "linear_attention": Workload("linear_attention", _heads, (8, 32, 2048, 128), (1, 1, 136, 64), (2, 2, 2)),
     "fused_mlp": Workload(
         "fused_mlp", _mlp, (16384, 128, 4096), (72, 64, 136), (1, 0, 0), lambda m, d, h: 4 * m * d * h, "fused_mlp"
+    ),
+    "linear_cross_entropy": Workload(
+        "linear_cross_entropy",
+        _classifier,
+        (8192, 1024, 32768),
+        (72, 64, 136),
+        (1, 0, 1),
+        lambda m, k, classes: 2 * m * k * classes,
+        "linear_cross_entropy",
     ),
 }
