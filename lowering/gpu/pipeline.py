@@ -17,7 +17,7 @@ from tkdsl.lowering.addends import fuse_addends
 from tkdsl.lowering.dead_code import remove_dead_code
 from tkdsl.lowering.gpu.boundary import describe_allocations, hoist_scalars
 from tkdsl.lowering.gpu.hazards import insert_barriers
-from tkdsl.lowering.gpu.indices import IndexNarrower
+from tkdsl.lowering.indices import IndexNarrower
 from tkdsl.lowering.gpu.machine import Machine, split_registers
 from tkdsl.lowering.gpu.memory import allocate_shared
 from tkdsl.lowering.gpu.placement import place_tiles
