@@ -82,6 +82,35 @@ def test_a_slice_with_constant_bounds_has_a_constant_length_that_tiles_can_meet(
         tiled(x[:, :7])
 
 
+def test_a_slice_that_fits_on_every_trip_has_a_constant_length():
+    def heads(x, count):
+        total = tk.zeros(4)
+        for h in range(count):
+            total += x[h * 4 : (h + 1) * 4]
+        for start in range(0, len(x), 4):
+            total += x[start : start + 4]
+        return total
+
+    kernel = tk.kernel(heads).on("interpreter")
+    assert kernel(np.ones(12, np.float32), 2).tolist() == [5] * 4
+    for length, count in [(12, 4), (14, 2)]:
+        with pytest.raises(tk.Error, match="cannot broadcast"):
+            kernel(np.ones(length, np.float32), count)
+
+
+@tk.kernel
+def in_blocks(x):
+    out = tk.empty_like(x)
+    for i in tk.grid((len(x) + 3) // 4):
+        out[4 * i : 4 * i + 4] = x[4 * i : 4 * i + 4] - x[4 * i : 4 * i + 4].max()
+    return out
+
+
+def test_the_last_block_of_a_slice_is_still_clamped():
+    assert in_blocks.on("interpreter")(counting(4)).tolist() == [-3, -2, -1, 0]
+    assert in_blocks.on("interpreter")(counting(6)).tolist() == [-3, -2, -1, 0, -1, 0]
+
+
 def test_a_store_broadcasts_and_converts():
     def fill(out, row):
         out[:2] = row * 1.5

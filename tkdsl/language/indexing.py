@@ -7,7 +7,7 @@ from typing import Any
 
 from tkdsl.errors import CompileError
 from tkdsl.ir.core import Shape
-from tkdsl.ir.sizes import Size, maximum, minimum
+from tkdsl.ir.sizes import Size, Symbol, maximum, minimum, symbols, terms
 from tkdsl.language.arithmetic import astype
 from tkdsl.language.broadcasting import stretch
 from tkdsl.language.scope import current
@@ -28,8 +28,25 @@ class _Window:
         return tuple(1 if axis is None else sizes[axis] for axis in self.axes)
 
 
-def _least(a: Size, b: Size) -> Size:
-    return {True: a, False: b, None: minimum(a, b)}[current().decide(a, b)]
+def _furthest(size: Size) -> Size:
+    """A size that `size` never exceeds, with the positions of loops replaced by their last or first."""
+    scope = current()
+    for atom, k in reversed(terms(size)):
+        if isinstance(atom, Symbol) and not scope.known_at_launch(atom.size):
+            if (limit := atom.high if k > 0 else atom.low) is None:
+                break
+            limit = limit // atom.divisor * atom.divisor if k > 0 else limit
+            return _furthest(scope.resolve(size + (limit - atom.size) * k))
+    return size
+
+
+def _clamped(stop: Size, length: Size) -> Size:
+    """Without the clamp where no trip needs it, so that `x[64 * h : 64 * (h + 1)]` is plainly 64 long."""
+    scope, furthest = current(), _furthest(stop)
+    if furthest == stop:
+        return {True: stop, False: length, None: minimum(stop, length)}[scope.decide(stop, length)]
+    may_be_ragged = not scope.assumptions.for_call and not set(symbols(furthest)).isdisjoint(symbols(length))
+    return stop if not may_be_ragged and scope.decide(furthest, length) else minimum(stop, length)
 
 
 def _greatest(a: Size, b: Size) -> Size:
@@ -52,7 +69,7 @@ def _along(item: Any, length: Size) -> tuple[Size, Size | None]:
         if item.step not in (None, 1):
             raise CompileError("slices with a step are not supported", hint="pass the stepped view as an argument")
         start = 0 if item.start is None else _slice_bound(item.start, length)
-        stop = length if item.stop is None else _least(_slice_bound(item.stop, length), length)
+        stop = length if item.stop is None else _clamped(_slice_bound(item.stop, length), length)
         return start, stop if start == 0 and item.stop is None else _greatest(stop - start, 0)
     if isinstance(item, list) or (isinstance(item, Array | Stored) and item.shape):
         raise CompileError(
