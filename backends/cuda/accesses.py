@@ -1,25 +1,20 @@
-"""Prints the ops that move tiles between global memory, shared memory and registers."""
+"""Prints the ops that move tiles between registers and global or shared memory."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
 
-from tkdsl.backends.cuda import plan, prelude
-from tkdsl.backends.cuda.digits import Number, coordinate, shared_offset, times, total
+from tkdsl.backends.cuda.digits import Number, coordinate, shared_offset, total
 from tkdsl.backends.cuda.emitter import Emitter, layout_of, register_count
-from tkdsl.backends.cuda.scalars import C_TYPES, grouped
+from tkdsl.backends.cuda.scalars import grouped
 from tkdsl.backends.interface import VECTOR_BYTES
 from tkdsl.ir.core import Memory, Op, Shared, Value
-from tkdsl.ir.layouts import WARPGROUP
 from tkdsl.ir.ops import window_axes
-from tkdsl.ir.sizes import Size, at_most, divisor, maximum, minimum
-
-LONGEST_BOX = 256
-PRODUCER_BARRIER = 2
+from tkdsl.ir.sizes import Size, at_most, divisor, minimum
 
 
-class _Window:
+class Window:
     """Addresses and bounds checks for one access to global memory, by the axes of the tile."""
 
     def __init__(self, out: Emitter, op: Op, shape: Sequence[int]) -> None:
@@ -91,7 +86,7 @@ class _Window:
         return check
 
 
-def _load_statement(target: str, address: str, vector: int, condition: str, inside: str | None) -> str:
+def load_statement(target: str, vector: int, address: str, condition: str, inside: str | None) -> str:
     if not condition and not inside:
         return f"read<{vector}>({target}, {address});"
     count = f"{condition} ? {inside or vector} : 0" if condition else inside
@@ -102,7 +97,7 @@ def load_or_store(out: Emitter, op: Op) -> None:
     tile = op.result if op.name == "load" else op.operands[1]
     layout, shape = layout_of(tile), tile.type.static_shape
     variable = out.declare(tile) if op.name == "load" else out.array(tile, f"{op.operands[0].name}_tile")
-    window = _Window(out, op, shape)
+    window = Window(out, op, shape)
     if op.name == "store":  # of the threads that hold copies, only the first stores
         copy = out.thread_part(layout, None) if tile.rank else "tid"
         window.guards += [f"{copy} == 0"] * (copy != "0")
@@ -118,7 +113,7 @@ def load_or_store(out: Emitter, op: Op) -> None:
             address = total(["corner", window.distance(offsets)])
             condition, inside = check(offsets, vector)
             if op.name == "load":
-                return _load_statement(registers, address, vector, condition, inside)
+                return load_statement(registers, vector, address, condition, inside)
             move = (
                 f"store<{vector}>({address}, {registers}, {inside});"
                 if inside
@@ -157,76 +152,3 @@ def stash_or_fetch(out: Emitter, op: Op) -> None:
         return f"if ({copy} == 0) " * (copy != "0") + f"write<{vector}>({address}, {total([variable, i])});"
 
     out.each(register_count(held), statement, vector)
-
-
-def send(out: Emitter, op: Op) -> None:
-    assert out.role is not None
-    tile = next(channel.tile for channel in out.grid["channels"] if channel.name == op["channel"])
-    leader = f"if (tid == {out.role.first_thread})" if out.role.active > 1 else ""
-    meet = f"meet<{PRODUCER_BARRIER}, {out.role.active}>();"
-
-    def by_hand() -> None:
-        _copy_by_hand(out, op, tile)
-        out.line("fence_async_proxy();")
-        out.line(meet)
-        out.line(f"{leader} mbarrier_arrive(filled);")
-
-    def by_tma() -> None:
-        if not leader:
-            return _copy_by_tma(out, op, tile)
-        out.line(meet)  # so that no warp falls a whole phase behind
-        with out.braces(leader):
-            return _copy_by_tma(out, op, tile)
-
-    with out.braces():
-        out.line("unsigned filled;")
-        out.line(f"const int tile = {out.rings[op['channel']]}.acquire(filled);")
-        if not op["overhang"]:
-            return by_tma() if op["tma"] else by_hand()
-        with out.braces(f"if ({out.size(maximum(*op['overhang']))} > 0)"):
-            by_hand()
-        with out.braces("else"):
-            return by_tma()
-
-
-def _copy_by_tma(out: Emitter, op: Op, tile: Shared) -> None:
-    memory, axes, shape = op.operands[0], window_axes(op), tile.static_shape
-    row_axis, inner_axis = tile.layout.order
-    rows = max(n for n in range(8, LONGEST_BOX + 1, 8) if shape[row_axis] % n == 0)
-    box = {axes[row_axis]: rows, axes[inner_axis]: tile.layout.swizzle // tile.dtype.itemsize}
-    order = (*(axis for axis in range(memory.rank) if axis != axes[inner_axis]), axes[inner_axis])
-    parameter = plan.TensorMap(memory, order, tuple(box.get(axis, 1) for axis in order), tile.layout.swizzle)
-    tensor_map = out.parameter(parameter, "const __grid_constant__ TensorMap", f"{memory.name}_map")
-    load = out.use(prelude.tma_load(memory.rank))
-    out.line(f"mbarrier_expect(filled, {tile.nbytes});")
-    for column in range(0, shape[inner_axis], box[axes[inner_axis]]):
-        for row in range(0, shape[row_axis], rows):
-            moved = {axes[row_axis]: row, axes[inner_axis]: column}
-            where = (out.small_size(op["origin"][axis] + moved.get(axis, 0)) for axis in reversed(order))
-            offset = column * tile.dtype.itemsize * shape[row_axis] + row * tile.layout.swizzle
-            out.line(f"{load}({total(['tile', str(offset)])}, {tensor_map}, filled, {', '.join(where)});")
-
-
-def _copy_by_hand(out: Emitter, op: Op, tile: Shared) -> None:
-    """For what TMA cannot fetch. Each thread gathers 16 bytes at a time, with zeros for all the padding."""
-    assert out.role is not None
-    shape, (row_axis, inner_axis) = tile.static_shape, tile.layout.order
-    length = VECTOR_BYTES // tile.dtype.itemsize
-    across = shape[inner_axis] // length
-    window, zeros = _Window(out, op, shape), ["0"] * tile.rank
-    vector = window.vector(length) if window.inner == inner_axis else 1
-    window.corner(zeros)
-    check = window.bounds(zeros)
-    first = f"tid - {out.role.first_thread}"
-    with out.braces(f"ROLLED for (int chunk = {first}; chunk < {across * shape[row_axis]}; chunk += {WARPGROUP})"):
-        at = list(zeros)
-        at[row_axis], at[inner_axis] = f"chunk / {across}", times(f"chunk % {across}", length)
-        out.line(f"{C_TYPES[tile.dtype]} piece[{length}];")
-
-        def gather(i: Number) -> str:
-            offsets = [total([code, i]) if axis == inner_axis else code for axis, code in enumerate(at)]
-            address = total(["corner", window.distance(offsets)])
-            return _load_statement(total(["piece", i]), address, vector, *check(offsets, vector))
-
-        out.each(length, gather, vector)
-        out.line(f"write<{length}>(shared + tile + swizzled<{tile.layout.swizzle}>({shared_offset(tile, at)}), piece);")

@@ -40,7 +40,7 @@ def reduce(out: Emitter, op: Op) -> None:
         out.line(f"{variable}{f'[{i}]' if op.result.rank else ''} = folded;")
 
 
-def _accumulator(out: Emitter, op: Op) -> str:
+def accumulator_for(out: Emitter, op: Op) -> str:
     if op.operands[2:]:
         out.variables[op.result] = out.materialise(op.operands[2], op.result.name or op.operands[2].name or "product")
         return out.variables[op.result]
@@ -51,7 +51,7 @@ def dot(out: Emitter, op: Op) -> None:
     """Without tensor cores: each thread works out its own elements, from operands in shared memory."""
     a, b, *addend = op.operands
     layout, dtype, rank = layout_of(op.result), op.result.dtype, op.result.rank
-    variable = _accumulator(out, op)
+    variable = accumulator_for(out, op)
     if not addend:
         out.assign(variable, op.result, lambda i: literal(0, dtype))
 
@@ -89,7 +89,7 @@ class _SharedOperand:
         return self.name if offset == "0" else f"{self.name} + {grouped(offset)} / 16"
 
 
-def _packed(out: Emitter, value: Value) -> str:
+def packed_operand(out: Emitter, value: Value) -> str:
     """A in registers: neighbouring elements share one, and a conversion from float32 makes both at once."""
     cast = value.made_by("cast") if value in out.inlined else None
     direct = cast is not None and cast.operands[0].dtype is float32
@@ -113,8 +113,8 @@ def mma(out: Emitter, op: Op) -> None:
     columns = shape[1 - swapped] // (warpgroups if split == "columns" else 1)
     group = "warpgroup" if warpgroups > 1 else "0"
 
-    packed = None if isinstance(a.type, Shared) else _packed(out, a)
-    accumulator = _accumulator(out, op)
+    packed = None if isinstance(a.type, Shared) else packed_operand(out, a)
+    accumulator = accumulator_for(out, op)
     left = None if packed else _SharedOperand(out, a, swapped, times(group, ROWS) if split == "rows" else "0")
     right = _SharedOperand(out, b, 1 - swapped, times(group, columns) if split == "columns" else "0")
     width = instruction_columns(columns, math.gcd(columns, right.tile.layout.swizzle // 2) if right.transposed else 8)

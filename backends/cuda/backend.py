@@ -38,9 +38,7 @@ class Cuda:
         try:
             machine = find_machine(self.arch or device_arch(current_device()))
         except ArgumentError as error:
-            raise BackendError(
-                f"cannot run on this GPU: {error.message}", hint=f"{error.hint} (an H100 or H200)"
-            ) from None
+            raise BackendError(f"cannot run on this GPU: {error.message}", hint=error.hint) from None
         module = generate(function, assumptions, machine, self.pins)
         return GpuExecutable(module.function, module.launches, module.binary)
 

@@ -209,7 +209,9 @@ class Emitter:
             self.inlined[value] = 0
             return
         user, block = self.last_user.get(value, (op, None))
-        absorbs = user.name in ("reduce", "partial", "mma", "store", "stash", "if") or OPS[user.name].elementwise
+        absorbs = (
+            user.name in ("reduce", "partial", "mma", "warp_mma", "store", "stash", "if") or OPS[user.name].elementwise
+        )
         if (
             value.name
             or self.uses[value] > 1

@@ -174,8 +174,38 @@ template <int Offset, int SlotBytes, int Depth, int Barriers> struct Ring {
     if (++oldest == Depth) oldest = 0;
   }
 };
+//: Slots
+// A ring that its readers fill themselves, with barriers of the whole block.
+template <int Offset, int SlotBytes, int Depth> struct Slots {
+  int filling = 0, reading = 0;
+
+  static DEVICE int advance(int& slot) {
+    const int tile = Offset + slot * SlotBytes;
+    if (++slot == Depth) slot = 0;
+    return tile;
+  }
+  DEVICE int acquire() { return advance(filling); }
+  DEVICE int receive() { return advance(reading); }
+};
+//: copy_async
+// Starts copying 16 bytes, of which only the first `inside` elements are read; the rest become 0.
+template <class T> DEVICE void copy_async(int offset, const T* from, int inside) {
+  const int bytes = least(greatest(inside, 0), int(16 / sizeof(T))) * sizeof(T);
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address(offset)), "l"(from), "r"(bytes) : "memory");
+}
+//: copy_commit
+DEVICE void copy_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+//: copy_wait
+template <int Pending> DEVICE void copy_wait() { asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory"); }
 //: TensorMap
 struct alignas(64) TensorMap { unsigned char opaque[128]; };
+//: TMA_SPACE
+// On sm_120, a copy to the cluster's space becomes a call, and ptxas then ignores setmaxnreg.
+#if __CUDA_ARCH__ >= 1000
+#define TMA_SPACE "shared::cta"
+#else
+#define TMA_SPACE "shared::cluster"
+#endif
 //: descriptor
 // How wgmma finds an operand in shared memory: panels W bytes wide, PanelBytes apart. Adding 1 moves it 16 bytes on.
 template <int W, int PanelBytes> DEVICE uint64 descriptor(int offset) {
@@ -211,3 +241,23 @@ DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 //: wgmma_wait
 template <int Pending> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory"); }
+//: load_matrices
+DEVICE void load_matrices(unsigned* r, const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(unsigned(__cvta_generic_to_shared(row))) : "memory");
+}
+//: load_matrices_transposed
+DEVICE void load_matrices_transposed(unsigned* r, const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(unsigned(__cvta_generic_to_shared(row))) : "memory");
+}
+//: multiply_half
+DEVICE void multiply_half(float* d, const unsigned* a, const unsigned* b) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+//: multiply_bfloat16
+DEVICE void multiply_bfloat16(float* d, const unsigned* a, const unsigned* b) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}

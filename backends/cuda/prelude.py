@@ -46,7 +46,7 @@ def tma_load(rank: int) -> tuple[str, str]:
     operands = "".join(f', "r"(c{i})' for i in range(rank))
     return name, (
         f"DEVICE void {name}(int offset, const TensorMap& map, unsigned barrier{parameters}) {{\n"
-        f'  asm volatile(\n      "cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"\n'
+        f'  asm volatile(\n      "cp.async.bulk.tensor.{rank}d." TMA_SPACE ".global.mbarrier::complete_tx::bytes"\n'
         f'      " [%0], [%1, {{{places}}}], [%2];"\n'
         f'      ::"r"(address(offset)), "l"(&map), "r"(barrier){operands} : "memory");\n}}\n'
     )

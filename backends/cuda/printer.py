@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tkdsl.backends.cuda import accesses, arithmetic, plan
+from tkdsl.backends.cuda import accesses, arithmetic, plan, rings, warp_products
 from tkdsl.backends.cuda.digits import times, total
 from tkdsl.backends.cuda.emitter import INDENT, Emitter
 from tkdsl.backends.cuda.scalars import fits_int
@@ -30,6 +30,7 @@ def print_kernel(grid: Op, entry: str) -> PrintedKernel:
     out = Emitter(grid)
     out.line("const int tid = threadIdx.x;")
     _place_in_grid(out, grid)
+    rings.declare_rings(out)
     out.start_thread_parts()
     _block(out, grid.body)
     parameters = sorted(out.parameters, key=lambda parameter: _PARAMETER_ORDER.index(type(parameter)))
@@ -79,10 +80,6 @@ def _roles(out: Emitter, op: Op) -> None:
     roles: Sequence[Role] = op["roles"]
     out.point_at(None)
     out.line("")
-    for channel in out.grid["channels"]:
-        out.rings[channel.name] = out.names.fresh(f"{channel.name}_ring")
-        shape = f"{channel.offset}, {channel.slot_bytes}, {channel.depth}, {channel.barriers}"
-        out.line(f"Ring<{shape}> {out.rings[channel.name]};")
     with out.braces("if (tid == 0)"):
         for ring in out.rings.values():
             out.line(f"{ring}.init({roles[-1].threads // WARP});")
@@ -142,11 +139,6 @@ def _if(out: Emitter, op: Op) -> None:
                 _hand_over(out, op.results, region.yielded)
 
 
-def _receive(out: Emitter, op: Op) -> None:
-    out.variables[op.result] = out.names.fresh(op.result.name or f"{op['channel']}_tile")
-    out.line(f"const int {out.variables[op.result]} = {out.rings[op['channel']]}.receive();")
-
-
 def _barrier(out: Emitter, op: Op) -> None:
     out.line(f"meet<{CONSUMER_BARRIER}, {out.role.threads}>();" if out.role else "__syncthreads();")
 
@@ -159,9 +151,13 @@ _PRINTERS: dict[str, Callable[[Emitter, Op], None]] = {
     "store": accesses.load_or_store,
     "stash": accesses.stash_or_fetch,
     "fetch": accesses.stash_or_fetch,
-    "send": accesses.send,
-    "receive": _receive,
-    "release": lambda out, op: out.line(f"{out.rings[op['channel']]}.release();"),
+    "send": rings.send,
+    "copy": rings.copy,
+    "copy_commit": lambda out, op: out.line("copy_commit();"),
+    "copy_wait": lambda out, op: out.line(f"copy_wait<{op['pending']}>();"),
+    "receive": rings.receive,
+    "release": rings.release,
+    "warp_mma": warp_products.warp_mma,
     "reduce": arithmetic.reduce,
     "partial": arithmetic.reduce,
     "dot": arithmetic.dot,

@@ -60,7 +60,7 @@ def memory_map(grid: Op) -> list[dict[str, Any]]:
         )
         for offset, size, label, tile in regions
     }
-    if channels := grid["channels"]:
+    if (channels := grid["channels"]) and channels[0].barriers is not None:
         described.add((channels[0].barriers, grid["shared_bytes"] - channels[0].barriers, "barriers"))
     return [{"offset": offset, "bytes": size, "holds": holds} for offset, size, holds in sorted(described)]
 

@@ -22,6 +22,8 @@ from tkdsl.lowering.gpu.machine import find_machine
 from tkdsl.lowering.schedule.choice import Choice
 from tkdsl.lowering.schedule.schedule import Pins
 
+_COPYING = "a tile before its copy has landed"
+
 
 @dataclass(eq=False)
 class _Guarded:
@@ -42,21 +44,20 @@ class _Ring:
 class ScheduledInterpreter(ArrayInterpreter):
     def __init__(self, function: Function, call: Call) -> None:
         super().__init__(function, call)
-        self.channels: tuple[Channel, ...] = ()
         self.rings: dict[str, _Ring] = {}
         self.stashes: list[tuple[range, _Guarded]] = []
         self.in_flight: deque[tuple[_Guarded, list[Any], Op]] = deque()
+        self.copies: deque[list[_Guarded]] = deque([[]])  # in groups, of which the last is still open
         self.moves = 0
 
     def read(self, value: Value, reader: Op) -> Any:
         return _opened(self.values[value], reader)
 
     def do_grid(self, op: Op) -> Steps:
-        self.channels = op["channels"]
+        self.rings = {channel.name: _Ring(channel) for channel in op["channels"]}
         return super().do_grid(op)
 
     def do_roles(self, op: Op) -> None:
-        self.rings = {channel.name: _Ring(channel) for channel in self.channels}
         running = {role.name: self.steps(region) for role, region in zip(op["roles"], op.regions)}
         while running:
             before = self.moves
@@ -80,6 +81,21 @@ class ScheduledInterpreter(ArrayInterpreter):
         ring.held.append(ring.full.popleft())
         self.values[op.result] = ring.held[-1]
         self.moves += 1
+
+    def do_copy(self, op: Op) -> None:
+        ring = self.rings[op["channel"]]
+        if len(ring.full) + len(ring.held) == ring.channel.depth:
+            (ring.held or ring.full).popleft().fault = "a tile that has been overwritten"
+        ring.full.append(_Guarded(self.gather(op, ring.channel.tile), _COPYING))
+        self.copies[-1].append(ring.full[-1])
+
+    def do_copy_commit(self, op: Op) -> None:
+        self.copies.append([])
+
+    def do_copy_wait(self, op: Op) -> None:
+        while len(self.copies) - 1 > op["pending"]:
+            for tile in self.copies.popleft():
+                tile.fault = None if tile.fault == _COPYING else tile.fault
 
     def do_release(self, op: Op) -> None:
         self.rings[op["channel"]].held.popleft().fault = "a tile after its release"

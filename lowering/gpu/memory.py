@@ -16,14 +16,14 @@ def _aligned(offset: int, alignment: int) -> int:
     return -(-offset // alignment) * alignment
 
 
-def allocate_shared(consumer: Block, channels: Iterable[Channel]) -> tuple[tuple[Channel, ...], int]:
+def allocate_shared(consumer: Block, channels: Iterable[Channel], barriers: bool) -> tuple[tuple[Channel, ...], int]:
     """Sets each stash's `offset`. Gives the channels with theirs, and the bytes that the block needs."""
     end, placed = 0, []
     for channel in channels:
         placed.append(replace(channel, offset=_aligned(end, channel.alignment)))
         end = placed[-1].offset + channel.depth * channel.slot_bytes
     end = _aligned(_place_stashes(consumer, end, {}), BARRIER_BYTES)
-    for i, channel in enumerate(placed):
+    for i, channel in enumerate(placed if barriers else ()):
         placed[i] = replace(channel, barriers=end)
         end += 2 * channel.depth * BARRIER_BYTES
     return tuple(placed), end

@@ -17,13 +17,14 @@ from tkdsl.lowering.addends import fuse_addends
 from tkdsl.lowering.dead_code import remove_dead_code
 from tkdsl.lowering.gpu.boundary import describe_allocations, hoist_scalars
 from tkdsl.lowering.gpu.hazards import insert_barriers
-from tkdsl.lowering.indices import IndexNarrower
 from tkdsl.lowering.gpu.machine import Machine, split_registers
 from tkdsl.lowering.gpu.memory import allocate_shared
 from tkdsl.lowering.gpu.placement import place_tiles
+from tkdsl.lowering.gpu.prefetching import prefetching_program
 from tkdsl.lowering.gpu.products import Matricizer, expand_thin_products, plan_of
 from tkdsl.lowering.gpu.roles import consumer_program, copies_by_hand, open_channels, producer_program
 from tkdsl.lowering.gpu.waits import insert_releases, insert_waits, overlap_iterations
+from tkdsl.lowering.indices import IndexNarrower
 from tkdsl.lowering.prepare import prepare
 from tkdsl.lowering.ranges import RangeSplitter
 from tkdsl.lowering.schedule.schedule import Schedule
@@ -58,7 +59,7 @@ def lower(prepared: Function, schedules: Sequence[Schedule], machine: Machine) -
     function = replace(simplify(Matricizer().run(function)), stage=Stage.SCHEDULED)
     hoist_scalars(function.body)
     for i, (grid, schedule) in enumerate(zip(function.grids(), schedules, strict=True)):
-        _schedule_block(grid, schedule)
+        _schedule_block(grid, schedule, machine)
         if (needed := grid["shared_bytes"]) > machine.shared_bytes:
             message = (
                 f"this grid needs {needed:,} bytes of shared memory, and {machine.arch} has {machine.shared_bytes:,}"
@@ -76,7 +77,7 @@ def _rewritten(body: Block, rewriter: Rewriter) -> Block:
     return rewriter.block
 
 
-def _schedule_block(grid: Op, schedule: Schedule) -> None:
+def _schedule_block(grid: Op, schedule: Schedule, machine: Machine) -> None:
     assert schedule.warps is not None
     threads, body = schedule.warps * WARP, Block(ops=grid.body.ops)
     products = [dot for dot in products_of(grid) if plan_of(dot).uses_tensor_cores]
@@ -86,17 +87,20 @@ def _schedule_block(grid: Op, schedule: Schedule) -> None:
     pieces = {size: size // (threads // WARPGROUP) for size in columns}
     channels = open_channels(body, products, schedule.depth or 1, pieces)
 
-    consumer = _rewritten(_rewritten(consumer_program(body), RangeSplitter()), Simplifier(written_memory(body)))
-    consumer = place_tiles(_rewritten(consumer, IndexNarrower()), threads, channels, pieces)
+    consumer = consumer_program(body) if machine.tma else prefetching_program(body, channels)
+    for rewriter in (RangeSplitter(), Simplifier(written_memory(body)), IndexNarrower()):
+        consumer = _rewritten(consumer, rewriter)
+    consumer = place_tiles(consumer, threads, channels, pieces, "mma" if machine.wgmma else "warp_mma")
     insert_waits(consumer, bool(schedule.overlap))
-    insert_releases(consumer)
+    if machine.tma:
+        insert_releases(consumer)
     if schedule.overlap:
         overlap_iterations(consumer, channels)
-    placed, shared_bytes = allocate_shared(consumer, channels.values())
+    placed, shared_bytes = allocate_shared(consumer, channels.values(), barriers=machine.tma)
     insert_barriers(consumer)
 
     grid.body.ops = consumer.ops
-    if channels:
+    if channels and machine.tma:
         producer = producer_program(body, channels)
         by_hand = copies_by_hand(producer)
         few, many = split_registers(threads // WARPGROUP, by_hand)

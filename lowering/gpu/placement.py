@@ -19,9 +19,14 @@ from tkdsl.lowering.gpu.products import plan_of
 from tkdsl.lowering.gpu.views import View
 
 
-def place_tiles(body: Block, threads: int, channels: Mapping[str, Channel], pieces: Mapping[int, int]) -> Block:
-    """`pieces` gives, for the sizes that warpgroups share out as columns, each warpgroup's part."""
-    placer = _Placer(Layouts(body, threads), channels, pieces)
+def place_tiles(
+    body: Block, threads: int, channels: Mapping[str, Channel], pieces: Mapping[int, int], mma: str
+) -> Block:
+    """`pieces` gives, for the sizes that warpgroups share out as columns, each warpgroup's part.
+
+    `mma` is the op for products on the tensor cores.
+    """
+    placer = _Placer(Layouts(body, threads), channels, pieces, mma)
     placer.visit_all(body.ops)
     return placer.block
 
@@ -32,11 +37,12 @@ def layout_of(value: Value) -> Layout:
 
 
 class _Placer(Rewriter):
-    def __init__(self, layouts: Layouts, channels: Mapping[str, Channel], pieces: Mapping[int, int]) -> None:
+    def __init__(self, layouts: Layouts, channels: Mapping[str, Channel], pieces: Mapping[int, int], mma: str) -> None:
         super().__init__()
         self.layouts = layouts
         self.channels = channels
         self.pieces = pieces
+        self.mma = mma
         self.made: ChainMap[tuple[Value, Layout], Value] = ChainMap()
         self.stashed: dict[Value, Value] = {}
         self.home: dict[Value, Block] = {}  # the new block that defines each old value
@@ -156,7 +162,7 @@ class _Placer(Rewriter):
         operands += [self.in_registers(addend, layout) for addend in op.operands[2:]]
         type = Tensor(op.result.dtype, shape, layout)
         if plan.uses_tensor_cores:
-            return self.value("mma", operands, type, swapped=plan.swapped, split=plan.split)
+            return self.value(self.mma, operands, type, swapped=plan.swapped, split=plan.split)
         return self.value("dot", operands, type)
 
     def _as_register_operand(self, dot: Op) -> Value | None:

@@ -1,7 +1,8 @@
-"""How products map onto Hopper's tensor cores.
+"""How products map onto the tensor cores.
 
 One wgmma multiplies 64 rows of A by up to 256 columns of B, 16 deep. B is always in shared memory; A may be in
-registers, laid out just like an accumulator, so one product's result can feed the next without moving.
+registers, laid out just like an accumulator, so one product's result can feed the next without moving. Each
+warp holds 16 of the rows just as `mma.sync` would, so the same plans and layouts serve the GPUs without wgmma.
 """
 
 from __future__ import annotations

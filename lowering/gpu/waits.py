@@ -13,6 +13,7 @@ from tkdsl.lowering.gpu.views import View
 
 # ptxas cannot follow products in flight across these, and would wait by itself.
 _BRANCHING = ("yield", "load", "store")
+_THREAD_READS = ("fetch", "dot", "warp_mma")
 
 
 def sources(op: Op) -> set[Value]:
@@ -53,7 +54,7 @@ def insert_waits(block: Block, overlap: bool, uses: Counter[Value] | None = None
 def insert_releases(block: Block) -> None:
     received = {op.result: op for op in block.ops if op.name == "receive"}
     last_reader = {value: op for op in block.ops for value in (*op.results, *sources(op)) if value in received}
-    read_by_threads = {View.of(x).source for op in block.walk() if op.name in ("fetch", "dot") for x in op.operands}
+    read_by_threads = {View.of(x).source for op in block.walk() if op.name in _THREAD_READS for x in op.operands}
     ops, block.ops = block.ops, []
     builder = Builder(block)
     for op in ops:
@@ -117,10 +118,4 @@ def _final_wait(loop: Op, channels: Mapping[str, Channel]) -> Op | None:
 
 def _release_if(builder: Builder, low: Size, high: Size, releases: list[Op]) -> None:
     test = builder.elementwise("lt", builder.index(low), builder.index(high))
-    branches = [Block(), Block()]
-    for branch, ops in zip(branches, (releases, [])):
-        with builder.inside(branch):
-            for op in ops:
-                builder.add("release", **op.attributes)
-            builder.add("yield")
-    builder.add("if", [test], [], branches)
+    builder.when(test, [Op("release", [], op.attributes, []) for op in releases])

@@ -32,9 +32,11 @@ SHARED_BYTES_PER_CYCLE = 128
 CACHE_LINE = 128
 TRIP_CYCLES = 100
 BLOCK_CYCLES = 200
-ROLES_CYCLES = 3000  # for a block with roles to fill its pipeline and drain it, with no other block to hide that
+PIPELINE_CYCLES = 3000  # for a block with products to fill its pipeline and drain it, with no other block to hide that
 
 SPARE_REGISTERS = 44  # for addresses, counters and temporaries
+FRAGMENT_REGISTERS = 24  # operands on their way to `mma.sync`
+COPY_REGISTERS = 24  # addresses for `cp.async`
 LIGHT_REGISTERS = 32  # of data; with more, fewer plain blocks share a multiprocessor
 DEEPEST_RING = 4
 
@@ -71,7 +73,7 @@ class Estimator:
         self.grid, self.machine = grid, machine
         self.products = products_of(grid)
         self.orientations = Orientations(grid, on_tensor_cores)
-        self.has_roles = bool(on_tensor_cores)
+        self.uses_tensor_cores = bool(on_tensor_cores)
         self.ops = list(_nested(grid.body, ()))
         self.sizes = list(axes_of(grid))
         self.lengths = {
@@ -179,7 +181,9 @@ class _Trial:
     def registers(self, value: Value) -> float:
         words = max(value.dtype.itemsize, 2) / 4
         long_axes = [size for size in value.shape if size != 1]
-        if self.study.has_roles and len(long_axes) == 1:  # a statistic, repeated across the lanes of an accumulator
+        if (
+            self.study.uses_tensor_cores and len(long_axes) == 1
+        ):  # a statistic, repeated across the lanes of an accumulator
             return self.elements(value) / (self.threads / 4 if long_axes[0] in self.row_sizes else 4) * max(words, 1)
         if len(long_axes) == 1:
             return max(self.elements(value) / self.threads, min(self.elements(value), 4)) * words
@@ -212,8 +216,13 @@ class _Trial:
             self.warpgroups if plan.split == "columns" else 1
         )
         source = View.of(dot.operands[plan.swapped]).source
-        reads = (columns + ROWS * (source in self.staged or source in self.study.received)) * DEPTH * 2
-        each = max(columns / 2, reads / SHARED_BYTES_PER_CYCLE) + reads / SHARED_BYTES_PER_CYCLE / 8
+        rows_read = ROWS * (source in self.staged or source in self.study.received)
+        if self.study.machine.wgmma:
+            busy, reads = columns / 2, (columns + rows_read) * DEPTH * 2
+        else:  # half the rate, and each of four warps reads B for itself, once for all its blocks of rows
+            blocks = self.elements(dot.result) * self.copies(dot.result) / (self.warpgroups * ROWS * columns)
+            busy, reads = columns, (4 * columns / blocks + rows_read) * DEPTH * 2
+        each = max(busy, reads / SHARED_BYTES_PER_CYCLE) + reads / SHARED_BYTES_PER_CYCLE / 8
         return staging + work * self.copies(dot.result) / (ROWS * columns * DEPTH) * each * (1 + 0.01 * plan.swapped)
 
     def _staged_here(self, operand: Value, dot: Op) -> bool:
@@ -234,11 +243,13 @@ class _Trial:
         costs = [(op, self.cycles(op) * self.trips(axes)) for op, axes in study.ops]
         loading = sum(cycles for op, cycles in costs if op.name == "load" and op.result in study.received)
         cycles = math.hypot(loading, sum(cycles for _, cycles in costs) - loading)  # the producer runs alongside
-        if study.has_roles:
+        if study.uses_tensor_cores:
             limit = split_registers(self.warpgroups, producer_copies=False)[1]
+            limit = limit if machine.tma else machine.registers_per_thread(self.threads)
+            data += FRAGMENT_REGISTERS * (not machine.wgmma) + COPY_REGISTERS * (not machine.tma)
             stalls = (1.25 if self.warpgroups == 1 else 1) * (1.5 if depth == 1 else 1 + 0.1 / depth)
             stalls *= 1 + 0.15 * data / limit  # ptxas orders instructions better with registers to spare
-            cycles = (cycles * stalls + ROLES_CYCLES) * max(blocks, study.fewest_blocks)
+            cycles = (cycles * stalls + PIPELINE_CYCLES) * max(blocks, study.fewest_blocks)
         else:
             limit = machine.registers_per_thread(self.threads)
             light = LIGHT_REGISTERS * (3 if self.plans else 1)

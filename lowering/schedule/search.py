@@ -159,7 +159,7 @@ class _Search:
         if key not in self.tried:
             estimate = self.estimator(warps, steps, plans, self.pin.depth)
             depth = estimate.depth if self.estimator.received else None
-            overlap = self.pin.overlap is not False if self.on_tensor_cores else None
+            overlap = self.pin.overlap is not False if self.on_tensor_cores and self.machine.wgmma else None
             self.tried[key] = Candidate(replace(key, depth=depth, overlap=overlap), estimate)
         estimate = self.tried[key].estimate
         return estimate.cycles * (1 + 4 * bool(estimate.excess) + 100 * estimate.excess)

@@ -149,6 +149,11 @@ class Builder:
     def store(self, memory: Value, value: Value, origin: Sequence[Size], extent: Sequence[Size | None]) -> None:
         self.add("store", [memory, value], origin=tuple(origin), extent=tuple(extent))
 
+    def when(self, test: Value, ops: Sequence[Op]) -> None:
+        """An `if` with no results and no `else`."""
+        branches = [Block(ops=[*body, Op("yield", [], {}, [])]) for body in (ops, ())]
+        self.add("if", [test], [], branches)
+
     def grid(self, axes: Sequence[LoopAxis], body: Block) -> Op:
         return self.add("grid", regions=[body], ranges=tuple(axis.range for axis in axes))
 

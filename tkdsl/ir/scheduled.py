@@ -13,7 +13,7 @@ import numpy as np
 
 from tkdsl.ir.core import Memory, Op, Shared, Tensor
 from tkdsl.ir.layouts import Digit, places
-from tkdsl.ir.ops import OPS, Effect, Measure, OpDef, axis_map, dot_fits, fold, scheduled_only
+from tkdsl.ir.ops import OPS, Effect, Measure, OpDef, axis_map, dot, dot_fits, fold, scheduled_only
 from tkdsl.ir.records import record
 
 
@@ -32,13 +32,13 @@ class Role:
 @record
 @dataclass(frozen=True)
 class Channel:
-    """A ring of tiles from the producer to the consumers, at `offset`, with its barriers at `barriers`."""
+    """A ring of tiles that are loaded ahead, at `offset`, with its barriers at `barriers` if it has any."""
 
     name: str
     tile: Shared
     depth: int
     offset: int = 0
-    barriers: int = 0
+    barriers: int | None = None
 
     @property
     def slot_bytes(self) -> int:
@@ -72,7 +72,13 @@ _OPS = {
     # {channel, origin, extent, zeroed, tma, overhang}: wait for a free slot, copy a window into it, and publish it.
     # The producer's threads do the copy themselves if `tma` is false, or if any size in `overhang` is positive.
     "send": OpDef(lambda op: isinstance(op.operands[0].type, Memory), Effect.ORDERED),
-    # {channel}: wait for the next full slot
+    # {channel, origin, extent, zeroed}: with no producer, start copying this thread's share into the next slot
+    "copy": OpDef(lambda op: isinstance(op.operands[0].type, Memory), Effect.ORDERED),
+    # close a group of copies
+    "copy_commit": OpDef(lambda op: not op.operands, Effect.ORDERED),
+    # {pending}: wait until at most that many of this thread's groups are in flight
+    "copy_wait": OpDef(lambda op: op["pending"] >= 0, Effect.ORDERED),
+    # {channel}: the next full slot; with a producer, wait for it
     "receive": OpDef(lambda op: isinstance(op.result.type, Shared), Effect.ORDERED),
     # {channel}: hand back the oldest slot that is held
     "release": OpDef(lambda op: not op.operands, Effect.ORDERED),
@@ -84,6 +90,8 @@ _OPS = {
     "partial": OpDef(lambda op: op.result.rank == op.operands[0].rank, meaning=_partial),
     # {swapped, split}: start a `dot` on the tensor cores. If `swapped`, they compute its transpose, so `b` is their A.
     "mma": OpDef(_mma_fits, Effect.ORDERED),
+    # {swapped, split}: the same, on tensor cores that finish before the next op
+    "warp_mma": OpDef(_mma_fits, meaning=dot),
     # {pending}: wait until at most that many are in flight. The operands are what the finished ones wrote and read.
     "mma_wait": OpDef(lambda op: op["pending"] >= 0, Effect.ORDERED),
     # all threads of the role meet

@@ -1,9 +1,9 @@
 """Kernels that no pass was written for get the same machine code as the examples, and the right answer."""
 
 import pytest
-from hopper.common import arguments_for, assert_close, assert_on_the_fast_path, stages, strictly, widened
-from hopper.kernels import CASES
-from hopper.programs import Program
+from codegen.common import arguments_for, assert_close, assert_on_the_fast_path, stages, strictly, widened
+from codegen.kernels import CASES
+from codegen.programs import Program
 
 
 @pytest.mark.parametrize("name", CASES)

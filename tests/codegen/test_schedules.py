@@ -7,7 +7,7 @@ import matmul
 import numpy as np
 import pytest
 import softmax
-from hopper.common import arguments_for, assert_close, widened
+from codegen.common import arguments_for, assert_close, widened
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 

@@ -5,7 +5,7 @@ import operator
 
 import numpy as np
 import pytest
-from hopper.common import assert_close
+from codegen.common import assert_close
 
 import tkdsl as tk
 from tkdsl.ir.dtypes import DTYPES
@@ -51,7 +51,7 @@ def assert_same_as_interpreted(kernel, *arguments, **constants):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_operators_and_casts_are_exact(dtype):
     functions = BITWISE + EXACT[10:] if dtype is tk.bool else EXACT + (ROUNDING if dtype.is_float else BITWISE + SHIFTS)
-    casts = [(lambda target: lambda a, b: a.astype(target))(target) for target in DTYPES]
+    casts = [lambda a, b, target=target: a.astype(target) for target in DTYPES]
     assert_same_as_interpreted(each, *hard_pairs(dtype), functions=functions + casts)
 
 
@@ -59,7 +59,7 @@ def test_operators_and_casts_are_exact(dtype):
 def test_elementary_functions_meet_their_bounds(dtype):
     x = np.concatenate([np.linspace(-80, 80, 500), np.geomspace(1e-30, 1e30, 300), [0, np.inf, -np.inf, np.nan]])
     x = x.astype(dtype)
-    functions = [(lambda f: lambda a, b: f(a))(f) for f in UNARY] + [operator.pow]
+    functions = [lambda a, b, f=f: f(a) for f in UNARY] + [operator.pow]
     power = np.full_like(x, 0.3)
     exact = each.on("interpreter")(x.astype(np.float64), power.astype(np.float64), functions=functions)
     for f, got, want in zip([*UNARY, pow], each.on("sim")(x, power, functions=functions), exact):

@@ -12,7 +12,7 @@ import matmul
 import numpy as np
 import pytest
 import softmax
-from hopper.common import arguments_for, assert_close, assert_on_the_fast_path, strictly, widened
+from codegen.common import arguments_for, assert_close, assert_on_the_fast_path, strictly, widened
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import require_program
