@@ -44,7 +44,7 @@ def prepare(function: Function, assumptions: Assumptions, chip: Chip) -> Functio
 def _room_to_recurse() -> Iterator[None]:
     """Expressions are followed recursively, and a launch may fuse a long chain of ops."""
     limit = sys.getrecursionlimit()
-    sys.setrecursionlimit(limit + FRAMES_PER_OP * LONGEST_CHAIN)
+    sys.setrecursionlimit(limit + FRAMES_PER_OP * 2 * LONGEST_CHAIN)
     try:
         yield
     finally:

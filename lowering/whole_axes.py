@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from tkdsl.errors import CompileError
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import Function, Op, Tensor, Value
@@ -10,6 +12,7 @@ from tkdsl.ir.sizes import Size, Symbol, bounds, narrow, substitute, symbols
 
 LONGEST_EXACT = 512  # a product's axis up to this long is a head size or the like, and worth its own variant
 SMALLEST_CLASS = 16
+MOST_PADDING = 2
 LONGEST_BOUND = 1 << 24
 
 
@@ -33,14 +36,17 @@ def bound_whole_axes(function: Function, assumptions: Assumptions) -> Function:
         one_each: dict[Symbol, Size] = dict.fromkeys(tile_sizes(grid), 1)
         multiplied = {size for op in grid.walk() if op.name == "dot" for value in op.operands for size in value.shape}
         for size, op in sorted(axes_of(grid).items(), key=lambda pair: pair[0] not in multiplied):
-            for symbol in _unbounded(substitute(size, one_each | exact)):
-                value = assumptions.peek(symbol.size) if assumptions.for_call else None
-                if value is None:
-                    break
-                if symbol not in function.sizes or (size in multiplied and value <= LONGEST_EXACT):
-                    exact[symbol] = assumptions.fix(symbol.size) or 0
+            held = substitute(size, one_each | exact)
+            unknown = [s for s in dict.fromkeys(_unbounded(held)) if assumptions.peek(s.size) is not None]
+            if unknown and assumptions.for_call:
+                now = {symbol: assumptions.known[symbol] for symbol in unknown}
+                length = bounds(substitute(held, now))[1]
+                is_head = size in multiplied and length <= LONGEST_EXACT
+                if is_head or _class_of(held, now) > MOST_PADDING * max(length, SMALLEST_CLASS):
+                    exact |= {symbol: assumptions.fix(symbol.size) or 0 for symbol in unknown}
                 else:
-                    narrow(symbol, assumptions.size_class(symbol.size, SMALLEST_CLASS) or 0)
+                    for symbol in unknown:
+                        narrow(symbol, assumptions.size_class(symbol.size, SMALLEST_CLASS) or 0)
             if bounds(substitute(size, one_each | exact))[1] > LONGEST_BOUND:
                 raise CompileError(
                     f"a tile holds an axis of size `{size}` whole, so that size must be fixed",
@@ -48,6 +54,12 @@ def bound_whole_axes(function: Function, assumptions: Assumptions) -> Function:
                     "write a plain integer for it in the signature, or walk along it with `tk.tiles`",
                 )
     return Rewriter(sizes=exact).run(function)
+
+
+def _class_of(size: Size, values: Mapping[Symbol, int]) -> float:
+    """The bound that `size` has if only the classes of its symbols are known. A difference of two has a poor one."""
+    tops = {s: max(1 << max(n - 1, 0).bit_length(), SMALLEST_CLASS) for s, n in values.items()}
+    return bounds(substitute(size, {s: Symbol("", s.low, top).size for s, top in tops.items()}))[1]
 
 
 def _unbounded(size: Size) -> list[Symbol]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -25,12 +25,18 @@ def is_fusible(op: Op) -> bool:
     return OPS[op.name].elementwise or op.name in (*FOLDS, *INDEX_MAPS, *_OTHERS)
 
 
+@functools.lru_cache(maxsize=256)
+def _product(sizes: tuple[Size, ...]) -> Size:
+    return math.prod(sizes)
+
+
 class Dimension(NamedTuple):
     """One axis of an array. `digits` are the lengths of the axes that a reshape merged into it."""
 
     digits: tuple[Size, ...]
     varies: bool = True
     source: tuple[Value, int] | None = None  # the axis of memory that it first ran along
+    is_row: bool = False  # of a 16-bit product, which needs a tile axis there even for a single row
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,15 +56,15 @@ class Arrays:
         self.written = written_memory(function.body)
         self.definitions: dict[Value, Op] = {}
         self.position: dict[Value, int] = {}
-        self.stored: ChainMap[Value, Window] = ChainMap()
-        self.deferred: ChainMap[Value, bool] = ChainMap()  # true of values that no emitted op defines
+        self.stored: dict[Value, Window] = {}
+        self.deferred: dict[Value, bool] = {}  # true of values that no emitted op defines
         self._dimensions: dict[Value, tuple[Dimension, ...]] = {}
 
     @contextmanager
     def region(self) -> Iterator[None]:
         """What a region computes is not there after it."""
         outer = self.stored, self.deferred
-        self.stored, self.deferred = self.stored.new_child(), self.deferred.new_child()
+        self.stored, self.deferred = dict(self.stored), dict(self.deferred)
         yield
         self.stored, self.deferred = outer
 
@@ -101,7 +107,7 @@ class Arrays:
         return [size if dimension.varies else None for size, dimension in zip(value.shape, self.dimensions(value))]
 
     def volume(self, value: Value) -> Size:
-        return math.prod(size for size in self.varying_shape(value) if size is not None)
+        return _product(tuple(size for size in self.varying_shape(value) if size is not None))
 
     def is_huge(self, value: Value) -> bool:
         return self.sizing.is_huge(self.volume(value) * value.dtype.itemsize)
@@ -109,12 +115,12 @@ class Arrays:
     def _derive_dimensions(self, op: Op) -> Iterator[Dimension]:
         shape, source = op.result.shape, op.operands[0] if op.operands else op.result
         if op.name == "load":
-            yield from (Dimension((n,), n != 1, (source, axis)) for n, axis in zip(shape, window_axes(op)))
+            yield from (Dimension((n,), True, (source, axis)) for n, axis in zip(shape, window_axes(op)))
         elif op.name == "slice":
             for size, axis in zip(shape, window_axes(op)):
                 old = self.dimensions(source)[axis]
                 whole = len(old.digits) > 1 and op["origin"][axis] == 0 and self.sizing.equal(size, source.shape[axis])
-                yield old if whole else Dimension((size,), old.varies and size != 1, old.source)
+                yield old if whole else Dimension((size,), old.varies, old.source)
         elif op.name == "reshape":
             for before, after in reshape_groups(source.shape, shape):
                 old_ones = [self.dimensions(source)[axis] for axis in before]
@@ -130,7 +136,10 @@ class Arrays:
                     if target is not None:
                         new = merged[target]
                         digits = max(new.digits, old.digits, key=len)
-                        merged[target] = Dimension(digits, new.varies or old.varies, new.source or old.source)
+                        varies, is_row = new.varies or old.varies, new.is_row or old.is_row
+                        merged[target] = Dimension(digits, varies, new.source or old.source, is_row)
+            if op.name == "dot" and source.dtype.is_narrow_float and merged[-2].varies:
+                merged[-2] = merged[-2]._replace(is_row=True)
             yield from merged
         else:
             yield from (Dimension((size,), size != 1) for size in shape)

@@ -30,7 +30,7 @@ class Window:
         located = list(self.origin)
         for axis, index in zip(self.along, indices):
             if axis is not None:
-                located[axis] += index
+                located[axis] = index if located[axis] == 0 else located[axis] + index
         return located
 
     def _address(self, value: Value) -> dict[str, tuple[Size | None, ...]]:

@@ -129,7 +129,7 @@ class Elements:
             operands.append(self.at(operand, [next(along) if axis is None else indices[axis] for axis in targets]))
         graph.location = op.location
         kind, array = op.attributes.get("kind", "sum"), Access(op.result, indices)
-        body = _product(operands, op.result) if op.name == "dot" else operands[0]
+        body = graph.product(operands[0], operands[1], op.result.dtype) if op.name == "dot" else operands[0]
         return graph.fold(kind, graph.fold(kind, body, whole, array), looped, array)
 
     def _fold_axes(self, op: Op, lengths: Lengths, outer: frozenset[Axis]) -> tuple[Sequence[Axis], Sequence[Axis]]:
@@ -142,13 +142,6 @@ class Elements:
         if len(lengths) > 1 and op.name == "reduce" and self.holds(lengths[-1:], self.graph.root):
             return self.loop(parent, lengths[:-1]).axes, self.whole_axes(lengths[-1:], outer)
         return self.loop(parent, lengths).axes, ()
-
-
-def _product(operands: Sequence[Node], result: Value) -> Node:
-    """Operands that were both widened from one 16-bit type multiply exactly in it."""
-    left, right = narrow = tuple(operand.unwidened() for operand in operands)
-    exact = left.dtype is right.dtype and left.dtype.is_narrow_float and result.dtype.itemsize == 4
-    return left.graph.node("product", narrow if exact else tuple(operands), None, result.dtype)
 
 
 def _is_all_of(index: Size, length: Size) -> bool:

@@ -101,7 +101,7 @@ class _Emitter(Builder):
         carried = [Value(value.type, names[state]) for state, value in zip(sweep.results, incoming)]
         with self.inside(loop_body([axis], carried)) as body:
             self.add("yield", self._sweep(sweep, axes[1:], carried))
-        self.location = next((x.location for x in (*sweep.results.values(), *sweep.body.stores)), None)
+        self.location = [*(x.location for x in sweep.results.values()), *(x.location for x in sweep.body.stores)][0]
         results = self.loop(axis, incoming, body).results
         for result, inner in zip(results, carried):
             result.name = inner.name

@@ -14,8 +14,8 @@ from tkdsl.lowering.fusion.nodes import Axis, axes_in
 
 
 def flatten(digits: Sequence[Size], lengths: Sequence[Size]) -> Size:
-    flat: Size = 0
-    for digit, length in zip(digits, lengths):
+    flat = digits[0] if digits else 0
+    for digit, length in zip(digits[1:], lengths[1:]):
         flat = flat * length + digit
     return flat
 

@@ -57,6 +57,7 @@ class _Round:
         self.overwritten: set[Value] = set()
         self.reasons: dict[Value, tuple[str, Location | None]] = {}  # for storing each intermediate
         self.unused: set[Value] = set()
+        self.boundaries: set[Value] = set()  # memory whose readers do not share the launch that writes it
 
     def run(self, outputs: Sequence[Output], to_store: dict[Value, str]) -> None:
         arrays = self.arrays
@@ -71,9 +72,11 @@ class _Round:
             if self._can_be_read_back(output) and (output.value in self.users or output.value in to_store):
                 arrays.stored[output.value] = output.window  # type: ignore[assignment]
             self._request(output)
-        for value, reason in itertools.chain(to_store.items(), cuts(values, arrays)):
-            if value in to_store or value in self.users:
-                self._store(value, reason)
+        for value, reason in to_store.items():
+            self._store(value, reason)
+        for value, reason in cuts(values, self.users, self.wanted, arrays):
+            self._store(value, reason)
+            self.boundaries.add(arrays.stored[value].memory)
         self._plan_each()
         in_place = self._in_place_groups()
         self._plan_each()
@@ -94,7 +97,7 @@ class _Round:
 
     def _can_be_read_back(self, output: Output) -> bool:
         """A costly result that nothing overwrites serves later launches as its own copy."""
-        memory = output.window and output.window.memory
+        memory = output.window.memory if output.window else None
         settled = memory is not None and self.launcher.writes[memory] == 1 and memory not in self.overwritten
         return settled and self.arrays.is_pending(output.value) and self.arrays.has_folds(output.value)
 
@@ -203,6 +206,8 @@ class _Round:
         """Add `nest` to a recent launch with which it shares something, or else start a new one."""
         for i in reversed(range(max(len(nests) - LOOK_BACK, 0), len(nests))):
             other, outputs = nests[i], [*nests[i].outputs, *nest.outputs]
+            if self.boundaries & _read(nest) & _written(other) or _feeds(other, nest):
+                break
             related = _read(nest) & (_read(other) | _written(other))
             folds = {value for value in (*other.fused, *nest.fused) if self.arrays.definitions[value].name in FOLDS}
             fits = related and len(outputs) <= MOST_OUTPUTS and len(folds) < MOST_FOLDS
@@ -233,6 +238,13 @@ class _Round:
             self.launcher.notes.append(describe_launch(nest, 0 if self.within else len(parts), self.arrays))
         for output in (output for output in nest.outputs if not output.window):
             self.arrays.deferred[output.value] = False
+
+
+def _feeds(first: Nest, second: Nest) -> bool:
+    """Whether several blocks of `second` sweep over the same part of what the products of `first` store."""
+    written, grid = _written(first), {axis for axis in second.grid if axis.length != 1}
+    reads = (node for node in second.nodes if node.op == "read" and node.detail.source in written)
+    return first.multiplies and any(read.loop.depth and grid - read.axes for read in reads)
 
 
 def _read(nest: Nest) -> set[Value]:

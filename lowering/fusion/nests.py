@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -20,8 +19,7 @@ from tkdsl.lowering.fusion.sizing import Sizing
 from tkdsl.lowering.fusion.sweeps import Scope, Store, arrange_sweeps
 
 TYPICAL_TILE = 64
-# Lengths beyond which sharing a sweep out repays a further launch: a plain one, one with products, and two nested.
-LONG_SWEEP, LONG_PRODUCT, LONG_NEST = 16384, 1024, 1 << 18
+MANY_TILES = 4  # of the longest kind: a sweep with products that is longer repays a further launch
 
 
 @dataclass(frozen=True)
@@ -68,13 +66,15 @@ def block_count(grid: Sequence[Axis], nodes: Sequence[Node]) -> Size:
 
 def starves(grid: Sequence[Axis], swept: Sequence[Size], nodes: Sequence[Node], sizing: Sizing) -> bool:
     """Whether a few blocks would each make a long sweep while most of the machine stands idle."""
-    length = math.prod(swept)
+    chip, length = sizing.chip, math.prod(swept)
     inner = next((node.swept.lengths for node in nodes if node.swept and node.loop.lengths == tuple(swept)), ())
     if inner:
-        long = not sizing.likely_at_most(length * math.prod(inner), LONG_NEST)
+        length, limit = length * math.prod(inner), MANY_TILES * chip.longest_product_axis**2
     else:
-        long = not sizing.likely_at_most(length, LONG_PRODUCT if any(map(is_matrix_product, nodes)) else LONG_SWEEP)
-    return long and sizing.likely_at_most(block_count(grid, nodes), sizing.chip.workers // 2)
+        limit = MANY_TILES * chip.longest_product_axis if any(map(is_matrix_product, nodes)) else chip.longest_row
+    return not sizing.likely_at_most(length, limit) and sizing.likely_at_most(
+        block_count(grid, nodes), chip.workers // 2
+    )
 
 
 class _Digit(NamedTuple):
@@ -128,9 +128,9 @@ class _Planner:
             choice = _Choice(everything, {digit for digit in everything if self._holds_in_grid((digit.length,))})
         else:
             choice = _Choice(everything - set.intersection(*per_output))
-            if self.has_folds:
-                self._refine(choice)
         graph, grid, stores = self._build(choice)
+        if self.has_folds and not self.within and (better := self._refined(choice, graph, grid, stores)) != choice:
+            graph, grid, stores = self._build(better)
         scope = arrange_sweeps(graph, graph.root, [], stores)
         tiled = choose_tiled(scope.roots(), stores, self.sizing, self.within is not None)
         nodes = list(walk(store.node for store in stores))
@@ -171,9 +171,9 @@ class _Planner:
             stores.append(Store(node, place, loop, output.op.location, tile, overwrites))
         return graph, grid, stores
 
-    def _refine(self, choice: _Choice) -> None:
+    def _refined(self, widest: _Choice, graph: Graph, grid: dict[_Digit, Axis], stores: Sequence[Store]) -> _Choice:
         """Look at the nest with the widest grid, and take out of it the axes that would make reductions repeat."""
-        graph, grid, stores = self._build(choice)
+        choice = _Choice(set(widest.inner))
         nodes = list(walk(store.node for store in stores))
         folds = [node for node in nodes if node.op == "fold"]
         last = {digits[-1][-1] for digits in self.digits if digits and digits[-1]}
@@ -192,10 +192,11 @@ class _Planner:
         choice.inner |= choice.whole
 
         outer = {axis: digit for digit, axis in grid.items() if digit not in choice.inner}
-        leaders = [f for f in folds if f.loop is graph.root and outer.keys() - f.axes and not rides(f, outer, folds)]
+        wide = {axis for axis in outer if axis.length != 1}
+        leaders = [f for f in folds if f.loop is graph.root and wide - f.axes and not rides(f, wide, folds)]
         if leaders:
             kept = max((fold.axes for fold in leaders), key=lambda axes: (len(axes), [axis in axes for axis in outer]))
-            leaving = [digit for axis, digit in outer.items() if axis not in kept]
+            leaving = [digit for axis, digit in outer.items() if axis in wide - kept]
             lengths = tuple(digit.length for digit in leaving)
             if (
                 self._is_resident(lengths, nodes, rewritten=True)
@@ -210,6 +211,7 @@ class _Planner:
             if self._is_resident(lengths, nodes, lengths in rewritten):
                 choice.whole_folds.add(lengths)
                 choice.whole.update(digit for digits, n in zip(looped, rewritten) if n == lengths for digit in digits)
+        return choice
 
     def _recomputes(self, lengths: Lengths, nodes: Sequence[Node]) -> bool:
         """Whether each sweep over `lengths` has a long product to compute."""
@@ -241,11 +243,11 @@ def _match_axes(outputs: Sequence[Output], arrays: Arrays) -> list[list[list[_Di
     slots: list[tuple[Size, Dimension]] = []
     matched: dict[Output, list[list[_Digit]]] = {}
     for output in sorted(outputs, key=lambda output: -output.value.rank):
-        value, taken = output.value, Counter[int]()
+        value, taken = output.value, set[int]()
         sources = {dimension.source for dimension in arrays.dimensions(value)}
         matched[output] = []
         for axis, (length, dimension) in enumerate(zip(value.shape, arrays.dimensions(value))):
-            if length == 1 or (output.window and output.window.along[axis] is None):
+            if (length == 1 and not dimension.is_row) or (output.window and output.window.along[axis] is None):
                 matched[output].append([])
                 continue
             free = [i for i, (_, other) in enumerate(slots) if i not in taken and not _crosses(dimension, other)]
@@ -254,7 +256,7 @@ def _match_axes(outputs: Sequence[Output], arrays: Arrays) -> list[list[list[_Di
             same = (i for i in free if output.window and arrays.sizing.equal(slots[i][0], length))
             if (slot := next(same, len(slots))) == len(slots):
                 slots.append((length, dimension if output.window else Dimension((length,))))
-            taken[slot] += 1
+            taken.add(slot)
             matched[output].append([_Digit(slot, i, n) for i, n in enumerate(slots[slot][1].digits)])
     return [matched[output] for output in outputs]
 

@@ -174,6 +174,12 @@ class Graph:
     def partial(self, kind: str, body: Node, loop: Loop) -> Node:
         return self.node("partial", (body,), Fold(kind, loop.axes, None), body.dtype, body.axes - set(loop.axes), loop)
 
+    def product(self, left: Node, right: Node, dtype: DType) -> Node:
+        """Operands that were both widened from one 16-bit type multiply exactly in it."""
+        a, b = left.unwidened(), right.unwidened()
+        exact = a.dtype is b.dtype and a.dtype.is_narrow_float and dtype is widened(a.dtype)
+        return self.node("product", (a, b) if exact else (left, right), None, dtype)
+
     def apply(self, name: str, *items: Node | float) -> Node:
         """An elementwise op. Numbers take the dtype of the last node."""
         dtype = next(item.dtype for item in reversed(items) if isinstance(item, Node))

@@ -85,24 +85,26 @@ def describe_launch(nest: Nest, launches: int, arrays: Arrays) -> FusedNote:
     ops = [arrays.definitions[value] for value in nest.fused]
     places = {(at.file, at.line): at for op in ops if op.location for at in op.location.chain()}
     kept = {output.value for output in nest.outputs}
-    between = [op.result for op in ops if op.name not in (*INDEX_MAPS, "load") and op.result not in kept]
-    volumes = Counter[Size]()
-    for value in between:
-        volumes[arrays.volume(value)] += 2 * value.dtype.itemsize
-    sweeps = list(nest.scope.walk())
-    reducing = [[s.loop for s in scope.sweeps if s.results] for scope in (nest.scope, *(s.body for s in sweeps))]
+    traffic: dict[Size, int] = {}  # the bytes that each position of an intermediate would cost, by its volume
+    for value in (op.result for op in ops if op.name not in (*INDEX_MAPS, "load") and op.result not in kept):
+        volume = arrays.volume(value)
+        traffic[volume] = traffic.get(volume, 0) + 2 * value.dtype.itemsize
     return FusedNote(
         [label(out.value, arrays.definitions.get(out.value, out.op).location) for out in nest.outputs],
         {_place(places[key]): places[key].text.strip() for key in sorted(places)},
         launches,
-        max(
-            (loops.count(loop) for loops in reducing for loop in loops),
-            default=int(any(n.op == "fold" for n in nest.nodes)),
-        ),
+        _passes(nest),
         sorted({str(axis.length) for axis in nest.tiled if axis.whole}),
-        [_describe_sweep(sweep) for sweep in sweeps],
-        sum(arrays.sizing.figure(volume) * nbytes for volume, nbytes in volumes.items()),
+        [_describe_sweep(sweep) for sweep in nest.scope.walk()],
+        sum(arrays.sizing.figure(volume) * nbytes for volume, nbytes in traffic.items()),
     )
+
+
+def _passes(nest: Nest) -> int:
+    reducing = [sweep for sweep in nest.scope.walk() if sweep.results]
+    last = [s for s in reducing if all(inner.loop.lengths != s.loop.lengths for inner in s.body.walk())]
+    counts = Counter(sweep.loop.lengths for sweep in last)
+    return max(counts.values(), default=int(any(node.op == "fold" for node in nest.nodes)))
 
 
 def _describe_sweep(sweep: Sweep) -> SweepNote:
@@ -123,7 +125,7 @@ def _describe_sweep(sweep: Sweep) -> SweepNote:
         steps,
         bool(sweep.body.stores),
         [_quote(test.name, test.location) for test, _ in deciding_tests(sweep)],
-        blocked and f"{blocked.reason}: {_quote('', blocked.node.location)} ({_place(blocked.node.location)})",
+        f"{blocked.reason}: {_quote('', at := blocked.node.location)} ({_place(at)})" if blocked else None,
     )
 
 

@@ -6,6 +6,7 @@ import heapq
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from tkdsl.ir.core import Op, Value
 from tkdsl.ir.ops import OPS
@@ -16,9 +17,10 @@ from tkdsl.lowering.fusion.nests import Nest, rides
 from tkdsl.lowering.fusion.nodes import Node, axes_in, walk
 
 MOST_FOLDS = 12  # in one launch
-MOST_WINDOWS = 24  # each multiplies the elements of its source that are worked out
+MOST_WINDOWS = 16  # each multiplies the elements of its source that are worked out
 LONGEST_CHAIN = 1500
 MOST_RECOMPUTED = 1024  # positions along which a product is recomputed, a tile at a time, to save a huge array
+_RECOMPUTED = "every tile along an axis that it does not have would compute it again"
 
 
 def repeated_work(nest: Nest, arrays: Arrays) -> dict[Value, str]:
@@ -31,7 +33,7 @@ def repeated_work(nest: Nest, arrays: Arrays) -> dict[Value, str]:
         value = fold.detail.array.source
         if not arrays.is_deferred(value):
             return None
-        repeats = {*nest.grid, *fold.loop.enclosing_axes()} - fold.axes
+        repeats = {axis for axis in (*nest.grid, *fold.loop.enclosing_axes()) if axis.length != 1} - fold.axes
         hosts = [sweep.finished for sweep in sweeps if fold in sweep.finished]
         if hosts and all(rides(fold, repeats | fold.axes, others) for others in hosts) and repeats:
             return None
@@ -43,7 +45,7 @@ def repeated_work(nest: Nest, arrays: Arrays) -> dict[Value, str]:
         if repeats and (fold.swept or fold.is_product_sum or not short):
             times = math.prod(axis.length for axis in repeats)
             if not (arrays.is_huge(value) and sizing.likely_at_most(times, MOST_RECOMPUTED)):
-                return "every tile along an axis that it does not have would compute it again"
+                return _RECOMPUTED
         elif not short and visits[_window_of(fold)] > 1 and not arrays.is_huge(value):
             return "it is needed in more than one pass, and costs more to compute again than to load"
         return None
@@ -101,25 +103,59 @@ def best_to_store(value: Value, users: Mapping[Value, Sequence[Value]], kept: se
     return best
 
 
-def cuts(values: Sequence[Value], arrays: Arrays) -> Iterator[tuple[Value, str]]:
+def cuts(
+    values: Sequence[Value], users: Mapping[Value, Sequence[Value]], kept: set[Value], arrays: Arrays
+) -> Iterator[tuple[Value, str]]:
     """Where to end a launch so that none grows without bound, which also keeps planning linear.
 
     `values` are in program order. The caller stores each array that is yielded before the next is looked for.
     """
-    costly: dict[Value, frozenset[Op]] = {}
-    depth: dict[Value, int] = {}
+    live: dict[Value, _Work] = {}
     for value in values:
         op = arrays.definitions[value]
         if op.name == "reshape" and arrays.is_pending(op.operands[0]) and _regroups(op, arrays):
             yield op.operands[0], "it is reshaped in a way that tiles cannot follow"
-        sources = [operand for operand in op.operands if operand in costly and arrays.is_pending(operand)]
+        while op.name == "dot" and (product := _product_within(op, arrays)):
+            yield best_to_store(product, users, kept, arrays), _RECOMPUTED
+        sources = [live[operand] for operand in op.operands if operand in live and arrays.is_pending(operand)]
         own = {op} if op.name in (*FOLDS, "slice", "reshape", "concatenate") else ()
-        costly[value] = frozenset(own).union(*(costly[source] for source in sources))
-        depth[value] = 1 + max((depth[source] for source in sources), default=0)
-        folds = sum(earlier.name in FOLDS for earlier in costly[value])
-        full = folds >= MOST_FOLDS or len(costly[value]) - folds >= MOST_WINDOWS or depth[value] >= LONGEST_CHAIN
-        if full and OPS[op.name].elementwise and arrays.is_pending(value) and not arrays.is_huge(value):
-            yield value, "enough work has been fused into one launch"
+        work = _Work(frozenset(own).union(*(x.ops for x in sources)), 1 + max((x.depth for x in sources), default=0))
+        for operand in (operand for operand in op.operands if users[operand][-1] is value):
+            live.pop(operand, None)
+        if value not in users or not arrays.is_pending(value):
+            continue
+        live[value] = work
+        if work.fullness < 1 or not OPS[op.name].elementwise:
+            continue
+        # Wait for a point where this array is all that is left of the work, but not for ever.
+        tied = [v for v, other in live.items() if v is value or not other.ops.isdisjoint(work.ops)]
+        if (len(tied) == 1 or work.fullness >= 2) and not any(map(arrays.is_huge, tied)):
+            for cut in tied:
+                del live[cut]
+                yield cut, "enough work has been fused into one launch"
+
+
+class _Work(NamedTuple):
+    """What has been fused into an array so far: its reductions and windows, and its longest chain of ops."""
+
+    ops: frozenset[Op]
+    depth: int
+
+    @property
+    def fullness(self) -> float:
+        folds = sum(op.name in FOLDS for op in self.ops)
+        return max(folds / MOST_FOLDS, (len(self.ops) - folds) / MOST_WINDOWS, self.depth / LONGEST_CHAIN)
+
+
+def _product_within(dot: Op, arrays: Arrays) -> Value | None:
+    """A product that feeds a wide one. Planning would find it too, but only after a wasted attempt."""
+    for operand, width in zip(dot.operands, (dot.result.shape[-1], dot.result.shape[-2])):
+        for value in reversed(arrays.upstream([operand])):
+            if arrays.definitions[value].name == "dot" and arrays.volume(value) == arrays.volume(operand):
+                inner = arrays.definitions[value].operands[0].shape[-1]
+                if not (arrays.sizing.is_short([inner]) or arrays.sizing.is_short([width]) or arrays.is_huge(value)):
+                    return value
+    return None
 
 
 def _regroups(op: Op, arrays: Arrays) -> bool:

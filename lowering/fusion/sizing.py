@@ -25,6 +25,7 @@ class Sizing:
         self.chip = chip
         ends = [value for value in function.parameters if isinstance(value.type, Memory)] + function.body.yielded
         self.given_bytes: Size = sum(map(byte_count, ends))
+        self._huge: dict[Size, bool] = {}
 
     def fits(self, size: Size, limit: int) -> bool:
         """Whether `size` is sure not to exceed `limit` in this variant, so that a tile may hold it whole."""
@@ -39,6 +40,11 @@ class Sizing:
     def likely_at_most(self, size: Size, limit: int) -> bool:
         return bounds(size)[1] <= limit or self.assumptions.is_at_most(size, limit)
 
+    def rounded_up(self, size: Size) -> int:
+        """A positive figure that is right to within a factor of 4."""
+        coarse = None if isinstance(size, int) else self.assumptions.size_class(size, 4, ratio=4)
+        return coarse or max(self.assumptions.typical(size), 1)
+
     def equal(self, a: Size, b: Size) -> bool:
         """Whether two sizes are sure to be equal in this variant, which specialises if they happen to be."""
         guards = self.assumptions.guards
@@ -51,7 +57,10 @@ class Sizing:
 
     def is_huge(self, nbytes: Size) -> bool:
         """Whether an intermediate is far larger than the kernel's arguments and results."""
-        return not self.assumptions.is_at_most(nbytes - self.given_bytes * FAR_LARGER, NEGLIGIBLE_BYTES)
+        if nbytes not in self._huge:
+            excess = nbytes - self.given_bytes * FAR_LARGER
+            self._huge[nbytes] = not self.assumptions.is_at_most(excess, NEGLIGIBLE_BYTES)
+        return self._huge[nbytes]
 
     def figure(self, size: Size) -> int:
         """For reports only."""

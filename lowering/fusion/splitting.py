@@ -6,45 +6,36 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from tkdsl.ir.sizes import Size, ceil_divide, maximum, minimum
+from tkdsl.ir.sizes import Size, ceil_divide, minimum
 from tkdsl.lowering.fusion.buffers import Scratch
-from tkdsl.lowering.fusion.nests import TYPICAL_TILE, Nest, block_count, starves
+from tkdsl.lowering.fusion.nests import MANY_TILES, TYPICAL_TILE, Nest, block_count, starves
 from tkdsl.lowering.fusion.nodes import Access, Axis, Loop, in_order, walk
 from tkdsl.lowering.fusion.roles import choose_tiled, is_matrix_product
 from tkdsl.lowering.fusion.sizing import Sizing
 from tkdsl.lowering.fusion.states import Values
 from tkdsl.lowering.fusion.sweeps import Scope, Store, Stretch, Sweep
 
-GRANULE = 256  # stretches are multiples of this, so that their tiles are full and aligned
 SKINNY = 16  # a product is split only if its sum is this many times longer than its result is wide
-BLOCK = 8192  # elements that are added up one tile after another
 
 
 def split(nest: Nest, scratch: Scratch, sizing: Sizing) -> list[Nest]:
     """One launch for the partial states of each sweep that needs more blocks, and one that merges and finishes."""
-    nests: list[Nest] = []
+    graph, nests = nest.graph, []
     sweeps: list[Sweep] = []
     for sweep in nest.scope.sweeps:
         if not _needs_more_blocks(sweep, nest, sizing):
             sweeps.append(sweep)
             continue
         axis = _main_axis(sweep, sizing)
-        wanted = ceil_divide(2 * sizing.chip.workers, maximum(block_count(nest.grid, nest.nodes), 1))
-        granule = 1 if axis not in nest.tiled else TYPICAL_TILE if sweep.body.sweeps else GRANULE
-        length = maximum(ceil_divide(ceil_divide(axis.length, wanted), granule), 1) * granule
-        part = Axis(ceil_divide(axis.length, length), nest.graph.root)
-        merge = Loop(nest.graph.root, [part.length])
+        count, length = _share_out(axis, sweep, nest, sizing)
+        part, merge = Axis(count, graph.root), Loop(graph.root, [count])
         stores, parts = [], {}
-        for state, node in sweep.results.items():
-            axes = sorted(in_order(node.axes), key=lambda axis: axis.whole)
-            shape = [part.length, *(axis.length for axis in axes)]
-            memory = scratch.allocate(
-                f"partial_{sweep.recurrence.names()[state]}", node.dtype, shape, nest.location
-            ).memory
-            stores.append(
-                Store(node, Access(memory, (part.size, *(a.size for a in axes))), nest.graph.root, nest.location)
-            )
-            parts[state] = nest.graph.access("read", memory, (merge.axes[0].size, *(a.size for a in axes)))
+        for state, name in sweep.recurrence.names().items():
+            axes = sorted(in_order(sweep.results[state].axes), key=lambda axis: axis.whole)
+            shape, indices = [count, *(axis.length for axis in axes)], [axis.size for axis in axes]
+            memory = scratch.allocate(f"partial_{name}", state.dtype, shape, nest.location).memory
+            stores.append(Store(sweep.results[state], Access(memory, (part.size, *indices)), graph.root, nest.location))
+            parts[state] = graph.access("read", memory, (merge.axes[0].size, *indices))
         stretch = Stretch(axis, part.size * length, minimum(part.size * length + length, axis.length))
         earlier = Scope(sweeps).without_stores(lambda _: True).sweeps
         partial = Scope([*earlier, replace(sweep, finished={}, stretches=(stretch,), span=length)], stores)
@@ -53,8 +44,17 @@ def split(nest: Nest, scratch: Scratch, sizing: Sizing) -> list[Nest]:
     if not nests:
         return [nest]
     scope = Scope(sweeps, nest.scope.stores)
-    stores = [store for part in (scope, *(sweep.body for sweep in sweeps)) for store in part.stores]
+    stores = [store for inner in (scope, *(sweep.body for sweep in sweeps)) for store in inner.stores]
     return [*nests, replace(nest, scope=scope, tiled=choose_tiled(scope.roots(), stores, sizing, False))]
+
+
+def _share_out(axis: Axis, sweep: Sweep, nest: Nest, sizing: Sizing) -> tuple[Size, Size]:
+    """How many stretches to cut `axis` into, and their length. Those of an outer sweep are heavy, so may be short."""
+    blocks = sizing.rounded_up(block_count(nest.grid, nest.nodes))
+    count = max(2 * sizing.chip.workers // blocks, 2)
+    whole_tiles = sizing.chip.longest_product_axis // (MANY_TILES if sweep.body.sweeps else 1)
+    granule = whole_tiles if axis in nest.tiled else 1
+    return minimum(count, ceil_divide(axis.length, granule)), ceil_divide(axis.length, count * granule) * granule
 
 
 def _needs_more_blocks(sweep: Sweep, nest: Nest, sizing: Sizing) -> bool:
@@ -90,15 +90,13 @@ def _drifts(sweep: Sweep, sizing: Sizing) -> bool:
     if not sums or any(is_matrix_product(body) and body.operands[0].dtype.is_narrow_float for body in bodies):
         return False
     length = math.prod(sweep.loop.lengths)
-    return sweep.loop is sweep.recurrence.loop and not sizing.likely_at_most(
-        length, max(sizing.chip.longest_row, BLOCK)
-    )
+    return sweep.loop is sweep.recurrence.loop and not sizing.likely_at_most(length, sizing.chip.longest_row)
 
 
 def _blocked(sweep: Sweep, sizing: Sizing) -> Sweep:
     axis = sweep.stretches[0].axis if sweep.stretches else _main_axis(sweep, sizing)
     _, start, stop = sweep.stretches[0] if sweep.stretches else Stretch(axis, 0, axis.length)
-    length: Size = BLOCK if axis is sweep.loop.axes[-1] else TYPICAL_TILE
+    length: Size = sizing.chip.longest_row // 2 if axis is sweep.loop.axes[-1] else TYPICAL_TILE
     loop = Loop(sweep.loop.parent, [ceil_divide(sweep.span or axis.length, length)])
     first = start + loop.axes[0].size * length
     parts = {state: sweep.recurrence.value("final", state, loop) for state in sweep.results}

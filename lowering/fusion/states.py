@@ -140,7 +140,8 @@ class Moment(State):
         factors = [side.element(new, one) for side in self.sides]
         if self.operands is None or one in factors:
             return functools.reduce(Node.__mul__, factors)
-        return self.graph.node("product", tuple(x.cast(self.operands) for x in factors), None, self.dtype)
+        left, right = (factor.cast(self.operands) for factor in factors)
+        return self.graph.product(left, right, self.dtype)
 
     def moved(self, old: Values, new: Values) -> Node:
         """The binomial theorem, for `stream - new = (stream - old) + (old - new)`."""
