@@ -210,7 +210,8 @@ struct alignas(64) TensorMap { unsigned char opaque[128]; };
 // How wgmma finds an operand in shared memory: panels W bytes wide, PanelBytes apart. Adding 1 moves it 16 bytes on.
 template <int W, int PanelBytes> DEVICE uint64 descriptor(int offset) {
   constexpr uint64 mode = W == 128 ? 1 : W == 64 ? 2 : 3;
-  return mode << 62 | uint64(8 * W / 16) << 32 | uint64(PanelBytes / 16) << 16 | (address(offset) & 0x3FFFF) / 16;
+  const unsigned low = (address(0) & 0x3FFFF) / 16 + (PanelBytes / 16 << 16) + unsigned(offset) / 16;
+  return mode << 62 | uint64(8 * W / 16) << 32 | low;
 }
 //: pack
 template <class T> DEVICE unsigned pack(T low, T high) {

@@ -30,6 +30,7 @@ SPECIAL_COST = 8
 GLOBAL_BYTES_PER_CYCLE = 48
 SHARED_BYTES_PER_CYCLE = 128
 CACHE_LINE = 128
+CROSSWISE_COST = 4
 TRIP_CYCLES = 100
 BLOCK_CYCLES = 200
 PIPELINE_CYCLES = 3000  # for a block with products to fill its pipeline and drain it, with no other block to hide that
@@ -95,7 +96,9 @@ class Estimator:
         self.holders = {value: self.orientations.holder(value) for op, _ in self.ops for value in self._values(op)}
         self.blocks_of = {v: block for op in grid.walk() for block in op.regions for o in block.ops for v in o.results}
         self.weightless = index_functions(grid.body) | set(self.received)
-        self.live_sets = list(dict.fromkeys(self._live_sets(grid.body, frozenset())))
+        live_sets = list(self._live_sets(grid.body, frozenset()))
+        self.live_sets = {live for live, _ in live_sets}
+        self.live_in_loops = {live for live, block in live_sets if block is not grid.body}
 
     @staticmethod
     def _values(op: Op) -> list[Value]:
@@ -111,12 +114,12 @@ class Estimator:
         arguments = {value for inner in op.walk() for region in inner.regions for value in region.arguments}
         return {v for v in held - inside - arguments - self.weightless if v.rank and isinstance(v.type, Tensor)}
 
-    def _live_sets(self, block: Block, live: frozenset[Value]) -> Iterator[frozenset[Value]]:
+    def _live_sets(self, block: Block, live: frozenset[Value]) -> Iterator[tuple[frozenset[Value], Block]]:
         for op in reversed(block.ops):
-            yield live
+            yield live, block
             held, after = self._held(op), live.difference(op.results)
             if op.name == "dot":
-                yield live | (held - set(op.operands[2:]))
+                yield live | (held - set(op.operands[2:])), block
             for region in op.regions:
                 yield from self._live_sets(region, after | (held - set(op.operands)))
             live = after | held
@@ -196,13 +199,22 @@ class _Trial:
             tile = op.result if op.name == "load" else op.operands[1]
             axis = contiguous_axis(op)
             row = (1 if axis is None else self.capacity[tile.shape[axis]]) * tile.dtype.itemsize
-            return self.bytes(tile) * math.sqrt(max(CACHE_LINE / row, 1)) / GLOBAL_BYTES_PER_CYCLE
+            waste = math.sqrt(max(CACHE_LINE / row, 1)) * (CROSSWISE_COST if self._is_crosswise(tile, axis) else 1)
+            return self.bytes(tile) * waste / GLOBAL_BYTES_PER_CYCLE
         if op.name == "reduce":
             return (self.elements(op.operands[0]) + 8 * max(self.threads, self.elements(op.result))) / LANES_PER_CYCLE
         if OPS[op.name].elementwise and op.result.rank:
             cost = SPECIAL_COST if op.name in ELEMENTWISE and ELEMENTWISE[op.name].special else 1
             return cost * max(self.elements(op.result) * self.copies(op.result), self.threads) / LANES_PER_CYCLE
         return TRIP_CYCLES if op.name == "yield" else 0
+
+    def _is_crosswise(self, tile: Value, contiguous: int | None) -> bool:
+        """Whether memory runs down the columns of an accumulator, so that each access moves a single element."""
+        holder = self.study.holders[tile]
+        if holder is None or tile in self.study.received:
+            return False
+        upright = self.study.orientations.same_way_up(tile, holder) != self.plans[holder].swapped
+        return contiguous != tile.rank - (1 if upright else 2)
 
     def _product_cycles(self, dot: Op) -> float:
         plan, (a, b) = self.plans[dot], dot.operands[:2]
@@ -232,7 +244,9 @@ class _Trial:
     def estimate(self, depth: int | None) -> Estimate:
         study, machine = self.study, self.study.machine
         weight = cache(self.registers)
-        data = max((sum(map(weight, live)) for live in study.live_sets), default=0)
+        data, in_loops = (
+            max((sum(map(weight, live)) for live in sets), default=0) for sets in (study.live_sets, study.live_in_loops)
+        )
 
         def shared_bytes(depth: int) -> int:
             rings = sum(self.bytes(value) * slots for value, slots in study.ring_depths(depth).items())
@@ -248,7 +262,7 @@ class _Trial:
             limit = limit if machine.tma else machine.registers_per_thread(self.threads)
             data += FRAGMENT_REGISTERS * (not machine.wgmma) + COPY_REGISTERS * (not machine.tma)
             stalls = (1.25 if self.warpgroups == 1 else 1) * (1.5 if depth == 1 else 1 + 0.1 / depth)
-            stalls *= 1 + 0.15 * data / limit  # ptxas orders instructions better with registers to spare
+            stalls *= 1 + 0.15 * in_loops / limit  # ptxas orders instructions better with registers to spare
             cycles = (cycles * stalls + PIPELINE_CYCLES) * max(blocks, study.fewest_blocks)
         else:
             limit = machine.registers_per_thread(self.threads)
