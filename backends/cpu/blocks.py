@@ -14,7 +14,7 @@ from tkdsl.backends.cpu.products import Product
 from tkdsl.backends.cpu.scope import Scope
 from tkdsl.backends.cpu.transposes import write_transpose
 from tkdsl.backends.cpu.windows import Access, Lanes, Window, is_one
-from tkdsl.ir.core import Block, Op, Value, use_counts
+from tkdsl.ir.core import Block, Op, Range, Value, use_counts
 from tkdsl.ir.dtypes import float32, float64
 from tkdsl.ir.ops import window_axes
 from tkdsl.ir.sizes import Size, at_most, bounds, symbols
@@ -45,19 +45,24 @@ class BlockWriter:
         return Elements(self.scope, Lanes(0))(value, Place())
 
     def do_other(self, op: Op) -> None:
-        if op.name not in ("const", "index", "alloc", "yield", "return"):
+        if op.name not in ("const", "index", "yield", "return"):
             self.scope.scalars[op.result] = self.scalar(op.result)
 
     def do_for(self, op: Op) -> None:
         ((span, position, _),) = op.axes
         variables = self._variables(op.carried)
         self._move(op.operands, op.carried, variables)
-        with self.code.count(self.scope.size(span.start), self.scope.size(span.stop), span.step or 1) as at:
-            self.scope.scalars[position] = self.code.index(at)
+        start, step = self.code.index(self.scope.size(span.start)), span.step or 1
+        trips = (self.scope.size(span.stop) - start - 1).binary("udiv", step) + 1  # a position could overflow
+        with self.code.count(0, self.code.select(self.is_empty(span), 0, trips)) as trip:
+            self.scope.scalars[position] = start + trip * step
             self._receive(op.carried, variables)
             self.write(op.body)
             self._move(op.body.yielded, op.results, variables)
         self._receive(op.results, variables)
+
+    def is_empty(self, span: Range) -> Register:
+        return self.code.index(self.scope.size(span.stop)) <= self.scope.size(span.start)
 
     def do_if(self, op: Op) -> None:
         variables = self._variables(op.results)
@@ -132,8 +137,7 @@ class GridWriter(BlockWriter):
         windows.update((value, _looking_ahead(plain[value], value, rows)) for value, rows in nest.prefetches.items())
         with ExitStack() as context:
             for loop in (loop for loop, zeroing in self.plan.sums_from_zero.values() if zeroing is first):
-                span = loop.axes[0].range
-                context.enter_context(self.code.when(self.code.index(self.scope.size(span.stop - span.start)) <= 0))
+                context.enter_context(self.code.when(self.is_empty(loop.axes[0].range)))
             for op in (op for op in nest.ops if op.name == "store"):
                 targets[op] = _looking_ahead(context.enter_context(self._storing(op)), op.operands[1], 1)
             NestWriter(self.scope, nest, targets, self.fusible).write()

@@ -24,5 +24,5 @@ def compile_program(function: Function, assumptions: Assumptions, machine: Machi
     except RuntimeError as fault:
         message = f"LLVM could not compile `{function.name}` for {machine.triple} ({machine.cpu}):\n{fault}"
         raise BackendError(message, function.location, "this is a fault in tkdsl; please report it") from None
-    shapes = [Allocation(memory.dtype, memory.shape) for memory in allocations(plan.function)]
-    return Program(machine_code, own.guards, shapes, len(plan.function.body.yielded), scratch_bytes)
+    made = [Allocation(memory.dtype, memory.rank) for memory in allocations(plan.function)]
+    return Program(machine_code, own.guards, made, len(plan.function.body.yielded), scratch_bytes)

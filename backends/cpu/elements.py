@@ -67,9 +67,8 @@ class Elements:
         return cast(self.code.index(self.scope.size(op["size"])), int64, op.result.dtype)
 
     def _iota(self, op: Op, place: Place) -> Register:
-        first = self.code.index(self.scope.size(op["start"]) + place.position[0])
-        numbers = first if place.axis is None else self.code.numbers("i64", range(self.lanes.count)) + first
-        return cast(numbers, int64, op.result.dtype)
+        first = cast(self.code.index(self.scope.size(op["start"]) + place.position[0]), int64, op.result.dtype)
+        return first if place.axis is None else self.code.numbers(first.element, range(self.lanes.count)) + first
 
     def _cast(self, op: Op, place: Place) -> Register:
         return cast(self(op.operands[0], place), op.operands[0].dtype, op.result.dtype)

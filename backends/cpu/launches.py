@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from tkdsl.backends.cpu.blocks import BlockWriter, GridWriter
 from tkdsl.backends.cpu.llvm_ir import Code, Index, Module, Register, Variable
-from tkdsl.backends.cpu.program import ENTRY, Slots
+from tkdsl.backends.cpu.program import ENTRY, MEASURE, Slots
 from tkdsl.backends.cpu.scope import Scope
 from tkdsl.backends.cpu.sharing import Axis, estimate_work, is_worth_sharing, share_out
 from tkdsl.backends.cpu.windows import Window
@@ -29,7 +29,9 @@ def allocations(function: Function) -> list[Value]:
 
 
 def write_kernel(module: Module, plan: Plan, parsed: Function) -> int:
-    """Gives the scratch bytes that each thread needs. The entry takes the arguments of `parsed`; see `Slots`."""
+    """Gives the scratch bytes that each thread needs. The code takes the arguments of `parsed`; see `Slots`."""
+    with module.define(MEASURE, "ptr", "ptr", public=True) as code:
+        _Measurer(code, plan, parsed).write(plan.function.body)
     with module.define(ENTRY, "ptr", returns="i1", public=True) as code:
         writer = _EntryWriter(code, plan, parsed)
         writer.write(plan.function.body)
@@ -37,50 +39,66 @@ def write_kernel(module: Module, plan: Plan, parsed: Function) -> int:
     return writer.scratch_bytes
 
 
-class _EntryWriter(BlockWriter):
+class _HostWriter(BlockWriter):
+    """The scalar program round the grids."""
+
     def __init__(self, code: Code, plan: Plan, parsed: Function) -> None:
-        super().__init__(Scope(code))
+        super().__init__(scope := Scope(code))
         self.plan = plan
+        self.allocated = allocations(plan.function)
+        self.slots = slots = Slots(parsed)
+        scope.scalars.update((size, self.slot(slot)) for size, slot in zip(parsed.sizes, slots.sizes))
+        strides = iter(slots.strides)
+        for parameter, original, slot in zip(plan.function.parameters, parsed.parameters, slots.parameters):
+            if isinstance(parameter.type, Memory):
+                given = [self.slot(next(strides)) for _ in parameter.shape]
+                known = (1 if axis == contiguous_axis(parameter) else stride for axis, stride in enumerate(given))
+                scope.windows[parameter] = Window(self.slot(slot, "ptr"), parameter.dtype, tuple(known))
+            else:
+                address = code.parameters[0].offset(slot, "i64")
+                scope.scalars[parameter] = scope.scalars[original] = Window(address, parameter.dtype, ()).read(())
+
+    def slot(self, number: int, element: str = "i64") -> Register:
+        return self.code.load(self.code.parameters[0].offset(number, "i64"), element)
+
+
+class _Measurer(_HostWriter):
+    """Runs no grid, and notes the greatest length that each axis of each allocation reaches."""
+
+    def do_grid(self, grid: Op) -> None:
+        pass
+
+    def do_alloc(self, op: Op) -> None:
+        first = sum(memory.rank for memory in self.allocated[: self.allocated.index(op.result)])
+        for number, size in enumerate(op.result.shape, first):
+            address = self.code.parameters[1].offset(number, "i64")
+            self.code.store(self.code.greatest(self.code.load(address, "i64"), self.scope.size(size)), address)
+
+
+class _EntryWriter(_HostWriter):
+    def __init__(self, code: Code, plan: Plan, parsed: Function) -> None:
+        super().__init__(code, plan, parsed)
         self.scratch_bytes = 0
         self.wants_threads = Variable(code.constant("i1", 0))
-        self._receive_arguments(parsed)
 
-    def _slot(self, slot: int, element: str = "i64") -> Register:
-        return self.code.load(self.code.parameters[0].offset(slot, "i64"), element)
-
-    def _receive_arguments(self, parsed: Function) -> None:
-        scope, function = self.scope, self.plan.function
-        slots = Slots(parsed, len(allocated := allocations(function)))
-        scope.scalars.update((size, self._slot(slot)) for size, slot in zip(parsed.sizes, slots.sizes))
-        strides = iter(slots.strides)
-        for parameter, original, slot in zip(function.parameters, parsed.parameters, slots.parameters):
-            if isinstance(parameter.type, Memory):
-                given = [self._slot(next(strides)) for _ in parameter.shape]
-                known = (1 if axis == contiguous_axis(parameter) else stride for axis, stride in enumerate(given))
-                scope.windows[parameter] = Window(self._slot(slot, "ptr"), parameter.dtype, tuple(known))
-            else:
-                address = self.code.parameters[0].offset(slot, "i64")
-                scope.scalars[parameter] = scope.scalars[original] = Window(address, parameter.dtype, ()).read(())
-        for memory, slot in zip(allocated, slots.allocations):
-            row_major = (scope.size(math.prod(memory.shape[axis + 1 :])) for axis in range(memory.rank))
-            # Only the last stride may be a literal 1, which marks the contiguous axis.
-            known = (
-                stride if axis == memory.rank - 1 else self.code.index(stride) for axis, stride in enumerate(row_major)
-            )
-            scope.windows[memory] = Window(self._slot(slot, "ptr"), memory.dtype, tuple(known))
+    def do_alloc(self, op: Op) -> None:
+        memory = op.result
+        outer = [self.code.index(self.scope.size(math.prod(memory.shape[axis:]))) for axis in range(1, memory.rank)]
+        pointer = self.slot(self.slots.first_allocation + self.allocated.index(memory), "ptr")
+        self.scope.windows[memory] = Window(pointer, memory.dtype, (*outer, 1)[: memory.rank])
 
     def do_grid(self, grid: Op) -> None:
         code, scope = self.code, self.scope
         is_large = is_worth_sharing(estimate_work(scope, grid, self.plan.grids[grid]))
         self.wants_threads.set(self.wants_threads.get() | is_large)
-        threads = code.select(is_large, self._slot(Slots.THREADS), 1)
+        threads = code.select(is_large, self.slot(Slots.THREADS), 1)
         axes = share_out(scope, grid, threads)
         count = math.prod((axis.trips for axis in axes), start=code.index(1))
         frame = _Frame(scope, grid, axes)
         function, scratch_bytes = self._write_grid(grid, frame)
-        scratch = self._slot(Slots.SCRATCH, "ptr")
+        scratch = self.slot(Slots.SCRATCH, "ptr")
         with code.when((threads > 1) & (count > 1)) as otherwise:
-            pool, body = self._slot(Slots.POOL, "ptr"), Register(code, "ptr", 0, f"@{function}")
+            pool, body = self.slot(Slots.POOL, "ptr"), Register(code, "ptr", 0, f"@{function}")
             code.call(code.load(pool, "ptr"), pool, body, frame.address, count, scratch, scratch_bytes, threads)
             otherwise()
             with code.when(count > 0):

@@ -87,15 +87,19 @@ def _linker() -> Any:
 
 
 class Library:
-    """An object file in memory, for as long as this lives, and the address of one function in it."""
+    """An object file in memory, for as long as this lives. Indexing gives the address of an exported function."""
 
     _serial = itertools.count()
 
-    def __init__(self, machine_code: bytes, entry: str) -> None:
-        recipe = llvm.JITLibraryBuilder().add_object_img(machine_code).add_current_process().export_symbol(entry)
+    def __init__(self, machine_code: bytes, *exports: str) -> None:
+        recipe = llvm.JITLibraryBuilder().add_object_img(machine_code).add_current_process()
+        for name in exports:
+            recipe.export_symbol(name)
         try:
             self._linked = recipe.link(_linker(), f"tkdsl.{next(self._serial)}")
         except RuntimeError as fault:
             hint = "the process must be allowed to map executable memory; or set TKDSL_BACKEND=interpreter"
             raise BackendError(f"LLVM could not load compiled code: {fault}", hint=hint) from None
-        self.address: int = self._linked[entry]
+
+    def __getitem__(self, name: str) -> int:
+        return int(self._linked[name])

@@ -31,6 +31,7 @@ class NestWriter:
         self.extents = scope.extents(nest.extents, nest.capacity)
         self.position: list[Index] = [0] * len(nest.extents)
         self.reductions = [op for op in nest.ops if op.name == "reduce"]
+        self.may_overrun = nest.may_overrun and all(window.in_scratch for window in targets.values())
         self.narrow = self.code.machine.lanes
         self.wide = self.narrow * nest.unroll
 
@@ -76,6 +77,8 @@ class NestWriter:
     def _parts(self) -> list[tuple[int, bool]]:
         """The loops along a row: the width of each, and whether it is the masked end."""
         extent, capacity = self.nest.extents[self.nest.axis], self.nest.capacity[self.nest.axis]
+        if self.may_overrun:
+            return [(self.wide, False)]
         if at_most(capacity, self.wide - 1):
             return [(self.narrow, divisor(extent) % self.narrow != 0)]
         return [(self.wide, False), *[(self.narrow, True)] * (divisor(extent) % self.wide != 0)]
@@ -84,7 +87,7 @@ class NestWriter:
     def _vectors(self, part: tuple[int, bool]) -> Iterator[Lanes]:
         (width, is_end), axis = part, self.nest.axis
         extent = self.code.greatest(self.extents[axis], 0)
-        start, stop = (extent & -self.wide, extent) if is_end else (0, extent & -width)
+        start, stop = (extent & -self.wide, extent) if is_end else (0, extent if self.may_overrun else extent & -width)
         with self.code.count(start, stop, width) as at:
             self.position[axis] = at
             yield Lanes(width, self.code.index(extent - at) if is_end else None)

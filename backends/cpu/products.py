@@ -18,7 +18,7 @@ from tkdsl.lowering.cpu.machine import CACHE_LINE, DotInstruction
 TALLEST_BLOCK = 12
 TALLEST_FROM_ARRAYS = 8  # rows a power of two apart compete for one set of the first-level cache
 STEPS_AHEAD = 3  # by which prefetches lead the loads of a panel
-UNROLL = 4  # steps of the depth, in the largest block
+UNROLL = 2  # steps of the depth, in the largest block
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,8 @@ class Product:
         *batch_extents, rows, columns = extents
         largest, strip = self._largest_block(code), self._strip_width(code)
         lanes, is_padded = largest.lanes, self.result.in_scratch
-        heights = [(height, height) for height in (largest.rows, largest.rows // 3, 1)]
+        lower = [rows % largest.rows] if isinstance(rows, int) else [largest.rows * 2 // 3, largest.rows // 3, 1]
+        heights = [(height, height) for height in (largest.rows, *lower)]
         widths = [(largest.vectors * lanes, largest.vectors * lanes - is_padded * (lanes - 1)), (lanes, 1)]
         with ExitStack() as loops:
             batch = [loops.enter_context(code.count(0, extent)) for extent in batch_extents]

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
-import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,26 +14,27 @@ from tkdsl.ir.core import Function, Memory
 from tkdsl.ir.dtypes import DTYPES, DType
 from tkdsl.ir.sizes import Size, Symbol
 
-ENTRY = "kernel"
+ENTRY = "kernel"  # takes the slots, and returns whether any launch was worth several threads
+MEASURE = "measure"  # takes the slots, and zeros that it raises to the shapes of the allocations, one after another
 
 
 class Slots:
-    """The entry's one parameter points to 8-byte slots. It returns whether any launch was worth several threads."""
+    """Where the code finds its arguments, in an array of 8-byte numbers. The allocations' addresses come last."""
 
     SCRATCH, POOL, THREADS = range(3)
 
-    def __init__(self, function: Function, allocations: int) -> None:
+    def __init__(self, function: Function) -> None:
         numbers = itertools.count(self.THREADS + 1)
         ranks = sum(parameter.rank for parameter in function.parameters if isinstance(parameter.type, Memory))
-        self.parameters, self.allocations, self.sizes, self.strides = (
-            list(itertools.islice(numbers, count))
-            for count in (len(function.parameters), allocations, len(function.sizes), ranks)
+        self.sizes, self.strides, self.parameters = (
+            list(itertools.islice(numbers, count)) for count in (len(function.sizes), ranks, len(function.parameters))
         )
+        self.first_allocation = next(numbers)
 
 
 class Allocation(NamedTuple):
     dtype: DType
-    shape: tuple[Size, ...]
+    rank: int
 
 
 @dataclass(frozen=True)
@@ -45,10 +45,15 @@ class Program:
     results: int  # how many of them, from the first, the kernel returns
     scratch_bytes: int  # for each thread
 
+    def shapes(self, lengths: Iterable[int]) -> list[tuple[tuple[int, ...], DType]]:
+        """The allocations, from what `MEASURE` wrote."""
+        remaining = iter(lengths)
+        return [(tuple(itertools.islice(remaining, rank)), dtype) for dtype, rank in self.allocations]
+
     def to_bytes(self, function: Function) -> bytes:
-        numbers: dict[Symbol, int] = {symbol: i for i, symbol in enumerate(_symbols_of(function))}
+        numbers = {symbol: i for i, symbol in enumerate(_symbols_of(function))}
         guards = [[_encode(left, numbers), relation, _encode(right, numbers)] for left, relation, right in self.guards]
-        allocations = [[dtype.name, [_encode(size, numbers) for size in shape]] for dtype, shape in self.allocations]
+        allocations = [[dtype.name, rank] for dtype, rank in self.allocations]
         return json.dumps([guards, allocations, self.results, self.scratch_bytes]).encode() + b"\n" + self.machine_code
 
     @staticmethod
@@ -59,7 +64,7 @@ class Program:
         return Program(
             machine_code,
             [Guard(_decode(left, known), relation, _decode(right, known)) for left, relation, right in guards],
-            [Allocation(dtypes[name], tuple(_decode(size, known) for size in shape)) for name, shape in allocations],
+            [Allocation(dtypes[name], rank) for name, rank in allocations],
             results,
             scratch_bytes,
         )
@@ -82,11 +87,6 @@ def _encode(size: Size, numbers: dict[Symbol, int]) -> Any:
 def _decode(encoded: Any, known: Sequence[Symbol]) -> Size:
     total: Size = encoded[0]
     for k, head, *arguments in encoded[1:]:
-        parts = [_decode(part, known) for part in arguments]
-        if isinstance(head, int):
-            total += known[head].size * k
-        else:
-            total += (
-                math.prod(parts) if head == "mul" else {"min": sizes.minimum, "div": sizes.floor_divide}[head](*parts)
-            ) * k  # type: ignore[operator]
+        parts = tuple(_decode(part, known) for part in arguments)
+        total += sizes.of_atom(known[head] if isinstance(head, int) else sizes.Compound(head, parts)) * k
     return total

@@ -45,7 +45,7 @@ def pool() -> int:
         calloc = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)(("calloc", ctypes.CDLL(None)))
         if not (address := calloc(POOL_BYTES, 1)):
             raise MemoryError("no memory for a thread pool")
-        ctypes.CFUNCTYPE(None, ctypes.c_void_p)(_pool_library().address)(address)
+        ctypes.CFUNCTYPE(None, ctypes.c_void_p)(_pool_library()["prepare"])(address)
         _pools.setdefault(processors, address)
     return _pools[processors]
 

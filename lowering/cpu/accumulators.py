@@ -29,7 +29,9 @@ def sums_from_zero(grid: Op) -> dict[Op, tuple[Op, Op]]:
     return found
 
 
-def sums_in_place(grid: Op, scratch: Scratch, extents: Extents, sums: Mapping[Op, tuple[Op, Op]]) -> dict[Op, list[Value]]:
+def sums_in_place(
+    grid: Op, scratch: Scratch, extents: Extents, sums: Mapping[Op, tuple[Op, Op]]
+) -> dict[Op, list[Value]]:
     """Stores of a product, each with the values that may be computed right in its destination."""
     uses, found = use_counts(grid.body), {}
     accesses = Counter(op.operands[0] for op in grid.walk() if op.name in ("load", "store"))

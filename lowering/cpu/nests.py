@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from tkdsl.ir.core import Block, Op, Shape, Value
+from tkdsl.ir.core import Block, Memory, Op, Shape, Value
 from tkdsl.ir.ops import window_axes
 from tkdsl.ir.sizes import symbols
 from tkdsl.lowering.cpu.extents import Extents
@@ -30,6 +30,7 @@ class Nest:
     ops: list[Op] = field(default_factory=list)
     reads: Reads = field(default_factory=dict)
     unroll: int = 1  # vectors at a time
+    may_overrun: bool = False  # into the padding at the end of a row, which spares a loop for that end
     prefetches: dict[Value, int] = field(default_factory=dict)  # loads to run ahead of, and by how many rows at least
 
     @property
@@ -58,6 +59,7 @@ class Fuser:
         for nest in (step for steps in self.steps.values() for step in steps if isinstance(step, Nest)):
             ops = [op for op in self.computed(nest) if op.results and op.result.rank and is_pointwise(op)]
             nest.unroll = _unroll(ops, machine.unroll)
+            nest.may_overrun = _may_overrun(nest, nest.unroll * machine.lanes)
             for value in (value for value in nest.reads if is_tile(value) and value.made_by("load")):
                 readers[value].append((sum(map(instructions, ops)), nest))
         for value, nests in readers.items():  # of several readers, the busiest has the time to fetch the next tile
@@ -146,6 +148,13 @@ class Fuser:
             and (host.reduced == nest.reduced or not (host.reduced and nest.reduced))
             and all(nest.reads[value] and not value.made_by("reduce") for value in needed)
         )
+
+
+def _may_overrun(nest: Nest, width: int) -> bool:
+    touches_arrays = any(
+        isinstance(value.type, Memory) or (value.rank and value.made_by("load")) for value in nest.reads
+    )
+    return not touches_arrays and nest.axis not in nest.reduced and nest.capacity[nest.axis] % width == 0
 
 
 def _unroll(ops: list[Op], most: int) -> int:

@@ -18,9 +18,10 @@ from tkdsl.lowering.cpu.reshaping import ThinProducts, make_elastic
 from tkdsl.lowering.cpu.scratch import Scratch
 from tkdsl.lowering.cpu.staging import Staging, stage, widen_products
 from tkdsl.lowering.cpu.tile_sizes import choose_steps, classify_sizes, free_axes
+from tkdsl.lowering.indices import IndexNarrower
 from tkdsl.lowering.prepare import prepare
 from tkdsl.lowering.schedule.schedule import Pins, named_tiles, pins_for, tile_symbol
-from tkdsl.lowering.simplify import hoist_invariants
+from tkdsl.lowering.simplify import hoist_invariants, simplify
 from tkdsl.lowering.tiling import Tiling, tile
 from tkdsl.lowering.whole_axes import bound_whole_axes
 
@@ -66,7 +67,7 @@ def _tiled(function: Function, known: Mapping[Symbol, int], machine: Machine, pi
         Tiling(dict(zip(map(tile_symbol, named_tiles(grid).values()), steps, strict=True)))
         for grid, steps in zip(function.grids(), remaining)
     ]
-    return tile(function, tilings)
+    return simplify(IndexNarrower().run(tile(function, tilings)))
 
 
 def _plan_grid(grid: Op, known: Mapping[Symbol, int], machine: Machine) -> GridPlan:

@@ -32,7 +32,7 @@ Given = View | Scalar | None
 def describe(item: Any, name: str) -> Given:
     if item is None:
         return None
-    if isinstance(item, np.generic) and find_dtype(item.dtype):
+    if isinstance(item, np.generic) and not isinstance(item, float) and find_dtype(item.dtype):  # np.float64 is a float
         return Scalar(item, weak=False)
     if isinstance(item, int | float):
         dtype = bool_ if isinstance(item, bool) else int64 if isinstance(item, int) else float64

@@ -45,7 +45,7 @@ def outline_of(args: Sequence[Any], constants: dict[str, Any]) -> Hashable:
         kind = type(item)
         if kind is np.ndarray:
             outline.append((item.dtype, item.shape, item.strides, item.flags.num))
-        elif kind is float or item is None:
+        elif kind is float or kind is np.float64 or item is None:
             outline.append(kind)
         elif kind is int or kind is bool:
             outline.append((kind, item))
@@ -100,10 +100,10 @@ class Shortcut:
                 views[slot], is_array = item, isinstance(item.owner, np.ndarray)
                 self.readers.append((slot, source, _array_address if is_array else _tensor_address))
                 self.tensors += [slot] * (not is_array)
-            elif source < len(args) and type(args[source]) is float:
+            elif source < len(args) and type(args[source]) in (float, np.float64):
                 self.readers.append((slot, source, _float_bits))
         floats = [(source, args[source]) for _, source, read in self.readers if read is _float_bits]
-        self.checked_floats = floats if variant.checks_floats else []
+        self.checked_floats = floats if variant.hinges_on_floats else []
         written = [slot for slot in views if variant.sources[slot] in variant.written]
         self.must_not_meet = [(a, *_span(views[a]), b, *_span(views[b])) for a in written for b in views if a != b]
         self.written_tensors = [variant.sources[slot] for slot in written if slot in self.tensors]

@@ -42,10 +42,15 @@ class Variant:
         self.check_bounds(sizes)
 
     @functools.cached_property
-    def checks_floats(self) -> bool:
-        """Whether a floating-point argument can decide the outcome of `check`."""
-        is_asserted = any(value.dtype.is_float for op in self.function.checks.walk() for value in op.operands)
-        return is_asserted or any(op.name == "if" for op in self.check_bounds.relevant)
+    def hinges_on_floats(self) -> bool:
+        """Whether a floating-point argument might decide the outcome of `check`, or what is allocated."""
+        body, checks = self.function.body, self.function.checks
+        return (
+            any(value.dtype.is_float for op in checks.walk() for value in op.operands)
+            or any(op.name == "if" for op in self.check_bounds.relevant)
+            or any(op.name in ("if", "for") for op in body.ops)
+            or any(symbol.producer for op in body.walk() for symbol in op.symbols())
+        )
 
     def call(self, given: Sequence[Given], sizes: dict[Value, Any]) -> Call:
         arguments = [item.number if isinstance(item, Scalar) else item for item in map(given.__getitem__, self.sources)]
