@@ -11,7 +11,7 @@ from tkdsl.ir.core import Function, LoopAxis, Op, Stage, Tensor, Type, Value
 from tkdsl.ir.elementwise import REDUCTIONS
 from tkdsl.ir.ops import written_memory
 from tkdsl.ir.rewrite import Rewriter
-from tkdsl.ir.sizes import Size, Symbol, at_most, bounds, minimum, substitute
+from tkdsl.ir.sizes import Size, Symbol, as_symbol, at_most, bounds, minimum, substitute
 from tkdsl.ir.verify import verify
 from tkdsl.lowering.addends import fuse_addends
 from tkdsl.lowering.masks import absorb_masks
@@ -26,6 +26,8 @@ class Tiling:
     granules: Mapping[Size, int] = field(default_factory=dict)
 
     def longest(self, size: Size) -> int:
+        if (symbol := as_symbol(size)) and symbol in self.steps:
+            return self.steps[symbol]
         return max(int(bounds(substitute(size, self.steps))[1]), 1)
 
     def capacity(self, size: Size) -> int:

@@ -34,7 +34,8 @@ def reduce(out: Emitter, op: Op) -> None:
     with out.braces(out.unrolled(count) if count > 1 else ""):
         out.line(f"{C_TYPES[dtype]} folded = {literal(reduction.identity(dtype), dtype)};")
         register = spread(i, layout.registers, [not a for a in along]) + spread(j, layout.registers, along)
-        out.line(f"{out.unrolled(layout.register_count // count, name='j')} {combine(out.element(source, register))}")
+        heading = f"{out.unrolled(layout.register_count // count, name='j')} " if any(along) else ""
+        out.line(heading + combine(out.element(source, register)))
         for mask in masks:
             out.line(combine(f"shuffle(folded, {mask})"))
         out.line(f"{variable}{f'[{i}]' if op.result.rank else ''} = folded;")

@@ -1,28 +1,23 @@
-"""The state of printing one kernel: its lines, its parameters, and what each value is called."""
+"""The state of printing one kernel: its parameters, and the C for each value."""
 
 from __future__ import annotations
 
-import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
 from typing import cast
 
 from tkdsl.backends.cuda import digits, plan, scalars
 from tkdsl.backends.cuda.digits import FIRST, Number
-from tkdsl.backends.cuda.names import Names, comment
+from tkdsl.backends.cuda.lines import INDENT, Lines
 from tkdsl.backends.cuda.scalars import C_TYPES, fits_int, grouped, literal, size_code
-from tkdsl.errors import Location
 from tkdsl.ir.builder import size_of
-from tkdsl.ir.core import INDEX, Block, Op, Tensor, Value
+from tkdsl.ir.core import INDEX, Op, Tensor, Value
 from tkdsl.ir.dtypes import DType, bool_, int32, int64
 from tkdsl.ir.layouts import Layout
 from tkdsl.ir.ops import OPS, written_memory
 from tkdsl.ir.scheduled import Role
 from tkdsl.ir.sizes import Size, Symbol
 
-INDENT = "  "
-WIDTH = 120
 LONGEST_INLINE = 6  # ops in one expression
 
 
@@ -49,12 +44,10 @@ def label(value: Value) -> str:
     return value.name or "t"
 
 
-class Emitter:
+class Emitter(Lines):
     def __init__(self, grid: Op) -> None:
+        super().__init__()
         self.grid = grid
-        self.names = Names()
-        self.lines: list[str] = []
-        self.depth = 1
         self.role: Role | None = None
         self.wrappers: dict[str, str] = {}
         self.parameters: dict[plan.Parameter, tuple[str, str]] = {}  # each with its type and name
@@ -62,60 +55,12 @@ class Emitter:
         self.variables: dict[Value, str] = {}
         self.inlined: dict[Value, int] = {}  # with the number of ops in the expression
         self.written = written_memory(grid)
-        self.home = {v: block for op in grid.walk() for block in op.regions for v in _defined(block)}
+        self.home = {v: block for op in grid.walk() for block in op.regions for v in block.defined()}
         readers = [(op, block) for outer in grid.walk() for block in outer.regions for op in block.ops]
         self.uses = Counter(value for op, _ in readers if op.name != "mma_wait" for value in op.inputs())
         self.last_user = {value: (op, block) for op, block in readers if op.name != "mma_wait" for value in op.inputs()}
         self._thread_parts: dict[str, str] = {}
         self._thread_parts_at = (0, 1)
-        self._source: Location | None = None
-        self._shown: tuple[str, int] | None = None
-
-    # Lines
-
-    def point_at(self, location: Location | None) -> None:
-        self._source = location and location.innermost
-
-    def line(self, text: str) -> None:
-        source, self._source = self._source, None
-        if source and source.text and (source.file, source.line) != self._shown:
-            self._shown = source.file, source.line
-            self.line(comment(f"{os.path.basename(source.file)}:{source.line}: {source.text.strip()}"))
-        self.lines.append(INDENT * self.depth + text if text else "")
-
-    @contextmanager
-    def braces(self, heading: str = "") -> Iterator[None]:
-        if heading.startswith("else") and self.lines[-1].strip() == "}":
-            self.lines[-1] += f" {heading} {{"
-        else:
-            self.line(f"{heading} {{".lstrip())
-        self.depth += 1
-        with self.names.scope():
-            yield
-        self.depth -= 1
-        self.line("}")
-
-    @staticmethod
-    def unrolled(count: int, step: int = 1, name: str = "i") -> str:
-        return f"UNROLLED for (int {name} = 0; {name} < {count}; {f'{name} += {step}' if step > 1 else f'++{name}'})"
-
-    def each(self, count: int, statement: Callable[[Number], str], step: int = 1) -> None:
-        """One statement for each register, or for each `step` of them."""
-        if count <= step:
-            return self.line(statement(FIRST))
-        heading, body = self.unrolled(count, step), statement(Number.counter("i", count, step))
-        if len(INDENT * self.depth + heading + body) < WIDTH:
-            return self.line(f"{heading} {body}")
-        self.line(heading)
-        return self.line(INDENT + body)
-
-    def call(self, function: str, arguments: Sequence[str]) -> None:
-        if len(INDENT * self.depth + (whole := f"{function}({', '.join(arguments)});")) <= WIDTH:
-            return self.line(whole)
-        self.line(f"{function}(")
-        for i, argument in enumerate(arguments, 1):
-            self.line(INDENT * 2 + argument + (");" if i == len(arguments) else ","))
-        return None
 
     def use(self, wrapper: tuple[str, str]) -> str:
         self.wrappers.setdefault(*wrapper)
@@ -266,7 +211,3 @@ class Emitter:
 
 def _as(code: str, dtype: DType, is_int: bool) -> str:
     return code if dtype is int32 and is_int else scalars.converted(code, dtype)
-
-
-def _defined(block: Block) -> list[Value]:
-    return [*block.arguments, *(value for op in block.ops for value in op.results)]

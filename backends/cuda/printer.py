@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from tkdsl.backends.cuda import accesses, arithmetic, plan, rings, warp_products
 from tkdsl.backends.cuda.digits import times, total
-from tkdsl.backends.cuda.emitter import INDENT, Emitter
+from tkdsl.backends.cuda.emitter import Emitter
+from tkdsl.backends.cuda.lines import INDENT
 from tkdsl.backends.cuda.scalars import fits_int
 from tkdsl.ir.core import Block, LoopAxis, Op, Shared, Value
 from tkdsl.ir.layouts import WARP, WARPGROUP

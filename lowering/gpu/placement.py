@@ -77,7 +77,10 @@ class _Placer(Rewriter):
             result = self._reduce(op) if op.name == "reduce" else self._product(op)
             return [self._convert(result, self.layouts[op.result]) if result.rank else result]
         if op.name == "yield":
-            return self.copy(op, self._matching(op.operands, self.owners[-1].results))
+            values = self._matching(op.operands, self.owners[-1].results)
+            for value, result in zip(values, self.owners[-1].results):
+                value.name = value.name or result.name  # so that the C updates the variable in place
+            return self.copy(op, values)
         if op.name == "arrange":  # to a scalar, from a tile of one element
             return self.copy(op, [self.in_registers(op.operands[0], self._natural(op.operands[0]))])
         users = op.results * len(op.operands) if OPS[op.name].elementwise else op.results

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from tkdsl.ir.core import Op
 from tkdsl.ir.layouts import WARP, WARPGROUP
@@ -36,9 +36,13 @@ def plain_granule(longest: int) -> int:
     return power if power <= 16 else power // 4
 
 
+def padded_tiling(steps: Mapping[Symbol, int], sizes: Iterable[Size], granules: dict[Size, int]) -> Tiling:
+    unpadded = Tiling(steps)
+    return Tiling(steps, {size: granules.get(size) or plain_granule(unpadded.longest(size)) for size in sizes})
+
+
 def tiling_for(grid: Op, schedule: Schedule) -> Tiling:
     assert schedule.warps is not None
     steps: dict[Symbol, int] = {tile_symbol(axis): schedule.tiles[name] for name, axis in named_tiles(grid).items()}
     granules = product_granules(products_of(grid), list(map(Plan.named, schedule.products or ())), schedule.warps)
-    unpadded = Tiling(steps)
-    return Tiling(steps, {size: plain_granule(unpadded.longest(size)) for size in axes_of(grid)} | granules)
+    return padded_tiling(steps, axes_of(grid), granules)

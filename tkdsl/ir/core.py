@@ -144,6 +144,10 @@ class Block:
         for op in self.ops:
             yield from op.walk()
 
+    def defined(self) -> list[Value]:
+        """Its arguments and its ops' results, but not those of the blocks within."""
+        return [*self.arguments, *(value for op in self.ops for value in op.results)]
+
     @property
     def yielded(self) -> list[Value]:
         """What a body of `for` or `if`, or of the function, hands back."""
