@@ -4,18 +4,20 @@ that rounding error does not grow with the length. The order of merging is fixed
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tkdsl.ir.sizes import Size, ceil_divide, minimum
 from tkdsl.lowering.fusion.buffers import Scratch
 from tkdsl.lowering.fusion.nests import MANY_TILES, TYPICAL_TILE, Nest, block_count, starves
 from tkdsl.lowering.fusion.nodes import Access, Axis, Loop, in_order, walk
-from tkdsl.lowering.fusion.roles import choose_tiled, is_matrix_product
+from tkdsl.lowering.fusion.roles import choose_tiled, contiguous_axes, is_matrix_product
 from tkdsl.lowering.fusion.sizing import Sizing
 from tkdsl.lowering.fusion.states import Values
 from tkdsl.lowering.fusion.sweeps import Scope, Store, Stretch, Sweep
 
 SKINNY = 16  # a product is split only if its sum is this many times longer than its result is wide
+FAN_IN = 64  # blocks that are merged one after another
 
 
 def split(nest: Nest, scratch: Scratch, sizing: Sizing) -> list[Nest]:
@@ -77,7 +79,7 @@ def _merging(sweep: Sweep, loop: Loop, parts: Values, body: Scope) -> Sweep:
 
 
 def block_sums(scope: Scope, sizing: Sizing) -> Scope:
-    """Long sweeps that add up floats become two loops, of which the inner starts from zero."""
+    """Long sweeps that add up floats become nested loops, of which each inner one starts from zero."""
     sweeps = [replace(sweep, body=block_sums(sweep.body, sizing)) for sweep in scope.sweeps]
     return Scope([_blocked(sweep, sizing) if _drifts(sweep, sizing) else sweep for sweep in sweeps], scope.stores)
 
@@ -96,9 +98,23 @@ def _drifts(sweep: Sweep, sizing: Sizing) -> bool:
 def _blocked(sweep: Sweep, sizing: Sizing) -> Sweep:
     axis = sweep.stretches[0].axis if sweep.stretches else _main_axis(sweep, sizing)
     _, start, stop = sweep.stretches[0] if sweep.stretches else Stretch(axis, 0, axis.length)
-    length: Size = sizing.chip.longest_row // 2 if axis is sweep.loop.axes[-1] else TYPICAL_TILE
-    loop = Loop(sweep.loop.parent, [ceil_divide(sweep.span or axis.length, length)])
-    first = start + loop.axes[0].size * length
-    parts = {state: sweep.recurrence.value("final", state, loop) for state in sweep.results}
-    inner = replace(sweep, results=parts, finished={}, stretches=(Stretch(axis, first, minimum(first + length, stop)),))
-    return _merging(sweep, loop, parts, Scope([inner]))
+    reads = (node.detail for node in walk(sweep.step.new.values()) if node.op == "read")
+    if axis is not sweep.loop.axes[-1]:
+        length = FAN_IN
+    elif axis in contiguous_axes(reads) or sweep.body.sweeps:  # vector lanes share the additions out
+        length = sizing.chip.longest_row // 2
+    else:
+        length = sizing.chip.longest_product_axis * 2
+    lengths = [length] if sizing.likely_at_most(axis.length, length * FAN_IN) else [length * FAN_IN, length]
+
+    def merged(results: Values, start: Size, span: Size, lengths: Sequence[int]) -> Sweep:
+        if not lengths:
+            return replace(
+                sweep, results=results, finished={}, stretches=(Stretch(axis, start, minimum(start + span, stop)),)
+            )
+        loop = Loop(sweep.loop.parent, [ceil_divide(span, lengths[0])])
+        parts = {state: sweep.recurrence.value("final", state, loop) for state in results}
+        inner = merged(parts, start + loop.axes[0].size * lengths[0], lengths[0], lengths[1:])
+        return replace(_merging(sweep, loop, parts, Scope([inner])), results=results, finished={})
+
+    return replace(merged(sweep.results, start, sweep.span or axis.length, lengths), finished=sweep.finished)
