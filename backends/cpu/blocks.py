@@ -222,7 +222,7 @@ class GridWriter(BlockWriter):
         memory, tile = op.operands[0], accessed_tile(op)
         lengths = dict(zip(window_axes(op), tile.type.static_shape))
         strides, stride = [1] * memory.rank, 1
-        for axis in sorted(reversed(range(memory.rank)), key=lambda axis: axis != contiguous_axis(memory)):
+        for axis in sorted(range(memory.rank), key=lambda axis: (axis != contiguous_axis(memory), -axis)):
             strides[axis], stride = stride, stride * lengths.get(axis, 1)
         window = Window(self.scratch.offset(self.scratch_bytes), memory.dtype, tuple(strides))
         self.scratch_bytes += round_up(tile.type.nbytes, CACHE_LINE)

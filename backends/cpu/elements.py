@@ -25,7 +25,7 @@ class Place(NamedTuple):
 
 
 class Elements:
-    """A result is a scalar wherever it is the same in every lane. `fusible` products may join the sum that they feed."""
+    """A result is a scalar wherever all its lanes agree. `fusible` products may join the sum that they feed."""
 
     def __init__(self, scope: Scope, lanes: Lanes, fusible: Collection[Value] = ()) -> None:
         self.scope = scope

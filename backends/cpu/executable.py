@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,6 @@ from tkdsl.backends.cpu import native, threads
 from tkdsl.backends.cpu.program import ENTRY, MEASURE, Program
 from tkdsl.backends.interface import Call, Replay, View
 from tkdsl.ir.core import Function
-from tkdsl.ir.dtypes import DType
-from tkdsl.ir.sizes import evaluate
 
 # ctypes releases the GIL round these calls.
 _ENTRY_TYPE = ctypes.CFUNCTYPE(ctypes.c_uint8, ctypes.c_char_p)

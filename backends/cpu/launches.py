@@ -143,7 +143,7 @@ def _advance(counters: Sequence[Variable], axes: Sequence[Axis]) -> None:
 
 
 def _grows_along(grid: Op, position: Value) -> bool:
-    """Whether later iterations run longer loops, as under a causal mask. They then go first, so that threads end level."""
+    """Whether later iterations run longer loops, as under a causal mask. They go first, so that threads end level."""
     for span, _, _ in (axis for op in grid.body.walk() for axis in op.axes):
         if position in symbols(span.stop) and position not in symbols(span.start):
             return at_most(substitute(span.stop, {position: position.low or 0}), span.stop)

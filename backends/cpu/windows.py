@@ -29,6 +29,9 @@ class Lanes(NamedTuple):
         return code.constant("i1", 1).splat(self.count) if self.left is None else self.below(self.left)
 
 
+SCALAR = Lanes(0)
+
+
 def is_one(stride: Index) -> bool:
     return isinstance(stride, int) and stride == 1
 
@@ -62,7 +65,7 @@ class Window:
     def arranged(self, axes: Sequence[int | None]) -> Window:
         return replace(self, strides=tuple(0 if axis is None else self.strides[axis] for axis in axes))
 
-    def read(self, position: Sequence[Index], axis: int | None = None, lanes: Lanes = Lanes(0)) -> Register:  # noqa: B008
+    def read(self, position: Sequence[Index], axis: int | None = None, lanes: Lanes = SCALAR) -> Register:
         """A vector along `axis`, or a scalar."""
         code, address = self.pointer.code, self.address(position)
         if axis is None or self._is_plain(axis, lanes):
@@ -76,9 +79,7 @@ class Window:
             )
         return stored.compare("ne", 0) if self.dtype is bool_ else stored
 
-    def write(
-        self, value: Register, position: Sequence[Index], axis: int | None = None, lanes: Lanes = Lanes(0)
-    ) -> None:  # noqa: B008
+    def write(self, value: Register, position: Sequence[Index], axis: int | None = None, lanes: Lanes = SCALAR) -> None:
         code, address = self.pointer.code, self.address(position)
         stored = (value.convert("zext", "i8") if self.dtype is bool_ else value).splat(lanes.count)
         if axis is None or self._is_plain(axis, lanes):

@@ -151,7 +151,7 @@ class CostModel:
             return PER_LOOP_NEST + at.elements(result) * steps * narrow / (2 * machine.lanes)
 
         def refetches(at: Scenario) -> float:
-            """The vectors crowd the second-level cache, and for each half of it that they fill, the scalars pass again."""
+            """Vectors crowd the second-level cache, and the scalars pass again for each half that they fill."""
             halves = at.elements(vectors) * 4 / (machine.l2_bytes / 2)
             crowding = min(max(halves - 0.5, 0), 2) * at.elements(vectors) * PER_ELEMENT_PACKED
             return crowding + max(halves - 1, 0) * at.elements(scalars) * 4 * PER_BYTE_STREAMED

@@ -130,9 +130,8 @@ class Fuser:
         tiles = {value for value, aligned in nest.reads.items() if aligned and is_tile(value)}
         for step in reversed(steps[-1 if op.name == "store" else -FURTHEST_FUSION :]):
             needed = [value for value in step.results if value in nest.reads]
-            if isinstance(step, Nest) and self._can_join(step, nest, needed):
-                if needed or not tiles.isdisjoint(step.reads):
-                    return step
+            if isinstance(step, Nest) and (needed or tiles & step.reads.keys()) and self._can_join(step, nest, needed):
+                return step
             if needed:
                 break
         return None

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from tkdsl.ir.core import Block, Op, Tensor, Value
 from tkdsl.ir.dtypes import DType, int32
 from tkdsl.ir.elementwise import ELEMENTWISE
-from tkdsl.ir.ops import written_memory
 from tkdsl.ir.sizes import ceil_divide
 from tkdsl.lowering.cpu.graph import (
     blocks_in,
@@ -91,9 +90,10 @@ class _Stager:
             if op.name in ("dot", "reduce", "for", "if"):
                 self.held.update(filter(is_tile, (*op.results, *(op.carried if op.name == "for" else ()))))
         self._hold_costly_values()
-        for op, block in [(op, block) for block in blocks_in(self.grid.body) for op in block.ops]:
+        homes = {op: block for block in blocks_in(self.grid.body) for op in block.ops}
+        for op in homes:
             for read in list(self.layouts.reads(op)):
-                self._serve(read, block)
+                self._serve(read, homes[read.op])
             if op.name == "dot":
                 self._hold(op.operands[1 - self.layouts.vector_operand(op)])
         insert_after_definitions(self.grid.body, self.added)
@@ -101,7 +101,7 @@ class _Stager:
 
     def _snapshot_written_memory(self) -> None:
         """Other loads are read in place when they are needed, which a store in between would spoil."""
-        written, added = written_memory(self.grid), {}
+        written, added = {op.operands[0] for op in self.grid.walk() if op.name == "store"}, {}
         for op in self.grid.walk():
             if op.name == "load" and op.operands[0] in written and is_tile(op.result):
                 snapshot, window = op.result, Value(op.result.type)
@@ -164,8 +164,6 @@ class _Stager:
 
     def _in_own_buffer(self, op: Op, value: Value, axis: int, is_aligned: bool, block: Block) -> Value:
         """Initial values, addends and yielded values share a buffer with a result, or are moved to it whole."""
-        if op.name == "yield":
-            block = next(region for region in blocks_in(block) if region.ops and region.ops[-1] is op)
         is_local = value.producer is not None and self.blocks.get(value) is block
         if is_aligned and (is_local or op.name != "yield"):
             if is_local and value.producer and is_pointwise(value.producer):

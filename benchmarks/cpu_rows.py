@@ -1,0 +1,200 @@
+"""Measures one group of rows for `cpu.py`, which sets the environment, and prints each as a line of JSON."""
+
+import functools
+import importlib
+import json
+import subprocess
+import sys
+import time
+import timeit
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path[:0] = [str(ROOT), str(ROOT / "examples")]
+
+import numpy as np  # noqa: E402
+
+LEAST_ROUNDS = 3
+SETTLING = 0.15  # seconds for one library's idle threads to stop spinning before the next is timed
+MATMULS = [
+    *((size, size, size, "") for size in (1024, 2048, 4096)),
+    (1000, 1237, 1111, ""),
+    *((2048, 2048, 2048, transposed) for transposed in ("A", "B", "AB")),
+    (16, 4096, 4096, ""),
+]
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def example(name):
+    return getattr(importlib.import_module(name), name)
+
+
+def race(contestants, seconds, tolerance=1e-4, unchecked=()):
+    """The best time of each, taking turns. The first run of each is checked against tkdsl's, and not timed."""
+    ours = None
+    for name, run in contestants.items():
+        result = run()
+        result = result.float().numpy() if hasattr(result, "numpy") else result
+        ours = result if ours is None else ours
+        if name not in unchecked and not np.abs(result - ours).max() <= tolerance * np.abs(ours).max():
+            sys.exit(f"tkdsl differs from {name}")
+    best, rounds, end = dict.fromkeys(contestants, np.inf), 0, time.perf_counter() + seconds
+    while rounds < LEAST_ROUNDS or time.perf_counter() < end:
+        for name, run in contestants.items():
+            time.sleep(SETTLING)
+            turn_end = time.perf_counter() + SETTLING
+            while time.perf_counter() < turn_end:
+                best[name] = min(best[name], timeit.timeit(run, number=1))
+        rounds += 1
+    return best
+
+
+def product_row(m, k, n, transposed, seconds):
+    import torch
+
+    a = normal(k, m).T if "A" in transposed else normal(m, k)
+    b = normal(n, k).T if "B" in transposed else normal(k, n)
+    left, right, matmul = torch.from_numpy(a), torch.from_numpy(b), example("matmul")
+    times = race({"tkdsl": lambda: matmul(a, b), "NumPy": lambda: a @ b, "torch": lambda: left @ right}, seconds)
+    return {"times": times, "flops": 2 * m * k * n, "targets": {"NumPy": 0.9, "torch": 0.9}}
+
+
+def bfloat16_row(seconds):
+    import torch
+
+    from tkdsl.backends.cpu.native import host
+
+    a, matmul = torch.from_numpy(normal(1024, 1024)).bfloat16(), example("matmul")
+    times = race({"tkdsl": lambda: matmul(a, a), "torch": lambda: a @ a}, seconds, tolerance=1e-2)
+    has_instruction = host().has("avx512bf16") or host().has("bf16")
+    return {"times": times, "flops": 2 * 1024**3, "targets": {"torch": 0.85} if has_instruction else {}}
+
+
+def attention_row(head, causal, seconds):
+    """Causal attention counts half the operations. NumPy's matmul is scaled to as many."""
+    import torch
+
+    q, k, v = np.split(normal(3, 8, 2048, head), 3)
+    tensors, square, attention = list(map(torch.from_numpy, (q, k, v))), normal(2048, 2048), example("attention")
+    contestants = {
+        "tkdsl": lambda: attention(q, k, v, causal=causal),
+        "SDPA": lambda: torch.nn.functional.scaled_dot_product_attention(*tensors, is_causal=causal),
+        "NumPy matmul": lambda: square @ square,
+    }
+    times, flops = race(contestants, seconds, unchecked=["NumPy matmul"]), 4 * 8 * 2048**2 * head / (1 + causal)
+    times["NumPy matmul"] *= flops / (2 * 2048**3)
+    return {"times": times, "flops": flops, "targets": {"SDPA": 1, "NumPy matmul": 0.7}}
+
+
+def numba_kernels():
+    import numba
+
+    @numba.njit(parallel=True, fastmath=True)
+    def softmax(x):
+        out = np.empty_like(x)
+        for i in numba.prange(len(x)):
+            top, total = x[i].max(), np.float32(0)
+            for j in range(x.shape[1]):
+                out[i, j] = np.exp(x[i, j] - top)
+                total += out[i, j]
+            for j in range(x.shape[1]):
+                out[i, j] /= total
+        return out
+
+    @numba.njit(parallel=True, fastmath=True)
+    def layer_norm(x, weight, bias):
+        out = np.empty_like(x)
+        for i in numba.prange(len(x)):
+            mean, squares = np.float32(x[i].mean()), np.float32(0)
+            for j in range(x.shape[1]):
+                squares += (x[i, j] - mean) ** 2
+            scale = np.float32(1 / np.sqrt(squares / x.shape[1] + 1e-5))
+            for j in range(x.shape[1]):
+                out[i, j] = (x[i, j] - mean) * scale * weight[j] + bias[j]
+        return out
+
+    return {"softmax": softmax, "layer_norm": layer_norm}
+
+
+def rowwise_row(name, seconds):
+    import torch
+
+    in_torch = {
+        "softmax": lambda x: torch.softmax(x, 1),
+        "layer_norm": lambda x, weight, bias: torch.nn.functional.layer_norm(x, (4096,), weight, bias),
+    }
+    arrays = [normal(4096, 4096), *(normal(2, 4096) if name == "layer_norm" else ())]
+    contestants = {
+        "tkdsl": functools.partial(example(name), *arrays),
+        "torch.compile": functools.partial(torch.compile(in_torch[name]), *map(torch.from_numpy, arrays)),
+        "Numba": functools.partial(numba_kernels()[name], *arrays),
+        "copy": arrays[0].copy,
+    }
+    times = race(contestants, seconds, unchecked=["copy"])
+    return {"times": times, "targets": {"torch.compile": 1, "Numba": 1, "copy": 1 / 1.5}}
+
+
+def scaling_row(name, seconds):
+    square = normal(2048, 2048)
+    arrays = [square] * 2 if name == "matmul" else [normal(1, 8, 2048, 128)] * 3
+    ours = functools.partial(example(name), *arrays, **({} if name == "matmul" else {"causal": True}))
+    return {"times": race({"tkdsl": ours, "NumPy": lambda: square @ square}, seconds, unchecked=["NumPy"])}
+
+
+def first_call(name):
+    """Run in a process of its own: the seconds to import, and then to make the first call."""
+    start = time.perf_counter()
+    kernel = example(name)
+    importlib.import_module("tkdsl.backends.cpu.backend")
+    imported = time.perf_counter()
+    arrays = [normal(64, 64)] * 2 if name == "matmul" else [normal(1, 1, 64, 64)] * 3
+    seconds = timeit.timeit(lambda: kernel(*arrays), number=1)
+    assert "ml_dtypes" not in sys.modules
+    print(json.dumps([imported - start, seconds]))
+
+
+def latency_rows():
+    tiny, matmul = normal(4, 4), example("matmul")
+    np.testing.assert_allclose(matmul(tiny, tiny), tiny @ tiny, atol=1e-5)
+    yield "Cached call, 4 x 4 matmul", min(timeit.repeat(lambda: matmul(tiny, tiny), number=1000)) / 1000, 15e-6
+    for name in ("matmul", "attention"):
+        cold, *warm = (json.loads(subprocess.check_output([sys.executable, __file__, name])) for _ in range(4))
+        yield f"Cold compile, {name}", cold[1], 1
+        yield f"First call from the disk cache, {name}", min(seconds for _, seconds in warm), 0.05
+    yield "Importing tkdsl and LLVM, after NumPy", min(seconds for seconds, _ in warm), None
+
+
+def rows_of(group):
+    row = functools.partial
+    return {
+        "matmul": {
+            f"float32 matmul {m} x {k} x {n}" + f", {' and '.join(t)} transposed" * bool(t): row(
+                product_row, m, k, n, t
+            )
+            for m, k, n, t in MATMULS
+        },
+        "bfloat16": {"bfloat16 matmul 1024 x 1024 x 1024": bfloat16_row},
+        "attention": {
+            f"Attention 8 x 2048 x {head}" + ", causal" * causal: row(attention_row, head, causal)
+            for head in (64, 128)
+            for causal in (False, True)
+        },
+        "rows": {f"{name} 4096 x 4096": row(rowwise_row, name) for name in ("softmax", "layer_norm")},
+        "threads": {"matmul 2048": row(scaling_row, "matmul"), "Causal attention": row(scaling_row, "attention")},
+    }[group]
+
+
+def main(group, seconds, only):
+    if group == "latency":
+        rows = ({"name": name, "seconds": took, "limit": limit} for name, took, limit in latency_rows() if only in name)
+    else:
+        rows = ({"name": name} | run(float(seconds)) for name, run in rows_of(group).items() if only in name)
+    for row in rows:
+        print(json.dumps(row), flush=True)
+
+
+if __name__ == "__main__":
+    (first_call if len(sys.argv) == 2 else main)(*sys.argv[1:])

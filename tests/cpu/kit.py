@@ -1,0 +1,68 @@
+"""What the CPU's tests share: random arrays, a comparison with the interpreter, and arrays that end at guard pages."""
+
+import ctypes
+import mmap
+
+import numpy as np
+
+import tkdsl as tk
+from tkdsl.backends.cpu.native import X86_LEVELS, host
+
+# None is the host with all its features; the others are the narrower vector units that it can stand in for.
+ARCHES = [None, *(name for name in ("avx2", "sse2") if all(map(host().has, X86_LEVELS[name][1].split())))]
+TOLERANCES = {"float64": 1e-12, "float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}  # of the largest value
+
+
+def random(shape, dtype=np.float32, seed=0):
+    generator, dtype = np.random.default_rng([seed, *shape]), np.dtype(dtype)
+    if dtype.kind == "b":
+        return generator.random(shape) < 0.5
+    if dtype.kind in "iu":
+        return generator.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+    return generator.standard_normal(shape).astype(dtype)
+
+
+def assert_close(got, expected, rounded_to=None):
+    """`rounded_to` names the narrowest dtype that the program passes through, if that is not the result's."""
+    if isinstance(expected, tuple):
+        for pair in zip(got, expected, strict=True):
+            assert_close(*pair)
+        return
+    assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
+    if got.dtype.name not in TOLERANCES:
+        np.testing.assert_array_equal(got, expected)
+        return
+    wide = expected.astype(np.float64)
+    largest = np.abs(wide[np.isfinite(wide)]).max(initial=1e-30)
+    np.testing.assert_allclose(
+        got.astype(np.float64), wide, rtol=0, atol=TOLERANCES[rounded_to or got.dtype.name] * largest
+    )
+
+
+def agrees(kernel, *args, arch=None, schedule=None, **constants):
+    """The CPU runs on guarded copies of the arguments; what it returns and writes must match the interpreter."""
+    kernel = kernel if isinstance(kernel, tk.Kernel) else tk.kernel(kernel)
+    ours = [guarded(x) if isinstance(x, np.ndarray) else x for x in args]
+    theirs = [x.copy() if isinstance(x, np.ndarray) else x for x in args]
+    got = kernel.on("cpu", arch=arch, schedule=schedule)(*ours, **constants)
+    expected = kernel.on("interpreter")(*theirs, **constants)
+    assert (got is None) == (expected is None)
+    for pair in [(got, expected), *zip(ours, theirs)]:
+        if isinstance(pair[1], np.ndarray | tuple):
+            assert_close(*pair)
+    return got
+
+
+def guarded(array, at_start=False):
+    """A copy in the same axis order, whose last (or first) byte lies against a page that cannot be touched."""
+    pages = -(-array.nbytes // mmap.PAGESIZE)
+    memory = np.frombuffer(mmap.mmap(-1, (pages + 2) * mmap.PAGESIZE), np.uint8)
+    for page in (0, pages + 1):
+        address = ctypes.c_void_p(memory.ctypes.data + page * mmap.PAGESIZE)
+        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    start = mmap.PAGESIZE if at_start else (pages + 1) * mmap.PAGESIZE - array.nbytes
+    order = np.argsort(array.strides, kind="stable")[::-1]
+    flat = memory[start : start + array.nbytes].view(array.dtype)
+    copy = flat.reshape([array.shape[axis] for axis in order]).transpose(np.argsort(order))
+    copy[...] = array
+    return copy

@@ -1,0 +1,126 @@
+"""Every elementwise op, cast, reduction and product, in every dtype, against the interpreter."""
+
+import numpy as np
+import pytest
+from cpu.kit import ARCHES, agrees, random
+
+import tkdsl as tk
+from tkdsl.ir.dtypes import DTYPES, Kind
+
+NUMBERS = [dtype for dtype in DTYPES if dtype is not tk.bool]
+EXACT = {
+    Kind.BOOL: (lambda a, b: a & b, lambda a, b: a | ~b, lambda a, b: a ^ b, lambda a, b: a == b),
+    Kind.INTEGER: (
+        *(lambda a, b: a + b, lambda a, b: a - b, lambda a, b: a * b, lambda a, b: a // b, lambda a, b: a % b),
+        *(lambda a, b: a << b, lambda a, b: a >> b, lambda a, b: (a & b) ^ ~(a | 5), lambda a, b: abs(a) - -b),
+        *(lambda a, b: a < b, lambda a, b: a >= b, lambda a, b: a != b, tk.maximum, tk.minimum),
+    ),
+    Kind.FLOAT: (
+        *(lambda a, b: a + b, lambda a, b: a - b, lambda a, b: a * b, lambda a, b: a / b, lambda a, b: a // b),
+        *(lambda a, b: a % b, lambda a, b: tk.where(a < b, -a, abs(b)), lambda a, b: tk.sqrt(a), tk.maximum),
+        *(lambda a, b: tk.floor(a), lambda a, b: tk.ceil(a), lambda a, b: tk.round(a), tk.minimum),
+        *(lambda a, b: a == b, lambda a, b: a != b, lambda a, b: a >= b),
+    ),
+}
+
+
+def awkward(dtype):
+    """The numbers at which operations tend to go wrong."""
+    if dtype is tk.bool:
+        return np.array([False, True])
+    if dtype.is_float:
+        numbers = [0, 0.5, 1, 1.5, 2.5, 7, 127.9, 128, 255.5, 65504, 65520, 2.0**31, 2.0**63, 2.0**64, 3e38, np.inf]
+        numbers += [1e-7, 6e-8, 2.98e-8, 1e-40, 1 + 2.0**-11, 1 + 2.0**-11 + 2.0**-40]
+        with np.errstate(over="ignore"):
+            return np.array([*numbers, *(-float(x) for x in numbers), np.nan]).astype(dtype)
+    low, high = dtype.limits
+    return np.array([n for n in (low, low + 1, -7, -1, 0, 1, 3, 7, 8, 31, 32, 64, high - 1, high) if n >= low], dtype)
+
+
+@tk.kernel
+def each(a, b, *, functions):
+    return [function(a, b) for function in functions]
+
+
+def assert_identical(got, expected):
+    for i, (x, y) in enumerate(zip(got, expected, strict=True)):
+        assert x.dtype == y.dtype
+        wide = np.float64 if x.dtype.name == "bfloat16" else x.dtype
+        np.testing.assert_array_equal(x.astype(wide), y.astype(wide), err_msg=f"result {i}")
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_arithmetic_is_exact(dtype):
+    a, b = (grid.ravel() for grid in np.meshgrid(awkward(dtype), awkward(dtype)))
+    expected = each.on("interpreter")(a, b, functions=EXACT[dtype.kind])
+    for arch in ARCHES if dtype in (tk.float16, tk.float32, tk.int8) else [None]:
+        assert_identical(each.on("cpu", arch=arch)(a, b, functions=EXACT[dtype.kind]), expected)
+
+
+@tk.kernel
+def to_every_dtype(x):
+    return [x.astype(dtype) for dtype in DTYPES]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_casts_are_exact(dtype):
+    x = np.concatenate([awkward(dtype), random((100,), dtype)])
+    assert_identical(to_every_dtype(x), to_every_dtype.on("interpreter")(x))
+
+
+@pytest.mark.parametrize("arch", ARCHES)
+def test_every_half_widens_and_every_midpoint_rounds_to_even(arch):
+    convert = tk.kernel(lambda x, *, dtype: x.astype(dtype)).on("cpu", arch=arch)
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    np.testing.assert_array_equal(convert(halves, dtype=tk.float32), halves.astype(np.float32))
+    ordered = np.sort(halves[np.isfinite(halves)]).astype(np.float32)
+    midpoints = (ordered[1:] + ordered[:-1]) / 2
+    x = np.concatenate([midpoints, np.nextafter(midpoints, 1e9), np.nextafter(midpoints, -1e9)])
+    np.testing.assert_array_equal(convert(x, dtype=tk.float16), x.astype(np.float16))
+
+
+@pytest.mark.parametrize("dtype", [tk.float64, tk.float32, tk.float16, tk.bfloat16], ids=str)
+def test_functions_of_each_float(dtype):
+    def functions(x):
+        return tk.exp(x), tk.log1p(abs(x)), tk.sin(x) + tk.cos(x) / 8, tk.erf(x), tk.rsqrt(abs(x)), abs(x) ** x
+
+    agrees(functions, random((75,), dtype))
+
+
+@pytest.mark.parametrize("dtype", [tk.float64, tk.float32, tk.int8, tk.uint32, tk.int64, tk.bool], ids=str)
+@pytest.mark.parametrize("axis", [0, 2, (0, 2)], ids=str)
+def test_reductions(dtype, axis):
+    def reductions(x):
+        out = [tk.empty_like(y) for y in (x.max(axis), x.min(axis), x.sum(axis), x.prod(axis))]
+        for _ in tk.grid(1):
+            tile = x[:, :, :]
+            out[0][...], out[1][...] = tile.max(axis), tile.min(axis)
+            out[2][...], out[3][...] = tile.sum(axis), tile.prod(axis)
+        return out
+
+    agrees(reductions, random((3, 2, 75), dtype))
+
+
+def test_extremes_propagate_nan_from_any_position():
+    x = random((131, 131))
+    np.fill_diagonal(x, np.nan)
+    for result in tk.kernel(lambda x: (x.max(0), x.max(1), x.min(0), x.min(1)))(x):
+        assert np.isnan(result).all()
+
+
+@pytest.mark.parametrize("dtype", NUMBERS, ids=str)
+def test_products(dtype):
+    agrees(lambda a, b: a @ b, random((37, 45), dtype), random((45, 83), dtype))
+
+
+@pytest.mark.parametrize("arch", ARCHES)
+@pytest.mark.parametrize("orders", ["CF", "FC"])
+def test_products_of_bytes_in_each_layout(arch, orders):
+    a, b = (np.asarray(random(shape, np.int8), order=order) for shape, order in zip([(70, 301), (301, 50)], orders))
+    agrees(lambda a, b: a @ b, a, b, arch=arch)
+
+
+def test_a_scaled_score_equals_its_own_maximum():
+    """Were the scaling fused into the subtraction alone, the largest weight would overflow."""
+    weights = tk.kernel(lambda x: tk.softmax(x * 0.3, axis=1))(random((4, 100)) * 1e12)
+    np.testing.assert_allclose(weights.max(axis=1), 1, rtol=1e-6)

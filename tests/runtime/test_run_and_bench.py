@@ -1,0 +1,62 @@
+"""`tkdsl run` and `tkdsl bench`."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tkdsl.cli import main
+
+KERNEL = """\
+import tkdsl as tk
+
+@tk.kernel(example="f32[N=5], f32[N], f32")
+def axpy(x, y, a, *, both=False):
+    if both:
+        y += a * x
+    return a * x
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("axpy.py").write_text(KERNEL)
+    np.save("x.npy", np.arange(3, dtype=np.float32))
+    np.save("pickled.npy", np.array([{}]))
+
+
+def test_files_set_the_sizes_of_random_inputs(capsys):
+    assert main(["run", "axpy.py", "x.npy", "a=2", "-o", "out.npy"]) == 0
+    assert "y: float32[3]" in capsys.readouterr().out
+    assert np.load("out.npy").tolist() == [0, 2, 4]
+
+
+def test_written_arguments_are_saved_too():
+    assert main(["run", "axpy.py", "x.npy", "x.npy", "2", "-D", "both=True", "-o", "out.npz"]) == 0
+    assert {name: x.tolist() for name, x in np.load("out.npz").items()} == {"result": [0, 2, 4], "y": [0, 3, 6]}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        (["missing.npy"], "cannot read missing.npy"),
+        (["pickled.npy"], "cannot read pickled.npy"),
+        (["z=1"], "no parameter to go to"),
+        (["--backend", "abacus"], "no back end named"),
+        (["-D", "both=True", "-o", "out.npy"], "name a .npz file"),
+    ],
+)
+def test_mistakes_are_explained(arguments, complaint, capsys):
+    assert main(["run", "axpy.py", *arguments]) == 1
+    assert complaint in capsys.readouterr().err
+
+
+def test_bench_reports_on_the_signature(capsys):
+    assert main(["bench", "axpy.py", "--seconds", "0", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["backend"], report["inputs"]["x"]) == ("cpu", "float32[5]")
+    assert 0 < report["best"] <= report["median"]

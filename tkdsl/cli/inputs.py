@@ -1,0 +1,138 @@
+"""The arguments of `tkdsl run` and `tkdsl bench`: from `.npy` files and literals, or at random from the signature."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import inspect
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tkdsl.cli.target import Target, add_schedule_argument, add_target_arguments
+from tkdsl.errors import ArgumentError, BackendError
+from tkdsl.ir.dtypes import Kind, bfloat16
+
+DEFAULT_SIZE = 256  # for a name that the signature gives no value
+RANDOM_INTEGERS = 8  # they lie below this, so as to be likely indices
+
+
+def add_call_arguments(parser: argparse.ArgumentParser) -> None:
+    add_target_arguments(parser)
+    parser.add_argument(
+        "inputs",
+        nargs="*",
+        metavar="INPUT",
+        help="a .npy file, a number or None for each parameter, in order or as NAME=INPUT; the rest are random",
+    )
+    parser.add_argument("--backend", metavar="B", help="cpu, interpreter, sim or cuda (default: TKDSL_BACKEND, or cpu)")
+    parser.add_argument("--arch", metavar="A", help="such as avx2 for cpu, or sm_90a for sim")
+    parser.add_argument("--seed", type=_seed, default=0, help="of the random inputs (default: %(default)s)")
+    add_schedule_argument(parser)
+
+
+def _seed(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError("give a whole number, 0 or more")
+    return int(text)
+
+
+def make_inputs(target: Target, texts: list[str], seed: int) -> dict[str, Any]:
+    """An argument for each run-time parameter that needs one, in order."""
+    parameters = [p for p in inspect.signature(target.kernel).parameters.values() if p.kind is not p.KEYWORD_ONLY]
+    names = [parameter.name for parameter in parameters]
+    given = _read_all(texts, names)
+    is_complete = all(p.name in given or p.default is not p.empty for p in parameters)
+    if not (is_complete and (given or target.signature is None)):
+        if target.signature is None:
+            hint = f"give an input for each of {', '.join(names)}, or a signature with `--sig`"
+            raise ArgumentError(f"`{target.kernel.__name__}` has no example to make inputs from", hint=hint)
+        given = _complete(given, target.signature, parameters, seed)
+    return {parameter.name: given.get(parameter.name, parameter.default) for parameter in parameters}
+
+
+def _read_all(texts: list[str], names: list[str]) -> dict[str, Any]:
+    given: dict[str, Any] = {}
+    for position, text in enumerate(texts):
+        name, equals, rest = text.partition("=")
+        if not (equals and name.isidentifier()):
+            name, rest = names[position] if position < len(names) else "", text
+        if name not in names or name in given:
+            hint = f"give each of {', '.join(names) or 'no parameters'} at most once; set constants with `-D`"
+            raise ArgumentError(f"the input `{text}` has no parameter to go to", hint=hint)
+        given[name] = _read(rest)
+    return given
+
+
+def _read(text: str) -> Any:
+    try:
+        literal = ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError):
+        return _read_array(text)
+    return literal if literal is None or isinstance(literal, int | float) else _read_array(text)
+
+
+def _read_array(path: str) -> Any:
+    try:
+        with open(path, "rb") as file:
+            array = np.lib.format.read_array(file, allow_pickle=False)
+    except (OSError, ValueError, EOFError) as fault:
+        reason = fault.strerror if isinstance(fault, OSError) else fault
+        hint = "an input is a file from `numpy.save`, a number, or None"
+        raise ArgumentError(f"cannot read {path}: {reason}", hint=hint) from None
+    return array.view(bfloat16.dtype) if array.dtype == "V2" else array  # how `numpy.save` writes bfloat16
+
+
+def _complete(given: dict[str, Any], text: str, parameters: list[inspect.Parameter], seed: int) -> dict[str, Any]:
+    """The arrays that were given decide the sizes that they share with the others."""
+    from tkdsl.runtime.signature import formals_of, parse_signature
+
+    formals_of(text, parameters)  # refuses a signature that does not fit
+    signature, generator = parse_signature(text), np.random.default_rng(seed)
+    entries = {parameter.name: entry for parameter, entry in zip(parameters, signature.entries)}
+    sizes: dict[Any, int] = dict(signature.tuned)
+    for name in given.keys() & entries.keys():
+        sizes.update(zip(entries[name].shape or (), np.shape(given[name])))
+    made: dict[str, Any] = {}
+    for name, entry in entries.items():
+        if name in given or entry.dtype is None:
+            made[name] = given.get(name)
+            continue
+        shape = [sizes.get(size, size if isinstance(size, int) else DEFAULT_SIZE) for size in entry.shape or ()]
+        array = _random(generator, entry.dtype.kind, shape).astype(entry.dtype, copy=False)
+        array = np.ascontiguousarray(array.mT).mT if entry.order == "t" else array
+        made[name] = array[()] if entry.shape is None else array
+    return made | given
+
+
+def _random(generator: np.random.Generator, kind: Kind, shape: list[int]) -> Any:
+    try:
+        if kind is Kind.FLOAT:
+            return np.asarray(generator.standard_normal(shape, np.float32))
+        return np.asarray(generator.integers(2 if kind is Kind.BOOL else RANDOM_INTEGERS, size=shape))
+    except ValueError as fault:  # too large even to ask for
+        raise MemoryError(str(fault)) from None
+
+
+def bind_backend(target: Target, options: argparse.Namespace) -> tuple[str, Callable[..., Any]]:
+    name = options.backend or os.environ.get("TKDSL_BACKEND") or "cpu"
+    return name, target.kernel.on(name, arch=options.arch, schedule=options.schedule)
+
+
+def for_backend(inputs: dict[str, Any], backend: str) -> list[Any]:
+    """The arguments, on the GPU if the back end wants them there."""
+    if backend != "cuda":
+        return list(inputs.values())
+    try:
+        import cupy
+    except ImportError:
+        raise BackendError("inputs reach a GPU through CuPy", hint="pip install 'tkdsl[cuda]'") from None
+    return [cupy.asarray(item) if isinstance(item, np.ndarray) else item for item in inputs.values()]
+
+
+def describe(item: Any) -> str:
+    if item is None or not hasattr(item, "shape") or isinstance(item, np.generic):
+        return str(item)
+    return f"{item.dtype.name}[{', '.join(map(str, item.shape))}]"
