@@ -39,7 +39,8 @@ class BlockWriter:
 
     def write(self, block: Block) -> None:
         for step in self.steps(block):
-            getattr(self, "do_nest" if isinstance(step, Nest) else f"do_{step.name}", self.do_other)(step)
+            method = "do_nest" if isinstance(step, Nest) else f"do_{step.name}"
+            getattr(self, method if hasattr(self, method) else "do_other")(step)
 
     def scalar(self, value: Value) -> Register:
         return Elements(self.scope, Lanes(0))(value, Place())

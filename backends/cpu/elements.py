@@ -68,7 +68,7 @@ class Elements:
 
     def _iota(self, op: Op, place: Place) -> Register:
         first = cast(self.code.index(self.scope.size(op["start"]) + place.position[0]), int64, op.result.dtype)
-        return first if place.axis is None else self.code.numbers(first.element, range(self.lanes.count)) + first
+        return first if place.axis is None else self.code.numbers(first.element, range(self.lanes.width)) + first
 
     def _cast(self, op: Op, place: Place) -> Register:
         return cast(self(op.operands[0], place), op.operands[0].dtype, op.result.dtype)
@@ -92,9 +92,9 @@ class Elements:
         count, (depth,) = 4 // source.dtype.itemsize, self.scope.extents(op["depth"], [source.shape[axis]])
         first = code.index(place.position[axis] * count)
         if place.axis == axis:
-            lanes = Lanes(self.lanes.count * count, depth - first)
+            lanes = Lanes(self.lanes.width * count, depth - first)
             parts = Elements(self.scope, lanes)(source, place.moved(axis, first))
-            return code.select(lanes.mask(code), parts, 0).bitcast("i32", self.lanes.count)
+            return code.select(lanes.mask(code), parts, 0).bitcast("i32", self.lanes.width)
         word = code.constant("i32", 0)
         for i in range(count):
             part = self(source, place.moved(axis, code.least(first + i, depth - 1)))

@@ -85,7 +85,8 @@ class _EntryWriter(_HostWriter):
         memory = op.result
         outer = [self.code.index(self.scope.size(math.prod(memory.shape[axis:]))) for axis in range(1, memory.rank)]
         pointer = self.slot(self.slots.first_allocation + self.allocated.index(memory), "ptr")
-        self.scope.windows[memory] = Window(pointer, memory.dtype, (*outer, 1)[: memory.rank])
+        strides: list[Index] = [*outer, 1] if memory.rank else []
+        self.scope.windows[memory] = Window(pointer, memory.dtype, tuple(strides))
 
     def do_grid(self, grid: Op) -> None:
         code, scope = self.code, self.scope
@@ -111,7 +112,8 @@ class _EntryWriter(_HostWriter):
             address, scratch, first, last = code.parameters
             scope, axes = frame.unpack(address)
             writer = GridWriter(scope, grid, self.plan.grids[grid], scratch)
-            counters, rest = [], first
+            counters: list[Variable] = []
+            rest = first
             for axis in reversed(axes):
                 counters.insert(0, Variable(rest.binary("urem", axis.trips)))
                 rest = rest.binary("udiv", axis.trips)

@@ -49,7 +49,7 @@ class NestWriter:
         """Also serves a nest with no reductions."""
         for part in self._parts():
             with self._vectors(part) as lanes:
-                totals = self._identities(lanes.count)
+                totals = self._identities(lanes.width)
                 with self._loops(inner):
                     self._body(lanes, totals)
                 for op in self.reductions:
@@ -125,7 +125,7 @@ class NestWriter:
     def _finish(self, op: Op, total: Register, lanes: Lanes) -> None:
         kept = [axis for axis in range(len(self.position)) if axis not in self.nest.reduced]
         if kept:
-            axis = kept.index(self.nest.axis) if lanes.count else None
+            axis = kept.index(self.nest.axis) if lanes.width else None
             self.targets[op].write(total, [self.position[axis] for axis in kept], axis, lanes)
         else:
             self.scope.scalars[op.result] = total

@@ -104,9 +104,10 @@ def _launch(code: Code) -> None:
             failure = pool.pthread("create", code.stack("i64"), _null(code), serve, pool.address)
             pool.update("add", STARTED, failure.compare("eq", 0).convert("zext", "i64"))
         chunk = code.greatest(count.binary("udiv", threads * CHUNKS_EACH), 1)
-        job = {BODY: body, FRAME: frame, COUNT: count, CHUNK: chunk, SCRATCH: scratch, SCRATCH_BYTES: scratch_bytes}
+        job: dict[int, Index] = {BODY: body, FRAME: frame, COUNT: count, CHUNK: chunk, NEXT: 0, SEATS: threads - 1}
+        job |= {SCRATCH: scratch, SCRATCH_BYTES: scratch_bytes, GENERATION: pool.get(GENERATION) + 1}
         pool.pthread("mutex_lock", MUTEX)
-        for slot, value in (job | {NEXT: 0, SEATS: threads - 1, GENERATION: pool.get(GENERATION) + 1}).items():
+        for slot, value in job.items():
             pool.set(slot, value)
         pool.pthread("mutex_unlock", MUTEX)
         pool.pthread("cond_broadcast", SIGNAL)

@@ -40,7 +40,7 @@ def share_out(scope: Scope, grid: Op, threads: Register) -> list[Axis]:
     code = scope.code
     starts = [code.index(scope.size(axis.range.start)) for axis in grid.axes]
     lengths = [code.index(code.greatest(scope.size(axis.range.stop) - at, 0)) for axis, at in zip(grid.axes, starts)]
-    spans = {i: span for i in range(len(starts)) if (span := _span_of(grid, i))}
+    spans = {i: found for i in range(len(starts)) if (found := _span_of(grid, i))}
     steps = [code.index(spans[i][1] if i in spans else axis.range.step or 1) for i, axis in enumerate(grid.axes)]
     trips = list(map(_divide_up, lengths, steps))
     for i in sorted(spans, key=lambda i: -spans[i][1]):

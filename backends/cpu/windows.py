@@ -17,16 +17,16 @@ from tkdsl.lowering.cpu.machine import CACHE_LINE
 class Lanes(NamedTuple):
     """The width of a loop's vectors. At the end of a row, only the first `left` of them count."""
 
-    count: int
+    width: int
     left: Register | None = None
 
     def below(self, limit: Register) -> Register:
         code = limit.code
-        clamped = code.index(code.greatest(code.least(limit, self.count), 0))
-        return code.numbers("i32", range(self.count)) < clamped.convert("trunc", "i32")
+        clamped = code.index(code.greatest(code.least(limit, self.width), 0))
+        return code.numbers("i32", range(self.width)) < clamped.convert("trunc", "i32")
 
     def mask(self, code: Code) -> Register:
-        return code.constant("i1", 1).splat(self.count) if self.left is None else self.below(self.left)
+        return code.constant("i1", 1).splat(self.width) if self.left is None else self.below(self.left)
 
 
 SCALAR = Lanes(0)
@@ -69,10 +69,10 @@ class Window:
         """A vector along `axis`, or a scalar."""
         code, address = self.pointer.code, self.address(position)
         if axis is None or self._is_plain(axis, lanes):
-            stored = code.load(address, self.element, 0 if axis is None else lanes.count)
+            stored = code.load(address, self.element, 0 if axis is None else lanes.width)
             self._fetch_ahead(address, stored.lanes)
         else:
-            zero = code.constant(self.element, 0).splat(lanes.count)
+            zero = code.constant(self.element, 0).splat(lanes.width)
             name, place = self._masked(("load", "gather"), zero, address, axis)
             stored = code.call(
                 name, place, code.constant("i32", 1), lanes.mask(code), zero, returns=zero.element, lanes=zero.lanes
@@ -81,7 +81,7 @@ class Window:
 
     def write(self, value: Register, position: Sequence[Index], axis: int | None = None, lanes: Lanes = SCALAR) -> None:
         code, address = self.pointer.code, self.address(position)
-        stored = (value.convert("zext", "i8") if self.dtype is bool_ else value).splat(lanes.count)
+        stored = (value.convert("zext", "i8") if self.dtype is bool_ else value).splat(lanes.width)
         if axis is None or self._is_plain(axis, lanes):
             code.store(stored, address)
             self._fetch_ahead(address, stored.lanes)
@@ -94,7 +94,7 @@ class Window:
             address.code.prefetch(address.offset(self.lead + offset, self.element), 2)
 
     def _is_plain(self, axis: int, lanes: Lanes) -> bool:
-        is_padded = self.in_scratch and lanes.count <= self.pointer.code.machine.lanes
+        is_padded = self.in_scratch and lanes.width <= self.pointer.code.machine.lanes
         return is_one(self.strides[axis]) and (lanes.left is None or is_padded)
 
     def _masked(self, verbs: tuple[str, str], vector: Register, address: Register, axis: int) -> tuple[str, Register]:

@@ -58,6 +58,6 @@ def _running_sum(value: Value, sums: Mapping[Op, tuple[Op, Op]]) -> list[Value]:
         return [value]
     if loop := value.made_by("for"):
         yielded = loop.body.yielded[i := loop.results.index(value)]
-        if yielded.producer in sums and yielded.producer.operands[2] is loop.carried[i]:
+        if (dot := yielded.producer) and dot in sums and dot.operands[2] is loop.carried[i]:
             return [loop.operands[i], loop.carried[i], yielded, value]
     return []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -23,9 +24,12 @@ class _Padding(NamedTuple):
     fill: Any
 
 
+_Finder = Callable[[Value, int, int], _Padding | None]
+
+
 def trim_padding(grid: Op) -> None:
     """Give each reduction and product a `depth` past which it would see only its identity, and drop idle masks."""
-    padding_of = cache(lambda value, axis, left: _padding(value, axis, left, padding_of))  # type: ignore[has-type]
+    padding_of: _Finder = cache(lambda value, axis, left: _padding(value, axis, left, padding_of))
 
     def depth(value: Value, axis: int, identity: Any) -> Size | None:
         padding = padding_of(value, axis, _DEEPEST_SEARCH)
@@ -43,8 +47,8 @@ def trim_padding(grid: Op) -> None:
     _drop_idle_masks(grid, find_extents(grid))
 
 
-def _padding(value: Value, axis: int, left: int, padding_of: Any) -> _Padding | None:
-    """From where along `axis` all of `value` is one known number."""
+def _padding(value: Value, axis: int, left: int, padding_of: _Finder) -> _Padding | None:
+    """From where along `axis` all of `value` is one known number, looking at most `left` ops back."""
     op = value.producer
     if (number := constant_of(value)) is not None:
         return _Padding(0, number)
@@ -54,18 +58,16 @@ def _padding(value: Value, axis: int, left: int, padding_of: Any) -> _Padding | 
         return _Padding(op["extent"][window_axes(op)[axis]], 0) if axis in op["zeroed"] else None
     if op.name == "mask" and op["axis"] == axis:
         return _Padding(op["extent"], op["fill"])
-    inner: _Padding | None
     if op.name == "mask":
         inner = padding_of(op.operands[0], axis, left - 1)
         return inner if inner and inner.fill == op["fill"] else None
     if op.name == "arrange" and op["axes"][axis] is not None:
-        inner = padding_of(op.operands[0], op["axes"][axis], left)
-        return inner
+        return padding_of(op.operands[0], op["axes"][axis], left)
     meaning = OPS[op.name].meaning
     if not (OPS[op.name].elementwise and meaning):
         return None
-    parts = [padding_of(operand, axis, left - 1) for operand in op.operands]
-    if None in parts:
+    parts = [part for operand in op.operands if (part := padding_of(operand, axis, left - 1))]
+    if len(parts) < len(op.operands):
         return None
     with np.errstate(all="ignore"):
         fill = meaning(op, None, *(np.asarray(part.fill, x.dtype) for part, x in zip(parts, op.operands)))

@@ -48,7 +48,7 @@ class _Elastic(Rewriter):
             return self.copy(op)
         spans: list[Size | None] = []
         for axis in op.axes:
-            if axis.tile_size in self.longest:
+            if axis.tile_size and axis.tile_size in self.longest:
                 span = self.spans[axis.tile_size] = Value(INDEX, f"{axis.position.name}_span")
                 span.low, span.high, span.divisor = self.granule, self.longest[axis.tile_size], self.granule
             spans.append(self.spans[axis.tile_size].size if axis.tile_size in self.spans else None)

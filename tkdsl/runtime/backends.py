@@ -33,7 +33,9 @@ def find_backend(name: str, arch: str | None = None, schedule: Any = None, stage
         return Cpu(host(arch), pins)
     from tkdsl.backends.cuda.backend import Cuda, Simulated
 
-    return Cuda(arch, pins) if name == "cuda" else Simulated(arch or DEFAULT_GPU, pins)
+    if name == "cuda":
+        return Cuda(arch, pins)
+    return Simulated(arch or DEFAULT_GPU, pins)
 
 
 def _interpreter(stage: Stage, arch: str | None, pins: Pins) -> Backend:

@@ -107,7 +107,8 @@ class Shortcut:
         written = [slot for slot in views if variant.sources[slot] in variant.written]
         self.must_not_meet = [(a, *_span(views[a]), b, *_span(views[b])) for a in written for b in views if a != b]
         self.written_tensors = [variant.sources[slot] for slot in written if slot in self.tensors]
-        if bool(self.tensors) and self.tensors[0] == min(views):
+        self.allocate: Callable[[Any, Any], Any]
+        if self.tensors and self.tensors[0] == min(views):
             torch = sys.modules["torch"]
             self.allocate = lambda shape, dtype: torch.empty(shape, dtype=dtype, device="cpu")
             self.address_of = torch.Tensor.data_ptr
