@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Hashable
 from typing import Any
 
 from tkdsl.backends.interface import Backend
@@ -11,6 +13,12 @@ from tkdsl.lowering.schedule.schedule import Pins, as_pins
 
 NAMES = ("cpu", "interpreter", "cuda", "sim")
 DEFAULT_GPU = "sm_90a"
+
+
+def backend_setting() -> Hashable:
+    """Changes when `TKDSL_BACKEND` does. Every call asks, and `os.environ.get` would add a tenth to a quick one."""
+    raw = getattr(os.environ, "_data", None) if os.supports_bytes_environ else None
+    return os.environ.get("TKDSL_BACKEND") if raw is None else raw.get(b"TKDSL_BACKEND")
 
 
 def default_name(on_device: bool) -> str:

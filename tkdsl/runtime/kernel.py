@@ -19,7 +19,7 @@ from tkdsl.frontend.kernel import parse
 from tkdsl.ir.core import Function
 from tkdsl.runtime.arguments import Formals, Given, describe, kind_of
 from tkdsl.runtime.arrays import view_of
-from tkdsl.runtime.backends import default_name, find_backend
+from tkdsl.runtime.backends import backend_setting, default_name, find_backend
 from tkdsl.runtime.cliffs import report_cliffs
 from tkdsl.runtime.overlap import find_twins
 from tkdsl.runtime.shortcuts import DECLINED, Shortcut, outline_of
@@ -65,13 +65,13 @@ class Kernel:
             raise CompileError(f"the kernel `{self.__name__}` takes `*args` or `**kwargs`", hint="name each parameter")
         self._names = [p.name for p in parameters if p.kind is not p.KEYWORD_ONLY]
         self._variants: dict[Hashable, list[Variant]] = {}
-        self._shortcuts: defaultdict[Backend | str | None, Shortcuts] = defaultdict(dict)
+        self._shortcuts: defaultdict[Hashable, Shortcuts] = defaultdict(dict)
 
     def __repr__(self) -> str:
         return f"<tkdsl kernel {self.__name__}{self._signature}>"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._call(None, self._shortcuts[os.environ.get("TKDSL_BACKEND")], args, kwargs)
+        return self._call(None, self._shortcuts[backend_setting()], args, kwargs)
 
     def on(
         self, backend: str, *, arch: str | None = None, schedule: Any = None, stage: str | None = None
@@ -114,7 +114,7 @@ class Kernel:
 
     def _call(self, backend: Backend | None, shortcuts: Shortcuts, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         outline = outline_of(args, kwargs) if backend is None or not backend.on_device else None
-        if (shortcut := shortcuts.get(outline)) and (result := shortcut(args)) is not DECLINED:
+        if (shortcut := shortcuts.get(outline)) and (result := shortcut.take(args)) is not DECLINED:
             return result
         positional, constants = self._bind(args, kwargs)
         given = list(map(describe, positional, self._names))
@@ -132,7 +132,7 @@ class Kernel:
             if len(shortcuts) >= MOST_SHORTCUTS:
                 shortcuts.clear()
             shortcut = shortcuts[outline] = Shortcut(variant, replay(variant.call(given, sizes)), args, given)
-            if (result := shortcut(args)) is not DECLINED:
+            if (result := shortcut.take(args)) is not DECLINED:
                 return result
         return variant.run(given, sizes)
 

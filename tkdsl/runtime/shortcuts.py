@@ -20,6 +20,7 @@ from tkdsl.runtime.arguments import Given, Scalar
 from tkdsl.runtime.variants import Variant
 
 DECLINED = object()
+_ARRAY = np.ndarray  # looked up once
 _DATA_OFFSET = object.__basicsize__  # NumPy's ABI puts an array's address right after the object's header
 _read_address, _float_bytes = ctypes.c_size_t.from_address, struct.Struct("<d").pack
 
@@ -43,8 +44,8 @@ def outline_of(args: Sequence[Any], constants: dict[str, Any]) -> Hashable:
     outline: list[Any] = []
     for item in args:
         kind = type(item)
-        if kind is np.ndarray:
-            outline.append((item.dtype, item.shape, item.strides, item.flags.num))
+        if kind is _ARRAY:
+            outline += item.dtype, item.shape, item.strides, item.flags.num
         elif kind is float or kind is np.float64 or item is None:
             outline.append(kind)
         elif kind is int or kind is bool:
@@ -55,8 +56,8 @@ def outline_of(args: Sequence[Any], constants: dict[str, Any]) -> Hashable:
             outline.append((item.dtype, item.shape, item.stride()))
         else:
             return None
-    for name, item in constants.items():
-        outline += name, freeze(item)
+    for name in constants:
+        outline += name, freeze(constants[name])
     return tuple(outline)
 
 
@@ -102,11 +103,12 @@ class Shortcut:
                 self.tensors += [slot] * (not is_array)
             elif source < len(args) and type(args[source]) in (float, np.float64):
                 self.readers.append((slot, source, _float_bits))
-        floats = [(source, args[source]) for _, source, read in self.readers if read is _float_bits]
+        floats = [(source, _float_bytes(args[source])) for _, source, read in self.readers if read is _float_bits]
         self.checked_floats = floats if variant.hinges_on_floats else []
         written = [slot for slot in views if variant.sources[slot] in variant.written]
         self.must_not_meet = [(a, *_span(views[a]), b, *_span(views[b])) for a in written for b in views if a != b]
         self.written_tensors = [variant.sources[slot] for slot in written if slot in self.tensors]
+        self.has_doubts = bool(self.tensors or self.checked_floats or self.must_not_meet)
         self.allocate: Callable[[Any, Any], Any]
         if self.tensors and self.tensors[0] == min(views):
             torch = sys.modules["torch"]
@@ -117,21 +119,12 @@ class Shortcut:
             self.allocate, self.address_of = np.empty, _array_address
             self.results = [(shape, dtype.dtype) for shape, dtype in replay.results]
 
-    def __call__(self, args: Sequence[Any]) -> Any:
+    def take(self, args: Sequence[Any]) -> Any:
         """What the kernel returns, or `DECLINED`, with nothing done."""
         slots = self.slots.copy()
         for slot, source, read in self.readers:
             slots[slot] = read(args[source])
-        for slot in self.tensors:
-            if not slots[slot]:
-                return DECLINED
-        for source, number in self.checked_floats:
-            if args[source] != number or not number:  # the sign of a zero can matter
-                return DECLINED
-        for a, a_low, a_high, b, b_low, b_high in self.must_not_meet:
-            if slots[a] + a_low < slots[b] + b_high and slots[b] + b_low < slots[a] + a_high:
-                return DECLINED
-        if not self.is_current():
+        if (self.has_doubts and not self._is_safe(args, slots)) or not self.is_current():
             return DECLINED
         results = []
         for shape, dtype in self.results:
@@ -141,3 +134,15 @@ class Shortcut:
         for source in self.written_tensors:
             sys.modules["torch"].autograd.graph.increment_version(args[source])
         return results[0] if self.single else tuple(results) or None
+
+    def _is_safe(self, args: Sequence[Any], slots: list[int]) -> bool:
+        for slot in self.tensors:
+            if not slots[slot]:
+                return False
+        for source, bits in self.checked_floats:
+            if _float_bytes(args[source]) != bits:
+                return False
+        for a, a_low, a_high, b, b_low, b_high in self.must_not_meet:
+            if slots[a] + a_low < slots[b] + b_high and slots[b] + b_low < slots[a] + a_high:
+                return False
+        return True
