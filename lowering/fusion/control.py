@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from tkdsl.ir.builder import loop_body
 from tkdsl.ir.core import Block, LoopAxis, Op, Tensor, Value
-from tkdsl.ir.sizes import minimum
+from tkdsl.ir.sizes import Size, minimum
 from tkdsl.lowering.cliffs import note_cliff
 from tkdsl.lowering.fusion.buffers import Scratch
 from tkdsl.lowering.fusion.indices import reshape_groups
@@ -76,7 +76,7 @@ class Control:
                 for region in op.regions:
                     self.outside_grids(region, data)
             else:
-                ops += _by_way_of_merging(op)
+                ops += _in_two_steps(op, self.sizing) if op.name == "reshape" else [op]
         block.ops = ops
 
     def _enclosed(self, loop: Op) -> list[Op]:
@@ -166,13 +166,29 @@ def _flatten(block: Block) -> None:
     block.ops = [new for op in block.ops for new in (as_loops(op.axes, op.body.ops, op) if op.name == "grid" else [op])]
 
 
-def _by_way_of_merging(op: Op) -> list[Op]:
-    """A reshape that both merges and splits axes does so in two steps, so that the merged array can be stored."""
-    if op.name != "reshape":
-        return [op]
+def _in_two_steps(op: Op, sizing: Sizing) -> list[Op]:
+    """A reshape that regroups axes splits them and then merges the parts. Where no parts suit both shapes, it merges
+    and then splits, so that the merged array can be stored."""
     source = op.operands[0]
     groups = reshape_groups(source.shape, op.result.shape)
     if all(min(len(before), len(after)) <= 1 for before, after in groups):
         return [op]
-    merged = Value(Tensor(source.dtype, tuple(math.prod(source.shape[i] for i in before) for before, _ in groups)))
-    return [Op("reshape", [source], {}, [merged], location=op.location), replace(op, operands=[merged])]
+    shape: list[Size] = []
+    for before, after in groups:
+        ours, theirs = [source.shape[i] for i in before], [op.result.shape[i] for i in after]
+        shape += _common_parts(ours, theirs, sizing) or [math.prod(ours)]
+    between = Value(Tensor(source.dtype, tuple(shape)))
+    return [Op("reshape", [source], {}, [between], location=op.location), replace(op, operands=[between])]
+
+
+def _common_parts(a: list[Size], b: list[Size], sizing: Sizing) -> list[Size] | None:
+    if len(a) <= 1 or len(b) <= 1:
+        return b if len(a) <= 1 else a
+    if sizing.equal(a[0], b[0]):
+        rest = _common_parts(a[1:], b[1:], sizing)
+        return rest and [a[0], *rest]
+    for fine, coarse in ((a, b), (b, a)):
+        if sizing.divides(fine[0], coarse[0]):
+            rest = _common_parts(fine[1:], [coarse[0] // fine[0], *coarse[1:]], sizing)
+            return rest and [fine[0], *rest]
+    return None

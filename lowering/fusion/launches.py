@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tkdsl.errors import Location
+from tkdsl.errors import CompileError, Location
 from tkdsl.ir.core import Block, Function, Note, Value
 from tkdsl.ir.ops import OPS, Effect
 from tkdsl.lowering.cliffs import note_cliff
@@ -60,6 +60,19 @@ class _Round:
         self.boundaries: set[Value] = set()  # memory whose readers do not share the launch that writes it
 
     def run(self, outputs: Sequence[Output], to_store: dict[Value, str]) -> None:
+        self._request_all(outputs, to_store)
+        self._plan_each()
+        nests = self._grouped()
+        loaded = {memory for nest in nests for memory in _read(nest)}
+        for value, (reason, location) in self.reasons.items():
+            if value in to_store or self.arrays.stored[value].memory in loaded:
+                self._report(value, self.arrays.stored[value], reason, location)
+            else:  # its users ended up in its own launch
+                self.unused.add(self.arrays.stored.pop(value).memory)
+        for nest in nests:
+            self._emit(nest)
+
+    def _request_all(self, outputs: Sequence[Output], to_store: dict[Value, str]) -> None:
         arrays = self.arrays
         self.wanted = {*(output.value for output in outputs), *to_store}
         values = arrays.upstream(self.wanted)
@@ -69,37 +82,30 @@ class _Round:
         self.overwritten = {out.window.memory for out in outputs if out.window and out.window.memory in self.users}
 
         for output in outputs:
-            if self._can_be_read_back(output) and (output.value in self.users or output.value in to_store):
-                arrays.stored[output.value] = output.window  # type: ignore[assignment]
+            is_needed_again = output.value in self.users or output.value in to_store
+            if output.window and is_needed_again and self._can_be_read_back(output.value, output.window.memory):
+                arrays.stored[output.value] = output.window
             self._request(output)
         for value, reason in to_store.items():
             self._store(value, reason)
         for value, reason in cuts(values, self.users, self.wanted, arrays):
             self._store(value, reason)
             self.boundaries.add(arrays.stored[value].memory)
-        self._plan_each()
+
+    def _grouped(self) -> list[Nest]:
         in_place = self._in_place_groups()
         self._plan_each()
-
         last = {output for nest in in_place for output in nest.outputs}
         ordinary = sorted((output for output in self.alone if output not in last), key=self._turn)
         nests: list[Nest] = []
         for nest in (*(self.alone[output] for output in ordinary), *in_place):
             self._place(nest, nests)
-        loaded = {memory for nest in nests for memory in _read(nest)}
-        for value in [v for v in self.reasons if v not in to_store and arrays.stored[v].memory not in loaded]:
-            self.unused.add(arrays.stored.pop(value).memory)  # its users ended up in its own launch
-            del self.reasons[value]
-        for value, (reason, location) in self.reasons.items():
-            self._report(value, arrays.stored[value], reason, location)
-        for nest in nests:
-            self._emit(nest)
+        return nests
 
-    def _can_be_read_back(self, output: Output) -> bool:
+    def _can_be_read_back(self, value: Value, memory: Value) -> bool:
         """A costly result that nothing overwrites serves later launches as its own copy."""
-        memory = output.window.memory if output.window else None
-        settled = memory is not None and self.launcher.writes[memory] == 1 and memory not in self.overwritten
-        return settled and self.arrays.is_pending(output.value) and self.arrays.has_folds(output.value)
+        settled = self.launcher.writes[memory] == 1 and memory not in self.overwritten
+        return settled and self.arrays.is_pending(value) and self.arrays.has_folds(value)
 
     def _turn(self, output: Output) -> tuple[bool, int, bool]:
         """Readers of an array come after the launch that stores it, and overwriting comes last."""
@@ -156,13 +162,19 @@ class _Round:
                 self.alone[output] = self._plan([output])
                 heapq.heappop(self.unplanned)
             except MustStore as refusal:
-                for value, reason in refusal.reasons.items():
-                    movable = self.arrays.is_deferred(value)
-                    self._store(
-                        best_to_store(value, self.users, self.wanted, self.arrays) if movable else value, reason
-                    )
+                self._store_all(refusal.reasons, output)
             if not self.unplanned:
                 self._revise()
+
+    def _store_all(self, reasons: dict[Value, str], output: Output) -> None:
+        if reasons.keys() <= self.arrays.stored.keys():
+            hint = "walk along its axes with `tk.tiles`"
+            raise CompileError(
+                "this needs an array as one tile, and it is too large for that", output.op.location, hint
+            )
+        for value, reason in reasons.items():
+            movable = self.arrays.is_deferred(value)
+            self._store(best_to_store(value, self.users, self.wanted, self.arrays) if movable else value, reason)
 
     def _revise(self) -> None:
         """Store the products that several launches would compute, and plan again whatever can now load more."""
@@ -211,7 +223,9 @@ class _Round:
             related = _read(nest) & (_read(other) | _written(other))
             folds = {value for value in (*other.fused, *nest.fused) if self.arrays.definitions[value].name in FOLDS}
             fits = related and len(outputs) <= MOST_OUTPUTS and len(folds) < MOST_FOLDS
-            if fits and (joint := self._together(outputs)) and self._pays(joint):
+            joint = self._together(outputs) if fits else None
+            unwritten = {memory for later in (*nests[i:], nest) for memory in _written(later)} - self.overwritten
+            if joint and self._pays(joint) and unwritten.isdisjoint(_read(joint)):
                 nests[i] = joint
                 return
             if self._clash(nest, other):
@@ -224,7 +238,7 @@ class _Round:
                 return False
             if not (sweep.results or self.within) and starves(nest.grid, sweep.loop.lengths, nest.nodes, self.sizing):
                 return False
-        return _read(nest).isdisjoint(_written(nest) - self.overwritten)
+        return True
 
     def _emit(self, nest: Nest) -> None:
         outputs = [out for out in nest.outputs if not (out.window and out.window.memory in self.unused)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import heapq
 import math
 from collections import Counter
@@ -29,38 +30,26 @@ def repeated_work(nest: Nest, arrays: Arrays) -> dict[Value, str]:
     sweeps = list(nest.scope.walk())
     visits = Counter(_window_of(fold) for sweep in sweeps for fold in sweep.finished)
 
+    @functools.cache
     def reason(fold: Node) -> str | None:
         value = fold.detail.array.source
         if not arrays.is_deferred(value):
             return None
         repeats = {axis for axis in (*nest.grid, *fold.loop.enclosing_axes()) if axis.length != 1} - fold.axes
         hosts = [sweep.finished for sweep in sweeps if fold in sweep.finished]
-        if hosts and all(rides(fold, repeats | fold.axes, others) for others in hosts) and repeats:
+        lengths = [axis.length for axis in fold.detail.axes]
+        if not repeats:
+            twice = visits[_window_of(fold)] > 1 and not sizing.is_short(lengths) and not arrays.is_huge(value)
+            return "it is needed in more than one pass, and costs more to compute again than to load" if twice else None
+        if hosts and all(rides(fold, repeats | fold.axes, others) for others in hosts):
             return None
-        short = (
-            sizing.is_short(axis.length for axis in fold.detail.axes)
-            if repeats or visits[_window_of(fold)] > 1
-            else True
-        )
-        if repeats and (fold.swept or fold.is_product_sum or not short):
-            times = math.prod(axis.length for axis in repeats)
-            if not (arrays.is_huge(value) and sizing.likely_at_most(times, MOST_RECOMPUTED)):
-                return _RECOMPUTED
-        elif not short and visits[_window_of(fold)] > 1 and not arrays.is_huge(value):
-            return "it is needed in more than one pass, and costs more to compute again than to load"
-        return None
+        if not (fold.swept or fold.is_product_sum) and sizing.is_short(lengths):
+            return None
+        times = math.prod(axis.length for axis in repeats)
+        return None if arrays.is_huge(value) and sizing.likely_at_most(times, MOST_RECOMPUTED) else _RECOMPUTED
 
-    found: dict[Value, str] = {}
-
-    def enter(node: Node) -> bool:
-        if node.op == "fold" and (why := reason(node)):
-            found[node.detail.array.source] = why
-            return False
-        return True
-
-    for _ in walk((store.node for store in nest.stores), enter):
-        pass
-    return found
+    reached = walk((store.node for store in nest.stores), lambda node: node.op != "fold" or not reason(node))
+    return {node.detail.array.source: why for node in reached if node.op == "fold" and (why := reason(node))}
 
 
 def shared_work(nests: Sequence[Nest], arrays: Arrays) -> dict[Value, str]:

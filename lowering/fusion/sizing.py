@@ -55,6 +55,10 @@ class Sizing:
             return True
         return False
 
+    def divides(self, part: Size, whole: Size) -> bool:
+        """Like `equal`, this specialises only on a yes."""
+        return self.is_known(part) and self.assumptions.peek(part) != 0 and self.equal(whole // part * part, whole)
+
     def is_huge(self, nbytes: Size) -> bool:
         """Whether an intermediate is far larger than the kernel's arguments and results."""
         if nbytes not in self._huge:

@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tkdsl.ir import sizes
-from tkdsl.ir.dtypes import Kind, convert, int64
+from tkdsl.ir.dtypes import Kind, convert, int32, int64
 from tkdsl.ir.elementwise import ELEMENTWISE, REDUCTIONS
 from tkdsl.ir.sizes import Size
 from tkdsl.lowering.fusion.indices import extreme
 from tkdsl.lowering.fusion.nodes import Axis, Node, axes_in, evaluate, walk
 from tkdsl.lowering.fusion.sweeps import Stretch, Sweep
+from tkdsl.lowering.fusion.terms import is_not_negative
 
 START_MULTIPLE = 64  # a start is rounded down, which keeps tiles aligned
 
@@ -54,6 +55,8 @@ def _constant(node: Node, numbers: list[Any]) -> Any:
             return 0
         case "div", [0, _]:
             return 0
+        case "mul" | "div", [a, None] if a and math.isinf(a) and is_not_negative(node.operands[1]):
+            return a
         case "or", [a, b] if node.dtype.kind is Kind.BOOL and (a or b):
             return True
         case "add" | "sub", [a, b]:
@@ -102,7 +105,8 @@ def _as_size(node: Node, scalar: Callable[[Node], Size | None]) -> Size | None:
     if node.op in ("const", "index"):
         size: Size = node.detail
         return size
-    parts = [_as_size(x, scalar) for x in node.operands] if node.dtype is int64 and node.op in _ON_SIZES else [None]
+    is_wide = all(x.dtype in (int32, int64) for x in (node, *node.operands))
+    parts = [_as_size(x, scalar) for x in node.operands] if is_wide and node.op in _ON_SIZES else [None]
     if None in parts or (node.op in ("mul", "floordiv") and not any(isinstance(part, int) for part in parts)):
         return scalar(node)
     return _ON_SIZES[node.op](*parts)
@@ -112,6 +116,7 @@ _ON_SIZES: dict[str, Callable[..., Size]] = {
     "add": lambda a, b: a + b,
     "sub": lambda a, b: a - b,
     "mul": lambda a, b: a * b,
+    "cast": lambda a: a,
     "neg": lambda a: -a,
     "floordiv": sizes.floor_divide,
     "minimum": sizes.minimum,

@@ -14,6 +14,8 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
+from tkdsl.ir.builder import constant_of
+from tkdsl.ir.core import Value
 from tkdsl.ir.dtypes import DType
 from tkdsl.lowering.fusion.nodes import Loop, Node, walk
 
@@ -261,9 +263,18 @@ def _logarithm(node: Node) -> Node:
     return node.apply("log")
 
 
+def _is_a_root_or_power(scalar: Value) -> bool:
+    """As the scale `size ** -0.5` is, however it is spelt."""
+    if op := scalar.made_by("cast", "mul", "div"):
+        return scalar.dtype.is_float and all(map(_is_a_root_or_power, op.operands))
+    return scalar.dtype.is_float and (bool(scalar.made_by(*_NOT_NEGATIVE)) or (constant_of(scalar) or 0) > 0)
+
+
 def is_not_negative(node: Node, depth: int = 8) -> bool:
     if node.op == "const":
         return bool(node.number >= 0)
+    if node.op == "scalar":
+        return _is_a_root_or_power(node.detail)
     if node.op in _NOT_NEGATIVE or (node.op == "mul" and node.operands[0] is node.operands[1]):
         return node.dtype.is_float
     keeps_sign = node.op in ("add", "mul", "div", "cast", "fold", "minimum", "maximum") and node.dtype.is_float

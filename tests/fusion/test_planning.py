@@ -60,6 +60,11 @@ def test_splitting_and_merging_heads_copies_nothing():
     assert (fused.launches, fused.stored, {dot.result.rank for dot in fused.ops("dot")}) == (1, [], {2})
 
 
+def test_regrouping_channels_copies_nothing():
+    fused = planned(lambda x: m.layer_norm(x.reshape(x.shape[0], 4, -1)).reshape(x.shape), normal(2, 8, 6, 7))
+    assert (fused.launches, fused.passes, fused.stored) == (1, 1, [])
+
+
 def test_a_narrow_hidden_layer_stays_on_chip_and_a_wide_one_is_stored_after_its_epilogue():
     def mlp(x, a, b):
         hidden = tk.gelu(x @ a).astype(tk.float16)
@@ -182,9 +187,10 @@ def softly_masked(q, k, v):
         (m.window, 22),
         (lambda q, k, v: tk.triu(q @ k.mT) @ v, 36),
         (lambda q, k, v: padded(q, k, v, (abs(q[:, 0, 0]) * 0 + 100).astype(tk.int32)), 16),
+        (lambda q, k, v: m.attend(tk.where(m.age(q, k) < 0, -tk.inf, q @ k.mT) / q.shape[-1] ** 0.5, v), 36),
         (softly_masked, 64),
     ],
-    ids=["full", "causal", "window", "triangle", "lengths", "finite"],
+    ids=["full", "causal", "window", "triangle", "lengths", "scaled", "finite"],
 )
 def test_affine_masks_shrink_the_loop(program, tiles):
     assert products_run(program, *[normal(1, 512, 8)] * 3) == 2 * tiles
