@@ -13,7 +13,7 @@ from tkdsl.backends.cpu.nests import NestWriter
 from tkdsl.backends.cpu.products import Product
 from tkdsl.backends.cpu.scope import Scope
 from tkdsl.backends.cpu.transposes import write_transpose
-from tkdsl.backends.cpu.windows import Access, Lanes, Window, is_one
+from tkdsl.backends.cpu.windows import SCALAR, Access, Window, is_one
 from tkdsl.ir.core import Block, Op, Range, Value, use_counts
 from tkdsl.ir.dtypes import float32, float64
 from tkdsl.ir.ops import window_axes
@@ -43,7 +43,7 @@ class BlockWriter:
             getattr(self, method if hasattr(self, method) else "do_other")(step)
 
     def scalar(self, value: Value) -> Register:
-        return Elements(self.scope, Lanes(0))(value, Place())
+        return Elements(self.scope, SCALAR)(value, Place())
 
     def do_other(self, op: Op) -> None:
         if op.name not in ("const", "index", "yield", "return"):

@@ -10,7 +10,7 @@ from tkdsl.backends.cpu.conversions import constant
 from tkdsl.backends.cpu.elements import Elements, Place
 from tkdsl.backends.cpu.llvm_ir import Index, Register, Variable
 from tkdsl.backends.cpu.scope import Scope
-from tkdsl.backends.cpu.windows import Lanes, Window
+from tkdsl.backends.cpu.windows import SCALAR, Lanes, Window
 from tkdsl.ir.core import Op, Value
 from tkdsl.ir.elementwise import REDUCTIONS
 from tkdsl.ir.sizes import at_most, divisor
@@ -63,9 +63,7 @@ class NestWriter:
                     self._body(lanes, totals[part])
         for op in self.reductions:
             first, *others = (self._fold(op, total[op].get(), self.narrow) for total in totals.values())
-            self._finish(
-                op, self._fold(op, self._combine(op, first, *others) if others else first, 1).lane(0), Lanes(0)
-            )
+            self._finish(op, self._fold(op, self._combine(op, first, *others) if others else first, 1).lane(0), SCALAR)
 
     @contextmanager
     def _loops(self, axes: Sequence[int]) -> Iterator[None]:
@@ -86,7 +84,7 @@ class NestWriter:
     @contextmanager
     def _vectors(self, part: tuple[int, bool]) -> Iterator[Lanes]:
         (width, is_end), axis = part, self.nest.axis
-        extent = self.code.greatest(self.extents[axis], 0)
+        extent = self.extents[axis]
         start, stop = (extent & -self.wide, extent) if is_end else (0, extent if self.may_overrun else extent & -width)
         with self.code.count(start, stop, width) as at:
             self.position[axis] = at

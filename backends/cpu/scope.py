@@ -31,7 +31,8 @@ class Scope:
 
     def extents(self, extents: Sequence[Size], capacity: Sequence[Size]) -> list[Index]:
         """Clamped, because arithmetic on an index from an array can wrap round."""
-        return [self.code.least(self.size(size), self.size(most)) for size, most in zip(extents, capacity, strict=True)]
+        pairs = zip(map(self.size, extents), map(self.size, capacity), strict=True)
+        return [self.code.greatest(self.code.least(extent, most), 0) for extent, most in pairs]
 
     def symbol(self, symbol: Symbol) -> Index:
         assert isinstance(symbol, Value)

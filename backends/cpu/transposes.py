@@ -25,7 +25,7 @@ def write_transpose(source: Window, target: Window, extents: Sequence[Index]) ->
             position[across] = loops.enter_context(code.count(0, rows, target.panel_width))
             rows = code.least(rows - position[across], target.panel_width)
         ends = source.address(position), source.strides[across], target.address(position), target.strides[along]
-        code.call(function, *ends, code.greatest(rows, 0), code.greatest(extents[along], 0))
+        code.call(function, *ends, rows, extents[along])
 
 
 def _transpose(code: Code, itemsize: int) -> None:
