@@ -52,7 +52,8 @@ class Simulated:
     def __post_init__(self) -> None:
         find_machine(self.arch)
 
-    layout_facts = Cuda.layout_facts
+    def layout_facts(self, view: View) -> tuple[int | None, bool]:
+        return view.contiguous_axis(), view.is_aligned()
 
     def build(self, function: Function, assumptions: Assumptions) -> Executable:
         from tkdsl.backends import sim

@@ -15,10 +15,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from tkdsl.ir.core import Block, Op, Value
+from tkdsl.ir.core import Block, Memory, Op, Value
 from tkdsl.ir.layouts import WARPGROUP, Layout
 from tkdsl.ir.ops import OPS, axis_map
-from tkdsl.lowering.gpu.coalescing import coalesced, contiguous_axis, warp_span
+from tkdsl.lowering.gpu.coalescing import VECTOR_BYTES, coalesced, contiguous_axis, warp_span
 from tkdsl.lowering.gpu.products import Plan, plan_of
 from tkdsl.lowering.gpu.views import View
 from tkdsl.lowering.union_find import UnionFind
@@ -156,7 +156,7 @@ class Layouts:
         tiles = [value for value in tiles if not self.is_flexible(value)]
         for value in sorted(tiles, key=lambda value: (-_elements(value), not accesses[self._groups.find(value)])):
             own = accesses[self._groups.find(value)]
-            itemsize = min((op.operands[0].dtype.itemsize for op in own), default=4)
+            itemsize = min(map(_narrowest_access, own), default=4)
             self._spread([(value, self.plain(value, contiguous_axis(own[0]) if own else None, itemsize))])
 
     def plain(self, value: Value, inner: int | None = None, itemsize: int = 4) -> Layout:
@@ -164,6 +164,12 @@ class Layouts:
         if inner is None:
             inner = max((axis for axis, size in enumerate(shape) if size > 1), default=0)
         return coalesced(shape, self.threads, inner, itemsize)
+
+
+def _narrowest_access(op: Op) -> int:
+    """Unaligned memory moves one element at a time, so there neighbouring threads should hold neighbouring elements."""
+    memory = op.operands[0].type
+    return memory.dtype.itemsize if isinstance(memory, Memory) and memory.aligned else VECTOR_BYTES
 
 
 def _elements(value: Value) -> int:

@@ -49,6 +49,14 @@ class Profile:
         held -= {value for inner in op.walk() for region in inner.regions for value in region.defined()}
         return {value for value in held - self._weightless if value.rank and isinstance(value.type, Tensor)}
 
+    def _made_for(self, op: Op) -> set[Value]:
+        """The operands that take no registers until `op`, which needs them spelt out in full."""
+        views = (View.of(value) for value in op.operands[:2] if isinstance(value.type, Tensor) and value.rank)
+        read_in_place = self.received if op.name == "dot" else ()
+        return {
+            v.value for v in views if v.broadcasts or (v.source in self._weightless and v.source not in read_in_place)
+        }
+
     def _live_sets(self, block: Block, live: frozenset[Value]) -> Iterator[tuple[frozenset[Value], Block]]:
         """The tiles in registers at each point. An elementwise op works in place; a product keeps its operands."""
         for op in reversed(block.ops):
@@ -56,6 +64,8 @@ class Profile:
             held, after = self._held(op), live.difference(op.results)
             if op.name == "dot":
                 yield live | (held - set(op.operands[2:])), block
+            if op.name in ("store", "reduce", "dot"):
+                yield live | self._made_for(op), block
             for region in op.regions:
                 yield from self._live_sets(region, after | (held - set(op.operands)))
             live = after | held

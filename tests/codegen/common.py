@@ -3,6 +3,7 @@
 import numpy as np
 
 import tkdsl as tk
+from tkdsl.backends.cuda.sass import disassemble
 from tkdsl.runtime.signature import parse_signature
 
 # Of the largest value: a few roundings to the dtype.
@@ -37,14 +38,15 @@ def stages(kernel, **options):
     }
 
 
-def assert_on_the_fast_path(built):
-    for code in built.sass.split(".text.")[1:]:
-        if "EXIT" in code:
+def assert_on_the_fast_path(*binaries):
+    assert binaries
+    for binary in binaries:
+        kernels = [code for code in disassemble(binary.cubin).split(".text.") if "EXIT" in code]
+        assert len(kernels) == len(binary.usage)
+        for code in kernels:
             assert [name for name in ("HGMMA", "UTMALDG", "USETMAXREG") if name not in code] == []
-    assert "HGMMA" in built.sass
-    report = built.report.to_dict()
-    assert [launch["spill_bytes"] for launch in report["launches"] if launch["spill_bytes"]] == []
-    assert report["diagnostics"] == []
+        assert [usage for usage in binary.usage.values() if usage.spill_bytes] == []
+        assert binary.diagnostics == ()
 
 
 def strictly(kernel):

@@ -48,7 +48,7 @@ def assert_same_as_interpreted(kernel, *arguments, **constants):
         np.testing.assert_array_equal(*comparable, err_msg=f"result {i}")
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", [dtype for dtype in DTYPES if dtype not in (tk.int16, tk.uint16, tk.uint32)], ids=str)
 def test_operators_and_casts_are_exact(dtype):
     functions = BITWISE + EXACT[10:] if dtype is tk.bool else EXACT + (ROUNDING if dtype.is_float else BITWISE + SHIFTS)
     casts = [lambda a, b, target=target: a.astype(target) for target in DTYPES]

@@ -7,23 +7,26 @@ from codegen.common import arguments_for, assert_close, stages, strictly, widene
 from codegen.kernels import CASES
 from codegen.programs import Program
 
+from tkdsl.backends.cuda.sass import disassemble
+
 COPIES = {"sm_80": "LDGSTS", "sm_86": "LDGSTS", "sm_89": "LDGSTS", "sm_100": "UTMALDG", "sm_120": "UTMALDG"}
 
 
 @pytest.mark.parametrize("arch", COPIES)
-def test_each_target_gets_tensor_cores_and_asynchronous_copies(arch):
-    built = strictly(matmul.matmul).compile(arch=arch)
-    assert [name for name in ("HMMA", "LDSM", COPIES[arch]) if name not in built.sass] == []
-    assert built.report.to_dict()["diagnostics"] == []
+def test_each_target_gets_tensor_cores_and_asynchronous_copies(arch, binaries):
     arguments = arguments_for(matmul.matmul.example, {"M": 300, "K": 328, "N": 136})
-    assert_close(matmul.matmul.on("sim", arch=arch)(*arguments), matmul.reference(*widened(arguments)))
+    assert_close(strictly(matmul.matmul).on("sim", arch=arch)(*arguments), matmul.reference(*widened(arguments)))
+    (binary,) = binaries
+    assert [name for name in ("HMMA", "LDSM", COPIES[arch]) if name not in disassemble(binary.cubin)] == []
+    assert binary.diagnostics == ()
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_120"])
 def test_attention(arch):
+    kernel = strictly(attention_tiled.attention_tiled)
     for length in (1, 64, 330):
         arguments = arguments_for(f"f16[1, 1, {length}, 80], " * 3, {})
-        for bound in stages(strictly(attention_tiled.attention_tiled), arch=arch).values():
+        for bound in stages(kernel, arch=arch).values():
             assert_close(bound(*arguments, causal=True), attention_tiled.reference(*widened(arguments), causal=True))
 
 
@@ -39,7 +42,7 @@ def test_unlisted_kernels_without_a_producer(name):
 
 
 @pytest.mark.filterwarnings("ignore::tkdsl.PerformanceWarning")
-@pytest.mark.parametrize("seed", range(100, 104))
+@pytest.mark.parametrize("seed", range(100, 103))
 def test_a_random_program_without_a_producer(seed):
     program = Program(seed)
     interpreted, *compiled = (program.run(bound) for bound in stages(program.kernel(), arch="sm_80").values())

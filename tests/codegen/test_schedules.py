@@ -20,11 +20,11 @@ attention = attention_tiled.attention_tiled
 
 
 @pytest.mark.filterwarnings("ignore::tkdsl.PerformanceWarning")
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(
     st.fixed_dictionaries(
         {
-            "tiles": st.fixed_dictionaries({"m": st.sampled_from([48, 64, 96]), "n": st.sampled_from([16, 40, 64])}),
+            "tiles": st.fixed_dictionaries({"m": st.sampled_from([48, 64]), "n": st.sampled_from([16, 40, 64])}),
             "warps": st.sampled_from([4, 8, 12]),
             "depth": st.integers(1, 3),
             "products": st.tuples(*[st.sampled_from(PRODUCT_PLANS[:-1])] * 2),

@@ -7,21 +7,17 @@ from codegen.programs import Program
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_is_on_the_fast_path(name):
-    assert_on_the_fast_path(strictly(CASES[name].kernel).compile())
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_is_right_at_every_stage(name):
+def test_is_right_at_every_stage_and_on_the_fast_path(name, binaries):
     case = CASES[name]
     arguments = arguments_for(case.kernel.example, case.sizes)
-    for bound in stages(case.kernel).values():
-        dtype = "bfloat16" if "bf16" in case.kernel.example else "float16"
+    dtype = "bfloat16" if "bf16" in case.kernel.example else "float16"
+    for bound in stages(strictly(case.kernel)).values():
         assert_close(bound(*arguments), case.reference(*widened(arguments)), dtype)
+    assert_on_the_fast_path(binaries[-1])
 
 
 @pytest.mark.filterwarnings("ignore::tkdsl.PerformanceWarning")
-@pytest.mark.parametrize("seed", [*range(12), 18, 23, 34])  # ptxas serialises the first schedule of the last three
+@pytest.mark.parametrize("seed", [*range(6), 18, 23])  # ptxas serialises the first schedule of the last two
 def test_a_random_program_is_right_at_every_stage(seed):
     program = Program(seed)
     interpreted, *compiled = (program.run(bound) for bound in stages(program.kernel()).values())

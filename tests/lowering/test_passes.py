@@ -98,3 +98,20 @@ def test_the_verifier_refuses_an_operand_in_the_wrong_layout():
     )
     with pytest.raises(tk.CompileError, match="`exp` has an operand in the wrong layout"):
         verify(function)
+
+
+@tk.kernel(example="f32[M, N]")
+def needs_no_input(x):
+    filled, counted = tk.zeros(x.shape), tk.empty(x.shape[0])
+    for m in tk.grid(tk.tiles(x.shape[0])):
+        filled[m, 0], total = 1, 0.0
+        for n in tk.tiles(x.shape[1]):
+            total += (m.index[:, None] * n.index).sum(1)
+        counted[m] = total
+    return filled, counted
+
+
+def test_tiles_made_from_nothing_still_count_against_the_registers():
+    function = from_text(needs_no_input.compile().ir)
+    layouts = [getattr(value.type, "layout", None) for op in function.body.walk() for value in op.results]
+    assert max(layout.register_count for layout in layouts if isinstance(layout, Layout)) <= 64
