@@ -41,7 +41,7 @@ def compared(row):
     wanted = ", ".join(f"{peer} {least:.2f}" for peer, least in targets.items())
     holds = all(ratios[peer] >= least for peer, least in targets.items())
     speed = spell(ours) + (f", {flops / ours / 1e9:.0f} GFLOP/s" if flops else "")
-    return [row["name"], speed, against, wanted, "yes" if holds else "**no**"], ratios
+    return [row["name"], speed, against, wanted, "" if not targets else "yes" if holds else "**no**"], ratios
 
 
 def scaling(seconds, only):

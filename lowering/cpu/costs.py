@@ -21,6 +21,7 @@ MOST_PRODUCTS_TO_ENUMERATE = 3
 PER_BYTE_STREAMED = 0.08
 PER_ROW_STREAMED = 80
 PER_ELEMENT_PACKED = 0.6
+PER_ELEMENT_REFETCHED = 1.0  # from its array, by a product that passes over it again
 PER_ELEMENT_TRANSPOSED = 0.4
 PER_ELEMENT_SPILLED = 0.25  # a pass over a tile that the second-level cache does not keep
 PER_HORIZONTAL_REDUCTION = 20
@@ -143,6 +144,11 @@ class CostModel:
         along = self.layouts[result]
         columns, rows, depth = result.shape[along], result.shape[2 * result.rank - 3 - along], op.operands[0].shape[-1]
         width = machine.panel_width(result.dtype)
+        copied = [vectors]
+        transposed = {read.position for read in self.layouts.reads(op) if self.layouts.needs_transpose(read)}
+        if 1 - position in transposed or scalars.dtype is not result.dtype or not source_of(scalars).made_by("load"):
+            copied.append(scalars)
+        per_pass = 4 * PER_BYTE_STREAMED if scalars in copied else PER_ELEMENT_REFETCHED
 
         def cycles(at: Scenario) -> float:
             n = max(at(columns), 1)
@@ -154,14 +160,10 @@ class CostModel:
             """Vectors crowd the second-level cache, and the scalars pass again for each half that they fill."""
             halves = at.elements(vectors) * 4 / (machine.l2_bytes / 2)
             crowding = min(max(halves - 0.5, 0), 2) * at.elements(vectors) * PER_ELEMENT_PACKED
-            return crowding + max(halves - 1, 0) * at.elements(scalars) * 4 * PER_BYTE_STREAMED
+            return crowding + max(halves - 1, 0) * at.elements(scalars) * per_pass
 
         self.terms += [_Term(self.blocks[result], cycles), _Term(self.blocks[result], refetches)]
         self._per_element(result, PER_ELEMENT_SPILLED, when_spilled=True)
-        copied = [vectors]
-        transposed = {read.position for read in self.layouts.reads(op) if self.layouts.needs_transpose(read)}
-        if 1 - position in transposed or scalars.dtype is not result.dtype or not source_of(scalars).made_by("load"):
-            copied.append(scalars)
         for value in copied:
             if source_of(value).made_by("load"):
                 self._per_element(value, PER_ELEMENT_PACKED)

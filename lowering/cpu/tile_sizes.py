@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import Function, LoopAxis, Op, Value
@@ -75,8 +76,18 @@ def _for_products(grid: Op, free: list[LoopAxis], steps: Steps, known: Mapping[S
         best = steps | {symbol: min(sizes, key=lambda size: abs(size - 256)) for symbol, sizes in options.items()}
         for symbol in [*reversed(options)] * 2:
             best = min((best | {symbol: size} for size in options[symbol]), key=lambda choice: cost(scenario(choice)))
-        found.append((cost(scenario(best)), best))
-    return min(found, key=lambda pair: pair[0])[1]
+        found.append((cost, best))
+    cost, best = min(found, key=lambda pair: pair[0](scenario(pair[1])))
+    while (better := min((best, *_trades(best, options)), key=lambda choice: cost(scenario(choice)))) is not best:
+        best = better
+    return best
+
+
+def _trades(steps: Steps, options: Mapping[Symbol, list[int]]) -> Iterator[Steps]:
+    """One tile doubled and another halved: a change of shape at the same footprint, which no single step reaches."""
+    for longer, shorter in itertools.permutations(options, 2):
+        if 2 * steps[longer] in options[longer] and steps[shorter] // 2 in options[shorter]:
+            yield steps | {longer: 2 * steps[longer], shorter: steps[shorter] // 2}
 
 
 def _long_axes(value: Value) -> int:
