@@ -65,7 +65,7 @@ class Kernel:
             raise CompileError(f"the kernel `{self.__name__}` takes `*args` or `**kwargs`", hint="name each parameter")
         self._names = [p.name for p in parameters if p.kind is not p.KEYWORD_ONLY]
         self._variants: dict[Hashable, list[Variant]] = {}
-        self._shortcuts: defaultdict[Hashable, Shortcuts] = defaultdict(dict)
+        self._shortcuts: defaultdict[object, Shortcuts] = defaultdict(dict)  # by back end, or TKDSL_BACKEND
 
     def __repr__(self) -> str:
         return f"<tkdsl kernel {self.__name__}{self._signature}>"
