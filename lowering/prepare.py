@@ -35,7 +35,7 @@ def prepare(function: Function, assumptions: Assumptions, chip: Chip) -> Functio
         fuse_block(function.body, launcher, control.grids)
         sink_loaded_scalars(function.body)
         scratch.declare(function.body)
-    function = simplify(replace(function, notes=[*function.notes, *launcher.notes]))
+    function = simplify(replace(function, notes=[*function.notes, *control.notes, *launcher.notes]))
     verify(function, "fusion")
     return function
 

@@ -11,13 +11,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tkdsl.ir.builder import loop_body
-from tkdsl.ir.core import Block, LoopAxis, Op, Tensor, Value
+from tkdsl.ir.core import Block, LoopAxis, Note, Op, Tensor, Value
 from tkdsl.ir.sizes import Size, minimum
 from tkdsl.lowering.cliffs import note_cliff
 from tkdsl.lowering.fusion.buffers import Scratch
 from tkdsl.lowering.fusion.indices import reshape_groups
 from tkdsl.lowering.fusion.nests import UserGrid
-from tkdsl.lowering.fusion.sizing import Sizing
+from tkdsl.lowering.fusion.notes import StoredNote, label
+from tkdsl.lowering.fusion.sizing import Sizing, byte_count
 
 HOST_TILE = 4096  # of a `tk.tiles` loop whose body is launches
 
@@ -60,6 +61,7 @@ class Control:
         self.scratch = scratch
         self.sizing = sizing
         self.grids: dict[Op, UserGrid] = {}
+        self.notes: list[Note] = []
 
     def outside_grids(self, block: Block, data: set[Value]) -> None:
         ops: list[Op] = []
@@ -129,6 +131,9 @@ class Control:
                 op.body.arguments.remove(carried)
             result = op.results.pop(i)
             window = self.scratch.allocate(result.name or "carried", result.dtype, result.shape, place, grid)
+            reason = "a loop carries it" if op.name == "for" else "a branch gives it"
+            nbytes = self.sizing.figure(byte_count(window.memory))
+            self.notes.append(StoredNote(label(result, place), place, f"{reason}, and no tile can hold it", nbytes))
             if op.name == "for":
                 before.append(window.store(op.operands.pop(i), place))
                 op.body.ops.insert(0, window.load(carried, place))

@@ -156,7 +156,9 @@ def test_parts_of_a_carried_tile_and_a_carried_row_that_is_too_long():
             out[rows, :] = tk.concatenate([-acc[:, 8:], acc[:, :8]], 1)
         return out
 
-    assert planned(program, X, W[:, :16]).launches == planned(program, X, W).launches == 1
+    for width, reason in ((16, "a part of this tile is taken"), (90, "a loop carries it")):
+        fused = planned(program, X, W[:, :width])
+        assert (fused.launches, fused.stored[0].name) == (1, "`acc`") and reason in fused.stored[0].reason
 
 
 def products_run(program, *arguments):
