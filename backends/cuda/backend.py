@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tkdsl.backends.cuda.module import generate
@@ -17,7 +17,7 @@ from tkdsl.lowering.schedule.schedule import Pins
 
 @dataclass(frozen=True)
 class Cuda:
-    arch: str | None = None  # by default, the current device's
+    arch: str | None = None  # by default, that of the arrays' device, or else of the current one
     pins: Pins = ()
     on_device = True
 
@@ -31,14 +31,23 @@ class Cuda:
     def layout_facts(self, view: View) -> tuple[int | None, bool]:
         return view.contiguous_axis(), view.is_aligned()
 
+    def for_device(self, device: int) -> Cuda:
+        from tkdsl.backends.cuda.launcher import device_arch
+
+        return self if self.arch else replace(self, arch=self._supported(device_arch(device)))
+
+    @staticmethod
+    def _supported(arch: str) -> str:
+        try:
+            return find_machine(arch).arch
+        except ArgumentError as error:
+            raise BackendError(f"cannot run on this GPU: {error.message}", hint=error.hint) from None
+
     def build(self, function: Function, assumptions: Assumptions) -> Executable:
         from tkdsl.backends.cuda.driver import current_device
         from tkdsl.backends.cuda.launcher import GpuExecutable, device_arch
 
-        try:
-            machine = find_machine(self.arch or device_arch(current_device()))
-        except ArgumentError as error:
-            raise BackendError(f"cannot run on this GPU: {error.message}", hint=error.hint) from None
+        machine = find_machine(self.arch or self._supported(device_arch(current_device())))
         module = generate(function, assumptions, machine, self.pins)
         return GpuExecutable(module.function, module.launches, module.binary)
 

@@ -16,7 +16,7 @@ from support import require
 
 import tkdsl as tk
 from tkdsl.backends import sim
-from tkdsl.backends.cuda import driver, tensor_maps
+from tkdsl.backends.cuda import driver, launcher, tensor_maps
 from tkdsl.backends.cuda.launcher import device_arch
 from tkdsl.backends.cuda.plan import BoundTensorMap
 from tkdsl.runtime.arrays import view_of
@@ -207,6 +207,14 @@ def test_a_tensor_map_describes_its_array(gpu, dtype, swizzle):
 def test_the_architecture_is_the_devices(gpu, capability, arch):
     gpu.capability = capability
     assert device_arch(0) == arch
+
+
+def test_each_device_gets_code_for_its_own_architecture(gpu, monkeypatch):
+    monkeypatch.setattr(launcher, "device_arch", ["sm_75", "sm_80"].__getitem__)
+    kernel = tk.kernel(doubled)
+    assert kernel(gpu.cupy_array(ones(), 1)).array.tolist() == [2] * 40
+    with pytest.raises(tk.BackendError, match=r"sm_75(.|\n)*sm_80, sm_86"):
+        kernel(gpu.cupy_array(ones(), 0))
 
 
 def test_arrays_must_share_a_device(gpu):

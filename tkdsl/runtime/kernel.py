@@ -147,7 +147,7 @@ class Kernel:
         if views and backend.on_device != on_device:
             hint = "copy the arrays to the host" if on_device else 'move the arrays to a GPU, or use `.on("sim")`'
             raise ArgumentError(f"{where[0]}, where this back end cannot reach it", hint=hint)
-        return backend
+        return backend.for_device(views[0][1]) if on_device else backend  # type: ignore[attr-defined]
 
     def _find(self, key: Hashable, given: Sequence[Given]) -> tuple[Variant, dict[Any, Any]] | None:
         for variant in self._variants.get(key, ()):
