@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from tkdsl.ir.assumptions import Assumptions
+from tkdsl.ir.assumptions import TYPICAL_SIZE, Assumptions
 from tkdsl.ir.core import Block, LoopAxis, Op, Tensor, Value
 from tkdsl.ir.sizes import Size, symbols
 from tkdsl.lowering.gpu.inference import index_functions
@@ -30,7 +30,8 @@ class Profile:
         self.homes = {value: block for op in grid.walk() for block in op.regions for value in block.defined()}
 
         axes = [axis for op in grid.walk() for axis in op.axes]
-        self.lengths = {axis: max(assumptions.typical(_length(axis)), 1) for axis in axes}
+        # Two bounds that are both unknown get the same typical value, and so seem to enclose nothing.
+        self.lengths = {axis: max(assumptions.typical(_length(axis)), 0) or TYPICAL_SIZE for axis in axes}
         self.followed = {axis: _followed_tiles(axis, axes) for axis in axes}
         tuned = assumptions.known if not assumptions.for_call else {}
         self.has_known_extent = all(symbol in tuned for axis in grid.axes for symbol in symbols(_length(axis)))
