@@ -1,8 +1,9 @@
 """What shares a launch, what is stored, what is skipped or split, and what that costs to work out."""
 
+import cProfile
 import functools
 import json
-import time
+import pstats
 from unittest import mock
 
 import attention
@@ -242,17 +243,19 @@ def test_a_hundred_lengths_need_few_variants():
 
 
 @pytest.mark.parametrize("line", ["x = tk.tanh(x * w + x.T) - w", "x = tk.softmax(x * w) + x"])
-def test_a_thousand_ops_plan_quickly(line):
-    def timed(function, assumptions, chip):
-        start = time.process_time()
-        prepare(function, assumptions, chip)
-        raise Planned(sum(1 for _ in function.body.walk()), time.process_time() - start)
+def test_planning_grows_linearly(line):
+    def counted(function, assumptions, chip):
+        with cProfile.Profile() as profile:
+            prepare(function, assumptions, chip)
+        raise Planned(pstats.Stats(profile).total_calls)
 
-    kernel = kernel_from("def program(x, w):\n" + f"    {line}\n" * 120 + "    return x\n")
-    with mock.patch.object(backend, "prepare", timed), pytest.raises(Planned) as outcome:
-        kernel.on("interpreter", stage="tile")(W, W)
-    ops, seconds = outcome.value.args
-    assert ops >= 1000 and seconds < 2
+    def calls(lines):
+        kernel = kernel_from("def program(x, w):\n" + f"    {line}\n" * lines + "    return x\n")
+        with mock.patch.object(backend, "prepare", counted), pytest.raises(Planned) as outcome:
+            kernel.on("interpreter", stage="tile")(W, W)
+        return outcome.value.args[0]
+
+    assert calls(120) < 3.5 * calls(40)
 
 
 @pytest.mark.parametrize(

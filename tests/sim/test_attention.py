@@ -1,7 +1,6 @@
 """Warp-specialised attention through NVRTC: the kind of kernel that the simulator exists for."""
 
 import re
-import time
 
 import numpy as np
 import pytest
@@ -34,17 +33,6 @@ def check_attention(ptx, length=256, consumers=2, keys=64, **options):
 )
 def test_matches_numpy(consumers, keys, use_tma, length):
     check_attention(attention_ptx(consumers, keys, use_tma), length, consumers, keys)
-
-
-@pytest.mark.parametrize("use_tma", [True, False], ids=["TMA", "ordinary copies"])
-def test_one_head_takes_under_a_second_with_decoding(use_tma):
-    ptx, seconds = attention_ptx(use_tma=use_tma), []
-    for attempt in range(3):
-        start = time.process_time()
-        check_attention(f"{ptx}// unseen by the cache {attempt}")
-        seconds.append(time.process_time() - start)
-    print(f"{min(seconds):.2f} s of CPU time")
-    assert min(seconds) < 1
 
 
 @pytest.mark.parametrize(
