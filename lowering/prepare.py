@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,7 +27,7 @@ FRAMES_PER_OP = 12
 
 
 def prepare(function: Function, assumptions: Assumptions, chip: Chip) -> Function:
-    with _room_to_recurse():
+    with _room_to_recurse(), _no_collection():
         function = push_slices(function)  # a copy, which the steps below change in place
         sizing, scratch = Sizing(function, assumptions, chip), Scratch(function)
         control = Control(scratch, sizing)
@@ -49,3 +50,15 @@ def _room_to_recurse() -> Iterator[None]:
         yield
     finally:
         sys.setrecursionlimit(limit)
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Planning makes many small objects that stay alive, and scanning them takes a fifth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
