@@ -1,5 +1,6 @@
-"""The tile-form examples: right at any size, on the fast path, and built by plain nvcc too."""
+"""The examples: right at any size, on the fast path, and built by plain nvcc too."""
 
+import importlib
 import re
 import subprocess
 
@@ -87,6 +88,38 @@ def test_attention(size, causal, binaries):
 
     agrees()
     assert_on_the_fast_path(*binaries)
+
+
+@pytest.mark.parametrize(
+    ("name", "constants"),
+    [
+        ("attention", {"causal": True}),
+        ("attention_grouped", {}),
+        ("attention_window", {"window": 70}),
+        ("attention_alibi", {}),
+        ("attention_softcap", {"cap": 2.0}),
+    ],
+)
+@few
+@given(lengths)
+@example(1)
+def test_loop_free_attention(name, constants, N):
+    check(importlib.import_module(name), heads(N, N, N, size=64), **constants)
+
+
+@few
+@given(lengths, st.data())
+def test_decoding(N, data):
+    filled = np.array([data.draw(st.integers(1, N))], np.int32)
+    check(importlib.import_module("attention_decode"), [*heads(1, N, N, size=64), filled])
+
+
+@few
+@given(lengths, lengths)
+@example(1, 1)
+def test_linear_cross_entropy(M, V):
+    x, weight = arguments_for(f"f16[{M}, 64], f16[{V}, 64]", {})
+    check(importlib.import_module("linear_cross_entropy"), [x, weight / 8, np.arange(M) * 7 % V], floor=1)
 
 
 def test_attention_over_no_keys_is_nan_as_in_numpy():
