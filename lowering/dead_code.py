@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tkdsl.ir.core import Block, Op, Value
-from tkdsl.ir.ops import OPS, Effect
+from tkdsl.ir.ops import OPS, Effect, is_guarded
 
 
 def remove_dead_code(block: Block) -> None:
@@ -18,12 +18,13 @@ def remove_dead_code(block: Block) -> None:
             needed = OPS[op.name].effect in (Effect.WRITE, Effect.ORDERED) or not live.isdisjoint(op.results)
             while op.regions:  # a carried value may need another, so repeat until nothing is new
                 known = len(live)
+                live.update(op.carried[:1] if needed and is_guarded(op) else ())
                 for i, pair in enumerate(zip(op.results, carried)):
                     if not live.isdisjoint(pair):
                         live.update(pair, (region.yielded[i] for region in op.regions))
                         live.update(op.operands[i : i + 1] if op.name == "for" else ())
                 needed |= any([mark(region) for region in op.regions])  # noqa: C419  (every region must be marked)
-                if len(live) == known or op.name != "for":
+                if op.name != "for" or (len(live) == known and not (needed and _lacks_guard(op, live))):
                     break
             if needed:
                 kept.add(op)
@@ -40,6 +41,10 @@ def remove_dead_code(block: Block) -> None:
 
     mark(block)
     sweep(block)
+
+
+def _lacks_guard(loop: Op, live: set[Value]) -> bool:
+    return is_guarded(loop) and loop.carried[0] not in live
 
 
 def _keep_results(op: Op, keep: list[bool]) -> None:

@@ -22,6 +22,7 @@ from tkdsl.lowering.fusion.sizing import Sizing
 from tkdsl.lowering.fusion.statements import fuse_block
 from tkdsl.lowering.simplify import simplify
 from tkdsl.lowering.slices import push_slices
+from tkdsl.lowering.takes import expand_to_takes
 
 FRAMES_PER_OP = 12
 
@@ -36,6 +37,7 @@ def prepare(function: Function, assumptions: Assumptions, chip: Chip) -> Functio
         fuse_block(function.body, launcher, control.grids)
         sink_loaded_scalars(function.body)
         scratch.declare(function.body)
+    function = expand_to_takes(function)
     function = simplify(replace(function, notes=[*function.notes, *control.notes, *launcher.notes]))
     verify(function, "fusion")
     return function

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from tkdsl.ir.builder import as_size, constant_of, loop_body, new_axis
 from tkdsl.ir.core import Function, Op, Value
 from tkdsl.ir.dtypes import bool_, int64
+from tkdsl.ir.ops import is_guarded
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.sizes import Size, at_most, ceil_divide, maximum, minimum, minimum_parts, symbols, terms
 from tkdsl.lowering.simplify import simplify
@@ -148,7 +149,7 @@ class RangeSplitter(Rewriter):
         with self.inside(loop_body([axis], carried)) as body:
             self.visit_all(loop.body.ops)
         self.vanished, self.location = {}, loop.location
-        results = self.loop(axis, initial, body).results
+        results = self.loop(axis, initial, body, is_guarded(loop)).results
         for result, inner in zip(results, carried):
             result.name = inner.name
         return results

@@ -9,7 +9,7 @@ from typing import Any
 
 from tkdsl.ir.builder import constant_of
 from tkdsl.ir.core import Block, Function, Op, Type, Value
-from tkdsl.ir.ops import OPS, is_pure, written_memory
+from tkdsl.ir.ops import OPS, Effect, is_pure, reads_memory, written_memory
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.sizes import at_most
 from tkdsl.lowering.dead_code import remove_dead_code
@@ -38,7 +38,7 @@ class Simplifier(Rewriter):
             self.written.add(new)
 
     def value(self, name: str, operands: Sequence[Value], type: Type, **attributes: Any) -> Value:
-        if name == "alloc" or (name == "load" and operands[0] in self.written):
+        if name == "alloc" or (OPS[name].effect is Effect.READ and operands[0] in self.written):
             return super().value(name, operands, type, **attributes)
         key = name, tuple(operands), type, *(x.hex() if isinstance(x, float) else x for x in attributes.values())
         if key not in self.seen:
@@ -51,7 +51,7 @@ class Simplifier(Rewriter):
             return self.inline(op.regions[0 if known else 1])
         if op.name == "for" and at_most(self.mapped(op.axes[0].range.stop - op.axes[0].range.start), 0):
             return operands
-        if not (is_pure(op) or op.name == "load"):
+        if not (is_pure(op) or reads_memory(op)):
             return self.copy(op)
         attributes = {name: self.mapped(item) for name, item in op.attributes.items()}
         return [self.simplified(op.name, operands, self.type_of(op.result), attributes)]
@@ -93,7 +93,7 @@ def hoist_invariants(block: Block, written: set[Value]) -> None:
         if op.name == "for":
             varying, staying = set(op.body.arguments), []
             for inner in op.body.ops:
-                movable = is_pure(inner) or (inner.name == "load" and inner.operands[0] not in written)
+                movable = is_pure(inner) or (reads_memory(inner) and inner.operands[0] not in written)
                 if movable and varying.isdisjoint(inner.inputs()):
                     ops.append(inner)
                 else:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from tkdsl.errors import CompileError
 from tkdsl.ir.builder import new_axis
 from tkdsl.ir.core import Function, LoopAxis, Op, Stage, Tensor, Type, Value
 from tkdsl.ir.elementwise import REDUCTIONS
@@ -67,13 +66,6 @@ class _Tiler(Rewriter):
         return new
 
     def rewrite(self, op: Op) -> Sequence[Value]:
-        if op.name == "slice" and op["extent"] == op.operands[0].shape and not any(op["origin"]):
-            return [self[op.operands[0]]]
-        if op.name in ("slice", "reshape"):
-            hint = "index the array in memory instead, or store this value and load the part that you need"
-            raise CompileError(
-                f"a {op.name} of this computed tile is not supported, except on the interpreter", op.location, hint
-            )
         self.tiling = self.tilings.get(op, self.tiling)
         if op.name == "reduce":
             source = op.operands[0]

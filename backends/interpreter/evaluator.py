@@ -40,7 +40,8 @@ class Evaluator:
             elif op.results:
                 meaning = OPS[op.name].meaning
                 assert meaning is not None, op.name
-                self.values[op.result] = np.asarray(meaning(op, self.measure, *(self.read(x, op) for x in op.operands)))
+                made = meaning(op, self.measure, *(self.read(x, op) for x in op.operands))
+                self.values.update(zip(op.results, map(np.asarray, made if isinstance(made, list) else [made])))
 
     def iterations(self, axis: LoopAxis) -> list[dict[Value, Any]]:
         """An open tile size is chosen so that there are at least two tiles, where the range allows."""

@@ -157,8 +157,9 @@ class Builder:
     def grid(self, axes: Sequence[LoopAxis], body: Block) -> Op:
         return self.add("grid", regions=[body], ranges=tuple(axis.range for axis in axes))
 
-    def loop(self, axis: LoopAxis, initial: Sequence[Value], body: Block) -> Op:
-        return self.add("for", initial, [value.type for value in initial], [body], ranges=(axis.range,))
+    def loop(self, axis: LoopAxis, initial: Sequence[Value], body: Block, guarded: bool = False) -> Op:
+        options = {"guarded": True} if guarded else {}
+        return self.add("for", initial, [value.type for value in initial], [body], ranges=(axis.range,), **options)
 
 
 def decide(comparison: str, a: Size, b: Size) -> bool | None:

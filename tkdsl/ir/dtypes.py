@@ -30,10 +30,10 @@ class DType:
     @cached_property
     def dtype(self) -> np.dtype[Any]:
         """The NumPy twin. Under this name, NumPy accepts ours wherever it wants a dtype."""
-        if self.name == "bfloat16":
+        if self.name == "bfloat16" or self.is_float8:
             import ml_dtypes  # takes a second to import, so only for those who need it
 
-            return np.dtype(ml_dtypes.bfloat16)  # type: ignore[no-any-return]
+            return np.dtype(getattr(ml_dtypes, self.name))  # type: ignore[no-any-return]
         return np.dtype(self.name)
 
     @property
@@ -43,6 +43,11 @@ class DType:
     @property
     def is_narrow_float(self) -> bool:
         return self.is_float and self.itemsize < 4
+
+    @property
+    def is_float8(self) -> bool:
+        """These are only moved, cast and multiplied as matrices."""
+        return self.is_float and self.itemsize == 1
 
     @property
     def limits(self) -> tuple[Any, Any]:
@@ -71,13 +76,16 @@ float64 = DType("float64", "f64", Kind.FLOAT, 8)
 float32 = DType("float32", "f32", Kind.FLOAT, 4)
 float16 = DType("float16", "f16", Kind.FLOAT, 2)
 bfloat16 = DType("bfloat16", "bf16", Kind.FLOAT, 2)
+float8_e4m3fn = DType("float8_e4m3fn", "e4m3", Kind.FLOAT, 1)
+float8_e5m2 = DType("float8_e5m2", "e5m2", Kind.FLOAT, 1)
+LARGEST_FLOAT8 = {float8_e4m3fn: 448.0, float8_e5m2: 57344.0}
 SIGNED = {size: DType(f"int{8 * size}", f"i{8 * size}", Kind.INTEGER, size) for size in (1, 2, 4, 8)}
 UNSIGNED = {size: DType(f"uint{8 * size}", f"u{8 * size}", Kind.INTEGER, size, False) for size in (1, 2, 4, 8)}
 int8, int16, int32, int64 = SIGNED.values()
 uint8, uint16, uint32, uint64 = UNSIGNED.values()
 bool_ = DType("bool", "bool", Kind.BOOL, 1, False)
 
-DTYPES = (float64, float32, float16, bfloat16, *SIGNED.values(), *UNSIGNED.values(), bool_)
+DTYPES = (float64, float32, float16, bfloat16, *LARGEST_FLOAT8, *SIGNED.values(), *UNSIGNED.values(), bool_)
 _BY_NAME = {name: dtype for dtype in DTYPES for name in (dtype.name, dtype.short)}
 _BY_PYTHON_TYPE: dict[type, DType] = {float: float32, int: int64, bool: bool_}
 
@@ -114,9 +122,15 @@ def widened(dtype: DType) -> DType:
 
 
 def convert(values: Any, target: DType) -> NDArray[Any]:
-    """The meaning of a cast: integers wrap, and floats truncate and saturate to integers, NaN giving 0."""
+    """The meaning of a cast: integers wrap, and floats truncate and saturate to integers, NaN giving 0.
+
+    A cast to fp8 goes through float32, and saturates even infinities.
+    """
     array = np.asarray(values)
     with np.errstate(all="ignore"):
+        if target.is_float8 and array.dtype != target.dtype:
+            largest = LARGEST_FLOAT8[target]
+            return np.asarray(np.clip(array.astype(np.float32), -largest, largest)).astype(target.dtype)
         if target.kind is not Kind.INTEGER or array.dtype.kind in "biu":
             return array.astype(target.dtype, copy=False)
         low, high = target.limits

@@ -3,6 +3,10 @@
 Loads, stores and slices address a window: per axis of the source, an `origin` and an `extent`. An extent of None
 picks one position and drops the axis. From the tile stage on, a value may be larger than its extents; the rest is
 padding, which holds anything except along the axes of the value that a load lists as `zeroed`.
+
+A load may have two more attributes. `padded` says that the program means to read zeros outside the array. `bits` says
+that the memory is uint8, and that its last axis is a stream of fields that wide, low bits first: the window counts
+fields, and the result is uint8, or int8 if the fields are signed.
 """
 
 from __future__ import annotations
@@ -14,8 +18,8 @@ from typing import Any
 
 import numpy as np
 
-from tkdsl.ir.core import INDEX, Block, Memory, Op, Stage, Tensor, Value
-from tkdsl.ir.dtypes import Kind, bool_, convert, find_dtype, int32, widened
+from tkdsl.ir.core import INDEX, Block, Memory, Op, Shape, Stage, Tensor, Value
+from tkdsl.ir.dtypes import Kind, bool_, convert, find_dtype, float32, int8, int32, uint8, widened
 from tkdsl.ir.elementwise import ELEMENTWISE, REDUCTIONS
 from tkdsl.ir.sizes import Size
 
@@ -116,7 +120,8 @@ def dot_fits(op: Op) -> bool:
     a, b, *addend = op.operands
     return (
         a.rank == b.rank >= 2
-        and a.dtype is b.dtype
+        and (a.dtype is b.dtype or (a.dtype.kind is b.dtype.kind and a.dtype.itemsize == b.dtype.itemsize == 1))
+        and (a.dtype is float32 or "precision" not in op.attributes)
         and a.shape[:-2] + a.shape[-1:] == b.shape[:-1]
         and op.result.dtype is product_dtype(a)
         and all(value.shape == a.shape[:-1] + b.shape[-1:] for value in (*addend, op.result))
@@ -150,12 +155,20 @@ def window_axes(op: Op) -> list[int]:
     return [axis for axis, extent in enumerate(op["extent"]) if extent is not None]
 
 
+def source_shape(op: Op) -> Shape:
+    """The shape of what a window lies in, which for packed memory is not the memory's own."""
+    shape = op.operands[0].shape
+    return (*shape[:-1], shape[-1] * 8 // op["bits"]) if "bits" in op.attributes else shape
+
+
 def window_fits(op: Op, source_type: type, value: Value) -> bool:
     source = op.operands[0]
+    unpacks = "bits" in op.attributes and source.dtype is uint8 and value.dtype is int8
     return (
         isinstance(source.type, source_type)
         and len(op["origin"]) == len(op["extent"]) == source.rank
-        and (value.dtype, value.rank) == (source.dtype, len(window_axes(op)))
+        and (value.dtype is source.dtype or unpacks)
+        and value.rank == len(window_axes(op))
     )
 
 
@@ -169,19 +182,32 @@ def _yields(block: Block, op: Op) -> bool:
 
 def _for_fits(op: Op) -> bool:
     return (
-        len(op.axes) == 1 and _yields(op.body, op) and _types(op.operands) == _types(op.carried) == _types(op.results)
+        len(op.axes) == 1
+        and _yields(op.body, op)
+        and _types(op.operands) == _types(op.carried) == _types(op.results)
+        and (not is_guarded(op) or op.operands[0].type == Tensor(bool_))
     )
+
+
+def is_guarded(op: Op) -> bool:
+    """Whether this is a loop that also ends once its first carried value is false, as `while` and `break` do."""
+    return bool(op.attributes.get("guarded"))
 
 
 def _is_condition(op: Op) -> bool:
     return _types(op.operands) == [Tensor(bool_)]
 
 
+ENDLESS = 1 << 62  # where the range of a `while` stops
 _ARRAY_ONLY = frozenset({Stage.ARRAY})
 
 OPS: dict[str, OpDef] = {
     **{name: _from_table(name) for name in ELEMENTWISE},
     "cast": _pointwise(lambda op: len(op.operands) == 1, lambda op, _, x: convert(x, op.result.dtype)),
+    "bitcast": _pointwise(
+        lambda op: op.operands[0].dtype.itemsize == op.result.dtype.itemsize,
+        lambda op, _, x: np.asarray(x).view(op.result.dtype.dtype),
+    ),
     "where": _pointwise(
         lambda op: [value.dtype for value in op.operands] == [bool_, op.result.dtype, op.result.dtype],
         lambda op, _, condition, a, b: np.where(condition, a, b),
@@ -204,7 +230,7 @@ OPS: dict[str, OpDef] = {
     "reduce": OpDef(
         _reduce_fits, meaning=lambda op, _, x: fold(op["kind"], x, op["axes"], op.result), axes=_reduce_axes
     ),
-    # a[..., m, k] @ b[..., k, n], plus an optional addend
+    # a[..., m, k] @ b[..., k, n], plus an optional addend. With {precision="tf32"}, float32 operands may lose 13 bits.
     "dot": OpDef(dot_fits, meaning=dot, axes=_dot_axes),
     # {axis, extent, fill}: overwrite the padding along one axis
     "mask": OpDef(
@@ -229,12 +255,14 @@ OPS: dict[str, OpDef] = {
     "store": OpDef(lambda op: window_fits(op, Memory, op.operands[1]), Effect.WRITE),
     # {ranges}: independent iterations
     "grid": OpDef(lambda op: not op.results and all(v.type == INDEX for v in op.body.arguments), Effect.NESTED),
-    # {ranges}, with one range: a loop that carries its operands round
+    # {ranges}, with one range, and optionally {guarded}: a loop that carries its operands round
     "for": OpDef(_for_fits, Effect.NESTED),
     "if": OpDef(lambda op: _is_condition(op) and [_yields(r, op) for r in op.regions] == [True, True], Effect.NESTED),
     "yield": OpDef(lambda op: not op.results),
     # {single}: whether the caller gets one array, rather than a tuple or None
     "return": OpDef(lambda op: all(isinstance(value.type, Memory) for value in op.operands), Effect.ORDERED),
+    # {parts}: the text before, between and after the operands, with its own newline. From the tile stage on, scalars.
+    "print": OpDef(lambda op: len(op["parts"]) == len(op.operands) + 1, Effect.ORDERED),
     # {message}
     "assert": OpDef(_is_condition, Effect.ORDERED),
 }
@@ -249,7 +277,12 @@ def has_side_effects(op: Op) -> bool:
 
 
 def is_pure(op: Op) -> bool:
-    return OPS[op.name].effect is Effect.PURE and op.name not in ("alloc", "yield")
+    """Whether `op` is a function of its inputs alone, with one result."""
+    return OPS[op.name].effect is Effect.PURE and op.name not in ("alloc", "yield", "scan") and len(op.results) == 1
+
+
+def reads_memory(op: Op) -> bool:
+    return OPS[op.name].effect is Effect.READ
 
 
 def axis_map(op: Op) -> AxisMap:

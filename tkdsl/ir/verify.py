@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from tkdsl.errors import CompileError
-from tkdsl.ir import scheduled
+from tkdsl.ir import indexed, joining, scans, scheduled  # noqa: F401  (each defines ops)
 from tkdsl.ir.core import Block, Function, Memory, Op, Stage, Tensor, Value
-from tkdsl.ir.ops import OPS, window_axes
+from tkdsl.ir.ops import OPS, Effect, window_axes
 from tkdsl.ir.sizes import at_most
 
 
@@ -55,7 +55,7 @@ def _tile_fault(op: Op, in_grid: bool) -> str | None:
         return "has a result without a static shape"
     if any(axis.range.tiled or axis.range.step is None for axis in op.axes):
         return "has a tile size that is still open"
-    if not in_grid and (tiles or op.name in ("load", "store")):
+    if not in_grid and (tiles or OPS[op.name].effect in (Effect.READ, Effect.WRITE)):
         return "works on arrays outside any grid"
     if op.name == "alloc" and (in_grid or op["fill"] is not None):
         return "must be uninitialised and outside any grid"

@@ -1,0 +1,72 @@
+"""The ops that address elements one by one. Each takes an int64 index for every axis of its source.
+
+An index is a scalar or has the shape of the value, so a stepped slice, a lookup table and a row gather are all one op.
+Back ends find the runs that are contiguous for themselves.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tkdsl.ir.builder import Builder
+from tkdsl.ir.core import Memory, Op, Shape, Tensor, Value
+from tkdsl.ir.dtypes import int64
+from tkdsl.ir.ops import OPS, Effect, Measure, OpDef
+
+COMBINES = ("add", "maximum", "minimum")  # the elementwise ops that a scatter may accumulate with
+
+
+def indices_of(op: Op) -> list[Value]:
+    return op.operands[2:] if op.name == "scatter" else op.operands[1:]
+
+
+def inside(indices: Sequence[Any], limits: Sequence[int], shape: Sequence[int]) -> NDArray[np.bool_]:
+    """Which elements of a value of this shape have all their indices in range."""
+    found = np.ones(shape, bool)
+    for index, limit in zip(indices, limits):
+        found &= (index >= 0) & (index < limit)
+    return found
+
+
+def picked(source: NDArray[Any], indices: Sequence[Any], limits: Sequence[int], shape: Sequence[int]) -> NDArray[Any]:
+    valid, result = inside(indices, limits, shape), np.zeros(shape, source.dtype)
+    result[valid] = source[tuple(np.broadcast_to(index, shape)[valid] for index in indices)]
+    return result
+
+
+def _take(op: Op, measure: Measure, source: Any, *indices: Any) -> Any:
+    return picked(source, indices, list(map(measure, op["limits"])), list(map(measure, op.result.shape)))
+
+
+def _fits(op: Op, value: Value) -> bool:
+    source, indices = op.operands[0], indices_of(op)
+    return (
+        isinstance(source.type, Memory) == (op.name != "take")
+        and (source.dtype, source.rank) == (value.dtype, len(indices))
+        and all(index.dtype is int64 and index.shape in ((), value.shape) for index in indices)
+    )
+
+
+def gather(builder: Builder, source: Value, indices: Sequence[Value], shape: Shape, padded: bool = False) -> Value:
+    """From memory, or from a computed value."""
+    type = Tensor(source.dtype, shape)
+    if isinstance(source.type, Memory):
+        return builder.value("gather", [source, *indices], type, padded=padded)
+    return builder.value("take", [source, *indices], type, limits=source.shape, padded=padded)
+
+
+def scatter(builder: Builder, memory: Value, value: Value, indices: Sequence[Value], combine: str | None) -> None:
+    builder.add("scatter", [memory, value, *indices], extent=value.shape, combine=combine)
+
+
+# {padded}: reads 0 outside the array. The array stage's interpreter raises there instead, unless it is `padded`.
+OPS["gather"] = OpDef(lambda op: _fits(op, op.result), Effect.READ)
+# {limits, padded}: the same from a computed value, whose shape without padding is `limits`
+OPS["take"] = OpDef(lambda op: _fits(op, op.result), meaning=_take)
+# {extent, combine}: `extent` is the value's shape without padding. Compiled code drops what falls outside the array.
+# With one of `COMBINES` it is atomic, and repeated indices accumulate.
+OPS["scatter"] = OpDef(lambda op: _fits(op, op.operands[1]) and op["combine"] in (None, *COMBINES), Effect.WRITE)
