@@ -18,7 +18,8 @@ from tkdsl.lowering.cpu.machine import CACHE_LINE, DotInstruction
 TALLEST_BLOCK = 12
 TALLEST_FROM_ARRAYS = 8  # rows a power of two apart compete for one set of the first-level cache
 STEPS_AHEAD = 3  # by which prefetches lead the loads of a panel
-UNROLL = 2  # steps of the depth, in the largest block
+SHALLOW = 64  # a depth at which rows of scalars are too short to be worth keeping in the first-level cache
+VECTORS_UNROLLED = 8  # loaded in one trip round the loop of the largest block
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class _Block:
     vectors: int
     scalar_strides: tuple[int | None, int | None]
     vector_stride: int
-    fetches_scalars: bool
+    rows_fetched: int  # of the scalars that the next block of rows will need
     fetches_vectors: bool
     unroll: int = 1
     is_masked: bool = False
@@ -63,45 +64,49 @@ class Product:
             for (height, _), row in _cover(code, 0, rows, heights, self.capacity[0]):
                 for (width, least), column in _cover(code, first, last, widths, self.capacity[2]):
                     block = replace(largest, rows=height, vectors=width // lanes)
-                    block = replace(block, unroll=UNROLL if block == largest else 1)
+                    block = replace(block, unroll=VECTORS_UNROLLED // code.machine.unroll if block == largest else 1)
                     block = replace(block, is_masked=least < width and not is_padded)
-                    self._call(code, block, [*batch, row, column], depth, last - column)
+                    turn = (column - first).binary("udiv", width)
+                    self._call(code, block, [*batch, row, column], depth, last - column, turn)
 
     def _largest_block(self, code: Code) -> _Block:
         machine = code.machine
         lanes = machine.vector_bytes // self.result.dtype.itemsize
         vectors = min(machine.unroll, -(-self.capacity[2] // lanes))
         row_stride, depth_stride = (s if isinstance(s, int) else None for s in self.scalars.strides[-2:])
-        rows = min(machine.registers * 3 // 4 // vectors, TALLEST_BLOCK if row_stride else TALLEST_FROM_ARRAYS)
+        tallest = TALLEST_BLOCK if row_stride else TALLEST_FROM_ARRAYS
+        rows = min(machine.registers * 3 // 4 // vectors, tallest, self.capacity[0])
+        panels = -(-min(self._strip_width(code), self.capacity[2]) // (vectors * lanes))
         vector_stride = self.vectors.strides[-2]
         assert isinstance(vector_stride, int)
         return _Block(
             self.result.dtype,
             self.instruction,
             lanes,
-            min(rows, self.capacity[0]),
+            rows,
             vectors,
             (row_stride, depth_stride),
             vector_stride,
-            fetches_scalars=is_one(self.scalars.strides[-1]),
-            fetches_vectors=not self._panel_stays_close(code),
+            rows_fetched=-(-rows // panels) if is_one(self.scalars.strides[-1]) else 0,
+            fetches_vectors=vectors * machine.vector_bytes > CACHE_LINE and not self._is_shallow(),
         )
 
-    def _panel_bytes(self, code: Code) -> int:
-        return self.capacity[1] * code.machine.unroll * code.machine.vector_bytes
-
-    def _panel_stays_close(self, code: Code) -> bool:
-        return self._panel_bytes(code) <= code.machine.l1_bytes // 2
+    def _is_shallow(self) -> bool:
+        return self.capacity[1] <= SHALLOW
 
     def _strip_width(self, code: Code) -> int:
         """The columns to sweep for each block of rows: a panel in the first-level cache, or several in the second."""
         machine = code.machine
-        panels = 1 if self._panel_stays_close(code) else max(machine.l2_bytes // 2 // self._panel_bytes(code), 1)
+        panel_bytes = self.capacity[1] * machine.unroll * machine.vector_bytes
+        panels = 1 if self._is_shallow() else max(machine.l2_bytes // 2 // panel_bytes, 1)
         return panels * machine.panel_width(self.result.dtype)
 
-    def _call(self, code: Code, block: _Block, corner: list[Index], depth: Index, columns_left: Index) -> None:
+    def _call(self, code: Code, block: _Block, corner: list[Index], depth: Index, left: Index, turn: Index) -> None:
+        """The calls along a strip take turns to prefetch, since rows of an array may all compete for one cache set."""
         *batch, row, column = corner
+        upcoming = row + block.rows + code.least(turn * block.rows_fetched, block.rows - block.rows_fetched)
         arguments = (
+            self.scalars.address([*batch, upcoming, 0]),
             self.scalars.address([*batch, row, 0]),
             *self.scalars.strides[-2:],
             self.vectors.address([*batch, 0, column]),
@@ -110,7 +115,7 @@ class Product:
             self.result.strides[-2],
             self.accumulates,
             depth,
-            columns_left,
+            left,
         )
         code.call(code.module.shared(_multiply_block, [code.index(x).element for x in arguments], block), *arguments)
 
@@ -130,7 +135,8 @@ def _cover(
 
 
 def _multiply_block(code: Code, block: _Block) -> None:
-    scalars, row_stride, depth_stride, vectors, *pointers, result_stride, accumulates, depth, left = code.parameters
+    upcoming, scalars, row_stride, depth_stride, vectors, *rest = code.parameters
+    *pointers, result_stride, accumulates, depth, left = rest
     addend, result = (Window(pointer, block.dtype, (result_stride, 1)) for pointer in pointers)
     down, along = block.scalar_strides[0] or row_stride, block.scalar_strides[1] or depth_stride
     element, lanes = result.element, block.lanes
@@ -157,8 +163,8 @@ def _multiply_block(code: Code, block: _Block) -> None:
     whole_lines = depth & -line if block.unroll > 1 else 0
     if block.unroll > 1:
         with code.count(0, whole_lines, line) as first:
-            for start in row_starts * block.fetches_scalars:  # those of the next block of rows
-                code.prefetch(start.offset(down * block.rows + first, element), 2)
+            for row in range(block.rows_fetched):
+                code.prefetch(upcoming.offset(down * row + first, element), 2)
             with code.count(first, first + line, block.unroll) as k:
                 for i in range(block.unroll):
                     step(k + i)
