@@ -16,6 +16,7 @@ import numpy as np
 from .values import DTYPES, F32, F64, S64, U8, U16, U32, Array
 
 _F16 = DTYPES["f16"]
+_SUB_BYTE_BITS = {"e3m2": 6, "e2m3": 6, "e2m1": 4}
 
 
 class Format(NamedTuple):
@@ -32,6 +33,10 @@ FORMATS = {
     "f16": Format(10, -14, 65504.0),
     "e5m2": Format(2, -14, 57344.0),
     "e4m3": Format(3, -6, 448.0),
+    "e3m2": Format(2, -2, 28.0),
+    "e2m3": Format(3, 0, 7.5),
+    "e2m1": Format(1, 0, 6.0),
+    "ue8m0": Format(0, -127, 2.0**127),
 }
 
 TO_INTEGER: dict[str, Callable[[Array], Array]] = {
@@ -49,8 +54,8 @@ def decode(values: Array, name: str) -> Array:
         return np.asarray(values.astype(U32) << 16).view(F32)
     if name == "tf32":
         return np.asarray(values & 0xFFFFE000).view(F32)
-    if name in _FP8_VALUES:
-        return np.asarray(_FP8_VALUES[name].take(values))
+    if name in _BYTE_VALUES:
+        return np.asarray(_BYTE_VALUES[name].take(values, mode="wrap"))
     return values.astype(F32) if name == "f16" else values
 
 
@@ -61,10 +66,17 @@ def encode(numbers: Array, name: str, mode: str = "rn", finite: bool = False) ->
         numbers = np.clip(numbers, -largest, largest)
     if name == "f64":
         return numbers.astype(F64)
+    if name == "ue8m0":  # unsigned, with no zero; NaN and what overflows sort last, where its NaN is
+        powers = _quantise(np.maximum(np.abs(numbers), 2.0**-127, dtype=F64), FORMATS[name], mode)
+        return np.asarray(np.searchsorted(_BYTE_VALUES[name], powers).astype(U8))
     if mode != "rn" or not (name in ("f32", "f16") or (name == "bf16" and numbers.dtype == F32)):
         numbers = _quantise(numbers.astype(F64), FORMATS[name], mode)
     if name in ("f32", "tf32"):
         return numbers.astype(F32).view(DTYPES[name])
+    if name in _SUB_BYTE_BITS:  # these have no NaN, which becomes the largest number
+        sign = 1 << _SUB_BYTE_BITS[name] - 1
+        magnitudes = np.searchsorted(_BYTE_VALUES[name][: sign - 1], np.abs(numbers))
+        return np.asarray((magnitudes + sign * (np.signbit(numbers) & ~np.isnan(numbers))).astype(U8))
     if name == "bf16":
         single = numbers.astype(F32, copy=False).view(U32)
         bits: Array = ((single + (((single >> 16) & 1) + 0x7FFF)) >> 16).astype(U16)
@@ -192,11 +204,23 @@ def _halves(numbers: Array) -> tuple[Array, Array]:
     return high, numbers - high
 
 
-def _fp8_values() -> dict[str, Array]:
+def _sub_byte_values(form: Format, bits: int) -> Array:
+    exponent, fraction = np.divmod(np.arange(1 << bits - 1), 1 << form.fraction_bits)
+    significand = (exponent > 0) + fraction / (1 << form.fraction_bits)
+    magnitudes = np.ldexp(significand, np.maximum(exponent - 1, 0) + form.least_exponent)
+    return np.concatenate([magnitudes, -magnitudes]).astype(F32)
+
+
+def _byte_values() -> dict[str, Array]:
     codes = np.arange(256, dtype=U16)
     e4m3 = ((codes & 0x80) << 8 | (codes & 0x7F) << 7).view(_F16).astype(F32) * 2**8
     e4m3[[0x7F, 0xFF]] = np.nan
-    return {"e4m3": e4m3, "e5m2": (codes << 8).view(_F16).astype(F32)}
+    return {
+        "e4m3": e4m3,
+        "e5m2": (codes << 8).view(_F16).astype(F32),
+        "ue8m0": np.append(2.0 ** np.arange(-127, 128), np.nan).astype(F32),
+        **{name: _sub_byte_values(FORMATS[name], bits) for name, bits in _SUB_BYTE_BITS.items()},
+    }
 
 
-_FP8_VALUES = _fp8_values()
+_BYTE_VALUES = _byte_values()

@@ -118,7 +118,7 @@ class Region(Memory):
         low, high = min(low for low, _ in bounds), max(high for _, high in bounds)
         self.origin = low - low % _PAGE
         self.start, self.end = low - self.origin, high - self.origin
-        span = round_up(self.end + 1, 16)
+        span = round_up(self.end + 1, max(UNITS))
         self.bytes = np.frombuffer(memoryview((ctypes.c_uint8 * span).from_address(self.origin)), U8)
         self.writable = any(array.flags.writeable for array in self.arrays)
 

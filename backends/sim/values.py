@@ -16,14 +16,15 @@ DTYPES: dict[str, DType] = {
     **{f"{kind}{8 * size}": np.dtype(f"u{size}") for kind in "bu" for size in (1, 2, 4, 8)},
     **{f"s{8 * size}": np.dtype(f"i{size}") for size in (1, 2, 4, 8)},
     **{f"f{8 * size}": np.dtype(f"f{size}") for size in (2, 4, 8)},
-    **dict.fromkeys(("e4m3", "e5m2"), np.dtype("u1")),
-    **dict.fromkeys(("bf16", "e4m3x2", "e5m2x2"), np.dtype("u2")),
+    **dict.fromkeys(("e4m3", "e5m2", "e2m3", "e3m2", "e2m1", "ue8m0", "e2m1x2"), np.dtype("u1")),
+    **dict.fromkeys(("bf16", "e4m3x2", "e5m2x2", "e2m3x2", "e3m2x2", "ue8m0x2"), np.dtype("u2")),
     **dict.fromkeys(("tf32", "f16x2", "bf16x2", "s16x2", "u16x2"), np.dtype("u4")),
+    "f32x2": np.dtype("u8"),
 }
 BITS = {name: 1 if name == "pred" else 8 * dtype.itemsize for name, dtype in DTYPES.items()}
 
 # What one memory access moves, by its size in bytes.
-UNITS: dict[int, DType] = {**{size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}, 16: np.dtype("V16")}
+UNITS: dict[int, DType] = {size: np.dtype(f"{'u' if size <= 8 else 'V'}{size}") for size in (1, 2, 4, 8, 16, 32)}
 
 BOOL, U8, U16, U32, U64, S32, S64, F32, F64 = (
     DTYPES[name] for name in ("pred", "u8", "u16", "u32", "u64", "s32", "s64", "f32", "f64")

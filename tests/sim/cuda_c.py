@@ -9,13 +9,13 @@ HERE = Path(__file__).parent
 
 
 @cache
-def compile_ptx(source: str, *options: str) -> str:
-    """The PTX for sm_90a. ptxas assembles it too, so no test runs PTX that a GPU would refuse."""
+def compile_ptx(source: str, *options: str, arch: str = "sm_90a") -> str:
+    """The PTX for a target. ptxas assembles it too, so no test runs PTX that a GPU would refuse."""
     nvrtc = require("cupy").cuda.nvrtc
     headers = require("cuda.pathfinder").find_nvidia_header_directory("cudart")
     program = nvrtc.createProgram('#include "hopper.cuh"\n' + source, "test.cu", [], [])
     try:
-        nvrtc.compileProgram(program, ["-arch=sm_90a", f"-I{HERE}", f"-I{headers}", *options])
+        nvrtc.compileProgram(program, [f"-arch={arch}", f"-I{HERE}", f"-I{headers}", *options])
         return nvrtc.getPTX(program).decode()
     except nvrtc.NVRTCError:
         raise AssertionError(nvrtc.getProgramLog(program)) from None

@@ -1,10 +1,22 @@
 """Wrap fragments of PTX into kernels that the tests can launch."""
 
 import numpy as np
+import pytest
 
 from tkdsl.backends import sim
 
 HEADER = ".version 8.8\n.target sm_90a\n.address_size 64\n.extern .shared .align 1024 .b8 pool[];\n"
+
+
+def thorough(*values):
+    return [pytest.param(value, marks=pytest.mark.thorough) for value in values]
+
+
+def aligned(count, dtype="i4"):
+    spare = np.zeros(count * np.dtype(dtype).itemsize + 64, "u1")
+    array = spare[-spare.ctypes.data % 64 :][: len(spare) - 64].view(dtype)
+    array[:] = range(count)
+    return array
 
 
 def kernel(body, pointers=0, directives=""):
@@ -19,7 +31,7 @@ def kernel(body, pointers=0, directives=""):
 
 
 def run(body, *arrays, threads=32, shared=0, **options):
-    sim.launch(kernel(body, len(arrays)), "k", block=(threads,), args=arrays, shared_bytes=shared, **options)
+    return sim.launch(kernel(body, len(arrays)), "k", block=(threads,), args=arrays, shared_bytes=shared, **options)
 
 
 def evaluate(opcode, result, *operands):

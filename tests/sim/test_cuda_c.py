@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from sim.cuda_c import compile_ptx
+from sim.ptx_text import aligned, thorough
 
 from tkdsl.backends import sim
 from tkdsl.errors import BackendError, DeadlockError
@@ -160,6 +161,47 @@ def test_atomics_accumulate_over_threads_and_blocks():
     assert top.tolist() == [-keys.tolist().index(key) for key in range(8)]
     assert sorted(tickets) == list(range(512))
     assert wheel == 512 % 10
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_120a", *thorough("sm_86", "sm_89", "sm_90a", "sm_100a")])
+def test_atomics_of_every_type_on_every_target(arch):
+    source = """#include <cuda_fp16.h>
+    #include <cuda_bf16.h>
+    KERNEL k(const int* x, __half* h, __nv_bfloat16* b, double* d, float* f, long long* s, u64* u, u32* w, u16* c) {
+      int v = x[blockIdx.x * 256 + threadIdx.x], at = threadIdx.x % 64;
+      atomicAdd(h + at, v), atomicAdd(b + at, v), atomicAdd(d + at, v), atomicAdd(f + at, v), atomicAdd(u + at, v);
+      atomicAdd((__nv_bfloat162*)(b + 64) + at / 2, at % 2 ? __nv_bfloat162(0, v) : __nv_bfloat162(v, 0));
+      atomicMin(s + at, v), atomicMax(w + at, v + 9);
+      for (u16 seen = c[at], old; (old = atomicCAS(c + at, seen, seen + v + 9)) != seen;) seen = old;
+    }"""
+    x = np.random.default_rng(0).integers(-9, 10, (8, 64), "i4")
+    h, d, f, s, u, w, c = (np.zeros(64, dtype) for dtype in ("f2", "f8", "f4", "i8", "i8", "u4", "u2"))
+    b = np.zeros((2, 64), ml_dtypes.bfloat16)
+    sim.launch(compile_ptx(source, arch=arch), "k", (2,), (256,), [x, h, b, d, f, s, u, w, c])
+    np.testing.assert_array_equal(np.array([h, *b, d, f, u, c - 72.0], float), [x.sum(0)] * 7)
+    np.testing.assert_array_equal([s, w], [x.min(0, initial=0), x.max(0) + 9])
+
+
+@pytest.mark.parametrize("arch", ["sm_100a", *thorough("sm_80", "sm_89", "sm_120a")])
+def test_narrow_floats_and_wide_vectors_on_every_target(arch):
+    source = """#include <cuda_fp4.h>
+    #include <cuda_fp6.h>
+    #include <cuda_fp8.h>
+    struct __align__(32) Row { float at[8]; };
+    KERNEL k(const Row* in, Row* out) {
+      Row r = in[threadIdx.x];
+      out[threadIdx.x] = {{
+        float(__nv_fp8_e4m3(r.at[0])), float(__nv_fp8_e5m2(r.at[1])), float(__nv_fp6_e2m3(r.at[2])),
+        float(__nv_fp6_e3m2(r.at[3])), float(__nv_fp4_e2m1(r.at[4])), float(__nv_fp8_e8m0(fabsf(r.at[5]))),
+        fmaxf(fmaxf(r.at[5], r.at[6]), r.at[7]), float2(__nv_fp4x2_e2m1(float2{r.at[6], r.at[7]})).y}};
+    }"""
+    x, out = aligned(2048, "f4").reshape(256, 8), aligned(2048, "f4").reshape(256, 8)
+    x[:] = np.random.default_rng(0).integers(1, 256, x.shape) / 32 * np.where(LANES % 2, 1, -1)[:, None]
+    sim.launch(compile_ptx(source, arch=arch), "k", (1,), (256,), [x, out])
+    names = ("float8_e4m3fn", "float8_e5m2", "float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn")
+    want = [column.astype(getattr(ml_dtypes, name)) for column, name in zip(x.T, names)]
+    want += [2 ** np.ceil(np.log2(abs(x[:, 5]))), x[:, 5:].max(1), x[:, 7].astype(ml_dtypes.float4_e2m1fn)]
+    np.testing.assert_array_equal(out.T, np.array(want, "f4"))
 
 
 def test_vectors_narrow_types_and_cache_hints():

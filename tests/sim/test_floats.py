@@ -131,6 +131,21 @@ def test_fp8_conversions_saturate(name):
     assert_same(evaluate(f"cvt.rn.f16x2.{name}x2", "u4", codes.view("u2")).view("f2"), codes.view(FP8[name]))
 
 
+@pytest.mark.parametrize("name", FP8)
+def test_fp8_conversions_of_bfloat16(name):
+    brains, codes = np.linspace(-400, 400, 256).astype(DTYPES["bf16"]), np.arange(256, dtype="u1")
+    got = evaluate(f"cvt.rn.satfinite.{name}x2.bf16x2", "u2", brains.view("u4"))
+    assert_same(got.view(FP8[name]), brains.astype(FP8[name]))
+    assert_same(evaluate(f"cvt.rn.bf16x2.{name}x2", "u4", codes.view("u2")).view(brains.dtype), codes.view(FP8[name]))
+
+
+def test_packed_singles_act_as_two():
+    a, b = samples("f32", 0), samples("f32", 1)
+    for opcode, operands in {"add": [a, b], "mul.rz": [a, b], "fma.rn.ftz": [a, b, a]}.items():
+        packed = evaluate(f"{opcode}.f32x2", "u8", *(operand.view("u8") for operand in operands))
+        assert_same(packed.view("f4"), evaluate(f"{opcode}.f32", "f4", *operands))
+
+
 @pytest.mark.parametrize("name", ["f16", "bf16"])
 def test_packed_halves_act_as_two(name):
     a, b = (np.concatenate([samples(name, seed), special]) for seed, special in enumerate(specials(name)))

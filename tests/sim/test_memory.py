@@ -3,17 +3,10 @@
 import numpy as np
 import pytest
 from sim.cuda_c import compile_ptx
-from sim.ptx_text import run
+from sim.ptx_text import aligned, run
 
 from tkdsl.backends import sim
 from tkdsl.errors import BackendError, BoundsError
-
-
-def aligned(count, dtype="i4"):
-    spare = np.zeros(count * np.dtype(dtype).itemsize + 64, "u1")
-    array = spare[-spare.ctypes.data % 64 :][: len(spare) - 64].view(dtype)
-    array[:] = range(count)
-    return array
 
 
 @pytest.mark.parametrize(

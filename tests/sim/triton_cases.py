@@ -1,98 +1,22 @@
-"""Calibration cases: the Triton kernels compiled ahead of time, with no GPU, and what NumPy says they must give."""
+"""Calibration cases: the Triton kernels, and what NumPy says they must give."""
 
-import re
-from dataclasses import dataclass
 from functools import partial
 
-import ml_dtypes
 import numpy as np
 import triton
 import triton.language as tl
 from sim import triton_kernels as kernels
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from sim.triton_build import DTYPES, Desc, build
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonASTSource
 
-from tkdsl.backends import sim
-
-
-@dataclass
-class Case:
-    ptx: str
-    entry: str
-    grid: tuple
-    block: int
-    shared: int  # dynamic shared bytes
-    args: list
-    out: np.ndarray  # written by the kernel; starts poisoned
-    expected: np.ndarray
-    atol: float
-    cluster: int = 1
-
-    def check(self):
-        sim.launch(self.ptx, self.entry, self.grid, (self.block,), self.args, self.shared, (self.cluster,))
-        np.testing.assert_allclose(self.out.astype(np.float64), self.expected, atol=self.atol, rtol=0)
-
-
-@dataclass
-class Desc:
-    """A host tensor descriptor. It expands to a tensor map, then int32 sizes, then int64 strides in elements."""
-
-    array: np.ndarray
-    block: tuple
-
-
-DTYPES = {
-    "fp16": np.float16,
-    "bf16": ml_dtypes.bfloat16,
-    "fp32": np.float32,
-    "i8": np.int8,
-    "i32": np.int32,
-    "fp8e4nv": ml_dtypes.float8_e4m3fn,
-    "fp8e5": ml_dtypes.float8_e5m2,
-}
-NAMES = {np.dtype(v): k for k, v in DTYPES.items()}
-
-
-def build(kernel, arch, values, constants, grid, out, expected, atol, source=ASTSource, desc_suffix=None, **options):
-    signature, attrs = {}, {}
-    for i, (name, v) in enumerate(zip(kernel.arg_names, values)):
-        if isinstance(v, Desc):
-            layout = "," + desc_suffix[name] if desc_suffix else ""
-            signature[name] = f"tensordesc<{NAMES[v.array.dtype]}{list(v.block)}{layout}>"
-        else:
-            signature[name] = ("*" if isinstance(v, np.ndarray) else "") + NAMES[v.dtype]
-            if isinstance(v, np.ndarray) or (v.dtype == np.int32 and v % 16 == 0):
-                attrs[(i,)] = [["tt.divisibility", 16]]  # without it: no cp.async, no vector access
-    signature.update(dict.fromkeys(constants, "constexpr"))
-    compiled = triton.compile(
-        source(kernel, signature, constants, attrs),
-        target=GPUTarget("cuda", arch, 32),
-        options=dict(options, enable_fp_fusion=True),
-    )
-    meta, ptx = compiled.metadata, compiled.asm["ptx"]
-    assert meta.global_scratch_size == 0 and meta.profile_scratch_size == 0
-    args, maps = [], iter(meta.tensordesc_meta or ())
-    for v in values:
-        if isinstance(v, Desc):
-            m, x = next(maps), v.array  # the box is the compiler's choice, not v.block
-            args.append(sim.TensorMap(x, tuple(m["block_size"]), (0, 32, 64, 128)[m["swizzle"]]))
-            args += [np.int32(s) for s in x.shape] + [np.int64(s // x.itemsize) for s in x.strides]
-        else:
-            args.append(v)
-    block = int(re.search(r"\.reqntid (\d+)", ptx)[1])
-    assert block == 32 * meta.num_warps
-    grid = (grid[0] * meta.num_ctas, *grid[1:], 1, 1)[:3]
-    args += [None, None]  # the global and profiling scratch pointers
-    return Case(ptx, meta.name, grid, block, meta.shared, args, out, expected, atol, meta.num_ctas)
-
 
 def operands(M, N, K, dtype, a_kmajor, b_kmajor, out_dtype):
-    """Small integers: every product and sum is exact, so the comparison is equality."""
+    """Small integers: every product and sum is exact, so the comparison is equality. `dtype` may be "A*B"."""
     rng = np.random.default_rng(0)
     a, b = rng.integers(-3, 4, (M, K)), rng.integers(-3, 4, (K, N))
-    stored = [np.ascontiguousarray(x).astype(DTYPES[dtype]) for x in (a if a_kmajor else a.T, b.T if b_kmajor else b)]
+    laid_out = a if a_kmajor else a.T, b.T if b_kmajor else b
+    stored = [np.ascontiguousarray(x).astype(DTYPES[name]) for x, name in zip(laid_out, dtype.split("*") * 2)]
     out_dtype = out_dtype or {"i8": "i32", "fp16": "fp16"}.get(dtype, "fp32")
     return *stored, np.full((M, N), 12345, DTYPES[out_dtype]), (a @ b).astype(np.float64)
 
@@ -135,6 +59,7 @@ def matmul_tma(
     warps=4,
     stages=3,
     twist=False,
+    arch=90,
 ):
     """sm_90 TMA + wgmma. An operand's swizzle is its tile's inner extent in bytes, capped at 128.
 
@@ -161,7 +86,7 @@ def matmul_tma(
     want = 2 * want.T if twist else want
     return build(
         kernels.matmul_tma_kernel,
-        90,
+        arch,
         values,
         constants,
         (-(-M // BM), -(-N // BN)),
@@ -220,11 +145,11 @@ def softmax(rows=16, N=1000, arch=80):
     )
 
 
-def box(shape, block, at, store=False):
+def box(shape, block, at, store=False, dtype="fp16"):
     """A TMA load or store whose box hangs over the far edges of a strided view."""
     rng = np.random.default_rng(0)
-    whole = rng.integers(1, 2000, [size + 8 for size in shape]).astype(np.float16)
-    view, flat = whole[tuple(map(slice, shape))], rng.integers(1, 2000, block).astype(np.float16)
+    whole = rng.integers(1, 2000, [size + 8 for size in shape]).astype(DTYPES[dtype])
+    view, flat = whole[tuple(map(slice, shape))], rng.integers(1, 2000, block).astype(DTYPES[dtype])
     inside = view[tuple(slice(start, start + side) for start, side in zip(at, block))]
     within_box = tuple(map(slice, inside.shape))
     if store:
@@ -305,6 +230,48 @@ def tma_read(swizzle=128, at=(-8, 40), multicast=False):
     )
 
 
+def warp_product(arch, dtype):
+    a, b, c, want = operands(32, 32, 64, dtype, True, False, "i32" if dtype == "i8" else "fp32")
+    constants = {"DEPTH": 64, "RUN": 4 // a.itemsize, "ACC": gl.int32 if dtype == "i8" else gl.float32}
+    return build(kernels.warp_product_kernel, arch, [a, b, c], constants, (1,), c, want, 0, GluonASTSource, num_warps=4)
+
+
+def conversions(arch, fp8):
+    """Multiples of 1/16, whose squares are exact in float32, so fused and unfused arithmetic round alike."""
+    rng, out = np.random.default_rng(0), np.full((6, 1024), np.nan, np.float32)
+    inputs = [(rng.integers(-255, 256, 1024) / 16).astype(DTYPES[name]) for name in ("fp32", "fp16", "bf16")]
+    x, y, z = (each.astype(float) for each in inputs)
+    want = [each.astype(DTYPES[fp8]) for each in (x, y, z)]
+    want += [np.maximum((y * y - y).astype(np.float16), -y), (z * z + z).astype(DTYPES["bf16"])]
+    want = np.array([*want, np.max([x * x + x, y, z], 0)], float)
+    return build(kernels.conversion_kernel, arch, [*inputs, out], {"FP8": tl.dtype(fp8)}, (1,), out, want, 0)
+
+
+def exchanges(arch):
+    x, out = np.random.default_rng(0).integers(0, 512, 512, np.int32), np.zeros((5, 512), np.int32)
+    want = [x.cumsum(), np.sort(x), np.bincount(x, minlength=512), x[::-1], x.reshape(4, 16, 8).mT.ravel()]
+    return build(kernels.exchange_kernel, arch, [x, out], {}, (1,), out, np.array(want), 0)
+
+
+def atomics(arch, dtype):
+    x = np.random.default_rng(0).integers(-9, 10, (3, 256)).astype(DTYPES[dtype])
+    out, wide = np.zeros_like(x), x.itemsize > 2
+    want = [x.sum(0), x.max(0, initial=0) * wide, x.min(0, initial=0) * wide]
+    return build(kernels.atomic_kernel, arch, [x, out], {}, (3,), out, np.array(want, float), 0)
+
+
+def locked_sum():
+    x, out = np.random.default_rng(0).integers(-9, 10, (3, 256), np.int32), np.zeros(256, np.int32)
+    return build(kernels.locked_sum_kernel, 80, [x, out, np.zeros(1, np.int32)], {}, (3,), out, x.sum(0), 0)
+
+
+def remote_arrival():
+    out = np.zeros(256, np.int32)
+    return build(kernels.remote_arrival_kernel, 90, [out], {}, (1,), out, np.arange(256), 0, GluonASTSource, num_ctas=2)
+
+
+SMALL = {"shape": (64, 64, 256), "tile": (64, 64, 64), "b_kmajor": True}
+PRODUCT_TYPES = ("fp16", "bf16", "fp32", "i8", "fp8e4nv*fp8e5", "fp8e5*fp8e4nv")
 BOXES = {
     1: ((200,), (128,), (136,)),
     4: ((3, 5, 6, 40), (2, 4, 4, 32), (2, 2, 1, 16)),
@@ -354,10 +321,27 @@ CASES = {
     **{
         f"{name}_x{count}{'_trans' * trans}": partial(relayout, count, trans, store)
         for store, name in enumerate(("ldmatrix", "stmatrix"))
-        for count in (1, 2)
+        for count in (1, 2, 4)
         for trans in (False, True)
     },
     "copy_to_mbarrier": partial(relayout, 4, asynchronous=True),
+    "sm86_f16": partial(matmul_ptr, 86, **SMALL),
+    "sm120_ptr": partial(matmul_ptr, 120, "fp8e5*fp8e4nv", **SMALL),
+    "sm120_tma": partial(matmul_tma, arch=120, **SMALL),
+    "tma_mixed": partial(matmul_tma, "fp8e4nv*fp8e5", **SMALL),
+    "tma_twist_mixed": partial(matmul_tma, "fp8e5*fp8e4nv", twist=True, **SMALL),
+    **{f"sm{arch}_mma_{name}": partial(warp_product, arch, name) for arch in (89, 100) for name in PRODUCT_TYPES},
+    **{f"read_{name}": partial(box, (20, 40), (16, 32), (8, 16), dtype=name) for name in ("i8", "fp32")},
+    **{f"write_{name}": partial(box, (20, 40), (16, 16), (8, 32), True, name) for name in ("i8", "fp32")},
+    **{f"sm{a}_cvt_{name}": partial(conversions, a, name) for a in (89, 90, 100, 120) for name in ("fp8e4nv", "fp8e5")},
+    **{f"sm{arch}_exchanges": partial(exchanges, arch) for arch in (80, 100)},
+    **{
+        f"sm{arch}_atomic_{name}": partial(atomics, arch, name)
+        for arch in (80, 90)
+        for name in ("fp16", "bf16", "fp32", "fp64", "i32", "i64")
+    },
+    "locked_sum": locked_sum,
+    "remote_arrival": remote_arrival,
     "attention": attention,
     "softmax": softmax,
 }

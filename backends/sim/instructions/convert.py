@@ -17,6 +17,7 @@ from .floating import number_reader
 
 _INTEGERS = "s8|s16|s32|s64|u8|u16|u32|u64"
 _FLOATS = "f16|bf16|f32|f64"
+_NARROW_PAIRS = "e4m3x2|e5m2x2|e3m2x2|e2m3x2|e2m1x2"
 _ROUND = "rn|rz|rm|rp"
 _TO_WHOLE = ("rni", "rzi", "rmi", "rpi")
 
@@ -70,6 +71,8 @@ def _to_float(op: Opcode) -> Function:
     def compute(*operands: Array) -> Array:
         # Of two operands, the first goes in the upper half.
         values = interleave([operands[1], operands[0]]) if len(operands) == 2 else operands[0]
+        if source == "e2m1":
+            values = interleave([values & 15, values >> 4])
         numbers = read(values) if source in FORMATS else _integer_as_f64(values, result, mode)
         if whole:
             numbers = TO_INTEGER[whole[:2]](numbers)
@@ -78,6 +81,8 @@ def _to_float(op: Opcode) -> Function:
         if rectifies:
             numbers = np.where(numbers <= 0, 0, numbers)
         encoded = encode(numbers, result, mode, finite)
+        if result == "e2m1":
+            encoded = encoded[::2] | encoded[1::2] << 4
         return (flush(decode(encoded, result), result) if flushes and result == "f32" else encoded).view(dtype)
 
     return compute
@@ -103,8 +108,11 @@ def _conversion(op: Opcode) -> Function:
     f"cvt [{_ROUND}] bf16 f16",
     "cvt rn|rz [relu] [satfinite] f16|bf16|f16x2|bf16x2|tf32 f32",
     "cvt rna [satfinite] tf32 f32",
-    "cvt rn satfinite [relu] e4m3x2|e5m2x2 f32|f16x2",
-    "cvt rn [relu] f16x2 e4m3x2|e5m2x2",
+    f"cvt rn satfinite [relu] {_NARROW_PAIRS} f32|f16x2|bf16x2",
+    f"cvt rn [relu] f16x2 {_NARROW_PAIRS}",
+    f"cvt rn [relu] [satfinite] bf16x2 {_NARROW_PAIRS}",
+    "cvt rz|rp [satfinite] ue8m0x2 f32|bf16x2",
+    "cvt rn bf16x2 ue8m0x2",
 )
 def convert(ins: Instruction) -> Step:
     result, source = ins.opcode.types

@@ -5,9 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from ..floats import add_for_rounding, decode, encode, exact_f64, flush, fma_f32, fma_f64, saturate
-from ..opcodes import Opcode
+from ..machine import Step
+from ..opcodes import Opcode, instruction
+from ..operands import Instruction
 from ..values import BITS, DTYPES, F32, F64, U32, U64, Array
-from .elementwise import Formula, Function, elementwise, uniform
+from .elementwise import Formula, Function, bind, elementwise, uniform
 
 ROUNDINGS = ("rn", "rz", "rm", "rp")
 _ROUND = "|".join(ROUNDINGS)
@@ -90,6 +92,8 @@ def _directed_f64(name: str, mode: str) -> Function:
 @elementwise(
     f"add|sub|mul [{_ROUND}] [ftz] [sat] f32",
     f"add|sub|mul [{_ROUND}] f64",
+    f"add|sub|mul [{_ROUND}] [ftz] f32x2",
+    f"fma {_ROUND} [ftz] f32x2",
     f"add|sub|mul [rn] [ftz] [sat] {_HALVES}",
     f"add|sub|mul [rn] {_BRAINS}",
     f"fma|mad {_ROUND} [ftz] [sat] f32",
@@ -154,8 +158,15 @@ def copy_sign(op: Opcode) -> Formula:
     return uniform(lambda sign, magnitude: np.copysign(magnitude, sign), op.type, 2)
 
 
+@instruction("min|max [ftz] [NaN] f32")
+def extremum_of_two_or_three(ins: Instruction) -> Step:
+    of_two = extremum(ins.opcode)
+    of_three = uniform(lambda a, b, c: of_two.function(of_two.function(a, b), c), "f32", 3)
+    return bind(ins, of_three if len(ins.operands) == 4 else of_two)
+
+
 @elementwise(
-    f"min|max [ftz] [NaN] f32|{_HALVES}",
+    f"min|max [ftz] [NaN] {_HALVES}",
     f"min|max [ftz] [NaN] xorsign abs f32|{_HALVES}",
     f"min|max [NaN] {_BRAINS}",
     f"min|max [NaN] xorsign abs {_BRAINS}",

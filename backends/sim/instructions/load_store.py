@@ -17,15 +17,15 @@ from ..values import DTYPES, UNITS, Array, deinterleave, interleave
 SCOPES = "cta|cluster|gpu|sys"
 SHARED = "shared|shared::cta|shared::cluster"
 PREFETCH_SIZE = "[L2::64B|L2::128B|L2::256B]"
-_DATA = "[v2|v4] b8|b16|b32|b64|u8|u16|u32|u64|s8|s16|s32|s64|f32|f64"
+_DATA = "[v2|v4|v8] b8|b16|b32|b64|u8|u16|u32|u64|s8|s16|s32|s64|f32|f64"
 _EVICTION = "[L1::evict_normal|L1::evict_unchanged|L1::evict_first|L1::evict_last|L1::no_allocate] [L2::cache_hint]"
 _PRIORITIES = "L2::evict_last|L2::evict_normal|L2::evict_first|L2::evict_unchanged"
 
 
 def vector_length(op: Opcode) -> int:
     count = int(op.choice(("v2", "v4", "v8"), "v1")[1:])
-    if count * DTYPES[op.type].itemsize > 16:
-        raise BackendError(f"{op.spelling} moves more than 16 bytes")
+    if count * DTYPES[op.type].itemsize > (limit := 32 if op.name in ("ld", "st") and op.space == "global" else 16):
+        raise BackendError(f"{op.spelling} moves more than {limit} bytes")
     return count
 
 

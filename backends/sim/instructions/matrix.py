@@ -81,6 +81,7 @@ def transpose_matrix(ins: Instruction) -> Step:
     "mma sync aligned m16n8k8|m16n8k16 row col f32 bf16 bf16 f32",
     "mma sync aligned m16n8k4|m16n8k8 row col f32 tf32 tf32 f32",
     "mma sync aligned m16n8k16|m16n8k32 row col f16|f32 e4m3|e5m2 e4m3|e5m2 f16|f32",
+    "mma sync aligned m16n8k32 row col kind::f8f6f4 f16|f32 e4m3|e5m2 e4m3|e5m2 f16|f32",
     "mma sync aligned m16n8k16|m16n8k32 row col [satfinite] s32 s8|u8 s8|u8 s32",
 )
 def multiply(ins: Instruction) -> Step:
