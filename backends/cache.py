@@ -11,18 +11,45 @@ import functools
 import hashlib
 import os
 import re
-import secrets
-from collections.abc import Callable, Iterable
+import stat
+import time
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import platformdirs
 
+from tkdsl.errors import ArgumentError
+
+USUAL_LIMIT = "512M"
+MOST_ENTRIES = 8192  # each save lists the folder, and that must stay cheap
+ABANDONED_SECONDS = 3600  # a draft this old has lost its writer
+LOCK_SECONDS = 2
+DRAFT = "part"
+_COSTLY_KINDS = ("tuned",)  # these took a search to make, so they go last
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
-_ENTRY_NAME = re.compile(r"[0-9a-f]{64}\.\w+(\.[0-9a-f]+\.part)?")
+_ENTRY_NAME = re.compile(rf"[0-9a-f]{{64}}\.\w+(\.[0-9a-f]+\.{DRAFT})?")
+_SIZE = re.compile(r"\s*([0-9]{1,18}(?:\.[0-9]+)?)\s*(?:([KMGT])I?)?B?\s*")
+_WARY = getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_NOFOLLOW", 0)  # of a pipe or a link under an entry's name
+
+
+class Entry(NamedTuple):
+    path: str
+    kind: str
+    nbytes: int
+    last_used: float
 
 
 def directory() -> Path:
-    return Path(os.environ.get("TKDSL_CACHE_DIR") or platformdirs.user_cache_dir("tkdsl"))
+    return Path(os.path.expanduser(os.environ.get("TKDSL_CACHE_DIR") or platformdirs.user_cache_dir("tkdsl")))
+
+
+def limit() -> int:
+    """The most bytes that the entries may take."""
+    setting = os.environ.get("TKDSL_CACHE_SIZE") or USUAL_LIMIT
+    if not (size := _SIZE.fullmatch(setting.upper())):
+        raise ArgumentError(f"TKDSL_CACHE_SIZE is {setting!r}", hint="set it to a size such as 500M or 2G, or to 0")
+    return int(float(size[1]) * 1024 ** " KMGT".index(size[2] or " "))
 
 
 def key_of(*parts: object) -> str:
@@ -31,27 +58,38 @@ def key_of(*parts: object) -> str:
 
 
 def load(kind: str, key: str) -> bytes | None:
+    path = directory() / f"{key}.{kind}"
     try:
-        with open(directory() / f"{key}.{kind}", "rb") as file:
-            if not _is_private(os.fstat(file.fileno())):
+        with open(path, "rb", opener=lambda path, flags: os.open(path, flags | _WARY)) as file:
+            status = os.fstat(file.fileno())
+            if not stat.S_ISREG(status.st_mode) or not _is_private(status) or status.st_size > limit():
                 return None
             checksum, content = file.read(_CHECKSUM_BYTES), file.read()
     except OSError:
         return None
-    return content if checksum == _checksum(kind, key, content) else None
+    if checksum != _checksum(kind, key, content):
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)
+    return content
 
 
-def save(kind: str, key: str, content: bytes) -> None:
+def save(kind: str, key: str, content: bytes) -> bool:
+    """Says whether the entry was kept."""
+    if _CHECKSUM_BYTES + len(content) > limit():
+        return False
     folder = directory()
-    draft = folder / f"{key}.{kind}.{secrets.token_hex(8)}.part"
+    draft = folder / f"{key}.{kind}.{os.urandom(8).hex()}.{DRAFT}"
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
         with open(draft, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
             file.write(_checksum(kind, key, content) + content)
         os.replace(draft, folder / f"{key}.{kind}")
     except OSError:
-        with contextlib.suppress(OSError):
-            draft.unlink()
+        _remove(draft)
+        return False
+    _trim()
+    return True
 
 
 def cached(kind: str, parts: Iterable[object], build: Callable[[], bytes]) -> bytes:
@@ -62,22 +100,55 @@ def cached(kind: str, parts: Iterable[object], build: Callable[[], bytes]) -> by
     return content
 
 
-def entries() -> list[Path]:
-    """The cache's own files. Their suffix is their kind; whatever else is in the folder is left alone."""
-    try:
-        return sorted(path for path in directory().iterdir() if _ENTRY_NAME.fullmatch(path.name))
-    except OSError:
-        return []
+@contextlib.contextmanager
+def locked() -> Iterator[None]:
+    """Keeps other processes from updating an entry meanwhile, where the file system can, and they let go in time."""
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError, ImportError):
+            import fcntl
+
+            directory().mkdir(0o700, parents=True, exist_ok=True)
+            held.callback(os.close, folder := os.open(directory(), os.O_RDONLY))
+            deadline = time.monotonic() + LOCK_SECONDS
+            while time.monotonic() < deadline:
+                with contextlib.suppress(BlockingIOError):
+                    fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                time.sleep(0.01)
+        yield
+
+
+def entries() -> list[Entry]:
+    """The cache's own files; whatever else is in the folder is left alone."""
+    found = []
+    with contextlib.suppress(OSError), os.scandir(directory()) as files:
+        for file in (file for file in files if _ENTRY_NAME.fullmatch(file.name)):
+            with contextlib.suppress(OSError):  # another process has just removed it
+                status = file.stat(follow_symlinks=False)
+                found.append(Entry(file.path, file.name.rpartition(".")[2], status.st_size, status.st_mtime))
+    return found
 
 
 def clear() -> int:
     """Remove every entry, and say how many went."""
-    removed = 0
-    for path in entries():
-        with contextlib.suppress(OSError):
-            path.unlink()
-            removed += 1
-    return removed
+    return sum(_remove(entry.path) for entry in entries())
+
+
+def _trim() -> None:
+    """Remove abandoned drafts, and then the entries that were used longest ago, until the rest are within bounds."""
+    room, places = limit(), MOST_ENTRIES
+    for entry in sorted(entries(), key=lambda entry: (entry.kind in _COSTLY_KINDS, entry.last_used), reverse=True):
+        is_abandoned = entry.kind == DRAFT and entry.last_used < time.time() - ABANDONED_SECONDS
+        if is_abandoned or (room := room - entry.nbytes) < 0 or (places := places - 1) < 0:
+            _remove(entry.path)
+
+
+def _remove(path: str | Path) -> bool:
+    try:
+        os.unlink(path)
+    except OSError:
+        return False
+    return True
 
 
 @functools.cache

@@ -4,6 +4,7 @@ import os
 import stat
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -54,6 +55,10 @@ def test_the_key_holds_the_schedule_and_what_was_assumed_of_sizes(compiles):
     assert len(compiles) == 3
 
 
+def entry_paths():
+    return [Path(entry.path) for entry in cache.entries()]
+
+
 DAMAGE = {
     "emptied": lambda path: path.write_bytes(b""),
     "halved": lambda path: path.write_bytes(path.read_bytes()[: path.stat().st_size // 2]),
@@ -65,7 +70,7 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_entry_is_rebuilt(damage, compiles):
     tk.kernel(scale)(X)
-    DAMAGE[damage](*cache.entries())
+    DAMAGE[damage](*entry_paths())
     for _ in range(2):
         np.testing.assert_array_equal(tk.kernel(scale)(X), 2 * X)
     assert len(compiles) == 2
@@ -73,7 +78,7 @@ def test_a_damaged_entry_is_rebuilt(damage, compiles):
 
 def test_entries_are_private_and_clearing_spares_other_files(folder):
     cache.save("test", cache.key_of(1), b"content")
-    assert [stat.S_IMODE(path.stat().st_mode) for path in (folder, *cache.entries())] == [0o700, 0o600]
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (folder, *entry_paths())] == [0o700, 0o600]
     (folder / "notes.txt").touch()
     assert (cache.clear(), os.listdir(folder)) == (1, ["notes.txt"])
 

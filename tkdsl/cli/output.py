@@ -1,13 +1,10 @@
-"""Writes a command's result, whole or not at all."""
+"""Writes a command's result, to a file or to standard output."""
 
 from __future__ import annotations
 
-import os
-import shutil
 import sys
-from pathlib import Path
 
-from tkdsl.errors import ArgumentError
+from tkdsl.saving import save_file
 
 STANDARD_OUTPUT = "-"
 
@@ -17,24 +14,5 @@ def write_output(destination: str, content: str | bytes) -> None:
     if destination == STANDARD_OUTPUT:
         sys.stdout.flush()
         sys.stdout.buffer.write(data)
-        return
-    path = Path(destination)
-    try:
-        if path.exists() and not path.is_file():  # a device or a pipe must not be replaced by a file
-            path.write_bytes(data)
-        else:
-            _replace(path.resolve(), data)
-    except OSError as fault:
-        hint = "choose another file with `-o`, in a folder that exists"
-        raise ArgumentError(f"cannot write {destination}: {fault.strerror}", hint=hint) from None
-
-
-def _replace(path: Path, data: bytes) -> None:
-    draft = path.with_name(f".tkdsl-{os.getpid()}.tmp")
-    try:
-        draft.write_bytes(data)
-        if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    else:
+        save_file(destination, data)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import argparse
 import ast
 import contextlib
+import json
 import linecache
+import os
 import sys
 import traceback
 from dataclasses import dataclass
@@ -45,7 +47,8 @@ def add_gpu_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_schedule_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--schedule", type=_schedule, metavar="DICT", help="such as \"{'tiles': {'m': 64}}\"")
+    about = "a file that `tkdsl tune` wrote, or a dict such as \"{'tiles': {'m': 64}}\""
+    parser.add_argument("--schedule", type=_schedule, metavar="FILE|DICT", help=about)
 
 
 def load_target(options: argparse.Namespace) -> Target:
@@ -129,7 +132,10 @@ def _constant(text: str, module: ModuleType) -> tuple[str, Any]:
 
 
 def _schedule(text: str) -> Any:
-    try:
-        return ast.literal_eval(text)
-    except (ValueError, SyntaxError, TypeError):
-        raise argparse.ArgumentTypeError("write a Python dict, such as \"{'tiles': {'m': 64}, 'depth': 2}\"") from None
+    """A dict, or a list of them, in Python or in JSON; anything else names a file."""
+    if not text.lstrip().startswith(("{", "[", "(")) or os.path.exists(text):
+        return text
+    for parse in (ast.literal_eval, json.loads):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(text)
+    raise argparse.ArgumentTypeError("name a file, or write a dict such as \"{'tiles': {'m': 64}, 'depth': 2}\"")
