@@ -10,6 +10,7 @@ from tkdsl.backends.cuda.emitter import Emitter, layout_of, register_count
 from tkdsl.backends.cuda.scalars import grouped
 from tkdsl.backends.interface import VECTOR_BYTES
 from tkdsl.ir.core import Memory, Op, Shared, Value
+from tkdsl.ir.layouts import places
 from tkdsl.ir.ops import window_axes
 from tkdsl.ir.sizes import Size, at_most, divisor, minimum
 
@@ -93,6 +94,11 @@ def load_statement(target: str, vector: int, address: str, condition: str, insid
     return f"load<{vector}>({target}, {address}, {count});"
 
 
+def store_statement(source: str, vector: int, address: str, condition: str, inside: str | None) -> str:
+    move = f"store<{vector}>({address}, {source}, {inside});" if inside else f"write<{vector}>({address}, {source});"
+    return f"if ({condition}) {move}" if condition else move
+
+
 def load_or_store(out: Emitter, op: Op) -> None:
     tile = op.result if op.name == "load" else op.operands[1]
     layout, shape = layout_of(tile), tile.type.static_shape
@@ -111,15 +117,8 @@ def load_or_store(out: Emitter, op: Op) -> None:
             offsets = [str(coordinate(i, layout.registers, axis)) for axis in range(tile.rank)]
             registers = total([variable, i]) if tile.rank else f"&{variable}"
             address = total(["corner", window.distance(offsets)])
-            condition, inside = check(offsets, vector)
-            if op.name == "load":
-                return load_statement(registers, vector, address, condition, inside)
-            move = (
-                f"store<{vector}>({address}, {registers}, {inside});"
-                if inside
-                else f"write<{vector}>({address}, {registers});"
-            )
-            return f"if ({condition}) {move}" if condition else move
+            move = load_statement if op.name == "load" else store_statement
+            return move(registers, vector, address, *check(offsets, vector))
 
         out.each(register_count(tile), statement, vector)
 
@@ -141,14 +140,18 @@ def stash_or_fetch(out: Emitter, op: Op) -> None:
     if op.name == "stash":
         out.variables[tile] = out.names.fresh(tile.name or "staged")
         out.line(f"constexpr int {out.variables[tile]} = {op['offset']};")
-    vector = math.gcd(1 if inner is None else layout.run(inner), VECTOR_BYTES // held.dtype.itemsize)
+    run, apart = next(((d.size, at) for d, at in places(layout.registers) if (d.axis, d.stride) == (inner, 1)), (1, 1))
+    vector = math.gcd(run, VECTOR_BYTES // held.dtype.itemsize)
+    function = f"<{vector}>" if apart == 1 else f"_apart<{vector}, {apart}>"
     own = [out.thread_part(layout, axis) for axis in range(held.rank)]
     copy = out.thread_part(layout, None) if op.name == "stash" else "0"
 
     def statement(i: Number) -> str:
+        if apart > 1:  # count through the vector's own digit first
+            i = i.digit(vector, apart) + i.digit(vector * apart, layout.register_count) * (vector * apart)
         address = shared_address(out, tile, own, [coordinate(i, layout.registers, axis) for axis in range(held.rank)])
         if op.name == "fetch":
-            return f"read<{vector}>({total([variable, i])}, {address});"
-        return f"if ({copy} == 0) " * (copy != "0") + f"write<{vector}>({address}, {total([variable, i])});"
+            return f"read{function}({total([variable, i])}, {address});"
+        return f"if ({copy} == 0) " * (copy != "0") + f"write{function}({address}, {total([variable, i])});"
 
     out.each(register_count(held), statement, vector)

@@ -10,10 +10,9 @@ from tkdsl.backends.cuda.digits import FIRST, Number, coordinate, shared_offset,
 from tkdsl.backends.cuda.emitter import Emitter, label, layout_of, register_count
 from tkdsl.backends.cuda.scalars import C_TYPES, grouped, literal
 from tkdsl.ir.core import Op, Shared, Value
-from tkdsl.ir.dtypes import float32
 from tkdsl.ir.elementwise import REDUCTIONS
 from tkdsl.ir.layouts import WARP, WARPGROUP, places
-from tkdsl.lowering.gpu.products import DEPTH, ROWS, instruction_columns
+from tkdsl.lowering.gpu.products import COLUMNS, ROWS, instruction_columns, instruction_depth
 
 
 def reduce(out: Emitter, op: Op) -> None:
@@ -91,17 +90,10 @@ class _SharedOperand:
 
 
 def packed_operand(out: Emitter, value: Value) -> str:
-    """A in registers: neighbouring elements share one, and a conversion from float32 makes both at once."""
-    cast = value.made_by("cast") if value in out.inlined else None
-    direct = cast is not None and cast.operands[0].dtype is float32
-    function, source = (f"pack_{C_TYPES[value.dtype]}", cast.operands[0]) if cast and direct else ("pack", value)
-    name = out.names.fresh(f"{label(source)}_packed")
-    out.line(f"unsigned {name}[{register_count(value) // 2}];")
-    out.each(
-        register_count(value),
-        lambda i: f"{name}[{i} / 2] = {function}({out.element(source, i)}, {out.element(source, i + 1)});",
-        2,
-    )
+    """A in registers, where neighbouring elements share one."""
+    name = out.names.fresh(f"{label(value)}_packed")
+    out.line(f"unsigned {name}[{register_count(value) * value.dtype.itemsize // 4}];")
+    out.pack(name, value)
     return name
 
 
@@ -118,14 +110,20 @@ def mma(out: Emitter, op: Op) -> None:
     accumulator = accumulator_for(out, op)
     left = None if packed else _SharedOperand(out, a, swapped, times(group, ROWS) if split == "rows" else "0")
     right = _SharedOperand(out, b, 1 - swapped, times(group, columns) if split == "columns" else "0")
-    width = instruction_columns(columns, math.gcd(columns, right.tile.layout.swizzle // 2) if right.transposed else 8)
-    majors = ", ".join(str(int(side.transposed)) for side in (left, right) if side)
-    wgmma = f"{out.use(prelude.wgmma(width, a.dtype, packed is not None))}<{majors}>"
+    width = instruction_columns(
+        columns, math.gcd(columns, right.tile.layout.swizzle // 2) if right.transposed else COLUMNS
+    )
+    wgmma = out.use(prelude.wgmma(width, a.dtype, b.dtype, left.transposed if left else None, right.transposed))
+    per_register = 4 // a.dtype.itemsize
     pins = [accumulator] * bool(op.operands[2:]) + [packed] * bool(packed)
     out.line(" ".join([*(f"pin({name});" for name in pins), "wgmma_fence();"]))
-    with out.braces(out.unrolled(depth, DEPTH, "step")):
+    with out.braces(out.unrolled(depth, instruction_depth(a.dtype), "step")):
         for block, row in enumerate(range(0, shape[swapped], row_step)):
-            first = left.at(row, "step") if left else total([str(packed), str(block * depth // 4), "step / 4"])
+            first = (
+                left.at(row, "step")
+                if left
+                else total([str(packed), str(block * depth // (2 * per_register)), f"step / {2 * per_register}"])
+            )
             for column in range(0, columns, width):
                 target = total([accumulator, str((block * columns + column) // 2)])
                 accumulate = "true" if op.operands[2:] else "step > 0"
@@ -134,5 +132,5 @@ def mma(out: Emitter, op: Op) -> None:
 
 
 def mma_wait(out: Emitter, op: Op) -> None:
-    finished = [value for value in op.operands if value.dtype is float32]
+    finished = [value for value in op.operands if value.made_by("mma", "for") and value.dtype.itemsize == 4]
     out.line(" ".join([f"wgmma_wait<{op['pending']}>();", *(f"pin({out.variables[value]});" for value in finished)]))

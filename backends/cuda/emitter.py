@@ -12,13 +12,14 @@ from tkdsl.backends.cuda.lines import INDENT, Lines
 from tkdsl.backends.cuda.scalars import C_TYPES, fits_int, grouped, literal, size_code
 from tkdsl.ir.builder import size_of
 from tkdsl.ir.core import INDEX, Op, Tensor, Value
-from tkdsl.ir.dtypes import DType, bool_, int32, int64
+from tkdsl.ir.dtypes import DType, bool_, float32, int32, int64
 from tkdsl.ir.layouts import Layout
 from tkdsl.ir.ops import OPS, written_memory
 from tkdsl.ir.scheduled import Role
 from tkdsl.ir.sizes import Size, Symbol
 
 LONGEST_INLINE = 6  # ops in one expression
+_ABSORBING = ("reduce", "partial", "mma", "warp_mma", "store", "stash", "if", "gather", "take", "scatter")
 
 
 def layout_of(value: Value) -> Layout:
@@ -114,6 +115,19 @@ class Emitter(Lines):
         code = element or (lambda i: self.element(value, i))
         self.each(register_count(value), lambda i: f"{variable}{f'[{i}]' if value.rank else ''} = {code(i)};")
 
+    def pack(self, variable: str, value: Value) -> None:
+        """Fills 32-bit registers with neighbouring elements. One conversion from float32 makes two at once."""
+        count, cast = 4 // value.dtype.itemsize, value.made_by("cast") if value in self.inlined else None
+        direct = cast is not None and cast.operands[0].dtype is float32 and value.dtype.is_narrow_float
+        source, type = cast.operands[0] if cast and direct else value, C_TYPES[value.dtype]
+        function = f"pack_{type}" if direct else f"pack<{type}>"
+
+        def statement(i: Number) -> str:
+            elements = ", ".join(self.element(source, i + offset) for offset in range(count))
+            return f"{variable}[{i.digit(count, register_count(value))}] = {function}({elements});"
+
+        self.each(register_count(value), statement, count)
+
     def materialise(self, value: Value, name: str = "") -> str:
         """A variable that holds `value`, and that the caller may overwrite if this is the value's only use."""
         name = name or value.name
@@ -154,9 +168,7 @@ class Emitter(Lines):
             self.inlined[value] = 0
             return
         user, block = self.last_user.get(value, (op, None))
-        absorbs = (
-            user.name in ("reduce", "partial", "mma", "warp_mma", "store", "stash", "if") or OPS[user.name].elementwise
-        )
+        absorbs = user.name in _ABSORBING or OPS[user.name].elementwise
         if (
             value.name
             or self.uses[value] > 1
@@ -193,15 +205,11 @@ class Emitter(Lines):
         if dtype is bool_ and len(sizes) == 2 == len(op.operands) and op.operands[0].dtype is int64:
             return scalars.elementwise(op.name, list(map(self.size, sizes)), int64)
         operands = [self.element(operand, i) for operand in op.operands]
-        if op.name == "cast":
-            return scalars.cast(operands[0], op.operands[0].dtype, dtype)
-        if op.name == "where":
-            return "{} ? {} : {}".format(*map(grouped, operands))
         if op.name == "mask":
             room = self.room(op["extent"], layout, op["axis"])
             inside = f"{digits.coordinate(i, layout.registers, op['axis'])} < {room}"
             return f"{inside} ? {grouped(operands[0])} : {grouped(literal(op['fill'], dtype))}"
-        return scalars.elementwise(op.name, operands, op.operands[0].dtype)
+        return scalars.pointwise(op.name, operands, op.operands[0].dtype, dtype)
 
     def room(self, limit: Size, layout: Layout, axis: int) -> str:
         """How far `limit` lies beyond this thread's first element along `axis`."""

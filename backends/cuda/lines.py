@@ -48,6 +48,12 @@ class Lines:
     def unrolled(count: int, step: int = 1, name: str = "i") -> str:
         return f"UNROLLED for (int {name} = 0; {name} < {count}; {f'{name} += {step}' if step > 1 else f'++{name}'})"
 
+    @contextmanager
+    def repeated(self, count: int, step: int = 1, name: str = "i") -> Iterator[Number]:
+        """A block of statements for each register, or for each `step` of them."""
+        with self.braces(self.unrolled(count, step, name) if count > step else ""):
+            yield Number.counter(name, count, step)
+
     def each(self, count: int, statement: Callable[[Number], str], step: int = 1) -> None:
         """One statement for each register, or for each `step` of them."""
         if count <= step:

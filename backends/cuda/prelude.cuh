@@ -23,6 +23,65 @@ template <class A, class B> DEVICE auto least(A a, B b) { return a < b ? a : b; 
 template <class A, class B> DEVICE auto greatest(A a, B b) { return a > b ? a : b; }
 //: clamp
 template <class T> DEVICE int clamp(T x) { return int(least(greatest(x, -(1 << 30)), (1 << 30) + (1 << 29))); }
+//: within
+DEVICE bool within(int64 index, int64 size) { return uint64(index) < uint64(size); }
+//: bit_cast
+template <class To, class From> DEVICE To bit_cast(From from) {
+  To to;
+  memcpy(static_cast<void*>(&to), &from, sizeof to);
+  return to;
+}
+//: byte_to_float
+// Added to the low bits of a large float, and without the slow conversion unit.
+DEVICE float byte_to_float(int x) { return __int_as_float(0x4B400000 + x) - 12582912.0f; }
+//: byte_to_half
+DEVICE half byte_to_half(int x) { return __hsub_rn(__ushort_as_half(0x6600 + x), __ushort_as_half(0x6600)); }
+//: field
+template <class T, int Bits> DEVICE T field(unsigned word, int shift) {
+  return T(-1) < T(1) ? int(word << (32 - Bits - shift)) >> (32 - Bits) : int(word >> shift & ((1 << Bits) - 1));
+}
+//: Float8
+// Conversions round to nearest even and saturate. Before sm_89 they are done by hand.
+template <int Mantissa> struct Float8 {
+  unsigned char bits;
+
+  Float8() = default;
+  explicit DEVICE Float8(float x) : bits(pair(x, x)) {}
+  explicit DEVICE operator float() const { return float(widened()); }
+  DEVICE half widened() const {
+    if (Mantissa == 2) return __ushort_as_half(bits << 8);
+#if __CUDA_ARCH__ >= 890
+    unsigned both;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(both) : "h"((unsigned short)bits));
+    return __ushort_as_half(both);
+#else
+    const unsigned short moved = (bits & 127) == 127 ? 0x7FFF : (bits & 127) << 7 | (bits & 128) << 8;
+    return __hmul_rn(__ushort_as_half(moved), half(256.0f));
+#endif
+  }
+  static DEVICE unsigned pair(float low, float high) {
+#if __CUDA_ARCH__ >= 890
+    unsigned short both;
+    if (Mantissa == 2) asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(both) : "f"(high), "f"(low));
+    else asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(both) : "f"(high), "f"(low));
+    return both;
+#else
+    return by_hand(low) | by_hand(high) << 8;
+#endif
+  }
+  static DEVICE unsigned by_hand(float x) {
+    constexpr int least_exponent = Mantissa == 2 ? 127 - 14 : 127 - 6;
+    const float size = fminf(fabsf(x), Mantissa == 2 ? 57344.0f : 448.0f);
+    const int exponent = greatest(__float_as_int(size) >> 23, least_exponent);
+    const int large = (exponent + 23 - Mantissa) << 23;  // adding it rounds at the last bit that is kept
+    const int code = ((exponent - least_exponent) << Mantissa) + __float_as_int(size + __int_as_float(large)) - large;
+    return x != x ? 127 : __float_as_uint(x) >> 31 << 7 | code;
+  }
+};
+//: e4m3
+using e4m3 = Float8<3>;
+//: e5m2
+using e5m2 = Float8<2>;
 //: floor_div
 // Rounds down, and gives 0 on division by zero.
 template <class A, class B> DEVICE auto floor_div(A a, B b) -> decltype(a / b) {
@@ -79,7 +138,7 @@ template <int Bytes> struct Word;
 template <> struct Word<1> { unsigned char bits; };
 template <> struct Word<2> { unsigned short bits; };
 template <> struct Word<4> { unsigned bits; };
-template <> struct Word<8> { uint2 bits; };
+template <> struct Word<8> { uint64 bits; };
 template <> struct Word<16> { uint4 bits; };
 //: read
 template <int N, class T> DEVICE void read(T* to, const void* from) {
@@ -92,11 +151,45 @@ template <int N, class T> DEVICE void write(void* to, const T* from) {
   memcpy(&word, from, sizeof word);
   static_cast<Word<N * sizeof(T)>*>(to)->bits = word.bits;
 }
+//: read_apart
+// The same, for registers that are Apart from each other.
+template <int N, int Apart, class T> DEVICE void read_apart(T* to, const void* from) {
+  T together[N];
+  read<N>(together, from);
+  UNROLLED for (int j = 0; j < N; ++j) to[j * Apart] = together[j];
+}
+//: write_apart
+template <int N, int Apart, class T> DEVICE void write_apart(void* to, const T* from) {
+  T together[N];
+  UNROLLED for (int j = 0; j < N; ++j) together[j] = from[j * Apart];
+  write<N>(to, together);
+}
+//: atomic_update
+// For what has no instruction of its own: swap the word that holds the element, until nobody has come between.
+template <class T, class Change> DEVICE void atomic_update(T* at, Change change) {
+  using Bits = decltype(Word<sizeof(T) < 2 ? 4 : sizeof(T)>::bits);
+  Bits* const word = reinterpret_cast<Bits*>(uint64(at) & -sizeof(Bits));
+  const int shift = 8 * (uint64(at) % sizeof(Bits));
+  for (Bits seen = 0, expected;;) {
+    using Own = decltype(Word<sizeof(T)>::bits);
+    const Own before = Own(seen >> shift), after = bit_cast<Own>(change(bit_cast<T>(before)));
+    expected = seen;
+    seen = atomicCAS(word, expected, Bits(expected ^ Bits(before ^ after) << shift));
+    if (seen == expected) return;
+  }
+}
+//: atomic_add
+template <class T> DEVICE void atomic_add(T* at, T x) { atomicAdd(at, x); }
+DEVICE void atomic_add(int64* at, int64 x) { atomicAdd(reinterpret_cast<uint64*>(at), x); }
+//: atomic_maximum
+template <class T> DEVICE void atomic_maximum(T* at, T x) { atomicMax(at, x); }
+//: atomic_minimum
+template <class T> DEVICE void atomic_minimum(T* at, T x) { atomicMin(at, x); }
 //: load
 // N consecutive elements, of which only the first `inside` are within bounds; the rest read as 0.
 template <int N, class T> DEVICE void load(T* to, const T* from, int inside) {
   if (inside >= N) return read<N>(to, from);
-  UNROLLED for (int j = 0; j < N; ++j) to[j] = j < inside ? from[j] : T(0);
+  UNROLLED for (int j = 0; j < N; ++j) to[j] = j < inside ? from[j] : T{};
 }
 //: store
 template <int N, class T> DEVICE void store(T* to, const T* from, int inside) {
@@ -214,12 +307,16 @@ template <int W, int PanelBytes> DEVICE uint64 descriptor(int offset) {
   return mode << 62 | uint64(8 * W / 16) << 32 | low;
 }
 //: pack
-template <class T> DEVICE unsigned pack(T low, T high) {
-  const T pair[2] = {low, high};
+template <class T, class... Each> DEVICE unsigned pack(Each... each) {
+  const T all[] = {T(each)...};
   unsigned bits;
-  memcpy(&bits, pair, 4);
+  memcpy(&bits, all, 4);
   return bits;
 }
+//: pack_e4m3
+DEVICE unsigned pack_e4m3(float a, float b, float c, float d) { return e4m3::pair(a, b) | e4m3::pair(c, d) << 16; }
+//: pack_e5m2
+DEVICE unsigned pack_e5m2(float a, float b, float c, float d) { return e5m2::pair(a, b) | e5m2::pair(c, d) << 16; }
 //: pack_half
 DEVICE unsigned pack_half(float low, float high) {
   unsigned bits;
@@ -235,7 +332,7 @@ DEVICE unsigned pack_bfloat16(float low, float high) {
 //: pin
 // Stops the compiler from moving work on these registers across a fence or a wait.
 template <int N> DEVICE void pin(float (&x)[N]) { UNROLLED for (int i = 0; i < N; ++i) asm volatile("" : "+f"(x[i])::"memory"); }
-template <int N> DEVICE void pin(unsigned (&x)[N]) { UNROLLED for (int i = 0; i < N; ++i) asm volatile("" : "+r"(x[i])::"memory"); }
+template <int N, class T> DEVICE void pin(T (&x)[N]) { UNROLLED for (int i = 0; i < N; ++i) asm volatile("" : "+r"(x[i])::"memory"); }
 //: wgmma_fence
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 //: wgmma_commit
@@ -251,14 +348,4 @@ DEVICE void load_matrices(unsigned* r, const void* row) {
 DEVICE void load_matrices_transposed(unsigned* r, const void* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(unsigned(__cvta_generic_to_shared(row))) : "memory");
-}
-//: multiply_half
-DEVICE void multiply_half(float* d, const unsigned* a, const unsigned* b) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
-}
-//: multiply_bfloat16
-DEVICE void multiply_bfloat16(float* d, const unsigned* a, const unsigned* b) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }

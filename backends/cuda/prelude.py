@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from tkdsl.ir.dtypes import DType
+from tkdsl.lowering.gpu.products import can_transpose, instruction_depth
 
 
 @cache
@@ -52,23 +53,47 @@ def tma_load(rank: int) -> tuple[str, str]:
     )
 
 
-def wgmma(columns: int, dtype: DType, a_in_registers: bool) -> tuple[str, str]:
-    name = f"wgmma_64x{columns}_{dtype.short}_{'rs' if a_in_registers else 'ss'}"
-    count = columns // 2
-    a_inputs = [f'"r"(a[{i}])' for i in range(4)] if a_in_registers else ['"l"(a)']
-    majors = ["TransposeB"] if a_in_registers else ["TransposeA", "TransposeB"]
-    inputs = [*a_inputs, '"l"(b)', '"r"(int(accumulate))', *(f'"n"({major})' for major in majors)]
-    places = [f"%{count + i}" for i in range(len(inputs))]
-    a, (b, accumulate, *flags) = ", ".join(places[: len(a_inputs)]), places[len(a_inputs) :]
-    accumulators = _wrapped((f"%{i}" for i in range(count)), '"')
-    outputs = _wrapped(f'"+f"(d[{i}])' for i in range(count))
-    a_type = "const unsigned*" if a_in_registers else "uint64"
+def _operand_type(dtype: DType) -> str:
+    return {"f32": "tf32", "i8": "s8"}.get(dtype.short, dtype.short)
+
+
+def _product_types(a: DType, b: DType) -> tuple[str, str, str]:
+    """The accumulator's C type and constraint, and the instruction's depth and types."""
+    type, constraint, name = ("float", "+f", "f32") if a.is_float else ("int", "+r", "s32")
+    return type, constraint, f"k{instruction_depth(a)}{{}}.{name}.{_operand_type(a)}.{_operand_type(b)}"
+
+
+def _stem(a: DType, b: DType) -> str:
+    return "_".join(dict.fromkeys(map(_operand_type, (a, b))))
+
+
+def mma(a: DType, b: DType) -> tuple[str, str]:
+    name, (type, constraint, types) = f"mma_{_stem(a, b)}", _product_types(a, b)
+    outputs = ", ".join(f'"{constraint}"(d[{i}])' for i in range(4))
     return name, (
-        f"template <{', '.join(f'int {major}' for major in majors)}>\n"
-        f"DEVICE void {name}(float* d, {a_type} a, uint64 b, bool accumulate) {{\n"
+        f"DEVICE void {name}({type}* d, const unsigned* a, const unsigned* b) {{\n"
+        f'  asm("mma.sync.aligned.m16n8{types.format(".row.col")}.{"f32" if a.is_float else "s32"}"\n'
+        f'      " {{%0, %1, %2, %3}}, {{%4, %5, %6, %7}}, {{%8, %9}}, {{%0, %1, %2, %3}};"\n'
+        f'      : {outputs} : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));\n}}\n'
+    )
+
+
+def wgmma(columns: int, a: DType, b: DType, a_transposed: bool | None, b_transposed: bool) -> tuple[str, str]:
+    """`a_transposed` is None if A is in registers. The name ends in "r", "s" or "t" (transposed) for each operand."""
+    name = f"wgmma_64x{columns}_{_stem(a, b)}_{'r' if a_transposed is None else 'st'[a_transposed]}{'st'[b_transposed]}"
+    count, (type, constraint, types) = columns // 2, _product_types(a, b)
+    a_inputs = [f'"r"(a[{i}])' for i in range(4)] if a_transposed is None else ['"l"(a)']
+    a_type = "const unsigned*" if a_transposed is None else "uint64"
+    *left, right, accumulate = (f"%{count + i}" for i in range(len(a_inputs) + 2))
+    signs = ["1", "1"] * a.is_float
+    majors = [str(int(side)) for side in (a_transposed, b_transposed) if side is not None and can_transpose(a)]
+    operands = ", ".join([f"{{{', '.join(left)}}}" if left[1:] else left[0], right, "p", *signs, *majors])
+    accumulators = _wrapped((f"%{i}" for i in range(count)), '"')
+    outputs = _wrapped(f'"{constraint}"(d[{i}])' for i in range(count))
+    return name, (
+        f"DEVICE void {name}({type}* d, {a_type} a, uint64 b, bool accumulate) {{\n"
         f'  asm volatile(\n      "{{\\n.reg .pred p;\\nsetp.ne.b32 p, {accumulate}, 0;\\n"\n'
-        f'      "wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{dtype.short}.{dtype.short} {{"\n'
-        f"      {accumulators}\n"
-        f'      "}}, {f"{{{a}}}" if a_in_registers else a}, {b}, p, 1, 1, {", ".join(flags)};\\n}}"\n'
-        f"      : {outputs}\n      : {', '.join(inputs)});\n}}\n"
+        f'      "wgmma.mma_async.sync.aligned.m64n{columns}{types.format("")} {{"\n'
+        f'      {accumulators}\n      "}}, {operands};\\n}}"\n'
+        f'      : {outputs}\n      : {", ".join(a_inputs)}, "l"(b), "r"(int(accumulate)));\n}}\n'
     )

@@ -6,13 +6,14 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tkdsl.backends.cuda import accesses, arithmetic, plan, rings, warp_products
+from tkdsl.backends.cuda import accesses, arithmetic, indexed, plan, rings, scans, warp_products
 from tkdsl.backends.cuda.digits import times, total
 from tkdsl.backends.cuda.emitter import Emitter
 from tkdsl.backends.cuda.lines import INDENT
 from tkdsl.backends.cuda.scalars import fits_int
 from tkdsl.ir.core import Block, LoopAxis, Op, Shared, Value
 from tkdsl.ir.layouts import WARP, WARPGROUP
+from tkdsl.ir.ops import ENDLESS, is_guarded
 from tkdsl.ir.scheduled import Role
 from tkdsl.lowering.gpu.views import View
 
@@ -124,7 +125,10 @@ def _for(out: Emitter, op: Op) -> None:
     with out.names.scope():
         (type, name), start, stop = _position(out, axis), out.size(axis.range.start), out.size(axis.range.stop)
         advance = f"++{name}" if axis.range.step == 1 else f"{name} += {axis.range.step}"
-        with out.braces(f"ROLLED for ({type} {name} = {start}; {name} < {stop}; {advance})"):
+        tests = [f"{name} < {stop}"] * (axis.range.stop != ENDLESS) + [
+            out.variables[x] for x in op.carried[: is_guarded(op)]
+        ]
+        with out.braces(f"ROLLED for ({type} {name} = {start}; {' && '.join(tests)}; {advance})"):
             _block(out, op.body)
             out.point_at(None)
             _hand_over(out, op.carried, op.body.yielded)
@@ -152,6 +156,12 @@ _PRINTERS: dict[str, Callable[[Emitter, Op], None]] = {
     "store": accesses.load_or_store,
     "stash": accesses.stash_or_fetch,
     "fetch": accesses.stash_or_fetch,
+    "gather": indexed.gather,
+    "take": indexed.take,
+    "scatter": indexed.scatter,
+    "unpack": indexed.unpack,
+    "scan_stretches": scans.scan_stretches,
+    "join_stretches": scans.join_stretches,
     "send": rings.send,
     "copy": rings.copy,
     "copy_commit": lambda out, op: out.line("copy_commit();"),

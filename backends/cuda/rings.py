@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from tkdsl.backends.cuda import plan, prelude
 from tkdsl.backends.cuda.accesses import Window, load_statement
-from tkdsl.backends.cuda.digits import Number, shared_offset, times, total
+from tkdsl.backends.cuda.digits import Number, times, total
 from tkdsl.backends.cuda.emitter import Emitter
 from tkdsl.backends.cuda.scalars import C_TYPES
 from tkdsl.backends.interface import VECTOR_BYTES
 from tkdsl.ir.core import Op, Shared
 from tkdsl.ir.ops import window_axes
 from tkdsl.ir.sizes import maximum
+from tkdsl.lowering.gpu.roles import LONGEST_BOX
 
-LONGEST_BOX = 256
 PRODUCER_BARRIER = 2
 
 
@@ -78,8 +78,9 @@ def send(out: Emitter, op: Op) -> None:
 def _copy_by_tma(out: Emitter, op: Op, tile: Shared) -> None:
     memory, axes, shape = op.operands[0], window_axes(op), tile.static_shape
     row_axis, inner_axis = tile.layout.order
+    width = tile.layout.swizzle or shape[inner_axis] * tile.dtype.itemsize
     rows = max(n for n in range(8, LONGEST_BOX + 1, 8) if shape[row_axis] % n == 0)
-    box = {axes[row_axis]: rows, axes[inner_axis]: tile.layout.swizzle // tile.dtype.itemsize}
+    box = {axes[row_axis]: rows, axes[inner_axis]: width // tile.dtype.itemsize}
     order = (*(axis for axis in range(memory.rank) if axis != axes[inner_axis]), axes[inner_axis])
     parameter = plan.TensorMap(memory, order, tuple(box.get(axis, 1) for axis in order), tile.layout.swizzle)
     tensor_map = out.parameter(parameter, "const __grid_constant__ TensorMap", f"{memory.name}_map")
@@ -89,7 +90,7 @@ def _copy_by_tma(out: Emitter, op: Op, tile: Shared) -> None:
         for row in range(0, shape[row_axis], rows):
             moved = {axes[row_axis]: row, axes[inner_axis]: column}
             where = (out.small_size(op["origin"][axis] + moved.get(axis, 0)) for axis in reversed(order))
-            offset = column * tile.dtype.itemsize * shape[row_axis] + row * tile.layout.swizzle
+            offset = column * tile.dtype.itemsize * shape[row_axis] + row * width
             out.line(f"{load}({total(['tile', str(offset)])}, {tensor_map}, filled, {', '.join(where)});")
 
 
@@ -98,14 +99,17 @@ def _copy_by_threads(out: Emitter, op: Op, first_thread: int, threads: int, asyn
     tile = _tile(out, op)
     shape, (row_axis, inner_axis) = tile.static_shape, tile.layout.order
     length = VECTOR_BYTES // tile.dtype.itemsize
-    across = shape[inner_axis] // length
-    chunks = across * shape[row_axis]
+    across, rows = (tile.layout.swizzle // VECTOR_BYTES or shape[inner_axis] // length), shape[row_axis]
+    chunks = tile.nbytes // VECTOR_BYTES
     window, at = Window(out, op, shape), ["0"] * tile.rank
     vector = window.vector(length) if window.inner == inner_axis else 1
     window.corner(at)
     check = window.bounds(at)
-    at[row_axis], at[inner_axis] = f"chunk / {across}", times(f"chunk % {across}", length)
-    place = f"tile + swizzled<{tile.layout.swizzle}>({shared_offset(tile, at)})"
+    # Chunks are numbered as they lie in shared memory, so that neighbouring threads write to different banks.
+    panels = chunks > across * rows
+    at[row_axis] = f"chunk / {across}" + f" % {rows}" * panels
+    at[inner_axis] = times(f"chunk % {across}", length) + f" + chunk / {across * rows} * {across * length}" * panels
+    place = f"tile + swizzled<{tile.layout.swizzle}>(chunk * 16)" if tile.layout.swizzle else "tile + chunk * 16"
 
     def source(i: Number) -> tuple[str, str, str | None]:
         offsets = [total([code, i]) if axis == inner_axis else code for axis, code in enumerate(at)]

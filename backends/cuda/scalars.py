@@ -19,6 +19,8 @@ C_TYPES = {
     float32: "float",
     dtypes.float16: "half",
     dtypes.bfloat16: "bfloat16",
+    dtypes.float8_e4m3fn: "e4m3",
+    dtypes.float8_e5m2: "e5m2",
     dtypes.int8: "signed char",
     dtypes.int16: "short",
     int32: "int",
@@ -68,7 +70,13 @@ def literal(number: Any, dtype: DType) -> str:
 
 
 def cast(code: str, source: DType, target: DType) -> str:
-    if source.is_narrow_float:
+    if source.is_float8 and target is dtypes.float16:
+        return f"{grouped(code)}.widened()"
+    if source.kind is Kind.INTEGER and source.itemsize == 1 and target.is_float:
+        code, source = (
+            (f"byte_to_half({code})", target) if target is dtypes.float16 else (f"byte_to_float({code})", float32)
+        )
+    if source.is_narrow_float and source is not target:
         code, source = f"float({code})", float32
     if source is target:
         return code
@@ -80,8 +88,21 @@ def cast(code: str, source: DType, target: DType) -> str:
     return converted(f"float({code})" if target.is_narrow_float and not direct else code, target)
 
 
+def pointwise(name: str, operands: Sequence[str], source: DType, target: DType) -> str:
+    """Any elementwise op but a mask. `source` is the dtype of its first operand."""
+    if name == "cast":
+        return cast(operands[0], source, target)
+    if name == "bitcast":
+        return f"bit_cast<{C_TYPES[target]}>({converted(operands[0], source)})"
+    if name == "where":
+        return "{} ? {} : {}".format(*map(grouped, operands))
+    return elementwise(name, operands, source)
+
+
 def elementwise(name: str, operands: Sequence[str], dtype: DType) -> str:
     """`dtype` is that of the operands."""
+    if dtype is dtypes.float16 and name in ("add", "sub", "mul"):
+        return f"__h{name}_rn({', '.join(operands)})"
     if dtype.is_narrow_float:
         wide = elementwise(name, [f"float({code})" for code in operands], float32)
         return wide if ELEMENTWISE[name].compares else converted(wide, dtype)

@@ -4,24 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from tkdsl.backends.cuda import prelude
 from tkdsl.backends.cuda.accesses import shared_address
 from tkdsl.backends.cuda.arithmetic import accumulator_for, packed_operand
 from tkdsl.backends.cuda.digits import total
 from tkdsl.backends.cuda.emitter import Emitter, layout_of
-from tkdsl.backends.cuda.scalars import C_TYPES
 from tkdsl.ir.core import Op, Shared, Value
 from tkdsl.ir.layouts import WARPGROUP, Digit, Layout
-from tkdsl.lowering.gpu.products import DEPTH, ROWS
+from tkdsl.lowering.gpu.products import ROWS, instruction_depth
 
 
 def _loader(out: Emitter, tile: Value, outer: int, blocks: list[int], warps: list[Digit]) -> Callable[[str, str], str]:
-    """Loads 16 x 16 as four 8 x 8 matrices; `blocks` says along which axis the second lies, and then the third.
+    """Loads 16 rows of 32 bytes as four matrices; `blocks` says along which axis the second lies, and then the third.
 
     Each lane gives the address of one matrix row.
     """
     assert isinstance(tile.type, Shared)
     inner = tile.type.layout.inner
-    rows = Layout.of([], [Digit(int(not inner), 8, 1), *(Digit(axis, 2, 8) for axis in blocks), *warps])
+    halves = (Digit(axis, 2, 8 if axis == outer else instruction_depth(tile.dtype) // 2) for axis in blocks)
+    rows = Layout.of([], [Digit(int(not inner), 8, 1), *halves, *warps])
     own = [out.thread_part(rows, axis) for axis in (0, 1)]
 
     def load(registers: str, position: str) -> str:
@@ -44,15 +45,15 @@ def warp_mma(out: Emitter, op: Op) -> None:
     packed = None if isinstance(a.type, Shared) else packed_operand(out, a)
     accumulator = accumulator_for(out, op)
     if not op.operands[2:]:
-        out.assign(accumulator, op.result, lambda i: "0.0f")
+        out.assign(accumulator, op.result, lambda i: "0")
     b_warps = [Digit(None, 4, 0), Digit(column, warpgroups, columns) if split == "columns" else copies]
     load_b = _loader(out, b, column, [row, column], b_warps)
-    multiply = f"multiply_{C_TYPES[a.dtype]}"
-    with out.braces(out.unrolled(depth, DEPTH, "step")):
+    multiply = out.use(prelude.mma(a.dtype, b.dtype))
+    with out.braces(out.unrolled(depth, instruction_depth(a.dtype), "step")):
         left, right = out.names.fresh("left"), out.names.fresh("right")
         fragment = f"{left}[i]"
         if packed:
-            fragment = f"{packed} + i * {depth // 4} + step / 4"
+            fragment = f"{packed} + i * {depth * a.dtype.itemsize // 8} + step / {8 // a.dtype.itemsize}"
         else:
             a_warps = [Digit(row, 4, 16), Digit(row, warpgroups, ROWS) if split == "rows" else copies]
             load_a = _loader(out, a, row, [row, column], a_warps)

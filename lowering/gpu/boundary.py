@@ -9,7 +9,7 @@ from tkdsl.ir.core import Block, Function, Memory, Op, Type, Value
 from tkdsl.ir.ops import is_pure
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.sizes import Size, minimum
-from tkdsl.lowering.gpu.coalescing import VECTOR_BYTES
+from tkdsl.lowering.gpu.runs import VECTOR_BYTES
 
 
 def describe_allocations(function: Function, assumptions: Assumptions) -> Function:

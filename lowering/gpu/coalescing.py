@@ -3,36 +3,64 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from tkdsl.ir.core import Memory, Op
-from tkdsl.ir.layouts import Digit, Layout, SharedLayout
+from tkdsl.ir.layouts import WARP, Digit, Layout, SharedLayout
 from tkdsl.ir.ops import window_axes
+from tkdsl.lowering.gpu.runs import VECTOR_BYTES
 
-VECTOR_BYTES = 16
 SWIZZLES = (128, 64, 32)
-WIDEST_PANEL = 64  # elements; a warpgroup's 64 rows must not start inside a panel
 
 
 def contiguous_axis(access: Op) -> int | None:
     """The axis of a loaded or stored tile along which memory is contiguous."""
+    if "along" in access.attributes:
+        along: int | None = access["along"]
+        return along
     memory, axes = access.operands[0].type, window_axes(access)
     assert isinstance(memory, Memory)
     return axes.index(memory.contiguous) if memory.contiguous in axes else None
 
 
-def coalesced(shape: Sequence[int], threads: int, inner: int, itemsize: int) -> Layout:
-    """Each thread holds vectors along `inner`, next to its neighbour's. Threads left over hold copies."""
-    order = [inner, *(axis for axis in reversed(range(len(shape))) if axis != inner)]
-    vector = math.gcd(shape[inner], VECTOR_BYTES // itemsize)
-    registers, spread, left = [Digit(inner, vector, 1)], [], threads
-    for axis in order:
-        stride = vector if axis == inner else 1
-        across = math.gcd(shape[axis] // stride, left & -left)
-        left //= across
-        spread.append(Digit(axis, across, stride))
-        registers.append(Digit(axis, shape[axis] // stride // across, stride * across))
-    return Layout.of(registers, [*spread, Digit(None, left, 0)])
+def _dealt(shape: Sequence[int], threads: int, held: Mapping[int, int], turns: Sequence[tuple[int, int]]) -> Layout:
+    """Each thread holds blocks of the size `held`. Each turn spreads at most so many threads along an axis.
+
+    Threads left over hold copies.
+    """
+    covered = [math.gcd(size, held.get(axis, 1)) for axis, size in enumerate(shape)]
+    registers, spread = [Digit(axis, covered[axis], 1) for axis in held], []
+    for axis, most in turns:
+        across = math.gcd(shape[axis] // covered[axis], threads & -threads, most)
+        spread.append(Digit(axis, across, covered[axis]))
+        threads, covered[axis] = threads // across, covered[axis] * across
+    rest = (Digit(axis, shape[axis] // covered[axis], covered[axis]) for axis in dict(turns))
+    return Layout.of([*registers, *rest], [*spread, Digit(None, threads, 0)])
+
+
+def _outwards(rank: int, *first: int) -> list[tuple[int, int]]:
+    return [(axis, 0) for axis in dict.fromkeys([*first, *reversed(range(rank))])]
+
+
+def coalesced(shape: Sequence[int], threads: int, inner: int, itemsize: int, serial: int | None = None) -> Layout:
+    """Each thread holds vectors along `inner`, next to its neighbour's, and as much as it can of an axis to scan."""
+    held, turns = {inner: VECTOR_BYTES // itemsize}, _outwards(len(shape), inner)
+    if serial is not None and serial != inner:
+        turns.sort(key=lambda turn: turn[0] == serial)
+        registers = _dealt(shape, threads, held, turns).registers
+        held[serial] = math.prod(digit.size for digit in registers if digit.axis == serial)
+    return _dealt(shape, threads, held, turns)
+
+
+def within_warps(shape: Sequence[int], threads: int, axis: int) -> Layout:
+    """No two warps share out `axis`."""
+    return _dealt(shape, threads, {}, [(axis, WARP), *_outwards(len(shape), axis)[1:]])
+
+
+def transposing(shape: Sequence[int], threads: int, before: int, after: int, itemsize: int) -> Layout:
+    """Square blocks, which are read by words along one axis and written by words along the other."""
+    word = max(4 // itemsize, 1)
+    return _dealt(shape, threads, {before: word, after: word}, [(before, 4), *_outwards(len(shape), after, before)])
 
 
 def warp_span(layout: Layout, axis: int) -> int:
@@ -46,6 +74,6 @@ def warp_span(layout: Layout, axis: int) -> int:
 def swizzled(shape: Sequence[int], inner: int, itemsize: int, pieces: Collection[int] = ()) -> SharedLayout:
     """The widest swizzle that divides a row, and each of the `pieces` (in elements) that rows are shared out in."""
     order = (*(axis for axis, size in enumerate(shape) if size > 1 and axis != inner), inner)
-    row_bytes = math.gcd(shape[inner], WIDEST_PANEL, *pieces) * itemsize
+    row_bytes = math.gcd(shape[inner], *pieces) * itemsize
     regular = len(order) > 1 and shape[order[-2]] % 8 == 0
     return SharedLayout(order, next((width for width in SWIZZLES if regular and row_bytes % width == 0), 0))

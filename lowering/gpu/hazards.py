@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tkdsl.ir.core import Block, Op, Shared, Value
-from tkdsl.ir.ops import written_memory
+from tkdsl.ir.ops import OPS, Effect, written_memory
 from tkdsl.lowering.gpu.views import View
 
 
@@ -16,10 +16,11 @@ class _Access:
     start: int
     stop: int
     writes: bool
+    combine: str | None = None  # atomics of one kind may come in any order
 
     def conflicts(self, other: _Access) -> bool:
         overlap = self.memory is other.memory and self.start < other.stop and other.start < self.stop
-        return overlap and (self.writes or other.writes)
+        return overlap and (self.writes or other.writes) and not (self.combine and self.combine == other.combine)
 
 
 def insert_barriers(consumer: Block) -> None:
@@ -44,8 +45,8 @@ class _Hazards:
     written: set[Value]
 
     def accesses(self, op: Op) -> Iterator[_Access]:
-        if op.name in ("load", "store") and op.operands[0] in self.written:
-            yield _Access(op.operands[0], 0, 1, op.name == "store")
+        if (effect := OPS[op.name].effect) in (Effect.READ, Effect.WRITE) and op.operands[0] in self.written:
+            yield _Access(op.operands[0], 0, 1, effect is Effect.WRITE, op.attributes.get("combine"))
         for value in () if op.name == "arrange" else (*op.operands, *op.results):
             stash = View.of(value).source.made_by("stash") if isinstance(value.type, Shared) else None
             if stash:

@@ -3,7 +3,7 @@
 Tiles joined by elementwise ops or carried round a loop form a group with one layout. Layouts spread outwards from the
 products, largest tiles first; a group that none reaches gets a coalesced one. Where neighbours still disagree,
 `placement` converts. Some tiles need no group, because they cost nothing to make in any layout: views, functions of
-indices alone, and tiles that the producer has put in shared memory.
+indices alone, and tiles that are read out of shared memory.
 """
 
 from __future__ import annotations
@@ -16,10 +16,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from tkdsl.ir.core import Block, Memory, Op, Value
+from tkdsl.ir.indexed import indices_of
 from tkdsl.ir.layouts import WARPGROUP, Layout
-from tkdsl.ir.ops import OPS, axis_map
-from tkdsl.lowering.gpu.coalescing import VECTOR_BYTES, coalesced, contiguous_axis, warp_span
+from tkdsl.ir.ops import OPS, Effect, axis_map
+from tkdsl.lowering.gpu.coalescing import coalesced, contiguous_axis, warp_span
 from tkdsl.lowering.gpu.products import Plan, plan_of
+from tkdsl.lowering.gpu.runs import VECTOR_BYTES
 from tkdsl.lowering.gpu.views import View
 from tkdsl.lowering.union_find import UnionFind
 
@@ -45,7 +47,7 @@ def register_operand_layout(dot: Op, warpgroups: int) -> tuple[Value, Layout]:
     plan = plan_of(dot)
     operand = dot.operands[plan.swapped]
     rows = Plan("rows" if plan.split == "rows" else "whole", plan.swapped)
-    return operand, rows.fragments(operand.type.static_shape, warpgroups)
+    return operand, rows.fragments(operand.type.static_shape, warpgroups, 4 // operand.dtype.itemsize)
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ class Layouts:
         return self._chosen[self._groups.find(value)]
 
     def is_flexible(self, value: Value) -> bool:
-        return not value.rank or value in self.index_functions or is_received(value) or bool(value.made_by("arrange"))
+        return not value.rank or value in self.index_functions or bool(value.made_by("receive", "arrange", "unpack"))
 
     def for_store(self, store: Op) -> Layout:
         value, axis = store.operands[1], contiguous_axis(store)
@@ -100,9 +102,16 @@ class Layouts:
         elif op.name == "dot":
             for addend in op.operands[2:]:
                 self._join(op.result, addend)
-        elif op.name == "store" and op.operands[1].rank:
+        elif OPS[op.name].effect is Effect.WRITE and op.operands[1].rank:
             self.stored[op] = Value(op.operands[1].type)
-            self._join(self.stored[op], op.operands[1])
+            for operand in op.operands[1:]:
+                self._join(self.stored[op], operand)
+        elif op.name in ("gather", "take"):
+            for index in indices_of(op):
+                self._join(op.result, index)
+        elif op.name == "scan":
+            for value in (*op.operands, *op.results):
+                self._join(op.results[0], value)
         elif op.name in ("for", "if"):
             sources = [region.yielded for region in op.regions] + ([op.operands, op.carried] * (op.name == "for"))
             for result, *values in zip(op.results, *sources):
@@ -126,7 +135,7 @@ class Layouts:
                 yield op.result, plan_of(op).fragments(op.result.type.static_shape, self.threads // WARPGROUP)
 
     def _register_operands(self, block: Block) -> Iterator[tuple[Value, Layout]]:
-        made_here = {value for op in block.ops for value in op.results}
+        made_here = set(block.defined())
         for op in block.ops:
             if op.name == "dot" and plan_of(op).split in ("rows", "whole"):
                 operand, layout = register_operand_layout(op, self.threads // WARPGROUP)
@@ -149,21 +158,23 @@ class Layouts:
     def _coalesce_the_rest(self) -> None:
         accesses: dict[Value, list[Op]] = defaultdict(list)
         for op in self._ops:
-            if op.name in ("load", "store") and (axis := contiguous_axis(op)) is not None:
-                tile = self.stored[op] if op.name == "store" else op.result
+            if OPS[op.name].effect in (Effect.READ, Effect.WRITE) and (axis := contiguous_axis(op)) is not None:
+                tile = self.stored.get(op) or op.result
                 accesses[self._groups.find(tile)] += [op] * (tile.shape[axis] != 1)
+        scanned = {self._groups.find(op.results[0]): op["axis"] for op in self._ops if op.name == "scan"}
         tiles = [*(value for op in self._ops for value in op.results), *self.stored.values()]
         tiles = [value for value in tiles if not self.is_flexible(value)]
         for value in sorted(tiles, key=lambda value: (-_elements(value), not accesses[self._groups.find(value)])):
             own = accesses[self._groups.find(value)]
             itemsize = min(map(_narrowest_access, own), default=4)
-            self._spread([(value, self.plain(value, contiguous_axis(own[0]) if own else None, itemsize))])
+            inner, serial = contiguous_axis(own[0]) if own else None, scanned.get(self._groups.find(value))
+            self._spread([(value, self.plain(value, inner, itemsize, serial))])
 
-    def plain(self, value: Value, inner: int | None = None, itemsize: int = 4) -> Layout:
+    def plain(self, value: Value, inner: int | None = None, itemsize: int = 4, serial: int | None = None) -> Layout:
         shape = value.type.static_shape
         if inner is None:
             inner = max((axis for axis, size in enumerate(shape) if size > 1), default=0)
-        return coalesced(shape, self.threads, inner, itemsize)
+        return coalesced(shape, self.threads, inner, itemsize, serial)
 
 
 def _narrowest_access(op: Op) -> int:

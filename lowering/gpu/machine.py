@@ -15,6 +15,7 @@ class Machine:
     shared_bytes: int  # for one block
     tma: bool  # and with it, a producer warpgroup
     wgmma: bool
+    float8: bool
     registers: int = 65536  # for one multiprocessor
     most_threads: int = 1024
 
@@ -24,7 +25,7 @@ class Machine:
 
 # Multiprocessors are those of the A100, RTX 3090, RTX 4090, H100, B200 and RTX 5090.
 MACHINES = {
-    name: Machine(arch, replace(HOPPER, workers=multiprocessors), kibibytes * 1024, tma, wgmma)
+    name: Machine(arch, replace(HOPPER, workers=multiprocessors), kibibytes * 1024, tma, wgmma, name > "sm_86" or tma)
     for name, arch, multiprocessors, kibibytes, tma, wgmma in [
         ("sm_80", "sm_80", 108, 163, False, False),
         ("sm_86", "sm_86", 82, 99, False, False),

@@ -21,8 +21,11 @@ from tkdsl.lowering.gpu.machine import Machine, split_registers
 from tkdsl.lowering.gpu.memory import allocate_shared
 from tkdsl.lowering.gpu.placement import place_tiles
 from tkdsl.lowering.gpu.prefetching import prefetching_program
-from tkdsl.lowering.gpu.products import Matricizer, expand_thin_products, plan_of
+from tkdsl.lowering.gpu.products import plan_of
+from tkdsl.lowering.gpu.reshaping import Matricizer, reshape_products
 from tkdsl.lowering.gpu.roles import consumer_program, copies_by_hand, open_channels, producer_program
+from tkdsl.lowering.gpu.runs import mark_runs
+from tkdsl.lowering.gpu.unpacking import PackedLoadSplitter
 from tkdsl.lowering.gpu.waits import insert_releases, insert_waits, overlap_iterations
 from tkdsl.lowering.indices import IndexNarrower
 from tkdsl.lowering.prepare import prepare
@@ -43,7 +46,8 @@ class DoesNotFit(CompileError):
 def prepare_for_gpu(function: Function, assumptions: Assumptions, machine: Machine) -> Function:
     """Everything that comes before the choice of schedules."""
     function = bound_whole_axes(prepare(function, assumptions, machine.chip), assumptions)
-    function = fuse_addends(expand_thin_products(describe_allocations(function, assumptions)))
+    function = fuse_addends(reshape_products(describe_allocations(function, assumptions), machine))
+    mark_runs(function.body)
     for grid in function.grids():
         hoist_invariants(grid.body, written_memory(grid))
     return function
@@ -56,7 +60,8 @@ def lower(prepared: Function, schedules: Sequence[Schedule], machine: Machine) -
         for dot, plan in zip(products_of(grid), schedule.products or (), strict=True):
             dot.attributes["plan"] = plan
     function = tile(function, list(map(tiling_for, function.grids(), schedules)))
-    function = replace(simplify(Matricizer().run(function)), stage=Stage.SCHEDULED)
+    function = replace(simplify(PackedLoadSplitter().run(Matricizer().run(function))), stage=Stage.SCHEDULED)
+    mark_runs(function.body)
     hoist_scalars(function.body)
     for i, (grid, schedule) in enumerate(zip(function.grids(), schedules, strict=True)):
         _schedule_block(grid, schedule, machine)

@@ -10,12 +10,12 @@ from dataclasses import replace
 
 from tkdsl.ir.core import Block, Op, Shared, Tensor, Type, Value
 from tkdsl.ir.layouts import WARPGROUP, Digit, Layout
-from tkdsl.ir.ops import OPS, axis_map
+from tkdsl.ir.ops import OPS, Effect, axis_map
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.scheduled import Channel
-from tkdsl.lowering.gpu.coalescing import swizzled
+from tkdsl.lowering.gpu.coalescing import swizzled, transposing, within_warps
 from tkdsl.lowering.gpu.inference import Layouts, is_received, register_operand_layout
-from tkdsl.lowering.gpu.products import plan_of
+from tkdsl.lowering.gpu.products import can_transpose, plan_of
 from tkdsl.lowering.gpu.views import View
 
 
@@ -44,17 +44,27 @@ class _Placer(Rewriter):
         self.pieces = pieces
         self.mma = mma
         self.made: ChainMap[tuple[Value, Layout], Value] = ChainMap()
-        self.stashed: dict[Value, Value] = {}
+        self.made_in = {self.block: self.made}
+        self.stashed: dict[tuple[Value, int], Value] = {}  # by value and innermost axis
         self.home: dict[Value, Block] = {}  # the new block that defines each old value
         self.owners: list[Op] = []
 
     @contextmanager
     def inside(self, block: Block) -> Iterator[Block]:
         outer, self.made = self.made, self.made.new_child()
+        self.made_in[block] = self.made
         self.home.update((old, block) for old, new in self.values.items() if new in block.arguments)
         with super().inside(block):
             yield block
         self.made = outer
+
+    @contextmanager
+    def at_home(self, old: Value) -> Iterator[None]:
+        """Appends to the block that defines `old`: before the loops being built, so that they do not repeat it."""
+        here = self.block, self.made
+        self.block, self.made = self.home[old], self.made_in[self.home[old]]
+        yield
+        self.block, self.made = here
 
     def type_of(self, old: Value) -> Type:
         return Tensor(old.dtype, old.shape, self.layouts[old]) if old.rank else old.type
@@ -68,11 +78,16 @@ class _Placer(Rewriter):
     def rewrite(self, op: Op) -> Sequence[Value]:
         if op.name == "receive":
             return [self.value("receive", [], self.channels[op["channel"]].tile, channel=op["channel"])]
-        if op.name == "store":
-            memory, value = op.operands
-            return self.copy(
-                op, [memory, self.in_registers(value, self.layouts.for_store(op)) if value.rank else self[value]]
-            )
+        if OPS[op.name].effect is Effect.WRITE and op.operands[1].rank:
+            memory, *tiles = op.operands
+            layout = self.layouts.for_store(op)
+            return self.copy(op, [memory, *(self.in_registers(x, layout) if x.rank else self[x] for x in tiles)])
+        if op.name in ("gather", "take"):
+            source, *indices = op.operands
+            source = self.in_shared(source) if op.name == "take" and source.rank else self[source]
+            return self.copy(op, [source, *self._matching(indices, op.results * len(indices))])
+        if op.name == "scan":
+            return self._scan(op, self._matching(op.operands, op.results))
         if op.name in ("reduce", "dot"):
             result = self._reduce(op) if op.name == "reduce" else self._product(op)
             return [self._convert(result, self.layouts[op.result]) if result.rank else result]
@@ -110,10 +125,14 @@ class _Placer(Rewriter):
     def _make(self, old: Value, layout: Layout) -> Value:
         type, op = Tensor(old.dtype, old.shape, layout), old.producer
         if not self.layouts.is_flexible(old):
-            return self._convert(self[old], layout, self.home[old])
+            if layout_of(self[old]) == layout:
+                return self[old]
+            return self.value("fetch", [self.in_shared(old)], type)
         assert op is not None
         if is_received(old):
             made = self.value("fetch", [self[old]], type)
+        elif op.name == "unpack":
+            made = self.value("unpack", [self.in_shared(op.operands[0], old.rank - 1)], type, **op.attributes)
         else:
             wanted = View.of(old).inward(layout)
             operands = [self.in_registers(x, wanted) if x.rank else self[x] for x in op.operands]
@@ -121,38 +140,39 @@ class _Placer(Rewriter):
         made.name = old.name
         return made
 
-    def _convert(self, value: Value, layout: Layout, home: Block | None = None) -> Value:
+    def _convert(self, value: Value, layout: Layout) -> Value:
         if layout_of(value) == layout:
             return value
-        return self.value("fetch", [self._stash(value, home)], replace(value.type, layout=layout))  # type: ignore[call-arg]
+        return self.value("fetch", [self._stash(value)], Tensor(value.dtype, value.shape, layout))
 
-    def _stash(self, value: Value, home: Block | None = None) -> Value:
-        """Appending to `home` puts it before the loops that are being built, so that they do not repeat it."""
-        if value not in self.stashed:
-            shape, layout = value.type.static_shape, layout_of(value)
-            digits = (
-                digit for digit in (*layout.registers[:1], *layout.threads, *layout.registers) if digit.stride == 1
-            )
-            inner = next((digit.axis for digit in digits), None) or 0
+    def _stash(self, value: Value, inner: int | None = None) -> Value:
+        shape, layout = value.type.static_shape, layout_of(value)
+        if inner is None:
+            digits = (*layout.registers[:1], *layout.threads, *layout.registers)
+            inner = next((digit.axis for digit in digits if digit.stride == 1), None) or 0
+        if (value, inner) not in self.stashed:
             pieces = [self.pieces[shape[inner]]] if shape[inner] in self.pieces else []
             type = Shared(value.dtype, shape, swizzled(shape, inner, value.dtype.itemsize, pieces))
-            here, self.block = self.block, home or self.block
-            self.stashed[value] = self.value("stash", [value], type, offset=0)
-            self.stashed[value].name, self.block = value.name and f"{value.name}_shared", here
-        return self.stashed[value]
+            stashed = self.stashed[value, inner] = self.value("stash", [value], type, offset=0)
+            stashed.name = value.name and f"{value.name}_shared"
+        return self.stashed[value, inner]
 
-    def in_shared(self, old: Value) -> Value:
+    def in_shared(self, old: Value, inner: int | None = None) -> Value:
+        """With `inner` as its innermost axis, if that is given."""
         view = View.of(old)
-        source = view.source
-        if view.broadcasts or (self.layouts.is_flexible(source) and not is_received(source)):
-            view, tile = View(old, old, tuple(range(old.rank))), self.in_registers(old, self._natural(old))
-            self.stashed.pop(tile, None)  # an earlier copy may belong to a block that has ended
-            shared = self._stash(tile)
-        else:
-            shared = self[source] if is_received(source) else self._stash(self[source], self.home[source])
+        if view.broadcasts or not view.source.rank:
+            view = View(old, old, tuple(range(old.rank)))
+        source, inner = view.source, None if inner is None else view.axes[inner]
+        shared, threads = self[source], self.layouts.threads
+        with self.at_home(source):
+            if not isinstance(shared.type, Shared):
+                shared = self._stash(self.in_registers(source, self._natural(source)), inner)
+            elif inner is not None and (before := shared.type.layout.inner or 0) != inner:
+                layout = transposing(shared.type.static_shape, threads, before, inner, old.dtype.itemsize)
+                shared = self._stash(self.in_registers(source, layout), inner)
         assert isinstance(shared.type, Shared)
         type = Shared(old.dtype, old.shape, shared.type.layout.mapped(view.outer_axis))
-        return shared if view.source is old else self.value("arrange", [shared], type, axes=view.axes)
+        return shared if source is old else self.value("arrange", [shared], type, axes=view.axes)
 
     def _product(self, op: Op) -> Value:
         plan, warpgroups = plan_of(op), self.layouts.threads // WARPGROUP
@@ -161,7 +181,8 @@ class _Placer(Rewriter):
         operands = []
         for side, operand in enumerate(op.operands[:2]):
             held = self._as_register_operand(op) if plan.uses_tensor_cores and side == plan.swapped else None
-            operands.append(held or self.in_shared(operand))
+            free = can_transpose(operand.dtype) or not plan.uses_tensor_cores
+            operands.append(held or self.in_shared(operand, None if free else 1 - side))
         operands += [self.in_registers(addend, layout) for addend in op.operands[2:]]
         type = Tensor(op.result.dtype, shape, layout)
         if plan.uses_tensor_cores:
@@ -172,8 +193,10 @@ class _Placer(Rewriter):
         """A stays in registers if it is made there, in the right layout, on each trip."""
         operand, layout = register_operand_layout(dot, self.layouts.threads // WARPGROUP)
         view = View.of(operand)
-        if is_received(view.source) and not view.broadcasts:
-            return None
+        if isinstance(tile := self[view.source].type, Shared) and not view.broadcasts:
+            summed = view.axes[not plan_of(dot).swapped]
+            if can_transpose(tile.dtype) or tile.layout.inner == summed:
+                return None
         ready = self.layouts.is_flexible(view.source) or (
             self.home[view.source] is self.block and self.layouts[view.source] == view.inward(layout)
         )
@@ -200,6 +223,31 @@ class _Placer(Rewriter):
             value = self._convert(value, gathered)
         sliced = layout.mapped(axis_map(op)[0].__getitem__) if op.result.rank else None
         return self.value("reduce", [value], Tensor(value.dtype, op.result.shape, sliced), kind=kind, axes=(axis,))
+
+    def _scan(self, op: Op, values: Sequence[Value]) -> list[Value]:
+        """Each warp scans its stretches of the axis. Their totals are scanned in turn, and passed on."""
+        axis, layout, shape = op["axis"], layout_of(values[0]), values[0].type.static_shape
+        lanes, warps = layout.lanes_and_warps()
+        span = min((digit.stride for digit in warps if digit.axis == axis), default=shape[axis])
+        attributes, types = {**op.attributes, "span": span}, [value.type for value in values]
+        if span == shape[axis]:
+            return self.add("scan_stretches", values, types, **attributes).results
+
+        def coarser(digit: Digit) -> Digit:
+            if digit.axis != axis:
+                return digit
+            return Digit(axis, digit.size, digit.stride // span) if digit.stride >= span else Digit(None, digit.size, 0)
+
+        shape = (*shape[:axis], shape[axis] // span, *shape[axis + 1 :])
+        registers = (digit for digit in map(coarser, layout.registers) if digit.axis is not None)
+        ends = [Tensor(value.dtype, shape, Layout.of(registers, map(coarser, lanes + warps))) for value in values[:1]]
+        ends += [replace(ends[0], dtype=value.dtype) for value in values[1:]]
+        scanned = self.add("scan_stretches", values, types + list(ends), **attributes).results
+        local = within_warps(shape, self.layouts.threads, axis)
+        totals = self._scan(op, [self._convert(total, local) for total in scanned[len(values) :]])
+        return self.add(
+            "join_stretches", [*scanned[: len(values)], *map(self._stash, totals)], types, **attributes
+        ).results
 
 
 def _cover(digits: Sequence[Digit], axis: int, length: int) -> tuple[list[Digit], int]:

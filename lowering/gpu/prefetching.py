@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 
 from tkdsl.ir.builder import loop_body
 from tkdsl.ir.core import Block, Op, Value
-from tkdsl.ir.ops import is_pure
+from tkdsl.ir.ops import is_guarded, is_pure
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.scheduled import Channel
 from tkdsl.ir.sizes import Size
@@ -50,7 +50,7 @@ class _Prefetcher(Rewriter):
         self.prefetched: set[Op] = set()
 
     def rewrite(self, op: Op) -> Sequence[Value]:
-        if op.name == "for":
+        if op.name == "for" and not is_guarded(op):
             deep = (load for load in op.body.ops if _is_channel(load) and self.channels[load["channel"]].depth > 1)
             if ahead := {load: ops for load in deep if (ops := _address_ops(load, op)) is not None}:
                 return self._pipelined(op, ahead)

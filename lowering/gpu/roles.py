@@ -9,14 +9,16 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from tkdsl.ir.core import Block, Memory, Op, Shared, Value
-from tkdsl.ir.ops import OPS, window_axes, written_memory
+from tkdsl.ir.ops import OPS, Effect, is_guarded, window_axes, written_memory
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.scheduled import Channel
 from tkdsl.ir.sizes import at_most, divisor, minimum
 from tkdsl.lowering.dead_code import remove_dead_code
-from tkdsl.lowering.gpu.coalescing import VECTOR_BYTES, contiguous_axis, swizzled
+from tkdsl.lowering.gpu.coalescing import contiguous_axis, swizzled
+from tkdsl.lowering.gpu.runs import VECTOR_BYTES
 
 MOST_TMA_AXES = 5
+LONGEST_BOX = 256
 LONGEST_TMA_AXIS = 1 << 30  # coordinates are 32-bit
 
 
@@ -36,7 +38,7 @@ def _feeding(products: Sequence[Op]) -> set[Op]:
         op = pending.pop().producer
         if op and op not in seen:
             seen.add(op)
-            if op.name == "arrange" or OPS[op.name].elementwise:
+            if op.name in ("arrange", "unpack") or OPS[op.name].elementwise:
                 pending += op.operands
     return seen
 
@@ -49,7 +51,7 @@ def _within_reach(body: Block) -> dict[Op, list[Op]]:
 
     def scan(block: Block, loops: list[Op], reachable: bool) -> None:
         for op in block.ops:
-            steering = op.symbols() if op.name == "for" else op.inputs()
+            steering = op.symbols() + op.carried[: is_guarded(op)] if op.name == "for" else op.inputs()
             known = reachable and unknown.isdisjoint(steering) and written.isdisjoint(op.operands)
             if op.name == "load" and known:
                 found[op] = loops
@@ -76,6 +78,7 @@ def ring_depth(loops: Sequence[Op], depth: int) -> int:
 def open_channels(body: Block, products: Sequence[Op], depth: int, pieces: Mapping[int, int]) -> dict[str, Channel]:
     """Marks the producer's loads with the name of their channel."""
     channels: dict[str, Channel] = {}
+    packed = {op.operands[0] for op in body.walk() if op.name == "unpack"}
     for load, loops in producer_loads(body, products).items():
         shape, dtype = load.result.type.static_shape, load.result.dtype
         long_axes = [axis for axis, size in enumerate(shape) if size > 1]
@@ -84,7 +87,14 @@ def open_channels(body: Block, products: Sequence[Op], depth: int, pieces: Mappi
         inner = axis if (axis := contiguous_axis(load)) in long_axes else long_axes[-1]
         assert inner is not None
         layout = swizzled(shape, inner, dtype.itemsize, [pieces[shape[inner]]] if shape[inner] in pieces else [])
-        if layout.swizzle:
+        row = shape[inner] * dtype.itemsize
+        if layout.swizzle or (
+            load.result in packed
+            and row % VECTOR_BYTES == 0
+            and row <= LONGEST_BOX
+            and inner == len(shape) - 1
+            and shape[long_axes[0]] % 8 == 0
+        ):
             stem = load.operands[0].name or "tile"
             name = load.attributes["channel"] = stem if stem not in channels else f"{stem}.{len(channels)}"
             channels[name] = Channel(name, Shared(dtype, shape, layout), ring_depth(loops, depth))
@@ -122,7 +132,7 @@ class _Producer(Rewriter):
         self.channels = channels
 
     def rewrite(self, op: Op) -> Sequence[Value]:
-        if op.name == "store":
+        if OPS[op.name].effect is Effect.WRITE or op.name == "print":
             return []
         if op.name == "load" and "channel" in op.attributes:
             self._send(op, self.channels[op["channel"]].tile)

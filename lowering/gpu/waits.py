@@ -7,13 +7,14 @@ from collections.abc import Mapping
 
 from tkdsl.ir.builder import Builder
 from tkdsl.ir.core import Block, Op, Shared, Value, use_counts
+from tkdsl.ir.ops import is_guarded
 from tkdsl.ir.scheduled import Channel
 from tkdsl.ir.sizes import Size
 from tkdsl.lowering.gpu.views import View
 
 # ptxas cannot follow products in flight across these, and would wait by itself.
-_BRANCHING = ("yield", "load", "store")
-_THREAD_READS = ("fetch", "dot", "warp_mma")
+_BRANCHING = ("yield", "load", "store", "gather", "scatter", "print")
+_THREAD_READS = ("fetch", "take", "unpack", "dot", "warp_mma")
 
 
 def sources(op: Op) -> set[Value]:
@@ -77,7 +78,7 @@ def overlap_iterations(block: Block, channels: Mapping[str, Channel]) -> None:
         for region in op.regions:
             overlap_iterations(region, channels)
         block.ops.append(op)
-        if op.name == "for" and (wait := _final_wait(op, channels)):
+        if op.name == "for" and not is_guarded(op) and (wait := _final_wait(op, channels)):
             span, position = op.axes[0].range, op.axes[0].position
             *body, end = op.body.ops
             late = [inner for inner in body[body.index(wait) :] if inner.name == "release"]

@@ -11,7 +11,7 @@ from tkdsl.ir.layouts import WARPGROUP
 from tkdsl.ir.ops import OPS
 from tkdsl.lowering.gpu.coalescing import contiguous_axis
 from tkdsl.lowering.gpu.machine import Machine, split_registers
-from tkdsl.lowering.gpu.products import DEPTH, ROWS
+from tkdsl.lowering.gpu.products import ROWS
 from tkdsl.lowering.gpu.views import View
 from tkdsl.lowering.schedule.footprint import Footprint
 
@@ -27,6 +27,7 @@ TRIP_CYCLES = 100
 BLOCK_CYCLES = 200
 PIPELINE_CYCLES = 3000  # to fill a block's rings and drain them, with no other block to hide that
 
+DEPTH = 16
 SPARE_REGISTERS = 44  # for addresses, counters and temporaries
 FRAGMENT_REGISTERS = 24  # operands on their way to `mma.sync`
 COPY_REGISTERS = 24  # addresses for `cp.async`
@@ -102,7 +103,7 @@ def _block_cycles(tiles: Footprint, machine: Machine) -> float:
 def _op_cycles(tiles: Footprint, op: Op, machine: Machine) -> float:
     if op.name == "dot":
         return _stashing_cycles(tiles, op) + _product_cycles(tiles, op, machine)
-    if op.name in ("load", "store"):
+    if op.name in ("load", "store", "gather", "scatter"):
         return _access_cycles(tiles, op)
     if op.name == "reduce":
         finishing = SHUFFLE_COST * max(tiles.threads, tiles.elements(op.result))
@@ -114,7 +115,7 @@ def _op_cycles(tiles: Footprint, op: Op, machine: Machine) -> float:
 
 
 def _access_cycles(tiles: Footprint, op: Op) -> float:
-    tile, axis = op.result if op.name == "load" else op.operands[1], contiguous_axis(op)
+    tile, axis = op.result if op.results else op.operands[1], contiguous_axis(op)
     row_bytes = (1 if axis is None else tiles.capacity[tile.shape[axis]]) * tile.dtype.itemsize
     waste = math.sqrt(max(CACHE_LINE / row_bytes, 1))  # neighbouring tiles use some of the rest of a line
     holder = None if tile in tiles.profile.received else tiles.profile.holders[tile]

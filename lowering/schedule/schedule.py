@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -61,7 +62,11 @@ Pins = tuple[Schedule, ...]  # none, one for all the grids, or one for each
 
 
 def as_pins(spec: Any) -> Pins:
-    """From what a user passes as `schedule=`: None, a `Schedule` or a dict of its fields, or a list of those."""
+    """From what a user passes as `schedule=`: None, a file, a `Schedule` or a dict of its fields, or a list."""
+    if isinstance(spec, str | os.PathLike) or (isinstance(spec, Mapping) and "version" in spec):
+        from tkdsl.lowering.schedule.files import read_schedules
+
+        return read_schedules(spec)
     if spec is None or isinstance(spec, Schedule):
         return () if spec is None else (spec,)
     if isinstance(spec, list | tuple):

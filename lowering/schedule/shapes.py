@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from tkdsl.ir.core import Op
 from tkdsl.ir.layouts import WARP, WARPGROUP
 from tkdsl.ir.sizes import Size, Symbol
-from tkdsl.lowering.gpu.products import DEPTH, Plan
+from tkdsl.lowering.gpu.products import Plan, instruction_depth
 from tkdsl.lowering.schedule.schedule import Schedule, named_tiles, tile_symbol
 from tkdsl.lowering.tiling import Tiling
 from tkdsl.lowering.whole_axes import axes_of
@@ -24,7 +24,10 @@ def product_granules(products: Iterable[Op], plans: Sequence[Plan], warps: int) 
     for dot, plan in zip(products, plans):
         if plan.uses_tensor_cores:
             *batch, m, n = dot.result.shape
-            wanted = zip((m, n, dot.operands[0].shape[-1]), (*plan.granules(warps * WARP // WARPGROUP), DEPTH))
+            wanted = zip(
+                (m, n, dot.operands[0].shape[-1]),
+                (*plan.granules(warps * WARP // WARPGROUP), instruction_depth(dot.operands[0].dtype)),
+            )
             for size, granule in (*wanted, *((size, 1) for size in batch)):
                 granules[size] = math.lcm(granules.get(size, 1), granule)
     return granules

@@ -10,7 +10,7 @@ from tkdsl.ir.core import LoopAxis, Op
 from tkdsl.ir.dtypes import float32
 from tkdsl.ir.sizes import as_symbol, bounds
 from tkdsl.lowering.cliffs import note_cliff
-from tkdsl.lowering.gpu.products import DEPTH, Plan
+from tkdsl.lowering.gpu.products import COLUMNS, Plan, suits_tensor_cores
 from tkdsl.lowering.gpu.views import View
 from tkdsl.lowering.schedule.schedule import Schedule, named_tiles, tile_symbol
 from tkdsl.lowering.schedule.shapes import product_granules, products_of
@@ -50,9 +50,7 @@ class Space:
         matrix_sizes = {size for other in self.products for x in other.operands for size in x.shape[-2:]}
         free = {tile_symbol(a) for name, a in self.axes.items() if self.fixed.get(name, a.range.multiple_of) == 1}
         batch = [size for size in dot.result.shape[:-2] if size != 1]
-        return dot.operands[0].dtype.is_narrow_float and all(
-            as_symbol(n) in free and n not in matrix_sizes for n in batch
-        )
+        return suits_tensor_cores(dot) and all(as_symbol(n) in free and n not in matrix_sizes for n in batch)
 
     def _tile_choices(self, axis: LoopAxis) -> list[int]:
         size = tile_symbol(axis).size
@@ -63,7 +61,7 @@ class Space:
         length = max(bounds(axis.range.stop - axis.range.start)[1], 1)
         if length >= choices[-1]:
             return list(choices)
-        covering = math.ceil(length / DEPTH) * DEPTH if multiplied else min(n for n in choices if n >= length)
+        covering = math.ceil(length / COLUMNS) * COLUMNS if multiplied else min(n for n in choices if n >= length)
         return [*(n for n in choices if n < length), covering]
 
     @property

@@ -56,7 +56,7 @@ class Combiner:
         return self.apply(earlier, later, make)
 
 
-def _in_numpy(step: Step, operands: list[Any]) -> Any:
+def in_numpy(step: Step, operands: list[Any]) -> Any:
     meaning = OPS[step.name].meaning
     assert meaning is not None
     return meaning(Op(step.name, [], {"value": step.value}, [Value(Tensor(step.dtype))]), None, *operands)
@@ -65,7 +65,7 @@ def _in_numpy(step: Step, operands: list[Any]) -> Any:
 def _scan(op: Op, _: Measure, *arrays: Any) -> list[Any]:
     totals = [np.array(np.moveaxis(array, op["axis"], 0)) for array in arrays]
     for shift in (1 << bit for bit in range(max(len(totals[0]) - 1, 0).bit_length())):
-        combined = op["combine"].apply([x[:-shift] for x in totals], [x[shift:] for x in totals], _in_numpy)
+        combined = op["combine"].apply([x[:-shift] for x in totals], [x[shift:] for x in totals], in_numpy)
         for total, part in zip(totals, [np.array(part) for part in combined]):
             total[shift:] = part
     return [np.moveaxis(total, 0, op["axis"]) for total in totals]

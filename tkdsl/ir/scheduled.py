@@ -15,6 +15,7 @@ from tkdsl.ir.core import Memory, Op, Shared, Tensor
 from tkdsl.ir.layouts import Digit, places
 from tkdsl.ir.ops import OPS, Effect, Measure, OpDef, axis_map, dot, dot_fits, fold, scheduled_only
 from tkdsl.ir.records import record
+from tkdsl.ir.scans import in_numpy
 
 
 @record
@@ -57,6 +58,28 @@ def _partial(op: Op, _: Measure, x: Any) -> Any:
     return np.stack([fold(op["kind"], group, (op["axis"],), op.result) for group in groups], op["axis"])
 
 
+def _unpack(op: Op, _: Measure, packed: Any) -> Any:
+    bits = np.unpackbits(packed, -1, bitorder="little").reshape(*packed.shape[:-1], -1, op["bits"])
+    fields = np.packbits(bits, -1, bitorder="little")[..., 0]
+    return (fields << 8 - op["bits"]).view(op.result.dtype.dtype) >> 8 - op["bits"]
+
+
+def _scan_stretches(op: Op, measure: Measure, *arrays: Any) -> list[Any]:
+    axis, scan = op["axis"], OPS["scan"].meaning
+    assert scan is not None
+    stretches = zip(*(np.split(x, x.shape[axis] // op["span"], axis) for x in arrays))
+    scanned = [np.concatenate(parts, axis) for parts in zip(*(scan(op, measure, *parts) for parts in stretches))]
+    ends = range(op["span"] - 1, arrays[0].shape[axis], op["span"])
+    return [*scanned, *(np.take(x, ends, axis) for x in scanned)][: len(op.results)]
+
+
+def _join_stretches(op: Op, _: Measure, *arrays: Any) -> list[Any]:
+    own, totals = arrays[: len(op.results)], arrays[len(op.results) :]
+    stretch = np.indices(own[0].shape)[op["axis"]] // op["span"]
+    earlier = [np.take_along_axis(total, stretch - 1, op["axis"]) for total in totals]
+    return [np.where(stretch > 0, new, old) for new, old in zip(op["combine"].apply(earlier, own, in_numpy), own)]
+
+
 def _moves(op: Op, source: type, target: type) -> bool:
     before, after = op.operands[0].type, op.result.type
     return (type(before), type(after), before.dtype, before.shape) == (source, target, after.dtype, after.shape)
@@ -88,6 +111,12 @@ _OPS = {
     "fetch": OpDef(lambda op: _moves(op, Shared, Tensor), Effect.ORDERED),
     # {kind, axis, kept}: reduce within each warp; the axis shrinks to the digits that tell the warps apart
     "partial": OpDef(lambda op: op.result.rank == op.operands[0].rank, meaning=_partial),
+    # {bits}: the fields of the bytes along the last axis, low bits first
+    "unpack": OpDef(lambda op: op.operands[0].shape[-1] * 8 == op.result.shape[-1] * op["bits"], meaning=_unpack),
+    # {axis, combine, span}: scan each stretch of `span`, which one warp holds. If several, their totals follow.
+    "scan_stretches": OpDef(lambda op: len(op.results) >= len(op.operands), meaning=_scan_stretches),
+    # {axis, combine, span}: finish that scan, given the scan of the totals in shared memory
+    "join_stretches": OpDef(lambda op: 2 * len(op.results) == len(op.operands), meaning=_join_stretches),
     # {swapped, split}: start a `dot` on the tensor cores. If `swapped`, they compute its transpose, so `b` is their A.
     "mma": OpDef(_mma_fits, Effect.ORDERED),
     # {swapped, split}: the same, on tensor cores that finish before the next op

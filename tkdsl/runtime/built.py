@@ -11,6 +11,7 @@ from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import Function
 from tkdsl.ir.text import to_text
 from tkdsl.lowering.gpu.machine import find_machine
+from tkdsl.lowering.schedule.files import check_origin
 from tkdsl.lowering.schedule.schedule import as_pins
 from tkdsl.runtime.report import Report
 
@@ -19,7 +20,9 @@ class Built:
     """One variant of a kernel, for one GPU architecture. `source`, `ir` and `report` need no NVRTC."""
 
     def __init__(self, function: Function, assumptions: Assumptions, arch: str, schedule: Any) -> None:
-        self._module = generate(function, assumptions, find_machine(arch), as_pins(schedule))
+        machine, pins = find_machine(arch), as_pins(schedule)
+        check_origin(pins, function.name, machine.arch)
+        self._module = generate(function, assumptions, machine, pins)
 
     def __repr__(self) -> str:
         return f"<{self._module.function.name}, built for {self._module.arch}>"

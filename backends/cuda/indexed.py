@@ -1,0 +1,142 @@
+"""Prints the ops that address elements one by one: gathers, scatters, and reads out of a tile in shared memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from tkdsl.backends.cuda.accesses import load_statement, shared_address, store_statement
+from tkdsl.backends.cuda.digits import FIRST, Number, coordinate, spread, total
+from tkdsl.backends.cuda.emitter import Emitter, layout_of, register_count
+from tkdsl.backends.cuda.scalars import C_TYPES, elementwise, grouped
+from tkdsl.ir.core import Memory, Op, Value
+from tkdsl.ir.dtypes import DType
+from tkdsl.ir.indexed import indices_of
+from tkdsl.ir.layouts import Digit
+from tkdsl.ir.sizes import at_most, divisor
+from tkdsl.lowering.gpu.unpacking import WORD_BITS
+
+
+def _vector(op: Op, tile: Value) -> int:
+    return 1 if op["along"] is None else math.gcd(op["vector"], layout_of(tile).run(op["along"]))
+
+
+def _indices(out: Emitter, op: Op, i: Number) -> list[str]:
+    names = [out.names.fresh(f"index{axis}") for axis in range(len(indices_of(op)))]
+    for name, index in zip(names, indices_of(op)):
+        out.line(f"const int64 {name} = {out.element(index, i)};")
+    return names
+
+
+def _element(out: Emitter, op: Op, i: Number, vector: int) -> tuple[str, list[str], str | None]:
+    """An address, the conditions for it to be in bounds, and how many elements are if the vector may be cut."""
+    memory, indices = op.operands[0], _indices(out, op, i)
+    assert isinstance(memory.type, Memory)
+    inner = memory.type.contiguous
+    steps = (index if axis == inner else f"{index} * {out.stride(memory, axis)}" for axis, index in enumerate(indices))
+    tests = [f"within({index}, {out.size(size)})" for index, size in zip(indices, memory.shape)]
+    inside = None
+    if inner is not None and divisor(memory.shape[inner]) % vector:
+        inside = f"clamp({out.size(memory.shape[inner])} - {indices[inner]})"
+    return total([out.pointer(memory), *steps]), tests, inside
+
+
+def _read_once(out: Emitter, op: Op, vector: int, read: Callable[[Number, str], None]) -> None:
+    """Calls `read` for the first of the registers that name one element, and copies it to the others."""
+    variable, digits, differs = out.declare(op.result), [], []
+    for digit in layout_of(op.result).registers:
+        repeats = op["repeats"][digit.axis]
+        same = 1 if repeats % digit.stride else math.gcd(digit.size, repeats // digit.stride)
+        digits += [Digit(digit.axis, same, digit.stride), Digit(digit.axis, digit.size // same, digit.stride * same)]
+        differs += [False, True]
+    reads = math.prod(digit.size for digit in digits[1::2])
+    with out.repeated(reads, vector) as i:
+        first = spread(i, digits, differs)
+        read(first, total([variable, first]) if op.result.rank else f"&{variable}")
+    if copies := register_count(op.result) // reads - 1:
+        with out.repeated(reads) as i, out.repeated(copies + 1, name="j") as j:
+            first = spread(i, digits, differs)
+            out.line(f"{variable}[{first + spread(j, digits, [not d for d in differs])}] = {variable}[{first}];")
+
+
+def gather(out: Emitter, op: Op) -> None:
+    vector = _vector(op, op.result)
+
+    def read(i: Number, target: str) -> None:
+        address, tests, inside = _element(out, op, i, vector)
+        out.line(load_statement(target, vector, address, " && ".join(tests), inside))
+
+    _read_once(out, op, vector, read)
+
+
+def take(out: Emitter, op: Op) -> None:
+    source = op.operands[0]
+
+    def read(i: Number, target: str) -> None:
+        indices = _indices(out, op, i)
+        tests = " && ".join(f"within({index}, {out.size(limit)})" for index, limit in zip(indices, op["limits"]))
+        address = (
+            shared_address(out, source, [f"int({index})" for index in indices])
+            if indices
+            else "&" + out.array(source, "")
+        )
+        out.line(load_statement(target, 1, f"(const {C_TYPES[source.dtype]}*)({address})", tests, None))
+
+    _read_once(out, op, 1, read)
+
+
+def _atomic(combine: str, dtype: DType, address: str, element: str) -> str:
+    if combine == "add" if dtype.is_float else dtype.itemsize >= 4:
+        return f"atomic_{combine}({address}, {element});"
+    changed = elementwise(combine, ["folded", element], dtype)
+    return f"atomic_update({address}, [&]({C_TYPES[dtype]} folded) {{ return {changed}; }});"
+
+
+def scatter(out: Emitter, op: Op) -> None:
+    tile = op.operands[1]
+    layout, variable = layout_of(tile), out.array(tile, f"{op.operands[0].name}_tile")
+    ragged = [axis for axis, extent in enumerate(op["extent"]) if not at_most(tile.shape[axis], extent)]
+    vector = 1 if op["combine"] else _vector(op, tile)
+    copy = out.thread_part(layout, None) if tile.rank else "tid"
+    with out.repeated(register_count(tile), vector) as i:
+        address, tests, inside = _element(out, op, i, vector)
+        tests += [f"{copy} == 0"] * (copy != "0")
+        for axis in ragged:
+            room = (
+                f"{out.room(op['extent'][axis], layout, axis)} - {grouped(str(coordinate(i, layout.registers, axis)))}"
+            )
+            if axis == op["along"] and vector > 1:
+                inside = f"least({inside}, {room})" if inside else room
+            else:
+                tests.append(f"{room} > 0")
+        condition, source = " && ".join(tests), total([variable, i]) if tile.rank else f"&{variable}"
+        if op["combine"]:
+            update = _atomic(op["combine"], tile.dtype, address, f"{variable}[{i}]" if tile.rank else variable)
+            out.line(f"if ({condition}) {update}" if condition else update)
+        else:
+            out.line(store_statement(source, vector, address, condition, inside))
+
+
+def unpack(out: Emitter, op: Op) -> None:
+    """Reads a word's worth of fields at a time. Threads that need one word all get it from one access."""
+    layout, bits, last = layout_of(op.result), op["bits"], op.result.rank - 1
+    run = math.gcd(layout.run(last), 1 << (WORD_BITS // bits).bit_length() - 1)
+    variable = out.declare(op.result)
+    with out.repeated(register_count(op.result), run) as i:
+        *rows, field = (
+            total([out.thread_part(layout, a), coordinate(i, layout.registers, a)]) for a in range(last + 1)
+        )
+        bit, word = out.names.fresh("bit"), out.names.fresh("word")
+
+        def word_at(position: str, rows: Sequence[str] = rows) -> str:
+            return f"*(const unsigned*)({shared_address(out, op.operands[0], [*rows, f'int({position} / 32 * 4)'])})"
+
+        out.line(f"const unsigned {bit} = unsigned({field}) * {bits};")
+        if WORD_BITS % bits:
+            low, high = word_at(bit), word_at(f"({bit} + {run * bits - 1})")
+            out.call(f"const unsigned {word} = __funnelshift_r", [low, high, bit])
+        else:
+            out.line(f"const unsigned {word} = {word_at(bit)} >> {bit} % 32;")
+        with out.repeated(run, name="j") as j:
+            shift = FIRST if run == 1 else j * bits
+            out.line(f"{variable}[{i + j}] = field<{C_TYPES[op.result.dtype]}, {bits}>({word}, {shift});")
