@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -14,6 +14,14 @@ from tkdsl.ir.core import Function, Value
 from tkdsl.ir.dtypes import DType
 
 VECTOR_BYTES = 16
+Shaped = tuple[tuple[int, ...], DType]  # of an array to allocate
+
+
+def row_major(shape: Sequence[int]) -> tuple[int, ...]:
+    strides = [1] * len(shape)
+    for axis in reversed(range(len(shape) - 1)):
+        strides[axis] = strides[axis + 1] * shape[axis + 1]
+    return tuple(strides)
 
 
 @dataclass(slots=True)
@@ -77,13 +85,24 @@ class Executable(Protocol):
 
 
 class Replay(NamedTuple):
-    """What an executable's optional method `replay(call)` gives: a quick way to make calls like that one on the host.
+    """What an executable's optional method `replay(call)` gives: a quick way to make calls like that one.
 
-    `run` takes a number for each parameter (an array's address, or a scalar's bits), then the address of each result.
+    `run` takes slots: a word for each parameter (an array's address, or a scalar's bits), then the address of each
+    result, then of each temporary. The caller allocates those, in its own library.
     """
 
-    results: list[tuple[tuple[int, ...], DType]]
+    results: list[Shaped]
     run: Callable[[list[int]], None]
+    temporaries: Sequence[Shaped] = ()
+
+    def once(self, call: Call) -> list[View]:
+        arrays = [call.allocate(shape, dtype) for shape, dtype in (*self.results, *self.temporaries)]
+        self.run(list(map(word_of, (*call.arguments, *arrays))))
+        return arrays[: len(self.results)]
+
+
+def word_of(argument: View | np.generic) -> int:
+    return argument.pointer if isinstance(argument, View) else int.from_bytes(argument.tobytes(), "little")
 
 
 class Backend(Protocol):

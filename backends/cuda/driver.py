@@ -6,12 +6,9 @@ They go through ctypes, not cuda-bindings, which hands the driver tensor maps th
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_int, c_uint, c_uint64, c_void_p
 from enum import IntEnum
 from functools import cache
-from itertools import accumulate
 from typing import Any
 
 from tkdsl.errors import BackendError
@@ -63,6 +60,7 @@ _EVENT_WITHOUT_TIMING = 2
 
 
 class Attribute(IntEnum):
+    MULTIPROCESSORS = 16
     MAJOR = 75
     MINOR = 76
     MOST_SHARED_BYTES = 97
@@ -92,11 +90,20 @@ def _error_name(library: ctypes.CDLL, status: int) -> str:
     return name.value.decode() if name.value else f"error {status}"
 
 
+def failure(function: str, status: int) -> BackendError:
+    name = _error_name(_library(), status)
+    return BackendError(f"{function} failed with {name}", hint=_HINTS.get(name))
+
+
 def call(function: str, *arguments: Any) -> None:
-    library = _library()
-    if status := getattr(library, function)(*arguments):
-        name = _error_name(library, status)
-        raise BackendError(f"{function} failed with {name}", hint=_HINTS.get(name))
+    if status := getattr(_library(), function)(*arguments):
+        raise failure(function, status)
+
+
+@cache
+def unchecked(function: str) -> Any:
+    """For the calls of every launch: it converts nothing, so pass C ints and ctypes objects, and test its status."""
+    return _library()[function]
 
 
 def _query(function: str, kind: Any, *arguments: Any) -> int:
@@ -122,30 +129,37 @@ def attribute(device: int, which: Attribute) -> int:
 
 
 def device_of(pointer: int) -> int:
-    return _query("cuPointerGetAttribute", c_int, _POINTER_DEVICE_ORDINAL, pointer)
+    device = c_int()
+    if status := unchecked("cuPointerGetAttribute")(byref(device), _POINTER_DEVICE_ORDINAL, c_void_p(pointer)):
+        raise failure("cuPointerGetAttribute", status)
+    return device.value
+
+
+def current_context() -> int | None:
+    context = c_void_p()
+    if status := unchecked("cuCtxGetCurrent")(byref(context)):
+        raise failure("cuCtxGetCurrent", status)
+    return context.value
 
 
 def current_device() -> int:
-    return _query("cuCtxGetDevice", c_int) if _query("cuCtxGetCurrent", c_void_p) else 0
+    return _query("cuCtxGetDevice", c_int) if current_context() else 0
 
 
 @cache
-def _primary_context(device: int) -> int:
+def primary_context(device: int) -> int:
+    """The one that CuPy and torch use."""
     return _query("cuDevicePrimaryCtxRetain", c_void_p, _query("cuDeviceGet", c_int, device))
 
 
-@contextmanager
-def context_on(device: int) -> Iterator[int]:
-    """The thread's own context if it is on `device`; otherwise, for the while, the one that CuPy and torch use."""
-    current = _query("cuCtxGetCurrent", c_void_p)
-    if current and _query("cuCtxGetDevice", c_int) == device:
-        yield current
-        return
-    call("cuCtxPushCurrent_v2", _primary_context(device))
-    try:
-        yield _primary_context(device)
-    finally:
-        _query("cuCtxPopCurrent_v2", c_void_p)
+def push_context(context: int) -> None:
+    if status := unchecked("cuCtxPushCurrent_v2")(c_void_p(context)):
+        raise failure("cuCtxPushCurrent_v2", status)
+
+
+def pop_context() -> None:
+    if status := unchecked("cuCtxPopCurrent_v2")(byref(c_void_p())):
+        raise failure("cuCtxPopCurrent_v2", status)
 
 
 def load_module(cubin: bytes) -> int:
@@ -157,14 +171,6 @@ def find_function(module: int, entry: str, shared_bytes: int) -> int:
     function = _query("cuModuleGetFunction", c_void_p, module, entry.encode())
     call("cuFuncSetAttribute", function, _FUNCTION_MOST_DYNAMIC_SHARED_BYTES, shared_bytes)
     return function
-
-
-def launch(function: int, blocks: int, threads: int, shared_bytes: int, stream: int, values: Sequence[bytes]) -> None:
-    """`values` holds the bytes of each parameter, which the driver copies before it returns."""
-    storage = ctypes.create_string_buffer(b"".join(values))
-    starts = accumulate(map(len, values), initial=ctypes.addressof(storage))
-    addresses = (c_void_p * (len(values) + 1))(*starts)
-    call("cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, addresses, None)
 
 
 def order_streams(first: int, then: int) -> None:

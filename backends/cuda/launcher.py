@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Mapping
+from ctypes import c_void_p
 from dataclasses import replace
+from typing import Any
 
-from tkdsl.backends.cuda import driver, tensor_maps
-from tkdsl.backends.cuda.libraries import Borrowed, empty_in_cupy, stream_of
+import numpy as np
+
+from tkdsl.backends.cuda import driver
+from tkdsl.backends.cuda.libraries import Borrowed, empty_in_cupy, streams_of
 from tkdsl.backends.cuda.nvrtc import Binary
-from tkdsl.backends.cuda.plan import Bound, BoundTensorMap, HostProgram, Launch
-from tkdsl.backends.interface import Call, View
+from tkdsl.backends.cuda.plan import Launch
+from tkdsl.backends.cuda.recording import Recording, stand_ins
+from tkdsl.backends.interface import Call, Replay, View, word_of
 from tkdsl.errors import BackendError
 from tkdsl.ir.core import Function, Op
-from tkdsl.ir.dtypes import DType
 
 
 def require_gpu() -> None:
@@ -32,75 +37,101 @@ class GpuExecutable:
         self.function = function
         self.launches = launches
         self.binary = binary
-        self._loaded: dict[int, dict[str, int]] = {}  # for each context, the handle of each entry point
+        self._loaded: dict[int, dict[str, c_void_p]] = {}  # for each context, the handle of each entry point
 
     def __call__(self, call: Call) -> list[View]:
-        try:
-            return self._run(call)
-        except BackendError as error:
-            error.message = f"cannot run `{self.function.name}` on the GPU: {error.message}"
-            error.location = error.location or self.function.location
-            raise
+        if not any(isinstance(item, View) for item in call.arguments):
+            call = replace(call, allocate=functools.partial(empty_in_cupy, driver.current_device()))
+        return self.replay(call).once(call)
 
-    def _run(self, call: Call) -> list[View]:
+    def replay(self, call: Call) -> Replay:
+        player = _Player(self, call)
+        return Replay(player.recording.results, player.run, player.recording.temporaries)
+
+    def entries(self, context: int, device: int) -> dict[str, c_void_p]:
+        """`context` is current."""
+        if context not in self._loaded:
+            available = driver.attribute(device, driver.Attribute.MOST_SHARED_BYTES)
+            needs = {launch.entry: launch.shared_bytes for launch in self.launches.values()}
+            if (needed := max(needs.values(), default=0)) > available:
+                message = f"it needs {needed:,} bytes of shared memory, and GPU {device} has {available:,}"
+                raise BackendError(message, hint="give a `schedule=` with smaller tiles or a smaller depth")
+            module = driver.load_module(self.binary.cubin) if needs else 0
+            self._loaded[context] = {name: c_void_p(driver.find_function(module, name, n)) for name, n in needs.items()}
+        return self._loaded[context]
+
+
+class _Player:
+    """Makes calls with the sizes, strides, device and libraries of one call."""
+
+    def __init__(self, executable: GpuExecutable, call: Call) -> None:
         views = [item for item in call.arguments if isinstance(item, View)]
         device = views[0].device if views else driver.current_device()
         assert device is not None
-        allocator = call.allocate if views else functools.partial(empty_in_cupy, device)
-        with driver.context_on(device) as context:
-            if context not in self._loaded:
-                self._loaded[context] = self._load(device)
-            entries, queue = self._loaded[context], _Queue(views)
-
-            def allocate(shape: tuple[int, ...], dtype: DType) -> View:
-                view = allocator(shape, dtype)
-                queue.join(stream_of(view))
-                return view
-
-            def start(launch: Launch, blocks: int, arguments: list[Bound]) -> None:
-                values = [_pack(argument) for argument in arguments]
-                driver.launch(entries[launch.entry], blocks, launch.threads, launch.shared_bytes, queue.stream, values)
-
-            try:
-                return HostProgram(self.function, self.launches, replace(call, allocate=allocate), start).results()
-            finally:
-                queue.finish()
-
-    def _load(self, device: int) -> dict[str, int]:
-        available = driver.attribute(device, driver.Attribute.MOST_SHARED_BYTES)
-        needs = {launch.entry: launch.shared_bytes for launch in self.launches.values()}
-        if (needed := max(needs.values(), default=0)) > available:
-            message = f"it needs {needed:,} bytes of shared memory, and GPU {device} has {available:,}"
-            raise BackendError(message, hint="give a `schedule=` with smaller tiles or a smaller depth")
-        module = driver.load_module(self.binary.cubin) if needs else 0
-        return {entry: driver.find_function(module, entry, shared_bytes) for entry, shared_bytes in needs.items()}
-
-
-class _Queue:
-    """The stream of one call: that of its first array. To the other arrays' streams, the call seems to run there."""
-
-    def __init__(self, views: Sequence[View]) -> None:
+        self.executable, self.device, self.call = executable, device, stand_ins(call)
+        self.lock = threading.Lock()  # the driver reads the packed parameters with the GIL released
+        self.launch = driver.unchecked("cuLaunchKernel")
+        self.entries: dict[int | None, dict[str, c_void_p]] = {}  # by context, for those on this device
+        self._record()
+        allocates = bool(self.recording.results or self.recording.temporaries)
+        self.stream, *self.other_streams = streams_of(views, device, allocates)
         # DLPack tells nothing of the streams that will use, or free, its arrays next.
         self.must_finish = any(isinstance(view, Borrowed) for view in views)
-        streams = [stream_of(view) for view in views]
-        self.stream = next(filter(None, streams), driver.LEGACY_STREAM)
-        self.others: list[int] = []
-        for stream in streams:
-            self.join(stream)
 
-    def join(self, stream: int | None) -> None:
-        if stream and stream != self.stream and stream not in self.others:
-            self.others.append(stream)
-            driver.order_streams(stream, self.stream)
+    def _record(self) -> None:
+        self.recording = Recording(self.executable.function, self.executable.launches, self.call)
+        self.assumed = [(slot, word_of(self.call.arguments[slot])) for slot in self.recording.decisive]
 
-    def finish(self) -> None:
-        for stream in self.others:
-            driver.order_streams(self.stream, stream)
-        if self.must_finish:
-            driver.synchronise(self.stream)
+    def run(self, slots: list[int]) -> None:
+        """In the thread's own context if that is on the device; otherwise, for the while, in the primary one."""
+        try:
+            context = driver.current_context()
+            if context in self.entries or (context and driver.current_device() == self.device):
+                self._run_in(context, slots)
+                return
+            driver.push_context(context := driver.primary_context(self.device))
+            try:
+                self._run_in(context, slots)
+            finally:
+                driver.pop_context()
+        except BackendError as error:
+            error.message = f"cannot run `{self.executable.function.name}` on the GPU: {error.message}"
+            error.location = error.location or self.executable.function.location
+            raise
 
+    def _run_in(self, context: Any, slots: list[int]) -> None:
+        """On the first array's stream. To the other arrays' streams, the call seems to run there."""
+        if (entries := self.entries.get(context)) is None:
+            entries = self.entries[context] = self.executable.entries(context, self.device)
+        stream = self.stream()
+        others = (
+            dict.fromkeys([s for ask in self.other_streams if (s := ask()) != stream]) if self.other_streams else ()
+        )
+        for other in others:
+            driver.order_streams(other, stream)
+        try:
+            with self.lock:
+                self._launch_all(entries, c_void_p(stream), slots)
+        finally:
+            for other in others:
+                driver.order_streams(stream, other)
+            if self.must_finish:
+                driver.synchronise(stream)
 
-def _pack(argument: Bound) -> bytes:
-    if isinstance(argument, View):
-        return argument.pointer.to_bytes(8, "little")
-    return tensor_maps.encode(argument) if isinstance(argument, BoundTensorMap) else argument.tobytes()
+    def _launch_all(self, entries: dict[str, c_void_p], stream: c_void_p, slots: list[int]) -> None:
+        for slot, word in self.assumed:
+            if slots[slot] != word:
+                self._record_with(slots)
+                break
+        for step in self.recording.steps:
+            step.patch(slots)
+            plan = step.launch
+            shape = step.blocks, 1, 1, plan.threads, 1, 1
+            if status := self.launch(entries[plan.entry], *shape, plan.shared_bytes, stream, step.addresses, None):
+                raise driver.failure("cuLaunchKernel", status)
+
+    def _record_with(self, slots: list[int]) -> None:
+        """For other values of the floats that the host computes with. None of them decides an allocation."""
+        for slot in self.recording.decisive:
+            self.call.arguments[slot] = np.uint64(slots[slot]).view(np.float64)
+        self._record()

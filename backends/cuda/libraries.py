@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from tkdsl.backends.cuda.driver import LEGACY_STREAM
 from tkdsl.backends.cuda.nvrtc import INSTALL
-from tkdsl.backends.interface import View
+from tkdsl.backends.interface import View, row_major
 from tkdsl.errors import BackendError
-from tkdsl.ir.dtypes import DType
+from tkdsl.ir.dtypes import DType, uint8
 
 
 @dataclass(slots=True)
@@ -28,24 +29,62 @@ def is_cupy(item: Any) -> bool:
     return isinstance(item, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
 
-def stream_of(view: View) -> int | None:
-    """The stream on which the array's owner orders its work, or None if it does not say."""
-    if isinstance(view, Borrowed):
-        return LEGACY_STREAM
-    if is_torch(view.owner):
-        stream = sys.modules["torch"].cuda.current_stream(view.device).cuda_stream
-    elif is_cupy(view.owner):
-        stream = sys.modules["cupy"].cuda.get_current_stream(view.device).ptr
-    else:
-        stream = getattr(view.owner, "__cuda_array_interface__", {}).get("stream")
-    return None if stream is None else int(stream) or LEGACY_STREAM
+Stream = Callable[[], int]  # gives the one on which a library orders its work now
 
 
-def empty_in_cupy(device: int, shape: tuple[int, ...], dtype: DType) -> View:
+def streams_of(views: list[View], device: int, allocates: bool) -> list[Stream]:
+    """One for each library among `views` that names one, or else the legacy stream; then that of the allocations."""
+    found: dict[Any, Stream] = {}
+    for view in views:
+        if isinstance(view, Borrowed):
+            found[LEGACY_STREAM] = _fixed(LEGACY_STREAM)
+        elif is_torch(view.owner):
+            found["torch"] = _torch_stream(device)
+        elif is_cupy(view.owner):
+            found["cupy"] = _cupy_stream(device)
+        elif (named := getattr(view.owner, "__cuda_array_interface__", {}).get("stream")) is not None:
+            found[named] = _fixed(int(named) or LEGACY_STREAM)
+    found = found or {LEGACY_STREAM: _fixed(LEGACY_STREAM)}
+    if allocates and not (views and is_torch(views[0].owner)):
+        found["cupy"] = _cupy_stream(device)
+    return list(found.values())
+
+
+def _fixed(stream: int) -> Stream:
+    return lambda: stream
+
+
+def _torch_stream(device: int) -> Stream:
+    """Asking for a `torch.cuda.Stream` would take as long as all the rest of a call."""
+    current = sys.modules["torch"]._C._cuda_getCurrentRawStream
+    return lambda: current(device) or LEGACY_STREAM
+
+
+def _cupy_stream(device: int) -> Stream:
+    current = _cupy().cuda.get_current_stream
+    return lambda: current(device).ptr or LEGACY_STREAM
+
+
+def _cupy() -> Any:
     try:
         import cupy
     except ImportError:
         raise BackendError("CuPy is needed to allocate arrays on the GPU", hint=INSTALL) from None
-    with cupy.cuda.Device(device):
-        array = cupy.empty(shape, dtype.dtype)
-    return View(array, array.data.ptr, dtype, shape, tuple(step // dtype.itemsize for step in array.strides), device)
+    return cupy
+
+
+def cupy_allocator(device: int, shape: tuple[int, ...], dtype: DType) -> Callable[[Any], tuple[Any, int]]:
+    """CuPy has no fp8, so it holds those as their bytes."""
+    cupy, twin = _cupy(), (uint8 if dtype.is_float8 else dtype).dtype
+
+    def allocate(like: Any) -> tuple[Any, int]:
+        with cupy.cuda.Device(device):
+            array = cupy.empty(shape, twin)
+        return array, array.data.ptr
+
+    return allocate
+
+
+def empty_in_cupy(device: int, shape: tuple[int, ...], dtype: DType) -> View:
+    array, address = cupy_allocator(device, shape, dtype)(None)
+    return View(array, address, dtype, shape, row_major(shape), device)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-from ctypes import c_uint32, c_uint64
+from collections.abc import Callable
+from ctypes import c_uint32, c_uint64, c_void_p
 from functools import lru_cache
 
 from tkdsl.backends.cuda import driver
@@ -16,27 +17,23 @@ _TYPES = {"int32": 3, "int64": 5, "float16": 6, "float32": 7, "float64": 8, "bfl
 _UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # by width: TMA only moves bits, so these serve for the rest
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _NO_INTERLEAVE, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS = 0, 2, 0
+_WRONG_BYTE, _WRONG_BIT = 10, 1 << 5  # bit 21 of the second word
+_Storage = ctypes.c_uint8 * (2 * ENCODED_BYTES)
 
 
-def encode(tensor: BoundTensorMap) -> bytes:
+def encoder(tensor: BoundTensorMap) -> Callable[[int], bytes]:
+    """Gives a function from an address to the map of an array like this one that lies there."""
     view = tensor.view
-    return _encode(view.pointer, view.dtype, view.shape, view.strides, tensor.box, tensor.swizzle)
+    return _encoder(view.dtype, view.shape, view.strides, tensor.box, tensor.swizzle)
 
 
-@lru_cache(maxsize=1024)  # a training loop sees the same addresses again and again
-def _encode(
-    pointer: int, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...], swizzle: int
-) -> bytes:
-    rank = len(shape)
+@lru_cache(maxsize=256)
+def _encoder(
+    dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...], swizzle: int
+) -> Callable[[int], bytes]:
+    rank, type = len(shape), _TYPES.get(dtype.name, _UNSIGNED_TYPES[dtype.itemsize])
     steps = [stride * dtype.itemsize for stride in strides]
-    storage = ctypes.create_string_buffer(2 * ENCODED_BYTES)
-    address = ctypes.addressof(storage) + -ctypes.addressof(storage) % ENCODED_BYTES
-    driver.call(
-        "cuTensorMapEncodeTiled",
-        address,
-        _TYPES.get(dtype.name, _UNSIGNED_TYPES[dtype.itemsize]),
-        rank,
-        pointer,
+    layout = (
         (c_uint64 * rank)(*reversed(shape)),  # the driver lists the innermost axis first, and omits its stride
         (c_uint64 * rank)(*reversed(steps[:-1])),
         (c_uint32 * rank)(*reversed(box)),
@@ -48,6 +45,17 @@ def _encode(
     )
     # Drivers up to 13.1 set a bit that small tensors must not have. CUTLASS and Triton clear it in the same way.
     span = 1 + sum((size - 1) * step for size, step in zip(shape, steps))
-    if driver.version() <= 13010 and span < 128 * 1024:
-        c_uint64.from_address(address + 8).value &= ~(1 << 21)
-    return ctypes.string_at(address, ENCODED_BYTES)
+    has_wrong_bit = driver.version() <= 13010 and span < 128 * 1024
+    encode_tiled = driver.unchecked("cuTensorMapEncodeTiled")
+
+    @lru_cache(maxsize=256)  # a training loop sees the same addresses again and again
+    def encode(address: int) -> bytes:
+        storage = _Storage()
+        start = -ctypes.addressof(storage) % ENCODED_BYTES
+        if status := encode_tiled(ctypes.byref(storage, start), type, rank, c_void_p(address), *layout):
+            raise driver.failure("cuTensorMapEncodeTiled", status)
+        if has_wrong_bit:
+            storage[start + _WRONG_BYTE] &= ~_WRONG_BIT
+        return bytes(storage)[start : start + ENCODED_BYTES]
+
+    return encode

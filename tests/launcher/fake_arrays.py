@@ -72,5 +72,5 @@ def fake_torch(gpu, monkeypatch, device):
         gpu.hold(np.ctypeslib.as_array((ctypes.c_uint8 * tensor.nbytes).from_address(tensor.data_ptr())), device)
         return tensor.as_subclass(CudaTensor)
 
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: SimpleNamespace(cuda_stream=TORCH_STREAMS[device]))
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", TORCH_STREAMS.__getitem__, raising=False)
     return to_gpu

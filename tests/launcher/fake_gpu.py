@@ -49,6 +49,7 @@ class FakeGpu:
     def __init__(self, library):
         self.library = library
         self.capability, self.shared_bytes, self.version = (9, 0), 227 * 1024, 13000
+        self.multiprocessors = 132
         self.failures = {}  # an error's name, by the function that is to give it
         self.simulate = True
         self.binaries = []  # all that might be loaded
@@ -107,8 +108,10 @@ class FakeGpu:
 
     def cuDeviceGetAttribute(self, value, which, device):
         names = "COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"
-        known = [self.constant(f"CU_DEVICE_ATTRIBUTE_{name}") for name in names]
-        c_int.from_address(value).value = (*self.capability, self.shared_bytes)[known.index(which)]
+        known = [self.constant(f"CU_DEVICE_ATTRIBUTE_{name}") for name in (*names, "MULTIPROCESSOR_COUNT")]
+        c_int.from_address(value).value = (*self.capability, self.shared_bytes, self.multiprocessors)[
+            known.index(which)
+        ]
 
     def cuDevicePrimaryCtxRetain(self, context, device):
         c_uint64.from_address(context).value = self.primary[device]

@@ -90,7 +90,6 @@ def test_autograd_notices_a_store_into_a_saved_tensor():
 @pytest.mark.parametrize(
     "make, problem",
     [
-        (lambda torch: torch.ones(2, device="meta"), "device meta"),
         (lambda torch: torch.ones(2).to_sparse(), "sparse"),
         (lambda torch: torch.ones(2, dtype=torch.complex64), "unsupported dtype"),
         (lambda torch: torch.ones(2, dtype=torch.complex64).conj().imag, "negated"),

@@ -16,7 +16,7 @@ from support import require
 
 import tkdsl as tk
 from tkdsl.backends import sim
-from tkdsl.backends.cuda import driver, launcher, tensor_maps
+from tkdsl.backends.cuda import launcher, tensor_maps
 from tkdsl.backends.cuda.launcher import device_arch
 from tkdsl.backends.cuda.plan import BoundTensorMap
 from tkdsl.runtime.arrays import view_of
@@ -42,6 +42,11 @@ def normal(*shape):
 
 def ones(length=40):
     return np.ones(length, np.float32)
+
+
+def encode(gpu, array, box, swizzle):
+    gpu.contexts.append(gpu.primary[0])
+    return tensor_maps.encoder(BoundTensorMap(view_of(array, "x"), box, swizzle))(array.ctypes.data)
 
 
 def assert_close(got, want):
@@ -186,8 +191,7 @@ def test_the_callers_own_context_is_kept(gpu):
 @pytest.mark.parametrize("version, rows, cleared", [(13010, 8, True), (13010, 2048, False), (13020, 8, False)])
 def test_the_bit_that_old_drivers_get_wrong_is_cleared(gpu, version, rows, cleared):
     gpu.version, array = version, np.zeros((rows, 64), np.float16)
-    with driver.context_on(0):
-        encoded = tensor_maps.encode(BoundTensorMap(view_of(array, "x"), (8, 64), 128))
+    encoded = encode(gpu, array, (8, 64), 128)
     assert np.frombuffer(encoded, np.uint64)[1] == (0 if cleared else SMALL_TENSOR_BIT)
 
 
@@ -196,8 +200,7 @@ def test_the_bit_that_old_drivers_get_wrong_is_cleared(gpu, version, rows, clear
 def test_a_tensor_map_describes_its_array(gpu, dtype, swizzle):
     array = np.zeros((3, 5, 64), getattr(tk, dtype).dtype)[:, 1:, :48]
     box = (1, 2, max(swizzle, 16) // array.itemsize)
-    with driver.context_on(0):
-        encoded = tensor_maps.encode(BoundTensorMap(view_of(array, "x"), box, swizzle))
+    encoded = encode(gpu, array, box, swizzle)
     seen = gpu.objects[ctypes.c_uint64.from_buffer_copy(encoded).value]
     assert (seen.box, seen.swizzle, seen.array.shape, seen.array.strides) == (box, swizzle, array.shape, array.strides)
     assert seen.array.ctypes.data == array.ctypes.data

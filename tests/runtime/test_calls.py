@@ -20,7 +20,7 @@ def builds(monkeypatch):
 def test_a_repeated_call_skips_the_full_path(monkeypatch):
     kernel, x = tk.kernel(lambda x, a, *, b: x * a + b), np.arange(3.0)
     kernel(x, 1.0, b=1)
-    monkeypatch.setattr("tkdsl.runtime.kernel.describe", None)
+    monkeypatch.setattr("tkdsl.runtime.dispatch.describe", None)
     assert kernel(x + 1, 2.5, b=1).tolist() == [3.5, 6, 8.5]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tkdsl.backends.interface import Backend, View
+from tkdsl.backends.interface import Backend, View, word_of
 from tkdsl.errors import ArgumentError
 from tkdsl.frontend.kernel import Argument
 from tkdsl.ir.assumptions import Assumptions
@@ -24,6 +24,10 @@ HUGE_SIZE_LIMIT = 1 << 62
 class Scalar:
     number: np.generic
     weak: bool
+
+    @property
+    def word(self) -> int:
+        return word_of(self.number)
 
 
 Given = View | Scalar | None
@@ -50,13 +54,17 @@ def describe(item: Any, name: str) -> Given:
     )
 
 
-def kind_of(given: Given, backend: Backend) -> Hashable:
+def _layout_facts(view: View, backend: Backend | None) -> tuple[int | None, bool]:
+    return backend.layout_facts(view) if backend else (None, False)
+
+
+def kind_of(given: Given, backend: Backend | None) -> Hashable:
     """Everything about an argument, sizes aside, that compiled code may depend on."""
     if isinstance(given, View):
         return (
             given.dtype,
             len(given.shape),
-            backend.layout_facts(given),
+            _layout_facts(given, backend),
             max(given.shape, default=0) > USUAL_SIZE_LIMIT,
         )
     return given and (given.number.dtype, given.weak)
@@ -81,7 +89,7 @@ class Formals:
     assumptions: Assumptions = field(default_factory=Assumptions)
 
     @staticmethod
-    def of(names: Sequence[str], given: Sequence[Given], twins: dict[int, int], backend: Backend) -> Formals:
+    def of(names: Sequence[str], given: Sequence[Given], twins: dict[int, int], backend: Backend | None) -> Formals:
         """`twins` maps an argument to the earlier one that is the very same view."""
         formals = Formals()
         for i, (name, item) in enumerate(zip(names, given)):
@@ -91,7 +99,7 @@ class Formals:
                 high = HUGE_SIZE_LIMIT if max(item.shape, default=0) > USUAL_SIZE_LIMIT else USUAL_SIZE_LIMIT
                 sizes = [new_size(f"{name}.shape[{axis}]", high) for axis in range(len(item.shape))]
                 formals.sizes += sizes
-                type = Memory(item.dtype, tuple(size.size for size in sizes), *backend.layout_facts(item))
+                type = Memory(item.dtype, tuple(size.size for size in sizes), *_layout_facts(item, backend))
                 formals.arguments.append(Argument(Value(type, name)))
             else:
                 dtype = find_dtype(item.number.dtype) if item else None

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from tkdsl.backends.cuda import driver
-from tkdsl.backends.cuda.libraries import empty_in_cupy, is_cupy, is_torch
-from tkdsl.backends.interface import View
+from tkdsl.backends.cuda.libraries import cupy_allocator, is_cupy, is_torch
+from tkdsl.backends.interface import View, row_major
 from tkdsl.errors import ArgumentError, BackendError
 from tkdsl.ir.dtypes import DType
-from tkdsl.runtime import dlpack
-from tkdsl.runtime.describing import aligned, in_elements, row_major, supported_dtype
+from tkdsl.runtime import dlpack, tensors
+from tkdsl.runtime.describing import aligned, in_elements, supported_dtype
+from tkdsl.runtime.outlines import array_address
 
 
 def view_of(item: Any, name: str) -> View | None:
@@ -62,7 +64,7 @@ def _from_torch(tensor: Any, name: str) -> View:
     except RuntimeError:
         pointer = 0
     if not pointer and tensor.numel():
-        hint = "call the kernel outside `torch.compile`, `torch.vmap` and fake-tensor modes"
+        hint = "pass a dense tensor whose storage has not been freed"
         raise ArgumentError(f"`{name}` is a tensor with no memory of its own", hint=hint)
     return View(tensor, pointer, dtype, tuple(tensor.shape), tensor.stride(), device)
 
@@ -74,14 +76,15 @@ def _from_cupy(array: Any, name: str) -> View:
 
 
 def _needs_dlpack(item: Any, interface: Mapping[str, Any]) -> bool:
-    """The array interface has no name for bfloat16, which it calls two raw bytes."""
-    return interface["typestr"][1] == "V" and hasattr(item, "__dlpack__")
+    """The array interface has no names for bfloat16 and fp8, which it calls raw bytes."""
+    return (interface["typestr"][1] == "V" or interface["typestr"][1:] == "f1") and hasattr(item, "__dlpack__")
 
 
 def _from_cuda_interface(item: Any, interface: Mapping[str, Any], name: str) -> View:
     if interface.get("mask") is not None:
         raise ArgumentError(f"`{name}` is a masked array, and a kernel would not see its mask", hint="pass its data")
-    dtype, shape = supported_dtype(np.dtype(interface["typestr"]), name), tuple(map(int, interface["shape"]))
+    typestr, shape = interface["typestr"], tuple(map(int, interface["shape"]))
+    dtype = supported_dtype(typestr if typestr[1:] == "f1" else np.dtype(typestr), name)
     steps, (pointer, read_only) = interface.get("strides"), interface["data"]
     strides = row_major(shape) if steps is None else in_elements([int(step) for step in steps], shape, dtype, name)
     driver.initialise()
@@ -93,15 +96,31 @@ def _from_cuda_interface(item: Any, interface: Mapping[str, Any], name: str) -> 
     return View(item, int(pointer or 0), dtype, shape, strides, device, not read_only)
 
 
-def allocate_like(model: View | None, shape: tuple[int, ...], dtype: DType) -> View:
-    """Libraries other than torch get memory from NumPy or CuPy, which `as_result` then lends them."""
+def allocator(model: View | None, shape: tuple[int, ...], dtype: DType) -> Callable[[Any], tuple[Any, int]]:
+    """Gives a function from an array like `model` to a new one and its address. It does not keep `model` alive.
+
+    Libraries other than torch get memory from NumPy or CuPy, which `as_result` then lends them.
+    """
     if model and is_torch(model.owner):
-        tensor = model.owner.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype.name))
-        return View(tensor, tensor.data_ptr(), dtype, shape, tensor.stride(), model.device)
+        theirs, nbytes = getattr(sys.modules["torch"], dtype.name), math.prod(shape) * dtype.itemsize
+        is_large = model.device is None and nbytes >= tensors.HUGE_PAGES_FROM
+
+        def in_torch(like: Any) -> tuple[Any, int]:
+            tensor = like.new_empty(shape, dtype=theirs)
+            if is_large:
+                tensors.ask_for_huge_pages(tensor.data_ptr(), nbytes)
+            return tensor, tensor.data_ptr()
+
+        return in_torch
     if model and model.device is not None:
-        return empty_in_cupy(model.device, shape, dtype)
-    array = np.empty(shape, dtype.dtype)
-    return View(array, array.ctypes.data, dtype, shape, row_major(shape))
+        return cupy_allocator(model.device, shape, dtype)
+    twin = dtype.dtype
+    return lambda like: (array := np.empty(shape, twin), array_address(array))
+
+
+def allocate_like(model: View | None, shape: tuple[int, ...], dtype: DType) -> View:
+    array, address = allocator(model, shape, dtype)(model and model.owner)
+    return View(array, address, dtype, shape, row_major(shape), model.device if model else None)
 
 
 def as_result(view: View, model: View | None) -> Any:
@@ -111,9 +130,3 @@ def as_result(view: View, model: View | None) -> Any:
     if hasattr(model.owner, "__array_namespace__") and not is_cupy(model.owner):
         return model.owner.__array_namespace__().from_dlpack(view.owner)
     return view.owner
-
-
-def mark_written(view: View) -> None:
-    """Tell autograd of a store, so that a backward pass which saved the old values fails instead of being wrong."""
-    if is_torch(view.owner):
-        sys.modules["torch"].autograd.graph.increment_version(view.owner)

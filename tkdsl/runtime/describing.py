@@ -22,13 +22,6 @@ def supported_dtype(spec: Any, name: str) -> DType:
     return dtype
 
 
-def row_major(shape: Sequence[int]) -> tuple[int, ...]:
-    strides = [1] * len(shape)
-    for axis in reversed(range(len(shape) - 1)):
-        strides[axis] = strides[axis + 1] * shape[axis + 1]
-    return tuple(strides)
-
-
 def in_elements(steps: Sequence[int], shape: Sequence[int], dtype: DType, name: str) -> tuple[int, ...]:
     """Strides, from strides in bytes."""
     itemsize = dtype.itemsize

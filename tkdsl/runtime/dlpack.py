@@ -8,12 +8,13 @@ from typing import Any
 
 from tkdsl.backends.cuda.driver import LEGACY_STREAM
 from tkdsl.backends.cuda.libraries import Borrowed
+from tkdsl.backends.interface import row_major
 from tkdsl.errors import ArgumentError
-from tkdsl.runtime.describing import row_major, supported_dtype
+from tkdsl.runtime.describing import supported_dtype
 
 _HOST_DEVICES, _CUDA_DEVICES = (1, 3), (2, 13)  # plain and pinned memory; plain and managed memory
 _FAMILIES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
-_BOOL = 6
+_ONE_BYTE = {6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2"}
 _READ_ONLY, _COPIED = 1, 2
 
 
@@ -88,5 +89,5 @@ def _contents(capsule: Any, name: str) -> tuple[_Tensor, int]:
 def _dtype_name(tensor: _Tensor) -> str:
     if tensor.lanes == 1 and tensor.family in _FAMILIES:
         return f"{_FAMILIES[tensor.family]}{tensor.bits}"
-    is_bool = (tensor.family, tensor.bits, tensor.lanes) == (_BOOL, 8, 1)
-    return "bool" if is_bool else f"(DLPack code {tensor.family}, {tensor.lanes} x {tensor.bits} bits)"
+    name = _ONE_BYTE.get(tensor.family) if (tensor.bits, tensor.lanes) == (8, 1) else None
+    return name or f"(DLPack code {tensor.family}, {tensor.lanes} x {tensor.bits} bits)"

@@ -4,50 +4,34 @@ from __future__ import annotations
 
 import functools
 import inspect
-import os
-import threading
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import itertools
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from tkdsl.backends.interface import Backend, View
 from tkdsl.errors import ArgumentError, CompileError
 from tkdsl.frontend import source
-from tkdsl.frontend.constants import Dependencies, freeze
+from tkdsl.frontend.constants import Dependencies
 from tkdsl.frontend.kernel import parse
 from tkdsl.ir.core import Function
-from tkdsl.runtime.arguments import Formals, Given, describe, kind_of
+from tkdsl.runtime.arguments import Formals
 from tkdsl.runtime.arrays import view_of
-from tkdsl.runtime.backends import backend_setting, default_name, find_backend
+from tkdsl.runtime.backends import find_backend
 from tkdsl.runtime.cliffs import report_cliffs
-from tkdsl.runtime.overlap import find_twins
-from tkdsl.runtime.shortcuts import DECLINED, Shortcut, outline_of
-from tkdsl.runtime.variants import Variant
+from tkdsl.runtime.dispatch import Compiling, Dispatcher
+from tkdsl.runtime.tensors import is_compiling
 
 if TYPE_CHECKING:
     from tkdsl.runtime.built import Built
 
-MOST_SHORTCUTS = 512  # for each kernel and back end
-Shortcuts = dict[Hashable, Shortcut]
-
-_compiling = threading.RLock()
-
-
-def _renew_lock() -> None:
-    """The thread that held it does not exist in a forked child."""
-    global _compiling
-    _compiling = threading.RLock()
+F = TypeVar("F", bound=Callable[..., Any])
+by_token: weakref.WeakValueDictionary[str, Kernel] = weakref.WeakValueDictionary()  # a graph can hold only strings
+_serial = itertools.count()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)
-
-
-class Kernel:
+class Kernel(Dispatcher):
     """A function that is parsed and compiled when it is called, once for each kind of arguments."""
-
-    __name__: str
 
     def __init__(self, function: Callable[..., Any], example: str | None = None, strict: bool = False) -> None:
         function = getattr(function, "__tkdsl_function__", function)
@@ -57,29 +41,56 @@ class Kernel:
         functools.update_wrapper(self, function)
         self.__tkdsl_function__ = function
         self.example = example
-        self.strict = strict
         self._lines = source.lines_of(function)  # kept, because the file may be edited before the first call
         self._signature = inspect.signature(function, follow_wrapped=False)
         parameters = self._signature.parameters.values()
         if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters):
             raise CompileError(f"the kernel `{self.__name__}` takes `*args` or `**kwargs`", hint="name each parameter")
-        self._names = [p.name for p in parameters if p.kind is not p.KEYWORD_ONLY]
-        self._variants: dict[Hashable, list[Variant]] = {}
-        self._shortcuts: defaultdict[object, Shortcuts] = defaultdict(dict)  # by back end, or TKDSL_BACKEND
+        super().__init__([p.name for p in parameters if p.kind is not p.KEYWORD_ONLY], strict=strict)
+        self._take_token()
+
+    def _take_token(self) -> None:
+        self._token = f"{self.__name__}#{next(_serial)}"
+        by_token[self._token] = self
 
     def __repr__(self) -> str:
         return f"<tkdsl kernel {self.__name__}{self._signature}>"
 
+    def __deepcopy__(self, memo: Any) -> Kernel:
+        """As for a function, so that a model that holds kernels can be copied."""
+        return self
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._call(None, self._shortcuts[backend_setting()], args, kwargs)
+        if is_compiling():
+            from tkdsl.torch.tracing import trace_call
+
+            return trace_call(self._token, args, kwargs)
+        return self._call(args, kwargs)
 
     def on(
         self, backend: str, *, arch: str | None = None, schedule: Any = None, stage: str | None = None
     ) -> Callable[..., Any]:
         """This kernel, bound to one back end."""
-        chosen = find_backend(backend, arch, schedule, stage)
-        shortcuts = self._shortcuts[chosen]
-        return lambda *args, **kwargs: self._call(chosen, shortcuts, args, kwargs)
+        if is_compiling():
+            from tkdsl.torch.tracing import trace_on
+
+            return trace_on(self._token, backend, arch, schedule, stage)
+        bound = self._bound_to(find_backend(backend, arch, schedule, stage))
+        if by_token[bound._token] is not bound:
+            bound._take_token()
+        return bound
+
+    def backward(self, rule: F) -> F:
+        """Register this kernel's gradient, `rule(grads, outputs, *args)`, in place of the derived one.
+
+        `outputs` is what the kernel returned, and `grads` has the same form. The rule gives a gradient, or None, for
+        each argument. It also gets the constants that it names.
+        """
+        if not callable(rule):
+            raise ArgumentError(f"a backward is a function, not `{type(rule).__name__}`", hint="put it above a `def`")
+        for sibling in self._siblings.values():
+            sibling._backward = rule
+        return rule
 
     def compile(
         self,
@@ -98,7 +109,7 @@ class Kernel:
         parameters = [self._signature.parameters[name] for name in self._names]
         formals = formals_of(signature, parameters)
         _, constants = self._bind([None] * len(self._names), dict(constants or {}))
-        with _compiling, report_cliffs(self.strict):
+        with Compiling.lock, report_cliffs(self.strict):
             return Built(self._parse(formals, constants, Dependencies()), formals.assumptions, arch, schedule)
 
     def _bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
@@ -111,70 +122,6 @@ class Kernel:
         for name in (name for name, item in bound.kwargs.items() if view_of(item, name)):
             raise ArgumentError(f"`{name}` is a compile-time constant, not an array", hint="move it before the `*`")
         return bound.args, bound.kwargs
-
-    def _call(self, backend: Backend | None, shortcuts: Shortcuts, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        outline = outline_of(args, kwargs) if backend is None or not backend.on_device else None
-        if (shortcut := shortcuts.get(outline)) and (result := shortcut.take(args)) is not DECLINED:
-            return result
-        positional, constants = self._bind(args, kwargs)
-        given = list(map(describe, positional, self._names))
-        backend = self._backend_for(given, backend)
-        key: Any = backend, tuple(kind_of(item, backend) for item in given), freeze(constants)
-        found = self._find(key, given)
-        if found is None:
-            with _compiling, report_cliffs(self.strict):
-                found = self._find(key, given) or self._build(key, given, constants, backend)
-        variant, sizes = found
-        variant.check(sizes)
-        arrays_are_positional = not any(isinstance(item, View) for item in given[len(args) :])
-        replay = getattr(variant.executable, "replay", None)
-        if replay and outline is not None and arrays_are_positional and not variant.twins:
-            if len(shortcuts) >= MOST_SHORTCUTS:
-                shortcuts.clear()
-            shortcut = shortcuts[outline] = Shortcut(variant, replay(variant.call(given, sizes)), args, given)
-            if (result := shortcut.take(args)) is not DECLINED:
-                return result
-        return variant.run(given, sizes)
-
-    def _backend_for(self, given: Sequence[Given], chosen: Backend | None) -> Backend:
-        views = [(name, item.device) for name, item in zip(self._names, given) if isinstance(item, View)]
-        where = [f"`{name}` is on {'the host' if device is None else f'GPU {device}'}" for name, device in views]
-        for (_, device), place in zip(views, where):
-            if device != views[0][1]:
-                raise ArgumentError(f"{where[0]}, but {place}", hint="move all the arrays to one device")
-        on_device = bool(views) and views[0][1] is not None
-        backend = chosen or find_backend(os.environ.get("TKDSL_BACKEND") or default_name(on_device))
-        if views and backend.on_device != on_device:
-            hint = "copy the arrays to the host" if on_device else 'move the arrays to a GPU, or use `.on("sim")`'
-            raise ArgumentError(f"{where[0]}, where this back end cannot reach it", hint=hint)
-        return backend.for_device(views[0][1]) if on_device else backend  # type: ignore[attr-defined]
-
-    def _find(self, key: Hashable, given: Sequence[Given]) -> tuple[Variant, dict[Any, Any]] | None:
-        for variant in self._variants.get(key, ()):
-            sizes = variant.formals.bind(given)
-            if (
-                variant.suits(sizes)
-                and variant.dependencies.unchanged()
-                and variant.twins == (find_twins(self._names, given, variant.written) if variant.written else {})
-            ):
-                return variant, sizes
-        return None
-
-    def _build(
-        self, key: Hashable, given: Sequence[Given], constants: dict[str, Any], backend: Backend
-    ) -> tuple[Variant, dict[Any, Any]]:
-        def parsed(twins: dict[int, int]) -> Variant:
-            formals, dependencies = Formals.of(self._names, given, twins, backend), Dependencies()
-            return Variant(formals, dependencies, self._parse(formals, constants, dependencies), twins)
-
-        variant = parsed({})  # only a parse tells which arguments are written
-        if twins := find_twins(self._names, given, variant.written):
-            variant = parsed(twins)
-        sizes = variant.formals.bind(given)
-        variant.check(sizes)
-        variant.executable = backend.build(variant.function, variant.formals.assumptions)
-        self._variants.setdefault(key, []).append(variant)
-        return variant, sizes
 
     def _parse(self, formals: Formals, constants: Mapping[str, Any], dependencies: Dependencies) -> Function:
         function, lines = self.__tkdsl_function__, self._lines

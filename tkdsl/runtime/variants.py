@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tkdsl.backends.cuda.libraries import is_torch
 from tkdsl.backends.interface import Call, Executable, View
 from tkdsl.backends.interpreter.bounds import BoundsCheck
 from tkdsl.backends.interpreter.evaluator import Evaluator
@@ -14,10 +15,11 @@ from tkdsl.frontend.constants import Dependencies
 from tkdsl.frontend.kernel import written_parameters
 from tkdsl.ir.core import Function, Value
 from tkdsl.runtime.arguments import Formals, Given, Scalar
-from tkdsl.runtime.arrays import allocate_like, as_result, mark_written
+from tkdsl.runtime.arrays import allocate_like, as_result
+from tkdsl.runtime.tensors import mark_written
 
 
-@dataclass
+@dataclass(eq=False)
 class Variant:
     formals: Formals
     dependencies: Dependencies
@@ -60,8 +62,8 @@ class Variant:
         assert self.executable is not None
         results = self.executable(self.call(given, sizes))
         for item in map(given.__getitem__, self.written):
-            assert isinstance(item, View)
-            mark_written(item)
+            if isinstance(item, View) and is_torch(item.owner):
+                mark_written(item.owner)
         arrays = tuple(as_result(view, _model(given)) for view in results)
         return arrays[0] if self.returns_one else arrays or None
 

@@ -1,0 +1,172 @@
+"""From a call to compiled code: by a shortcut, by a variant that suits it, or by building one."""
+
+from __future__ import annotations
+
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Self
+
+from tkdsl.backends.interface import Backend, View
+from tkdsl.errors import ArgumentError
+from tkdsl.frontend.constants import Dependencies, freeze
+from tkdsl.ir.core import Function
+from tkdsl.runtime import tensors
+from tkdsl.runtime.arguments import Formals, Given, describe, kind_of
+from tkdsl.runtime.backends import backend_setting, default_name, find_backend
+from tkdsl.runtime.cliffs import report_cliffs
+from tkdsl.runtime.outlines import outline_of
+from tkdsl.runtime.overlap import find_twins
+from tkdsl.runtime.shortcuts import DECLINED, Shortcut
+from tkdsl.runtime.tuning_records import build_tuned
+from tkdsl.runtime.variants import Variant
+
+MOST_SHORTCUTS = 512  # for each kernel and back end
+Found = tuple[Variant, dict[Any, Any]]  # with the value of each size and scalar
+
+
+class Compiling:
+    """One thread compiles at a time."""
+
+    lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):  # the thread that held it does not exist in a forked child
+    os.register_at_fork(after_in_child=lambda: setattr(Compiling, "lock", threading.RLock()))
+
+
+class Dispatcher(ABC):
+    """A program that is compiled once for each kind of arguments. Subclasses say where its IR comes from."""
+
+    __name__: str
+    _backward: Callable[..., Any] | None = None  # the user's rule for its gradient
+
+    def __init__(self, names: Sequence[str], backend: Backend | None = None, strict: bool = False) -> None:
+        self.strict = strict
+        self._names = names  # of the run-time parameters
+        self._for_torch: dict[Any, Any] = {}  # its operators and gradients
+        self._backend = backend  # or the arrays choose
+        self._variants: dict[Hashable, list[Variant]] = {}
+        self._shortcuts: defaultdict[object, dict[Hashable, Shortcut]] = defaultdict(dict)  # by TKDSL_BACKEND
+        self._siblings: dict[Backend | None, Any] = {backend: self}
+
+    @abstractmethod
+    def _parse(self, formals: Formals, constants: Mapping[str, Any], dependencies: Dependencies) -> Function: ...
+
+    def _bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+        """The run-time arguments in order, and the constants."""
+        return args, kwargs
+
+    def _bound_to(self, backend: Backend) -> Self:
+        """The same program on one back end. They share their variants."""
+        if backend not in self._siblings:
+            sibling = object.__new__(type(self))
+            sibling.__dict__ |= self.__dict__ | {"_backend": backend, "_shortcuts": defaultdict(dict), "_for_torch": {}}
+            self._siblings.setdefault(backend, sibling)
+        found: Self = self._siblings[backend]
+        return found
+
+    def _forget(self) -> None:
+        """Drop all compiled code."""
+        self._variants.clear()
+        for sibling in self._siblings.values():
+            sibling._shortcuts.clear()
+
+    def _call(self, args: Sequence[Any], kwargs: dict[str, Any], beneath_torch: bool = False) -> Any:
+        outline, words = outline_of(args, kwargs)
+        shortcuts = self._shortcuts[self._backend is None and backend_setting()]
+        if (shortcut := shortcuts.get(outline)) and (result := shortcut.take(args, words)) is not DECLINED:
+            return result
+        positional, constants = self._bind(args, kwargs)
+        if not beneath_torch and tensors.need_operator(positional):
+            from tkdsl.torch.calls import call
+
+            return call(self, positional, constants)
+        given = list(map(describe, positional, self._names))
+        variant, sizes = self._variant(given, constants, self._backend_for(given), self._build)
+        replay = getattr(variant.executable, "replay", None)
+        if replay and outline is not None and _repeats(given, len(args), variant):
+            if len(shortcuts) >= MOST_SHORTCUTS:
+                shortcuts.clear()
+            shortcut = shortcuts[outline] = Shortcut(variant, replay(variant.call(given, sizes)), words, given)
+            if (result := shortcut.take(args, words)) is not DECLINED:
+                return result
+        return variant.run(given, sizes)
+
+    def _backend_for(self, given: Sequence[Given], chosen: Backend | None = None) -> Backend:
+        views = [(name, item.device) for name, item in zip(self._names, given) if isinstance(item, View)]
+        where = [f"`{name}` is on {'the host' if device is None else f'GPU {device}'}" for name, device in views]
+        for (_, device), place in zip(views, where):
+            if device != views[0][1]:
+                raise ArgumentError(f"{where[0]}, but {place}", hint="move all the arrays to one device")
+        on_device = bool(views) and views[0][1] is not None
+        backend = chosen or self._backend or find_backend(os.environ.get("TKDSL_BACKEND") or default_name(on_device))
+        if views and backend.on_device != on_device:
+            hint = "copy the arrays to the host" if on_device else 'move the arrays to a GPU, or use `.on("sim")`'
+            raise ArgumentError(f"{where[0]}, where this back end cannot reach it", hint=hint)
+        return backend.for_device(views[0][1]) if on_device else backend  # type: ignore[attr-defined]
+
+    def _preview(self, given: Sequence[Given], constants: dict[str, Any]) -> Found:
+        """A variant that is parsed but not built, for arguments that need have no memory."""
+        return self._variant(given, constants, None, self._parsed)
+
+    def _variant(
+        self, given: Sequence[Given], constants: dict[str, Any], backend: Backend | None, make: Callable[..., Found]
+    ) -> Found:
+        key: Any = backend, tuple(kind_of(item, backend) for item in given), freeze(constants)
+        if (found := self._find(key, given, backend)) is None:
+            with Compiling.lock, report_cliffs(self.strict):
+                if (found := self._find(key, given, backend)) is None:
+                    found = make(given, constants, backend)
+                    self._variants.setdefault(key, []).append(found[0])
+        found[0].check(found[1])
+        return found
+
+    def _find(self, key: Hashable, given: Sequence[Given], backend: Backend | None) -> Found | None:
+        for variant in self._variants.get(key, ()):
+            sizes = variant.formals.bind(given)
+            if variant.suits(sizes) and variant.dependencies.unchanged():
+                twins = find_twins(self._names, given, variant.written) if backend and variant.written else {}
+                if twins == variant.twins:
+                    return variant, sizes
+        return None
+
+    def _parsed(
+        self,
+        given: Sequence[Given],
+        constants: dict[str, Any],
+        backend: Backend | None,
+        twins: dict[int, int] | None = None,
+    ) -> Found:
+        formals, dependencies = Formals.of(self._names, given, twins or {}, backend), Dependencies()
+        function = self._parse(formals, constants, dependencies)
+        return Variant(formals, dependencies, function, twins or {}), formals.bind(given)
+
+    def _checked(self, given: Sequence[Given], constants: dict[str, Any], backend: Backend) -> Found:
+        variant, sizes = self._parsed(given, constants, backend)  # only a parse tells which arguments are written
+        if twins := find_twins(self._names, given, variant.written):
+            variant, sizes = self._parsed(given, constants, backend, twins)
+        variant.check(sizes)
+        return variant, sizes
+
+    def _build(self, given: Sequence[Given], constants: dict[str, Any], backend: Backend) -> Found:
+        variant, sizes = self._checked(given, constants, backend)
+        variant.executable = build_tuned(backend, variant.function, variant.formals.assumptions)
+        return variant, sizes
+
+    def _prepare(
+        self, args: Sequence[Any], kwargs: dict[str, Any], backend: Backend | None = None
+    ) -> tuple[Variant, list[Given], Backend]:
+        """A call, freshly parsed and checked, with nothing built."""
+        positional, constants = self._bind(args, kwargs)
+        given = list(map(describe, positional, self._names))
+        backend = self._backend_for(given, backend)
+        return self._checked(given, constants, backend)[0], given, backend
+
+
+def _repeats(given: Sequence[Given], positional: int, variant: Variant) -> bool:
+    """Whether a shortcut can stand for this call. Without arrays, a GPU's would miss a change of current device."""
+    arrays = [i for i, item in enumerate(given) if isinstance(item, View)]
+    return bool(arrays) and arrays[-1] < positional and not variant.twins

@@ -1,0 +1,5 @@
+"""Kernels in PyTorch, and `torch.compile(model, backend="tkdsl")`. A call on tensors imports this when it has to."""
+
+from tkdsl.torch.operators import operator
+
+__all__ = ["operator"]

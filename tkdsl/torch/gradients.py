@@ -1,0 +1,148 @@
+"""How a call's gradient is found: by the user's rule, from the IR, or not at all."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from tkdsl.errors import ArgumentError, CompileError
+from tkdsl.frontend.constants import Dependencies
+from tkdsl.ir.core import Block, Function, Memory, Value
+from tkdsl.ir.rewrite import Rewriter
+from tkdsl.runtime.arguments import Formals
+from tkdsl.runtime.dispatch import Dispatcher
+from tkdsl.runtime.variants import Variant
+
+
+def as_tuple(returned: Any) -> tuple[Any, ...]:
+    return tuple(returned) if isinstance(returned, tuple | list) else () if returned is None else (returned,)
+
+
+@dataclass
+class Gradient:
+    """The gradient by the arguments that `wanted` numbers."""
+
+    kernel: Dispatcher
+    constants: dict[str, Any]
+    variant: Variant
+    wanted: tuple[int, ...]
+
+    def forward(self, args: Sequence[Any]) -> tuple[Any, ...]:
+        """The kernel's results, and then anything else that `backward` needs."""
+        return as_tuple(self.kernel._call(args, self.constants))
+
+    def keeps(self, position: int) -> bool:
+        """Whether `backward` reads this one of the arguments and outputs, numbered together."""
+        return True
+
+    def backward(self, args: Sequence[Any], outputs: Sequence[Any], grads: Sequence[Any]) -> Sequence[Any]:
+        """One for each of `wanted`. There is one of `grads` for each output, None where nothing used it."""
+        raise NotImplementedError
+
+
+def gradient_for(kernel: Dispatcher, constants: dict[str, Any], variant: Variant, wanted: tuple[int, ...]) -> Gradient:
+    if kernel._backward:
+        return Supplied(kernel, constants, variant, wanted)
+    if (key := (variant, wanted)) not in kernel._for_torch:
+        try:
+            kernel._for_torch[key] = Derived(kernel, constants, variant, wanted)
+        except CompileError as error:
+            kernel._for_torch[key] = Missing(kernel, constants, variant, wanted, str(error))
+    found: Gradient = kernel._for_torch[key]
+    return found
+
+
+def _or_zeros(grad: Any, output: Any) -> Any:
+    return torch.zeros_like(output) if grad is None and output.is_floating_point() else grad
+
+
+class Supplied(Gradient):
+    def backward(self, args: Sequence[Any], outputs: Sequence[Any], grads: Sequence[Any]) -> Sequence[Any]:
+        rule, names = self.kernel._backward, self.kernel._names
+        assert rule is not None
+        accepted = inspect.signature(rule).parameters
+        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
+        constants = {name: value for name, value in self.constants.items() if takes_all or name in accepted}
+        pair = tuple(map(_or_zeros, grads, outputs)), tuple(outputs)
+        given = as_tuple(rule(*((x[0] for x in pair) if self.variant.returns_one else pair), *args, **constants))
+        if not max(self.wanted) < len(given) <= len(args):
+            hint = f"return a tensor or None for each of {', '.join(names)}"
+            raise self._fault(f"gave {len(given)} gradients for {len(args)} arguments", hint)
+        for i in (i for i in self.wanted if given[i] is not None):
+            if not isinstance(given[i], torch.Tensor) or given[i].shape != args[i].shape:
+                found = list(given[i].shape) if isinstance(given[i], torch.Tensor) else f"a `{type(given[i]).__name__}`"
+                hint = "a gradient is a tensor with its argument's shape"
+                raise self._fault(f"gave {found} for `{names[i]}`, which is {list(args[i].shape)}", hint)
+        return [given[i] for i in self.wanted]
+
+    def _fault(self, problem: str, hint: str) -> ArgumentError:
+        return ArgumentError(
+            f"the backward of `{self.kernel.__name__}` {problem}", self.variant.function.location, hint
+        )
+
+
+@torch.library.custom_op("tkdsl::no_gradient", mutates_args=())
+def _no_gradient(grad: torch.Tensor, reason: str) -> torch.Tensor:
+    raise CompileError(reason)
+
+
+_no_gradient.register_fake(lambda grad, reason: grad.new_empty(()))
+
+
+def refuse(reason: str, grad: Any, likes: Sequence[Any]) -> list[Any]:
+    """Raises. Compilers trace a backward pass that may never run, so in their graphs it raises only when it does."""
+    if type(grad) is torch.Tensor:
+        raise CompileError(reason)
+    never = _no_gradient(grad, reason)
+    return [never.to(like.dtype).expand(like.shape) for like in likes]
+
+
+@dataclass
+class Missing(Gradient):
+    reason: str
+
+    def keeps(self, position: int) -> bool:
+        return False
+
+    def backward(self, args: Sequence[Any], outputs: Sequence[Any], grads: Sequence[Any]) -> Sequence[Any]:
+        return refuse(self.reason, next(grad for grad in grads if grad is not None), [args[i] for i in self.wanted])
+
+
+class Derived(Gradient):
+    def __init__(
+        self, kernel: Dispatcher, constants: dict[str, Any], variant: Variant, wanted: tuple[int, ...]
+    ) -> None:
+        super().__init__(kernel, constants, variant, wanted)
+        raise CompileError(f"`{kernel.__name__}` has no gradient", hint="register one with `@kernel.backward`")
+
+
+class Program(Dispatcher):
+    """IR that was derived from one variant of a kernel, for the calls that suit that variant."""
+
+    def __init__(self, function: Function, name: str, kernel: Dispatcher, variant: Variant) -> None:
+        names = [kernel._names[i] for i in variant.sources]
+        names += [f"saved_{i}" for i in range(len(names), len(function.parameters))]
+        super().__init__(names, kernel._backend, kernel.strict)
+        self.__name__, self.function, self.sizes = name, function, variant.formals.sizes
+
+    def _parse(self, formals: Formals, constants: Mapping[str, Any], dependencies: Dependencies) -> Function:
+        """A copy over this call's symbols, with its layouts."""
+        function, renamed = self.function, dict(zip(self.sizes, formals.sizes))
+        copier = Rewriter(sizes={old: new.size for old, new in renamed.items()})
+        pairs = [
+            (old, argument.value) for old, argument in zip(function.parameters, formals.arguments) if argument.value
+        ]
+        for old, new in sorted(pairs, key=lambda pair: isinstance(pair[0].type, Memory)):  # shapes may name scalars
+            is_array = isinstance(old.type, Memory)
+            copier.bind(old, Value(replace(new.type, shape=copier.mapped(old.shape)), new.name) if is_array else new)
+        with copier.inside(Block()) as checks:
+            copier.visit_all(function.checks.ops)
+        copier.visit_all(function.body.ops)
+        parameters, sizes = [copier[old] for old in function.parameters], [renamed[old] for old in function.sizes]
+        return replace(
+            function, name=self.__name__, parameters=parameters, sizes=sizes, checks=checks, body=copier.block
+        )

@@ -1,0 +1,103 @@
+"""What a kernel's IR says of a call on tensors that may have no memory, and whose sizes may be symbolic."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from tkdsl.backends.interface import View
+from tkdsl.backends.interpreter.evaluator import Evaluator
+from tkdsl.ir import sizes
+from tkdsl.ir.core import Block
+from tkdsl.ir.ops import is_pure
+from tkdsl.runtime.arguments import Given, describe
+from tkdsl.runtime.describing import supported_dtype
+from tkdsl.runtime.dispatch import Dispatcher
+from tkdsl.runtime.variants import Variant
+
+UNKNOWN_SIZE = 64  # stands for one that depends on data
+SYMBOLIC = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+_RELATIONS = {"==": operator.eq, "<=": operator.le}
+
+
+def specialised(item: Any) -> Any:
+    """Constants with each symbolic number replaced by its value, which torch then guards."""
+    if type(item) is dict:
+        return {name: specialised(part) for name, part in item.items()}
+    if type(item) in (tuple, list):
+        return type(item)(map(specialised, item))
+    return SYMBOLIC[type(item)](item) if type(item) in SYMBOLIC else item
+
+
+def _hint(number: Any) -> Any:
+    if (kind := SYMBOLIC.get(type(number))) is None:
+        return number
+    return kind(UNKNOWN_SIZE if number.node.hint is None else number.node.hint)
+
+
+def _describe(item: Any, name: str) -> Given:
+    if isinstance(item, torch.Tensor):
+        return View(None, 0, supported_dtype(item.dtype, name), tuple(map(_hint, item.shape)), ())
+    return describe(_hint(item), name)
+
+
+def variant_for(kernel: Dispatcher, args: Sequence[Any], constants: dict[str, Any]) -> Variant:
+    """The kernel as parsed for this call. What that assumes of symbolic sizes, torch now assumes too."""
+    variant, _ = kernel._preview(list(map(_describe, args, kernel._names)), constants)
+    values = _values(variant, args)
+    if any(type(value) in SYMBOLIC for value in values.values()):
+        for left, relation, right in variant.formals.assumptions.guards:
+            torch._check(_RELATIONS[relation](_evaluate(left, values), _evaluate(right, values)))
+    return variant
+
+
+def empty_results(variant: Variant, args: Sequence[Any]) -> list[torch.Tensor]:
+    results, values = variant.function.body.yielded, _values(variant, args)
+    if any(symbol not in values for result in results for size in result.shape for symbol in sizes.symbols(size)):
+        values = _with_computed_scalars(variant, values)
+    like = next((item for item in args if isinstance(item, torch.Tensor)), None)
+    empty = functools.partial(torch.empty, device="cpu") if like is None else like.new_empty
+    return [
+        empty([_evaluate(size, values) for size in result.shape], dtype=getattr(torch, result.dtype.name))
+        for result in results
+    ]
+
+
+def _values(variant: Variant, args: Sequence[Any]) -> dict[Any, Any]:
+    """Each size and scalar, as torch has it."""
+    values: dict[Any, Any] = {}
+    for argument, item in zip(variant.formals.arguments, args):
+        if argument.value and isinstance(item, torch.Tensor):
+            values.update(zip(map(sizes.as_symbol, argument.value.shape), item.shape))
+        elif argument.value:
+            values[argument.value] = item
+    return values
+
+
+def _with_computed_scalars(variant: Variant, values: dict[Any, Any]) -> dict[Any, Any]:
+    """A size such as `int(n * 0.5)` is no formula of integers, so torch has to specialise on the arguments."""
+    known = Evaluator({symbol: symbol.dtype.dtype.type(specialised(value)) for symbol, value in values.items()})
+    for op in variant.function.body.ops:
+        if is_pure(op) and not op.result.rank:
+            with contextlib.suppress(KeyError):  # it depends on data
+                known.run(Block(ops=[op]))
+    return known.values
+
+
+def _evaluate(size: sizes.Size, values: Mapping[Any, Any]) -> Any:
+    total: Any = sizes.constant(size)
+    for atom, k in sizes.terms(size):
+        if isinstance(atom, sizes.Symbol):
+            total += k * (values[atom] if isinstance(values[atom], torch.SymInt) else int(values[atom]))
+        else:
+            parts = [_evaluate(part, values) for part in atom.arguments]
+            total += k * functools.reduce(_OPERATORS[atom.operator], parts)
+    return total
+
+
+_OPERATORS = {"min": torch.sym_min, "mul": operator.mul, "div": lambda a, b: a // b if b != 0 else 0}
