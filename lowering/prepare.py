@@ -20,24 +20,23 @@ from tkdsl.lowering.fusion.launches import Launcher
 from tkdsl.lowering.fusion.repeats import LONGEST_CHAIN
 from tkdsl.lowering.fusion.sizing import Sizing
 from tkdsl.lowering.fusion.statements import fuse_block
+from tkdsl.lowering.prints import expand_prints
 from tkdsl.lowering.simplify import simplify
 from tkdsl.lowering.slices import push_slices
-from tkdsl.lowering.takes import expand_to_takes
 
 FRAMES_PER_OP = 12
 
 
 def prepare(function: Function, assumptions: Assumptions, chip: Chip) -> Function:
     with _room_to_recurse(), _no_collection():
-        function = push_slices(function)  # a copy, which the steps below change in place
+        function = push_slices(expand_prints(function))  # a copy, which the steps below change in place
         sizing, scratch = Sizing(function, assumptions, chip), Scratch(function)
         control = Control(scratch, sizing)
         control.outside_grids(function.body, from_data(function.body))
         launcher = Launcher(function, Arrays(function, sizing), scratch)
         fuse_block(function.body, launcher, control.grids)
-        sink_loaded_scalars(function.body)
+        sink_loaded_scalars(function.body, sizing)
         scratch.declare(function.body)
-    function = expand_to_takes(function)
     function = simplify(replace(function, notes=[*function.notes, *control.notes, *launcher.notes]))
     verify(function, "fusion")
     return function

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tkdsl.ir.core import Function, Op, Value
-from tkdsl.ir.ops import OPS, window_axes, written_memory
+from tkdsl.ir.core import Function, Op, Tensor, Value
+from tkdsl.ir.ops import OPS, reads_memory, window_axes, written_memory
 from tkdsl.ir.sizes import Size
 from tkdsl.lowering.dead_code import remove_dead_code
 from tkdsl.lowering.simplify import Simplifier
@@ -21,10 +21,15 @@ def push_slices(function: Function) -> Function:
     return pushed
 
 
+def _is_plain_load(op: Op) -> bool:
+    return op.name == "load" and not (op.attributes.get("padded") or op.attributes.get("bits"))
+
+
 class _SlicePusher(Simplifier):
     def __init__(self, function: Function) -> None:
         super().__init__(written_memory(function.body))
-        self.returned = function.body.yielded
+        self.needed = {op.operands[0] for op in function.body.walk() if reads_memory(op) and not _is_plain_load(op)}
+        self.needed |= {*self.written, *function.body.yielded}  # memory whose fill cannot become constants
         self.in_grid = False
 
     def rewrite(self, op: Op) -> Sequence[Value]:
@@ -33,7 +38,7 @@ class _SlicePusher(Simplifier):
             self.copy(op)
             self.in_grid = False
             return []
-        if op.name == "alloc" and op["fill"] is not None and (op.result in self.written or op.result in self.returned):
+        if op.name == "alloc" and op["fill"] is not None and op.result in self.needed:
             (memory,) = self.copy(op, fill=None)
             filled = self.full(memory.shape, self.const(op["fill"], memory.dtype))
             self.store(memory, filled, [0] * memory.rank, memory.shape)
@@ -41,7 +46,7 @@ class _SlicePusher(Simplifier):
         if op.name == "slice" and self.in_grid:
             return [self.window(self[op.operands[0]], self.mapped(op["origin"]), self.mapped(op["extent"]))]
         alloc = op.operands[0].made_by("alloc") if op.name == "load" else None
-        if alloc and alloc.result not in self.written and alloc["fill"] is not None:
+        if alloc and alloc.result not in self.needed and alloc["fill"] is not None:
             return [self.full(self.type_of(op.result).shape, self.const(alloc["fill"], op.result.dtype))]
         return super().rewrite(op)
 
@@ -69,7 +74,9 @@ class _SlicePusher(Simplifier):
             starts, lengths = list(op["origin"]), list(op["extent"])
             for axis, start, length in zip(window_axes(op), origin, extent):
                 starts[axis], lengths[axis] = starts[axis] + start, length
-            return self.load(op.operands[0], starts, lengths)
+            type = Tensor(value.dtype, tuple(length for length in extent if length is not None))
+            window = {"origin": tuple(starts), "extent": tuple(lengths)}
+            return self.value(op.name, op.operands, type, **op.attributes | window)
         return None
 
     def _still_holds(self, load: Op) -> bool:

@@ -10,19 +10,33 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tkdsl.ir.core import Function, Op, Value
-from tkdsl.ir.ops import OPS, axis_map, window_axes, written_memory
+from tkdsl.ir.indexed import indices_of
+from tkdsl.ir.ops import OPS, axis_map, reads_memory, window_axes, written_memory
 from tkdsl.ir.sizes import Size
 from tkdsl.lowering.fusion.buffers import Window
-from tkdsl.lowering.fusion.indices import reshape_groups
+from tkdsl.lowering.fusion.indices import TINY, reshape_groups
 from tkdsl.lowering.fusion.sizing import Sizing
 
-FOLDS = ("reduce", "dot")
+FOLDS = ("reduce", "dot", "scan")
 INDEX_MAPS = ("arrange", "slice", "reshape")
-_OTHERS = ("load", "iota", "concatenate")
+MOVES = ("slice", "reshape", "concatenate", "gather", "take")  # never left as they are, since a load may do instead
+
+
+def is_elementwise(op: Op) -> bool:
+    return op.name in OPS and OPS[op.name].elementwise
 
 
 def is_fusible(op: Op) -> bool:
-    return OPS[op.name].elementwise or op.name in (*FOLDS, *INDEX_MAPS, *_OTHERS)
+    return is_elementwise(op) or op.name in (*FOLDS, *INDEX_MAPS, *MOVES, "load", "iota")
+
+
+def counted_axis(index: Value, length: Size) -> int | None:
+    """The axis along which `index` is 0, 1, ... up to `length`, if that is all that it is."""
+    spread = index.made_by("arrange")
+    iota = (spread.operands[0] if spread else index).made_by("iota")
+    if not iota or iota["start"] != 0 or iota.result.shape != (length,):
+        return None
+    return axis_map(spread)[0][0] if spread else 0
 
 
 @functools.lru_cache(maxsize=256)
@@ -36,12 +50,15 @@ class Dimension(NamedTuple):
     digits: tuple[Size, ...]
     varies: bool = True
     source: tuple[Value, int] | None = None  # the axis of memory that it first ran along
-    is_row: bool = False  # of a 16-bit product, which needs a tile axis there even for a single row
+    is_row: bool = False  # of a narrow product, which needs a tile axis there even for a single row
 
 
 @dataclass(frozen=True, eq=False)
 class Output:
-    """An array to compute: into `window`, or without one, into a tile."""
+    """An array to compute: into `window`, or without one, into a tile.
+
+    For a scatter, `value` is defined by a `placed` op on the scatter's value and indices, which say where it goes.
+    """
 
     value: Value
     window: Window | None
@@ -58,6 +75,8 @@ class Arrays:
         self.position: dict[Value, int] = {}
         self.stored: dict[Value, Window] = {}
         self.deferred: dict[Value, bool] = {}  # true of values that no emitted op defines
+        self.positional: set[Value] = set()  # integers and masks that are formulas in the positions
+        self.volatile: set[Value] = set()  # computed from memory that may have changed since
         self._dimensions: dict[Value, tuple[Dimension, ...]] = {}
 
     @contextmanager
@@ -72,9 +91,13 @@ class Arrays:
         value = op.result
         self.position[value] = len(self.position)
         self.deferred[value] = deferred
-        if deferred or op.name != "load" or op.operands[0] not in self.written:  # it can be worked out again
-            self.definitions[value] = op
-            self._dimensions[value] = tuple(self._derive_dimensions(op))
+        self.definitions[value] = op
+        self._dimensions[value] = tuple(self._derive_dimensions(op))
+        arrays = [operand for operand in op.operands if operand.rank or reads_memory(op)]
+        if any(operand in self.volatile or operand in self.written for operand in arrays):
+            self.volatile.add(value)
+        elif not (value.dtype.is_float or op.name in FOLDS) and self.positional.issuperset(arrays):
+            self.positional.add(value)
 
     def is_deferred(self, value: Value) -> bool:
         return self.deferred.get(value, False)
@@ -95,7 +118,7 @@ class Arrays:
 
     def reads(self, roots: Iterable[Value]) -> set[Value]:
         ops = (self.definitions[value] for value in self.upstream(roots))
-        return {op.operands[0] for op in ops if op.name == "load"}
+        return {op.operands[0] for op in ops if reads_memory(op)}
 
     def has_folds(self, value: Value) -> bool:
         return any(self.definitions[source].name in FOLDS for source in self.upstream([value]))
@@ -126,20 +149,43 @@ class Arrays:
                 old_ones = [self.dimensions(source)[axis] for axis in before]
                 varies = any(old.varies for old in old_ones)
                 digits = tuple(digit for old in old_ones for digit in old.digits if digit != 1)
+                if after.stop == len(shape):
+                    digits = _without_tiny_end(digits)
                 merges = sum(shape[axis] != 1 for axis in after) == 1
                 for size in (shape[axis] for axis in after):
                     yield Dimension(digits if merges and digits and size != 1 else (size,), varies and size != 1)
-        elif OPS[op.name].axes:
-            merged = [Dimension((size,), False) for size in shape]
-            for operand, targets in zip(op.operands, axis_map(op)):
-                for old, target in zip(self.dimensions(operand), targets):
-                    if target is not None:
-                        new = merged[target]
-                        digits = max(new.digits, old.digits, key=len)
-                        varies, is_row = new.varies or old.varies, new.is_row or old.is_row
-                        merged[target] = Dimension(digits, varies, new.source or old.source, is_row)
-            if op.name == "dot" and source.dtype.is_narrow_float and merged[-2].varies:
-                merged[-2] = merged[-2]._replace(is_row=True)
-            yield from merged
-        else:
+        elif op.name in ("iota", "concatenate"):
             yield from (Dimension((size,), size != 1) for size in shape)
+        else:
+            merged = [Dimension((size,), False) for size in shape]
+            for old, target in self._inherited(op):
+                if target is not None:
+                    new = merged[target]
+                    digits = max(new.digits, old.digits, key=len)
+                    varies, is_row = new.varies or old.varies, new.is_row or old.is_row
+                    merged[target] = Dimension(digits, varies, new.source or old.source, is_row)
+            if op.name == "dot" and source.dtype.itemsize < 4 and merged[-2].varies:
+                merged[-2] = merged[-2]._replace(is_row=True)
+            if op.name == "scan":
+                size = shape[op["axis"]]
+                merged[op["axis"]] = Dimension((size,), size != 1, merged[op["axis"]].source)
+            yield from merged
+
+    def _inherited(self, op: Op) -> Iterator[tuple[Dimension, int | None]]:
+        """The axes of the operands, each with the axis of the result that it becomes."""
+        operands = op.operands
+        if op.name in ("gather", "take"):
+            source, operands = op.operands[0], indices_of(op)
+            for axis, (old, index) in enumerate(zip(self.dimensions(source), operands)):
+                old = old._replace(source=(source, axis)) if op.name == "gather" else old
+                yield old, counted_axis(index, source.shape[axis])
+        has_map = op.name in OPS and OPS[op.name].axes
+        for operand, targets in zip(operands, axis_map(op) if has_map else [range(x.rank) for x in operands]):
+            yield from zip(self.dimensions(operand), targets)
+
+
+def _without_tiny_end(digits: tuple[Size, ...]) -> tuple[Size, ...]:
+    """Interleaved rows are walked in memory order, since no tile should run along their pairs."""
+    while len(digits) > 1 and isinstance(digits[-1], int) and digits[-1] <= TINY:
+        digits = (*digits[:-2], digits[-2] * digits[-1])
+    return digits

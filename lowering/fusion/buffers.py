@@ -26,12 +26,12 @@ class Window:
         """What a load, store or slice addresses."""
         return Window(op.operands[0], op["origin"], tuple(window_axes(op)))
 
-    def locate(self, indices: Sequence[Size]) -> list[Size]:
+    def locate(self, indices: Sequence[Size]) -> tuple[Size, ...]:
         located = list(self.origin)
         for axis, index in zip(self.along, indices):
             if axis is not None:
                 located[axis] = index if located[axis] == 0 else located[axis] + index
-        return located
+        return tuple(located)
 
     def _address(self, value: Value) -> dict[str, tuple[Size | None, ...]]:
         lengths = dict(zip(self.along, value.shape))

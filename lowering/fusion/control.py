@@ -10,25 +10,22 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from tkdsl.ir.builder import loop_body
+from tkdsl.ir.builder import Builder
 from tkdsl.ir.core import Block, LoopAxis, Note, Op, Tensor, Value
+from tkdsl.ir.ops import ENDLESS, OPS, Effect, is_guarded, reads_memory
 from tkdsl.ir.sizes import Size, minimum
 from tkdsl.lowering.cliffs import note_cliff
 from tkdsl.lowering.fusion.buffers import Scratch
 from tkdsl.lowering.fusion.indices import reshape_groups
 from tkdsl.lowering.fusion.nests import UserGrid
 from tkdsl.lowering.fusion.notes import StoredNote, label
+from tkdsl.lowering.fusion.partial_sums import split_sums
+from tkdsl.lowering.fusion.selection import select_by_launches, select_in_grid
 from tkdsl.lowering.fusion.sizing import Sizing, byte_count
+from tkdsl.lowering.fusion.spreading import flattened
 
+HEAVY = 1 << 20  # elements: too many for one block
 HOST_TILE = 4096  # of a `tk.tiles` loop whose body is launches
-
-
-def as_loops(axes: Sequence[LoopAxis], ops: list[Op], like: Op) -> list[Op]:
-    for axis in reversed(axes):
-        body = loop_body([axis])
-        body.ops = [*ops, Op("yield", [], {}, [])]
-        ops = [Op("for", [], {"ranges": (axis.range,)}, [], [body], like.location)]
-    return ops
 
 
 def from_data(block: Block) -> set[Value]:
@@ -37,11 +34,11 @@ def from_data(block: Block) -> set[Value]:
 
     def visit(block: Block) -> None:
         for op in block.ops:
-            if (not op.regions and any(value.rank or value in found for value in op.inputs())) or op.name == "load":
+            if (not op.regions and any(value.rank or value in found for value in op.inputs())) or reads_memory(op):
                 found.update(op.results)
             for region in op.regions if op.name != "grid" else ():
                 visit(region)
-                steered = not found.isdisjoint(op.symbols() if op.name == "for" else op.operands)
+                steered = not found.isdisjoint([*op.symbols(), *_guard(op)] if op.name == "for" else op.operands)
                 for i, result in enumerate(op.results):
                     sources = [region.yielded[i], *op.operands[i : i + 1]]
                     if steered or not found.isdisjoint(sources):
@@ -66,15 +63,24 @@ class Control:
     def outside_grids(self, block: Block, data: set[Value]) -> None:
         ops: list[Op] = []
         for op in block.ops:
-            if op.name == "for" and (not data.isdisjoint(_bounds(op)) or _has_only_scalar_work(op)):
+            if op.name == "for" and (_is_uncounted(op, data) or _has_only_scalar_work(op)):
                 data.update(op.results)
                 ops += self._enclosed(op)
             elif op.name == "grid":
-                ops.append(self._user_grid(op))
+                grids, note = split_sums(flattened(op, self.sizing), self.scratch, self.sizing)
+                ops += map(self._user_grid, grids)
+                self.notes += filter(None, [note])
+            elif op.name == "topk":
+                launches, streaming = select_by_launches(op, self.scratch, self.sizing)
+                ops += launches
+                self.grids |= streaming
             elif op.regions:
                 if op.name == "for" and op.axes[0].tile_size:
                     _fix_tile_size(op)
+                guard = _guard(op)
                 ops += self._through_memory(op, lambda value: value.rank > 0 or value in data, ())
+                if not data.isdisjoint(guard):
+                    _skip_trips(op, *guard)
                 for region in op.regions:
                     self.outside_grids(region, data)
             else:
@@ -86,20 +92,25 @@ class Control:
         allocations = [op for op in loop.walk() if op.name == "alloc"]
         for region in (region for op in list(loop.walk()) for region in op.regions):
             region.ops = [op for op in region.ops if op.name != "alloc"]
-        if any(op.name == "grid" for op in loop.walk()):
-            hint = "pass the bound as a scalar argument, or put the loop inside the grid"
-            note_cliff("this loop's bounds are loaded from an array, so one block runs all of it", loop.location, hint)
+        if any(op.name == "grid" and op.axes for op in loop.walk()) or self._is_heavy(loop):
+            hint = "loop over a `range` whose bound is a scalar argument, and `break`; or put the loop inside the grid"
+            note_cliff("only an array's contents tell when this loop ends, so one block runs it", loop.location, hint)
         outer = loop.results
         inner = [Value(value.type, value.name) for value in outer]
         windows = [self.scratch.allocate(value.name, value.dtype, value.shape, loop.location) for value in outer]
         stores = [window.store(value, loop.location) for window, value in zip(windows, inner)]
         grid = Op("grid", [], {"ranges": ()}, [], [Block(ops=[replace(loop, results=inner), *stores])], loop.location)
         loads = [window.load(value, loop.location) for window, value in zip(windows, outer)]
-        return [*allocations, self._user_grid(grid), *loads]
+        return [*allocations, self._user_grid(flattened(grid, self.sizing)), *loads]
+
+    def _is_heavy(self, loop: Op) -> bool:
+        shapes = {value.shape for op in loop.walk() for value in op.results}
+        return any(self.sizing.figure(math.prod(shape)) > HEAVY for shape in shapes)
 
     def _user_grid(self, grid: Op) -> Op:
-        _flatten(grid.body)
         long = self.sizing.long_axes(grid)
+        if any(op.name == "topk" for op in grid.walk()):
+            _expand_selections(grid.body, long)
         carried = {size: op for op in grid.walk() if op.name == "for" for value in op.results for size in value.shape}
         for size in carried.keys() & long:
             if not self.sizing.is_known(size) and not self.sizing.assumptions.for_call and grid.axes:
@@ -143,14 +154,39 @@ class Control:
         return [*before, op, *after]
 
 
-def _bounds(loop: Op) -> list[Value]:
-    return replace(loop, results=[]).symbols()
+def _guard(op: Op) -> list[Value]:
+    return op.carried[:1] if is_guarded(op) else []
+
+
+def _is_uncounted(loop: Op, data: set[Value]) -> bool:
+    """Whether the host cannot tell how many trips at most to launch."""
+    bounds = Op("for", [], loop.attributes, []).symbols()
+    return not data.isdisjoint([*bounds, *(_guard(loop) if loop.axes[0].range.stop == ENDLESS else ())])
+
+
+def _skip_trips(loop: Op, guard: Value) -> None:
+    """For a loop that carries all in memory: the host launches every trip, and those after the end do nothing."""
+    del loop.attributes["guarded"]
+    *ops, end = loop.body.ops
+    builder = Builder(loop.body)
+    builder.location, loop.body.ops = loop.location, [op for op in ops if guard in op.results]
+    builder.when(guard, [op for op in ops if guard not in op.results])
+    loop.body.ops.append(end)
+
+
+def _expand_selections(block: Block, long: set[Size]) -> None:
+    ops: list[Op] = []
+    for op in block.ops:
+        for region in op.regions:
+            _expand_selections(region, long)
+        ops += select_in_grid(op, op.operands[0].shape[op["axis"]] not in long) if op.name == "topk" else [op]
+    block.ops = ops
 
 
 def _has_only_scalar_work(loop: Op) -> bool:
     ops = list(loop.walk())
     arrays = any(op.name in ("grid", "alloc") or any(value.rank for value in op.results) for op in ops)
-    return not arrays and any(op.name in ("load", "store") for op in ops)
+    return not arrays and any(OPS[op.name].effect in (Effect.READ, Effect.WRITE) for op in ops)
 
 
 def _fix_tile_size(loop: Op) -> None:
@@ -161,14 +197,6 @@ def _fix_tile_size(loop: Op) -> None:
     loop.body.arguments.remove(size)
     length = minimum(step, span.stop - position.size)
     loop.body.ops.insert(0, Op("index", [], {"size": length}, [size], location=loop.location))
-
-
-def _flatten(block: Block) -> None:
-    """A grid inside a grid becomes plain loops."""
-    for op in block.ops:
-        for region in op.regions:
-            _flatten(region)
-    block.ops = [new for op in block.ops for new in (as_loops(op.axes, op.body.ops, op) if op.name == "grid" else [op])]
 
 
 def _in_two_steps(op: Op, sizing: Sizing) -> list[Op]:

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+import math
 from collections.abc import Callable, Collection, Sequence
 
 from tkdsl.ir.core import Op, Value
+from tkdsl.ir.dtypes import bool_, int8, widened
+from tkdsl.ir.elementwise import REDUCTIONS
+from tkdsl.ir.indexed import indices_of
 from tkdsl.ir.ops import OPS, axis_map
-from tkdsl.ir.sizes import Size, as_symbol
-from tkdsl.lowering.fusion.arrays import Arrays
+from tkdsl.ir.sizes import Size, as_symbol, at_most
+from tkdsl.lowering.fusion.arrays import FOLDS, Arrays
 from tkdsl.lowering.fusion.buffers import Window
-from tkdsl.lowering.fusion.indices import flatten, reshape_groups, unflatten
-from tkdsl.lowering.fusion.nodes import Access, Axis, Graph, Loop, Node, axes_in
+from tkdsl.lowering.fusion.indices import TINY, as_index, flatten, is_window, reshape_groups, unflatten
+from tkdsl.lowering.fusion.nodes import Access, Axis, Graph, Loop, Node, Scan, axes_in, in_order, lookups_in
 
 DEEPEST_NEST = 3
 Lengths = tuple[Size, ...]
@@ -21,6 +27,15 @@ class MustStore(Exception):
 
     def __init__(self, reasons: dict[Value, str]) -> None:
         self.reasons = reasons
+
+
+class InOrder(MustStore):
+    """A scan need not be stored if the innermost of its loops runs along `axis`, backwards if `flipped`."""
+
+    def __init__(self, value: Value, axis: Axis | None = None, flipped: bool = False) -> None:
+        super().__init__({value: "it is a scan, and is not used in the order that it is computed"})
+        self.axis = axis
+        self.flipped = flipped
 
 
 class Elements:
@@ -68,14 +83,23 @@ class Elements:
                 return graph.const(constant["value"], value.dtype)
             if not value.rank:
                 return graph.node("scalar", (), value, value.dtype)
-            seen_through = op is not None and op.name in ("arrange", "iota")  # masks are found by their indices
-            if not seen_through and all(map(_is_all_of, indices, value.shape)):
-                return graph.access("held", value, indices)
+            if not (op and self._is_better_recomputed(op, indices)):
+                return graph.access("held", Access(value, indices))
         if value in arrays.stored and value not in self.inlined:
-            return graph.access("read", arrays.stored[value].memory, arrays.stored[value].locate(indices))
-        if op is None:
-            raise MustStore({value: "a part of this tile is taken, or its elements are moved"})
+            return graph.access("read", Access(arrays.stored[value].memory, arrays.stored[value].locate(indices)))
+        assert op is not None
         return self._computed(op, indices)
+
+    def _is_better_recomputed(self, op: Op, indices: Lengths) -> bool:
+        """Than taken from the tile that holds it. Moving a tile's elements is slow, and hides what the indices are."""
+        value = op.result
+        if op.name == "arrange" and not (value in self.arrays.volatile and self.arrays.is_deferred(op.operands[0])):
+            return True
+        if value in self.arrays.positional:
+            return True
+        if value in self.arrays.volatile or is_all_of(indices, value.shape) or op.name == "scan":
+            return False
+        return op.name not in FOLDS or is_window(indices, axes_in(*indices))
 
     def _computed(self, op: Op, indices: Lengths) -> Node:
         graph, value = self.graph, op.result
@@ -93,13 +117,70 @@ class Elements:
             return self._joined(op, indices)
         if op.name in ("reduce", "dot"):
             return self._folded(op, indices)
+        if op.name == "scan":
+            return self._scanned(op, indices)
+        if op.name in ("gather", "take"):
+            return self._picked(op, indices)
         operands = [self.at(operand, indices) for operand in op.operands] if OPS[op.name].elementwise else []
         graph.location = op.location
         if op.name == "load":
-            return graph.access("read", op.operands[0], Window.of(op).locate(indices))
+            padded, bits = op.attributes.get("padded", False), op.attributes.get("bits")
+            return graph.access(
+                "read", Access(op.operands[0], Window.of(op).locate(indices), padded, bits), value.dtype
+            )
         if op.name == "iota":
             return graph.index(op["start"] + indices[0]).cast(value.dtype)
+        if op.name == "bitcast":
+            return graph.node("bitcast", (*operands,), None, value.dtype)
         return operands[0].cast(value.dtype) if op.name == "cast" else graph.apply(op.name, *operands)
+
+    def looked_up(self, arrays: Sequence[Value], indices: Sequence[Size]) -> Lengths:
+        """One element of each of some arrays of indices."""
+        return tuple(as_index(self.at(array, indices)) for array in arrays)
+
+    def _picked(self, op: Op, indices: Lengths) -> Node:
+        graph, source, picks = self.graph, op.operands[0], self.looked_up(indices_of(op), indices)
+        if op.name == "gather":
+            graph.location = op.location
+            return graph.access("read", Access(source, picks, op["padded"]))
+        node = self.at(source, picks)
+        graph.location = op.location
+        for pick, limit in zip(picks, op["limits"]):
+            if not _is_zero_outside(node, pick, limit):
+                for low, high in (
+                    (low, high) for low, high in ((0, pick), (pick, limit - 1)) if not at_most(low, high)
+                ):
+                    node = graph.index(low).apply("le", graph.index(high)).select(node, 0)
+        return node
+
+    def _scanned(self, op: Op, indices: Lengths) -> Node:
+        graph, value, along = self.graph, op.result, op["axis"]
+        index, others = indices[along], (*indices[:along], *indices[along + 1 :])
+        if index == 0:
+            return self.at(op.operands[op["which"]], indices)
+        if not axes_in(index):
+            return self._one_of_scan(op, indices)
+        axis = in_order(axes_in(index))[0]
+        if axis in axes_in(*others) or index not in (axis.size, axis.length - 1 - axis.size):
+            raise InOrder(value)
+        if index != axis.size or not (axis.whole or axis in axis.loop.axes[-1:]):
+            raise InOrder(value, axis, index != axis.size)
+        operands = tuple(self.at(operand, indices) for operand in op.operands)
+        graph.location = op.location
+        axes = frozenset({axis}).union(*(operand.axes for operand in operands))
+        scan = graph.node("scan", operands, Scan(op["combine"], axis), value.dtype, axes)
+        if not axis.whole and scan.loop is not axis.loop:
+            raise InOrder(value)
+        return graph.node("scanned", (scan,), (op["which"], Access(value, indices)), value.dtype)
+
+    def _one_of_scan(self, op: Op, indices: Lengths) -> Node:
+        """One position, such as the last, is picked by a reduction along the scan."""
+        graph, value, along = self.graph, op.result, op["axis"]
+        (axis,) = itertools.chain(*self._fold_axes(op, (value.shape[along],), indices))
+        node = self._scanned(op, (*indices[:along], axis.size, *indices[along + 1 :]))
+        node = node.cast(int8 if node.dtype is bool_ else widened(node.dtype))
+        picked = graph.index(axis.size).apply("eq", graph.index(indices[along])).select(node, node.dtype.limits[0])
+        return graph.fold("max", picked, [axis], Access(value, indices)).cast(value.dtype)
 
     def _joined(self, op: Op, indices: Lengths) -> Node:
         """Every part is read at every position, and all but one are discarded: reads outside memory give 0."""
@@ -120,21 +201,37 @@ class Elements:
             for x, targets in zip(op.operands, maps)
         ]
         digits = [max(choices, key=len) for choices in zip(*folded)]
-        looped, whole = self._fold_axes(op, tuple(n for axis in digits for n in axis if n != 1), axes_in(*indices))
-        axes = iter([*looped, *whole])
-        inner = [flatten([0 if n == 1 else next(axes).size for n in axis], axis) for axis in digits]
-        operands = []
-        for operand, targets in zip(op.operands, maps):
-            along = iter(inner)
-            operands.append(self.at(operand, [next(along) if axis is None else indices[axis] for axis in targets]))
-        graph.location = op.location
-        kind, array = op.attributes.get("kind", "sum"), Access(op.result, indices)
-        body = graph.product(operands[0], operands[1], op.result.dtype) if op.name == "dot" else operands[0]
-        return graph.fold(kind, graph.fold(kind, body, whole, array), looped, array)
+        lengths, kind = tuple(n for axis in digits for n in axis if n != 1), op.attributes.get("kind", "sum")
 
-    def _fold_axes(self, op: Op, lengths: Lengths, outer: frozenset[Axis]) -> tuple[Sequence[Axis], Sequence[Axis]]:
+        def body(positions: Sequence[Size]) -> Node:
+            remaining = iter(positions)
+            inner = [flatten([0 if n == 1 else next(remaining) for n in axis], axis) for axis in digits]
+            operands = []
+            for operand, targets in zip(op.operands, maps):
+                along = iter(inner)
+                operands.append(self.at(operand, [next(along) if axis is None else indices[axis] for axis in targets]))
+            graph.location = op.location
+            if op.name == "reduce":
+                return operands[0]
+            return graph.product(operands[0], operands[1], op.result.dtype, op.attributes.get("precision"))
+
+        if op.name == "reduce" and (counts := self._unrolled(op.operands[0], lengths)):
+            combine = functools.partial(graph.apply, REDUCTIONS[kind].combine)
+            return functools.reduce(combine, map(body, itertools.product(*map(range, counts))))
+        looped, whole = self._fold_axes(op, lengths, indices)
+        node, array = body([axis.size for axis in (*looped, *whole)]), Access(op.result, indices)
+        return graph.fold(kind, graph.fold(kind, node, whole, array), looped, array)
+
+    def _unrolled(self, source: Value, lengths: Lengths) -> list[int]:
+        """The lengths of a reduction over so few elements that it is best written out, as for pairs or pooling."""
+        counts = [length for length in lengths if isinstance(length, int)]
+        is_tiny = len(counts) == len(lengths) and 0 < math.prod(counts) <= TINY
+        return counts if is_tiny and self.arrays.is_pending(source) and not self.arrays.has_folds(source) else []
+
+    def _fold_axes(self, op: Op, lengths: Lengths, indices: Lengths) -> tuple[Sequence[Axis], Sequence[Axis]]:
         """Those that a loop runs over, and those held whole."""
-        parent = self.graph.innermost(axis.loop for axis in outer)
+        outer = axes_in(*indices)
+        parent = self.graph.innermost([*(axis.loop for axis in outer), *(x.node.loop for x in lookups_in(*indices))])
         if not lengths or self.holds(lengths, parent):
             return (), self.whole_axes(lengths, outer)
         if parent.depth >= DEEPEST_NEST and op.result not in self.inlined and self.arrays.is_pending(op.result):
@@ -144,6 +241,15 @@ class Elements:
         return self.loop(parent, lengths).axes, ()
 
 
-def _is_all_of(index: Size, length: Size) -> bool:
-    axis = as_symbol(index)
-    return (isinstance(axis, Axis) and axis.whole and axis.length == length) or (length == 1 and index == 0)
+def is_all_of(indices: Lengths, shape: Lengths) -> bool:
+    """Whether `indices` ask for a whole tile of this shape, as it is."""
+    axes = [(as_symbol(index), length) for index, length in zip(indices, shape) if (index, length) != (0, 1)]
+    return len(dict(axes)) == len(axes) and all(isinstance(a, Axis) and a.whole and a.length == n for a, n in axes)
+
+
+def _is_zero_outside(node: Node, index: Size, limit: Size) -> bool:
+    """Whether `node` is a read that gives 0 by itself where `index` is not in `0..limit`."""
+    node = node.operands[0] if node.op == "cast" else node
+    if node.op not in ("read", "held") or node.detail.bits:
+        return False
+    return (index, limit) in zip(node.detail.indices, node.detail.source.shape)

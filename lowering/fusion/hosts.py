@@ -3,45 +3,44 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
-from tkdsl.ir.builder import loop_body
 from tkdsl.ir.core import Block, Op, Tensor, Value
 from tkdsl.ir.dtypes import bool_
-from tkdsl.ir.sizes import symbols
-from tkdsl.lowering.fusion.control import as_loops
+from tkdsl.ir.ops import reads_memory
+from tkdsl.lowering.fusion.sizing import Sizing
+from tkdsl.lowering.fusion.spreading import as_loops, share_out, with_axes
 
 
-def sink_loaded_scalars(block: Block) -> None:
+def sink_loaded_scalars(block: Block, sizing: Sizing) -> None:
     """The memory that they are loaded from does not change while they are in use. Ops may end up in several grids."""
-    _sink(block, {}, ())
+    _sink(block, {}, (), sizing)
 
 
-def _sink(block: Block, loaded: dict[Value, Op], conditions: Sequence[Value]) -> None:
+def _sink(block: Block, loaded: dict[Value, Op], conditions: Sequence[Value], sizing: Sizing) -> None:
     ops: list[Op] = []
     for op in block.ops:
         if op.name == "grid":
-            ops.append(_with_scalars(op, loaded, conditions))
+            ops.append(_with_scalars(op, loaded, conditions, sizing))
         elif op.name == "if" and op.operands[0] in loaded:
             otherwise = Value(Tensor(bool_))
             loaded[otherwise] = Op("not", op.operands, {}, [otherwise], location=op.location)
             for region, condition in zip(op.regions, (op.operands[0], otherwise)):
-                _sink(region, loaded, (*conditions, condition))
+                _sink(region, loaded, (*conditions, condition), sizing)
                 ops += region.ops[:-1]
-        elif op.name == "load" or (not op.regions and op.results and any(value in loaded for value in op.inputs())):
+        elif reads_memory(op) or (not op.regions and op.results and any(value in loaded for value in op.inputs())):
             loaded[op.result] = op
         else:
             for region in op.regions:
-                _sink(region, loaded, conditions)
+                _sink(region, loaded, conditions, sizing)
             ops.append(op)
     block.ops = ops
 
 
-def _with_scalars(grid: Op, loaded: dict[Value, Op], conditions: Sequence[Value]) -> Op:
+def _with_scalars(grid: Op, loaded: dict[Value, Op], conditions: Sequence[Value], sizing: Sizing) -> Op:
     if not loaded:
         return grid
-    counted = [a for a in grid.axes if loaded.keys().isdisjoint((*symbols(a.range.start), *symbols(a.range.stop)))]
-    ops = as_loops([axis for axis in grid.axes if axis not in counted], grid.body.ops, grid)
+    axes, loops = share_out([], grid.axes, loaded.__contains__, sizing)
+    ops = as_loops(loops, grid.body.ops, grid)
     for condition in reversed(conditions):
         regions = [Block(ops=[*branch, Op("yield", [], {}, [])]) for branch in (ops, [])]
         ops = [Op("if", [condition], {}, [], regions, grid.location)]
@@ -50,6 +49,4 @@ def _with_scalars(grid: Op, loaded: dict[Value, Op], conditions: Sequence[Value]
         if value in needed:
             needed.update(loaded[value].inputs())
             ops.insert(0, loaded[value])
-    body = loop_body(counted)
-    body.ops = ops
-    return replace(grid, attributes={"ranges": tuple(axis.range for axis in counted)}, regions=[body])
+    return with_axes(grid, axes, ops)

@@ -8,9 +8,39 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from tkdsl.ir import sizes
+from tkdsl.ir.builder import as_size
 from tkdsl.ir.core import Shape
+from tkdsl.ir.dtypes import int64
 from tkdsl.ir.sizes import Atom, Compound, Size, Symbol, at_most
-from tkdsl.lowering.fusion.nodes import Axis, axes_in
+from tkdsl.lowering.fusion.nodes import Axis, Node, axes_in, lookups_in
+
+TINY = 4  # an axis this short is not worth a tile
+
+ON_SIZES: dict[str, Callable[..., Size]] = {
+    "add": lambda a, b: a + b,
+    "sub": lambda a, b: a - b,
+    "mul": lambda a, b: a * b,
+    "cast": lambda a: a,
+    "neg": lambda a: -a,
+    "floordiv": sizes.floor_divide,
+    "mod": sizes.remainder,
+    "minimum": sizes.minimum,
+    "maximum": sizes.maximum,
+}
+
+
+def as_index(node: Node, depth: int = 16) -> Size:
+    """An int64 node as a formula in the positions, plus lookups for whatever else it adds to that."""
+    if node.op in ("const", "index"):
+        size: Size = node.detail
+        return size
+    if node.op == "scalar":
+        return as_size(node.detail)
+    if depth and node.op in ON_SIZES and all(operand.dtype is int64 for operand in node.operands):
+        parts = [as_index(operand, depth - 1) for operand in node.operands]
+        if node.op in ("add", "sub") or not lookups_in(*parts):
+            return ON_SIZES[node.op](*parts)
+    return node.graph.lookup(node)
 
 
 def flatten(digits: Sequence[Size], lengths: Sequence[Size]) -> Size:
@@ -65,14 +95,19 @@ def reshape_groups(source: Shape, result: Shape) -> list[tuple[range, range]]:
 def unit_axes(index: Size) -> set[Axis]:
     """The axes along which `index` counts up in ones."""
     plain = {atom for atom, k in sizes.terms(index) if isinstance(atom, Axis) and k == 1}
-    return plain - axes_in(*(sizes.of_atom(atom) for atom, _ in sizes.terms(index) if isinstance(atom, Compound)))
+    return plain - axes_in(*(sizes.of_atom(atom) for atom, _ in sizes.terms(index) if not isinstance(atom, Axis)))
 
 
 def unwindowed(indices: Sequence[Size]) -> set[Axis]:
-    """The axes along which no window of memory follows `indices`: strided, divided or diagonal ones."""
+    """The axes along which no window of memory follows `indices`: strided, divided, looked up or diagonal ones."""
     uses = Counter(axis for index in indices for axis in axes_in(index))
     crooked = {axis for index in indices for axis in axes_in(index) - unit_axes(index)}
     return crooked | {axis for axis, count in uses.items() if count > 1}
+
+
+def is_window(indices: Sequence[Size], tiled: frozenset[Axis]) -> bool:
+    """Whether the elements at `indices`, over a tile along the axes `tiled`, are a window of their array."""
+    return tiled.isdisjoint(unwindowed(indices)) and all(len(axes_in(index) & tiled) <= 1 for index in indices)
 
 
 def extreme(size: Size, upper: bool, known: Callable[[Symbol], bool]) -> Size | None:

@@ -197,9 +197,17 @@ class _Round:
                 nests.append(nest)
                 continue
             for output in (output for output in group if self.arrays.is_deferred(output.value)):
-                self._store(output.value, "it overwrites memory that other tiles have yet to read")
+                for value in self._read_by(output):
+                    self._store(value, "it overwrites memory that other tiles have yet to read")
                 self._request(output)
         return nests
+
+    def _read_by(self, output: Output) -> list[Value]:
+        """What to keep, so that `output` need not read memory that is being overwritten."""
+        if output.op.name != "scatter":
+            return [output.value]
+        operands = self.arrays.definitions[output.value].operands
+        return [value for value in operands if self.arrays.reads([value]) & self.overwritten]
 
     def _clash(self, a: Nest, b: Nest) -> bool:
         return bool(_read(a) & _written(b) or _read(b) & _written(a))
@@ -210,7 +218,8 @@ class _Round:
         except MustStore:
             return None
         for store in (store for store in nest.stores if store.overwrites and (nest.grid or store.loop.depth)):
-            if any(read.source is store.place.source and read != store.place for read in nest.reads):
+            own = None if store.node.op == "placed" else store.place  # a scatter may come to a place twice
+            if any(read.source is store.place.source and read != own for read in nest.reads):
                 return None
         return nest
 

@@ -11,9 +11,9 @@ from tkdsl.errors import Location
 from tkdsl.ir.core import LoopAxis, Value
 from tkdsl.ir.sizes import Size
 from tkdsl.lowering.fusion.arrays import Arrays, Dimension, Output
-from tkdsl.lowering.fusion.elements import Elements, Lengths, MustStore
+from tkdsl.lowering.fusion.elements import Elements, InOrder, Lengths, MustStore
 from tkdsl.lowering.fusion.indices import flatten
-from tkdsl.lowering.fusion.nodes import Access, Axis, Graph, Loop, Node, walk
+from tkdsl.lowering.fusion.nodes import Access, Axis, Graph, Loop, Node, axes_in, lookups_in, walk
 from tkdsl.lowering.fusion.roles import CannotHold, choose_tiled, contiguous_axes, is_matrix_product
 from tkdsl.lowering.fusion.sizing import Sizing
 from tkdsl.lowering.fusion.sweeps import Scope, Store, arrange_sweeps
@@ -24,10 +24,14 @@ MANY_TILES = 4  # of the longest kind: a sweep with products that is longer repa
 
 @dataclass(frozen=True)
 class UserGrid:
-    """The grid that some statements stand in, and the sizes that its tiles can hold."""
+    """The grid that some statements stand in, and the sizes that its tiles can hold.
+
+    Each element of an array that it `streams` is used just once, so the grid may as well compute it.
+    """
 
     axes: Sequence[LoopAxis]
     held: Collection[Size]
+    streams: Value | None = None
 
 
 @dataclass(frozen=True)
@@ -102,6 +106,11 @@ def plan_nest(
             return planner.plan()
         except CannotHold as refusal:
             planner.never_whole.add(refusal.length)
+        except InOrder as refusal:
+            digit = planner.digit_of.get(refusal.axis)
+            if digit is None or digit in planner.scanned or (refusal.flipped and not all(x.window for x in outputs)):
+                raise
+            planner.scanned[digit] = refusal.flipped
 
 
 class _Planner:
@@ -111,6 +120,8 @@ class _Planner:
         self.outputs, self.arrays, self.within, self.overwritten = outputs, arrays, within, overwritten
         self.sizing = arrays.sizing
         self.never_whole: set[Size] = set()
+        self.scanned: dict[_Digit, bool] = {}  # that scans run along, and whether backwards
+        self.digit_of: dict[Axis | None, _Digit] = {}
         self.inlined = {out.value for out in outputs if out.window and arrays.stored.get(out.value) is out.window}
         self.fused = arrays.upstream(
             (out.value for out in outputs), lambda v: v in self.inlined or arrays.is_pending(v)
@@ -127,7 +138,7 @@ class _Planner:
         if self.within:
             choice = _Choice(everything, {digit for digit in everything if self._holds_in_grid((digit.length,))})
         else:
-            choice = _Choice(everything - set.intersection(*per_output))
+            choice = _Choice(everything - set.intersection(*per_output) | set(self.scanned))
         graph, grid, stores = self._build(choice)
         if self.has_folds and not self.within and (better := self._refined(choice, graph, grid, stores)) != choice:
             graph, grid, stores = self._build(better)
@@ -147,7 +158,7 @@ class _Planner:
     def _build(self, choice: _Choice) -> tuple[Graph, dict[_Digit, Axis], list[Store]]:
         def holds(lengths: Lengths, parent: Loop) -> bool:
             if self.within:
-                return self._holds_in_grid(lengths)
+                return self._holds_in_grid(lengths) or bool(self.within.streams and self._may_hold(lengths))
             return lengths in choice.whole_folds or (parent.depth > 0 and len(lengths) == 1 and self._may_hold(lengths))
 
         elements = Elements(self.arrays, self.inlined, holds)
@@ -159,17 +170,29 @@ class _Planner:
             whole, looped = ([digit for digit in inner if (digit in choice.whole) == side] for side in (True, False))
             if looped and not output.window:
                 raise MustStore({output.value: "its elements are moved within a tile"})
+            looped.sort(key=self.scanned.__contains__)
             loop = elements.loop(graph.root, tuple(digit.length for digit in looped)) if looped else graph.root
             axes = grid | dict(zip(looped, loop.axes))
             axes |= zip(whole, elements.whole_axes(tuple(digit.length for digit in whole), ()))
-            indices = [flatten([axes[digit].size for digit in axis], [d.length for d in axis]) for axis in digits]
-            node, window = elements.at(output.value, indices), output.window
-            place = (
-                Access(window.memory, tuple(window.locate(indices))) if window else Access(output.value, (*indices,))
-            )
-            tile, overwrites = None if window else output.value, place.source in self.overwritten
-            stores.append(Store(node, place, loop, output.op.location, tile, overwrites))
+            self.digit_of |= {axis: digit for digit, axis in axes.items()}
+            at = {d: d.length - 1 - axis.size if self.scanned.get(d) else axis.size for d, axis in axes.items()}
+            indices = tuple(flatten([at[digit] for digit in axis], [d.length for d in axis]) for axis in digits)
+            stores.append(self._store(output, indices, loop, elements))
         return graph, grid, stores
+
+    def _store(self, output: Output, indices: Lengths, loop: Loop, elements: Elements) -> Store:
+        value, window, op = output.value, output.window, output.op
+        if not window:
+            return Store(elements.at(value, indices), Access(value, indices), loop, op.location, tile=value)
+        if op.name == "scatter":
+            source, *arrays = self.arrays.definitions[value].operands
+            place, axes = elements.looked_up(arrays, indices), axes_in(*indices)
+            operands = elements.at(source, indices), *(lookup.node for lookup in lookups_in(*place))
+            node = elements.graph.node("placed", operands, axes, value.dtype, axes)
+        else:
+            node, place = elements.at(value, indices), window.locate(indices)
+        overwrites, combine = window.memory in self.overwritten, op["combine"] if op.name == "scatter" else None
+        return Store(node, Access(window.memory, place), loop, op.location, None, overwrites, combine)
 
     def _refined(self, widest: _Choice, graph: Graph, grid: dict[_Digit, Axis], stores: Sequence[Store]) -> _Choice:
         """Look at the nest with the widest grid, and take out of it the axes that would make reductions repeat."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -12,7 +14,10 @@ from tkdsl.errors import Location
 from tkdsl.ir.core import Value
 from tkdsl.ir.dtypes import DType, bool_, convert, int64, widened
 from tkdsl.ir.elementwise import ELEMENTWISE
-from tkdsl.ir.sizes import Size, Symbol, symbols
+from tkdsl.ir.scans import Combiner
+from tkdsl.ir.sizes import Compound, Size, Symbol, of_atom, symbols, terms
+
+_SIZE_OPERATORS = {"min": "minimum", "div": "floordiv", "mul": "mul"}
 
 
 class Loop:
@@ -38,17 +43,41 @@ class Axis(Symbol):
         self.whole = whole
 
 
+class Lookup(Symbol):
+    """A part of an index that is no formula in the positions, such as one that is read from an array."""
+
+    def __init__(self, node: Node) -> None:
+        super().__init__("lookup")
+        self.node = node
+
+
+def lookups_in(*indices: Size) -> list[Lookup]:
+    return list({symbol: None for index in indices for symbol in symbols(index) if isinstance(symbol, Lookup)})
+
+
 def axes_in(*indices: Size) -> frozenset[Axis]:
-    return frozenset(symbol for index in indices for symbol in symbols(index) if isinstance(symbol, Axis))
+    found: set[Axis] = set()
+    for symbol in (symbol for index in indices for symbol in symbols(index)):
+        if isinstance(symbol, Axis):
+            found.add(symbol)
+        elif isinstance(symbol, Lookup):
+            found |= symbol.node.axes
+    return frozenset(found)
 
 
 def in_order(axes: Iterable[Axis]) -> list[Axis]:
     return sorted(axes, key=lambda axis: axis.order)
 
 
+def volume(axes: Iterable[Axis]) -> Size:
+    return math.prod(axis.length for axis in axes)
+
+
 class Access(NamedTuple):
     source: Value
     indices: tuple[Size, ...]
+    padded: bool = False
+    bits: int | None = None
 
 
 class Fold(NamedTuple):
@@ -57,12 +86,26 @@ class Fold(NamedTuple):
     array: Access | None  # the element of the user's reduction that this is
 
 
+class Scan(NamedTuple):
+    combine: Combiner
+    axis: Axis
+
+
+class Multiply(NamedTuple):
+    """How a matrix product takes its operands."""
+
+    dtypes: tuple[DType, DType]
+    precision: str | None
+
+
 @dataclass(eq=False, repr=False)
 class Node:
     """`op` is an elementwise op of the IR, or one of these, with its `detail`:
 
     const: a number. scalar: a `Value`. index: a `Size`. read, held: an `Access` to memory or to a tile.
-    product: the widening multiply of a matrix product. fold: a `Fold` of the operand. partial: the same, of one tile.
+    product: the widening `Multiply` of a matrix product. fold: a `Fold` of the operand. partial: the same, of one tile.
+    scan: a `Scan` of the operands. scanned: the number of one of its results, and the `Access` to the user's array.
+    placed: the first operand, to be scattered once for each position of some axes, with the lookups that say where.
     carried, final: a state of a recurrence, before a step and after the last.
     """
 
@@ -131,6 +174,7 @@ class Graph:
     root: Loop = field(default_factory=Loop)
     location: Location | None = None  # given to new nodes
     nodes: dict[Hashable, Node] = field(default_factory=dict)
+    lookups: dict[Node, Lookup] = field(default_factory=dict)
 
     def node(
         self,
@@ -160,10 +204,30 @@ class Graph:
         return self.node("const", (), float(rounded) if dtype.is_float else rounded.item(), dtype)
 
     def index(self, size: Size) -> Node:
-        return self.const(size, int64) if isinstance(size, int) else self.node("index", (), size, int64, axes_in(size))
+        if isinstance(size, int):
+            return self.const(size, int64)
+        return self.spelled_out(size) if lookups_in(size) else self.node("index", (), size, int64, axes_in(size))
 
-    def access(self, op: str, source: Value, indices: Sequence[Size]) -> Node:
-        return self.node(op, (), Access(source, tuple(indices)), source.dtype, axes_in(*indices))
+    def spelled_out(self, size: Size) -> Node:
+        """An index as arithmetic on simpler ones."""
+        parts = []
+        for atom, k in terms(size):
+            if not (axes_in(of_atom(atom)) or lookups_in(of_atom(atom))):
+                continue
+            size -= of_atom(atom) * k
+            if isinstance(atom, Compound):
+                operator = functools.partial(self.apply, _SIZE_OPERATORS[atom.operator])
+                parts.append(functools.reduce(operator, map(self.index, atom.arguments)) * k)
+            else:
+                parts.append((atom.node if isinstance(atom, Lookup) else self.index(atom.size)) * k)
+        return functools.reduce(Node.__add__, parts if size == 0 else [self.index(size), *parts])
+
+    def lookup(self, node: Node) -> Size:
+        return self.lookups.setdefault(node, Lookup(node)).size
+
+    def access(self, op: str, place: Access, dtype: DType | None = None) -> Node:
+        operands = tuple(lookup.node for lookup in lookups_in(*place.indices))
+        return self.node(op, operands, place, dtype or place.source.dtype, axes_in(*place.indices))
 
     def fold(self, kind: str, body: Node, axes: Sequence[Axis], array: Access | None = None) -> Node:
         if not axes:
@@ -174,11 +238,12 @@ class Graph:
     def partial(self, kind: str, body: Node, loop: Loop) -> Node:
         return self.node("partial", (body,), Fold(kind, loop.axes, None), body.dtype, body.axes - set(loop.axes), loop)
 
-    def product(self, left: Node, right: Node, dtype: DType) -> Node:
+    def product(self, left: Node, right: Node, dtype: DType, precision: str | None = None) -> Node:
         """Operands that were both widened from one 16-bit type multiply exactly in it."""
         a, b = left.unwidened(), right.unwidened()
-        exact = a.dtype is b.dtype and a.dtype.is_narrow_float and dtype is widened(a.dtype)
-        return self.node("product", (a, b) if exact else (left, right), None, dtype)
+        if a.dtype is b.dtype and a.dtype.is_float and a.dtype.itemsize == 2 and dtype is widened(a.dtype):
+            left, right, precision = a, b, None
+        return self.node("product", (left, right), Multiply((left.dtype, right.dtype), precision), dtype)
 
     def apply(self, name: str, *items: Node | float) -> Node:
         """An elementwise op. Numbers take the dtype of the last node."""

@@ -30,7 +30,7 @@ class StoredNote:
     nbytes: int
 
     def __str__(self) -> str:
-        return f"stored {self.name} ({_place(self.location)}, {_amount(self.nbytes)}): {self.reason}"
+        return f"stored {self.name} ({place_of(self.location)}, {_amount(self.nbytes)}): {self.reason}"
 
     def to_dict(self) -> dict[str, Any]:
         line = self.location and self.location.innermost.line
@@ -43,11 +43,12 @@ class SweepNote:
     depth: int
     recurrence: list[str]  # empty if it only writes
     writes: bool
+    scans: bool
     masks: list[str]
     reason: str | None
 
     def lines(self) -> list[str]:
-        does = " and ".join(["reduces"] * bool(self.recurrence) + ["writes"] * self.writes)
+        does = " and ".join(["scans"] * self.scans + ["reduces"] * bool(self.recurrence) + ["writes"] * self.writes)
         lines = [f"a sweep over {self.length} {does}", *(f"  {step}" for step in self.recurrence)]
         lines += [f"  it skips the tiles that {mask} leaves empty" for mask in self.masks]
         lines += [f"  it is a pass of its own because {self.reason}"] if self.reason else []
@@ -86,12 +87,12 @@ def describe_launch(nest: Nest, launches: int, arrays: Arrays) -> FusedNote:
     places = {(at.file, at.line): at for op in ops if op.location for at in op.location.chain()}
     kept = {output.value for output in nest.outputs}
     traffic: dict[Size, int] = {}  # the bytes that each position of an intermediate would cost, by its volume
-    for value in (op.result for op in ops if op.name not in (*INDEX_MAPS, "load") and op.result not in kept):
+    for value in (op.result for op in ops if op.name not in (*INDEX_MAPS, "load", "placed") and op.result not in kept):
         volume = arrays.volume(value)
         traffic[volume] = traffic.get(volume, 0) + 2 * value.dtype.itemsize
     return FusedNote(
         [label(out.value, arrays.definitions.get(out.value, out.op).location) for out in nest.outputs],
-        {_place(places[key]): places[key].text.strip() for key in sorted(places)},
+        {place_of(places[key]): places[key].text.strip() for key in sorted(places)},
         launches,
         _passes(nest),
         sorted({str(axis.length) for axis in nest.tiled if axis.whole}),
@@ -124,8 +125,9 @@ def _describe_sweep(sweep: Sweep) -> SweepNote:
         sweep.loop.depth,
         steps,
         bool(sweep.body.stores),
+        bool(sweep.scans),
         [_quote(test.name, test.location) for test, _ in deciding_tests(sweep)],
-        f"{blocked.reason}: {_quote('', at := blocked.node.location)} ({_place(at)})" if blocked else None,
+        f"{blocked.reason}: {_quote('', at := blocked.node.location)} ({place_of(at)})" if blocked else None,
     )
 
 
@@ -175,7 +177,7 @@ def _quote(name: str, location: Location | None, ticks: bool = True) -> str:
     return f"`{text}`"
 
 
-def _place(location: Location | None) -> str:
+def place_of(location: Location | None) -> str:
     return f"{os.path.basename(location.innermost.file)}:{location.innermost.line}" if location else "?"
 
 

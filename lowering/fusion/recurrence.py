@@ -125,7 +125,7 @@ class Recurrence:
         return None
 
     def _finish(self, fold: Node, terms: Sequence[Term]) -> Node:
-        product = fold.operands[0].operands[0].dtype if fold.is_product_sum else None
+        product = fold.operands[0].detail if fold.is_product_sum else None
         terms = [self._about_known_anchor(terms[0], fold)] if product is None else terms
         sides, polynomials, scales = [], [], []
         for term in terms:

@@ -10,17 +10,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tkdsl.ir.core import Op, Value
-from tkdsl.ir.ops import OPS
-from tkdsl.ir.sizes import Size, substitute
-from tkdsl.lowering.fusion.arrays import FOLDS, Arrays
+from tkdsl.ir.sizes import Size, Symbol, substitute
+from tkdsl.lowering.fusion.arrays import FOLDS, MOVES, Arrays, is_elementwise
 from tkdsl.lowering.fusion.indices import reshape_groups
 from tkdsl.lowering.fusion.nests import Nest, rides
-from tkdsl.lowering.fusion.nodes import Node, axes_in, walk
+from tkdsl.lowering.fusion.nodes import Access, Node, axes_in, lookups_in, volume, walk
+from tkdsl.lowering.fusion.roles import is_matrix_product
 
 MOST_FOLDS = 12  # in one launch
 MOST_WINDOWS = 16  # each multiplies the elements of its source that are worked out
 LONGEST_CHAIN = 1500
 MOST_RECOMPUTED = 1024  # positions along which a product is recomputed, a tile at a time, to save a huge array
+PRODUCT_SPEEDUP = 16  # of a whole matrix product, over the same elements computed one by one
 _RECOMPUTED = "every tile along an axis that it does not have would compute it again"
 
 
@@ -32,10 +33,17 @@ def repeated_work(nest: Nest, arrays: Arrays) -> dict[Value, str]:
 
     @functools.cache
     def reason(fold: Node) -> str | None:
-        value = fold.detail.array.source
+        value = _array_of(fold).source
         if not arrays.is_deferred(value):
             return None
         repeats = {axis for axis in (*nest.grid, *fold.loop.enclosing_axes()) if axis.length != 1} - fold.axes
+        if lookups_in(*_array_of(fold).indices) and not arrays.is_huge(value):
+            one_by_one = fold.is_product_sum and not is_matrix_product(fold.operands[0])
+            work = volume(fold.axes) * (PRODUCT_SPEEDUP if one_by_one else 1)
+            if not sizing.likely_at_most(work - arrays.volume(value), 0):
+                return "so many of its elements are picked that it is quicker to compute them all"
+        if fold.op == "scanned":
+            return _RECOMPUTED if repeats and not arrays.is_huge(value) else None
         hosts = [sweep.finished for sweep in sweeps if fold in sweep.finished]
         lengths = [axis.length for axis in fold.detail.axes]
         if not repeats:
@@ -45,11 +53,18 @@ def repeated_work(nest: Nest, arrays: Arrays) -> dict[Value, str]:
             return None
         if not (fold.swept or fold.is_product_sum) and sizing.is_short(lengths):
             return None
-        times = math.prod(axis.length for axis in repeats)
-        return None if arrays.is_huge(value) and sizing.likely_at_most(times, MOST_RECOMPUTED) else _RECOMPUTED
+        return (
+            None if arrays.is_huge(value) and sizing.likely_at_most(volume(repeats), MOST_RECOMPUTED) else _RECOMPUTED
+        )
 
-    reached = walk((store.node for store in nest.stores), lambda node: node.op != "fold" or not reason(node))
-    return {node.detail.array.source: why for node in reached if node.op == "fold" and (why := reason(node))}
+    costly = ("fold", "scanned")
+    reached = walk((store.node for store in nest.stores), lambda node: node.op not in costly or not reason(node))
+    return {_array_of(node).source: why for node in reached if node.op in costly and (why := reason(node))}
+
+
+def _array_of(node: Node) -> Access:
+    array: Access = node.detail[-1]
+    return array
 
 
 def shared_work(nests: Sequence[Nest], arrays: Arrays) -> dict[Value, str]:
@@ -67,23 +82,24 @@ def shared_work(nests: Sequence[Nest], arrays: Arrays) -> dict[Value, str]:
 
 def _window_of(fold: Node) -> tuple[Value, tuple[Size, ...]]:
     """Different slices of one array are not repeated work."""
-    value, indices = fold.detail.array
-    return value, tuple(substitute(index, dict.fromkeys(axes_in(index), 0)) for index in indices)
+    value, indices, *_ = _array_of(fold)
+    moving: dict[Symbol, Size] = dict.fromkeys((*axes_in(*indices), *lookups_in(*indices)), 0)
+    return value, tuple(substitute(index, moving) for index in indices)
 
 
 def best_to_store(value: Value, users: Mapping[Value, Sequence[Value]], kept: set[Value], arrays: Arrays) -> Value:
     """The end of the elementwise epilogue through which all uses of `value` pass. It stops short of those `kept`."""
-    best, volume = value, arrays.volume(value)
+    best, size = value, arrays.volume(value)
     waiting = {user: arrays.position[user] for user in users.get(value, ())}
     frontier = sorted((position, user) for user, position in waiting.items())
     while frontier and value not in kept:
         _, user = heapq.heappop(frontier)
         op = arrays.definitions[user]
-        in_place = OPS[op.name].elementwise or op.name in ("arrange", "reshape")
-        if not in_place or user in kept or user in arrays.stored or arrays.volume(user) != volume:
+        in_place = is_elementwise(op) or op.name in ("arrange", "reshape")
+        if not in_place or user in kept or user in arrays.stored or arrays.volume(user) != size:
             break
         merges = op.name == "reshape" and user.rank < op.operands[0].rank
-        if not frontier and (OPS[op.name].elementwise or merges) and user.dtype.itemsize <= best.dtype.itemsize:
+        if not frontier and (is_elementwise(op) or merges) and user.dtype.itemsize <= best.dtype.itemsize:
             best = user
         for later in users.get(user, ()):
             if later not in waiting:
@@ -107,14 +123,14 @@ def cuts(
         while op.name == "dot" and (product := _product_within(op, arrays)):
             yield best_to_store(product, users, kept, arrays), _RECOMPUTED
         sources = [live[operand] for operand in op.operands if operand in live and arrays.is_pending(operand)]
-        own = {op} if op.name in (*FOLDS, "slice", "reshape", "concatenate") else ()
+        own = {op} if op.name in (*FOLDS, *MOVES) else ()
         work = _Work(frozenset(own).union(*(x.ops for x in sources)), 1 + max((x.depth for x in sources), default=0))
         for operand in (operand for operand in op.operands if users[operand][-1] is value):
             live.pop(operand, None)
         if value not in users or not arrays.is_pending(value):
             continue
         live[value] = work
-        if work.fullness < 1 or not OPS[op.name].elementwise:
+        if work.fullness < 1 or not is_elementwise(op):
             continue
         # Wait for a point where this array is all that is left of the work, but not for ever.
         tied = [v for v, other in live.items() if v is value or not other.ops.isdisjoint(work.ops)]

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Sequence
 
 from tkdsl.ir.core import Memory
-from tkdsl.ir.sizes import Size
-from tkdsl.lowering.fusion.indices import unit_axes, unwindowed
-from tkdsl.lowering.fusion.nodes import Access, Axis, Node, axes_in, in_order, walk
+from tkdsl.ir.sizes import Size, substitute
+from tkdsl.lowering.fusion.indices import TINY, unit_axes, unwindowed
+from tkdsl.lowering.fusion.nodes import Access, Axis, Node, axes_in, in_order, lookups_in, volume, walk
 from tkdsl.lowering.fusion.sizing import Sizing
 from tkdsl.lowering.fusion.sweeps import Store
 
-TINY = 4  # an axis this short makes way for a longer one
+THIN = 128  # a tile this short is worth widening, even by a gather
+FULL_TILE = 1024
 
 
 class CannotHold(Exception):
@@ -23,11 +23,17 @@ class CannotHold(Exception):
 
 
 def contiguous_axes(accesses: Iterable[Access]) -> set[Axis]:
+    """The axes that move along memory, in ones if any does."""
     found: set[Axis] = set()
-    for source, indices in accesses:
-        if indices and isinstance(source.type, Memory):
-            found |= unit_axes(indices[-1 if source.type.contiguous is None else source.type.contiguous])
+    for access in accesses:
+        if access.indices and isinstance(type := access.source.type, Memory):
+            index = access.indices[-1 if type.contiguous is None else type.contiguous]
+            found |= unit_axes(index) or _counted_axes(index)
     return found
+
+
+def _counted_axes(index: Size) -> frozenset[Axis]:
+    return axes_in(substitute(index, dict.fromkeys(lookups_in(index), 0)))
 
 
 def is_matrix_product(node: Node) -> bool:
@@ -36,58 +42,103 @@ def is_matrix_product(node: Node) -> bool:
         return False
     left, right = node.operands
     sides = bool(left.axes - right.axes) + bool(right.axes - left.axes)
-    return sides == 2 or (sides == 1 and left.dtype.is_narrow_float)
+    return sides == 2 or (sides == 1 and left.dtype.itemsize < 4)
 
 
 def choose_tiled(roots: Sequence[Node], stores: Sequence[Store], sizing: Sizing, in_grid: bool) -> frozenset[Axis]:
     """The axes that are tiled or whole. Raises `CannotHold`."""
-    nodes = list(walk(roots, lambda node: not node.swept))
-    reads = [node for node in nodes if node.op == "read"]
-    accesses = [*(node.detail for node in reads), *(store.place for store in stores)]
-    indices = [*(access.indices for access in accesses), *((node.detail,) for node in nodes if node.op == "index")]
-    banned = {axis for item in indices for axis in unwindowed(item)}
-    rivals = [axes_in(index) for item in indices for index in item]  # at most one of each
-    shapes = {node.axes for node in nodes if node.op != "product"} | {axes_in(*store.place.indices) for store in stores}
-    multiplies = False
-    for node in (node for node in nodes if node.op in ("fold", "partial") and not node.swept):
-        body, folded = node.operands[0], frozenset(node.detail.axes)
+    roles = _Roles(list(walk(roots, lambda node: not node.swept)), stores, sizing, in_grid)
+    roles.check_whole_axes()
+    return roles.choose()
+
+
+class _Roles:
+    """An axis is *crooked* if a tile along it cannot be loaded or stored as a window, and has to be gathered."""
+
+    def __init__(self, nodes: Sequence[Node], stores: Sequence[Store], sizing: Sizing, in_grid: bool) -> None:
+        self.sizing, self.in_grid = sizing, in_grid
+        self.reads = [node for node in nodes if node.op == "read"]
+        self.accesses = [*(node.detail for node in self.reads), *(store.place for store in stores)]
+        indices = [*(access.indices for access in self.accesses), *((x.detail,) for x in nodes if x.op == "index")]
+        self.crooked = {axis for item in indices for axis in unwindowed(item)}
+        self.sharing = {_counted_axes(index) for item in indices for index in item}  # tile at most one of each
+        self.sides: list[frozenset[Axis]] = []  # of products: likewise, and at least one
+        self.scalar: set[Axis] = set()
+        self.shapes = {node.axes for node in nodes if node.op != "product"}
+        self.shapes |= {axes_in(*store.place.indices) for store in stores}
+        self.multiplies = False
+        for node in (node for node in nodes if node.op in ("fold", "partial") and not node.swept):
+            self._add_fold(node.operands[0], frozenset(node.detail.axes))
+        self.axes = in_order(frozenset().union(*self.shapes))
+        self.whole = {axis for axis in self.axes if axis.whole}
+        self.contiguous = contiguous_axes(self.accesses)
+        self.scalar |= {node.detail.axis for node in nodes if node.op == "scan" and self._is_best_in_steps(node)}
+
+    def _add_fold(self, body: Node, folded: frozenset[Axis]) -> None:
         if is_matrix_product(body):
             left, right = (operand.axes - folded for operand in body.operands)
-            groups = [left - right, right - left, folded]
-            banned |= {axis for axis in left & right if not (in_grid and axis.whole)}
-            rivals += [group for group in groups if not (in_grid and all(axis.whole for axis in group))]
-            multiplies = True
-        shapes.add(folded if is_matrix_product(body) else body.axes | folded)
+            self.scalar |= {axis for axis in left & right if not (self.in_grid and axis.whole)}
+            sides = [left - right, right - left, folded]
+            self.sides += [side for side in sides if not (self.in_grid and all(axis.whole for axis in side))]
+            self.multiplies = True
+        self.shapes.add(folded if is_matrix_product(body) else body.axes | folded)
 
-    axes = in_order(frozenset().union(*shapes))
-    whole = {axis for axis in axes if axis.whole}
-    for axis in in_order(whole):
-        if axis in banned or any(axis in group and len(group & whole) > 1 for group in rivals):
-            raise CannotHold(axis.length)
-    room = sizing.chip.longest_product_axis**2 if multiplies else sizing.chip.longest_row
-    for held in sorted((in_order(shape & whole) for shape in shapes), key=lambda held: [axis.order for axis in held]):
-        if len(held) > 1 and not in_grid and not sizing.fits(math.prod(axis.length for axis in held), room):
-            raise CannotHold(held[0].length)
+    def _is_best_in_steps(self, scan: Node) -> bool:
+        """One position at a time does the least work, if the other axes can keep the machine busy."""
+        axis, enough = scan.detail.axis, FULL_TILE * self.sizing.chip.workers
+        if axis.whole or axis in self.contiguous or self.multiplies:
+            return False
+        return not self.sizing.likely_at_most(volume(scan.axes - {axis}), enough - 1)
 
-    def has_room(axis: Axis, chosen: set[Axis]) -> bool:
-        """Tiles are matrices. A third axis, held whole, is let in where tiling `axis` reuses what is loaded."""
-        for tile in (shape & chosen for shape in shapes if axis in shape):
-            reuses = not multiplies and any(axis not in read.axes and len(read.axes & tile) > 1 for read in reads)
-            if len(tile - whole) + (bool(tile & whole) and not reuses) > 1:
-                return False
-        return not any(axis in group and group & chosen for group in rivals)
+    def check_whole_axes(self) -> None:
+        rivals = [*self.sides, *(() if self.in_grid else self.sharing)]
+        for axis in in_order(self.whole):
+            others = [group for group in rivals if axis in group and len(group) > 1]
+            if axis in self.scalar or any(axis in self.crooked or len(group & self.whole) > 1 for group in others):
+                raise CannotHold(axis.length)
+        chip = self.sizing.chip
+        room = chip.longest_product_axis**2 if self.multiplies else chip.longest_row
+        for held in sorted((in_order(s & self.whole) for s in self.shapes), key=lambda held: [a.order for a in held]):
+            if len(held) > 1 and not self.in_grid and not self.sizing.fits(volume(held), room):
+                raise CannotHold(held[0].length)
 
-    def greedily(candidates: list[Axis]) -> set[Axis]:
-        chosen = set(whole)
+    def choose(self) -> frozenset[Axis]:
+        free = [axis for axis in reversed(self.axes) if axis not in self.scalar and not axis.whole]
+        free.sort(key=lambda axis: (axis not in self.contiguous, axis in self.crooked, -axis.loop.depth))
+        along_memory = set() if self.multiplies else self._along_largest_arrays()
+        candidates = [axis for axis in free if axis not in self.crooked or axis in along_memory]
+        chosen = self._greedily(candidates)
+        if not chosen.issuperset(candidates):
+            chosen = self._greedily(sorted(candidates, key=lambda axis: axis in chosen and self._is_tiny(axis)))
+        for axis in (axis for axis in free if axis not in candidates):
+            if self._has_room(axis, chosen) and self._is_worth_gathering(axis, chosen):
+                chosen.add(axis)
+        return frozenset(chosen)
+
+    def _along_largest_arrays(self) -> set[Axis]:
+        rank = max(len(axes_in(*access.indices)) for access in self.accesses)
+        return contiguous_axes(access for access in self.accesses if len(axes_in(*access.indices)) == rank)
+
+    def _is_tiny(self, axis: Axis) -> bool:
+        return self.sizing.likely_at_most(axis.length, TINY)
+
+    def _is_worth_gathering(self, axis: Axis, chosen: set[Axis]) -> bool:
+        if self.multiplies:
+            return any(axis in side for side in self.sides)
+        tiles = [shape & chosen for shape in self.shapes if axis in shape]
+        return all(self.sizing.likely_at_most(volume(tile), THIN) for tile in tiles)
+
+    def _greedily(self, candidates: list[Axis]) -> set[Axis]:
+        chosen = set(self.whole)
         for axis in candidates:
-            if has_room(axis, chosen):
+            if self._has_room(axis, chosen):
                 chosen.add(axis)
         return chosen
 
-    contiguous = contiguous_axes(accesses)
-    candidates = [axis for axis in reversed(axes) if axis not in banned and not axis.whole]
-    candidates.sort(key=lambda axis: (axis not in contiguous, -axis.loop.depth))
-    chosen = greedily(candidates)
-    if not chosen.issuperset(candidates):
-        chosen = greedily(sorted(candidates, key=lambda a: a in chosen and sizing.likely_at_most(a.length, TINY)))
-    return frozenset(chosen)
+    def _has_room(self, axis: Axis, chosen: set[Axis]) -> bool:
+        """Tiles are matrices. A third axis, held whole, is let in where tiling `axis` reuses what is loaded."""
+        for tile in (shape & chosen for shape in self.shapes if axis in shape):
+            reuses = not self.multiplies and any(axis not in x.axes and len(x.axes & tile) > 1 for x in self.reads)
+            if len(tile - self.whole) + (bool(tile & self.whole) and not reuses) > 1:
+                return False
+        return not any(axis in group and group & chosen for group in (*self.sharing, *self.sides))

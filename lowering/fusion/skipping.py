@@ -10,7 +10,7 @@ from tkdsl.ir import sizes
 from tkdsl.ir.dtypes import Kind, convert, int32, int64
 from tkdsl.ir.elementwise import ELEMENTWISE, REDUCTIONS
 from tkdsl.ir.sizes import Size
-from tkdsl.lowering.fusion.indices import extreme
+from tkdsl.lowering.fusion.indices import ON_SIZES, extreme
 from tkdsl.lowering.fusion.nodes import Axis, Node, axes_in, evaluate, walk
 from tkdsl.lowering.fusion.sweeps import Stretch, Sweep
 from tkdsl.lowering.fusion.terms import is_not_negative
@@ -20,7 +20,7 @@ START_MULTIPLE = 64  # a start is rounded down, which keeps tiles aligned
 
 def deciding_tests(sweep: Sweep) -> Iterator[tuple[Node, bool]]:
     """Each comparison of integers, with the outcome without which an element changes no state."""
-    if sweep.body.stores or sweep.loop is not sweep.recurrence.loop:
+    if sweep.body.stores or sweep.scans or sweep.loop is not sweep.recurrence.loop:
         return
     nodes = list(walk(sweep.step.new.values(), lambda node: node.loop.depth >= sweep.loop.depth))
     totals = [node for node in nodes if node.op == "partial"]
@@ -73,12 +73,13 @@ def shrink(
     outcome: bool,
     scalar: Callable[[Node], Size | None],
     ends: dict[Axis, tuple[Size, Size]],
+    tiled: bool,
 ) -> Stretch:
     """The part of `stretch` where `test` can have `outcome`, for some position between the `ends` of the other axes.
 
     `scalar` names an integer that is the same all over the tile, where it is.
     """
-    axis, start, stop = stretch
+    (axis, start, stop), multiple = stretch, START_MULTIPLE if tiled else 1
     small, large = test.operands if outcome else test.operands[::-1]
     strict = (test.op == "lt") == outcome
     signs, small = ((1, -1), small.operands[0]) if small.op == "abs" else ((1,), small)
@@ -89,7 +90,7 @@ def shrink(
         if rest is not None and slope < 0:
             stop = sizes.minimum(stop, rest // -slope + 1)
         elif rest is not None and slope > 0:
-            start = sizes.maximum(start, sizes.ceil_divide(-rest, slope) // START_MULTIPLE * START_MULTIPLE)
+            start = sizes.maximum(start, sizes.ceil_divide(-rest, slope) // multiple * multiple)
     return Stretch(axis, start, stop)
 
 
@@ -106,19 +107,7 @@ def _as_size(node: Node, scalar: Callable[[Node], Size | None]) -> Size | None:
         size: Size = node.detail
         return size
     is_wide = all(x.dtype in (int32, int64) for x in (node, *node.operands))
-    parts = [_as_size(x, scalar) for x in node.operands] if is_wide and node.op in _ON_SIZES else [None]
-    if None in parts or (node.op in ("mul", "floordiv") and not any(isinstance(part, int) for part in parts)):
+    parts = [_as_size(x, scalar) for x in node.operands] if is_wide and node.op in ON_SIZES else [None]
+    if None in parts or (node.op in ("mul", "floordiv", "mod") and not any(isinstance(part, int) for part in parts)):
         return scalar(node)
-    return _ON_SIZES[node.op](*parts)
-
-
-_ON_SIZES: dict[str, Callable[..., Size]] = {
-    "add": lambda a, b: a + b,
-    "sub": lambda a, b: a - b,
-    "mul": lambda a, b: a * b,
-    "cast": lambda a: a,
-    "neg": lambda a: -a,
-    "floordiv": sizes.floor_divide,
-    "minimum": sizes.minimum,
-    "maximum": sizes.maximum,
-}
+    return ON_SIZES[node.op](*parts)

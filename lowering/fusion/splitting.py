@@ -10,13 +10,13 @@ from dataclasses import replace
 from tkdsl.ir.sizes import Size, ceil_divide, minimum
 from tkdsl.lowering.fusion.buffers import Scratch
 from tkdsl.lowering.fusion.nests import MANY_TILES, TYPICAL_TILE, Nest, block_count, starves
-from tkdsl.lowering.fusion.nodes import Access, Axis, Loop, in_order, walk
+from tkdsl.lowering.fusion.nodes import Access, Axis, Loop, in_order, volume, walk
 from tkdsl.lowering.fusion.roles import choose_tiled, contiguous_axes, is_matrix_product
 from tkdsl.lowering.fusion.sizing import Sizing
 from tkdsl.lowering.fusion.states import Values
 from tkdsl.lowering.fusion.sweeps import Scope, Store, Stretch, Sweep
 
-SKINNY = 16  # a product is split only if its sum is this many times longer than its result is wide
+SKINNY = 16  # a product is split only if it reads this many times more elements than it sums into
 FAN_IN = 64  # blocks that are merged one after another
 
 
@@ -37,7 +37,7 @@ def split(nest: Nest, scratch: Scratch, sizing: Sizing) -> list[Nest]:
             shape, indices = [count, *(axis.length for axis in axes)], [axis.size for axis in axes]
             memory = scratch.allocate(f"partial_{name}", state.dtype, shape, nest.location).memory
             stores.append(Store(sweep.results[state], Access(memory, (part.size, *indices)), graph.root, nest.location))
-            parts[state] = graph.access("read", memory, (merge.axes[0].size, *indices))
+            parts[state] = graph.access("read", Access(memory, (merge.axes[0].size, *indices)))
         stretch = Stretch(axis, part.size * length, minimum(part.size * length + length, axis.length))
         earlier = Scope(sweeps).without_stores(lambda _: True).sweeps
         partial = Scope([*earlier, replace(sweep, finished={}, stretches=(stretch,), span=length)], stores)
@@ -60,13 +60,17 @@ def _share_out(axis: Axis, sweep: Sweep, nest: Nest, sizing: Sizing) -> tuple[Si
 
 
 def _needs_more_blocks(sweep: Sweep, nest: Nest, sizing: Sizing) -> bool:
-    lengths = sweep.loop.lengths
-    if not sweep.results or not starves(nest.grid, lengths, nest.nodes, sizing):
+    if not sweep.results or sweep.scans or not starves(nest.grid, sweep.loop.lengths, nest.nodes, sizing):
         return False
-    widths = (
-        [axis.length for axis in nest.grid if axis in nest.tiled] if nest.multiplies and not sweep.body.stores else []
-    )
-    return all(sizing.likely_at_most(width * SKINNY - math.prod(lengths), 0) for width in widths)
+    if not nest.multiplies or sweep.body.stores:
+        return True
+    reads = [volume(node.axes) for node in walk(sweep.roots()) if node.op == "read"]
+    return is_skinny(sum(volume(node.axes) for node in sweep.results.values()), reads, sizing)
+
+
+def is_skinny(sums: Size, reads: Sequence[Size], sizing: Sizing) -> bool:
+    """Whether partial sums of so many elements cost little, beside reading arrays of these sizes."""
+    return any(sizing.likely_at_most(sums * SKINNY - read, 0) for read in dict.fromkeys(reads))
 
 
 def _main_axis(sweep: Sweep, sizing: Sizing) -> Axis:
@@ -89,7 +93,11 @@ def _drifts(sweep: Sweep, sizing: Sizing) -> bool:
     sums = [node for node in walk(sweep.step.new.values(), lambda node: node.op != "partial") if node.op == "partial"]
     sums = [node for node in sums if node.detail.kind == "sum" and node.dtype.is_float]
     bodies = [node.operands[0] for node in sums]
-    if not sums or any(is_matrix_product(body) and body.operands[0].dtype.is_narrow_float for body in bodies):
+    if (
+        not sums
+        or sweep.scans
+        or any(is_matrix_product(body) and body.operands[0].dtype.is_narrow_float for body in bodies)
+    ):
         return False
     length = math.prod(sweep.loop.lengths)
     return sweep.loop is sweep.recurrence.loop and not sizing.likely_at_most(length, sizing.chip.longest_row)

@@ -6,16 +6,15 @@ no tile can hold is, and becomes loops. The rest of the program stays as it is.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import replace
 
 from tkdsl.ir.core import Block, Op, Tensor, Value
-from tkdsl.ir.ops import written_memory
-from tkdsl.lowering.fusion.arrays import Output, is_fusible
+from tkdsl.ir.ops import reads_memory, written_memory
+from tkdsl.lowering.fusion.arrays import FOLDS, MOVES, Output, is_fusible
 from tkdsl.lowering.fusion.buffers import Window
 from tkdsl.lowering.fusion.launches import Launcher
 from tkdsl.lowering.fusion.nests import UserGrid
-
-_MOVES_ELEMENTS = ("slice", "reshape", "concatenate")
 
 
 def fuse_block(block: Block, launcher: Launcher, grids: Mapping[Op, UserGrid], within: UserGrid | None = None) -> None:
@@ -40,8 +39,10 @@ class _Walk:
             self._make_ready(op.symbols())
             if op.name == "store":
                 self._store(op)
+            elif op.name == "scatter":
+                self._scatter(op)
             elif is_fusible(op):
-                self._define(op, op.result in last_user)
+                self._define(op, last_user)
             elif op.name in ("const", "index", "alloc"):
                 self.block.ops.append(op)
             else:
@@ -54,16 +55,16 @@ class _Walk:
         """Whether `value` can be a tile here."""
         return not value.rank if self.within is None else all(size in self.within.held for size in value.shape)
 
-    def _define(self, op: Op, is_used: bool) -> None:
+    def _define(self, op: Op, used: Container[Value]) -> None:
         arrays = self.arrays
-        if op.name == "load" and (earlier := self.stores.get(op.operands[0])):
-            if all(op[key] == earlier.op[key] for key in ("origin", "extent")):
+        if reads_memory(op) and (earlier := self.stores.get(op.operands[0])):
+            if _same_window(op, earlier.op):
                 op = Op("arrange", [earlier.value], {"axes": tuple(range(op.result.rank))}, op.results, [], op.location)
             else:
                 self._flush()
-        tiles = [value for value in (*op.operands, op.result) if isinstance(value.type, Tensor)]
+        tiles = [value for value in (*op.operands, *op.results) if isinstance(value.type, Tensor)]
         waiting = [value for value in op.operands if arrays.is_deferred(value)]
-        deferred = op.name in _MOVES_ELEMENTS or not all(map(self._fits, tiles))
+        deferred = op.name in MOVES or not all(map(self._fits, tiles))
         if self.within:
             deferred = deferred or any(map(arrays.has_folds, waiting))
         else:
@@ -71,20 +72,33 @@ class _Walk:
         if not deferred:
             self._make_ready(waiting)
             self.block.ops.append(op)
-        elif is_used:
-            self.live[op.result] = None
-            self.loaded.update(op.operands[:1] if op.name == "load" else ())
-        arrays.define(op, deferred)
+        for single in _one_for_each_result(op):
+            if deferred and single.result in used:
+                self.live[single.result] = None
+                self.loaded.update(op.operands[:1] if reads_memory(op) else ())
+            arrays.define(single, deferred)
 
     def _store(self, op: Op) -> None:
         memory, value = op.operands
-        if (earlier := self.stores.get(memory)) and earlier.op.attributes != op.attributes:
+        if (earlier := self.stores.get(memory)) and not _same_window(op, earlier.op):
             self._flush()
         if self.within and not self.arrays.is_deferred(value):
             self._flush({memory})
             self.block.ops.append(op)
         else:
             self.stores[memory] = Output(value, Window.of(op), op)
+
+    def _scatter(self, op: Op) -> None:
+        memory, value, *_ = op.operands
+        if memory in self.stores:
+            self._flush()
+        if self.within and op["combine"] and not any(map(self.arrays.is_deferred, op.operands)):
+            self._flush({memory})
+            self.block.ops.append(op)
+        else:
+            placed = Op("placed", op.operands[1:], {}, [Value(value.type, memory.name)], location=op.location)
+            self.arrays.define(placed, deferred=True)
+            self.stores[memory] = Output(placed.result, Window(memory, (), tuple(range(value.rank))), op)
 
     def _barrier(self, op: Op, used: list[Value]) -> None:
         arrays = self.arrays
@@ -94,8 +108,11 @@ class _Walk:
             reached = arrays.upstream(inside, lambda value: arrays.is_pending(value) and not self._fits(value))
             inside += [operand for value in reached for operand in arrays.definitions[value].operands]
             tiles = [value for value in inside if arrays.is_pending(value) and self._fits(value)]
+            tiles = [] if self.within.streams else tiles
             self._flush(written_memory(op), tiles=[*op.operands, *filter(arrays.has_folds, tiles)])
         else:
+            if op in self.grids and (source := self.grids[op].streams) in inside:
+                inside = [*(value for value in inside if value is not source), *self._reused(source)]
             for value in filter(arrays.has_folds, inside if op.name != "if" else ()):
                 if op.name == "grid" or not arrays.is_huge(value):
                     costly[value] = f"a {'grid' if op.name == 'grid' else 'loop'} uses it"
@@ -103,6 +120,19 @@ class _Walk:
         for region in op.regions:
             fuse_block(region, self.launcher, self.grids, self.within or self.grids.get(op))
         self.block.ops.append(op)
+
+    def _reused(self, source: Value) -> list[Value]:
+        """The reductions that tiles of `source` would repeat: the smaller ones, and any that need a whole axis."""
+        arrays, size = self.arrays, self.arrays.volume(source)
+
+        def is_repeated(value: Value) -> bool:
+            name = arrays.definitions[value].name
+            return name == "scan" or (name in FOLDS and not arrays.sizing.equal(arrays.volume(value), size))
+
+        streamed = arrays.upstream([source], lambda value: arrays.is_pending(value) and not is_repeated(value))
+        operands = [source, *(operand for value in streamed for operand in arrays.definitions[value].operands)]
+        factors = [x for value in streamed if (op := arrays.definitions[value]).name == "dot" for x in op.operands]
+        return [x for x in operands if arrays.is_pending(x) and (x not in streamed or x in factors)]
 
     def _flush(
         self, writes: Iterable[Value] = (), to_store: Mapping[Value, str] | None = None, tiles: Iterable[Value] = ()
@@ -133,3 +163,15 @@ class _Walk:
         for value in filter(arrays.is_deferred, needed):
             self.block.ops.append(arrays.stored[value].load(value, arrays.definitions[value].location))
             arrays.deferred[value] = False
+
+
+def _same_window(a: Op, b: Op) -> bool:
+    """Whether two ops are sure to address the same elements of a memory, all of them inside it."""
+    windows = all(op.name in ("load", "store") and not op.attributes.get("bits") for op in (a, b))
+    return windows and not a.attributes.get("padded") and all(a[key] == b[key] for key in ("origin", "extent"))
+
+
+def _one_for_each_result(op: Op) -> list[Op]:
+    if op.name != "scan":
+        return [op]
+    return [replace(op, attributes={**op.attributes, "which": i}, results=[x]) for i, x in enumerate(op.results)]

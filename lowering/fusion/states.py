@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from tkdsl.ir.dtypes import DType
-from tkdsl.lowering.fusion.nodes import Graph, Node, replaced
+from tkdsl.lowering.fusion.nodes import Graph, Multiply, Node, replaced
 
 Values: TypeAlias = Mapping["State", Node]
 
@@ -119,17 +119,17 @@ class Side:
 
 @dataclass(frozen=True)
 class Moment(State):
-    """The sum of one side, or the matrix product of two, whose operands have the dtype `operands`."""
+    """The sum of one side, or the matrix product of two."""
 
     graph: Graph
     dtype: DType
     sides: tuple[Side, ...]
-    operands: DType | None = None
+    multiply: Multiply | None = None
     kind = "sum"
 
     @property
     def noun(self) -> str:
-        return "acc" if self.operands else "moment" if any(side.centred for side in self.sides) else "total"
+        return "acc" if self.multiply else "moment" if any(side.centred for side in self.sides) else "total"
 
     def needs(self) -> Sequence[State]:
         anchors = [state for side in self.sides for state in (side.peak, *(centre for _, centre in side.centred))]
@@ -138,10 +138,10 @@ class Moment(State):
     def element(self, new: Values) -> Node:
         one = self.graph.const(1, self.dtype)
         factors = [side.element(new, one) for side in self.sides]
-        if self.operands is None or one in factors:
+        if self.multiply is None or one in factors:
             return functools.reduce(Node.__mul__, factors)
-        left, right = (factor.cast(self.operands) for factor in factors)
-        return self.graph.product(left, right, self.dtype)
+        left, right = map(Node.cast, factors, self.multiply.dtypes)
+        return self.graph.product(left, right, self.dtype, self.multiply.precision)
 
     def moved(self, old: Values, new: Values) -> Node:
         """The binomial theorem, for `stream - new = (stream - old) + (old - new)`."""

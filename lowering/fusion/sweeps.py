@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tkdsl.errors import Location
 from tkdsl.ir.core import Value
 from tkdsl.ir.sizes import Size
-from tkdsl.lowering.fusion.nodes import Access, Axis, Graph, Loop, Node, walk
+from tkdsl.lowering.fusion.nodes import Access, Axis, Graph, Loop, Node, axes_in, walk
 from tkdsl.lowering.fusion.recurrence import Recurrence, Step
 from tkdsl.lowering.fusion.states import Values
 from tkdsl.lowering.fusion.terms import Blocked
@@ -25,6 +25,11 @@ class Store:
     location: Location | None
     tile: Value | None = None
     overwrites: bool = False  # memory that the launch reads
+    combine: str | None = None  # of a scatter that accumulates
+
+    @property
+    def axes(self) -> frozenset[Axis]:
+        return self.node.axes | axes_in(*self.place.indices)
 
 
 class Stretch(NamedTuple):
@@ -56,7 +61,7 @@ class Scope:
         """Everything that it computes."""
         nodes = [store.node for store in self.stores]
         for sweep in self.sweeps:
-            nodes += [*sweep.step.new.values(), *sweep.finished.values(), *sweep.body.roots()]
+            nodes += [*sweep.finished.values(), *sweep.roots()]
         return nodes
 
 
@@ -71,6 +76,10 @@ class Sweep:
     stretches: tuple[Stretch, ...] = ()
     span: Size | None = None  # the greatest length of its stretch
     blocked: Blocked | None = None  # why this is not part of the sweep before it
+    scans: Sequence[Node] = ()  # along its last axis, which it must then walk from the start and in order
+
+    def roots(self) -> list[Node]:
+        return [*self.step.new.values(), *self.body.roots()]
 
 
 def arrange_sweeps(graph: Graph, loop: Loop, roots: Sequence[Node], stores: Sequence[Store]) -> Scope:
@@ -96,6 +105,8 @@ def arrange_sweeps(graph: Graph, loop: Loop, roots: Sequence[Node], stores: Sequ
         sweep.step = sweep.recurrence.step(sweep.loop)
         sweep.results, sweep.finished = sweep.recurrence.states, sweep.recurrence.finished
         sweep.body = arrange_sweeps(graph, sweep.loop, list(sweep.step.new.values()), writes.get(sweep, ()))
+        inside = walk(sweep.roots(), lambda node: node.loop.depth > loop.depth)
+        sweep.scans = [node for node in inside if node.op == "scan" and node.detail.axis in sweep.loop.axes]
     return scope
 
 

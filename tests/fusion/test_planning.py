@@ -157,9 +157,10 @@ def test_parts_of_a_carried_tile_and_a_carried_row_that_is_too_long():
             out[rows, :] = tk.concatenate([-acc[:, 8:], acc[:, :8]], 1)
         return out
 
-    for width, reason in ((16, "a part of this tile is taken"), (90, "a loop carries it")):
-        fused = planned(program, X, W[:, :width])
-        assert (fused.launches, fused.stored[0].name) == (1, "`acc`") and reason in fused.stored[0].reason
+    fused = planned(program, X, W[:, :16])
+    assert (fused.launches, fused.stored, len(fused.ops("take"))) == (1, [], 2)
+    fused = planned(program, X, W)
+    assert (fused.launches, fused.stored[0].name) == (1, "`acc`") and "a loop carries it" in fused.stored[0].reason
 
 
 def products_run(program, *arguments):
