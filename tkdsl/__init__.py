@@ -1,6 +1,8 @@
 """A kernel language: sequential array programs in, scheduled kernels out."""
 
+import importlib
 from math import inf, nan, pi
+from typing import TYPE_CHECKING
 
 from tkdsl.errors import (
     ArgumentError,
@@ -14,6 +16,8 @@ from tkdsl.errors import (
 )
 from tkdsl.ir.dtypes import (
     bfloat16,
+    float8_e4m3fn,
+    float8_e5m2,
     float16,
     float32,
     float64,
@@ -30,6 +34,7 @@ from tkdsl.ir.dtypes import bool_ as bool
 from tkdsl.language.arithmetic import (
     abs,
     astype,
+    bitcast,
     ceil,
     clip,
     cos,
@@ -55,15 +60,49 @@ from tkdsl.language.arithmetic import (
     where,
 )
 from tkdsl.language.einsum import einsum
+from tkdsl.language.indexing import atomic_add, atomic_max, atomic_min, padded
 from tkdsl.language.joining import concatenate, repeat, stack, take_along_axis
 from tkdsl.language.loops import grid, tiles
 from tkdsl.language.making import arange, empty, empty_like, full, full_like, ones, ones_like, zeros, zeros_like
 from tkdsl.language.neural import gelu, log_softmax, logsumexp, relu, sigmoid, silu, softmax, softplus
+from tkdsl.language.packed_dtypes import (
+    float4_e2m1fn,
+    float6_e2m3fn,
+    float6_e3m2fn,
+    float8_e8m0fnu,
+    int2,
+    int3,
+    int4,
+    int5,
+    int6,
+    int7,
+    uint1,
+    uint2,
+    uint3,
+    uint4,
+    uint5,
+    uint6,
+    uint7,
+)
+from tkdsl.language.packing import unpack
 from tkdsl.language.products import matmul
+from tkdsl.language.random import rand
+from tkdsl.language.ranking import topk
 from tkdsl.language.reducing import all, any, argmax, argmin, max, mean, min, prod, std, sum, var
+from tkdsl.language.scanning import cumprod, cumsum, scan
 from tkdsl.language.shaping import broadcast_to, reshape, swapaxes, transpose, tril, triu
 from tkdsl.lowering.schedule.schedule import Schedule
 from tkdsl.runtime.kernel import Kernel, kernel
+
+if TYPE_CHECKING:
+    from tkdsl import testing as testing
+else:
+
+    def __getattr__(name):
+        if name == "testing":  # on demand, because it imports Hypothesis, which is slow
+            return importlib.import_module("tkdsl.testing")
+        raise AttributeError(f"module 'tkdsl' has no attribute {name!r}")
+
 
 __version__ = "0.1.0"
 
@@ -73,12 +112,16 @@ __all__ = [  # noqa: RUF022
     "Error", "CompileError", "ArgumentError", "BoundsError", "RaceError", "DeadlockError", "BackendError",
     "PerformanceWarning",
     "float64", "float32", "float16", "bfloat16", "int8", "int16", "int32", "int64",
-    "uint8", "uint16", "uint32", "uint64", "bool",
+    "uint8", "uint16", "uint32", "uint64", "bool", "float8_e4m3fn", "float8_e5m2",
+    "int2", "int3", "int4", "int5", "int6", "int7", "uint1", "uint2", "uint3", "uint4", "uint5", "uint6", "uint7",
+    "float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn", "float8_e8m0fnu", "unpack",
+    "padded", "atomic_add", "atomic_max", "atomic_min",
     "inf", "nan", "pi",
-    "empty", "zeros", "ones", "full", "empty_like", "zeros_like", "ones_like", "full_like", "arange",
+    "empty", "zeros", "ones", "full", "empty_like", "zeros_like", "ones_like", "full_like", "arange", "rand",
     "where", "maximum", "minimum", "clip", "abs", "sign", "exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt",
-    "rsqrt", "sin", "cos", "tanh", "erf", "floor", "ceil", "round", "isnan", "isinf", "isfinite", "astype",
-    "sum", "prod", "max", "min", "mean", "var", "std", "argmax", "argmin", "any", "all", "logsumexp",
+    "rsqrt", "sin", "cos", "tanh", "erf", "floor", "ceil", "round", "isnan", "isinf", "isfinite", "astype", "bitcast",
+    "sum", "prod", "max", "min", "mean", "var", "std", "argmax", "argmin", "any", "all", "logsumexp", "topk",
+    "cumsum", "cumprod", "scan",
     "matmul", "einsum",
     "reshape", "transpose", "swapaxes", "broadcast_to", "tril", "triu",
     "concatenate", "stack", "repeat", "take_along_axis",

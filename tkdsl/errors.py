@@ -44,6 +44,8 @@ class Location:
 class Error(Exception):
     """The base of all tkdsl errors: a cause, where it arose, and a remedy."""
 
+    sites: tuple[Location, ...] = ()  # the lines of generated code that a simulator fault names, the faulting one first
+
     def __init__(self, message: str, location: Location | None = None, hint: str | None = None) -> None:
         super().__init__(message)
         self.message = message

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tkdsl.backends.interface import Call, View
-from tkdsl.backends.interpreter.bounds import out_of_bounds
+from tkdsl.backends.interpreter.bounds import check_positions, check_window, describe_iteration
 from tkdsl.backends.interpreter.evaluator import Evaluator, Steps
-from tkdsl.backends.interpreter.memory import GridRun, TrackedMemory, Window
-from tkdsl.ir.core import Function, Op, Stage, Type
+from tkdsl.backends.interpreter.memory import ATOMICALLY, READS, WRITES, Elements, GridRun, TrackedMemory
+from tkdsl.errors import BoundsError, RaceError
+from tkdsl.ir.core import Function, LoopAxis, Op, Shape, Stage, Type
 from tkdsl.ir.dtypes import DType
+from tkdsl.ir.elementwise import ELEMENTWISE
+from tkdsl.ir.indexed import indices_of, inside
 from tkdsl.ir.ops import window_axes, written_memory
 
 
@@ -29,13 +33,19 @@ class ArrayInterpreter(Evaluator):
         self.call = call
         self.written = written_memory(function.body)
         self.grids: list[GridRun] = []
+        self.axes: list[LoopAxis] = []  # of the loops that are running
         self.views: dict[TrackedMemory, View] = {}
         for parameter in function.parameters:
             if isinstance(view := self.values[parameter], View):
                 self.values[parameter] = TrackedMemory(parameter.name, view.numpy())
 
     def results(self) -> list[View]:
-        returned: list[TrackedMemory] = self.run(self.function.body)
+        try:
+            returned: list[TrackedMemory] = self.run(self.function.body)
+        except (BoundsError, RaceError) as error:
+            if self.axes and not error.message.startswith("grid iteration"):
+                error.message += f", in iteration ({describe_iteration(self.axes, self.values)})"
+            raise
         for memory in returned:
             whole = tuple(slice(0, size) for size in memory.array.shape)
             memory.check_written(whole, "returned", self.function.body.ops[-1].location)
@@ -46,53 +56,71 @@ class ArrayInterpreter(Evaluator):
         memory = self.values[op.result] = TrackedMemory(op.result.name or "result", view.numpy())
         self.views[memory] = view
         if op["fill"] is None:
-            memory.unwritten = np.ones(view.shape, bool)
+            memory.written = np.zeros(view.shape, bool)
         else:
             memory.array[...] = op["fill"]
 
     def do_grid(self, op: Op) -> Steps:
         self.grids.append(run := GridRun())
+        self.axes += op.axes
         for parts in itertools.product(*map(self.iterations, op.axes)):
             for part in parts:
                 self.values.update(part)
-            run.iterations.append(", ".join(f"{a.position.name}={self.values[a.position]}" for a in op.axes))
+            run.begin(describe_iteration(op.axes, self.values))
             yield from self.steps(op.body)
-        self.grids.pop()
+        del self.axes[len(self.axes) - len(op.axes) :], self.grids[-1]
 
-    def _windows(self, op: Op, array: NDArray[Any]) -> tuple[Window, Window]:
-        """The part of an access that lies inside `array`: as a window of it, and as a window of the access."""
+    def do_for(self, op: Op) -> Steps:
+        self.axes += op.axes
+        yield from super().do_for(op)
+        self.axes.remove(op.axes[0])
+
+    def _is_checked(self, op: Op) -> bool:
+        """Later stages may stray: what they read out there is never used, and what they write is dropped."""
+        return self.function.stage is Stage.ARRAY and not op.attributes.get("padded")
+
+    def _windows(self, op: Op, shape: Sequence[int]) -> tuple[Elements, Elements]:
+        """The part of an access that lies inside its array: as a window of that, and as a window of the access."""
         origin = [self.measure(size) for size in op["origin"]]
         extent = [1 if size is None else max(self.measure(size), 0) for size in op["extent"]]
-        if self.function.stage is Stage.ARRAY and (error := out_of_bounds(op, origin, extent, array.shape)):
-            raise error
+        if self._is_checked(op):
+            check_window(op, origin, extent, shape)
         outer, inner = [], []
-        for start, length, size in zip(origin, extent, array.shape):
+        for start, length, size in zip(origin, extent, shape):
             low = min(max(start, 0), size)
             count = max(min(start + length, size) - low, 0)
             outer.append(slice(low, low + count))
             inner.append(slice(low - start, low - start + count) if count else slice(0, 0))
         return tuple(outer), tuple(inner)
 
-    def _touch(self, op: Op, window: Window, writing: bool) -> None:
+    def _touch(self, op: Op, elements: Elements, action: str) -> None:
+        memory: TrackedMemory = self.values[op.operands[0]]
+        if action != WRITES:
+            memory.check_written(elements, "read" if action == READS else "updated", op.location)
+        elif memory.written is not None:
+            memory.written[elements] = True
         for run in self.grids if op.operands[0] in self.written else ():
-            run.touch(self.values[op.operands[0]], window, writing, op.location)
+            run.touch(memory, elements, action, op.location)
 
     def gather(self, op: Op, type: Type) -> NDArray[Any]:
         """What a load, slice or send reads."""
-        source = self.values[op.operands[0]]
+        source, bits = self.values[op.operands[0]], op.attributes.get("bits")
         array = source.array if isinstance(source, TrackedMemory) else source
-        outer, inner = self._windows(op, array)
+        outer, inner = self._windows(op, (*array.shape[:-1], array.shape[-1] * 8 // bits) if bits else array.shape)
+        if bits:
+            *rows, fields = outer
+            outer = (*rows, slice(fields.start * bits // 8, -(-fields.stop * bits // 8)))
         if isinstance(source, TrackedMemory):
-            source.check_written(outer, "read", op.location)
-            self._touch(op, outer, writing=False)
-        if self.function.stage is Stage.ARRAY and array[outer].size:  # inside the array, with no padding
-            return np.array(array[outer]).reshape([self.measure(size) for size in type.shape])
+            self._touch(op, outer, READS)
+        part = _unpacked(array[outer], fields, bits, type.dtype) if bits else array[outer]
+        if self._is_checked(op) and part.size:  # inside the array, with no padding
+            return np.array(part).reshape([self.measure(size) for size in type.shape])
         tile = poison(tuple(map(self.measure, type.shape)), type.dtype)
         extents = [max(self.measure(op["extent"][axis]), 0) for axis in window_axes(op)]
         tile[tuple(map(slice, extents))] = 0
         for axis in op.attributes.get("zeroed", ()):
             np.moveaxis(tile, axis, 0)[extents[axis] :] = 0
-        _with_all_axes(op, tile)[inner] = array[outer]
+        _with_all_axes(op, tile)[inner] = part
         return tile
 
     def do_load(self, op: Op) -> None:
@@ -101,13 +129,62 @@ class ArrayInterpreter(Evaluator):
     do_slice = do_load
 
     def do_store(self, op: Op) -> None:
+        array = self.values[op.operands[0]].array
+        outer, inner = self._windows(op, array.shape)
+        self._touch(op, outer, WRITES)
+        array[outer] = _with_all_axes(op, self.read(op.operands[1], op))[inner]
+
+    def _addressed(self, op: Op, limits: Sequence[int], shape: Shape) -> tuple[NDArray[np.bool_], Elements]:
+        """Which elements of the value have their indices in range, and the positions that those name."""
+        sizes = [max(self.measure(size), 0) for size in shape]
+        indices = [np.broadcast_to(_cropped(self.read(index, op), sizes), sizes) for index in indices_of(op)]
+        valid = inside(indices, limits, sizes)
+        if self._is_checked(op) and not valid.all():
+            check_positions(op, indices, limits)
+        return valid, tuple(index[valid] for index in indices)
+
+    def do_gather(self, op: Op) -> None:
+        source = self.read(op.operands[0], op)
+        array = source.array if isinstance(source, TrackedMemory) else source
+        limits = list(map(self.measure, op["limits"])) if op.name == "take" else array.shape
+        valid, elements = self._addressed(op, limits, op.result.shape)
+        if op.name == "gather" and self.function.stage is Stage.ARRAY:  # later, padding may point anywhere
+            self._touch(op, elements, READS)
+        self.values[op.result] = np.zeros(valid.shape, array.dtype)
+        self.values[op.result][valid] = array[elements]
+
+    do_take = do_gather
+
+    def do_scatter(self, op: Op) -> None:
         memory: TrackedMemory = self.values[op.operands[0]]
-        outer, inner = self._windows(op, memory.array)
-        self._touch(op, outer, writing=True)
-        memory.array[outer] = _with_all_axes(op, self.read(op.operands[1], op))[inner]
-        if memory.unwritten is not None:
-            memory.unwritten[outer] = False
+        valid, elements = self._addressed(op, memory.array.shape, op["extent"])
+        if not valid.any():
+            return
+        values = _cropped(self.read(op.operands[1], op), valid.shape)[valid]
+        array, index = (memory.array, elements) if elements else (memory.array[None], np.zeros(len(values), int))
+        self._touch(op, elements, ATOMICALLY.get(op["combine"], WRITES))
+        if op["combine"]:
+            combine: Any = ELEMENTWISE[op["combine"]].numpy
+            combine.at(array, index, values)
+        else:
+            if elements:
+                memory.check_distinct(elements, op.location)
+            array[index] = values
 
 
 def _with_all_axes(op: Op, tile: Any) -> Any:
     return np.asarray(tile)[(*(None if extent is None else slice(None) for extent in op["extent"]), ...)]
+
+
+def _cropped(tile: Any, sizes: Sequence[int]) -> Any:
+    """Without its padding."""
+    window: Elements = (*map(slice, sizes[: np.ndim(tile)]), ...)
+    return np.asarray(tile)[window]
+
+
+def _unpacked(data: NDArray[np.uint8], fields: slice, bits: int, dtype: DType) -> Any:
+    """`data` starts with the byte that holds the first of `fields`."""
+    skipped, count = fields.start * bits % 8, fields.stop - fields.start
+    stream = np.unpackbits(data, axis=-1, bitorder="little")[..., skipped : skipped + count * bits]
+    codes = np.packbits(stream.reshape(*data.shape[:-1], count, bits), axis=-1, bitorder="little")[..., 0]
+    return (codes << 8 - bits).view(dtype.dtype) >> 8 - bits

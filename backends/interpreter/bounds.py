@@ -4,67 +4,137 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from tkdsl.backends.interpreter.evaluator import Evaluator
 from tkdsl.errors import BoundsError
 from tkdsl.ir.core import Block, Function, LoopAxis, Op, Value
-from tkdsl.ir.ops import OPS, is_pure
-from tkdsl.ir.sizes import at_most
+from tkdsl.ir.indexed import indices_of
+from tkdsl.ir.ops import OPS, is_guarded, is_pure, source_shape
+from tkdsl.ir.sizes import Size, Symbol, at_most, symbols
 
-_ACCESSES = ("load", "store", "slice")
+_WINDOWS, _INDEXED = ("load", "store", "slice"), ("gather", "take", "scatter")
+_POSITIONAL = ("const", "index", "iota", "arrange")
 
 
-def out_of_bounds(op: Op, origin: Sequence[int], extent: Sequence[int], shape: Sequence[int]) -> BoundsError | None:
-    for axis, (start, length, size) in enumerate(zip(origin, extent, shape)):
-        if (start < 0 or start + length > size) and min(extent) > 0:
-            return BoundsError(
-                f"index {start if start < 0 else start + length - 1} is outside axis {axis} "
-                f"of `{op.operands[0].name or 'this array'}`, which has size {size}",
+def check_window(op: Op, origin: Sequence[int], extent: Sequence[int], shape: Sequence[int]) -> None:
+    if min(extent, default=0) > 0:
+        check_positions(op, [(start, start + length - 1) for start, length in zip(origin, extent)], shape)
+
+
+def check_positions(op: Op, indices: Sequence[Any], shape: Sequence[int]) -> None:
+    for axis, (positions, size) in enumerate(zip(map(np.asarray, indices), shape)):
+        if (outside := positions[(positions < 0) | (positions >= size)]).size:
+            raise BoundsError(
+                f"index {outside[0]} is outside axis {axis} of `{op.operands[0].name or 'this array'}`, "
+                f"which has size {size}",
                 op.location,
-                "tiles and run-time indices neither clamp nor wrap: shorten the loop, or check the arguments' shapes",
+                "tiles and run-time indices neither clamp nor wrap: shorten the loop, check the arguments' shapes, "
+                "or read through `tk.padded`",
             )
-    return None
 
 
-def _provably_inside(op: Op) -> bool:
-    window = zip(op["origin"], op["extent"], op.operands[0].shape)
-    return all(at_most(0, start) and at_most(start + (1 if n is None else n), size) for start, n, size in window)
+def describe_iteration(axes: Sequence[LoopAxis], values: Mapping[Value, Any]) -> str:
+    def one(axis: LoopAxis) -> str:
+        at = values[axis.position]
+        return f"{axis.position.name or 'trip'}={at}" + (f":{at + values[axis.tile_size]}" if axis.tile_size else "")
+
+    return ", ".join(map(one, axes))
+
+
+def _is_doubtful(op: Op, from_data: set[Value]) -> bool:
+    if op.name not in _WINDOWS + _INDEXED or op.attributes.get("padded"):
+        return False
+    if op.name in _INDEXED:
+        return not from_data.issuperset(indices_of(op))
+    window = zip(op["origin"], op["extent"], source_shape(op))
+    return not all(at_most(0, start) and at_most(start + (1 if n is None else n), size) for start, n, size in window)
 
 
 class BoundsCheck:
-    """Visits the first and last iteration of each loop, where an affine index has its extremes."""
+    """Visits the first and last iteration of each loop, and the corners of each index array: where an affine index has
+    its extremes."""
 
     def __init__(self, function: Function) -> None:
         self.body = function.body
-        doubtful = {op for op in self.body.walk() if op.name in _ACCESSES and not _provably_inside(op)}
+        from_data: set[Value] = set()
+        doubtful = set()
+        for op in self.body.walk():
+            if not is_pure(op) or not from_data.isdisjoint(op.operands):
+                from_data.update(op.results)
+            if _is_doubtful(op, from_data):
+                doubtful.add(op)
         self.relevant = {op for op in self.body.walk() if not doubtful.isdisjoint(op.walk())}
+        self.needed = _ingredients(self.body, self.relevant)
 
     def __call__(self, values: dict[Value, Any]) -> None:
         if self.relevant:
-            self._visit(self.body, Evaluator(values))
+            self._visit(self.body, Evaluator(values), [])
 
-    def _visit(self, block: Block, known: Evaluator) -> None:
+    def _visit(self, block: Block, known: Evaluator, axes: list[LoopAxis]) -> None:
         for op in block.ops:
-            with contextlib.suppress(KeyError):  # it depends on data
-                self._visit_op(op, known)
+            with contextlib.suppress(KeyError), np.errstate(all="ignore"):  # the first: it depends on data
+                if op in self.relevant and op.regions:
+                    self._visit_regions(op, known, axes)
+                elif op in self.relevant:
+                    _check(op, known, axes)
+                elif op in self.needed:
+                    known.values[op.result] = _corners(op, known)
 
-    def _visit_op(self, op: Op, known: Evaluator) -> None:
-        if is_pure(op) and OPS[op.name].meaning and not op.result.rank:
-            known.run(Block(ops=[op]))
-        elif op not in self.relevant:
+    def _visit_regions(self, op: Op, known: Evaluator, axes: list[LoopAxis]) -> None:
+        if op.name == "if":
+            self._visit(op.regions[0 if known.values[op.operands[0]] else 1], known, axes)
             return
-        elif op.name in _ACCESSES:
-            extent = [1 if size is None else known.measure(size) for size in op["extent"]]
-            origin, shape = ([known.measure(size) for size in sizes] for sizes in (op["origin"], op.operands[0].shape))
-            if error := out_of_bounds(op, origin, extent, shape):
-                raise error
-        elif op.name == "if":
-            self._visit(op.regions[0 if known.values[op.operands[0]] else 1], known)
-        else:
-            for corner in itertools.product(*(_ends(axis, known) for axis in op.axes)):
-                self._visit(op.body, Evaluator(known.values | {k: v for end in corner for k, v in end.items()}))
+        corners = list(itertools.product(*(_ends(axis, known) for axis in op.axes)))
+        if is_guarded(op):  # only its first trip is certain
+            corners = corners[: bool(known.values[op.operands[0]])]
+        for corner in corners:
+            self._visit(
+                op.body, Evaluator(known.values | {k: v for end in corner for k, v in end.items()}), axes + op.axes
+            )
+
+
+def _ingredients(body: Block, relevant: set[Op]) -> set[Op]:
+    """The ops that work out the positions, bounds and conditions of the relevant ones."""
+    wanted: set[Symbol] = set()
+    needed = set()
+    for op in reversed(list(body.walk())):
+        if op in relevant:
+            wanted.update(op.symbols(), indices_of(op) if op.name in _INDEXED else op.operands[: bool(op.regions)])
+            wanted.update(symbol for value in op.operands[:1] for size in value.shape for symbol in symbols(size))
+        elif not wanted.isdisjoint(op.results) and (OPS[op.name].elementwise or op.name in _POSITIONAL):
+            needed.add(op)
+            wanted.update(op.inputs())
+    return needed
+
+
+def _corners(op: Op, known: Evaluator) -> Any:
+    """The value of `op`, with each axis cut down to its first and last element."""
+    meaning, operands = OPS[op.name].meaning, [known.values[value] for value in op.operands]
+    assert meaning is not None
+    if op.name == "iota":
+        return known.measure(op["start"]) + np.array([0, known.measure(op.result.shape[0]) - 1])
+    if op.name == "arrange":  # an axis that it drops has one element, and one that it adds broadcasts
+        moved = operands[0][tuple(slice(None if axis in op["axes"] else 1) for axis in range(operands[0].ndim))]
+        return meaning(op, lambda _: 2, np.asarray(moved))
+    return np.asarray(meaning(op, known.measure, *operands))
+
+
+def _check(op: Op, known: Evaluator, axes: list[LoopAxis]) -> None:
+    def measured(sizes: Sequence[Size | None]) -> list[int]:
+        return [1 if size is None else known.measure(size) for size in sizes]
+
+    try:
+        if op.name in _WINDOWS:
+            check_window(op, measured(op["origin"]), measured(op["extent"]), measured(source_shape(op)))
+        elif min(measured(op["extent"] if op.name == "scatter" else op.result.shape), default=1) > 0:
+            check_positions(op, [known.values.get(index, ()) for index in indices_of(op)], measured(source_shape(op)))
+    except BoundsError as error:
+        error.message += f", in iteration ({describe_iteration(axes, known.values)})" if axes else ""
+        raise
 
 
 def _ends(axis: LoopAxis, known: Evaluator) -> list[dict[Value, Any]]:

@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from tkdsl.errors import ArgumentError
+from tkdsl.errors import ArgumentError, BoundsError, DeadlockError
 from tkdsl.ir.core import Block, LoopAxis, Op, Value
-from tkdsl.ir.ops import OPS
+from tkdsl.ir.ops import ENDLESS, OPS, is_guarded
+from tkdsl.ir.printing import interleaved, shown
 from tkdsl.ir.sizes import Size, evaluate
 
 LONGEST_TILE = 256
+LONGEST_WHILE = 1_000_000  # trips
 Steps = Iterator[Op]  # yields each op that it has to wait at, so that roles can take turns
 
 
@@ -43,20 +45,26 @@ class Evaluator:
                 made = meaning(op, self.measure, *(self.read(x, op) for x in op.operands))
                 self.values.update(zip(op.results, map(np.asarray, made if isinstance(made, list) else [made])))
 
-    def iterations(self, axis: LoopAxis) -> list[dict[Value, Any]]:
+    def iterations(self, axis: LoopAxis) -> Iterator[dict[Value, Any]]:
         """An open tile size is chosen so that there are at least two tiles, where the range allows."""
         span = axis.range
         start, stop = self.measure(span.start), self.measure(span.stop)
         half = min(max((stop - start + 1) // 2, 1), LONGEST_TILE)
         step = span.step or max(half - half % span.multiple_of, span.multiple_of)
-        return [
+        return (
             {axis.position: np.int64(at)} | ({axis.tile_size: min(step, stop - at)} if axis.tile_size else {})
             for at in range(start, stop, step)
-        ]
+        )
 
     def do_for(self, op: Op) -> Steps:
         carried = [self.values[value] for value in op.operands]
-        for iteration in self.iterations(op.axes[0]):
+        (axis,) = op.axes
+        for iteration in self.iterations(axis):
+            if is_guarded(op) and not carried[0]:
+                break
+            if axis.range.stop == ENDLESS and iteration[axis.position] == LONGEST_WHILE:
+                hint = "check that the condition becomes false"
+                raise DeadlockError(f"this loop has not ended after {LONGEST_WHILE:,} trips", op.location, hint)
             self.values.update(iteration)
             self.values.update(zip(op.carried, carried))
             yield from self.steps(op.body)
@@ -67,6 +75,14 @@ class Evaluator:
         taken = op.regions[0 if self.values[op.operands[0]] else 1]
         yield from self.steps(taken)
         self.values.update(zip(op.results, [self.values[value] for value in taken.yielded]))
+
+    def do_print(self, op: Op) -> None:
+        print(interleaved(op["parts"], [shown(self.read(value, op), value.dtype) for value in op.operands]), end="")
+
+    def do_expect(self, op: Op) -> None:
+        holds, *others = np.broadcast_arrays(*(self.values[value] for value in op.operands))
+        if not holds.all():
+            raise BoundsError(op["message"].format(*(x[~holds][0] for x in others)), op.location, op["hint"])
 
     def do_assert(self, op: Op) -> None:
         if not self.values[op.operands[0]]:

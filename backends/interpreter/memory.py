@@ -1,4 +1,4 @@
-"""Memory that remembers which grid iteration last touched each element."""
+"""Memory that remembers what has been written, and which grid iteration first touched each element."""
 
 from __future__ import annotations
 
@@ -10,54 +10,75 @@ from numpy.typing import NDArray
 
 from tkdsl.errors import Location, RaceError
 
-Window = tuple[Any, ...]  # of slices
-_NOBODY, _SEVERAL = -1, -2
+Elements = tuple[Any, ...]  # a slice for each axis, or a vector of positions for each
+READS, WRITES = "reads", "writes"
+ATOMICALLY = {"add": "atomically adds to", "maximum": "atomically raises", "minimum": "atomically lowers"}
 
 
 @dataclass(eq=False)
 class GridRun:
-    """One execution of a grid: a description of each iteration so far, the last being the current one."""
+    """One execution of a grid. Its accesses are numbered from 1, so those of earlier iterations have lower numbers."""
 
-    iterations: list[str] = field(default_factory=list)
-    writers: dict[TrackedMemory, NDArray[np.int32]] = field(default_factory=dict)
-    readers: dict[TrackedMemory, NDArray[np.int32]] = field(default_factory=dict)
+    iteration: str = ""
+    first_access: int = 1  # of the current iteration
+    accesses: list[tuple[str, Location | None]] = field(default_factory=list)
+    earliest: dict[TrackedMemory, dict[str, NDArray[np.int32]]] = field(default_factory=dict)  # by action
 
-    def touch(self, memory: TrackedMemory, window: Window, writing: bool, location: Location | None) -> None:
-        if memory not in self.writers:
-            self.writers[memory], self.readers[memory] = (np.full(memory.array.shape, _NOBODY, np.int32) for _ in "wr")
-        me = len(self.iterations) - 1
-        writers, readers = self.writers[memory][(*window, ...)], self.readers[memory][(*window, ...)]
-        for others, verb in ((writers, "writes"), *([(readers, "reads")] if writing else ())):
-            clashes = (others != _NOBODY) & (others != me)
-            if clashes.any():
-                other = others[clashes].flat[0]
+    def begin(self, iteration: str) -> None:
+        self.iteration, self.first_access = iteration, len(self.accesses) + 1
+
+    def touch(self, memory: TrackedMemory, elements: Elements, action: str, location: Location | None) -> None:
+        """Any two actions conflict, but for two reads and two atomic updates of one kind."""
+        tables, index = self.earliest.setdefault(memory, {}), (*elements, ...)
+        for other, table in tables.items():
+            numbers = table[index] if other != action or action == WRITES else np.zeros(0)
+            if (clashes := (numbers > 0) & (numbers < self.first_access)).any():
+                iteration, place = self.accesses[int(numbers[clashes].flat[0]) - 1]
+                elsewhere = f" on line {place.innermost.line}" if place and place != location else ""
                 raise RaceError(
-                    f"grid iteration ({self.iterations[me]}) {'writes' if writing else 'reads'} "
-                    f"{memory.element(window, clashes)}, which "
-                    f"{'another iteration' if other == _SEVERAL else f'iteration ({self.iterations[other]})'} {verb}",
+                    f"grid iteration ({self.iteration}) {action} {memory.element(elements, clashes)}, "
+                    f"which iteration ({iteration}) {other}{elsewhere}",
                     location,
-                    "grid iterations run in any order: give each its own elements, or use a second grid",
+                    "grid iterations run in any order: give each its own elements, accumulate with `tk.atomic_add`, "
+                    "or use a second grid",
                 )
-        if writing:
-            writers[...] = me
-        else:
-            readers[...] = np.where((readers == _NOBODY) | (readers == me), me, _SEVERAL)
+        self.accesses.append((self.iteration, location))
+        if action not in tables:
+            tables[action] = np.zeros(memory.array.shape, np.int32)
+        numbers = tables[action][index]
+        tables[action][index] = np.where(numbers, numbers, len(self.accesses))
 
 
 @dataclass(eq=False)
 class TrackedMemory:
     name: str
     array: NDArray[Any]
-    unwritten: NDArray[np.bool_] | None = None
+    written: NDArray[np.bool_] | None = None  # None if all of it is
 
-    def element(self, window: Window, flags: NDArray[np.bool_]) -> str:
+    def element(self, elements: Elements, flags: NDArray[np.bool_]) -> str:
+        """Names the first of `elements` that is flagged."""
         first = np.argwhere(flags)[0]
-        return f"{self.name}[{', '.join(str(part.start + offset) for part, offset in zip(window, first))}]"
+        position = [
+            part.start + first[i] if isinstance(part, slice) else part[first[0]] for i, part in enumerate(elements)
+        ]
+        return f"{self.name}[{', '.join(map(str, position))}]"
 
-    def check_written(self, window: Window, action: str, location: Location | None) -> None:
-        if self.unwritten is not None and (missing := self.unwritten[(*window, ...)]).any():
+    def check_written(self, elements: Elements, action: str, location: Location | None) -> None:
+        if self.written is not None and (missing := ~self.written[(*elements, ...)]).any():
             raise RaceError(
-                f"{self.element(window, missing)} is {action}, but nothing has written it",
+                f"{self.element(elements, missing)} is {action}, but nothing has written it",
                 location,
                 "write every element of a `tk.empty` array, or start from `tk.zeros`",
+            )
+
+    def check_distinct(self, elements: Elements, location: Location | None) -> None:
+        """For vectors of positions."""
+        flat = np.ravel_multi_index(elements, self.array.shape)
+        repeated = np.ones(flat.shape, bool)
+        repeated[np.unique(flat, return_index=True)[1]] = False
+        if repeated.any():
+            raise RaceError(
+                f"this store writes {self.element(elements, repeated)} more than once",
+                location,
+                "repeated indices race in a plain scatter: accumulate with `tk.atomic_add`, or make them distinct",
             )

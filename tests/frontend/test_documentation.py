@@ -19,8 +19,7 @@ def test_the_opening_kernels_run(tmp_path):
     assert (kernels["rms_norm"].on("interpreter")(x, x[0]) == 2).all()
 
 
-def test_the_listed_functions_exist_and_the_missing_ones_do_not():
+def test_the_listed_functions_exist_and_no_public_name_is_left_out():
     table = PAGE[PAGE.index("| Making") : PAGE.index("Python's `min`")]
     assert set(re.findall(r"`(\w+)`", table)) <= set(tk.__all__)
-    missing = re.findall(r"^\| (.*?) \|", PAGE[PAGE.index("## Not supported yet") :], re.MULTILINE)
-    assert not set(re.findall(r"`tk\.(\w+)`", " ".join(missing))) & set(tk.__all__)
+    assert set(tk.__all__) - set(re.findall(r"[`.](\w+)", PAGE)) == {"Kernel"}

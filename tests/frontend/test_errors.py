@@ -59,8 +59,8 @@ def store_into_a_value(x):
     x[0][1] = 2
 
 
-def breaks_at_run_time(x):
-    for i in range(len(x)):
+def breaks_out_of_a_grid(x):
+    for i in tk.grid(len(x)):
         if x[i, 0] > 1:
             break
 
@@ -70,9 +70,10 @@ def returns_from_a_grid(x):  # noqa: RET503
         return x[i]
 
 
-def waits_on_data(x):
-    while x[0, 0] > 0:
-        x[0, 0] -= 1
+def forgets_to_count(x):
+    i = 0
+    while i < len(x):
+        x[i] = 0
 
 
 def asserts_on_data(x):
@@ -136,13 +137,6 @@ def indexes_a_tile_twice(x):
         x[m] = rows[m]
 
 
-def searches(x):
-    for i in range(3):
-        if x[i, 0] > 0:
-            return x[i]
-    return x[0]
-
-
 def uses_a_deleted_name(x):
     y = x
     del y
@@ -163,9 +157,9 @@ CASES = [
     (branches_disagree, "y", "float32[3, 3] on one branch and float32[3]", "same shape"),
     (crossed_tiles, "x[m, k] @ x[n, k]", "float32[m, k] @ float32[n, k]", "transpose"),
     (store_into_a_value, "x[0][1]", "a value and not memory", "one subscript"),
-    (breaks_at_run_time, "break", "left early", "under an `if`"),
-    (returns_from_a_grid, "return x[i]", "left early", "under an `if`"),
-    (waits_on_data, "while x[0, 0] > 0:", "not supported", "range"),
+    (breaks_out_of_a_grid, "break", "left early", "`continue`"),
+    (returns_from_a_grid, "return x[i]", "left early", "plain `for`"),
+    (forgets_to_count, "i < len(x)", "never ends", "`break`"),
     (asserts_on_data, "assert x[0, 0] > 0", "before the launch", "outside the kernel"),
     (raises_on_data, 'raise ValueError("positive")', "before the launch", "outside the kernel"),
     (wrong_rank, "(_, _, _)", "2 values into 3 names", "rank"),
@@ -178,7 +172,6 @@ CASES = [
     (tile_as_a_number, "t * 2", "a tile", ".index"),
     (loops_over_an_array, "x", "cannot unpack or unroll", "range"),
     (indexes_a_tile_twice, "rows[m]", "already just that tile", "`:`"),
-    (searches, "return x[i]", "left early", "under an `if`"),
     (uses_a_deleted_name, "y", "deleted", "value again"),
     (endless, "endless(x + 1)", "nest more than", "constant condition"),
     (lambda x: x + WEIGHT, "WEIGHT", "not defined", "`WEIGHTS`"),  # noqa: F821
@@ -195,8 +188,8 @@ CASES = [
     (lambda x: sum(x), "sum(x)", "cannot unpack or unroll", "`tk.sum`"),
     (lambda x: x[0, 0, 0], "x[0, 0, 0]", "too many indices for float32[3, 3]", "one index per axis"),
     (lambda x: x[len(x) / 2], "x[len(x) / 2]", "must be an integer", "`//`"),
-    (lambda x: x[::2], "x[::2]", "step", "view"),
-    (lambda x: WEIGHTS[len(x)], "WEIGHTS[len(x)]", "cannot index a `tuple`", "run-time indices"),
+    (lambda x: x[::0], "x[::0]", "step", "tk.arange"),
+    (lambda x: (x, x)[len(x)], "(x, x)[len(x)]", "cannot index a `tuple`", "run-time indices"),
     (lambda x: x.sum(axis=2), "x.sum(axis=2)", "rank 2", "in range"),
     (lambda x: x.sum(dim=0), "x.sum(dim=0)", "'dim'", "axis=None"),
     (lambda x: tk.zeros(3, 3), "tk.zeros(3, 3)", "not a supported dtype", "one tuple"),

@@ -127,3 +127,61 @@ def test_padding_is_never_visible(stage, rows, columns):
     x = counting(rows, columns)
     expected = np.stack([(x - 1000).sum(axis=1), (x - 1000).max(axis=1), (x + 1).sum(axis=1)])
     assert_same(statistics.on("interpreter", stage=stage)(x), expected)
+
+
+def test_sizes_prove_an_index_array_out_of_bounds_before_anything_is_stored():
+    def shift(x, out):
+        for t in tk.grid(tk.tiles(len(x))):
+            out[t] = 1
+            out[t] = x[t.index[:, None] + tk.arange(2)].sum(axis=1)
+
+    error = refusal(shift, counting(4), out := np.zeros(4), error=tk.BoundsError)
+    assert "index 4 is outside axis 0 of `x`" in error.message and not out.any()
+
+
+def test_a_fault_names_the_line_the_iterations_and_the_element():
+    def gather(x, ids):
+        out = tk.empty(ids.shape)
+        for i in tk.grid(len(ids)):
+            for t in tk.tiles(ids.shape[1], size=2):
+                out[i, t] = x[ids[i, t]] + (out[i, t.start - 1] if t.start else out[i, 0] if x[0] else 0)
+        return out
+
+    ids = np.array([[0, 1, 2], [2, 1, 5]])
+    error = refusal(gather, counting(3), ids, error=tk.BoundsError)
+    assert error.message == "index 5 is outside axis 0 of `x`, which has size 3, in iteration (i=1, t=2:3)"
+    assert underlined(error) == "x[ids[i, t]]"
+    error = refusal(gather, counting(6) + 1, ids, error=tk.RaceError)
+    assert error.message == "out[0, 0] is read, but nothing has written it, in iteration (i=0, t=0:2)"
+
+
+def test_repeated_indices_race_in_a_plain_scatter():
+    def count(ids, out):
+        out[ids] += 1
+
+    error = refusal(count, np.array([0, 2, 2]), np.zeros(3), error=tk.RaceError)
+    assert "out[2] more than once" in error.message and "tk.atomic_add" in error.hint
+
+
+@pytest.mark.parametrize("rival", ["reads", "writes", "atomically raises"])
+def test_an_atomic_races_with_anything_but_its_own_kind(rival):
+    def contend(x):
+        for i in tk.grid(2):
+            if i == 0:
+                tk.atomic_add(x[2], 1)
+            elif rival == "atomically raises":
+                tk.atomic_max(x[1:], 1)
+            else:
+                x[2 if rival == "writes" else 0] = x[tk.arange(2) * (2 if rival == "reads" else 1)].sum()
+
+    line = contend.__code__.co_firstlineno + 3
+    expected = f"grid iteration (i=1) {rival} x[2], which iteration (i=0) atomically adds to on line {line}"
+    assert refusal(contend, counting(3), error=tk.RaceError).message == expected
+
+
+def test_an_atomic_needs_a_value_to_update():
+    def count(ids):
+        out = tk.empty(3)
+        tk.atomic_add(out[ids], 1)
+
+    assert "out[1] is updated" in refusal(count, np.array([1]), error=tk.RaceError).message

@@ -14,8 +14,9 @@ from typing import Any
 
 from tkdsl.errors import CompileError, Location
 from tkdsl.frontend import source
-from tkdsl.frontend.control import ControlFlow
 from tkdsl.frontend.frames import Closure, Frame, assigned_names
+from tkdsl.frontend.looping import Looping
+from tkdsl.frontend.printing import print_at_run_time
 from tkdsl.frontend.python_builtins import AT_RUN_TIME, STRUCTURAL, elements
 from tkdsl.frontend.source import Definition
 from tkdsl.ir.dtypes import DType, find_dtype
@@ -65,7 +66,7 @@ def _bad_call(name: str, signature: inspect.Signature, fault: TypeError) -> Comp
     return CompileError(f"bad call of `{name}`: {fault}", hint=f"it is `{name}{inspect.Signature(bare)}`")
 
 
-class Parser(ControlFlow):
+class Parser(Looping):
     depth = 0
     returned_at: Location | None = None  # of the call that ended last
 
@@ -116,7 +117,7 @@ class Parser(ControlFlow):
     def _call_native(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         name = getattr(function, "__name__", type(function).__name__)
         if function is print:
-            raise CompileError("`print` is not supported in a kernel", hint="return the value, and print it outside")
+            return print_at_run_time(*args, **kwargs)
         if isinstance(function, BuiltinFunctionType) and isinstance(function.__self__, list | dict | tuple):
             if name not in _READS_CONTAINER:
                 self.check_mutable(function.__self__)

@@ -6,7 +6,6 @@ import ast
 import difflib
 import functools
 import operator
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,13 +18,15 @@ import numpy as np
 from tkdsl.errors import ArgumentError, CompileError, Error, Location
 from tkdsl.frontend.constants import MISSING, Dependencies
 from tkdsl.frontend.frames import Closure, Frame
+from tkdsl.frontend.printing import Formatted
 from tkdsl.frontend.python_builtins import condition, elements, negate, operate
 from tkdsl.frontend.source import Definition
 from tkdsl.ir.core import Block
-from tkdsl.ir.sizes import Expr
+from tkdsl.ir.sizes import Expr, Symbol, symbols
 from tkdsl.language import attributes, indexing
 from tkdsl.language.scope import Scope
-from tkdsl.language.values import RUN_TIME, Array, Stored, is_constant, what
+from tkdsl.language.tables import is_table
+from tkdsl.language.values import RUN_TIME, Array, Packed, Stored, is_constant, what
 
 T = TypeVar("T")
 _PYTHON_FAULTS = (
@@ -51,6 +52,7 @@ class Expressions(ABC):
         self.frame = frame
         self.dependencies = dependencies
         self.made_in: dict[int, tuple[Any, Block]] = {}  # lists and dicts, by identity
+        self.short_counters: set[Symbol] = set()  # the positions of loops that can be unrolled if need be
 
     @abstractmethod
     def call(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any: ...
@@ -128,18 +130,15 @@ class Expressions(ABC):
         return slice(*(part and self.evaluate(part) for part in (node.lower, node.upper, node.step)))
 
     def evaluate_JoinedStr(self, node: ast.JoinedStr) -> Any:
-        return "".join(map(self.evaluate, node.values))
+        parts = list(map(self.evaluate, node.values))
+        return Formatted("".join(parts), parts) if any(isinstance(x, Formatted) for x in parts) else "".join(parts)
 
     def evaluate_FormattedValue(self, node: ast.FormattedValue) -> Any:
         item = self.evaluate(node.value)
-        if isinstance(item, Expr | tuple) and not is_constant(item):
-            return ast.unparse(node.value)
+        if not is_constant(item) or isinstance(item, Formatted):
+            return Formatted(ast.unparse(node.value) if isinstance(item, Expr | tuple | str) else what(item), [item])
         shown = repr(item) if node.conversion == ord("r") else item
-        return (
-            format(shown, self.evaluate(node.format_spec) if node.format_spec else "")
-            if is_constant(item)
-            else what(item)
-        )
+        return format(shown, self.evaluate(node.format_spec) if node.format_spec else "")
 
     def evaluate_NamedExpr(self, node: ast.NamedExpr) -> Any:
         item = self.evaluate(node.value)
@@ -157,8 +156,6 @@ class Expressions(ABC):
             names = getattr(owner, "__all__", dir(owner)) if isinstance(owner, ModuleType) else dir(owner)
             close = difflib.get_close_matches(node.attr, names, 1)
             hint = f"did you mean `{close[0]}`?" if close else "check its spelling"
-            if owner is sys.modules["tkdsl"]:
-                hint += " (docs/language.md lists what exists, and what is not supported yet)"
             raise CompileError(f"`{ast.unparse(node.value)}` has no attribute `{node.attr}`", hint=hint)
         return item
 
@@ -166,10 +163,13 @@ class Expressions(ABC):
         return self.subscript(self.evaluate(node.value), self.evaluate(node.slice))
 
     def subscript(self, owner: Any, index: Any) -> Any:
-        if isinstance(owner, Array | Stored):
+        if isinstance(owner, Array | Stored | Packed):
             return indexing.get_item(owner, index)
+        unrolls = isinstance(index, Expr) and self.short_counters.issuperset(symbols(index))
+        if not is_constant(index) and not unrolls and is_table(owner):
+            return indexing.look_up(owner, index)
         if isinstance(owner, RUN_TIME) or not is_constant(index):
-            hint = "only arrays that are passed to the kernel or made in it take run-time indices"
+            hint = "only arrays and tables of numbers take run-time indices; join arrays with `tk.stack`"
             error = CompileError if isinstance(owner, RUN_TIME) else NeedsConstant
             raise error(f"cannot index {what(owner)} with {what(index)}", hint=hint)
         if isinstance(owner, tuple | list | dict | str | range | np.ndarray):  # these are watched as a whole
@@ -228,7 +228,12 @@ class Expressions(ABC):
         return one_side(outcome)
 
     def evaluate_Call(self, node: ast.Call) -> Any:
-        function, args = self.evaluate(node.func), self.evaluate_all(node.args)
+        function, first = self.evaluate(node.func), node.args[0] if node.args else None
+        if isinstance(first, ast.Subscript) and getattr(function, "takes_place", False):
+            place = indexing.Place(self.evaluate(first.value), self.evaluate(first.slice))
+            args = [place, *self.evaluate_all(node.args[1:])]
+        else:
+            args = self.evaluate_all(node.args)
         kwargs: dict[str, Any] = {}
         for keyword in node.keywords:
             item = self.evaluate(keyword.value)

@@ -19,7 +19,8 @@ from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.verify import verify
 from tkdsl.language import indexing, making
 from tkdsl.language.scope import Scope
-from tkdsl.language.values import Array, Stored, is_numeric, strong, what, wrap
+from tkdsl.language.values import Array, Packed, is_numeric, strong, what, wrap
+from tkdsl.language.views import Whole
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ def parse(
     scope.scalars = [value for value in parameters if not isinstance(value.type, Memory)]
     frame = Frame(function.__name__, text, function, None)
     parser = Parser(scope, frame, dependencies)
+    scope.call = parser.call
     with scope.active():
         with parser.at(definition):
             defaults = function.__defaults__ or (), function.__kwdefaults__ or {}
@@ -63,7 +65,7 @@ def parse(
 def _variable(argument: Argument) -> Any:
     value = argument.value
     if value and isinstance(value.type, Memory):
-        return Stored(value, tuple(range(value.rank)))
+        return Whole(value)
     return value and wrap(value, argument.weak)
 
 
@@ -72,15 +74,14 @@ def _return(scope: Scope, returned: Any) -> None:
     several = isinstance(returned, tuple | list)
     results: list[Value] = []
     for item in returned if several else [] if returned is None else [returned]:
-        if not is_numeric(item):
+        if not is_numeric(item) and not isinstance(item, Packed):
             raise CompileError(
                 f"a kernel cannot return {what(item)}", hint="return an array, or a flat tuple of arrays"
             )
-        fresh = isinstance(item, Stored) and not item.is_argument and item.memory not in results
-        if not (fresh and list(item.axes) == sorted(item.axes)):
+        if not isinstance(item, Whole) or item.is_argument or item.memory in results:
             value = Array(strong(item))
             item = making.empty_like(value)
-            if not isinstance(item, Stored):
+            if not isinstance(item, Whole):
                 raise CompileError("the shape of a result must follow from the arguments' sizes", hint="pad it")
             indexing.set_item(item, ..., value)
         results.append(item.memory)

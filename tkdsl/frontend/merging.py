@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,8 @@ from tkdsl.ir.dtypes import DType
 from tkdsl.ir.sizes import Expr, Symbol, symbols
 from tkdsl.language.broadcasting import common_dtype, stretch
 from tkdsl.language.scope import current
-from tkdsl.language.values import Array, Stored, Tile, is_constant, is_numeric, operand, wrap
+from tkdsl.language.values import Array, Stored, Tile, is_constant, is_numeric, operand, same_kind, wrap
+from tkdsl.language.views import Whole
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,9 @@ class Fixed:
 Form = Slot | Fixed | tuple[Any, ...] | list[Any]
 
 
+UNSET = object()  # what a path holds that will never be looked at, such as the result of one that has not returned
+
+
 class Mismatch(Exception):
     pass
 
@@ -52,13 +56,24 @@ def _slot(item: Any) -> Slot:
     return Slot(array.dtype, array.shape, array.weak)
 
 
-def _same_kind(model: Any, parts: Iterable[Any]) -> Any:
-    """A list, a tuple or a named tuple, as `model` is."""
-    return getattr(model, "_make", type(model))(parts)
+def _loosened(item: Any) -> Form:
+    """The form for `item` where another path has nothing. What was computed on its own path must travel in a slot."""
+    if isinstance(item, tuple | list) and not is_constant(item):
+        return same_kind(item, map(_loosened, item))  # type: ignore[no-any-return]
+    if isinstance(item, Whole) and (item.is_argument or current().block_of(item.memory.producer)):  # type: ignore[arg-type]
+        return Fixed(item)
+    if not is_constant(item) and not is_numeric(item):
+        raise Mismatch
+    return Fixed(item) if is_constant(item) else _slot(item)
 
 
 def join(form: Form, item: Any) -> Form:
     """The form that holds both what `form` holds and `item`. Returns `form` itself if that will do."""
+    if isinstance(form, Fixed) and (form.item is UNSET) != (item is UNSET):
+        loose = _loosened(form.item if item is UNSET else item)
+        return form if item is UNSET and isinstance(loose, Fixed) else loose
+    if item is UNSET:
+        return form
     if isinstance(form, Fixed):
         known = form.item
         if known is item or (is_constant((known, item)) and freeze(known) == freeze(item)):
@@ -66,7 +81,7 @@ def join(form: Form, item: Any) -> Form:
         if isinstance(known, Expr | Tile) and known == item:
             return form
         if isinstance(known, tuple | list):
-            return join(_same_kind(known, map(Fixed, known)), item)
+            return join(same_kind(known, map(Fixed, known)), item)
         if not is_numeric(known):
             raise Mismatch
         return join(_slot(known), item)
@@ -74,7 +89,7 @@ def join(form: Form, item: Any) -> Form:
         if not isinstance(item, tuple | list) or len(item) != len(form):
             raise Mismatch
         parts = [join(part, x) for part, x in zip(form, item)]
-        widened: Form = _same_kind(form, parts)
+        widened: Form = same_kind(form, parts)
         return form if all(new is old for new, old in zip(parts, form)) else widened
     if not is_numeric(item):
         raise Mismatch
@@ -101,6 +116,8 @@ def slots(form: Form) -> list[Slot]:
 
 def flatten(form: Form, item: Any) -> list[Value]:
     """The values that put `item` into the slots of `form`."""
+    if item is UNSET:
+        return [stretch(current().const(0, slot.dtype), slot.shape) for slot in slots(form)]
     if isinstance(form, tuple | list):
         return [value for part, x in zip(form, item) for value in flatten(part, x)]
     return [stretch(current().cast(operand(item).value, form.dtype), form.shape)] if isinstance(form, Slot) else []
@@ -108,5 +125,5 @@ def flatten(form: Form, item: Any) -> list[Value]:
 
 def rebuild(form: Form, values: Iterator[Value]) -> Any:
     if isinstance(form, tuple | list):
-        return _same_kind(form, (rebuild(part, values) for part in form))
+        return same_kind(form, (rebuild(part, values) for part in form))
     return wrap(next(values), form.weak) if isinstance(form, Slot) else form.item

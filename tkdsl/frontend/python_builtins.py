@@ -17,7 +17,19 @@ from tkdsl.ir.sizes import Expr
 from tkdsl.language import arithmetic, attributes, loops, products
 from tkdsl.language.arithmetic import apply, truth
 from tkdsl.language.scope import current
-from tkdsl.language.values import RUN_TIME, Array, Stored, Tile, dtype_named, is_constant, is_weak, operand, what, wrap
+from tkdsl.language.values import (
+    RUN_TIME,
+    Array,
+    Packed,
+    Stored,
+    Tile,
+    dtype_named,
+    is_constant,
+    is_weak,
+    operand,
+    what,
+    wrap,
+)
 
 OPERATORS: dict[type[ast.AST], tuple[str, Callable[..., Any]]] = {
     ast.Add: ("add", operator.add),
@@ -115,7 +127,7 @@ def elements(item: Any) -> list[Any]:
 
 
 def _length(item: Any) -> Any:
-    if isinstance(item, Array | Stored) and item.shape:
+    if isinstance(item, Array | Stored | Packed) and item.shape:
         return item.shape[0]
     if isinstance(item, Array | Stored | Expr):
         raise CompileError(f"{what(item)} has no length", hint="`len` needs an array with an axis, a tile or a tuple")
@@ -167,7 +179,7 @@ def _has_attribute(item: Any, name: str) -> bool:
         attributes.attribute(item, name)
     except CompileError:
         return False
-    return not (isinstance(item, Array) and item.weak) and isinstance(item, Array | Stored | Tile)
+    return not (isinstance(item, Array) and item.weak) and isinstance(item, Array | Stored | Packed | Tile)
 
 
 _MATH = ("sqrt", "exp", "exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "tanh", "erf", "pow", "floor", "ceil")

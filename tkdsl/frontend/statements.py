@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -28,28 +27,25 @@ class Exit:
     item: Any = None
 
 
-def _may_exit(node: ast.AST) -> bool:
+def _may_exit(node: ast.stmt, kinds: Any = (ast.Return, ast.Break, ast.Continue)) -> bool:
     if isinstance(node, ast.For | ast.While):
-        return any(isinstance(inner, ast.Return) for inner in ast.walk(node))
-    if isinstance(node, ast.Return | ast.Break | ast.Continue):
-        return True
-    return not isinstance(node, ast.FunctionDef) and any(map(_may_exit, ast.iter_child_nodes(node)))
+        return any(_may_exit(inner, ast.Return) for inner in node.body) or any(_may_exit(x, kinds) for x in node.orelse)
+    if isinstance(node, ast.If):
+        return any(_may_exit(inner, kinds) for inner in (*node.body, *node.orelse))
+    return isinstance(node, kinds)
 
 
 class Statements(Expressions):
-    @abstractmethod
-    def execute_If(self, node: ast.If, rest: Sequence[ast.stmt] = ()) -> Exit | None:
-        """`rest` follows the `if`. Where a branch may leave early, it becomes part of each branch that does not."""
-
     def run(self, statements: Sequence[ast.stmt]) -> Exit | None:
+        """Where a branch or a loop may leave early, the rest becomes part of each of its paths that does not."""
         for i, statement in enumerate(statements):
             with self.at(statement):
-                if isinstance(statement, ast.If) and _may_exit(statement):
-                    return self.execute_If(statement, statements[i + 1 :])
                 handler = getattr(self, f"execute_{type(statement).__name__}", None)
                 if handler is None:
                     keyword = ast.unparse(statement).split()[0].rstrip(":")
                     raise CompileError(f"`{keyword}` is not supported in a kernel", hint="do this outside the kernel")
+                if isinstance(statement, ast.If | ast.For | ast.While) and _may_exit(statement):
+                    return handler(statement, statements[i + 1 :])  # type: ignore[no-any-return]
                 if left := handler(statement):
                     return left  # type: ignore[no-any-return]
         return None

@@ -104,7 +104,9 @@ class Builder:
         if meaning and None not in known:
             with np.errstate(all="ignore"):
                 arrays = (np.asarray(number, operand.dtype) for number, operand in zip(known, op.operands))
-                return self.const(meaning(op, None, *arrays), op.result.dtype)
+                folded = meaning(op, None, *arrays)
+            if op.name != "bitcast" or folded == folded:  # a constant cannot hold the payload of a NaN
+                return self.const(folded, op.result.dtype)
         if op.name == "where" and known[0] is not None:
             return op.operands[1 if known[0] else 2]
         if op.name in ("and", "or") and op.result.dtype is bool_ and known != [None, None]:
@@ -136,15 +138,22 @@ class Builder:
         type = Tensor(value.dtype, shape)
         return self.value("reduce", [value], type, kind=kind, axes=tuple(sorted(axes))) if axes else value
 
-    def dot(self, a: Value, b: Value, *addend: Value) -> Value:
-        return self.value("dot", [a, b, *addend], Tensor(product_dtype(a), a.shape[:-1] + b.shape[-1:]))
+    def dot(self, a: Value, b: Value, *addend: Value, **options: Any) -> Value:
+        return self.value("dot", [a, b, *addend], Tensor(product_dtype(a), a.shape[:-1] + b.shape[-1:]), **options)
 
-    def load(self, source: Value, origin: Sequence[Size], extent: Sequence[Size | None]) -> Value:
-        """A window of memory, or of a computed value."""
-        type = Tensor(source.dtype, tuple(size for size in extent if size is not None))
+    def load(
+        self,
+        source: Value,
+        origin: Sequence[Size],
+        extent: Sequence[Size | None],
+        dtype: DType | None = None,
+        **options: Any,
+    ) -> Value:
+        """A window of memory, or of a computed value. Only a load of `bits` has a `dtype` of its own."""
+        type = Tensor(dtype or source.dtype, tuple(size for size in extent if size is not None))
         if isinstance(source.type, Tensor):
             return self.value("slice", [source], type, origin=tuple(origin), extent=tuple(extent))
-        return self.value("load", [source], type, origin=tuple(origin), extent=tuple(extent), zeroed=())
+        return self.value("load", [source], type, origin=tuple(origin), extent=tuple(extent), zeroed=(), **options)
 
     def store(self, memory: Value, value: Value, origin: Sequence[Size], extent: Sequence[Size | None]) -> None:
         self.add("store", [memory, value], origin=tuple(origin), extent=tuple(extent))

@@ -79,6 +79,7 @@ bfloat16 = DType("bfloat16", "bf16", Kind.FLOAT, 2)
 float8_e4m3fn = DType("float8_e4m3fn", "e4m3", Kind.FLOAT, 1)
 float8_e5m2 = DType("float8_e5m2", "e5m2", Kind.FLOAT, 1)
 LARGEST_FLOAT8 = {float8_e4m3fn: 448.0, float8_e5m2: 57344.0}
+FLOAT8_ADVICE = "fp8 is only stored and multiplied with `@`: convert it first, with `astype(tk.float32)`"
 SIGNED = {size: DType(f"int{8 * size}", f"i{8 * size}", Kind.INTEGER, size) for size in (1, 2, 4, 8)}
 UNSIGNED = {size: DType(f"uint{8 * size}", f"u{8 * size}", Kind.INTEGER, size, False) for size in (1, 2, 4, 8)}
 int8, int16, int32, int64 = SIGNED.values()
@@ -104,6 +105,8 @@ def find_dtype(spec: object) -> DType | None:
 def promote(a: DType, b: DType) -> DType:
     if a is b:
         return a
+    if a.is_float8 or b.is_float8:
+        raise CompileError(f"{a} does not mix with {b}", hint=FLOAT8_ADVICE)
     if a.kind != b.kind:
         return a if a.kind > b.kind else b
     if a.signed != b.signed:

@@ -135,6 +135,8 @@ def product_dtype(operand: Value) -> Any:
 
 
 def dot(op: Op, _: Measure, a: Any, b: Any, addend: Any = None) -> Any:
+    if "precision" in op.attributes:
+        a, b = ((np.asarray(x).view(np.uint32) & np.uint32(TF32_BITS)).view(np.float32) for x in (a, b))
     product = a.astype(op.result.dtype) @ b.astype(op.result.dtype)
     return product if addend is None else addend + product
 
@@ -198,6 +200,7 @@ def _is_condition(op: Op) -> bool:
     return _types(op.operands) == [Tensor(bool_)]
 
 
+TF32_BITS = 0xFFFFE000  # of a float32
 ENDLESS = 1 << 62  # where the range of a `while` stops
 _ARRAY_ONLY = frozenset({Stage.ARRAY})
 
@@ -263,6 +266,9 @@ OPS: dict[str, OpDef] = {
     "return": OpDef(lambda op: all(isinstance(value.type, Memory) for value in op.operands), Effect.ORDERED),
     # {parts}: the text before, between and after the operands, with its own newline. From the tile stage on, scalars.
     "print": OpDef(lambda op: len(op["parts"]) == len(op.operands) + 1, Effect.ORDERED),
+    # {message, hint}: the interpreter's test of a condition on data. The other operands fill the message's `{}`.
+    # With no results, it is dead code to every other back end.
+    "expect": OpDef(lambda op: op.operands[0].dtype is bool_ and not op.results, stages=_ARRAY_ONLY),
     # {message}
     "assert": OpDef(_is_condition, Effect.ORDERED),
 }

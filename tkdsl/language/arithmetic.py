@@ -8,12 +8,13 @@ from typing import Any
 
 from tkdsl.errors import CompileError
 from tkdsl.ir import sizes
-from tkdsl.ir.dtypes import Kind, bool_, float32, float64, int8, int64
+from tkdsl.ir.builder import constant_of
+from tkdsl.ir.dtypes import FLOAT8_ADVICE, Kind, bool_, float32, float64, int8, int64
 from tkdsl.ir.elementwise import ELEMENTWISE
 from tkdsl.ir.sizes import Expr
 from tkdsl.language.broadcasting import broadcast_together, common_dtype
 from tkdsl.language.scope import builtin, current
-from tkdsl.language.values import Array, Tile, as_dtype, integer, is_weak, operand, strong, what, wrap
+from tkdsl.language.values import Array, Packed, Tile, as_dtype, integer, is_weak, operand, strong, what, wrap
 
 _ON_SIZES: dict[str, Callable[..., Any]] = {
     "add": operator.add,
@@ -28,6 +29,7 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
 _ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
 _MIRRORED = {"gt": "lt", "ge": "le"}
 _LONGEST_POWER_CHAIN = 8
+_FLOAT_BASE = "make the base a float, with `astype(tk.float32)` or as in `2.0 ** n`"
 
 
 def apply(name: str, *items: Any) -> Any:
@@ -42,6 +44,8 @@ def apply(name: str, *items: Any) -> Any:
         return apply(name, *reversed(items))
 
     arrays = [operand(item) for item in items]
+    if any(array.dtype.is_float8 for array in arrays):
+        raise CompileError(f"cannot compute with {' and '.join(map(what, arrays))}", hint=FLOAT8_ADVICE)
     weak = all(array.weak for array in arrays)
     dtype = common_dtype(arrays, weak)
     if ELEMENTWISE[name].compares and dtype.kind is Kind.INTEGER and dtype.itemsize < 8:
@@ -68,7 +72,7 @@ def power(base: Any, exponent: Any) -> Any:
     whole = type(exponent) is int or (type(exponent) is float and exponent.is_integer())
     if whole and (0 <= exponent <= _LONGEST_POWER_CHAIN or kind < Kind.FLOAT):
         if exponent < 0 and not is_weak(base):
-            raise CompileError("an integer array has no negative powers", hint="convert it with `astype(tk.float32)`")
+            raise CompileError("an integer array has no negative powers", hint=_FLOAT_BASE)
         if exponent >= 0:
             return _repeated_product(
                 base if operand(base).dtype.kind == kind else apply("mul", base, 1.0), int(exponent)
@@ -85,6 +89,7 @@ def _integer_power(base: Any, exponent: Any) -> Any:
     dtype = common_dtype([operand(base), operand(exponent)], False)
     dtype = int8 if dtype is bool_ else dtype
     bits = astype(exponent, dtype)
+    _refuse_negative(exponent)
     if type(base) is int and base == 2:
         return wrap(operand(apply("shl", astype(1, dtype), bits)).value, weak)
     square, result = astype(base, dtype), astype(1, dtype)
@@ -92,6 +97,18 @@ def _integer_power(base: Any, exponent: Any) -> Any:
         result = where(apply("and", apply("shr", bits, bit), 1), apply("mul", result, square), result)
         square = apply("mul", square, square)
     return wrap(result.value, weak)
+
+
+def _refuse_negative(exponent: Any) -> None:
+    scope, array = current(), operand(exponent)
+    if not array.dtype.signed:
+        return
+    holds = truth(apply("le", 0, array)).value
+    if scope.follows_from_arguments(holds) and all(map(scope.follows_from_arguments, scope.conditions)):
+        if constant_of(holds) is not True:
+            scope.check(holds, "integers have no negative powers")
+    else:
+        scope.expect(holds, "integers have no negative powers, and this exponent is {}", [array.value], _FLOAT_BASE)
 
 
 def _repeated_product(base: Any, count: int) -> Any:
@@ -129,7 +146,19 @@ sqrt, rsqrt, sin, cos, tanh, erf = map(_function, ("sqrt", "rsqrt", "sin", "cos"
 @builtin
 def astype(x: Any, dtype: Any) -> Array:
     """Convert, rounding to nearest even. Floats truncate and saturate to integers."""
+    if isinstance(x, Packed):
+        return Array(x.dtype.decode(operand(x.codes).value, as_dtype(dtype)))
     return Array(current().cast(operand(x).value, as_dtype(dtype)))
+
+
+@builtin
+def bitcast(x: Any, dtype: Any) -> Array:
+    """The same bits, read as another dtype of the same width."""
+    value, target = strong(x), as_dtype(dtype)
+    if value.dtype.itemsize != target.itemsize or bool_ in (value.dtype, target):
+        hint = "both must be numbers of one width; change the width with `astype`, or split bytes with `tk.unpack`"
+        raise CompileError(f"cannot bitcast {value.dtype} to {target}", hint=hint)
+    return Array(value if value.dtype is target else current().elementwise("bitcast", value, dtype=target))
 
 
 @builtin

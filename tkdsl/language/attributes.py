@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tkdsl.errors import CompileError
-from tkdsl.language import arithmetic, joining, reducing, shaping
+from tkdsl.language import arithmetic, joining, reducing, scanning, shaping
 from tkdsl.language.scope import builtin, current
 from tkdsl.language.values import Array, Tile, operand, what
 
@@ -23,6 +23,9 @@ _REDUCTIONS = ("sum", "prod", "max", "min", "mean", "var", "std", "argmax", "arg
 METHODS: dict[str, Callable[..., Any]] = {
     **{name: getattr(reducing, name) for name in _REDUCTIONS},
     "astype": arithmetic.astype,
+    "bitcast": arithmetic.bitcast,
+    "cumsum": scanning.cumsum,
+    "cumprod": scanning.cumprod,
     "clip": arithmetic.clip,
     "round": arithmetic.round,
     "copy": builtin(operand),

@@ -10,12 +10,12 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from tkdsl.errors import CompileError
-from tkdsl.ir.dtypes import bool_, promote
+from tkdsl.ir.dtypes import bool_
 from tkdsl.ir.ops import product_dtype
 from tkdsl.language import reducing
 from tkdsl.language.arithmetic import apply, astype, where
 from tkdsl.language.broadcasting import common_shape, stretch
-from tkdsl.language.products import matmul
+from tkdsl.language.products import factor_dtypes, matmul
 from tkdsl.language.scope import builtin, current
 from tkdsl.language.shaping import reshape
 from tkdsl.language.values import Array, strong, what
@@ -105,7 +105,7 @@ def _contracted(a: _Operand, b: _Operand, kept: Collection[str]) -> _Operand:
     rows, columns = ([label for label in x.labels if label not in y.labels] for x, y in ((a, b), (b, a)))
     if not inner:
         labels = (*a.labels, *columns)
-        common = astype(0, promote(a.array.dtype, b.array.dtype)).value
+        common = astype(0, factor_dtypes(a.array.dtype, b.array.dtype)[0]).value
         wide = [astype(part.seen_as(labels), product_dtype(common)) for part in (a, b)]
         return _Operand(apply("mul", *wide), labels)
     # A product has one axis of each kind. Further rows and columns are batch axes, and the inner ones are merged.

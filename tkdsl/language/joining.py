@@ -9,9 +9,10 @@ from tkdsl.ir import joining
 from tkdsl.ir.dtypes import Kind, int64
 from tkdsl.language import reducing
 from tkdsl.language.arithmetic import apply, astype, where
-from tkdsl.language.broadcasting import common_dtype, relabel
+from tkdsl.language.broadcasting import common_dtype, common_shape, relabel, stretch
 from tkdsl.language.scope import builtin, current
-from tkdsl.language.shaping import reshape
+from tkdsl.language.selections import Run, Selection
+from tkdsl.language.shaping import flattened_unless, reshape
 from tkdsl.language.values import Array, Stored, axis_number, integer, strong, what
 
 
@@ -57,14 +58,14 @@ def stack(arrays: Any, axis: Any = 0) -> Array:
 
 
 @builtin
-def repeat(a: Any, repeats: Any, axis: Any = None) -> Array:
+def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     """Each element `repeats` times in a row, along `axis` or of the flattened array."""
     if isinstance(repeats, tuple | list) or (isinstance(repeats, Array | Stored) and repeats.shape):
         raise CompileError("`repeats` must be one integer", hint="concatenate slices that each have their own count")
-    x, count = Array(strong(a)), integer(repeats, "`repeats`")
+    count = integer(repeats, "`repeats`")
     if isinstance(count, int) and count < 0:
         raise CompileError(f"an element cannot be repeated {count} times", hint="give zero or more")
-    x, axis = (reshape(x, -1), 0) if axis is None else (x, axis_number(axis, len(x.shape)))
+    x, axis = flattened_unless(a, axis)
     before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     axes = [*range(axis + 1), None, *range(axis + 1, len(x.shape))]
     copies = current().arrange(x.value, axes, (*before, length, count, *after))
@@ -73,16 +74,33 @@ def repeat(a: Any, repeats: Any, axis: Any = None) -> Array:
 
 @builtin
 def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Array:
-    """The elements of each row that `indices` names, or 0 where it names none.
+    """The elements of each row that `indices` names."""
+    picks = Array(strong(indices))
+    x: Array | Stored
+    if isinstance(arr, Stored) and axis is not None:
+        x, axis = arr, axis_number(axis, len(arr.shape))
+    else:
+        x, axis = flattened_unless(arr, axis)
 
-    It is a reduction over the row, so it shares a pass with others, and the row need never be stored.
-    """
-    x, picks = Array(strong(arr)), Array(strong(indices))
-    x, axis = (reshape(x, -1), 0) if axis is None else (x, axis_number(axis, len(x.shape)))
+    def complaint() -> str:
+        return f"cannot take {what(picks)} along axis {axis} of {what(x)}"
+
     if picks.dtype.kind is not Kind.INTEGER or len(picks.shape) != len(x.shape):
         hint = "the indices are integers, with as many axes as the array: write `labels[:, None]`"
-        raise CompileError(f"cannot take {what(picks)} along axis {axis} of {what(x)}", hint=hint)
-    scope, rank = current(), len(x.shape) + 1
-    positions = scope.arrange(scope.iota(0, x.shape[axis]), [0 if i == axis + 1 else None for i in range(rank)])
-    named = apply("eq", Array(positions), _with_new_axis(astype(picks, int64), axis + 1))
+        raise CompileError(complaint(), hint=hint)
+    positions = astype(picks, int64)
+    if isinstance(x, Array):
+        return _picked_by_reduction(x, positions, axis)
+    shape = common_shape([(*x.shape[:axis], 1, *x.shape[axis + 1 :]), picks.shape], complaint)
+    rows = [Run(0, None if size == 1 else i) for i, size in enumerate(x.shape)]
+    return Array(x.fetch(Selection(shape, (*rows[:axis], stretch(positions.value, shape), *rows[axis + 1 :]))))
+
+
+def _picked_by_reduction(x: Array, positions: Array, axis: int) -> Array:
+    """As a sum over the row, it shares a pass with other reductions, and a computed row need never be stored."""
+    scope, length = current(), x.shape[axis]
+    inside = Selection(positions.shape, ()).inside(positions.value, length)
+    scope.expect_index(inside, positions.value, length, f"axis {axis} of `{x.value.name or 'this array'}`")
+    counted = scope.arrange(scope.iota(0, length), [0 if i == axis + 1 else None for i in range(len(x.shape) + 1)])
+    named = apply("eq", Array(counted), _with_new_axis(positions, axis + 1))
     return astype(reducing.sum(where(named, _with_new_axis(x, axis), False), axis + 1), x.dtype)

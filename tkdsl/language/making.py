@@ -14,6 +14,7 @@ from tkdsl.language.arithmetic import apply, astype
 from tkdsl.language.broadcasting import stretch
 from tkdsl.language.scope import builtin, current
 from tkdsl.language.values import Array, Stored, Tile, as_dtype, default_dtype, integer, operand, strong
+from tkdsl.language.views import Whole
 
 
 def as_shape(shape: Any) -> Shape:
@@ -39,7 +40,7 @@ def _new(shape: Any, fill: Any, dtype: Any) -> Array | Stored:
     memory = scope.value("alloc", [], Memory(dtype, shape), fill=number)
     if fill is not None and number is None:
         scope.store(memory, stretch(value, shape), [0] * len(shape), shape)
-    return Stored(memory, tuple(range(len(shape))))
+    return Whole(memory)
 
 
 @builtin

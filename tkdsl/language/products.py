@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from tkdsl.errors import CompileError
-from tkdsl.ir.dtypes import bool_, int8, promote
+from tkdsl.ir.core import Value
+from tkdsl.ir.dtypes import DType, Kind, bool_, float16, float32, int8, promote, uint32
+from tkdsl.ir.ops import TF32_BITS
+from tkdsl.language.arithmetic import abs, apply, bitcast, isfinite, where
 from tkdsl.language.broadcasting import common_shape, stretch
 from tkdsl.language.scope import builtin, current
-from tkdsl.language.values import Array, strong, what
+from tkdsl.language.values import Array, is_constant, strong, what
 
 
 @builtin
 def matmul(a: Any, b: Any, precision: Any = None) -> Array:
-    """`a @ b`. Narrow floats accumulate in, and return, float32; float32 products are true float32."""
-    if precision is not None:
-        raise CompileError(f"precision={precision!r} is not supported", hint="convert the operands to tk.float16")
+    """`a @ b`. Narrow floats accumulate in, and return, float32.
+
+    float32 products are true float32 unless `precision` is "tf32" (10 bits of mantissa) or "tf32x3" (about 21).
+    """
+    if precision not in (None, "tf32", "tf32x3"):
+        shown = repr(precision) if is_constant(precision) else what(precision)
+        raise CompileError(f"there is no precision {shown}", hint='use None (true float32), "tf32" or "tf32x3"')
     scope, left, right = current(), Array(strong(a)), Array(strong(b))
 
     def complaint() -> str:
@@ -23,15 +31,45 @@ def matmul(a: Any, b: Any, precision: Any = None) -> Array:
 
     if not (left.shape and right.shape):
         raise CompileError(complaint(), hint="`@` needs arrays; scale with `*`")
-    dtype = promote(left.dtype, right.dtype)
-    x, y = (scope.cast(side.value, int8 if dtype is bool_ else dtype) for side in (left, right))
+    x, y = map(scope.cast, (left.value, right.value), factor_dtypes(left.dtype, right.dtype))
     x = scope.arrange(x, [None, 0]) if x.rank == 1 else x
     y = scope.arrange(y, [0, None]) if y.rank == 1 else y
     if not scope.equate(x.shape[-1], y.shape[-2]):
         raise scope.mismatch(x.shape[-1], y.shape[-2], complaint())
     batch = common_shape([Array(x).shape[:-2], Array(y).shape[:-2]], complaint)
     (m, k), n = Array(x).shape[-2:], Array(y).shape[-1]
-    product = scope.dot(stretch(x, (*batch, m, k)), stretch(y, (*batch, k, n)))
+
+    def multiply(x: Value, y: Value) -> Value:
+        options = {"precision": "tf32"} if precision and x.dtype is float32 else {}
+        return scope.dot(stretch(x, (*batch, m, k)), stretch(y, (*batch, k, n)), **options)
+
+    product = _in_three_parts(x, y, multiply) if precision == "tf32x3" and x.dtype is float32 else multiply(x, y)
     kept = [*range(len(batch)), *(len(batch) + i for i, side in enumerate((left, right)) if len(side.shape) > 1)]
     product = scope.arrange(product, kept)
-    return Array(scope.cast(product, bool_) if dtype is bool_ else product)
+    return Array(scope.cast(product, bool_) if left.dtype is right.dtype is bool_ else product)
+
+
+def factor_dtypes(a: DType, b: DType) -> tuple[DType, DType]:
+    """What the operands of a product are converted to. Tensor cores take any two 8-bit dtypes of one kind."""
+    if a.itemsize == b.itemsize == 1 and a.kind is b.kind is not Kind.BOOL:
+        return a, b
+    if a.is_float8 or b.is_float8:
+        other = b if a.is_float8 else a
+        common = other if other.is_float else float16 if other.itemsize == 1 else float32
+    else:
+        common = promote(a, b)
+    return (int8, int8) if common is bool_ else (common, common)
+
+
+def _in_three_parts(x: Value, y: Value, multiply: Callable[[Value, Value], Value]) -> Value:
+    """Each operand is a tf32 number plus a remainder. Only the product of the two remainders is left out."""
+    (x_high, x_low), (y_high, y_low) = _split(x), _split(y)
+    small = apply("add", Array(multiply(x_low, y_high)), Array(multiply(x_high, y_low)))
+    return strong(apply("add", Array(multiply(x_high, y_high)), where(isfinite(small), small, 0)))
+
+
+def _split(value: Value) -> tuple[Value, Value]:
+    x = Array(value)
+    rounded = bitcast(apply("and", apply("add", bitcast(x, uint32), 1 << 12), TF32_BITS), float32)
+    high = where(apply("lt", abs(x), 2.0**127), rounded, x)  # rounding must not overflow, nor carry out of a NaN
+    return high.value, apply("sub", x, high).value

@@ -23,13 +23,21 @@ def _reduce(kind: str, x: Value, axis: Any, keepdims: bool) -> Array:
     )
 
 
+def accumulator(source: DType, asked: Any) -> tuple[DType, DType]:
+    """The dtypes in which a sum or a product is worked out, and returned."""
+    natural = widened(source) if source.is_float else int64 if source.signed or source is bool_ else uint64
+    wanted = natural if asked is None else as_dtype(asked)
+    return int64 if wanted is bool_ else widened(wanted), wanted
+
+
 def _accumulate(kind: str, a: Any, axis: Any, dtype: Any, keepdims: bool) -> Array:
     x = strong(a)
-    natural: DType = widened(x.dtype) if x.dtype.is_float else int64 if x.dtype.signed or x.dtype is bool_ else uint64
-    wanted = natural if dtype is None else as_dtype(dtype)
-    return astype(
-        _reduce(kind, current().cast(x, int64 if wanted is bool_ else widened(wanted)), axis, keepdims), wanted
-    )
+    working, wanted = accumulator(x.dtype, dtype)
+    return astype(_reduce(kind, current().cast(x, working), axis, keepdims), wanted)
+
+
+def comparable(x: Value) -> Value:
+    return current().cast(x, int8 if x.dtype is bool_ else widened(x.dtype))
 
 
 def _extreme(kind: str, a: Any, axis: Any, keepdims: bool) -> Array:
@@ -37,8 +45,7 @@ def _extreme(kind: str, a: Any, axis: Any, keepdims: bool) -> Array:
     for size in (scope.resolve(x.shape[i]) for i in axis_numbers(axis, x.rank)):
         if scope.known_at_launch(size) and not at_most(1, size):
             scope.check(truth(apply("le", 1, size)).value, f"`{kind}` has no value over an empty axis")
-    comparable = scope.cast(x, int8 if x.dtype is bool_ else widened(x.dtype))
-    return astype(_reduce(kind, comparable, axis, keepdims), x.dtype)
+    return astype(_reduce(kind, comparable(x), axis, keepdims), x.dtype)
 
 
 def floating(a: Any) -> Array:
@@ -111,7 +118,7 @@ def std(a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: bool = False) -> A
 
 def _first_extreme(kind: str, a: Any, axis: Any, keepdims: bool) -> Array:
     scope, x = current(), Array(strong(a))
-    rank = len(x.shape)
+    x, rank = floating(x) if x.dtype.is_float8 else x, len(x.shape)
     position: Any = None
     for i in axis_numbers(axis, rank):
         along = Array(scope.arrange(scope.iota(0, x.shape[i]), [0 if j == i else None for j in range(rank)]))

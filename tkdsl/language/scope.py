@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
@@ -13,16 +13,18 @@ from tkdsl.ir import builder
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.builder import Builder, constant_of, size_of
 from tkdsl.ir.core import Block, Op, Shape, Value
-from tkdsl.ir.dtypes import int64
+from tkdsl.ir.dtypes import DType, float16, float32, int64
 from tkdsl.ir.ops import is_pure
 from tkdsl.ir.rewrite import Rewriter
-from tkdsl.ir.sizes import Size, Symbol, as_symbol, spell, substitute, symbols
+from tkdsl.ir.sizes import Size, Symbol, as_symbol, at_most, spell, substitute, symbols, terms
 
 F = TypeVar("F", bound=Callable[..., Any])
 _current: ContextVar[Scope | None] = ContextVar("tkdsl scope", default=None)
 
 
 class Scope(Builder):
+    call: Callable[[Any, list[Any], dict[str, Any]], Any]  # the front end's, for functions that take a function
+
     def __init__(self, assumptions: Assumptions) -> None:
         super().__init__()
         self.assumptions = assumptions
@@ -34,6 +36,7 @@ class Scope(Builder):
         self.in_grid = False
         self.conditions: list[Value] = []  # of the enclosing run-time branches
         self._indices: dict[Value, Value] = {}  # see `as_index`
+        self._open = [self.block]
 
     def active(self) -> AbstractContextManager[None]:
         return _made_current(self)
@@ -41,11 +44,41 @@ class Scope(Builder):
     @contextmanager
     def inside(self, block: Block) -> Iterator[Block]:
         outer, self._indices = self._indices, dict(self._indices)
+        self._open.append(block)
         try:
             with super().inside(block):
                 yield block
         finally:
             self._indices = outer
+            self._open.pop()
+
+    def checkpoint(self) -> Callable[[], None]:
+        """Gives a function that takes back the ops which this block has gained in the meantime."""
+        ops, indices = list(self.block.ops), dict(self._indices)
+
+        def take_back() -> None:
+            self.block.ops[:], self._indices = ops, indices
+
+        return take_back
+
+    def block_of(self, op: Op) -> Block | None:
+        """The enclosing block that holds `op`. With none, its results are out of reach."""
+        return next((block for block in reversed(self._open) if op in reversed(block.ops)), None)
+
+    def cast(self, value: Value, dtype: DType) -> Value:
+        """Back ends convert fp8 only to and from the floats of 16 and 32 bits."""
+        other = dtype if value.dtype.is_float8 else value.dtype if dtype.is_float8 else float16
+        is_direct = value.dtype is dtype or (other.is_float and other.itemsize in (2, 4))
+        return super().cast(value if is_direct else super().cast(value, float32), dtype)
+
+    def expect(self, holds: Value, message: str, shown: Sequence[Value], hint: str) -> None:
+        """Have the interpreter test a condition on data."""
+        if constant_of(holds) is not True:
+            self.add("expect", [holds, *shown], message=message, hint=hint)
+
+    def expect_index(self, inside: Value, positions: Value, length: Size, axis: str) -> None:
+        hint = "run-time indices neither clamp nor wrap: use `tk.clip`, or read through `tk.padded`"
+        self.expect(inside, f"index {{}} is outside {axis}, which has size {{}}", [positions, self.index(length)], hint)
 
     @contextmanager
     def assuming(self, condition: Value) -> Iterator[None]:
@@ -108,6 +141,24 @@ class Scope(Builder):
             return None
         self.assumptions.require(*((small, "<=", large) if holds else (large + 1, "<=", small)))
         return holds
+
+    def furthest(self, size: Size) -> Size:
+        """A size that `size` never exceeds, with the positions of loops replaced by their last or first."""
+        for atom, k in reversed(terms(size)):
+            if isinstance(atom, Symbol) and not self.known_at_launch(atom.size):
+                if (limit := atom.high if k > 0 else atom.low) is None:
+                    break
+                limit = limit // atom.divisor * atom.divisor if k > 0 else limit
+                return self.furthest(self.resolve(size + (limit - atom.size) * k))
+        return size
+
+    def always_at_most(self, size: Size, length: Size) -> bool:
+        """Whether `size <= length` on every trip of the loops, specialising on that where the arguments settle it."""
+        if at_most(size, length):
+            return True
+        furthest = self.furthest(size)
+        may_be_ragged = not self.assumptions.for_call and not set(symbols(furthest)).isdisjoint(symbols(length))
+        return not may_be_ragged and bool(self.decide(furthest, length))
 
     def specialise_on(self, test: Value) -> bool | None:
         """The outcome in this call of a comparison of sizes, now taken for granted. None for any other test."""

@@ -7,27 +7,32 @@ from collections.abc import Sequence
 from typing import Any
 
 from tkdsl.errors import CompileError
-from tkdsl.ir.core import Tensor
+from tkdsl.ir.core import Shape
 from tkdsl.ir.sizes import Size, floor_divide
 from tkdsl.language.arithmetic import apply, where
 from tkdsl.language.broadcasting import stretch
 from tkdsl.language.making import as_shape
 from tkdsl.language.scope import builtin, current
-from tkdsl.language.values import Array, Stored, axis_number, axis_numbers, integer, strong, what
+from tkdsl.language.values import Array, Packed, Stored, axis_number, axis_numbers, integer, strong, what
+from tkdsl.language.views import Reshaped, Transposed, regroup
 
 
 def _rank(x: Any) -> int:
-    return len(x.axes) if isinstance(x, Stored) else strong(x).rank
+    return len(x.shape) if isinstance(x, Stored | Packed) else strong(x).rank
 
 
-def _permute(x: Any, axes: Sequence[int]) -> Array | Stored:
+def _permute(x: Any, axes: Sequence[int]) -> Any:
+    if isinstance(x, Packed):
+        return Packed(_permute(x.codes, axes), x.dtype)
     if isinstance(x, Stored):
-        return Stored(x.memory, tuple(x.axes[axis] for axis in axes))
+        base, order = (x.base, x.axes) if isinstance(x, Transposed) else (x, range(len(axes)))
+        order = tuple(order[axis] for axis in axes)
+        return base if list(order) == sorted(order) else Transposed(base, order)
     return Array(current().arrange(strong(x), axes))
 
 
 @builtin
-def transpose(a: Any, axes: Any = None) -> Array | Stored:
+def transpose(a: Any, axes: Any = None) -> Any:
     """Reorder the axes; by default, reverse them."""
     order = axis_numbers(axes, _rank(a))
     if len(order) != _rank(a):
@@ -36,7 +41,7 @@ def transpose(a: Any, axes: Any = None) -> Array | Stored:
 
 
 @builtin
-def swapaxes(a: Any, axis1: Any, axis2: Any) -> Array | Stored:
+def swapaxes(a: Any, axis1: Any, axis2: Any) -> Any:
     """Exchange two axes."""
     order = list(range(_rank(a)))
     i, j = axis_number(axis1, len(order)), axis_number(axis2, len(order))
@@ -55,10 +60,23 @@ def _is_now(size: Size, number: Size) -> bool:
     return isinstance(number, int) and assumptions.for_call and assumptions.peek(size) == number
 
 
+def _inferred(shape: Shape, wanted: list[Size]) -> Size:
+    """The size that -1 stands for. In `x.reshape(-1, 3, 4)` it may well be the first axis, staying as it is."""
+    left, others = list(shape), []
+    for size in (size for size in wanted if size != -1):
+        left.remove(size) if size in left else others.append(size)
+    inferred, at = floor_divide(math.prod(left), math.prod(others)), wanted.index(-1)
+    if at < len(shape) and shape[:at] == tuple(wanted[:at]) and (now := current().assumptions.peek(inferred)):
+        return shape[at] if _is_now(shape[at], now) else inferred
+    return inferred
+
+
 @builtin
-def reshape(a: Any, shape: Any) -> Array:
+def reshape(a: Any, shape: Any) -> Any:
     """The same elements, in row-major order, under another shape. One size may be -1."""
-    scope, x = current(), Array(strong(a))
+    if isinstance(a, Packed):
+        return Packed(reshape(a.codes, shape), a.dtype)
+    scope, x = current(), a if isinstance(a, Stored) and a.shape and not a.is_endless else Array(strong(a))
     wanted: list[Size] = list(as_shape(shape))
     for ours, theirs in ((x.shape, wanted), (x.shape[::-1], wanted[::-1])):
         for size, target in zip(ours, theirs):  # an axis that stays as it is needs no arithmetic on its positions
@@ -68,18 +86,21 @@ def reshape(a: Any, shape: Any) -> Array:
     if sum(isinstance(size, int) and size < 0 for size in wanted) > (-1 in wanted):
         raise CompileError("a shape may hold one -1, and no other negative size", hint="spell the other sizes out")
     if -1 in wanted:
-        left, others = list(x.shape), []
-        for size in (size for size in wanted if size != -1):
-            left.remove(size) if size in left else others.append(size)
-        wanted[wanted.index(-1)] = floor_divide(math.prod(left), math.prod(others))
+        wanted[wanted.index(-1)] = _inferred(x.shape, wanted)
     if not scope.equate(total, math.prod(wanted)):
         message = f"cannot reshape {what(x)} to {scope.describe(tuple(wanted))}"
         raise scope.mismatch(total, math.prod(wanted), message)
-    wanted = [scope.resolve(size) for size in wanted]
-    if [size for size in wanted if size != 1] == [size for size in x.shape if size != 1]:
-        axes = (axis for axis, size in enumerate(x.shape) if size != 1)
-        return Array(scope.arrange(x.value, [None if size == 1 else next(axes) for size in wanted]))
-    return Array(scope.value("reshape", [x.value], Tensor(x.dtype, tuple(wanted))))
+    sizes = tuple(map(scope.resolve, wanted))
+    if isinstance(x, Array):
+        return Array(regroup(x.value, sizes))
+    base = x.base if isinstance(x, Reshaped) else x
+    return base if base.shape == sizes else Reshaped(base, sizes)
+
+
+def flattened_unless(a: Any, axis: Any) -> tuple[Array, int]:
+    """The array and the axis that a function works along. NumPy flattens the array when the axis is None."""
+    x = Array(strong(a))
+    return (reshape(x, -1), 0) if axis is None else (x, axis_number(axis, len(x.shape)))
 
 
 def _triangle(m: Any, k: Any, comparison: str) -> Array:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +14,9 @@ from tkdsl.ir.builder import as_size
 from tkdsl.ir.core import Shape, Value
 from tkdsl.ir.dtypes import DTYPES, DType, Kind, bool_, find_dtype, float32, float64, int64, uint64
 from tkdsl.ir.sizes import Expr, Size
+from tkdsl.language.packed_dtypes import PackedDType, find_packed
 from tkdsl.language.scope import current
+from tkdsl.language.selections import Selection
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,29 +34,60 @@ class Array:
     def shape(self) -> Shape:
         return tuple(map(current().resolve, self.value.shape))
 
+    def fetch(self, selection: Selection, padded: bool = False) -> Value:
+        return selection.read(self.value, padded)
 
-@dataclass(frozen=True, eq=False)
-class Stored:
-    """Memory, seen with its axes in the order `axes`."""
 
-    memory: Value
-    axes: tuple[int, ...]
+class Stored(ABC):
+    """Memory, or a view: an array that is read only when, and where, it is used. `views.py` has the kinds."""
+
+    @property
+    @abstractmethod
+    def dtype(self) -> DType: ...
+
+    @property
+    @abstractmethod
+    def shape(self) -> Shape: ...
+
+    @abstractmethod
+    def fetch(self, selection: Selection, padded: bool = False) -> Value:
+        """The selected elements. With `padded`, those outside the array are zeros."""
+
+    def put(self, selection: Selection, value: Value, combine: str | None) -> None:
+        raise CompileError("this view can only be read", hint="store into the array that it was made from")
+
+    def locate(self, selection: Selection) -> Selection:
+        """The same elements, as a selection of `memory`."""
+        raise NotImplementedError
+
+    def read(self) -> Array:
+        return Array(self.fetch(Selection.whole(self.shape)))
+
+    @property
+    def memory(self) -> Value | None:
+        """The memory that this is, with its elements perhaps in another order."""
+        return None
 
     @property
     def is_argument(self) -> bool:
-        return self.memory.producer is None
+        return self.memory is not None and self.memory.producer is None
 
     @property
-    def dtype(self) -> DType:
-        return self.memory.dtype
+    def is_endless(self) -> bool:
+        """Whether it goes on beyond its shape, so that indices neither clamp nor count from the end."""
+        return False
+
+
+@dataclass(frozen=True, eq=False)
+class Packed:
+    """Numbers narrower than a byte. They can be indexed, moved and converted."""
+
+    codes: Array | Stored
+    dtype: PackedDType
 
     @property
     def shape(self) -> Shape:
-        return tuple(current().resolve(self.memory.shape[axis]) for axis in self.axes)
-
-    def read(self) -> Array:
-        scope = current()
-        return Array(scope.arrange(scope.load(self.memory, [0] * len(self.axes), self.memory.shape), self.axes))
+        return self.codes.shape
 
 
 @dataclass(frozen=True)
@@ -68,7 +103,7 @@ class Tile:
         return replace(self, start=self.start + offset)
 
 
-RUN_TIME = (Array, Stored, Tile, Expr)
+RUN_TIME = (Array, Stored, Packed, Tile, Expr)
 _WEAK_DTYPES = {Kind.BOOL: bool_, Kind.INTEGER: int64, Kind.FLOAT: float64}
 _DEFAULT_DTYPES = {**_WEAK_DTYPES, Kind.FLOAT: float32}
 
@@ -79,6 +114,11 @@ def is_constant(item: Any) -> bool:
     if isinstance(item, tuple | list | dict):
         return all(map(is_constant, item.values() if isinstance(item, dict) else item))
     return not isinstance(item, RUN_TIME)
+
+
+def same_kind(model: Any, parts: Iterable[Any]) -> Any:
+    """A list, a tuple or a named tuple, as `model` is."""
+    return getattr(model, "_make", type(model))(parts)
 
 
 def is_weak(item: Any) -> bool:
@@ -93,7 +133,7 @@ def what(item: Any) -> str:
     """Names a thing in a message."""
     if isinstance(item, Array) and item.weak:
         return f"a run-time {item.dtype.kind.name.lower()}"
-    if isinstance(item, Array | Stored):
+    if isinstance(item, Array | Stored | Packed):
         return item.dtype.name + (current().describe(item.shape) if item.shape else "")
     nouns = {Tile: "a tile", Expr: "a run-time integer", type(None): "None", np.ndarray: "a constant NumPy array"}
     name = type(item).__name__
@@ -110,6 +150,8 @@ def as_dtype(spec: Any) -> DType:
         hint = f"use one of {', '.join(f'tk.{dtype}' for dtype in DTYPES)}"
         if is_weak(spec) or isinstance(spec, Tile):
             hint = "a shape is one tuple, as in `tk.zeros((m, n))`, and the dtype follows it"
+        elif is_constant(spec) and find_packed(spec):
+            hint = "packed dtypes live in uint8 arrays: read them with `tk.unpack(bytes, dtype)`, then `astype`"
         raise CompileError(f"{repr(spec) if is_constant(spec) else what(spec)} is not a supported dtype", hint=hint)
     return dtype
 
@@ -133,6 +175,7 @@ def operand(item: Any) -> Array:
         return Array(scope.const(item, as_dtype(item.dtype)))
     hints = {
         Tile: "use `.index` for its positions, or `.start`, `.stop` or `.size`",
+        Packed: "convert packed numbers first, as in `.astype(tk.float16)`",
         np.ndarray: "pass arrays to the kernel as arguments; globals and keyword-only parameters are constants",
         type(None): "guard an optional argument with `if x is not None:`",
     }

@@ -1,0 +1,214 @@
+"""Loops. Constant ones unroll; the others become `for` and `grid` ops."""
+
+from __future__ import annotations
+
+import ast
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from tkdsl.errors import CompileError
+from tkdsl.frontend import merging
+from tkdsl.frontend.branching import Branching, Ending
+from tkdsl.frontend.expressions import NeedsConstant
+from tkdsl.frontend.frames import Unavailable, assigned_names
+from tkdsl.frontend.merging import Fixed, Form, Mismatch
+from tkdsl.frontend.python_builtins import condition, elements
+from tkdsl.frontend.statements import Exit
+from tkdsl.ir.builder import loop_body, new_axis
+from tkdsl.ir.core import Block, LoopAxis, Op, Range, Value
+from tkdsl.ir.ops import ENDLESS, reads_memory, written_memory
+from tkdsl.language import loops
+from tkdsl.language.values import Stored, Tile, what
+
+MOST_UNROLLED = 4096
+SHORT_LOOP = 64  # trips, up to which unrolling beats a run-time loop that looks its constants up
+_ENDING = "<ending>"  # carried round a loop like a variable
+_KEEP_TYPE = "start it with the shape and dtype that it will have (`tk.zeros((m, n), tk.float32)`), or use `astype`"
+_SHORTEN = "loop over a `range`, and keep its data in an array argument; in a `while`, check that the condition changes"
+_LOOP_LOCAL = Unavailable("was first set inside a loop, and is unavailable after it", "give it a value before the loop")
+_GRID_LOCAL = Unavailable(
+    "is assigned inside a grid, and nothing is carried between grid iterations or out of them",
+    "store into an array instead, or accumulate in a plain `for` over `tk.tiles`",
+)
+
+
+class Looping(Branching):
+    def execute_While(self, node: ast.While, rest: Sequence[ast.stmt] = ()) -> Exit | None:
+        variables, take_back = dict(self.frame.variables), self.scope.checkpoint()
+        if (ending := self._unroll_while(node)) is None:
+            take_back()
+            self.frame.variables = variables
+            ending = self._loop(node, loops.Loop(Range(0, ENDLESS)), self._test(node))
+            if isinstance(node.test, ast.Constant) and ending.broke is False:  # only `return` leaves `while True`
+                ending = ending._replace(returned=True)
+        return self._after(node, ending, rest)
+
+    def _test(self, node: ast.While) -> Any:
+        with self.at(node.test):
+            return condition(self.evaluate(node.test))
+
+    def _unroll_while(self, node: ast.While) -> Ending | None:
+        """None once the number of trips turns out to depend on run-time values."""
+        ending = Ending()
+        for _ in range(MOST_UNROLLED + 1):
+            if (going := condition(ending.going)) is not True or (going := self._test(node)) is not True:
+                return ending if going is False else None
+            ending = self._trip(node)
+        raise CompileError(f"this loop unrolls more than {MOST_UNROLLED} times", hint=_SHORTEN)
+
+    def execute_For(self, node: ast.For, rest: Sequence[ast.stmt] = ()) -> Exit | None:
+        return self._after(node, self._run_over(node, self.evaluate(node.iter)), rest)
+
+    def _run_over(self, node: ast.For, over: Any) -> Ending:
+        if isinstance(over, loops.Grid):
+            self._grid(node, over)
+            return Ending()
+        if isinstance(over, loops.Loop):
+            return self._loop(node, over)
+        if isinstance(over, range):
+            variables = self.frame.variables
+            try:
+                return self._loop(node, loops.counted(over.start, over.stop, over.step), is_short=not over[SHORT_LOOP:])
+            except NeedsConstant:  # such as `weights[i]`, on a tuple
+                self.frame.variables = variables
+        with self.at(node.iter):
+            items = elements(over[: MOST_UNROLLED + 1] if isinstance(over, range) else over)
+        if len(items) > MOST_UNROLLED:
+            raise CompileError(f"this loop unrolls more than {MOST_UNROLLED} times", hint=_SHORTEN)
+        ending = Ending()
+        for item in items:
+            ending = self.select(condition(ending.going), functools.partial(self._trip, node, item), _giving(ending))
+        return ending
+
+    def _after(self, node: ast.For | ast.While, ending: Ending, rest: Sequence[ast.stmt]) -> Exit | None:
+        def onwards() -> Exit | None:
+            broke = bool(node.orelse) and condition(ending.broke)
+            return self.fork(broke, lambda: self.run(rest), lambda: self.run([*node.orelse, *rest]))
+
+        returning = Exit(ast.Return, self.scope.location, ending.result)
+        return self.fork(condition(ending.returned), _giving(returning), onwards)
+
+    def _trip(self, node: ast.For | ast.While, item: Any = None, of_grid: bool = False) -> Ending:
+        if isinstance(node, ast.For):
+            self.assign(node.target, item)
+        with self._in_loop(of_grid):
+            return self.ending(self.run(node.body))
+
+    @contextmanager
+    def _in_loop(self, is_grid: bool) -> Iterator[None]:
+        frame = self.frame
+        outer = frame.loop_depth, frame.in_grid_body
+        frame.loop_depth, frame.in_grid_body = frame.loop_depth + 1, is_grid
+        try:
+            yield
+        finally:
+            frame.loop_depth, frame.in_grid_body = outer
+
+    def _rebound_names(self, node: ast.For | ast.While) -> list[str]:
+        arguments = [name for name, x in self.frame.variables.items() if isinstance(x, Stored) and x.is_argument]
+        return assigned_names([node.target if isinstance(node, ast.For) else node.test, *node.body], arguments)
+
+    def _axis(self, loop: loops.Loop, target: ast.expr | None) -> tuple[LoopAxis, Any]:
+        """A new loop axis, and what the user's variable holds."""
+        axis = new_axis(loop.range, target.id if isinstance(target, ast.Name) else "")
+        if not axis.tile_size:
+            return axis, loop.offset + loop.scale * axis.position.size
+        self.scope.tile_names[axis.tile_size] = axis.position.name or "tile"
+        return axis, Tile(axis.position.size, axis.tile_size.size)
+
+    def _grid(self, node: ast.For, grid: loops.Grid) -> None:
+        scope, count = self.scope, len(grid.loops)
+        names = getattr(node.target, "elts", None)
+        if names and (count == 1 or len(names) != count) and not any(isinstance(n, ast.Starred) for n in names):
+            message = f"this grid has {count} {'axis' if count == 1 else 'axes'}, which {len(names)} names cannot take"
+            hint = "give each axis one name: `for m in tk.grid(x)`, `for m, n in tk.grid(x, y)`"
+            raise CompileError(message, self.frame.locate(node.target), hint)
+        targets: list[Any] = [node.target] if count == 1 else names or []
+        axes, items = zip(*map(self._axis, grid.loops, targets + [None] * count))
+        before, was_in_grid = self.frame.variables, scope.in_grid
+        local = dict.fromkeys(self._rebound_names(node), _GRID_LOCAL)
+        self.frame.variables, scope.in_grid = before | local, True
+        try:
+            with scope.inside(loop_body(axes)) as body:
+                self._trip(node, items[0] if count == 1 else items, of_grid=True)
+        finally:
+            self.frame.variables, scope.in_grid = before | local, was_in_grid
+        scope.grid(axes, body)
+
+    def _loop(self, node: ast.For | ast.While, loop: loops.Loop, going: Any = True, is_short: bool = False) -> Ending:
+        """Parse the body until the types of the carried variables settle: a Python number takes the type it meets."""
+        scope, target = self.scope, node.target if isinstance(node, ast.For) else None
+        before = self.frame.variables | {_ENDING: Ending(going)}
+        rebound, own = self._rebound_names(node), assigned_names([target] if target else [])
+        lost = {name: _LOOP_LOCAL for name in rebound if name not in before or name in own}
+        forms: dict[str, Form] = {name: Fixed(before[name]) for name in (_ENDING, *rebound) if name not in lost}
+        settled = False
+        while not settled:
+            axis, item = self._axis(loop, target)
+            self.short_counters.update([axis.position] if is_short else [])
+            carried = [Value(slot.type, name.strip("<>")) for name in forms for slot in merging.slots(forms[name])]
+            incoming = iter(carried)
+            self.frame.variables = before | lost | {name: merging.rebuild(f, incoming) for name, f in forms.items()}
+            with scope.inside(loop_body([axis], carried)) as body:
+                ending = self._trip(node, item)
+                if isinstance(node, ast.While):
+                    again = self.select(condition(ending.going), functools.partial(self._test, node), _giving(False))
+                    ending = ending._replace(going=again)
+            after = self.frame.variables | {_ENDING: ending}
+            with scope.inside(Block()):
+                settled = self._widen(forms, lost, before, after, axis)
+        if _ENDING in lost:
+            hint = "give every `return` one dtype, and one shape that does not depend on the loop's tile"
+            raise CompileError("the results that this loop returns do not match", hint=hint)
+        with scope.inside(body):
+            scope.add("yield", [value for name, form in forms.items() for value in merging.flatten(form, after[name])])
+        initial = [value for name, form in forms.items() for value in merging.flatten(form, before[name])]
+        guarded = isinstance(forms[_ENDING], Ending) and not isinstance(forms[_ENDING].going, Fixed)  # type: ignore[union-attr]
+        op = scope.loop(axis, initial, body, guarded)
+        if isinstance(node, ast.While) and not (guarded and (ending.going is False or _may_change(op))):
+            hint = "update what the condition reads inside the loop, or leave it with `break`"
+            raise CompileError("this loop never ends once it starts", self.frame.locate(node.test), hint)
+        for result, inner in zip(op.results, carried):
+            result.name = inner.name
+        outgoing = iter(op.results)
+        self.frame.variables = before | lost | {name: merging.rebuild(form, outgoing) for name, form in forms.items()}
+        return self.frame.variables.pop(_ENDING)  # type: ignore[no-any-return]
+
+    def _widen(
+        self,
+        forms: dict[str, Form],
+        lost: dict[str, Unavailable],
+        before: dict[str, Any],
+        after: dict[str, Any],
+        axis: LoopAxis,
+    ) -> bool:
+        """Make room in `forms` for what the body left in each variable. True if there was room already."""
+        settled = True
+        for name, form in list(forms.items()):
+            try:
+                forms[name] = merging.join(form, after[name])
+                if any(axis.position.order <= s.order for slot in merging.slots(forms[name]) for s in slot.symbols()):
+                    raise Mismatch
+                settled &= forms[name] is form
+            except Mismatch:  # an error only if the variable is really read, on the next trip or after the loop
+                reason = f"enters the loop as {what(before[name])}, but comes round as {what(after[name])}"
+                lost[name] = after[name] if isinstance(after[name], Unavailable) else Unavailable(reason, _KEEP_TYPE)
+                del forms[name]
+                settled = False
+        return settled
+
+
+def _giving(item: Any) -> Callable[[], Any]:
+    return lambda: item
+
+
+def _may_change(loop: Op) -> bool:
+    """Whether the guard of a loop can differ from one trip to the next."""
+    varying, written = set(loop.body.arguments), written_memory(loop)
+    for op in loop.body.ops:
+        rereads = any(reads_memory(inner) and inner.operands[0] in written for inner in op.walk())
+        if rereads or not varying.isdisjoint(op.free_values()):
+            varying.update(op.results)
+    return loop.body.yielded[0] in varying

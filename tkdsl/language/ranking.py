@@ -1,0 +1,38 @@
+"""The largest elements along an axis."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from tkdsl.errors import CompileError
+from tkdsl.ir import ranking
+from tkdsl.ir.sizes import at_most
+from tkdsl.language.arithmetic import apply, astype, truth
+from tkdsl.language.reducing import comparable
+from tkdsl.language.scope import builtin, current
+from tkdsl.language.values import Array, axis_number, integer, strong
+
+
+class Largest(NamedTuple):
+    values: Array
+    indices: Array
+
+
+@builtin
+def topk(x: Any, k: Any, axis: Any = -1) -> Largest:
+    """The `k` largest values and their indices, largest first. NaN counts as greatest; ties go to the lowest index."""
+    scope, array = current(), Array(strong(x))
+    axis, count = axis_number(axis, len(array.shape)), scope.assumptions.fix(integer(k, "`k`"))
+    if count is None or count < 0:
+        raise CompileError("`k` must be a constant, and zero or more", hint="make it a keyword-only parameter")
+    if not at_most(count, length := array.shape[axis]):
+        enough = truth(apply("le", count, length)).value
+        if scope.known_at_launch(length):
+            scope.check(enough, f"`topk` needs an axis of at least k={count} elements")
+        else:
+            hint = "the last tile may be short: concatenate it with the best so far"
+            scope.expect(
+                enough, f"`topk` needs k={count} elements, and this axis has {{}}", [scope.index(length)], hint
+            )
+    values, indices = ranking.topk(scope, comparable(array.value), count, axis)
+    return Largest(astype(Array(values), array.dtype), Array(indices))
