@@ -54,3 +54,12 @@ def comment(text: str) -> str:
     """A line comment that cannot end early or swallow the next line."""
     printable = "".join(character if character.isprintable() else " " for character in text)
     return re.sub(r"(\\|\?\?/|\s)+$", "", f"// {printable}")
+
+
+def string_literal(text: str) -> str:
+    """Anything that could end it, or begin an escape, a comment or a trigraph, is spelt in octal."""
+    spelt = (
+        "\\n" if byte == 10 else chr(byte) if 32 <= byte < 127 and chr(byte) not in '"\\?/' else f"\\{byte:03o}"
+        for byte in text.encode(errors="backslashreplace").replace(b"\0", b"")
+    )
+    return f'"{"".join(spelt)}"'

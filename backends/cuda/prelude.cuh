@@ -23,6 +23,8 @@ template <class A, class B> DEVICE auto least(A a, B b) { return a < b ? a : b; 
 template <class A, class B> DEVICE auto greatest(A a, B b) { return a > b ? a : b; }
 //: clamp
 template <class T> DEVICE int clamp(T x) { return int(least(greatest(x, -(1 << 30)), (1 << 30) + (1 << 29))); }
+//: unsigned_nan
+DEVICE double unsigned_nan(double x) { return x != x ? __longlong_as_double(0x7FF8ll << 48) : x; }
 //: within
 DEVICE bool within(int64 index, int64 size) { return uint64(index) < uint64(size); }
 //: bit_cast

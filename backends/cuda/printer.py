@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tkdsl.backends.cuda import accesses, arithmetic, indexed, plan, rings, scans, warp_products
+from tkdsl.backends.cuda import accesses, arithmetic, indexed, plan, printing, rings, scans, warp_products
 from tkdsl.backends.cuda.digits import times, total
 from tkdsl.backends.cuda.emitter import Emitter
 from tkdsl.backends.cuda.lines import INDENT
@@ -162,6 +162,7 @@ _PRINTERS: dict[str, Callable[[Emitter, Op], None]] = {
     "unpack": indexed.unpack,
     "scan_stretches": scans.scan_stretches,
     "join_stretches": scans.join_stretches,
+    "print": printing.print_scalars,
     "send": rings.send,
     "copy": rings.copy,
     "copy_commit": lambda out, op: out.line("copy_commit();"),

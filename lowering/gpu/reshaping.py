@@ -5,22 +5,23 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tkdsl.ir.builder import loop_body, new_axis
-from tkdsl.ir.core import Function, Op, Range, Value
+from tkdsl.ir.core import Function, Op, Range, Shape, Value
 from tkdsl.ir.dtypes import float16
+from tkdsl.ir.indexed import gather
+from tkdsl.ir.ops import window_axes
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.sizes import Size, at_most
 from tkdsl.lowering.gpu.machine import Machine
 from tkdsl.lowering.gpu.products import COLUMNS, plan_of, suits_tensor_cores
 from tkdsl.lowering.simplify import simplify
 from tkdsl.lowering.slices import push_slices
-from tkdsl.lowering.takes import expand_to_takes
 
 
 def reshape_products(function: Function, machine: Machine) -> Function:
     """For the array stage. Afterwards, each batch axis of a tensor-core product can have tiles of 1."""
     reshaper = _Reshaper(machine)
     function = reshaper.run(function)
-    return simplify(expand_to_takes(push_slices(function)) if reshaper.sliced else function)
+    return simplify(_SliceTaker().run(push_slices(function)) if reshaper.sliced else function)
 
 
 class _Reshaper(Rewriter):
@@ -78,8 +79,7 @@ class _Reshaper(Rewriter):
         with self.inside(loop_body([axis], [carried])) as body:
             one = self._each_matrix(pick(a), pick(b), whole[:-1], op)
             spread = self.arrange(one, [*range(along), None, *range(along, one.rank)], shape)
-            places = self.arrange(self.iota(0, shape[along]), [0 if i == along else None for i in range(a.rank)], shape)
-            here = self.elementwise("eq", places, self.index(axis.position.size))
+            here = self.elementwise("eq", _positions(self, shape, along), self.index(axis.position.size))
             self.add("yield", [self.elementwise("where", here, spread, carried)])
         return self.loop(axis, [initial], body).result
 
@@ -96,6 +96,22 @@ class _Reshaper(Rewriter):
         if thin is None:
             return product
         return self.arrange(self.reduce("max", product, [thin]), [*range(thin), None, *range(thin, a.rank - 1)])
+
+
+def _positions(builder: Rewriter, shape: Shape, axis: int) -> Value:
+    return builder.arrange(builder.iota(0, shape[axis]), [0 if i == axis else None for i in range(len(shape))], shape)
+
+
+class _SliceTaker(Rewriter):
+    """One matrix of a computed batch has to be taken out of it."""
+
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        if op.name != "slice":
+            return self.copy(op)
+        shape, axes = self.mapped(op.result.shape), window_axes(op)
+        starts = enumerate(self.mapped(op["origin"]))
+        indices = [_positions(self, shape, axes.index(i)) if i in axes else self.index(start) for i, start in starts]
+        return [gather(self, self[op.operands[0]], indices, shape)]
 
 
 class Matricizer(Rewriter):
