@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from typing import Any
 
 from tkdsl.backends.cpu.conversions import narrow, widen
 from tkdsl.backends.cpu.elementary import POLYNOMIALS, from_c_library
@@ -30,9 +31,17 @@ def apply(name: str, dtype: DType, *operands: Register) -> Register:
     return result if ELEMENTWISE[name].compares else narrow(result, dtype)
 
 
+def is_power_of_two(number: Any) -> bool:
+    return type(number) is int and number > 0 and number & number - 1 == 0
+
+
 def floor_divide(signed: bool, a: Register, b: Register) -> Register:
     """The hardware traps on a division by zero, and on the one that overflows."""
     select, by_zero = a.code.select, b.compare("eq", 0)
+    if b.lanes and b.text.startswith("%") and a.element != "i64":  # vectors divide only as floats, here exactly
+        top, bottom = (x.convert("sitofp" if signed else "uitofp", "double") for x in (a, select(by_zero, 1, b)))
+        quotient = (a.code.intrinsic("floor", top / bottom) + 1.5 * 2**52).bitcast("i64")
+        return select(by_zero, 0, quotient.convert("trunc", a.element))
     if not signed:
         return select(by_zero, 0, a.binary("udiv", select(by_zero, 1, b)))
     is_trivial = by_zero | b.compare("eq", -1)

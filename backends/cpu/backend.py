@@ -32,6 +32,12 @@ class Cpu:
         assumptions.guards += program.guards
         return CpuExecutable(function, program)
 
+    def shortlist(self, function: Function, assumptions: Assumptions, count: int) -> list[Pins]:
+        """Schedules that are worth timing, with the one that `build` chooses first."""
+        from tkdsl.lowering.cpu.shortlist import shortlist
+
+        return shortlist(function, assumptions, self.machine, self.pins, count)
+
     def _program(self, function: Function, assumptions: Assumptions) -> Program:
         """The cache numbers the variants of a function, which differ in what they assume about its sizes."""
         versions = native.VERSION, *map(cache.compiler_version, ("ir", "lowering", "backends/cpu"))

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
+from tkdsl.backends.cpu.atomics import TALLY_BYTES, accumulated_arrays, tally
 from tkdsl.backends.cpu.conversions import element_of
-from tkdsl.backends.cpu.elements import Elements, Place
+from tkdsl.backends.cpu.elements import ROUNDING, Elements, Place
 from tkdsl.backends.cpu.llvm_ir import Index, Register, Variable
 from tkdsl.backends.cpu.nests import NestWriter
+from tkdsl.backends.cpu.printing import PRINT, TEXT
 from tkdsl.backends.cpu.products import Product
 from tkdsl.backends.cpu.scope import Scope
 from tkdsl.backends.cpu.transposes import write_transpose
-from tkdsl.backends.cpu.windows import SCALAR, Access, Window, is_one
+from tkdsl.backends.cpu.windows import SCALAR, Access, Window, dense_strides, is_one
 from tkdsl.ir.core import Block, Op, Range, Value, use_counts
-from tkdsl.ir.dtypes import float32, float64
-from tkdsl.ir.ops import window_axes
+from tkdsl.ir.dtypes import DTYPES
+from tkdsl.ir.ops import is_guarded, window_axes
 from tkdsl.ir.sizes import Size, at_most, bounds, symbols
-from tkdsl.lowering.cpu.graph import accessed_tile, contiguous_axis, is_tile
+from tkdsl.lowering.cpu.graph import accessed_tile, contiguous_axis, is_tile, stored_extents
 from tkdsl.lowering.cpu.machine import CACHE_LINE
 from tkdsl.lowering.cpu.nests import Nest, Step
 from tkdsl.lowering.cpu.plan import GridPlan
@@ -55,8 +58,11 @@ class BlockWriter:
         self._move(op.operands, op.carried, variables)
         start, step = self.code.index(self.scope.size(span.start)), span.step or 1
         trips = (self.scope.size(span.stop) - start - 1).binary("udiv", step) + 1  # a position could overflow
-        with self.code.count(0, self.code.select(self.is_empty(span), 0, trips)) as trip:
-            self.scope.scalars[position] = start + trip * step
+        trips, trip = self.code.select(self.is_empty(span), 0, trips), Variable(self.code.index(0))
+        guard = variables[0] if is_guarded(op) else None
+        with self.code.repeat_while(lambda: (trip.get() < trips) & (guard.get() if guard else 1)):
+            self.scope.scalars[position] = start + trip.get() * step
+            trip.set(trip.get().binary("add nsw", 1))
             self._receive(op.carried, variables)
             self.write(op.body)
             self._move(op.body.yielded, op.results, variables)
@@ -74,6 +80,15 @@ class BlockWriter:
                 if region is op.body:
                     otherwise()
         self._receive(op.results, variables)
+
+    def do_print(self, op: Op) -> None:
+        for text, value in itertools.zip_longest(op["parts"], op.operands):
+            if content := text.encode(errors="surrogatepass"):
+                self.code.call(PRINT, self.code.data(content), len(content), TEXT)
+            if value:
+                number = Window(self.code.stack("i64"), value.dtype, ())
+                number.write(self.scalar(value), ())
+                self.code.call(PRINT, number.pointer, value.dtype.itemsize, DTYPES.index(value.dtype))
 
     def move_tile(self, source: Value, target: Value) -> None:
         raise AssertionError("tiles exist only inside grids")
@@ -104,12 +119,23 @@ class GridWriter(BlockWriter):
         for value, buffer in plan.scratch.buffers.items():
             _, _, strides, _, *panels = buffer.form
             scope.windows[value] = Window(scratch.offset(buffer.offset), value.dtype, strides, True, *panels)
-        # A product with several readers is rounded, so that all of them see the same number.
-        self.fusible = {
+        # A value with several readers is rounded, so that all of them see the same number.
+        self.unrounded = {
             value
             for value, uses in use_counts(grid.body).items()
-            if uses == 1 and value.made_by("mul") and value.dtype in (float32, float64)
+            if uses == 1 and value.made_by("arrange", *ROUNDING) and value.dtype.is_float and value.rank
         } - plan.staging.held
+
+    @contextmanager
+    def tallies(self, grid: Op, iterations: Register) -> Iterator[None]:
+        """Round some iterations, whose atomic updates go to private totals where that is quicker."""
+        scope = self.scope
+        with ExitStack() as stack:
+            for memory, (combine, updates) in accumulated_arrays(grid).items():
+                shape, room = list(map(scope.size, memory.shape)), self._reserve(TALLY_BYTES)
+                totals = tally(memory, scope.windows[memory], shape, combine, iterations * updates, room)
+                scope.windows[memory], scope.is_shared[memory] = stack.enter_context(totals)
+            yield
 
     def steps(self, block: Block) -> Sequence[Step]:
         return self.plan.steps[block]
@@ -133,15 +159,15 @@ class GridWriter(BlockWriter):
             return
         self._redirect(nest)
         windows = self.scope.windows
-        targets = {op: windows[op.result] for op in nest.ops if op.results and op.result in windows}
+        stores = {}
         plain = {value: windows[value] for value in nest.prefetches}
         windows.update((value, _looking_ahead(plain[value], value, rows)) for value, rows in nest.prefetches.items())
         with ExitStack() as context:
             for loop in (loop for loop, zeroing in self.plan.sums_from_zero.values() if zeroing is first):
                 context.enter_context(self.code.when(self.is_empty(loop.axes[0].range)))
             for op in (op for op in nest.ops if op.name == "store"):
-                targets[op] = _looking_ahead(context.enter_context(self._storing(op)), op.operands[1], 1)
-            NestWriter(self.scope, nest, targets, self.fusible).write()
+                stores[op] = _looking_ahead(context.enter_context(self._storing(op)), op.operands[1], 1)
+            NestWriter(self.scope, nest, stores, self.unrounded).write()
         windows.update(plain)
 
     def _redirect(self, step: Step) -> None:
@@ -183,13 +209,16 @@ class GridWriter(BlockWriter):
         else:
             self.scope.scalars[op.result] = window.arranged(()).read(())
 
+    def do_scatter(self, op: Op) -> None:
+        Elements(self.scope, SCALAR).scatter(op, Place())()
+
     def do_store(self, op: Op) -> None:
         with self._storing(op) as window:
             window.write(self.scalar(op.operands[1]), ())
 
     @contextmanager
     def _storing(self, op: Op) -> Iterator[Window]:
-        window, access = self._locate(op, [op["extent"][axis] for axis in window_axes(op)])
+        window, access = self._locate(op, stored_extents(op))
         if not access:
             yield window.arranged(window_axes(op))
             return
@@ -222,12 +251,13 @@ class GridWriter(BlockWriter):
         """Room for a whole tile, contiguous along the same axis as its array."""
         memory, tile = op.operands[0], accessed_tile(op)
         lengths = dict(zip(window_axes(op), tile.type.static_shape))
-        strides, stride = [1] * memory.rank, 1
-        for axis in sorted(range(memory.rank), key=lambda axis: (axis != contiguous_axis(memory), -axis)):
-            strides[axis], stride = stride, stride * lengths.get(axis, 1)
-        window = Window(self.scratch.offset(self.scratch_bytes), memory.dtype, tuple(strides))
-        self.scratch_bytes += round_up(tile.type.nbytes, CACHE_LINE)
-        return window
+        strides = dense_strides([lengths.get(axis, 1) for axis in range(memory.rank)], contiguous_axis(memory))
+        return Window(self._reserve(tile.type.nbytes), memory.dtype, strides)
+
+    def _reserve(self, nbytes: int) -> Register:
+        start = self.scratch.offset(self.scratch_bytes)
+        self.scratch_bytes += round_up(nbytes, CACHE_LINE)
+        return start
 
 
 def _is_proved_inside(op: Op, touched: Sequence[Size]) -> bool:

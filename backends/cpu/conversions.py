@@ -1,11 +1,14 @@
-"""How each dtype is held in registers, and casts between them. Narrow floats are held as their 16 bits."""
+"""How each dtype is held in registers, and casts between them. Narrow floats are held as their bits."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from tkdsl.backends.cpu.llvm_ir import Code, Register
-from tkdsl.ir.dtypes import DType, Kind, bfloat16, bool_, float16, float32, float64
+from tkdsl.ir.dtypes import DType, Kind, bfloat16, bool_, float8_e4m3fn, float8_e5m2, float16, float32, float64
+
+# The bits of the fraction, the exponent's bias, and the patterns that an overflow and a NaN round to.
+_FORMATS = {float16: (10, 15, 0x7C00, 0x7E00), float8_e5m2: (2, 15, 0x7B, 0x7E), float8_e4m3fn: (3, 7, 0x7E, 0x7F)}
 
 
 def element_of(dtype: DType) -> str:
@@ -26,6 +29,11 @@ def widen(x: Register, dtype: DType) -> Register:
     """A narrow float as float32; anything else as it is."""
     if dtype is bfloat16:
         return (x.convert("zext", "i32") << 16).bitcast("float")
+    if dtype is float8_e5m2:
+        return widen(x.convert("zext", "i16") << 8, float16)
+    if dtype is float8_e4m3fn:
+        half = x.convert("sext", "i16") << 7 & 0xBF80
+        return widen(x.code.select((half & 0x3F80).compare("eq", 0x3F80), half | 0x7E00, half), float16) * 256.0
     if dtype is not float16:
         return x
     if _converts_halves(x.code):
@@ -48,11 +56,14 @@ def narrow(x: Register, dtype: DType) -> Register:
     if dtype is bfloat16:
         rounded = bits + 0x7FFF + (bits >> 16 & 1)
         return (code.select(x.compare("uno", x), 0x7FC00000, rounded) >> 16).convert("trunc", "i16")
-    magnitude = bits & 0x7FFFFFFF
-    normal = (magnitude - (112 << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13
-    subnormal = (magnitude.bitcast("float") + 0.5).bitcast("i32") - 0x3F000000  # the addition does the rounding
-    finite = code.intrinsic("smin", code.select(magnitude < 113 << 23, subnormal, normal), 0x7C00)
-    return (code.select(x.compare("uno", x), 0x7E00, finite) | bits >> 16 & 0x8000).convert("trunc", "i16")
+    fraction, bias, largest, nan = _FORMATS[dtype]
+    width, dropped, magnitude = 8 * dtype.itemsize, 23 - fraction, bits & 0x7FFFFFFF
+    normal = magnitude - (127 - bias << 23) + ((1 << dropped - 1) - 1) + (magnitude >> dropped & 1) >> dropped
+    rounder = code.constant("float", 2.0 ** (dropped + 1 - bias))  # its last bit is worth the least subnormal
+    subnormal = (magnitude.bitcast("float") + rounder).bitcast("i32") - rounder.bitcast("i32")
+    finite = code.intrinsic("smin", code.select(magnitude < 128 - bias << 23, subnormal, normal), largest)
+    sign = bits >> 32 - width & 1 << width - 1
+    return (code.select(x.compare("uno", x), nan, finite) | sign).convert("trunc", f"i{width}")
 
 
 def _converts_halves(code: Code) -> bool:
@@ -78,6 +89,11 @@ def cast(x: Register, source: DType, target: DType) -> Register:
     elif target is float64:
         x = x.convert("fpext", element)
     return narrow(x, target)
+
+
+def bitcast(x: Register, target: DType) -> Register:
+    stored = (x.convert("zext", "i8") if x.element == "i1" else x).bitcast(stored_element_of(target))
+    return stored.compare("ne", 0) if target is bool_ else stored
 
 
 def _saturate(x: Register, target: DType) -> Register:

@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import NamedTuple
 
-from tkdsl.backends.cpu.arithmetic import apply
-from tkdsl.backends.cpu.conversions import cast, constant
+from tkdsl.backends.cpu.arithmetic import apply, is_power_of_two
+from tkdsl.backends.cpu.conversions import bitcast, cast, constant, narrow, widen
+from tkdsl.backends.cpu.fields import Fields
 from tkdsl.backends.cpu.llvm_ir import Index, Register
+from tkdsl.backends.cpu.picks import Picks
 from tkdsl.backends.cpu.scope import Scope
 from tkdsl.backends.cpu.windows import Lanes
+from tkdsl.ir.builder import constant_of
 from tkdsl.ir.core import Op, Value
-from tkdsl.ir.dtypes import int64
+from tkdsl.ir.dtypes import float32, int64, widened
+from tkdsl.ir.indexed import indices_of
+from tkdsl.lowering.cpu.runs import Run, index_runs
+
+ROUNDING = ("add", "sub", "mul", "div")
 
 
 class Place(NamedTuple):
@@ -24,14 +32,21 @@ class Place(NamedTuple):
         return Place((*self.position[:axis], at, *self.position[axis + 1 :]), self.axis)
 
 
-class Elements:
-    """A result is a scalar wherever all its lanes agree. `fusible` products may join the sum that they feed."""
+def _in_source(arrange: Op, place: Place) -> Place:
+    source, axes = arrange.operands[0], arrange["axes"]
+    position = tuple(place.position[axes.index(axis)] if axis in axes else 0 for axis in range(source.rank))
+    return Place(position, None if place.axis is None else axes[place.axis])
 
-    def __init__(self, scope: Scope, lanes: Lanes, fusible: Collection[Value] = ()) -> None:
+
+class Elements:
+    """A result is a scalar wherever all its lanes agree. `unrounded` values have one reader, which may keep their
+    extra precision: a product joins the sum that it feeds, and arithmetic on narrow floats stays in float32."""
+
+    def __init__(self, scope: Scope, lanes: Lanes, unrounded: Collection[Value] = ()) -> None:
         self.scope = scope
         self.code = scope.code
         self.lanes = lanes
-        self.fusible = fusible
+        self.unrounded = unrounded
         self.known: dict[tuple[Value, Place], Register] = {}
 
     def __call__(self, value: Value, place: Place) -> Register:
@@ -51,14 +66,51 @@ class Elements:
         self.known[op.result, place] = result
         return result
 
+    def factors(self, value: Value, place: Place) -> list[Register]:
+        """Those of a product that may be fused into a sum. Anything else has none."""
+        op = value.made_by("mul") if value in self.unrounded else None
+        return [self._widened(operand, place) for operand in op.operands] if op else []
+
+    def scatter(self, op: Op, place: Place) -> Callable[[], None]:
+        """Computes what to write and where, and gives a function that writes it."""
+        is_shared = self.scope.is_shared.get(op.operands[0], self.code.constant("i1", 1)) if op["combine"] else None
+        return partial(self._picks(op, place).write, self(op.operands[1], place), op["combine"], is_shared)
+
+    def _picks(self, op: Op, place: Place) -> Picks:
+        source, scope = op.operands[0], self.scope
+        shape = scope.extents(op["limits"], source.shape) if op.name == "take" else list(map(scope.size, source.shape))
+        runs = index_runs(op, place.axis, self.lanes.width or 1)
+        indices = [self(x, Place(place.position) if run else place) for x, run in zip(indices_of(op), runs)]
+        runs = [Run((0,)) if run is None and not x.lanes else run for x, run in zip(indices, runs)]
+        return Picks(scope.window(source), shape, indices, runs, self.lanes)
+
     def _arithmetic(self, op: Op, place: Place) -> Register:
-        if op.name in ("add", "sub"):
-            for side, operand in enumerate(op.operands):
-                if operand in self.fusible and operand.producer and operand.rank:
-                    a, b, c = (self(x, place) for x in (*operand.producer.operands, op.operands[1 - side]))
-                    a, c = (a, c) if op.name == "add" else (-a, c) if side else (a, -c)
-                    return self.code.intrinsic("fmuladd", a, b, c)
-        return apply(op.name, op.operands[0].dtype, *(self(operand, place) for operand in op.operands))
+        dtype = op.operands[0].dtype
+        if op.name in ROUNDING and dtype.is_float:
+            return narrow(self._exactly(op, place), dtype)
+        if op.name in ("floordiv", "mod") and is_power_of_two(by := constant_of(op.operands[1])):
+            name, number = ("shr", by.bit_length() - 1) if op.name == "floordiv" else ("and", by - 1)
+            return apply(name, dtype, self(op.operands[0], place), constant(self.code, number, dtype))
+        return apply(op.name, dtype, *(self(operand, place) for operand in op.operands))
+
+    def _exactly(self, op: Op, place: Place) -> Register:
+        for side, operand in enumerate(op.operands if op.name in ("add", "sub") else ()):
+            if factors := self.factors(operand, place):
+                (a, b), c = factors, self._widened(op.operands[1 - side], place)
+                a, c = (a, c) if op.name == "add" else (-a, c) if side else (a, -c)
+                return self.code.intrinsic("fmuladd", a, b, c)
+        return apply(op.name, widened(op.result.dtype), *(self._widened(operand, place) for operand in op.operands))
+
+    def _widened(self, value: Value, place: Place) -> Register:
+        op = value.producer
+        if op and value.dtype.is_narrow_float and value.rank and value not in self.scope.windows:
+            if value in self.unrounded and op.name == "arrange":
+                return self._widened(op.operands[0], _in_source(op, place))
+            if value in self.unrounded:
+                return self._exactly(op, place)
+            if op.name == "cast" and op.operands[0].dtype.itemsize == 1 < value.dtype.itemsize:  # which is exact
+                return cast(self(op.operands[0], place), op.operands[0].dtype, float32)
+        return widen(self(value, place), value.dtype)
 
     def _const(self, op: Op, place: Place) -> Register:
         return constant(self.code, op["value"], op.result.dtype)
@@ -71,15 +123,28 @@ class Elements:
         return first if place.axis is None else self.code.numbers(first.element, range(self.lanes.width)) + first
 
     def _cast(self, op: Op, place: Place) -> Register:
-        return cast(self(op.operands[0], place), op.operands[0].dtype, op.result.dtype)
+        source, target = op.operands[0], op.result.dtype
+        if source.dtype is target:
+            return self(source, place)
+        return cast(self._widened(source, place), widened(source.dtype), target)
+
+    def _bitcast(self, op: Op, place: Place) -> Register:
+        return bitcast(self(op.operands[0], place), op.result.dtype)
+
+    def _gather(self, op: Op, place: Place) -> Register:
+        return self._picks(op, place).read()
+
+    _take = _gather
+
+    def _unpack(self, op: Op, place: Place) -> Register:
+        packed, phase = self.scope.window(op.operands[0]), self.scope.size(op["phase"])
+        return Fields(packed, op["bits"], phase, op.result.dtype.signed).read(*place, self.lanes)
 
     def _where(self, op: Op, place: Place) -> Register:
         return self.code.select(*(self(operand, place) for operand in op.operands))
 
     def _arrange(self, op: Op, place: Place) -> Register:
-        source, axes = op.operands[0], op["axes"]
-        position = tuple(place.position[axes.index(axis)] if axis in axes else 0 for axis in range(source.rank))
-        return self(source, Place(position, None if place.axis is None else axes[place.axis]))
+        return self(op.operands[0], _in_source(op, place))
 
     def _mask(self, op: Op, place: Place) -> Register:
         left = self.code.index(self.scope.size(op["extent"]) - place.position[op["axis"]])

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import math
 import struct
+import sys
 from collections.abc import Callable
 from typing import Any
-
-import numpy as np
 
 from tkdsl.backends.cpu import native, threads
 from tkdsl.backends.cpu.program import ENTRY, MEASURE, Program
@@ -18,7 +18,7 @@ from tkdsl.ir.core import Function
 # ctypes releases the GIL round these calls.
 _ENTRY_TYPE = ctypes.CFUNCTYPE(ctypes.c_uint8, ctypes.c_char_p)
 _MEASURE_TYPE = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p)
-_LARGEST_ALLOCATION = 1 << 62
+_LARGEST_ALLOCATION = 1 << 52
 
 
 class CpuExecutable:
@@ -65,15 +65,18 @@ class _Launch:
         for shape, dtype in self.allocations:
             if math.prod(max(length, 1) for length in shape) * dtype.itemsize >= _LARGEST_ALLOCATION:
                 raise MemoryError(f"cannot allocate an array of {dtype} with shape {shape}")
-        self.temporaries = [math.prod(shape) * dtype.itemsize for shape, dtype in self.allocations[program.results :]]
+        sizes = (math.prod(shape) * dtype.itemsize for shape, dtype in self.allocations[program.results :])
+        *self.temporaries, self.temporary_bytes = itertools.accumulate((-(-n // 64) * 64 for n in sizes), initial=0)
+        tensor = getattr(sys.modules.get("torch"), "Tensor", ())
+        self.with_torch = any(isinstance(x, View) and isinstance(x.owner, tensor) for x in call.arguments)
         self.wants_threads = True  # until a run shows that every launch is small
 
     def run(self, slots: list[int]) -> None:
         executable = self.executable
-        count = threads.thread_count() if self.wants_threads else 1
-        scratch, _block = threads.scratch.reserve(executable.program.scratch_bytes, count)
+        pool, count = threads.team(self.with_torch) if self.wants_threads else (0, 1)
+        scratch_bytes = executable.program.scratch_bytes * count
+        scratch, _block = threads.scratch.reserve(scratch_bytes + self.temporary_bytes, count)
         if self.temporaries:
-            arrays = [np.empty(nbytes, np.uint8) for nbytes in self.temporaries]
-            slots += [array.ctypes.data for array in arrays]
-        arguments = self.pack(scratch, threads.pool() if count > 1 else 0, count, self.fixed, *slots)
+            slots += [scratch + scratch_bytes + offset for offset in self.temporaries]
+        arguments = self.pack(scratch, pool, count, self.fixed, *slots)
         self.wants_threads = bool(executable.entry(arguments) & 1)

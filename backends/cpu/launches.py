@@ -7,12 +7,13 @@ from collections.abc import Sequence
 
 from tkdsl.backends.cpu.blocks import BlockWriter, GridWriter
 from tkdsl.backends.cpu.llvm_ir import Code, Index, Module, Register, Variable
+from tkdsl.backends.cpu.printing import FLUSH, PRINT
 from tkdsl.backends.cpu.program import ENTRY, MEASURE, Slots
 from tkdsl.backends.cpu.scope import Scope
 from tkdsl.backends.cpu.sharing import Axis, estimate_work, is_worth_sharing, share_out
 from tkdsl.backends.cpu.windows import Window
 from tkdsl.errors import CompileError
-from tkdsl.ir.core import Function, Memory, Op, Value
+from tkdsl.ir.core import Block, Function, Memory, Op, Value
 from tkdsl.ir.sizes import Symbol, at_most, substitute, symbols
 from tkdsl.lowering.cpu.graph import contiguous_axis
 from tkdsl.lowering.cpu.plan import Plan
@@ -28,6 +29,10 @@ def allocations(function: Function) -> list[Value]:
     return list(dict.fromkeys((*function.body.yielded, *made)))
 
 
+def prints(block: Block) -> bool:
+    return any(op.name == "print" for op in block.walk())
+
+
 def write_kernel(module: Module, plan: Plan, parsed: Function) -> int:
     """Gives the scratch bytes that each thread needs. The code takes the arguments of `parsed`; see `Slots`."""
     with module.define(MEASURE, "ptr", "ptr", public=True) as code:
@@ -35,6 +40,8 @@ def write_kernel(module: Module, plan: Plan, parsed: Function) -> int:
     with module.define(ENTRY, "ptr", returns="i1", public=True) as code:
         writer = _EntryWriter(code, plan, parsed)
         writer.write(plan.function.body)
+        if prints(plan.function.body):
+            code.call(PRINT, code.data(b""), 0, FLUSH)
         code.do(f"ret {writer.wants_threads.get()}")
     return writer.scratch_bytes
 
@@ -68,6 +75,9 @@ class _Measurer(_HostWriter):
     def do_grid(self, grid: Op) -> None:
         pass
 
+    def do_print(self, op: Op) -> None:
+        pass
+
     def do_alloc(self, op: Op) -> None:
         first = sum(memory.rank for memory in self.allocated[: self.allocated.index(op.result)])
         for number, size in enumerate(op.result.shape, first):
@@ -91,6 +101,7 @@ class _EntryWriter(_HostWriter):
     def do_grid(self, grid: Op) -> None:
         code, scope = self.code, self.scope
         is_large = is_worth_sharing(estimate_work(scope, grid, self.plan.grids[grid]))
+        is_large &= not prints(grid.body)  # lines come in order, from the thread whose output a notebook shows
         self.wants_threads.set(self.wants_threads.get() | is_large)
         threads = code.select(is_large, self.slot(Slots.THREADS), 1)
         axes = share_out(scope, grid, threads)
@@ -99,7 +110,7 @@ class _EntryWriter(_HostWriter):
         function, scratch_bytes = self._write_grid(grid, frame)
         scratch = self.slot(Slots.SCRATCH, "ptr")
         with code.when((threads > 1) & (count > 1)) as otherwise:
-            pool, body = self.slot(Slots.POOL, "ptr"), Register(code, "ptr", 0, f"@{function}")
+            pool, body = self.slot(Slots.POOL, "ptr"), code.address_of(function)
             code.call(code.load(pool, "ptr"), pool, body, frame.address, count, scratch, scratch_bytes, threads)
             otherwise()
             with code.when(count > 0):
@@ -114,22 +125,23 @@ class _EntryWriter(_HostWriter):
             writer = GridWriter(scope, grid, self.plan.grids[grid], scratch)
             counters: list[Variable] = []
             rest = first
+            backwards = [] if prints(grid.body) else [at for _, at, _ in grid.axes if _grows_along(grid, at)]
             for axis in reversed(axes):
                 counters.insert(0, Variable(rest.binary("urem", axis.trips)))
                 rest = rest.binary("udiv", axis.trips)
-            with code.count(first, last):
+            with writer.tallies(grid, last - first), code.count(first, last):
                 for (_, position, _), axis, counter in zip(grid.axes, axes, counters):
-                    number = axis.trips - 1 - counter.get() if _grows_along(grid, position) else counter.get()
+                    number = axis.trips - 1 - counter.get() if position in backwards else counter.get()
                     scope.scalars[position] = number * axis.step + axis.start
                 writer.write(grid.body)
                 _advance(counters, axes)
         scratch_bytes = round_up(writer.scratch_bytes, PAGE)
         if scratch_bytes > MOST_SCRATCH_BYTES:
             raise CompileError(
-                f"this grid's tiles need {scratch_bytes >> 20} MiB of scratch memory for each thread, "
-                f"and the limit is {MOST_SCRATCH_BYTES >> 20} MiB",
+                f"this grid's tiles need {-(-scratch_bytes >> 20)} MiB of scratch memory for each thread, "
+                f"{-(MOST_SCRATCH_BYTES - scratch_bytes >> 20)} MiB over the limit of {MOST_SCRATCH_BYTES >> 20} MiB",
                 grid.location,
-                "use smaller tiles, or walk along the long axes with `tk.tiles`",
+                "ask for smaller tiles, in the kernel or its schedule, or walk along the long axes with `tk.tiles`",
             )
         self.scratch_bytes = max(self.scratch_bytes, scratch_bytes)
         return name, scratch_bytes

@@ -79,7 +79,7 @@ class Register:
         if isinstance(count, int) and count == 0:
             return self
         count = self.code.index(count)
-        return self.code.value("ptr", count.lanes, f"getelementptr {element}, {self}, {count}")
+        return self.code.value("ptr", self.lanes or count.lanes, f"getelementptr {element}, {self}, {count}")
 
     def __add__(self, other: Operand) -> Register:
         return self if type(other) is int and other == 0 else self.binary("add", other)
@@ -190,6 +190,12 @@ class Code:
     def numbers(self, element: str, numbers: Sequence[int]) -> Register:
         return Register(self, element, len(numbers), f"<{', '.join(f'{element} {n}' for n in numbers)}>")
 
+    def address_of(self, name: str) -> Register:
+        return Register(self, "ptr", 0, f"@{name}")
+
+    def data(self, content: bytes) -> Register:
+        return self.address_of(self.module.data(content))
+
     def index(self, number: Index) -> Register:
         return self.constant("i64", number) if isinstance(number, int) else number
 
@@ -233,6 +239,17 @@ class Code:
     def store(self, value: Index, address: Register) -> None:
         self.do(f"store {self.index(value)}, {address}, align 1")
 
+    def gather(self, addresses: Register, element: str) -> Register:
+        zero, every = (self.constant(type, n).splat(addresses.lanes) for type, n in ((element, 0), ("i1", 1)))
+        name = f"llvm.masked.gather.{zero.suffix}.v{zero.lanes}p0"
+        return self.call(name, addresses, self.constant("i32", 1), every, zero, returns=element, lanes=zero.lanes)
+
+    def join(self, vectors: Sequence[Register]) -> Register:
+        """A power of two of them, end to end."""
+        while len(vectors) > 1:
+            vectors = [a.shuffle(range(2 * a.lanes), b) for a, b in zip(vectors[::2], vectors[1::2])]
+        return vectors[0]
+
     def prefetch(self, address: Register, level: int = 1) -> None:
         """A hint, which never faults."""
         self.call("llvm.prefetch.p0", address, *(self.constant("i32", n) for n in (0, 4 - level, 1)))
@@ -246,14 +263,15 @@ class Code:
     def _jump(self, target: str, then_begin: str) -> None:
         self.lines += [f"  br label %{target}", f"{then_begin}:"]
 
-    def _branch(self, condition: Register, taken: str, otherwise: str) -> None:
-        self.lines += [f"  br {condition}, label %{taken}, label %{otherwise}", f"{taken}:"]
+    def _branch(self, condition: Register, taken: str, otherwise: str, is_likely: bool = False) -> None:
+        weights = ', !prof !{!"branch_weights", i32 1000, i32 1}' * is_likely
+        self.lines += [f"  br {condition}, label %{taken}, label %{otherwise}{weights}", f"{taken}:"]
 
     @contextmanager
-    def when(self, condition: Register) -> Iterator[Callable[[], None]]:
+    def when(self, condition: Register, is_likely: bool = False) -> Iterator[Callable[[], None]]:
         """Calling what this yields starts the `else` part."""
         taken, end, *pending = self._labels(3)
-        self._branch(condition, taken, pending[0])
+        self._branch(condition, taken, pending[0], is_likely)
         yield lambda: self._jump(end, pending.pop())
         for label in (*pending, end):
             self._jump(end, label)
@@ -287,6 +305,14 @@ class Module:
 
     def declare(self, name: str, heading: str) -> None:
         self._declared[name] = heading
+
+    def data(self, content: bytes) -> str:
+        """The name of a constant."""
+        if content not in self._shared:
+            name = self._shared[content] = self.fresh_name("data")
+            text = "".join(f"\\{byte:02x}" for byte in content)
+            self._defined[name] = f'@{name} = private constant [{len(content)} x i8] c"{text}", align 8'
+        return self._shared[content]
 
     def fresh_name(self, stem: str) -> str:
         return f"{stem}.{next(self._serial)}"

@@ -13,6 +13,7 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
+from tkdsl.backends.cpu.printing import PRINT, PRINT_ADDRESS
 from tkdsl.errors import ArgumentError, BackendError
 from tkdsl.lowering.cpu.machine import Machine
 
@@ -93,6 +94,7 @@ class Library:
 
     def __init__(self, machine_code: bytes, *exports: str) -> None:
         recipe = llvm.JITLibraryBuilder().add_object_img(machine_code).add_current_process()
+        recipe.import_symbol(PRINT, PRINT_ADDRESS)
         for name in exports:
             recipe.export_symbol(name)
         try:

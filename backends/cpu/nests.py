@@ -2,46 +2,53 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 from tkdsl.backends.cpu.arithmetic import apply
 from tkdsl.backends.cpu.conversions import constant
 from tkdsl.backends.cpu.elements import Elements, Place
 from tkdsl.backends.cpu.llvm_ir import Index, Register, Variable
+from tkdsl.backends.cpu.scans import scan_step
 from tkdsl.backends.cpu.scope import Scope
 from tkdsl.backends.cpu.windows import SCALAR, Lanes, Window
 from tkdsl.ir.core import Op, Value
 from tkdsl.ir.elementwise import REDUCTIONS
 from tkdsl.ir.sizes import at_most, divisor
-from tkdsl.lowering.cpu.nests import Nest
+from tkdsl.lowering.cpu.nests import STREAMS, Nest
 
 Totals = Mapping[Op, Variable]
 
 
 class NestWriter:
-    """`targets` holds the window that each op writes, unless its result is a scalar or stays in registers."""
+    """`stores` holds the window that each store writes."""
 
-    def __init__(self, scope: Scope, nest: Nest, targets: Mapping[Op, Window], fusible: Collection[Value]) -> None:
+    def __init__(self, scope: Scope, nest: Nest, stores: Mapping[Op, Window], unrounded: Collection[Value]) -> None:
         self.scope = scope
         self.code = scope.code
         self.nest = nest
-        self.targets = targets
-        self.fusible = fusible
+        self.stores = stores
+        self.unrounded = unrounded
         self.extents = scope.extents(nest.extents, nest.capacity)
         self.position: list[Index] = [0] * len(nest.extents)
         self.reductions = [op for op in nest.ops if op.name == "reduce"]
-        self.may_overrun = nest.may_overrun and all(window.in_scratch for window in targets.values())
+        self.buffers = {value: scope.windows[value] for value in nest.results if value in scope.windows}
+        self.may_overrun = nest.may_overrun and all(window.in_scratch for window in self.buffers.values())
+        self.carries: dict[Op, list[Variable]] = {}
         self.narrow = self.code.machine.lanes
         self.wide = self.narrow * nest.unroll
 
     def write(self) -> None:
         nest = self.nest
-        outer = [axis for axis in range(len(self.extents)) if axis != nest.axis and axis not in nest.reduced]
-        inner = [axis for axis in nest.reduced if axis != nest.axis]
+        axes = [axis for axis in range(len(self.extents)) if axis not in (nest.axis, nest.interleaved)]
+        outer, inner = ([axis for axis in axes if (axis in nest.reduced) == side] for side in (False, True))
         with self._loops(outer):
-            if nest.axis in nest.reduced:
-                self._reduce_along_vectors(inner)
+            if nest.interleaved is not None:
+                self._reduce_streams(nest.interleaved)
+            elif nest.axis in nest.reduced:
+                self._reduce_along_vectors(inner, [self.position])
             else:
                 self._reduce_across_vectors(inner)
 
@@ -50,20 +57,47 @@ class NestWriter:
         for part in self._parts():
             with self._vectors(part) as lanes:
                 totals = self._identities(lanes.width)
+                self._start_scans(lanes.width)
                 with self._loops(inner):
-                    self._body(lanes, totals)
+                    self._body(self._elements(lanes), self.position, totals)
                 for op in self.reductions:
-                    self._finish(op, totals[op].get(), lanes)
+                    self._finish(op, totals[op].get(), self.position, lanes)
 
-    def _reduce_along_vectors(self, inner: Sequence[int]) -> None:
-        totals = {(width, is_end): self._identities(width) for width, is_end in self._parts()}
+    def _reduce_along_vectors(self, inner: Sequence[int], rows: Sequence[list[Index]]) -> None:
+        """The rows go side by side, and share what they have in common."""
+        totals = {(width, is_end): [self._identities(width) for _ in rows] for width, is_end in self._parts()}
+        self._start_scans(0)
         with self._loops(inner):
             for part in totals:
                 with self._vectors(part) as lanes:
-                    self._body(lanes, totals[part])
-        for op in self.reductions:
-            first, *others = (self._fold(op, total[op].get(), self.narrow) for total in totals.values())
-            self._finish(op, self._fold(op, self._combine(op, first, *others) if others else first, 1).lane(0), SCALAR)
+                    elements = self._elements(lanes)
+                    for row, its_totals in zip(rows, totals[part]):
+                        row[self.nest.axis] = self.position[self.nest.axis]
+                        self._body(elements, row, its_totals)
+        for (number, row), op in itertools.product(enumerate(rows), self.reductions):
+            first, *others = (self._fold(op, each[number][op].get(), self.narrow) for each in totals.values())
+            total = self._fold(op, self._combine(op, first, *others) if others else first, 1)
+            self._finish(op, total.lane(0), row, SCALAR)
+
+    def _reduce_streams(self, axis: int) -> None:
+        """Cuts the rows along `axis` into stretches, and takes one from each at a time."""
+        code, (op,), count = self.code, self.reductions, self.code.index(self.extents[axis])
+        if axis not in self.nest.reduced:
+            stretch = (count + (STREAMS - 1)).binary("udiv", STREAMS)
+            with code.count(0, stretch) as first:  # where rows run out, the last is done again
+                rows = (code.least(first + stretch * i, count - 1) for i in range(STREAMS))
+                self._reduce_along_vectors([], [[*self.position[:axis], at, *self.position[axis + 1 :]] for at in rows])
+            return
+        stretch = code.greatest((count + (2 * STREAMS - 1)).binary("udiv", 2 * STREAMS), 1)
+        with code.count(0, stretch) as first:
+            for part in self._parts():
+                with self._vectors(part) as lanes:
+                    totals = self._identities(lanes.width)
+                    with code.when(code.index(first) > 0):
+                        totals[op].set(self.buffers[op.result].read(*self._reduced(self.position, lanes), lanes))
+                    with code.count(first, count, stretch) as self.position[axis]:
+                        self._body(self._elements(lanes), self.position, totals)
+                    self._finish(op, totals[op].get(), self.position, lanes)
 
     @contextmanager
     def _loops(self, axes: Sequence[int]) -> Iterator[None]:
@@ -93,24 +127,47 @@ class NestWriter:
     def _identities(self, width: int) -> Totals:
         return {op: Variable(self._identity(op).splat(width)) for op in self.reductions}
 
+    def _start_scans(self, width: int) -> None:
+        for op in (op for op in self.nest.ops if op.name == "scan"):
+            self.carries[op] = [Variable(constant(self.code, 0, x.dtype).splat(width)) for x in op.results]
+
     def _identity(self, op: Op) -> Register:
         return constant(self.code, REDUCTIONS[op["kind"]].identity(op.result.dtype), op.result.dtype)
 
-    def _body(self, lanes: Lanes, totals: Totals) -> None:
+    def _elements(self, lanes: Lanes) -> Elements:
+        return Elements(self.scope, lanes, self.unrounded)
+
+    def _body(self, elements: Elements, position: Sequence[Index], totals: Totals) -> None:
         """Everything is read before anything is written, so that a result may take the place of an operand."""
-        elements, place = Elements(self.scope, lanes, self.fusible), Place(tuple(self.position), self.nest.axis)
-        results = {}
+        lanes, place = elements.lanes, Place(tuple(position), self.nest.axis)
+        writes: list[Callable[[], None]] = []
         for op in self.nest.ops:
             if op.name == "reduce":
-                term = elements(op.operands[0], place)
-                if lanes.left is not None and self.nest.axis in self.nest.reduced:
-                    term = self.code.select(lanes.mask(self.code), term, self._identity(op))
-                totals[op].set(self._combine(op, term, totals[op].get()))
+                totals[op].set(self._accumulate(op, elements, place, totals[op].get()))
+                continue
+            if op.name == "store":
+                writes.append(partial(self.stores[op].write, elements(op.operands[1], place), *place, lanes))
+            elif op.name == "scatter":
+                writes.append(elements.scatter(op, place))
+            elif op.name == "scan":
+                terms = [elements(operand, place).splat(lanes.width) for operand in op.operands]
+                sums = scan_step(op, terms, self.carries[op], place)
+                elements.known.update(((value, place), total) for value, total in zip(op.results, sums))
             else:
-                results[op] = elements(op.operands[1], place) if op.name == "store" else elements.compute(op, place)
-        for op, result in results.items():
-            if op in self.targets:
-                self.targets[op].write(result, *place, lanes)
+                elements.compute(op, place)
+            for value in (value for value in op.results if value in self.buffers):
+                writes.append(partial(self.buffers[value].write, elements(value, place), *place, lanes))
+        for write in writes:
+            write()
+
+    def _accumulate(self, op: Op, elements: Elements, place: Place, total: Register) -> Register:
+        term, lanes = op.operands[0], elements.lanes
+        if op["kind"] == "sum" and not term.dtype.is_narrow_float and (factors := elements.factors(term, place)):
+            updated = self.code.intrinsic("fmuladd", *factors, total)
+        else:
+            updated = self._combine(op, elements(term, place), total)
+        is_partial = lanes.left is not None and self.nest.axis in self.nest.reduced
+        return self.code.select(lanes.mask(self.code), updated, total) if is_partial else updated
 
     def _combine(self, op: Op, a: Register, b: Register) -> Register:
         return apply(REDUCTIONS[op["kind"]].combine, op.result.dtype, a, b)
@@ -120,10 +177,12 @@ class NestWriter:
             vector = self._combine(op, vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
         return vector
 
-    def _finish(self, op: Op, total: Register, lanes: Lanes) -> None:
-        kept = [axis for axis in range(len(self.position)) if axis not in self.nest.reduced]
-        if kept:
-            axis = kept.index(self.nest.axis) if lanes.width else None
-            self.targets[op].write(total, [self.position[axis] for axis in kept], axis, lanes)
+    def _reduced(self, position: Sequence[Index], lanes: Lanes) -> Place:
+        kept = [axis for axis in range(len(position)) if axis not in self.nest.reduced]
+        return Place(tuple(position[axis] for axis in kept), kept.index(self.nest.axis) if lanes.width else None)
+
+    def _finish(self, op: Op, total: Register, position: Sequence[Index], lanes: Lanes) -> None:
+        if op.result.rank:
+            self.buffers[op.result].write(total, *self._reduced(position, lanes), lanes)
         else:
             self.scope.scalars[op.result] = total

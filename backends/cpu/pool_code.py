@@ -1,4 +1,4 @@
-"""The machine code of the thread pool. Its threads are the C library's, and never touch Python."""
+"""The machine code of the thread pool. Its threads are the C library's or OpenMP's, and never touch Python."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from tkdsl.backends.cpu.native import assemble
 from tkdsl.lowering.cpu.machine import Machine
 
 # A pool's 8-byte slots. Slot 0 holds the address of `launch`. The counters that threads fight over lie apart.
-BUSY, STARTED, SEATS, BODY, FRAME, COUNT, CHUNK, SCRATCH, SCRATCH_BYTES = range(1, 10)
+BUSY, STARTED, SEATS, BODY, FRAME, COUNT, CHUNK, SCRATCH, SCRATCH_BYTES, OPENMP = range(1, 11)
 GENERATION, WORKING, NEXT, MUTEX, SIGNAL = 16, 32, 48, 64, 96
 CHUNKS_EACH = 16  # for each thread: few enough to be cheap, and enough to even out unequal iterations
-YIELDS_BEFORE_SLEEP = 100  # so that the next launch of the same kernel finds the threads awake
+YIELDS_BEFORE_SLEEP = 2000  # about a millisecond, so that a program's next kernel finds the threads awake
 
 
 class _Pool:
@@ -37,15 +37,18 @@ class _Pool:
 
 def compile_pool(machine: Machine) -> bytes:
     module = Module(machine)
-    with module.define("prepare", "ptr", public=True) as code:
+    with module.define("prepare", "ptr", "ptr", public=True) as code:
         pool = _Pool(code)
-        pool.set(0, Register(code, "ptr", 0, "@launch"))
+        pool.set(0, code.address_of("launch"))
+        pool.set(OPENMP, code.parameters[1])
         pool.pthread("mutex_init", MUTEX, _null(code))
         pool.pthread("cond_init", SIGNAL, _null(code))
     with module.define("drain", "ptr", "i64") as code:
         _drain(code)
     with module.define("serve", "ptr") as code:
         _serve(code)
+    with module.define("join", "ptr") as code:
+        code.call("drain", code.parameters[0], _Pool(code).update("add", SEATS, 1))
     with module.define("launch", "ptr", "ptr", "ptr", "i64", "ptr", "i64", "i64") as code:
         _launch(code)
     return assemble(str(module), machine)
@@ -93,28 +96,39 @@ def _serve(code: Code) -> None:
 
 
 def _launch(code: Code) -> None:
-    """The caller works too, and waits only for the threads that took a seat. A busy pool leaves it all the work."""
+    """A busy pool leaves the caller all the work."""
     pool, (_, body, frame, count, scratch, scratch_bytes, wanted) = _Pool(code), code.parameters
     with code.when(pool.update("xchg", BUSY, 1) > 0) as otherwise:
         code.call(body, frame, scratch, 0, count)
         otherwise()
         threads = code.index(code.least(wanted, count))
-        with code.count(pool.get(STARTED), threads - 1):
-            serve = Register(code, "ptr", 0, "@serve")
-            failure = pool.pthread("create", code.stack("i64"), _null(code), serve, pool.address)
-            pool.update("add", STARTED, failure.compare("eq", 0).convert("zext", "i64"))
         chunk = code.greatest(count.binary("udiv", threads * CHUNKS_EACH), 1)
-        job: dict[int, Index] = {BODY: body, FRAME: frame, COUNT: count, CHUNK: chunk, NEXT: 0, SEATS: threads - 1}
-        job |= {SCRATCH: scratch, SCRATCH_BYTES: scratch_bytes, GENERATION: pool.get(GENERATION) + 1}
-        pool.pthread("mutex_lock", MUTEX)
-        for slot, value in job.items():
+        job: dict[int, Index] = {BODY: body, FRAME: frame, COUNT: count, CHUNK: chunk, NEXT: 0}
+        for slot, value in (job | {SCRATCH: scratch, SCRATCH_BYTES: scratch_bytes}).items():
             pool.set(slot, value)
-        pool.pthread("mutex_unlock", MUTEX)
-        pool.pthread("cond_broadcast", SIGNAL)
-        code.call("drain", pool.address, 0)
-        pool.pthread("mutex_lock", MUTEX)
-        pool.set(SEATS, 0)
-        pool.pthread("mutex_unlock", MUTEX)
-        with code.repeat_while(lambda: pool.get(WORKING) > 0):
-            code.call("sched_yield", returns="i32")
+        with code.when(pool.get(OPENMP).compare("ne", 0)) as with_own_threads:
+            pool.set(SEATS, 0)
+            team, flags = wanted.convert("trunc", "i32"), code.constant("i32", 0)
+            code.call(pool.get(OPENMP, "ptr"), code.address_of("join"), pool.address, team, flags)
+            with_own_threads()
+            _share(pool, threads)
         pool.set(BUSY, 0)
+
+
+def _share(pool: _Pool, threads: Register) -> None:
+    """The caller works too, and waits only for the threads that took a seat."""
+    code = pool.code
+    with code.count(pool.get(STARTED), threads - 1):
+        failure = pool.pthread("create", code.stack("i64"), _null(code), code.address_of("serve"), pool.address)
+        pool.update("add", STARTED, failure.compare("eq", 0).convert("zext", "i64"))
+    pool.pthread("mutex_lock", MUTEX)
+    pool.set(SEATS, threads - 1)
+    pool.update("add", GENERATION, 1)
+    pool.pthread("mutex_unlock", MUTEX)
+    pool.pthread("cond_broadcast", SIGNAL)
+    code.call("drain", pool.address, 0)
+    pool.pthread("mutex_lock", MUTEX)
+    pool.set(SEATS, 0)
+    pool.pthread("mutex_unlock", MUTEX)
+    with code.repeat_while(lambda: pool.get(WORKING) > 0):
+        code.call("sched_yield", returns="i32")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import reduce
 
-from tkdsl.backends.cpu.arithmetic import floor_divide
+from tkdsl.backends.cpu.arithmetic import floor_divide, is_power_of_two
 from tkdsl.backends.cpu.llvm_ir import Code, Index, Register
 from tkdsl.backends.cpu.windows import Window
 from tkdsl.ir import sizes
@@ -18,9 +18,10 @@ class Scope:
         self.code = code
         self.scalars: dict[Symbol, Register] = {}
         self.windows: dict[Value, Window] = {}  # of arrays, loads and held tiles
+        self.is_shared: dict[Value, Register] = {}  # for arrays whose windows may be this thread's own totals
 
     def window(self, value: Value) -> Window:
-        op = value.made_by("arrange")
+        op = None if value in self.windows else value.made_by("arrange")
         return self.window(op.operands[0]).arranged(op["axes"]) if op else self.windows[value]
 
     def size(self, size: Size) -> Index:
@@ -46,4 +47,6 @@ class Scope:
         parts = [self.size(part) for part in atom.arguments]
         if atom.operator == "min":
             return reduce(self.code.least, parts)
+        if atom.operator == "div" and isinstance(parts[1], int) and is_power_of_two(parts[1]):
+            return parts[0] >> parts[1].bit_length() - 1
         return parts[0] * parts[1] if atom.operator == "mul" else floor_divide(True, *self.code.match(*parts))

@@ -8,13 +8,15 @@ from typing import NamedTuple
 from tkdsl.backends.cpu.llvm_ir import Index, Register, Variable
 from tkdsl.backends.cpu.scope import Scope
 from tkdsl.ir.core import Block, Op
+from tkdsl.ir.ops import is_guarded
 from tkdsl.ir.sizes import Symbol, as_symbol
+from tkdsl.lowering.cpu.costs import GUARDED_TRIPS
 from tkdsl.lowering.cpu.nests import Nest
 from tkdsl.lowering.cpu.plan import GridPlan
+from tkdsl.lowering.cpu.tile_sizes import ENOUGH_EACH
 
 SMALLEST_SHARED = 100_000  # cycles; waking a thread takes a good part of that
 UNKNOWN_INDEX = 256  # stands for one that is loaded from an array
-ENOUGH_EACH = 8  # iterations for each thread, beyond which an uneven share hardly shows
 CYCLES_PER_ELEMENT = 0.4
 CYCLES_PER_STEP = 4
 
@@ -91,6 +93,7 @@ class _Estimator(Scope):
             start = self.scalars[position] = self.code.index(self.size(span.start))
             length = self.code.index(self.code.greatest(self.size(span.stop) - start, 0))
             count = _divide_up(length, self.steps.get(position) or span.step or 1)
+            count = self.code.index(self.code.least(count, GUARDED_TRIPS)) if is_guarded(op) else count
             trips *= self._float(count if op.name == "grid" else self.code.greatest(count, 1))
         return sum(map(self._block, op.regions), start=self.code.constant("double", 0)) * trips
 

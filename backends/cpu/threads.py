@@ -5,7 +5,9 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import sys
 import threading
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,36 +20,53 @@ POOL_BYTES = 1024
 MOST_THREADS = 1024
 MOST_SCRATCH_KEPT = 16 << 20  # bytes for each thread; more than this is given back after the call
 ALIGNMENT = 4096
+FORKED_WITHOUT_EXEC = 0x40  # among the flags of a Linux process
 
 # A thread inherits the affinity of the one that starts it, so each set of processors has a pool of its own.
-_pools: dict[frozenset[int], int] = {}
+_pools: dict[tuple[frozenset[int], bool], int] = {}
+_importer = os.getpid()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pools.clear)  # the child has none of their threads
 
 
-def _processors() -> frozenset[int]:
-    return frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+def team(with_torch: bool) -> tuple[int, int]:
+    """The address of a pool, and how many threads to use. A pool starts its threads when a launch first needs them."""
+    processors = frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+    count = _setting() or min(len(processors), sys.modules["torch"].get_num_threads() if with_torch else MOST_THREADS)
+    key = processors, with_torch
+    if count > 1 and key not in _pools:
+        _pools.setdefault(key, _new_pool(_openmp() if with_torch else None))
+    return _pools.get(key, 0), count
 
 
-def thread_count() -> int:
-    """`TKDSL_NUM_THREADS`, or the number of processors that the calling thread may run on."""
+def _setting() -> int | None:
     if not (setting := os.environ.get("TKDSL_NUM_THREADS", "").strip()):
-        return len(_processors())
+        return None
     if not (setting.isdecimal() and 1 <= int(setting[:9]) <= MOST_THREADS):
         raise ArgumentError(f"TKDSL_NUM_THREADS is {setting!r}", hint=f"set it to a number from 1 to {MOST_THREADS}")
     return int(setting)
 
 
-def pool() -> int:
-    """The address of a pool. It starts threads when a launch first needs them, and lasts as long as the process."""
-    processors = _processors()
-    if processors not in _pools:
-        calloc = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)(("calloc", ctypes.CDLL(None)))
-        if not (address := calloc(POOL_BYTES, 1)):
-            raise MemoryError("no memory for a thread pool")
-        ctypes.CFUNCTYPE(None, ctypes.c_void_p)(_pool_library()["prepare"])(address)
-        _pools.setdefault(processors, address)
-    return _pools[processors]
+def _openmp() -> Any:
+    """The way into torch's threads. They spin after each of its ops, and would hold the cores against ours.
+
+    GNU OpenMP hangs in a forked child, which may be the first to import this.
+    """
+    try:
+        flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
+        is_forked = flags & FORKED_WITHOUT_EXEC or os.getpid() != _importer
+        return None if is_forked else ctypes.CDLL("libgomp.so.1", mode=os.RTLD_NOLOAD).GOMP_parallel
+    except OSError:
+        return None
+
+
+def _new_pool(openmp: Any) -> int:
+    """It lasts as long as the process."""
+    calloc = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)(("calloc", ctypes.CDLL(None)))
+    if not (address := calloc(POOL_BYTES, 1)):
+        raise MemoryError("no memory for a thread pool")
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(_pool_library()["prepare"])(address, openmp)
+    return int(address)
 
 
 @functools.cache
@@ -64,19 +83,18 @@ def _pool_library() -> native.Library:
 
 
 class _Scratch(threading.local):
-    """One block for each Python thread that calls kernels, cut into a part for each thread of a launch."""
+    """One block for each Python thread that calls kernels, for a call's temporaries and each of its threads."""
 
     nbytes = 0
     block: tuple[int, Any] = 0, None
 
-    def reserve(self, nbytes_each: int, threads: int) -> tuple[int, Any]:
+    def reserve(self, nbytes: int, threads: int) -> tuple[int, Any]:
         """An address, and the object that keeps it valid."""
-        nbytes = nbytes_each * threads
         if nbytes <= self.nbytes:
             return self.block
         array = np.empty(nbytes + ALIGNMENT, np.uint8)
         block = -(-array.ctypes.data // ALIGNMENT) * ALIGNMENT, array
-        if nbytes_each <= MOST_SCRATCH_KEPT:
+        if nbytes <= MOST_SCRATCH_KEPT * threads:
             self.nbytes, self.block = nbytes, block
         return block
 

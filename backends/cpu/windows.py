@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -34,6 +35,13 @@ SCALAR = Lanes(0)
 
 def is_one(stride: Index) -> bool:
     return isinstance(stride, int) and stride == 1
+
+
+def dense_strides(shape: Sequence[Index], contiguous: int | None) -> tuple[Index, ...]:
+    strides: list[Index] = [1] * len(shape)
+    for inner, outer in itertools.pairwise(sorted(range(len(shape)), key=lambda axis: (axis != contiguous, -axis))):
+        strides[outer] = strides[inner] * shape[inner]
+    return tuple(strides)
 
 
 @dataclass(frozen=True)
@@ -70,26 +78,40 @@ class Window:
         code, address = self.pointer.code, self.address(position)
         if axis is None or self._is_plain(axis, lanes):
             stored = code.load(address, self.element, 0 if axis is None else lanes.width)
-            self._fetch_ahead(address, stored.lanes)
+            self.fetch_ahead(address, stored.lanes)
         else:
             zero = code.constant(self.element, 0).splat(lanes.width)
             name, place = self._masked(("load", "gather"), zero, address, axis)
             stored = code.call(
                 name, place, code.constant("i32", 1), lanes.mask(code), zero, returns=zero.element, lanes=zero.lanes
             )
-        return stored.compare("ne", 0) if self.dtype is bool_ else stored
+        return self.from_stored(stored)
 
     def write(self, value: Register, position: Sequence[Index], axis: int | None = None, lanes: Lanes = SCALAR) -> None:
         code, address = self.pointer.code, self.address(position)
-        stored = (value.convert("zext", "i8") if self.dtype is bool_ else value).splat(lanes.width)
+        stored = self.to_stored(value).splat(lanes.width)
         if axis is None or self._is_plain(axis, lanes):
             code.store(stored, address)
-            self._fetch_ahead(address, stored.lanes)
+            self.fetch_ahead(address, stored.lanes)
         else:
             name, place = self._masked(("store", "scatter"), stored, address, axis)
             code.call(name, stored, place, code.constant("i32", 1), lanes.mask(code))
 
-    def _fetch_ahead(self, address: Register, lanes: int) -> None:
+    def from_stored(self, stored: Register) -> Register:
+        return stored.compare("ne", 0) if self.dtype is bool_ else stored
+
+    def to_stored(self, value: Register) -> Register:
+        return value.convert("zext", "i8") if self.dtype is bool_ else value
+
+    def or_else(self, condition: Register, other: Window) -> Window:
+        """This window if the condition holds, and otherwise the other."""
+        select = condition.code.select
+        strides = (
+            1 if is_one(a) and is_one(b) else select(condition, a, b) for a, b in zip(self.strides, other.strides)
+        )
+        return Window(select(condition, self.pointer, other.pointer), self.dtype, tuple(strides))
+
+    def fetch_ahead(self, address: Register, lanes: int) -> None:
         for offset in range(0, lanes if self.lead else 0, CACHE_LINE // self.dtype.itemsize):
             address.code.prefetch(address.offset(self.lead + offset, self.element), 2)
 
@@ -127,13 +149,7 @@ class Access:
         return reduce(Register.__and__, tests, self.is_whole)
 
     def window(self, is_inside: Register) -> Window:
-        select = is_inside.code.select
-        strides = (
-            1 if is_one(real) and is_one(spare) else select(is_inside, real, spare)
-            for real, spare in zip(self.array.strides, self.stand_in.strides)
-        )
-        pointer = select(is_inside, self.array.address(self.origin), self.stand_in.pointer)
-        return Window(pointer, self.array.dtype, tuple(strides))
+        return replace(self.array, pointer=self.array.address(self.origin)).or_else(is_inside, self.stand_in)
 
     def copy_overlap(self, to_array: bool) -> None:
         """Copy the part of the box that does lie in the array."""
@@ -150,13 +166,19 @@ class Access:
         ]
         destination, source = ends if to_array else reversed(ends)
         rank = len(counts)
-        copy = code.module.shared(_copy_box, ["ptr", *["i64"] * rank] * 2 + ["i64"] * rank, self.array.dtype, rank)
+        rows = (
+            axis for axis in range(rank) if is_one(self.array.strides[axis]) and is_one(self.stand_in.strides[axis])
+        )
+        parameters = ["ptr", *["i64"] * rank] * 2 + ["i64"] * rank
+        copy = code.module.shared(_copy_box, parameters, self.array.dtype, rank, next(rows, None))
         code.call(copy, *destination, *source, *counts)
 
 
-def _copy_box(code: Code, dtype: DType, rank: int) -> None:
+def _copy_box(code: Code, dtype: DType, rank: int, contiguous: int | None) -> None:
     given = code.parameters
     destination, source = (Window(given[i], dtype, tuple(given[i + 1 : i + 1 + rank])) for i in (0, rank + 1))
+    counts = given[2 * rank + 2 :]
+    run = 1 if contiguous is None else code.greatest(counts[contiguous], 0)
     with ExitStack() as loops:
-        position = [loops.enter_context(code.count(0, count)) for count in given[2 * rank + 2 :]]
-        destination.write(source.read(position), position)
+        position = [0 if axis == contiguous else loops.enter_context(code.count(0, n)) for axis, n in enumerate(counts)]
+        code.copy_bytes(destination.address(position), source.address(position), run * dtype.itemsize)

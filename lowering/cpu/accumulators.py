@@ -7,9 +7,9 @@ from collections.abc import Mapping
 
 from tkdsl.ir.builder import constant_of
 from tkdsl.ir.core import Op, Value, use_counts
-from tkdsl.ir.ops import window_axes
+from tkdsl.ir.ops import is_guarded
 from tkdsl.lowering.cpu.extents import Extents
-from tkdsl.lowering.cpu.graph import blocks_in, contiguous_tile_axis
+from tkdsl.lowering.cpu.graph import ACCESSES, blocks_in, contiguous_tile_axis, stored_extents
 from tkdsl.lowering.cpu.scratch import Scratch
 
 
@@ -19,7 +19,7 @@ def sums_from_zero(grid: Op) -> dict[Op, tuple[Op, Op]]:
     The zeros are then needed only if the loop makes no trip at all.
     """
     uses, found = use_counts(grid.body), {}
-    for loop in (op for op in grid.walk() if op.name == "for"):
+    for loop in (op for op in grid.walk() if op.name == "for" and not is_guarded(op)):
         for dot in (op for op in loop.body.ops if op.name == "dot" and len(op.operands) == 3):
             if (addend := dot.operands[2]) in loop.carried and uses[addend] == 1:
                 initial = loop.operands[loop.carried.index(addend)]
@@ -34,13 +34,13 @@ def sums_in_place(
 ) -> dict[Op, list[Value]]:
     """Stores of a product, each with the values that may be computed right in its destination."""
     uses, found = use_counts(grid.body), {}
-    accesses = Counter(op.operands[0] for op in grid.walk() if op.name in ("load", "store"))
+    accesses = Counter(op.operands[0] for op in grid.walk() if op.name in ACCESSES)
     for block in blocks_in(grid.body):
         for store in (op for op in block.ops if op.name == "store" and accesses[op.operands[0]] == 1):
             values = _running_sum(store.operands[1], sums)
             if not values or values[0].producer not in block.ops or any(uses[value] != 1 for value in values):
                 continue
-            buffer, wanted = scratch.buffers[values[0]], tuple(store["extent"][axis] for axis in window_axes(store))
+            buffer, wanted = scratch.buffers[values[0]], stored_extents(store)
             defined_later = {value for op in block.ops[block.ops.index(values[0].producer) :] for value in op.results}
             if (
                 {life.value for life in buffer.lives} == set(values)

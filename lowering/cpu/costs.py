@@ -9,12 +9,14 @@ from dataclasses import dataclass
 
 from tkdsl.ir.core import Block, Op, Tensor, Value
 from tkdsl.ir.elementwise import ELEMENTWISE
+from tkdsl.ir.ops import is_guarded
 from tkdsl.ir.sizes import Size, Symbol, evaluate, symbols
-from tkdsl.lowering.cpu.graph import accessed_tile, defining_blocks, is_pointwise, is_tile, source_of
+from tkdsl.lowering.cpu.graph import ACCESSES, accessed_tile, defining_blocks, is_pointwise, is_tile, source_of
 from tkdsl.lowering.cpu.layouts import Layouts
 from tkdsl.lowering.cpu.machine import Machine
 
 TYPICAL_LENGTH = 2048
+GUARDED_TRIPS = 16  # of a loop that may end early
 MOST_PRODUCTS_TO_ENUMERATE = 3
 
 # Cycles, roughly, on a core that starts two vector multiply-adds in each.
@@ -58,6 +60,7 @@ class Scenario:
         for span, position, tile_size in op.axes:
             start = self(span.start)
             length = max(self(span.stop) - start, 0) or TYPICAL_LENGTH  # bounds that depend on data cancel
+            length = min(length, GUARDED_TRIPS * (span.step or length)) if is_guarded(op) else length
             step = span.step or self.steps[tile_size]  # type: ignore[index]
             step = min(self.steps.get(position, step), length)
             self.numbers[position] = start + (length - step) // 2
@@ -106,7 +109,7 @@ class CostModel:
                     self._per_element(read.value, PER_ELEMENT_TRANSPOSED)
             if op.name == "dot":
                 self._product(op)
-            elif op.name in ("load", "store"):
+            elif op.name in ACCESSES:
                 self._stream(block, accessed_tile(op))
             elif op.name == "reduce" and self.layouts[op.operands[0]] in op["axes"]:
                 self._per_element(op.result, PER_HORIZONTAL_REDUCTION)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
@@ -13,7 +14,8 @@ from tkdsl.ir.core import Op, Shape, Value
 from tkdsl.ir.elementwise import REDUCTIONS
 from tkdsl.ir.ops import OPS, window_axes
 from tkdsl.ir.sizes import Size, at_most, maximum, symbols
-from tkdsl.lowering.cpu.graph import blocks_in, is_tile, operand_axes
+from tkdsl.lowering.cpu.graph import WRITES, blocks_in, is_tile, operand_axes, stored_extents
+from tkdsl.lowering.cpu.unpacking import bytes_for
 
 Extents = dict[Value, Shape]
 _DEEPEST_SEARCH = 16
@@ -63,6 +65,8 @@ def _padding(value: Value, axis: int, left: int, padding_of: _Finder) -> _Paddin
         return inner if inner and inner.fill == op["fill"] else None
     if op.name == "arrange" and op["axes"][axis] is not None:
         return padding_of(op.operands[0], op["axes"][axis], left)
+    if op.name == "unpack":
+        return padding_of(op.operands[0], axis, left) if axis < value.rank - 1 else None
     meaning = OPS[op.name].meaning
     if not (OPS[op.name].elementwise and meaning):
         return None
@@ -101,9 +105,17 @@ def find_extents(grid: Op) -> Extents:
             need(value, axis, needs[model][axis])
 
     def visit(op: Op) -> None:
-        if op.name == "store":
-            for axis, along in enumerate(window_axes(op)):
-                need(op.operands[1], axis, [op["extent"][along]])
+        if op.name in WRITES:
+            for value in filter(is_tile, op.operands):
+                for axis, extent in enumerate(stored_extents(op)):
+                    need(value, axis, [extent])
+        elif op.name == "scan":
+            for value, model in itertools.product((*op.results, *op.operands), op.results):
+                need_like(value, model)
+        elif op.name == "unpack":
+            *outer, fields = needs[op.result]
+            for axis, sizes in enumerate([*outer, [bytes_for(size, op["bits"], op["phase"]) for size in fields]]):
+                need(op.operands[0], axis, sizes)
         elif op.name == "for":
             for initial, carried, yielded, result in zip(op.operands, op.carried, op.body.yielded, op.results):
                 for value, model in ((carried, result), (yielded, carried), (initial, carried)):
@@ -112,7 +124,9 @@ def find_extents(grid: Op) -> Extents:
             for region in op.regions:
                 for yielded, result in zip(region.yielded, op.results):
                     need_like(yielded, result)
-        elif op.name not in ("load", "yield") and op.operands:
+        elif op.name not in ("load", "yield", "print") and op.operands:
+            for axis, limit in enumerate(op.attributes.get("limits", ())):
+                need(op.operands[0], axis, [limit])
             for operand, targets in zip(op.operands, operand_axes(op)):
                 depths = iter(op.attributes.get("depth", ()))
                 for axis, target in enumerate(targets):

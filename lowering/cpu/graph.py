@@ -4,8 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from tkdsl.ir.core import Block, Memory, Op, Tensor, Value
+from tkdsl.ir.core import Block, Memory, Op, Shape, Tensor, Value
 from tkdsl.ir.ops import OPS, AxisMap, axis_map, window_axes
+from tkdsl.lowering.cpu.runs import dense_axis, index_runs
+
+WRITES = ("store", "scatter")
+ACCESSES = ("load", "gather", *WRITES)
+INDEXED = ("gather", "take", "scatter")
+SHORTEST_VECTOR = 4
 
 
 def is_tile(value: Value) -> bool:
@@ -13,12 +19,18 @@ def is_tile(value: Value) -> bool:
 
 
 def is_pointwise(op: Op) -> bool:
-    """`group` joins neighbours along one axis into 32-bit words, for a dot instruction. Only the CPU has it."""
-    return op.name == "group" or OPS[op.name].elementwise
+    """Whether any element of the result can be computed alone.
+
+    Only the CPU has `unpack`, and `group`, which joins neighbours into 32-bit words for a dot instruction.
+    """
+    return op.name in ("group", "unpack", "gather", "take") or OPS[op.name].elementwise
 
 
 def operand_axes(op: Op) -> AxisMap:
-    return [tuple(range(op.result.rank))] if op.name == "group" else axis_map(op)
+    """The source of a gather, take or scatter has none that match."""
+    if op.name not in ("group", "unpack", "scan", *INDEXED):
+        return axis_map(op)
+    return [() if op.name in INDEXED and i == 0 else tuple(range(x.rank)) for i, x in enumerate(op.operands)]
 
 
 def source_of(value: Value) -> Value:
@@ -40,13 +52,35 @@ def contiguous_axis(memory: Value) -> int | None:
 
 
 def contiguous_tile_axis(access: Op) -> int | None:
-    """The axis of a loaded or stored tile along which its memory is contiguous."""
-    axes, contiguous = window_axes(access), contiguous_axis(access.operands[0])
+    """The axis of the tile that an op in `ACCESSES` reads or writes, along which its memory is contiguous."""
+    contiguous = contiguous_axis(access.operands[0])
+    if access.name in INDEXED:
+        return running_axis(access, contiguous)
+    axes = window_axes(access)
     return axes.index(contiguous) if contiguous in axes else None
 
 
+def running_axis(op: Op, source_axis: int | None) -> int | None:
+    """The axis of its tile along which an op in `INDEXED` picks near neighbours along `source_axis`."""
+    axes = reversed(range(accessed_tile(op).rank if source_axis is not None else 0))
+    return next((axis for axis in axes if dense_axis(index_runs(op, axis, SHORTEST_VECTOR)) == source_axis), None)
+
+
+def repeats_along(op: Op, axis: int) -> bool:
+    """Whether an op in `INDEXED` picks one element for a whole vector along this axis of its tile."""
+    return all(run and run.is_uniform for run in index_runs(op, axis, SHORTEST_VECTOR))
+
+
 def accessed_tile(access: Op) -> Value:
-    return access.result if access.name == "load" else access.operands[1]
+    return access.result if access.results else access.operands[1]
+
+
+def written_arrays(grid: Op) -> set[Value]:
+    return {op.operands[0] for op in grid.walk() if op.name in WRITES}
+
+
+def stored_extents(write: Op) -> Shape:
+    return write["extent"] if write.name == "scatter" else tuple(write["extent"][axis] for axis in window_axes(write))
 
 
 def blocks_in(block: Block) -> Iterator[Block]:

@@ -14,11 +14,15 @@ from tkdsl.ir.core import Op, Value
 from tkdsl.ir.ops import window_axes
 from tkdsl.ir.sizes import bounds
 from tkdsl.lowering.cpu.graph import (
+    INDEXED,
+    WRITES,
     contiguous_tile_axis,
     is_broadcast,
     is_pointwise,
     is_tile,
     operand_axes,
+    repeats_along,
+    running_axis,
     source_of,
 )
 
@@ -50,6 +54,11 @@ def is_long(value: Value, axis: int) -> bool:
     return bounds(value.shape[axis])[1] > 1
 
 
+def _aligned_reads(op: Op, axis: int) -> Iterator[Read]:
+    first = op.name == "take"  # whose source is read as it lies
+    return (Read(op, i, axis) for i in range(first, len(op.operands)) if is_tile(op.operands[i]))
+
+
 class Layouts:
     def __init__(self, grid: Op, swapped: Collection[Op]) -> None:
         self.swapped = swapped
@@ -75,8 +84,8 @@ class Layouts:
         return 0 if dot in self.swapped else 1
 
     def reads(self, op: Op) -> Iterator[Read]:
-        if op.name == "store" and is_tile(value := op.operands[1]):
-            yield Read(op, 1, self.store_axis(op, value))
+        if op.name in WRITES and is_tile(op.operands[1]):
+            yield from _aligned_reads(op, self.store_axis(op, op.operands[1]))
         elif op.name == "dot":
             along, vectors = self[op.result], self.vector_operand(op)
             yield from (Read(op, position, along) for position in range(len(op.operands)) if position != 1 - vectors)
@@ -84,8 +93,8 @@ class Layouts:
                 yield Read(op, 1 - vectors, along)  # the axis of this number is, for that operand, the depth
         elif op.name == "for":
             yield from (Read(op, i, self[value]) for i, value in enumerate(op.carried) if is_tile(value))
-        elif is_pointwise(op):
-            yield from (Read(op, i, self[op.result]) for i, value in enumerate(op.operands) if is_tile(value))
+        elif is_pointwise(op) or op.name == "scan":
+            yield from _aligned_reads(op, self[op.results[0]])
         for region in op.regions:
             yield from (Read(region.ops[-1], i, self[value]) for i, value in enumerate(op.results) if is_tile(value))
 
@@ -126,11 +135,25 @@ class Layouts:
                     self._pass_on(result, source)
                 if op.name == "for" and result in self.axes:
                     self.axes[op.carried[i]], self.claims[op.carried[i]] = self.axes[result], self.claims[result]
+        elif op.name == "scan":
+            leader = max(op.operands, key=self.claim)
+            for result in op.results:
+                self.axes[result], self.claims[result] = self[leader], self.claim(leader)
         elif op.results and op.operands:
-            ceiling = Claim.BROADCAST if is_broadcast(op.result) else Claim.PRODUCT
+            ceiling = Claim.BROADCAST if self._repeats(op) else Claim.PRODUCT
+            if op.name == "gather":
+                self._offer(op.result, contiguous_tile_axis(op), min(Claim.MEMORY, ceiling))
+            elif op.name == "take":
+                source = op.operands[0]
+                self._offer(op.result, running_axis(op, self[source]), min(self.claim(source), ceiling))
             for operand, targets in zip(op.operands, operand_axes(op)):
-                if operand in self.axes:
+                if targets and operand in self.axes:
                     self._offer(op.result, targets[self.axes[operand]], min(self.claim(operand), ceiling))
+
+    def _repeats(self, op: Op) -> bool:
+        if op.name not in INDEXED:
+            return is_broadcast(op.result)
+        return any(is_long(op.result, axis) and repeats_along(op, axis) for axis in range(op.result.rank))
 
     def _follow_reader(self, op: Op) -> None:
         """A tile with no reason of its own for a layout takes that of its last reader."""

@@ -62,6 +62,16 @@ class Machine:
         return self.registers // 8
 
     @property
+    def granule(self) -> int:
+        """The 32-bit numbers in those vectors."""
+        return self.lanes * self.unroll
+
+    @property
+    def longest_table(self) -> int:
+        """The 32-bit entries that a variable permutation of lanes can choose between."""
+        return 2 * self.lanes if self.has("avx2") else 0
+
+    @property
     def scratch_target(self) -> int:
         """The scratch bytes that one thread's tiles aim to stay within."""
         return 6 * min(max(self.l2_bytes, 1 << 19), 1 << 20)
@@ -70,10 +80,10 @@ class Machine:
         """The columns of a product's register block."""
         return self.unroll * self.vector_bytes // max(widened(dtype).itemsize, 4)
 
-    def dot_instruction(self, dtype: DType) -> DotInstruction | None:
+    def dot_instruction(self, dtype: DType, other: DType) -> DotInstruction | None:
         if dtype is bfloat16 and self.has("bf16" if self.is_arm else "avx512bf16"):
             return DotInstruction("bfdot" if self.is_arm else "dpbf16ps", bfloat16)
-        if dtype in (int8, uint8) and self.has("dotprod"):
+        if dtype in (int8, uint8) and other is dtype and self.has("dotprod"):
             return DotInstruction("sdot" if dtype.signed else "udot", dtype)
         if dtype in (int8, uint8, int16) and self.has("sse2"):
             return DotInstruction("pmaddwd", int16)  # which LLVM fuses with its addition, where there is VNNI

@@ -6,22 +6,28 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from tkdsl.ir.builder import constant_of
 from tkdsl.ir.core import Block, Memory, Op, Shape, Value
-from tkdsl.ir.ops import window_axes
-from tkdsl.ir.sizes import symbols
+from tkdsl.ir.sizes import at_most, symbols
 from tkdsl.lowering.cpu.extents import Extents
-from tkdsl.lowering.cpu.graph import blocks_in, is_pointwise, is_tile
+from tkdsl.lowering.cpu.graph import INDEXED, WRITES, blocks_in, is_pointwise, is_tile, stored_extents, written_arrays
 from tkdsl.lowering.cpu.machine import Machine
 from tkdsl.lowering.cpu.staging import Staging, instructions
 
 Reads = dict[Value, bool]  # each value that is read, and whether only at the position that is being computed
 LONGEST_UNROLLED = 64  # instructions
+STREAMS = 4
+LONG_ROW_BYTES = 1024  # the hardware prefetches such a stream better than we do
+CHAINS = 4  # that keep the adders busy
 FURTHEST_FUSION = 24  # steps to look back, which keeps planning linear
 
 
 @dataclass(eq=False)
 class Nest:
-    """Loops over `extents`, in vectors along `axis`. Each op is a held value, a reduction or a store."""
+    """Loops over `extents`, in vectors along `axis`. Each op is a held value, a reduction, a scan or a write.
+
+    A scan's axis counts as `reduced`, since it too is walked in order, with a running total.
+    """
 
     capacity: Shape
     extents: Shape
@@ -31,6 +37,7 @@ class Nest:
     reads: Reads = field(default_factory=dict)
     unroll: int = 1  # vectors at a time
     may_overrun: bool = False  # into the padding at the end of a row, which spares a loop for that end
+    interleaved: int | None = None  # an axis whose rows are taken `STREAMS` at a time, from far apart
     prefetches: dict[Value, int] = field(default_factory=dict)  # loads to run ahead of, and by how many rows at least
 
     @property
@@ -53,18 +60,29 @@ class Fuser:
     def __init__(self, grid: Op, staging: Staging, extents: Extents, machine: Machine) -> None:
         self.staging = staging
         self.extents = extents
+        self.written = written_arrays(grid)
         self.inlined_reads: dict[Value, Reads] = {}
         self.steps = {block: self._steps_of(block) for block in blocks_in(grid.body)}
         readers: dict[Value, list[tuple[int, Nest]]] = defaultdict(list)
         for nest in (step for steps in self.steps.values() for step in steps if isinstance(step, Nest)):
-            ops = [op for op in self.computed(nest) if op.results and op.result.rank and is_pointwise(op)]
-            nest.unroll = _unroll(ops, machine.unroll)
+            ops = [op for op in self.computed(nest) if is_pointwise(op) and op.result.rank]
+            nest.unroll = _unroll(ops, self._most_vectors(nest, machine))
             nest.may_overrun = _may_overrun(nest, nest.unroll * machine.lanes)
+            _interleave_rows(nest, sum(map(instructions, ops)), machine)
             for value in (value for value in nest.reads if is_tile(value) and value.made_by("load")):
-                readers[value].append((sum(map(instructions, ops)), nest))
+                if nest.interleaved is None or _row_bytes(value, staging) < LONG_ROW_BYTES:
+                    readers[value].append((sum(map(instructions, ops)), nest))
         for value, nests in readers.items():  # of several readers, the busiest has the time to fetch the next tile
             rows = math.prod(value.type.static_shape) // value.type.static_shape[staging.layouts[value]]
-            max(nests, key=lambda pair: pair[0])[1].prefetches[value] = rows if len(nests) > 1 else 1
+            busiest = max(nests, key=lambda pair: pair[0])[1]
+            busiest.prefetches[value] = rows if len(nests) > 1 or busiest.interleaved is not None else 1
+
+    def _most_vectors(self, nest: Nest, machine: Machine) -> int:
+        """Along a scan, wider vectors take more steps. Along a reduction, they are separate chains of additions."""
+        along = [op.name for op in nest.ops if op.name in ("scan", "reduce") and nest.axis in nest.reduced]
+        if "scan" in along:
+            return 1
+        return CHAINS if len(along) == 1 and self.staging.panelled.isdisjoint(nest.results) else machine.unroll
 
     def computed(self, nest: Nest) -> list[Op]:
         """The nest's own ops, and those that it inlines."""
@@ -81,13 +99,17 @@ class Fuser:
 
     def _reads_of(self, op: Op) -> Reads:
         found: Reads = dict.fromkeys(op.symbols(), False)
-        in_place = op.name not in ("arrange", "group", "dot") and op not in self.staging.transposes
         for position, operand in enumerate(op.operands):
             if is_inlined(operand, self.staging) and operand not in self.inlined_reads:
                 self.inlined_reads[operand] = self._reads_of(operand.producer)  # type: ignore[arg-type]
             for value, aligned in self.inlined_reads.get(operand, {operand: True}).items():
-                found[value] = found.get(value, True) and aligned and (in_place or position == 2)
+                found[value] = found.get(value, True) and aligned and self._reads_in_place(op, position)
         return found
+
+    def _reads_in_place(self, op: Op, position: int) -> bool:
+        if op.name in ("dot", "scatter"):
+            return position == (2 if op.name == "dot" else 1)
+        return op.name not in ("arrange", "group", "unpack", *INDEXED) and op not in self.staging.transposes
 
     def _steps_of(self, block: Block) -> list[Step]:
         steps: list[Step] = []
@@ -106,9 +128,11 @@ class Fuser:
 
     def _nest_of(self, op: Op) -> Nest | None:
         layouts = self.staging.layouts
-        if op.name == "store" and is_tile(value := op.operands[1]):
-            extents = tuple(op["extent"][axis] for axis in window_axes(op))
-            nest = Nest(value.shape, extents, layouts.store_axis(op, value))
+        if op.name in WRITES and is_tile(value := op.operands[1]):
+            nest = Nest(value.shape, stored_extents(op), layouts.store_axis(op, value))
+        elif op.name == "scan":
+            value = op.results[0]
+            nest = Nest(value.shape, self.extents[value], layouts[value], (op["axis"],))
         elif op.name == "reduce":
             value = op.operands[0]
             kept, depths = iter(self.extents.get(op.result, ())), iter(op["depth"])
@@ -127,8 +151,10 @@ class Fuser:
     def _host_for(self, nest: Nest, steps: list[Step]) -> Nest | None:
         """An earlier nest that touches the same tiles, and that `nest` can join."""
         (op,) = nest.ops
+        if op.name == "gather" and op.operands[0] in self.written:
+            return None
         tiles = {value for value, aligned in nest.reads.items() if aligned and is_tile(value)}
-        for step in reversed(steps[-1 if op.name == "store" else -FURTHEST_FUSION :]):
+        for step in reversed(steps[-1 if op.name in WRITES else -FURTHEST_FUSION :]):
             needed = [value for value in step.results if value in nest.reads]
             if isinstance(step, Nest) and (needed or tiles & step.reads.keys()) and self._can_join(step, nest, needed):
                 return step
@@ -138,7 +164,7 @@ class Fuser:
 
     def _can_join(self, host: Nest, nest: Nest, needed: list[Value]) -> bool:
         (op,) = nest.ops
-        if op.name == "store":
+        if op.name in WRITES:
             loaded = {value.producer.operands[0] for value in host.reads if value.producer and value.made_by("load")}
             if op.operands[0] in loaded or op.operands[0] in host.reads:
                 return False
@@ -147,6 +173,22 @@ class Fuser:
             and (host.reduced == nest.reduced or not (host.reduced and nest.reduced))
             and all(nest.reads[value] and not value.made_by("reduce") for value in needed)
         )
+
+
+def _row_bytes(value: Value, staging: Staging) -> int:
+    return value.type.static_shape[staging.layouts[value]] * value.dtype.itemsize
+
+
+def _interleave_rows(nest: Nest, length: int, machine: Machine) -> None:
+    """For a nest that only reduces an array. Memory serves a few long streams faster than one, or than many."""
+    reads_rows = any(value.made_by("load") and sum(n != 1 for n in value.shape) > 1 for value in nest.reads)
+    rows = [axis for axis, size in enumerate(nest.capacity) if axis != nest.axis and at_most(STREAMS, size)]
+    if len(nest.ops) > 1 or nest.ops[0].name != "reduce" or not (reads_rows and rows) or length > LONGEST_UNROLLED // 2:
+        return
+    if nest.reduced == (nest.axis,):
+        nest.interleaved, nest.unroll = rows[-1], machine.unroll // 2
+    elif nest.reduced == (rows[-1],):
+        nest.interleaved, nest.unroll, nest.may_overrun = rows[-1], CHAINS, False
 
 
 def _may_overrun(nest: Nest, width: int) -> bool:
@@ -159,6 +201,7 @@ def _may_overrun(nest: Nest, width: int) -> bool:
 def _unroll(ops: list[Op], most: int) -> int:
     """Unrolling hides latency and loop overhead. A long body has neither to hide, and would spill registers."""
     length = sum(map(instructions, ops))
-    if length > LONGEST_UNROLLED or any(op.name in ("floordiv", "mod") for op in ops):
+    divides = any(op.name in ("floordiv", "mod") and constant_of(op.operands[1]) is None for op in ops)
+    if length > LONGEST_UNROLLED or divides:
         return 1
-    return most if length <= LONGEST_UNROLLED // 2 else most // 2
+    return most if length <= LONGEST_UNROLLED // 2 else max(most // 2, 1)

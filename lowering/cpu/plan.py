@@ -14,10 +14,11 @@ from tkdsl.lowering.cpu.costs import Scenario, cost_models
 from tkdsl.lowering.cpu.extents import Extents, find_extents, trim_padding
 from tkdsl.lowering.cpu.machine import Machine
 from tkdsl.lowering.cpu.nests import Fuser, Step
-from tkdsl.lowering.cpu.reshaping import ThinProducts, make_elastic
+from tkdsl.lowering.cpu.reshaping import SmallTables, ThinProducts, make_elastic
 from tkdsl.lowering.cpu.scratch import Scratch
 from tkdsl.lowering.cpu.staging import Staging, stage, widen_products
-from tkdsl.lowering.cpu.tile_sizes import choose_steps, classify_sizes, free_axes
+from tkdsl.lowering.cpu.tile_sizes import Steps, choose_steps, classify_sizes, elastic_axes
+from tkdsl.lowering.cpu.unpacking import Unpacker
 from tkdsl.lowering.indices import IndexNarrower
 from tkdsl.lowering.prepare import prepare
 from tkdsl.lowering.schedule.schedule import Pins, named_tiles, pins_for, tile_symbol
@@ -43,26 +44,31 @@ class Plan:
 
 
 def plan_for_cpu(function: Function, assumptions: Assumptions, machine: Machine, pins: Pins = ()) -> Plan:
+    function, known = prepare_for_cpu(function, assumptions, machine)
+    function = Unpacker(assumptions).run(_tiled(function, known, machine, pins))
+    return Plan(function, {grid: _plan_grid(grid, known, machine) for grid in function.grids()})
+
+
+def prepare_for_cpu(function: Function, assumptions: Assumptions, machine: Machine) -> tuple[Function, Steps]:
+    """All that comes before the choice of tile sizes, and the classes of the sizes that this variant is for."""
     function = bound_whole_axes(prepare(function, assumptions, machine.chip), assumptions)
     known = classify_sizes(function, assumptions)
     for size in (size for size, bound in known.items() if bound == 1):
         narrow(size, 1)
-    function = _tiled(ThinProducts().run(function), known, machine, pins)
-    return Plan(function, {grid: _plan_grid(grid, known, machine) for grid in function.grids()})
+    function = ThinProducts().run(SmallTables(function, assumptions, machine.longest_table).run(function))
+    for grid in function.grids():
+        hoist_invariants(grid.body, written_memory(grid))
+    return function, known
 
 
 def _tiled(function: Function, known: Mapping[Symbol, int], machine: Machine, pins: Pins) -> Function:
     elastic: dict[Symbol, int] = {}
     remaining = []
     for grid, pin in zip(function.grids(), pins_for(function, pins)):
-        hoist_invariants(grid.body, written_memory(grid))
         steps = choose_steps(grid, pin, known, machine)
-        granule = machine.lanes * machine.unroll
-        if any(op.name == "dot" for op in grid.walk()):
-            free = [axis for axis in free_axes(grid, pin) if axis in grid.axes and axis.range.multiple_of == 1]
-            elastic |= {symbol: steps[symbol] for symbol in map(tile_symbol, free) if steps[symbol] % granule == 0}
+        elastic |= {symbol: steps[symbol] for symbol in map(tile_symbol, elastic_axes(grid, pin, steps, machine))}
         remaining.append([step for symbol, step in steps.items() if symbol not in elastic])
-    function = make_elastic(function, elastic, machine.lanes * machine.unroll)
+    function = make_elastic(function, elastic, machine.granule)
     tilings = [
         Tiling(dict(zip(map(tile_symbol, named_tiles(grid).values()), steps, strict=True)))
         for grid, steps in zip(function.grids(), remaining)

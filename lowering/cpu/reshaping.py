@@ -5,10 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.builder import new_axis
 from tkdsl.ir.core import INDEX, Function, LoopAxis, Op, Range, Value
+from tkdsl.ir.indexed import gather
+from tkdsl.ir.ops import written_memory
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.sizes import Size, Symbol, bounds, minimum
+from tkdsl.lowering.cpu.graph import contiguous_tile_axis
 
 
 class ThinProducts(Rewriter):
@@ -24,6 +28,29 @@ class ThinProducts(Rewriter):
         right = self.arrange(b, [*batch, None, rank - 2, rank - 1], shape)
         total = self.reduce("sum", self.elementwise("mul", left, right), [rank - 1])
         return [self.elementwise("add", total, *addend) if addend else total]
+
+
+class SmallTables(Rewriter):
+    """A table that fits a few registers is loaded whole, so that looking it up is a permutation of lanes."""
+
+    def __init__(self, function: Function, assumptions: Assumptions, longest: int) -> None:
+        super().__init__()
+        self.written = written_memory(function.body)
+        self.assumptions = assumptions
+        self.longest = longest
+
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        if op.name != "gather" or len(op.operands) != 2 or not self._is_lookup(op):
+            return self.copy(op)
+        table, index = (self[value] for value in op.operands)
+        return [gather(self, self.load(table, [0], [self.longest]), [index], index.shape)]
+
+    def _is_lookup(self, op: Op) -> bool:
+        table, index = op.operands
+        if not (self.longest and index.rank) or table in self.written or contiguous_tile_axis(op) is not None:
+            return False
+        is_known = self.assumptions.peek(table.shape[0]) is not None
+        return is_known and self.assumptions.is_at_most(table.shape[0], self.longest)
 
 
 def make_elastic(function: Function, longest: Mapping[Symbol, int], granule: int) -> Function:

@@ -36,7 +36,7 @@ def round_up(number: int, multiple: int) -> int:
 
 def form_of(value: Value, axis: int, machine: Machine, panelled: bool = False) -> Form:
     """Rows are padded to whole vectors, so that no access to scratch memory needs a mask."""
-    shape, itemsize, width = value.type.static_shape, value.dtype.itemsize, machine.lanes * machine.unroll
+    shape, itemsize, width = value.type.static_shape, value.dtype.itemsize, machine.granule
     row = round_up(shape[axis], machine.lanes)
     panels = math.ceil(row / width) if panelled else 1
     if panels > 1:

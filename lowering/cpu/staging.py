@@ -13,6 +13,7 @@ from tkdsl.ir.dtypes import DType, int32
 from tkdsl.ir.elementwise import ELEMENTWISE
 from tkdsl.ir.sizes import ceil_divide
 from tkdsl.lowering.cpu.graph import (
+    INDEXED,
     blocks_in,
     contiguous_tile_axis,
     defining_blocks,
@@ -21,12 +22,14 @@ from tkdsl.lowering.cpu.graph import (
     is_pointwise,
     is_tile,
     source_of,
+    written_arrays,
 )
 from tkdsl.lowering.cpu.layouts import Layouts, Read
 from tkdsl.lowering.cpu.machine import Machine
 
 CHEAP = 3  # vector instructions that are better repeated than stored and loaded
 LONGEST_CHAIN = 96  # of instructions in one expression, which bounds recursion and register pressure
+PER_GATHER = 6  # instructions, where its indices run
 SHORTEST_TRANSPOSE = 4  # along shorter axes, gathering is as quick
 
 
@@ -46,7 +49,7 @@ def widen_products(grid: Op, machine: Machine) -> None:
         return op.result
 
     for op in (op for op in grid.walk() if op.name == "dot"):
-        instruction = op.attributes["instruction"] = machine.dot_instruction(op.operands[0].dtype)
+        instruction = op.attributes["instruction"] = machine.dot_instruction(*(x.dtype for x in op.operands[:2]))
         dtype, (depth,) = instruction.element if instruction else op.result.dtype, op["depth"]
         for position, value in enumerate(op.operands[:2]):
             value = value if value.dtype is dtype else derive(_cast(value, dtype))
@@ -87,8 +90,10 @@ class _Stager:
         self._snapshot_written_memory()
         ops = list(self.grid.body.walk())
         for op in ops:
-            if op.name in ("dot", "reduce", "for", "if"):
+            if op.name in ("dot", "reduce", "scan", "for", "if"):
                 self.held.update(filter(is_tile, (*op.results, *(op.carried if op.name == "for" else ()))))
+            elif op.name == "take":
+                self._hold(op.operands[0])
         self._hold_costly_values()
         homes = {op: block for block in blocks_in(self.grid.body) for op in block.ops}
         for op in homes:
@@ -101,8 +106,10 @@ class _Stager:
 
     def _snapshot_written_memory(self) -> None:
         """Other loads are read in place when they are needed, which a store in between would spoil."""
-        written, added = {op.operands[0] for op in self.grid.walk() if op.name == "store"}, {}
+        written, added = written_arrays(self.grid), {}
         for op in self.grid.walk():
+            if op.name == "gather" and op.operands[0] in written and is_tile(op.result):
+                self.held.add(op.result)
             if op.name == "load" and op.operands[0] in written and is_tile(op.result):
                 snapshot, window = op.result, Value(op.result.type)
                 op.results, window.producer = [window], op
@@ -134,7 +141,9 @@ class _Stager:
     def _hold(self, value: Value) -> None:
         """Make sure that `value` has an address."""
         source = source_of(value)
-        if not source.made_by("load"):
+        if not source.rank:
+            self.held.update(filter(is_tile, [value]))
+        elif not source.made_by("load"):
             self.held.add(source)
 
     def _contiguous_axis(self, value: Value) -> int | None:
@@ -195,5 +204,7 @@ class _Stager:
 
 
 def instructions(op: Op) -> int:
+    if op.name in INDEXED:
+        return PER_GATHER
     is_special = op.name in ELEMENTWISE and ELEMENTWISE[op.name].special
     return (12 if is_special else 1) * max(op.operands[-1].dtype.itemsize // 4, 1)

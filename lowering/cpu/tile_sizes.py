@@ -6,11 +6,12 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 
+from tkdsl.errors import ArgumentError
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import Function, LoopAxis, Op, Value
 from tkdsl.ir.sizes import Size, Symbol, as_symbol, bounds, symbols
 from tkdsl.lowering.cpu.costs import TYPICAL_LENGTH, Scenario, cost_models
-from tkdsl.lowering.cpu.graph import accessed_tile, contiguous_tile_axis, is_tile
+from tkdsl.lowering.cpu.graph import ACCESSES, accessed_tile, contiguous_tile_axis, is_tile
 from tkdsl.lowering.cpu.layouts import is_long
 from tkdsl.lowering.cpu.machine import Machine
 from tkdsl.lowering.schedule.schedule import Schedule, named_tiles, tile_symbol
@@ -18,6 +19,9 @@ from tkdsl.lowering.tiling import Tiling
 
 SIZE_CLASSES = (1, 32, 256)  # a product's axis is compiled for the first of these that bounds it, or as long
 PRODUCT_TILES = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 2048)
+ENOUGH_EACH = 8  # iterations for each thread, beyond which an uneven share hardly shows
+LONGEST_TILE = 1 << 30
+ROWS_REDUCED = 64  # enough to cut into long streams
 LONGEST_RUN = 2048  # of contiguous elements; longer ones stream no faster
 
 Steps = dict[Symbol, int]
@@ -41,8 +45,18 @@ def free_axes(grid: Op, pin: Schedule) -> list[LoopAxis]:
     return [axis for name, axis in named_tiles(grid).items() if not axis.range.step and name not in pin.tiles]
 
 
+def elastic_axes(grid: Op, pin: Schedule, steps: Steps, machine: Machine) -> list[LoopAxis]:
+    """Those whose tiles a launch may shrink, to give its threads equal shares."""
+    free = (axis for axis in free_axes(grid, pin) if axis in grid.axes and axis.range.multiple_of == 1)
+    return [axis for axis in free if steps[tile_symbol(axis)] % machine.granule == 0]
+
+
 def choose_steps(grid: Op, pin: Schedule, known: Mapping[Symbol, int], machine: Machine) -> Steps:
     named = named_tiles(grid)
+    for name, size in pin.tiles.items():
+        if size > LONGEST_TILE:
+            message = f"the schedule makes tile `{name}` {size} long, {size - LONGEST_TILE} over the CPU's limit"
+            raise ArgumentError(message, grid.location, f"pin at most {LONGEST_TILE}")
     steps: Steps = {
         tile_symbol(axis): axis.range.step or pin.tiles.get(name) or axis.range.multiple_of
         for name, axis in named.items()
@@ -52,7 +66,7 @@ def choose_steps(grid: Op, pin: Schedule, known: Mapping[Symbol, int], machine: 
     return _for_streaming(grid, free_axes(grid, pin), steps, machine)
 
 
-def _longest(axis: LoopAxis, known: Mapping[Symbol, int]) -> float:
+def longest_tile(axis: LoopAxis, known: Mapping[Symbol, int]) -> float:
     length: Size = axis.range.stop - axis.range.start
     bound = known.get(as_symbol(length), TYPICAL_LENGTH)  # type: ignore[arg-type]
     return max(min(bounds(length)[1], bound if bound < TYPICAL_LENGTH else math.inf), 1)
@@ -62,7 +76,7 @@ def _for_products(grid: Op, free: list[LoopAxis], steps: Steps, known: Mapping[S
     """Improves one tile at a time, for each direction of the products."""
     options: dict[Symbol, list[int]] = {}
     for axis in free:
-        multiple, longest = axis.range.multiple_of, _longest(axis, known)
+        multiple, longest = axis.range.multiple_of, longest_tile(axis, known)
         sizes = sorted({int(min(size, longest)) for size in (1, *PRODUCT_TILES)})
         options[tile_symbol(axis)] = [-(-size // multiple) * multiple for size in sizes]
     scenarios: dict[tuple[int, ...], Scenario] = {}
@@ -96,7 +110,7 @@ def _long_axes(value: Value) -> int:
 
 def _for_streaming(grid: Op, free: list[LoopAxis], steps: Steps, machine: Machine) -> Steps:
     """Grows the tiles that run along memory, then the others, while the largest value fits the first-level cache."""
-    ranks = {op: _long_axes(accessed_tile(op)) for op in grid.walk() if op.name in ("load", "store")}
+    ranks = {op: _long_axes(accessed_tile(op)) for op in grid.walk() if op.name in ACCESSES}
     accesses = [op for op, rank in ranks.items() if rank == max(ranks.values())]  # those of lower rank move little
     along_memory = {
         symbol
@@ -114,10 +128,24 @@ def _for_streaming(grid: Op, free: list[LoopAxis], steps: Steps, machine: Machin
             doubled = Tiling(steps | {symbol: 2 * steps[symbol]})
             affected = (shape for shape in shapes if any(symbol in symbols(size) for size in shape))
             largest = max((math.prod(map(doubled.longest, shape)) for shape in affected), default=0)
-            if steps[symbol] < min(most, _longest(axis, {})) and (largest <= budget or steps[symbol] < least):
+            if steps[symbol] < min(most, longest_tile(axis, {})) and (largest <= budget or steps[symbol] < least):
                 steps[symbol] *= 2
                 axes.append(axis)
 
-    grow([axis for axis in reversed(free) if axis.tile_size in along_memory], machine.lanes, LONGEST_RUN)
-    grow([axis for axis in reversed(free) if axis.tile_size not in along_memory], 1, budget)
+    longest, rows = (budget, ROWS_REDUCED) if _only_reduces(grid) else (LONGEST_RUN, 1)
+    grow([axis for axis in reversed(free) if axis.tile_size in along_memory], machine.lanes, longest)
+    grow([axis for axis in reversed(free) if axis.tile_size not in along_memory], rows, budget)
     return steps
+
+
+def _only_reduces(grid: Op) -> bool:
+    """Whether the largest tiles flow straight from their arrays into one reduction, and so take no room."""
+    made = [value for op in grid.walk() for value in op.results]
+    rank = max(map(_long_axes, made), default=0)
+    ends = [
+        op.name
+        for op in grid.walk()
+        if any(is_tile(value) and _long_axes(value) == rank for value in op.operands)
+        and not (op.results and op.name != "scan" and _long_axes(op.results[0]) == rank)
+    ]
+    return rank > 1 and ends == ["reduce"]

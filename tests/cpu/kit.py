@@ -2,15 +2,26 @@
 
 import ctypes
 import mmap
+import subprocess
 
 import numpy as np
+import pytest
+from support import require_program
 
 import tkdsl as tk
+from tkdsl.backends.cpu import compiler
 from tkdsl.backends.cpu.native import X86_LEVELS, host
 
 # None is the host with all its features; the others are the narrower vector units that it can stand in for.
 ARCHES = [None, *(name for name in ("avx2", "sse2") if all(map(host().has, X86_LEVELS[name][1].split())))]
 TOLERANCES = {"float64": 1e-12, "float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}  # of the largest value
+WILD = [-(2**63), -(2**40), -41, -3, 0, 5, 60, 99, 100, 2**31, 2**62, 2**63 - 20, 2**63 - 1]
+
+
+def sample(usual, every):
+    """Parameters: the usual ones, and the rest for `pytest -m thorough`."""
+    rest = [case if isinstance(case, tuple) else (case,) for case in every if case not in usual]
+    return [*usual, *(pytest.param(*case, marks=pytest.mark.thorough) for case in rest)]
 
 
 def random(shape, dtype=np.float32, seed=0):
@@ -51,6 +62,15 @@ def agrees(kernel, *args, arch=None, schedule=None, **constants):
         if isinstance(pair[1], np.ndarray | tuple):
             assert_close(*pair)
     return got
+
+
+def disassembled(folder, function, *args):
+    with pytest.MonkeyPatch.context() as patch:
+        assemble, path = compiler.assemble, folder / "kernel.o"
+        patch.setenv("TKDSL_CACHE_DIR", str(folder))
+        patch.setattr(compiler, "assemble", lambda *given: path.write_bytes(assemble(*given)) and path.read_bytes())
+        tk.kernel(function)(*args)
+    return subprocess.check_output([require_program("objdump"), "-d", path], text=True)
 
 
 def guarded(array, at_start=False):

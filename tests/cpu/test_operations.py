@@ -5,7 +5,7 @@ import pytest
 from cpu.kit import ARCHES, agrees, random
 
 import tkdsl as tk
-from tkdsl.ir.dtypes import DTYPES, Kind
+from tkdsl.ir.dtypes import DTYPES, Kind, convert
 
 NUMBERS = [dtype for dtype in DTYPES if dtype is not tk.bool]
 EXACT = {
@@ -45,11 +45,11 @@ def each(a, b, *, functions):
 def assert_identical(got, expected):
     for i, (x, y) in enumerate(zip(got, expected, strict=True)):
         assert x.dtype == y.dtype
-        wide = np.float64 if x.dtype.name == "bfloat16" else x.dtype
+        wide = np.float64 if "float" in x.dtype.name else x.dtype
         np.testing.assert_array_equal(x.astype(wide), y.astype(wide), err_msg=f"result {i}")
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", [dtype for dtype in DTYPES if not dtype.is_float8], ids=str)
 def test_arithmetic_is_exact(dtype):
     a, b = (grid.ravel() for grid in np.meshgrid(awkward(dtype), awkward(dtype)))
     expected = each.on("interpreter")(a, b, functions=EXACT[dtype.kind])
@@ -70,13 +70,31 @@ def test_casts_are_exact(dtype):
 
 @pytest.mark.parametrize("arch", ARCHES)
 def test_every_half_widens_and_every_midpoint_rounds_to_even(arch):
-    convert = tk.kernel(lambda x, *, dtype: x.astype(dtype)).on("cpu", arch=arch)
+    cast = tk.kernel(lambda x, *, dtype: x.astype(dtype)).on("cpu", arch=arch)
     halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
-    np.testing.assert_array_equal(convert(halves, dtype=tk.float32), halves.astype(np.float32))
+    np.testing.assert_array_equal(cast(halves, dtype=tk.float32), halves.astype(np.float32))
     ordered = np.sort(halves[np.isfinite(halves)]).astype(np.float32)
     midpoints = (ordered[1:] + ordered[:-1]) / 2
     x = np.concatenate([midpoints, np.nextafter(midpoints, 1e9), np.nextafter(midpoints, -1e9)])
-    np.testing.assert_array_equal(convert(x, dtype=tk.float16), x.astype(np.float16))
+    np.testing.assert_array_equal(cast(x, dtype=tk.float16), x.astype(np.float16))
+
+
+@pytest.mark.parametrize("arch", [None, ARCHES[-1]])
+@pytest.mark.parametrize("dtype", [tk.float8_e4m3fn, tk.float8_e5m2], ids=str)
+def test_fp8_converts_bit_for_bit(dtype, arch):
+    cast = tk.kernel(lambda x, *, dtype: x.astype(dtype)).on("cpu", arch=arch)
+    codes = np.arange(256, dtype=np.uint8).view(dtype)
+    wide, expected = cast(codes, dtype=tk.float32), convert(codes, tk.float32)
+    np.testing.assert_array_equal(wide, expected)
+    np.testing.assert_array_equal(np.signbit(wide), np.signbit(expected))
+    x = ((np.arange(1 << 16, dtype=np.uint32) << 16) + np.uint32([[0], [1], [0xFFFF]])).view(np.float32)
+    np.testing.assert_array_equal(cast(x, dtype=dtype).view(np.uint8), convert(x, dtype).view(np.uint8))
+
+
+def test_bitcasts_keep_every_bit():
+    x = random((99,), np.uint32)
+    floats, halves = tk.kernel(lambda x: (x.bitcast(tk.float32), x.astype(tk.int16).bitcast(tk.float16)))(x)
+    assert (floats.tobytes(), halves.tobytes()) == (x.tobytes(), x.astype(np.int16).tobytes())
 
 
 @pytest.mark.parametrize("dtype", [tk.float64, tk.float32, tk.float16, tk.bfloat16], ids=str)
@@ -111,6 +129,11 @@ def test_extremes_propagate_nan_from_any_position():
 @pytest.mark.parametrize("dtype", NUMBERS, ids=str)
 def test_products(dtype):
     agrees(lambda a, b: a @ b, random((37, 45), dtype), random((45, 83), dtype))
+
+
+@pytest.mark.parametrize("dtypes", [(tk.uint8, tk.int8), (tk.float8_e4m3fn, tk.float8_e5m2)], ids=str)
+def test_products_of_unlike_bytes(dtypes):
+    agrees(lambda a, b: (a @ b, a[0] @ b), random((37, 45), dtypes[0]), random((45, 83), dtypes[1]))
 
 
 @pytest.mark.parametrize("arch", ARCHES)

@@ -2,11 +2,9 @@
 
 import numpy as np
 import pytest
-from cpu.kit import ARCHES, guarded, random
+from cpu.kit import ARCHES, WILD, guarded, random
 
 import tkdsl as tk
-
-WILD = [-(2**63), -(2**40), -41, -3, 0, 5, 60, 99, 100, 2**31, 2**62, 2**63 - 20, 2**63 - 1]
 
 
 @pytest.mark.parametrize("arch", ARCHES)

@@ -1,0 +1,66 @@
+"""Packed fields of every width, from any origin, in arrays that lie against guard pages."""
+
+import numpy as np
+import pytest
+from cpu.kit import ARCHES, WILD, agrees, guarded, random, sample
+
+import tkdsl as tk
+
+INTEGERS = [getattr(tk, f"{kind}{bits}") for kind, least in (("uint", 1), ("int", 2)) for bits in range(least, 8)]
+
+
+def fields_of(packed, dtype):
+    stream = np.unpackbits(packed, axis=-1, bitorder="little")
+    count = stream.shape[-1] // dtype.bits
+    codes = stream[:, : count * dtype.bits].reshape(len(packed), count, -1) @ (1 << np.arange(dtype.bits))
+    return codes - (codes >> dtype.bits - 1 << dtype.bits) * dtype.signed
+
+
+@pytest.mark.parametrize(
+    ("dtype", "arch", "order"),
+    sample(
+        [(tk.uint1, None, "C"), (tk.int3, ARCHES[-1], "C"), (tk.int4, None, "F"), (tk.int7, None, "C")],
+        [(dtype, arch, order) for dtype in INTEGERS for arch in ARCHES for order in "CF"],
+    ),
+    ids=str,
+)
+def test_fields_from_any_origin(dtype, arch, order):
+    @tk.kernel
+    def windows(packed, starts):
+        fields = tk.unpack(packed, dtype)
+        moved, single, whole = tk.empty((9, 70), tk.int32), tk.empty((9, 2), tk.int32), tk.empty(fields.shape, tk.int32)
+        for m, n in tk.grid(tk.tiles(9), tk.tiles(70)):
+            moved[m, n] = fields[m, n + starts[0]].astype(tk.int32)
+        for m in tk.grid(tk.tiles(9)):
+            single[m, 0], single[m, 1] = fields[m, starts[0]].astype(tk.int32), fields[2, starts[0]].astype(tk.int32)
+        for m, n in tk.grid(tk.tiles(9), tk.tiles(fields.shape[1])):
+            whole[m, n] = fields[m, n].astype(tk.int32)
+        return moved, single, whole
+
+    for at_start in (False, True):
+        packed = guarded(np.asarray(random((9, 13 * dtype.bits - 1), np.uint8), order=order), at_start)
+        fields = fields_of(packed, dtype)
+        for start in (*WILD, -(2**62), *range(1, 9)):
+            moved, single, whole = windows.on("cpu", arch=arch)(packed, np.array([start]))
+            columns = [fields[:, at] if 0 <= at < fields.shape[1] else [0] * 9 for at in range(start, start + 70)]
+            np.testing.assert_array_equal(moved.T, columns)
+            np.testing.assert_array_equal(single.T, [columns[0], [columns[0][2]] * 9])
+            np.testing.assert_array_equal(whole, fields)
+
+
+@pytest.mark.parametrize("rows", [1, 20])
+@pytest.mark.parametrize(
+    ("dtype", "along"),
+    sample([(tk.int4, "depth"), (tk.uint6, "columns")], [(d, a) for d in INTEGERS for a in ("depth", "columns")]),
+    ids=str,
+)
+def test_products_of_packed_weights(dtype, along, rows):
+    def multiply(x, packed, scales):
+        fields = tk.unpack(packed, dtype)
+        weights = fields.T if along == "depth" else fields
+        return x @ (weights.astype(tk.float32) * scales[tk.arange(x.shape[1]) // 32]), (x * 9).astype(tk.int8) @ (
+            weights.astype(tk.int8)
+        )
+
+    shape = (72, 25 * dtype.bits) if along == "depth" else (200, 9 * dtype.bits)
+    agrees(multiply, random((rows, 200)), random(shape, np.uint8), random((7, 72)))
