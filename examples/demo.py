@@ -10,15 +10,43 @@ import numpy as np
 import tkdsl as tk
 
 TOLERANCE = 4e-3  # of the largest value: a few float16 roundings
-_random = np.random.default_rng(0)
 
 
-def normal(*shape, dtype=np.float16):
-    return _random.standard_normal(shape).astype(dtype)
+class Draw:
+    """Random arrays, the same on every run."""
+
+    def __init__(self, seed=0):
+        self.random = np.random.default_rng(seed)
+
+    def normal(self, *shape, dtype=np.float16):
+        return self.random.standard_normal(shape).astype(dtype)
+
+    def scales(self, *shape, dtype=np.float16):
+        return self.random.uniform(0.01, 0.1, shape).astype(dtype)
+
+    def integers(self, low, high, *shape, dtype=np.int32):
+        return self.random.integers(low, high, shape).astype(dtype)
+
+    def bytes(self, *shape):
+        return self.random.integers(0, 256, shape, np.uint8)
+
+    def order(self, count):
+        return self.random.permutation(count).astype(np.int32)
+
+    def cuts(self, length, parts):
+        """Where each part of a range starts, and where the last one stops."""
+        return np.int32([0, *np.sort(self.integers(0, length, parts - 1)), length])
 
 
-def compare(kernel, reference, *args, **constants):
-    expected = reference(*(x.astype(np.float64) if x.dtype.kind == "f" else x for x in args), **constants)
+normal = Draw().normal
+
+
+def widened(args):
+    return [x if x.dtype.kind in "biu" else x.astype(np.float64) for x in args]
+
+
+def compare(kernel, reference, *args, tolerance=TOLERANCE, **constants):
+    expected = reference(*widened(args), **constants)
     for backend in sys.argv[1:] or ["interpreter", "sim"]:
         try:
             results = run(kernel, backend, args, constants)
@@ -27,9 +55,9 @@ def compare(kernel, reference, *args, **constants):
         pairs = zip(results, expected) if isinstance(results, tuple) else [(results, expected)]
         error = np.max([np.abs(got - want).max() / np.abs(want).max() for got, want in pairs])
         settings = "".join(f", {name}={getattr(value, '__name__', value)}" for name, value in constants.items())
-        verdict = "agrees with" if error <= TOLERANCE else "DIFFERS FROM"
+        verdict = "agrees with" if error <= tolerance else "DIFFERS FROM"
         print(f"{kernel.__name__}{settings} on {backend}: {verdict} NumPy (relative error {error:.1e})")
-        if not error <= TOLERANCE:
+        if not error <= tolerance:
             sys.exit(1)
 
 
@@ -37,7 +65,19 @@ def run(kernel, backend, args, constants):
     if backend != "cuda":
         return kernel.on(backend)(*args, **constants)
     bound = kernel.on("cuda")
+    results = bound(*map(to_gpu, args), **constants)
+    return tuple(map(to_host, results)) if isinstance(results, tuple) else to_host(results)
+
+
+def to_gpu(array):
+    if array.dtype.name.startswith("float8"):  # which CuPy lacks
+        import torch
+
+        return torch.from_numpy(array.view(np.uint8)).cuda().view(getattr(torch, array.dtype.name))
     import cupy
 
-    results = bound(*map(cupy.asarray, args), **constants)
-    return tuple(x.get() for x in results) if isinstance(results, tuple) else results.get()
+    return cupy.asarray(array)
+
+
+def to_host(array):
+    return array.get(order="A") if hasattr(array, "get") else array.detach().cpu().numpy()

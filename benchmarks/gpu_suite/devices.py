@@ -1,5 +1,6 @@
 """A GPU, and the simulator that stands in for it in a rehearsal."""
 
+import importlib
 import statistics
 import time
 
@@ -24,10 +25,10 @@ class Gpu:
         return {"device": properties["name"].decode(), "driver": runtime.driverGetVersion()}
 
     def put(self, array):
-        return self.cupy.asarray(array)
+        return importlib.import_module("demo").to_gpu(array)
 
     def fetch(self, array):
-        return array.get(order="A") if isinstance(array, self.cupy.ndarray) else array.detach().cpu().numpy()
+        return importlib.import_module("demo").to_host(array)
 
     def time(self, function):
         """Microseconds for one call: the median on the GPU, from a cold L2 cache, and the least on the host."""

@@ -12,7 +12,6 @@ from benchmarks.gpu_suite.devices import open_device
 from benchmarks.gpu_suite.workloads import WORKLOADS, as_tuple, relative_error
 
 OURS = "tkdsl"
-TOLERANCE = 4e-3  # as in the examples: a few float16 roundings
 BASELINE_TOLERANCE = 2e-2  # only to show that a baseline does the same work; some round their intermediates
 
 
@@ -34,7 +33,7 @@ def check(backend, name, implementation=OURS):
     """Gives the record so far, and the call that was checked."""
     workload, (device, sizes, arguments, samples) = WORKLOADS[name], _prepared(backend, name)
     if implementation == OURS:
-        call, tolerance = partial(workload.kernel.on(backend), *arguments, **workload.constants), TOLERANCE
+        call, tolerance = partial(workload.kernel.on(backend), *arguments, **workload.constants), workload.tolerance
     elif missing := _missing(device, implementation):
         return {"status": "unavailable", "problem": f"it needs {missing}"}, None
     else:

@@ -1,6 +1,7 @@
 """The examples at sizes that fill a GPU, and at sizes that the simulator runs in a moment."""
 
 import importlib
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -32,14 +33,18 @@ class Workload:
     def kernel(self):
         return getattr(importlib.import_module(self.example), self.example)
 
+    @property
+    def tolerance(self):
+        return getattr(importlib.import_module(self.example), "TOLERANCE", importlib.import_module("demo").TOLERANCE)
+
     def samples(self, arguments):
         """(index, results) from float64 NumPy, for the rows at both ends or the last head: all would take minutes."""
         reference = importlib.import_module(self.example).reference
         axes = max(self.batched)
         found = []
         for end in [slice(_SAMPLED_ROWS), slice(-_SAMPLED_ROWS, None)] if axes == 1 else [slice(-1, None)]:
-            parts = [x[(end,) * count] for x, count in zip(arguments, self.batched)]
-            wide = [x.astype(np.float64) if x.dtype.kind == "f" else x for x in parts]
+            parts = [x[(end,) * count] for x, count in itertools.zip_longest(arguments, self.batched, fillvalue=0)]
+            wide = importlib.import_module("demo").widened(parts)
             found.append(((end,) * axes, as_tuple(reference(*wide, **self.constants | self.reference_constants))))
         return found
 
@@ -142,6 +147,22 @@ def _rows(example, vectors):
     return Workload(example, make, (16384, 4096), (9, 520), (1, *[0] * vectors), family=example)
 
 
+def _own_inputs(example, full, batched=(0,), flops=None):
+    """For an example that makes its own inputs, which are small unless it is given sizes."""
+
+    def make(*sizes):
+        return importlib.import_module(example).inputs(importlib.import_module("demo").Draw(), *sizes)
+
+    def operations(*sizes):
+        return flops(*sizes) if sizes else 0
+
+    return {example: Workload(example, make, full, (), batched, flops and operations)}
+
+
+def _product_flops(m, k, n, *_):
+    return 2 * m * k * n
+
+
 WORKLOADS = {
     **{f"matmul {orders}": _matmul(orders) for orders in ("NN", "NT", "TN", "TT")},
     "softmax": _rows("softmax", 0),
@@ -174,4 +195,26 @@ WORKLOADS = {
         lambda m, k, classes: 2 * m * k * classes,
         "linear_cross_entropy",
     ),
+    **_own_inputs("attention_paged", (64, 8, 2048, 128)),
+    **_own_inputs("attention_varlen", (16384, 16, 128, 16)),
+    **_own_inputs("rope", (16384, 32, 128), (1, 1)),
+    **_own_inputs("matmul_moe", (4096, 4096, 4096, 8), (1, 1), lambda *sizes: 2 * _product_flops(*sizes)),
+    **_own_inputs("multi_lora", (4096, 4096, 4096, 16), flops=_product_flops),
+    **_own_inputs("matmul_w4a16", (16, 4096, 14336), flops=_product_flops),
+    **_own_inputs("matmul_w4a8", (512, 4096, 14336), (1, 1), _product_flops),
+    **_own_inputs("matmul_w6a16", (16, 4096, 14336), flops=_product_flops),
+    **_own_inputs("matmul_nf4", (16, 4096, 14336), flops=_product_flops),
+    **_own_inputs("matmul_fp8", (4096, 4096, 4096), (1, 1), _product_flops),
+    **_own_inputs("matmul_mxfp4", (4096, 4096, 4096), (1, 1), _product_flops),
+    **_own_inputs("attention_fp8", (4, 32, 2048, 128), (2, 2, 2, 2), partial(_attention_flops, 2, False)),
+    **_own_inputs("matmul_int8_slices", (4096, 4096, 4096), (1,), _product_flops),
+    **_own_inputs("selective_scan", (2, 2048, 4096), (1, 1, 0, 1, 1)),
+    **_own_inputs("gated_linear_attention", (8, 32, 2048, 128), (2, 2, 2, 2)),
+    **_own_inputs("convolution", (32, 56, 56, 128, 128), flops=lambda *sizes: 18 * math.prod(sizes)),
+    **_own_inputs(
+        "matmul_block_sparse", (4096, 4096, 4096, 1024), flops=lambda m, k, n, count: 2 * count * 64 * 64 * n
+    ),
+    **_own_inputs("nearest_neighbours", (8192, 65536, 128), (1,), _product_flops),
+    **_own_inputs("dropout", (16384, 4096)),
+    **_own_inputs("histogram", (1 << 26,)),
 }

@@ -1,0 +1,31 @@
+"""Each example agrees with its NumPy reference on every back end that needs no GPU."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from examples.cases import CASES, VARIATIONS
+
+TARGETS = [("interpreter", None), ("cpu", None), ("sim", "sm_80"), ("sim", "sm_90a")]
+RUNS = [
+    pytest.param(case, backend, arch, id=f"{case} on {arch or backend}", marks=[pytest.mark.thorough] * is_extra)
+    for case in CASES + VARIATIONS
+    for backend, arch in TARGETS
+    for is_extra in [case in VARIATIONS and backend != "interpreter"]
+]
+
+
+@pytest.mark.filterwarnings("error::tkdsl.PerformanceWarning")
+@pytest.mark.parametrize("case, backend, arch", RUNS)
+def test_agrees_with_numpy(case, backend, arch):
+    arguments = case.arguments()
+    results, expected = case.kernel.on(backend, arch=arch)(*arguments, **case.constants), case.reference(arguments)
+    for got, want in zip(results, expected, strict=True) if isinstance(expected, tuple) else [(results, expected)]:
+        assert got.shape == want.shape
+        slack = 0 if want.dtype.kind in "iu" else case.tolerance * np.abs(want).max()
+        np.testing.assert_allclose(got.astype(np.float64), want, rtol=0, atol=slack)
+
+
+def test_every_example_with_its_own_inputs_has_a_case():
+    scripts = (Path(__file__).parents[2] / "examples").glob("*.py")
+    assert {path.stem for path in scripts if "\ndef inputs(draw" in path.read_text()} == {c.example for c in CASES}
