@@ -1,0 +1,109 @@
+"""Arithmetic on values with Python's operators, and the derivative of each elementwise op."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tkdsl.ir.builder import Builder, constant_of
+from tkdsl.ir.core import Value
+
+
+@dataclass(frozen=True)
+class Term:
+    builder: Builder
+    value: Value
+
+    def apply(self, name: str, *others: Term | float) -> Term:
+        return self._call(name, self, *others)
+
+    def select(self, chosen: Term | float, otherwise: Term | float) -> Term:
+        return self._call("where", self, chosen, otherwise)
+
+    def _call(self, name: str, *items: Term | float) -> Term:
+        """Numbers take the dtype of the last term."""
+        dtype = next(item.value.dtype for item in reversed(items) if isinstance(item, Term))
+        values = [item.value if isinstance(item, Term) else self.builder.const(item, dtype) for item in items]
+        return Term(self.builder, self.builder.elementwise(name, *values))
+
+    def __add__(self, other: Term | float) -> Term:
+        return self.apply("add", other)
+
+    def __sub__(self, other: Term | float) -> Term:
+        return self.apply("sub", other)
+
+    def __rsub__(self, other: float) -> Term:
+        return self._call("sub", other, self)
+
+    def __mul__(self, other: Term | float) -> Term:
+        return self.apply("mul", other)
+
+    def __truediv__(self, other: Term | float) -> Term:
+        return self.apply("div", other)
+
+    def __rtruediv__(self, other: float) -> Term:
+        return self._call("div", other, self)
+
+    def __neg__(self) -> Term:
+        return self.apply("neg")
+
+    def __lt__(self, other: Term | float) -> Term:
+        return self.apply("lt", other)
+
+    def __gt__(self, other: Term | float) -> Term:
+        return self._call("lt", other, self)
+
+    def __and__(self, other: Term) -> Term:
+        return self.apply("and", other)
+
+    def equals(self, other: Term | float) -> Term:
+        return self.apply("eq", other)
+
+
+def _over(g: Term, by: Term) -> Term:
+    """A divisor that is broadcast is inverted once for all."""
+    return g * (1 / by) if by.value.made_by("arrange") or not by.value.rank else g / by
+
+
+def _share(g: Term, loses: Term, ours: Term, theirs: Term) -> Term:
+    """Of a maximum or minimum. A tie is shared, but one with a constant gives nothing, as `relu` should at 0."""
+    return loses.select(0, ours.equals(theirs).select(g * 0.5 if constant_of(theirs.value) is None else 0, g))
+
+
+def _unless_zero(g: Term, product: Term) -> Term:
+    """A factor may have overflowed where nothing depends on it, as in `1 / (1 + exp(-x))`."""
+    return g.equals(0).select(0, product)
+
+
+# For each operand, its cotangent in terms of the result's cotangent `g`, the result `y` and the operands.
+# Ops that are not here are flat wherever they have a derivative.
+DERIVATIVES: dict[str, tuple[Callable[..., Term] | None, ...]] = {
+    "cast": (lambda g, y, x: g,),
+    "where": (None, lambda g, y, test, a, b: test.select(g, 0), lambda g, y, test, a, b: test.select(0, g)),
+    "add": (lambda g, y, a, b: g, lambda g, y, a, b: g),
+    "sub": (lambda g, y, a, b: g, lambda g, y, a, b: -g),
+    "mul": (lambda g, y, a, b: g * b, lambda g, y, a, b: g * a),
+    "div": (lambda g, y, a, b: _over(g, b), lambda g, y, a, b: -(g * y / b)),
+    "mod": (lambda g, y, a, b: g, lambda g, y, a, b: -g * a.apply("floordiv", b)),
+    "pow": (
+        lambda g, y, a, b: b.equals(0).select(0, g * b * a.apply("pow", b - 1)),
+        lambda g, y, a, b: (a.equals(0) & (b < 0).apply("not")).select(0, g * y * a.apply("log")),
+    ),
+    "maximum": (lambda g, y, a, b: _share(g, a < b, a, b), lambda g, y, a, b: _share(g, b < a, b, a)),
+    "minimum": (lambda g, y, a, b: _share(g, b < a, a, b), lambda g, y, a, b: _share(g, a < b, b, a)),
+    "neg": (lambda g, y, x: -g,),
+    "abs": (lambda g, y, x: (x > 0).select(g, (x < 0).select(-g, 0)),),
+    "sqrt": (lambda g, y, x: g * 0.5 / y,),
+    "rsqrt": (lambda g, y, x: g * -0.5 * y * y * y,),
+    "exp": (lambda g, y, x: _unless_zero(g, g * y),),
+    "exp2": (lambda g, y, x: _unless_zero(g, g * y * math.log(2)),),
+    "expm1": (lambda g, y, x: _unless_zero(g, g * (y + 1)),),
+    "log": (lambda g, y, x: g / x,),
+    "log2": (lambda g, y, x: g / (x * math.log(2)),),
+    "log1p": (lambda g, y, x: g / (x + 1),),
+    "sin": (lambda g, y, x: g * x.apply("cos"),),
+    "cos": (lambda g, y, x: -g * x.apply("sin"),),
+    "tanh": (lambda g, y, x: g * (1 - y * y),),
+    "erf": (lambda g, y, x: g * (-(x * x)).apply("exp") * (2 / math.sqrt(math.pi)),),
+}

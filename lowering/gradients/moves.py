@@ -1,0 +1,128 @@
+"""Sends cotangents back through the ops that only move elements."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tkdsl.ir.builder import Builder, as_size
+from tkdsl.ir.core import Memory, Op, Shape, Tensor, Value
+from tkdsl.ir.dtypes import DType, int64
+from tkdsl.ir.indexed import gather, scatter
+from tkdsl.ir.ops import axis_map, window_axes
+from tkdsl.ir.sizes import Size
+from tkdsl.lowering.gradients.formulas import Term
+
+MOST_PICKS = 16  # for each row, that are put back by comparing positions rather than by a scatter
+
+
+class Line(NamedTuple):
+    """The index `start + step * i`, for `i` along an axis; or with no axis, just `start`."""
+
+    start: Size
+    step: int = 0
+    axis: int | None = None
+
+
+def window_lines(op: Op) -> list[Line]:
+    axes = window_axes(op)
+    return [Line(start, 1, axes.index(i)) if i in axes else Line(start) for i, start in enumerate(op["origin"])]
+
+
+def as_line(index: Value) -> Line | None:
+    op = index.producer
+    if index.dtype is not int64 or (index.rank and op is None):
+        return None
+    if not index.rank or op is None:
+        return Line(as_size(index))
+    if op.name == "iota":
+        return Line(op["start"], 1, 0)
+    match op.name, [as_line(operand) for operand in op.operands if op.name in ("arrange", "add", "sub", "mul")]:
+        case "arrange", [Line() as line]:
+            axis = None if line.axis is None else axis_map(op)[0][line.axis]
+            return Line(line.start) if axis is None else line._replace(axis=axis)
+        case "add" | "sub", [Line() as a, Line() as b] if None in (a.axis, b.axis):
+            sign = 1 if op.name == "add" else -1
+            return Line(a.start + b.start * sign, a.step + b.step * sign, b.axis if a.axis is None else a.axis)
+        case "mul", [Line() as a, Line(int() as k, 0, None)] | [Line(int() as k, 0, None), Line() as a] if k:
+            return Line(a.start * k, a.step * k, a.axis)
+    return None
+
+
+class Mover(Builder):
+    def term(self, value: Value) -> Term:
+        return Term(self, value)
+
+    def zeros(self, shape: Shape, dtype: DType) -> Value:
+        return self.full(shape, self.const(0, dtype))
+
+    def positions(self, shape: Shape, axis: int) -> Term:
+        axes = [0 if i == axis else None for i in range(len(shape))]
+        return self.term(self.arrange(self.iota(0, shape[axis]), axes, shape))
+
+    def allocate(self, shape: Shape, dtype: DType, fill: float | None = None) -> Value:
+        return self.value("alloc", [], Memory(dtype, shape), fill=fill)
+
+    def contents(self, memory: Value) -> Value:
+        return self.load(memory, [0] * memory.rank, memory.shape)
+
+    def in_memory(self, value: Value) -> Value:
+        memory = self.allocate(value.shape, value.dtype)
+        self.store(memory, value, [0] * value.rank, value.shape)
+        return memory
+
+    def settled(self, value: Value) -> Value:
+        """The same bits at every use, which recomputing does not promise. Fusion never sees through a padded load."""
+        source = value
+        while op := source.made_by("arrange", "reshape", "slice", "cast", "abs", "neg"):
+            source = op.operands[0]
+        if source.made_by("load", "gather"):
+            return value
+        window = {"origin": (0,) * value.rank, "extent": value.shape}
+        return self.value("load", [self.in_memory(value)], value.type, **window, zeroed=(), padded=True)
+
+    def reshaped(self, value: Value, shape: Shape) -> Value:
+        return value if value.shape == shape else self.value("reshape", [value], Tensor(value.dtype, shape))
+
+    def along(self, value: Value, axis: int, start: Size, step: int) -> Value:
+        """Shifted or flipped, with zeros where nothing comes."""
+        indices = [self.positions(value.shape, i) for i in range(value.rank)]
+        indices[axis] = indices[axis] * step + self.term(self.index(start))
+        return gather(self, value, [index.value for index in indices], value.shape, padded=True)
+
+    def put_back(self, picked: Value, indices: Sequence[Line | Value], shape: Shape) -> Value:
+        """The array of this shape that sums the elements of `picked` where `indices` say. It is an index map too,
+        unless many elements go to places that only the data tell."""
+        lines: dict[int, tuple[int, Line]] = {}  # for some axes of `picked`, the axis that each steps along
+        for axis, index in enumerate(indices):
+            line = index if isinstance(index, Line) else as_line(index)
+            if line and line.axis is not None:
+                lines.setdefault(line.axis, (axis, line))
+        own = [axis for axis in range(picked.rank) if axis not in lines]
+        count = math.prod(picked.shape[axis] for axis in own)
+        if not (isinstance(count, int) and count <= MOST_PICKS):
+            memory = self.allocate(shape, picked.dtype, 0)
+            scatter(self, memory, picked, [index for index in indices if isinstance(index, Value)], "add")
+            return self.contents(memory)
+        wide = (*shape, *(picked.shape[axis] for axis in own))
+        sources = {axis: self.positions(wide, len(shape) + i) for i, axis in enumerate(own)}
+        tests = []
+        for source, (axis, (start, step, _)) in lines.items():
+            offset = self.positions(wide, axis)
+            offset = offset if start == 0 else offset - self.term(self.index(start))
+            sources[source] = offset * step if abs(step) == 1 else offset.apply("floordiv", step)
+            tests += [offset.apply("mod", step).equals(0)] * (abs(step) > 1)
+
+        def moved(value: Value) -> Term:
+            picks = [sources[axis].value for axis in range(value.rank)]
+            return self.term(gather(self, value, picks, wide, padded=True) if picks else self.full(wide, value))
+
+        for axis, index in enumerate(indices):
+            if axis not in (stepped for stepped, _ in lines.values()):
+                place = self.index(index.start) if isinstance(index, Line) else index
+                tests.append(self.positions(wide, axis).equals(moved(place)))
+        total = moved(picked)
+        for test in tests:
+            total = test.select(total, 0)
+        return self.reduce("sum", total.value, range(len(shape), len(wide)))

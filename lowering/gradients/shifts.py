@@ -1,0 +1,179 @@
+"""Finds the maxima that only keep exponentials in range. No result depends on them, so no gradient flows into them.
+
+Add any δ to such a maximum. Each value that follows then either moves by a multiple of δ or is scaled by the
+exponential of one, until the changes cancel.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from dataclasses import dataclass, replace
+
+from tkdsl.ir.builder import constant_of
+from tkdsl.ir.core import Op, Value
+from tkdsl.ir.ops import OPS, axis_map
+from tkdsl.lowering.gradients.primal import Primal
+
+_BASES = {"exp": 1, "exp2": math.log(2), "log": 1, "log2": math.log(2)}
+
+
+class _Depends(Exception):
+    """A value changes in some other way."""
+
+
+@dataclass(frozen=True)
+class _Change:
+    kind: str  # "moves" by rate * δ, "scales" by its exponential, or just stays "finite" if it was
+    along: tuple[int | None, ...]  # for each axis of the value, the axis of δ that runs along it
+    rate: float = 1
+    factors: tuple[tuple[str, Value], ...] = ()  # run-time scalars that the rate is multiplied or divided by
+
+    def times(self, factor: float) -> _Change:
+        return replace(self, rate=self.rate * factor)
+
+
+def idle_maxima(primal: Primal) -> tuple[set[Value], set[Value]]:
+    """The maxima, and the weights that they scale."""
+    maxima: set[Value] = set()
+    weights: set[Value] = set()
+    for value in (op.result for op in primal.ops if _is_extreme(op) and op.result in primal.active):
+        try:
+            changes = _Perturbation(primal).follow(value)
+        except _Depends:
+            continue
+        maxima.add(value)
+        weights.update(changed for changed, change in changes.items() if change.kind == "scales")
+    return maxima, weights
+
+
+def _is_extreme(op: Op) -> bool:
+    if op.name not in ("maximum", "minimum"):
+        return op.name == "reduce" and op["kind"] in ("max", "min")
+    for value in op.operands:
+        while view := value.made_by("arrange", "cast"):
+            value = view.operands[0]
+        if value.producer and value.made_by("reduce") and _is_extreme(value.producer):
+            return True
+    return False
+
+
+class _Perturbation:
+    def __init__(self, primal: Primal) -> None:
+        self.primal = primal
+        self.changes: dict[Value, _Change] = {}
+        self.usual: dict[Value, bool] = {}  # the outcome of each test for an empty row, in the other rows
+
+    def follow(self, source: Value) -> dict[Value, _Change]:
+        primal, waiting = self.primal, list[int]()
+
+        def record(value: Value, change: _Change) -> None:
+            self.changes[value] = change
+            for user in primal.users.get(value, ()):
+                if primal.position[user] not in waiting:
+                    heapq.heappush(waiting, primal.position[user])
+
+        record(source, _Change("moves", tuple(None if size == 1 else i for i, size in enumerate(source.shape))))
+        while waiting:
+            op = primal.ops[heapq.heappop(waiting)]
+            if change := self._change(op):
+                record(op.result, change)
+        return self.changes
+
+    def _change(self, op: Op) -> _Change | None:
+        if not OPS[op.name].axes:
+            raise _Depends
+        changes = [self._placed(op, i) for i in range(len(op.operands))]
+        numbers = [constant_of(operand) for operand in op.operands]
+        if op.name == "where" and not changes[0]:
+            if (usual := self.usual.get(op.operands[0])) is not None:
+                return changes[1 if usual else 2]
+            return _common(changes[1:], numbers[1:])
+        change = next(filter(None, changes))
+        kinds = {other.kind for other in changes if other}
+        match op.name, *kinds:
+            case "arrange", _:
+                return change
+            case "cast", _ if op.result.dtype.is_float:
+                return change
+            case "neg", "moves":
+                return change.times(-1)
+            case "neg" | "abs", "scales":
+                return change
+            case "abs", "moves":
+                return replace(change, kind="finite")
+            case "exp" | "exp2", "moves":
+                return replace(change.times(_BASES[op.name]), kind="scales")
+            case "log" | "log2", "scales":
+                return replace(change.times(1 / _BASES[op.name]), kind="moves")
+            case ("add" | "sub", "moves") | ("mul" | "div" | "dot", "scales"):
+                return _sum(changes[0], changes[1] and changes[1].times(-1 if op.name in ("sub", "div") else 1))
+            case ("add" | "sub", "scales") | ("maximum" | "minimum", "moves" | "scales"):
+                return _common(changes, numbers)
+            case "mul" | "div", "moves" if not changes[1] or (op.name == "mul" and not changes[0]):
+                return _scaled(change, op.name, op.operands[1 if changes[0] else 0])
+            case "reduce", kind if op["kind"] in {"moves": ("max", "min"), "scales": ("max", "min", "sum")}.get(
+                kind, ()
+            ):
+                return change
+            case "eq" | "ne" | "lt" | "le", _ if _is_unmoved(numbers[1 if changes[0] else 0], change):
+                if op.name in ("eq", "ne") or change.kind != "scales" or _is_weight(op.operands[1]):
+                    self.usual[op.result] = _usual_outcome(op.name, numbers)
+                return None
+            case "ne", _ if op.operands[0] is op.operands[1]:
+                return None
+        raise _Depends
+
+    def _placed(self, op: Op, i: int) -> _Change | None:
+        """The change in an operand, along the axes of the result."""
+        if not (change := self.changes.get(op.operands[i])):
+            return None
+        along: list[int | None] = [None] * op.result.rank
+        for axis, target in zip(change.along, axis_map(op)[i]):
+            if target is not None:
+                along[target] = axis
+            elif axis is not None:
+                raise _Depends
+        return replace(change, along=tuple(along))
+
+
+def _is_unmoved(number: float | None, change: _Change) -> bool:
+    return number is not None and (math.isinf(number) or (number == 0 and change.kind == "scales"))
+
+
+def _usual_outcome(comparison: str, numbers: list[float | None]) -> bool:
+    """For a finite, positive value against a constant."""
+    if comparison in ("eq", "ne"):
+        return comparison == "ne"
+    a, b = (1 if number is None else number for number in numbers)
+    return a < b
+
+
+def _is_weight(value: Value) -> bool:
+    while op := value.made_by("arrange", "reduce", "cast"):
+        value = op.operands[0]
+    return bool(value.made_by("exp", "exp2"))
+
+
+def _sum(a: _Change | None, b: _Change | None) -> _Change | None:
+    if not (a and b):
+        return a or b
+    if replace(a, rate=b.rate) != b:
+        raise _Depends
+    return None if math.isclose(a.rate, -b.rate) else replace(a, rate=a.rate + b.rate)
+
+
+def _common(changes: list[_Change | None], numbers: list[float | None]) -> _Change | None:
+    """The change in a choice between values, or in a sum of scaled ones."""
+    change = next(filter(None, changes), None)
+    if change and not all(other == change or _is_unmoved(number, change) for other, number in zip(changes, numbers)):
+        raise _Depends
+    return change
+
+
+def _scaled(change: _Change, operator: str, by: Value) -> _Change:
+    if number := constant_of(by):
+        return change.times(number if operator == "mul" else 1 / number)
+    if by.rank:
+        raise _Depends
+    return replace(change, factors=(*change.factors, (operator, by)))
