@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tkdsl.ir.core import Function, Op, Value
+from tkdsl.ir.core import Function, Memory, Op, Value
 from tkdsl.ir.indexed import indices_of
-from tkdsl.ir.ops import OPS, axis_map, reads_memory, window_axes, written_memory
+from tkdsl.ir.ops import OPS, axis_map, window_axes, written_memory
 from tkdsl.ir.sizes import Size
 from tkdsl.lowering.fusion.buffers import Window
 from tkdsl.lowering.fusion.indices import TINY, reshape_groups
@@ -93,7 +93,7 @@ class Arrays:
         self.deferred[value] = deferred
         self.definitions[value] = op
         self._dimensions[value] = tuple(self._derive_dimensions(op))
-        arrays = [operand for operand in op.operands if operand.rank or reads_memory(op)]
+        arrays = [operand for operand in op.operands if operand.rank or isinstance(operand.type, Memory)]
         if any(operand in self.volatile or operand in self.written for operand in arrays):
             self.volatile.add(value)
         elif not (value.dtype.is_float or op.name in FOLDS) and self.positional.issuperset(arrays):
@@ -118,7 +118,7 @@ class Arrays:
 
     def reads(self, roots: Iterable[Value]) -> set[Value]:
         ops = (self.definitions[value] for value in self.upstream(roots))
-        return {op.operands[0] for op in ops if reads_memory(op)}
+        return {op.operands[0] for op in ops if op.name in ("load", "gather")}
 
     def has_folds(self, value: Value) -> bool:
         return any(self.definitions[source].name in FOLDS for source in self.upstream([value]))

@@ -22,8 +22,8 @@ from tkdsl.lowering.simplify import Simplifier, simplify
 class Gradient:
     """`forward` returns the function's results, and then `saved` more arrays.
 
-    `backward` takes the function's parameters, all that `forward` returns, and the cotangents that are given. It returns
-    the gradients that are wanted, and `reads` only some of its parameters. Both have the function's own sizes.
+    `backward` takes the function's parameters, all that `forward` returns, and the cotangents that are given. It
+    returns the gradients that are wanted, and `reads` only some of its parameters. Both have the function's sizes.
     """
 
     forward: Function
@@ -49,7 +49,10 @@ def differentiate(function: Function, wanted: Sequence[int], given: Sequence[int
         reverse.send(primal.results[i], reverse.contents(cotangent))
     reverse.run(primal.ops)
     reverse.location = function.location
-    reverse.add("return", [_as_result(reverse, parameter) for parameter in parameters], single=False)
+    gradients: list[Value] = []
+    for parameter in parameters:
+        gradients.append(_as_result(reverse, parameter, gradients))
+    reverse.add("return", gradients, single=False)
 
     ops = [*(op for op in primal.ops if OPS[op.name].effect is not Effect.ORDERED), *reverse.block.ops]
     keeps = {value: keep for op in primal.ops for value in op.results if (keep := _keep(value, primal, function))}
@@ -75,13 +78,13 @@ def _parameter(like: Value, prefix: str) -> Value:
     return Value(Memory(like.dtype, like.shape), prefix + (like.name or "result"))
 
 
-def _as_result(reverse: Reverse, parameter: Value) -> Value:
+def _as_result(reverse: Reverse, parameter: Value, taken: Sequence[Value]) -> Value:
     gradient = reverse.cast(
         reverse.total(parameter) or reverse.zeros(parameter.shape, parameter.dtype), parameter.dtype
     )
     load = gradient.made_by("load")
-    if load and load.operands[0].producer in reverse.block.ops and is_whole(load):  # a scatter has built it in memory
-        return load.operands[0]
+    if load and is_whole(load) and (memory := load.operands[0]).producer in reverse.block.ops and memory not in taken:
+        return memory  # a scatter has built it there
     gradient.name = gradient.name or f"d_{parameter.name}"
     return reverse.in_memory(gradient)
 
@@ -95,7 +98,7 @@ class _Keep(NamedTuple):
 
 
 def _keep(value: Value, primal: Primal, function: Function) -> _Keep | None:
-    """Worth keeping is a reduction or a product that is no larger than its operands, nor than the kernel's own arrays."""
+    """Worth keeping is a reduction or product no larger than its operands, nor than the kernel's own arrays."""
     op = value.made_by("reduce", "dot", "topk")
     known = {*function.sizes, *function.parameters}
     if not op or not known.issuperset(symbol for size in value.shape for symbol in symbols(size)):

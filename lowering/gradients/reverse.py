@@ -89,11 +89,11 @@ class Reverse(Mover):
             return self.arrange(value, kept)
         if op := value.made_by("neg"):
             return self.elementwise("neg", self.summed(op.operands[0], axes))
-        if (op := value.made_by("div")) and (spread := op.operands[1].made_by("arrange")):
-            if op.operands[0].rank and all(spread["axes"][axis] is None for axis in long):
-                shape = tuple(value.shape[axis] for axis in kept)
-                by = self.arrange(spread.operands[0], [spread["axes"][axis] for axis in kept], shape)
-                return self.elementwise("div", self.summed(op.operands[0], axes), by)
+        spread = op.operands[1].made_by("arrange") if (op := value.made_by("div")) else None
+        if op and spread and op.operands[0].rank and all(spread["axes"][axis] is None for axis in long):
+            shape = tuple(value.shape[axis] for axis in kept)
+            by = self.arrange(spread.operands[0], [spread["axes"][axis] for axis in kept], shape)
+            return self.elementwise("div", self.summed(op.operands[0], axes), by)
         primal = self._weighted_by(value)
         if primal and len(long) == 1 and (exchanged := self._exchanged(primal, long[0])):
             return self.arrange(exchanged, kept)

@@ -31,8 +31,11 @@ class Fused:
 
     def __call__(self, kernel, *args, **constants):
         own = self.kernels.setdefault(kernel, tk.kernel(kernel, strict=getattr(kernel, "strict", False)))
-        with mock.patch.multiple(backend, prepare=self._prepare, SMALL_TILE=self.step):
+        with self.planning():
             return own.on("interpreter", stage="tile")(*args, **constants)
+
+    def planning(self):
+        return mock.patch.multiple(backend, prepare=self._prepare, SMALL_TILE=self.step)
 
     def _prepare(self, function, assumptions, _):
         self.functions.append(prepare(function, assumptions, self.chip))
