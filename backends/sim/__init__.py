@@ -3,7 +3,9 @@
 It shares no code with the compiler, so that their mistakes cannot cancel. See docs/simulator.md.
 """
 
+from .counts import Line, Record
 from .launcher import launch
+from .recording import recording
 from .tensor_map import TensorMap
 
-__all__ = ["TensorMap", "launch"]
+__all__ = ["Line", "Record", "TensorMap", "launch", "recording"]

@@ -7,7 +7,9 @@ from collections.abc import Callable
 
 from tkdsl.errors import RaceError
 
-from .clocks import FENCED, FINISHED, Clocks, make_stamp
+from .clocks import FENCED, FINISHED, Clocks, agent_of, line_of, make_stamp
+from .knowledge import Knowledge
+from .lanes import Lanes
 from .values import Array
 
 MBARRIER_LIMIT = 2**20 - 1
@@ -30,10 +32,10 @@ class Gathering:
 
 
 class MBarrier:
-    def __init__(self, clocks: Clocks, offset: int, count: int, initialiser: int) -> None:
+    def __init__(self, clocks: Clocks, rank: int, offset: int, count: int, initialised: Array) -> None:
         self.clocks = clocks
         self.offset = offset
-        self.location = initialiser // clocks.warps_per_block, offset
+        self.location = rank, offset
         self.name = f"the mbarrier at shared address {offset:#x}"
         self.expected = self.pending = count
         self.bytes_pending = 0
@@ -44,17 +46,21 @@ class MBarrier:
         # Asynchronous work finishes as late as it can: when a thread waits here and nothing else is missing.
         self.late_arrivals: deque[Callable[[], object]] = deque()
         self.late_copies: deque[Callable[[], None]] = deque()
-        self._initialiser = initialiser
-        self._initialised_at = clocks.known[initialiser, FINISHED, initialiser]
+        self._initialised = initialised  # one stamp
+        self._users: set[tuple[Knowledge, Lanes]] = set()
 
-    def check_initialised_for(self, warps: Array) -> None:
-        known = self.clocks.known[warps, FINISHED, self._initialiser]
-        if known.min() < self._initialised_at:
+    def check_initialised_for(self, knowledge: Knowledge, lanes: Lanes) -> None:
+        if (knowledge, lanes) in self._users:
+            return
+        early = knowledge.unordered(lanes, self._initialised.repeat(lanes.count)[:, None])
+        if early.any():
+            user, stamp = lanes.pick(knowledge.threads)[early.argmax()], int(self._initialised[0])
             raise RaceError(
-                f"{self.clocks.name_warp(warps[known.argmin()])} uses {self.name}, "
-                f"but nothing orders that after its initialisation by {self.clocks.name_warp(self._initialiser)}",
-                hint="put a block barrier, or in a cluster a cluster barrier, after mbarrier.init",
+                f"{self.clocks.name(user)} uses {self.name}, but nothing orders that after its initialisation "
+                f"by {self.clocks.name(agent_of(stamp))} at PTX line {line_of(stamp)}",
+                hint="put a block barrier after mbarrier.init; in a cluster, fence.mbarrier_init and a cluster barrier",
             )
+        self._users.add((knowledge, lanes))
 
     def expect_bytes(self, count: int) -> None:
         self.bytes_pending += count
@@ -75,7 +81,7 @@ class MBarrier:
 
     def stamp_landing(self, line: int, in_async_proxy: bool) -> Array:
         """The stamp for a copy that lands now, which those who see this phase end will know about."""
-        time, agent = self.clocks.next_landing((self.location, in_async_proxy))
+        time, agent = self.clocks.tick(), self.clocks.landing_agent((self.location, in_async_proxy))
         self.gathered[FINISHED, agent] = time
         if in_async_proxy:
             self.gathered[FENCED, agent] = time

@@ -1,7 +1,8 @@
-"""Vector clocks: what each warp of a cluster knows to have finished.
+"""Time, and the agents whose accesses it orders.
 
-An agent is anything whose accesses finish in order: a warp, a warp's wgmmas, a warp's bulk stores, or the copies
-that land on one mbarrier. Asynchronous work carries a time that nobody knows until they have waited for it.
+An agent is anything whose accesses finish in order: a thread, a warp's wgmmas, or the copies that land on one
+mbarrier. A clock gives, for each agent of a cluster, the time up to which its accesses are known to have finished.
+Asynchronous work carries a time that nobody knows until they have waited for it.
 
 A clock has two planes. The first says what is finished. The second says what the async proxy can see, and catches
 up with the first at a proxy fence.
@@ -15,72 +16,80 @@ import numpy as np
 
 from tkdsl.errors import BackendError
 
-from .values import S64, Array
+from .lanes import WARP
+from .values import S32, Array
 
 FINISHED, FENCED = 0, 1
 _LANDING_AGENTS_PER_BLOCK = 128
 
 # A stamp packs an access's time, agent and PTX line, so that shadow memory needs one number for each cell.
-_AGENT_SHIFT, TIME_SHIFT = 22, 36
+AGENT_SHIFT, TIME_SHIFT = 20, 35
 Number = TypeVar("Number", int, Array)
 
 
-def make_stamp(time: Array | int, agent: Number, line: int) -> Array:
-    return np.asarray(time << TIME_SHIFT | agent << _AGENT_SHIFT | line % (1 << _AGENT_SHIFT))
+def make_stamp(time: int, agent: Array | int, line: int) -> Array:
+    return np.asarray(agent << AGENT_SHIFT | (time << TIME_SHIFT | line % (1 << AGENT_SHIFT)))
 
 
 def agent_of(stamp: Number) -> Number:
-    return (stamp >> _AGENT_SHIFT) & ((1 << TIME_SHIFT - _AGENT_SHIFT) - 1)
+    return (stamp >> AGENT_SHIFT) & ((1 << TIME_SHIFT - AGENT_SHIFT) - 1)
 
 
 def line_of(stamp: int) -> int:
-    return stamp % (1 << _AGENT_SHIFT)
+    return stamp % (1 << AGENT_SHIFT)
 
 
 class Clocks:
+    """One launch's time. Every cluster numbers its agents alike; a stamp's time tells which cluster made it."""
+
     def __init__(self, blocks: int, warps_per_block: int) -> None:
         self.warps_per_block = warps_per_block
         self.warps = warps = blocks * warps_per_block
-        self.products = warps  # plus a warp's number: the agent for its wgmmas
-        self.bulk_stores = 2 * warps  # likewise
-        self.in_flight = 3 * warps  # nobody ever learns this agent's time, nor the next one's
-        self.live_mbarrier = 3 * warps + 1
+        # Threads come first. Each of the next five is a first agent, to which a warp adds its number.
+        self.whole_warps = WARP * warps  # ldmatrix and stmatrix
+        self.products = self.whole_warps + warps
+        self.bulk_reads = self.products + warps  # the shared side of bulk stores
+        self.bulk_writes = self.bulk_reads + warps  # their global side
+        self.cluster_arrivals = self.bulk_writes + warps  # which order execution even if they order no memory
+        self.in_flight = self.cluster_arrivals + warps  # nobody ever learns this agent's time, nor the next one's
+        self.live_mbarrier = self.in_flight + 1
+        self.other_clusters = self.in_flight + 2  # stands for whatever they have published
+        self._first_landing = self.in_flight + 3
         self._landings: dict[object, int] = {}
-        self._first_landing = 3 * warps + 2
         self._agents = self._first_landing + blocks * _LANDING_AGENTS_PER_BLOCK
-        self._landing_time = 0
-        self.known = np.zeros((warps, 2, self._agents), S64)
-        self._tick(np.arange(warps))
+
+        self.now = 1
+        self.published: dict[object, Array] = {}  # by cluster, the clock that it has released to the whole GPU
+        self.turn_starts: list[int] = []
+        self.turn_takers: list[object] = []
 
     def blank(self) -> Array:
-        return np.zeros((2, self._agents), S64)
+        return np.zeros((2, self._agents), S32)
 
-    def stamp(self, warps: Array, line: int) -> Array:
-        """Stamps for ordinary accesses that these warps make now."""
-        return make_stamp(self.known[warps, FINISHED, warps], warps, line)
+    def tick(self) -> int:
+        """End the present moment, and give its time."""
+        self.now += 1
+        return self.now - 1
 
-    def release(self, warps: Array, into: Array) -> None:
-        np.maximum(into, np.maximum.reduce(self.known[warps]), out=into)
-        self._tick(warps)
+    def begin_turn(self, cluster: object) -> None:
+        self.turn_starts.append(self.tick() + 1)
+        self.turn_takers.append(cluster)
 
-    def acquire(self, warps: Array, clock: Array) -> None:
-        self.known[warps] = np.maximum(self.known[warps], clock)
+    def turn_of(self, stamps: Array | int) -> Array:
+        return np.asarray(np.searchsorted(self.turn_starts, stamps >> TIME_SHIFT, side="right") - 1)
 
-    def fence_proxy(self, warps: Array) -> None:
-        self.known[warps, FENCED] = self.known[warps, FINISHED]
-        self._tick(warps)
-
-    def next_landing(self, key: object) -> tuple[int, int]:
-        """The time and agent for the next copy to land in the series that `key` names."""
+    def landing_agent(self, key: object) -> int:
+        """The agent for the series of copies that `key` names."""
         agent = self._landings.setdefault(key, self._first_landing + len(self._landings))
         if agent >= self._agents:
             raise BackendError(f"the simulator follows copies on at most {_LANDING_AGENTS_PER_BLOCK} mbarriers a block")
-        self._landing_time += 1
-        return self._landing_time, agent
+        return agent
 
-    def name_warp(self, warp: int) -> str:
-        rank, within = divmod(warp, self.warps_per_block)
-        return f"warp {within}" + (f" of cluster rank {rank}" if self.warps > self.warps_per_block else "")
+    def warp_of(self, agents: Array) -> Array:
+        """The warp behind each agent that has one."""
+        return np.where(agents < self.whole_warps, agents // WARP, (agents - self.whole_warps) % self.warps)
 
-    def _tick(self, warps: Array) -> None:
-        self.known[warps, FINISHED, warps] += 1
+    def name(self, agent: int) -> str:
+        rank, warp = divmod(int(self.warp_of(np.asarray(agent))), self.warps_per_block)
+        lane = f" (lane {agent % WARP})" if agent < self.whole_warps else ""
+        return f"warp {warp}{lane}" + (f" of cluster rank {rank}" if self.warps > self.warps_per_block else "")

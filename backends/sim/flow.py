@@ -8,8 +8,7 @@ from __future__ import annotations
 
 def schedule_order(length: int, branches: dict[int, list[int]]) -> list[float]:
     """Rank each statement. `branches` gives the successors of every statement that ends a basic block."""
-    ends = sorted(branches)
-    end_of = dict(zip([0, *(end + 1 for end in ends)], ends))
+    end_of = _basic_blocks(branches)
     blocks = _reverse_postorder({start: branches[end] for start, end in end_of.items()})
 
     ranks = [0.0] * length
@@ -26,6 +25,35 @@ def schedule_order(length: int, branches: dict[int, list[int]]) -> list[float]:
             if ranks[successor] <= ranks[end]:
                 ranks[successor] = ranks[end] + 0.5
     return ranks
+
+
+def loops(branches: dict[int, list[int]]) -> list[set[int]]:
+    """The statements of each loop, with those of the loops within it."""
+    end_of = _basic_blocks(branches)
+    blocks = _reverse_postorder({start: branches[end] for start, end in end_of.items()})
+    order = {start: position for position, start in enumerate(blocks)}
+    predecessors: dict[int, list[int]] = {start: [] for start in blocks}
+    for start in blocks:
+        for successor in branches[end_of[start]]:
+            predecessors[successor].append(start)
+
+    found = []
+    for head in blocks:
+        body: set[int] = set()
+        unvisited = [start for start in predecessors[head] if order[start] >= order[head]]
+        while unvisited:
+            if (start := unvisited.pop()) not in body:
+                body.add(start)
+                unvisited += predecessors[start] if start != head else []
+        if body:
+            found.append({index for start in body for index in range(start, end_of[start] + 1)})
+    return found
+
+
+def _basic_blocks(branches: dict[int, list[int]]) -> dict[int, int]:
+    """The last statement of each, by its first."""
+    ends = sorted(branches)
+    return dict(zip([0, *(end + 1 for end in ends)], ends))
 
 
 def _reverse_postorder(successors: dict[int, list[int]]) -> list[int]:

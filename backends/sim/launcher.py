@@ -1,26 +1,32 @@
-"""Check a launch as the driver would, lay out its arguments, and run its clusters one after another."""
+"""Check a launch as the driver would, lay out its arguments, and run it."""
 
 from __future__ import annotations
 
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from random import Random
 
 import numpy as np
 
-from tkdsl.errors import ArgumentError
+from tkdsl.errors import ArgumentError, Error
 
 from . import scheduler
-from .lanes import WARP
+from .clocks import Clocks
+from .counts import Record, Tally
+from .lanes import WARP, WIDTH
 from .machine import Cluster, Extent, Launch
-from .memory import GlobalMemory
 from .program import Program, load_program
+from .recording import ACTIVE
+from .regions import GlobalMemory
 from .syntax import Variable
-from .tensor_map import ENCODED_BYTES, TensorMap
+from .tensor_map import ENCODED_BYTES, MappedTensor, TensorMap
 from .values import Array, round_up
 
 Argument = Array | np.generic | TensorMap | None
 
+_MAX_STEPS = 2_000_000
+_SHUFFLED_CLUSTERS = 64  # a GPU starts them roughly in order
 _REGISTERS_PER_BLOCK = 65536
 _SHARED_KIB = {70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
 
@@ -35,14 +41,16 @@ def launch(
     cluster: Sequence[int] | None = None,
     *,
     registers: int | None = None,
-    max_steps: int = 5_000_000,
-) -> None:
-    """Run the kernel `entry` of `ptx`, writing its arrays in place.
+    max_steps: int | None = None,
+    seed: int | None = None,
+) -> Record:
+    """Run the kernel `entry` of `ptx`, writing its arrays in place, and give the record of what ran.
 
     Each of `args` is a NumPy array (a pointer to its first element), a NumPy scalar, None (a null pointer) or a
     `TensorMap`. `grid` counts blocks, and `shared_bytes` is dynamic shared memory. `cluster` defaults to the size
     that the kernel declares. `registers` is the count that ptxas reports, which sizes the pool for setmaxnreg;
-    it defaults to what the launch bounds allow. `max_steps` limits the instructions that one cluster's warpgroups run.
+    it defaults to what the launch bounds allow. `max_steps` limits the work that may go by without reaching new global
+    memory. `seed` draws an interleaving of blocks, warpgroups and copies at random.
     """
     program = load_program(ptx, entry)
     grid = _extent("grid", grid, (2**31 - 1, 65535, 65535))
@@ -50,11 +58,43 @@ def launch(
     cluster = _cluster_size(program, cluster, grid)
     _check_shared(program, shared_bytes)
     entry_registers = _entry_registers(program, registers, math.prod(block))
-    plan = Launch(program, grid, block, cluster, shared_bytes, entry_registers, *_map_arguments(program, args))
-    with np.errstate(all="ignore"):
-        for x, y, z in _indices(grid, cluster):
-            members = [(x + i, y + j, z + k) for i, j, k in _indices(cluster, (1, 1, 1))]
-            scheduler.run(Cluster(plan, members), max_steps)
+    recordings = ACTIVE.get()
+    max_steps = _option("max_steps", max_steps, *(each.max_steps for each in recordings), _MAX_STEPS)
+    seed = _option("seed", seed, *(each.seed for each in recordings))
+    random = None if seed is None else Random(seed)
+
+    clocks = Clocks(math.prod(cluster), round_up(math.prod(block), WIDTH) // WARP)
+    memory, arrays = GlobalMemory(clocks), _arrays(args)
+    tensor_maps = _map_arguments(program, args, memory)
+    plan = Launch(program, grid, block, cluster, shared_bytes, entry_registers, memory, tensor_maps, clocks, Tally())
+    try:
+        with np.errstate(all="ignore"):
+            scheduler.run(_clusters(plan, random), max_steps or 0, random)
+    except Error as error:
+        program.sources.annotate(error)
+        raise
+    regions = {position: (array, memory.region_of[_name(position)].number) for position, array in arrays.items()}
+    record = Record(program, plan.tally, regions)
+    for each in recordings:
+        each.records.append(record)
+    return record
+
+
+def _option(name: str, *choices: int | None) -> int | None:
+    """The first that is given."""
+    value = next((choice for choice in choices if choice is not None), None)
+    if value is not None and (not isinstance(value, int | np.integer) or value < 0):
+        raise ArgumentError(f"{name} must be a non-negative integer, not {value!r}")
+    return None if value is None else int(value)
+
+
+def _clusters(plan: Launch, random: Random | None) -> Iterator[Cluster]:
+    corners = _indices(plan.grid, plan.cluster)
+    while wave := list(itertools.islice(corners, _SHUFFLED_CLUSTERS)):
+        if random:
+            random.shuffle(wave)
+        for x, y, z in wave:
+            yield Cluster(plan, [(x + i, y + j, z + k) for i, j, k in _indices(plan.cluster, (1, 1, 1))])
 
 
 def _indices(extent: Extent, step: Extent) -> Iterator[Extent]:
@@ -124,13 +164,22 @@ def _entry_registers(program: Program, reported: int | None, threads: int) -> in
     return min(*limits, program.largest_register_request or 256) // 8 * 8 if limits else None
 
 
-def _map_arguments(program: Program, args: Sequence[Argument]) -> tuple[GlobalMemory, dict[bytes, TensorMap]]:
+def _name(position: int) -> str:
+    return f"argument {position}"
+
+
+def _arrays(args: Sequence[Argument]) -> dict[int, Array]:
+    """By position, the arrays that are passed by pointer or by tensor map."""
+    unwrapped = (arg.array if isinstance(arg, TensorMap) else arg for arg in args)
+    return {position: arg for position, arg in enumerate(unwrapped) if isinstance(arg, np.ndarray)}
+
+
+def _map_arguments(program: Program, args: Sequence[Argument], memory: GlobalMemory) -> dict[bytes, MappedTensor]:
     parameters, symbols = program.entry.parameters, program.symbols
     if len(args) != len(parameters):
         raise ArgumentError(f"{program.entry.name} takes {len(parameters)} arguments, but {len(args)} were given")
 
     # Parameters and tables come first, at the addresses that decoding gave them.
-    memory = GlobalMemory()
     parameter_bytes = memory.add_copy("the parameters", bytes(symbols.parameter_bytes), writable=False)
     constants = memory.add_copy("constant memory", bytes(symbols.constant_bytes), writable=False)
     for table, contents in zip(symbols.tables, program.table_contents):
@@ -138,23 +187,23 @@ def _map_arguments(program: Program, args: Sequence[Argument]) -> tuple[GlobalMe
             memory.add_copy(table.name, contents, writable=True)
         else:
             constants[symbols.fixed_address(table) :][: len(contents)] = np.frombuffer(contents, np.uint8)
-    named = {f"argument {position}": arg for position, arg in enumerate(args)}
+    named = {_name(position): arg for position, arg in enumerate(args)}
     for (name, arg), parameter in zip(named.items(), parameters):
         _check_argument(name, arg, parameter)
-    memory.add_arguments({name: arg for name, arg in named.items() if isinstance(arg, np.ndarray)})
+    memory.add_arguments({_name(position): array for position, array in _arrays(args).items()})
 
     tensor_maps = {}
     for (name, arg), parameter in zip(named.items(), parameters):
         if isinstance(arg, TensorMap):
             encoded = f"the tensor map in {name}".encode().ljust(ENCODED_BYTES)
-            tensor_maps[encoded] = arg
+            tensor_maps[encoded] = MappedTensor(arg, memory.region_of[name])
         elif isinstance(arg, np.generic):
             encoded = arg.tobytes()
         else:
-            encoded = (0 if arg is None else memory.addresses[name]).to_bytes(8, "little")
+            encoded = (0 if arg is None else memory.address_of(name, arg)).to_bytes(8, "little")
         offset = symbols.parameter_offsets[parameter]
         parameter_bytes[offset : offset + len(encoded)] = list(encoded)
-    return memory, tensor_maps
+    return tensor_maps
 
 
 def _check_argument(name: str, arg: object, parameter: Variable) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,18 +14,23 @@ import numpy as np
 from tkdsl.errors import RaceError
 
 from .barriers import Gathering, MBarrier
-from .clocks import FINISHED, Clocks
-from .lanes import THREAD, WARPS, WIDTH, Lanes, lanes_of
-from .memory import Access, GlobalMemory, LocalMemory
+from .clocks import FINISHED, TIME_SHIFT, Clocks, line_of
+from .counts import Tally
+from .knowledge import Knowledge
+from .lanes import THREAD, WARP, WARPS, WIDTH, Lanes, lanes_of
+from .memory import Access, LocalMemory, Memory
 from .products import ProductQueue
+from .progress import Progress
 from .queues import CommitQueue
+from .regions import GlobalMemory
 from .shared import SharedMemory
 from .values import S64, UNITS, Array
 
 if TYPE_CHECKING:
     from .instructions.async_copy import SmallCopy
+    from .instructions.bulk_copy import BulkStore
     from .program import Program
-    from .tensor_map import TensorMap
+    from .tensor_map import MappedTensor
 
 Extent = tuple[int, int, int]
 
@@ -65,23 +71,24 @@ class Launch:
     shared_bytes: int
     entry_registers: int | None
     memory: GlobalMemory
-    tensor_maps: dict[bytes, TensorMap]  # by the 128 bytes that stand for each
+    tensor_maps: dict[bytes, MappedTensor]  # by the 128 bytes that stand for each
+    clocks: Clocks
+    tally: Tally
 
 
 class Cluster:
     def __init__(self, launch: Launch, indices: list[Extent]) -> None:
         self.launch = launch
-        groups_per_block = -(-math.prod(launch.block) // WIDTH)
-        self.clocks = Clocks(len(indices), groups_per_block * WARPS)
-        self.blocks = [Block(self, index, rank, groups_per_block) for rank, index in enumerate(indices)]
+        self.index: Extent = indices[0]
+        self.blocks = [Block(self, index, rank) for rank, index in enumerate(indices)]
         self.gathering: Gathering | None = None
-        self.steps_run = 0
+        self.progress = Progress()
         self.arrivals = 0  # at barriers of any kind: the measure of progress while threads poll
 
     @cached_property
     def atomic_clock(self) -> Array:
         """What releasing atomics have published. One clock serves all addresses."""
-        return self.clocks.blank()
+        return self.launch.clocks.blank()
 
     def open_barrier(self) -> None:
         if self.gathering and self.gathering.open_if_complete(sum(block.live_warps for block in self.blocks)):
@@ -89,18 +96,19 @@ class Cluster:
 
 
 class Block:
-    def __init__(self, cluster: Cluster, index: Extent, rank: int, groups: int) -> None:
+    def __init__(self, cluster: Cluster, index: Extent, rank: int) -> None:
         launch = cluster.launch
         self.cluster = cluster
         self.index: Extent = index
         self.rank: int = rank
         shared_end = launch.program.symbols.dynamic_shared_start + launch.shared_bytes
-        self.shared = SharedMemory(shared_end, rank, cluster.clocks)
+        self.shared = SharedMemory(shared_end, rank, launch.clocks)
         self.gatherings: dict[int, Gathering] = {}  # by barrier number
         self.mbarriers: dict[int, MBarrier] = {}  # by offset
         self.spare_registers = 0  # per thread of one warpgroup
-        self.groups = [Warpgroup(self, number) for number in range(groups)]
-        self._visits: dict[int, tuple[int, int]] = {}  # by warp of another block: the latest time and line
+        self.groups = [Warpgroup(self, number) for number in range(launch.clocks.warps_per_block // WARPS)]
+        self.exited = launch.clocks.blank()  # what the threads that have exited knew, and did
+        self._visits = np.zeros(WARP * launch.clocks.warps, S64)  # by thread of another block, the latest stamp
 
     @property
     def live_warps(self) -> int:
@@ -111,8 +119,15 @@ class Block:
         self.gatherings = {key: use for key, use in self.gatherings.items() if not use.open_if_complete(live)}
 
     def note_visit(self, access: Access) -> None:
-        for warp in access.group.warps(access.lanes):
-            self._visits[warp] = self.cluster.clocks.known[warp, FINISHED, warp], access.line
+        """Another block reaches into this one, which must have started and must not exit before it."""
+        knowledge, clocks, first = access.group.knowledge, access.group.clocks, self.groups[0].first_warp
+        known, warps = knowledge.common(access.lanes)[FINISHED], slice(first, first + clocks.warps_per_block)
+        if not known[clocks.cluster_arrivals :][warps].any() and not known[clocks.whole_warps :][warps].any():
+            raise RaceError(
+                f"{access.thread(0)} reaches into the block of cluster rank {self.rank}, which may not have started",
+                hint="put a cluster barrier first, after any initialisation of mbarriers",
+            )
+        self._visits[access.lanes.pick(knowledge.threads)] = access.stamps()
         if not self.live_warps:
             self._check_visits()
 
@@ -120,7 +135,7 @@ class Block:
         """Check that nothing still needs this block's shared memory, then finish its stores."""
         self._check_visits()
         for barrier in self.mbarriers.values():
-            if barrier.late_copies:
+            if barrier.late_copies or barrier.bytes_pending < 0:
                 raise RaceError(
                     f"the block exits while a bulk load that signals {barrier.name} is in flight",
                     hint="wait for every load that is issued",
@@ -132,17 +147,17 @@ class Block:
                     hint="the issuing thread needs cp.async.bulk.commit_group, then cp.async.bulk.wait_group 0",
                 )
             for entry in group.bulk_writes.entries:
-                entry.work()
+                entry.work.finish()
 
     def _check_visits(self) -> None:
-        clocks, first = self.cluster.clocks, self.groups[0].first_warp
-        for warp, (time, line) in self._visits.items():
-            if clocks.known[first : first + clocks.warps_per_block, FINISHED, warp].max() < time:
-                raise RaceError(
-                    f"the block of cluster rank {self.rank} may exit before {clocks.name_warp(warp)} "
-                    f"reaches into its shared memory at PTX line {line}",
-                    hint="put a cluster barrier before the exit",
-                )
+        clocks, known = self.cluster.launch.clocks, self.exited[FINISHED]
+        arrivals = known[clocks.cluster_arrivals :][: clocks.warps].repeat(WARP)
+        for thread in np.flatnonzero(self._visits >> TIME_SHIFT > np.maximum(known[: len(arrivals)], arrivals))[:1]:
+            raise RaceError(
+                f"the block of cluster rank {self.rank} may exit before {clocks.name(thread)} "
+                f"reaches into its shared memory at PTX line {line_of(self._visits[thread])}",
+                hint="put a cluster barrier before the exit",
+            )
 
 
 class Warpgroup:
@@ -150,20 +165,23 @@ class Warpgroup:
         launch = block.cluster.launch
         self.block: Block = block
         self.launch: Launch = launch
-        self.clocks = block.cluster.clocks
+        self.clocks: Clocks = launch.clocks
         self.first_thread: int = number * WIDTH
         self.first_warp = block.rank * self.clocks.warps_per_block + number * WARPS  # counted across the cluster
+        self.knowledge: Knowledge = Knowledge(self.clocks, block.cluster.index, self.first_warp)
         self.live = lanes_of(self.first_thread + THREAD < math.prod(launch.block))
         self.paths = [Path(0, self.live)]
+        self.paths_run = 0
         self.register_count = launch.entry_registers or 0
 
+        self.recent_stores: deque[tuple[Memory, Lanes, Array, Array]] = deque(maxlen=64)  # offsets and values
         self.products = ProductQueue()
         self.small_copies: CommitQueue[SmallCopy] = CommitQueue()
-        self.bulk_reads: CommitQueue[int] = CommitQueue()  # each store's time
-        self.bulk_writes: CommitQueue[Callable[[], None]] = CommitQueue()
-        self.bulk_stores_issued = 0
+        self.bulk_reads: CommitQueue[BulkStore] = CommitQueue()
+        self.bulk_writes: CommitQueue[BulkStore] = CommitQueue()
         self.cluster_arrivals: dict[int, Gathering] = {}  # by warp, until it waits
         self.fenced_for_atomics = self.clocks.blank()  # what a relaxed atomic write would publish
+        self.fenced_for_gpu = self.clocks.blank()  # the part of it that other clusters would see
         self.seen_by_atomics = self.clocks.blank()  # what a fence would acquire
 
         symbols = launch.program.symbols
@@ -185,6 +203,7 @@ class Warpgroup:
         return self.first_warp + lanes.warps
 
     def exit(self, lanes: Lanes) -> None:
+        self.knowledge.release(lanes, self.block.exited)
         self.live -= lanes
         for path in self.paths:
             path.lacks_company = False

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from itertools import accumulate
 
 from tkdsl.errors import ArgumentError, BackendError
 
-from .flow import schedule_order
+from .flow import loops, schedule_order
 from .instructions import guard_product_registers, guarded, meeting_point
 from .lanes import Lanes
 from .machine import Step, Warpgroup
 from .opcodes import look_up
 from .operands import Instruction
+from .sources import SourceMap
 from .symbols import Symbols
 from .syntax import LABEL, Function, Statement, malformed, parse
+from .units import COSTLY, unit_of
 
 _NEVER_FALL_THROUGH = ("bra", "brx", "ret", "exit", "trap")
+_COSTLY_STEPS = 16
 
 
 class Program:
@@ -33,6 +37,7 @@ class Program:
         self.symbols = Symbols(self.entry)
         self.steps: list[Step] = []
         self.lines: list[int] = []  # by pc
+        self.units: list[str] = []  # by pc; a label has none
         self.ranks: list[float] = []  # by pc: of diverged threads, those at the lowest rank run first
 
         # What decoders learn about the program as a whole.
@@ -45,9 +50,34 @@ class Program:
         self._functions = [self.entry]
         self._starts = {self.entry: 0}
         self._callees: defaultdict[Function, set[Function]] = defaultdict(set)
+        self._branches: dict[Function, dict[int, list[int]]] = {}
         self._decode()
+        # By pc, the steps before it: a rough measure of the time that simulating takes.
+        self.costs = [0, *accumulate(_COSTLY_STEPS if unit in COSTLY else 1 for unit in self.units)]
         # An initialiser may name another table, which then joins the list being walked.
         self.table_contents = [self.symbols.contents(table, self.module.scope) for table in self.symbols.tables]
+
+    @cached_property
+    def sources(self) -> SourceMap:
+        return SourceMap(self._text)
+
+    @cached_property
+    def main_loops(self) -> set[int]:
+        """The pcs of the innermost loop round each tensor-core instruction."""
+        bodies = [
+            {self._starts[function] + index for index in body}
+            for function, branches in self._branches.items()
+            for body in loops(branches)
+        ]
+        products = {pc for pc, unit in enumerate(self.units) if unit == "tensor"}
+        innermost = [
+            body for body in bodies if body & products and not any(inner & products for inner in bodies if inner < body)
+        ]
+        return set().union(*innermost)
+
+    @cached_property
+    def _text(self) -> list[str]:
+        return self.ptx.split("\n")
 
     def start_of(self, function: Function) -> int:
         return self._starts[function]
@@ -63,7 +93,7 @@ class Program:
         return self._starts[callee]
 
     def text_at(self, pc: int) -> str:
-        text = " ".join(self.ptx.split("\n")[self.lines[pc] - 1].split())
+        text = " ".join(self._text[self.lines[pc] - 1].split())
         return text if len(text) <= 160 else f"{text[:90]} ... {text[-65:]}"
 
     def _reaches(self, start: Function, goal: Function) -> bool:
@@ -73,16 +103,18 @@ class Program:
         writes: list[list[int]] = []
         for depth, function in enumerate(self._functions):
             start = len(self.steps)
-            branches: dict[int, list[int]] = {}
+            branches = self._branches[function] = {}
             for index, statement in enumerate(function.body):
                 self.lines.append(statement.line)
                 if statement.opcode == LABEL:
                     self.steps.append(meeting_point(start + index))
                     branches[index] = [index + 1]
                     writes.append([])
+                    self.units.append("")
                     continue
                 instruction = self._decode_statement(function, statement)
                 writes.append(instruction.writes)
+                self.units.append(unit_of(instruction.opcode))
                 if instruction.opcode.name in _NEVER_FALL_THROUGH:
                     branches[index] = [pc - start for pc in instruction.targets] + [index + 1] * bool(statement.guard)
             # Threads inside a call finish it before those that skipped it go on.

@@ -1,6 +1,11 @@
-"""Run a cluster to its end, or say why it cannot get there."""
+"""Run a launch's clusters to their end, or say why they cannot get there."""
 
 from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from itertools import islice
+from random import Random
 
 from tkdsl.errors import DeadlockError, Error, Location
 
@@ -8,37 +13,82 @@ from .machine import Cluster, Path, Warpgroup
 
 _TURN = 512  # branches and waits before the next warpgroup runs, so that loops which poll memory starve nobody
 _TIMEOUTS = 64  # how often every mbarrier wait may fail, with no arrival anywhere, before that counts as a deadlock
+_PATIENCE = 1000  # steps for which a cluster polls global memory before another runs
+_RESIDENT = 256  # clusters that may be under way at once
 
 
-def run(cluster: Cluster, max_steps: int) -> None:
-    groups = [group for block in cluster.blocks for group in block.groups]
-    timeouts, arrivals = 0, 0
-    while groups := [group for group in groups if group.paths]:
-        before = cluster.steps_run
-        for group in groups:
-            _take_turn(group)
-        if cluster.steps_run > max_steps:
+def run(clusters: Iterator[Cluster], max_steps: int, random: Random | None) -> None:
+    """Clusters run one after another, except that one which polls global memory makes way for the others."""
+    stalled: deque[Cluster] = deque()
+    idle_steps = 0  # since any cluster last advanced
+    while True:
+        stalled.extendleft(islice(clusters, len(stalled) < _RESIDENT))
+        if not stalled:
+            return
+        cluster = stalled.popleft()
+        start = cluster.progress.steps
+        has_ended = _advance(cluster, max_steps, random)
+        if not has_ended:
+            stalled.append(cluster)
+        spent, idle = cluster.progress.steps - start, cluster.progress.idle_steps
+        idle_steps = 0 if has_ended else idle if idle < spent else idle_steps + spent
+        if idle_steps > max_steps:
             raise DeadlockError(
-                f"the kernel is still running after {max_steps} steps:\n{_whereabouts(groups)}",
-                hint="if no loop is endless, raise max_steps",
+                f"the kernel is still running after {max_steps} steps:\n{_whereabouts(cluster)}",
+                hint="in that time it has reached no new global memory; if no loop is endless, raise max_steps",
             )
-        if cluster.steps_run == before:
+
+
+def _advance(cluster: Cluster, max_steps: int, random: Random | None) -> bool:
+    """Run a cluster until it ends or idles for too long, and say whether it has ended."""
+    cluster.launch.clocks.begin_turn(cluster.index)
+    groups, progress = [group for block in cluster.blocks for group in block.groups], cluster.progress
+    timeouts, arrivals, start = 0, 0, progress.steps
+
+    def is_stalled(since: int) -> bool:
+        idle = min(progress.idle_steps, progress.steps - since)
+        return idle > (_PATIENCE if progress.is_polling else max_steps)
+
+    while groups := [group for group in groups if group.paths]:
+        if is_stalled(start):
+            return False
+        before = progress.steps
+        if random:
+            random.shuffle(groups)
+            _land_early(cluster, random)
+        for group in groups:
+            turn_start = progress.steps
+            for _ in range(random.choice((1, 2, 8, _TURN)) if random else _TURN):
+                if not _run_a_path(group) or is_stalled(turn_start):
+                    break
+        if progress.steps == before:
             timeouts, arrivals = (timeouts + 1 if cluster.arrivals == arrivals else 1), cluster.arrivals
             if timeouts > _TIMEOUTS or not _time_out(groups):
-                raise DeadlockError(f"no thread can advance:\n{_whereabouts(groups)}")
+                raise DeadlockError(f"no thread can advance:\n{_whereabouts(cluster)}")
+    return True
 
 
-def _take_turn(group: Warpgroup) -> None:
-    ranks = group.launch.program.ranks
-    for turn in range(_TURN):
-        ready = _ready_paths(group)
-        if not ready:
-            return
-        # A turn ends with the path that has waited longest, lest a spinning thread starve its own warpgroup.
-        is_fair = len(ready) == 1 or turn == _TURN - 1
-        path = ready[0] if is_fair else min(ready, key=lambda path: ranks[path.pc])
-        group.paths = [other for other in group.paths if other is not path]
-        group.paths += _follow(group, path)
+def _land_early(cluster: Cluster, random: Random) -> None:
+    """Bulk loads land as late as they can, unless chance has one land now, in any order."""
+    for block in cluster.blocks:
+        for barrier in block.mbarriers.values():
+            if barrier.late_copies and random.random() < 0.25:
+                barrier.late_copies.rotate(random.randrange(len(barrier.late_copies)))
+                barrier.late_copies.popleft()()
+
+
+def _run_a_path(group: Warpgroup) -> bool:
+    ready = _ready_paths(group)
+    if not ready:
+        return False
+    # Now and then the path that has waited longest runs, lest a spinning thread starve its own warpgroup.
+    group.paths_run += 1
+    period = 16 if group.block.cluster.progress.is_polling else _TURN
+    is_fair, ranks = len(ready) == 1 or group.paths_run % period == 0, group.launch.program.ranks
+    path = ready[0] if is_fair else min(ready, key=lambda path: ranks[path.pc])
+    group.paths = [other for other in group.paths if other is not path]
+    group.paths += _follow(group, path)
+    return True
 
 
 def _ready_paths(group: Warpgroup) -> list[Path]:
@@ -60,13 +110,15 @@ def _ready_paths(group: Warpgroup) -> list[Path]:
 
 def _follow(group: Warpgroup, path: Path) -> list[Path]:
     """Run a path until it branches, waits or exits."""
-    steps, lanes, pc = group.launch.program.steps, path.lanes, path.pc
+    program, lanes, pc = group.launch.program, path.lanes, path.pc
+    steps = program.steps
     try:
         while (outcome := steps[pc](group, lanes)) is None:
             pc += 1
     except Error as error:
         raise _located(error, group, path, pc) from None
-    group.block.cluster.steps_run += pc + 1 - path.pc
+    group.launch.tally.runs[path.pc, pc] += len(lanes.warps)
+    group.block.cluster.progress.steps += program.costs[pc + 1] - program.costs[path.pc]
     return outcome
 
 
@@ -90,10 +142,9 @@ def _located(error: Error, group: Warpgroup, path: Path, pc: int) -> Error:
     return error
 
 
-def _whereabouts(groups: list[Warpgroup]) -> str:
-    reports = []
-    for group in groups:
-        program = group.launch.program
+def _whereabouts(cluster: Cluster) -> str:
+    reports, program = [], cluster.launch.program
+    for group in (group for block in cluster.blocks for group in block.groups):
         for path in group.paths:
             if path.wait:
                 pc, state = path.pc - 1, f"waiting for {path.wait.describe()}"

@@ -6,11 +6,12 @@ from functools import lru_cache
 
 import numpy as np
 
-from tkdsl.errors import BoundsError, RaceError
+from tkdsl.errors import BoundsError
 
 from .clocks import Clocks
 from .memory import Access, Memory, check_range
-from .shadow import Shadow, Touch
+from .shadow import Agreement, Kind, Shadow
+from .traffic import wavefronts
 from .values import POISON, U8, Array, round_up
 
 SHARED_START = 1024  # the system reserves what lies below
@@ -32,40 +33,20 @@ class SharedMemory(Memory):
     def __init__(self, end: int, rank: int, clocks: Clocks) -> None:
         self.end = end
         self.base = rank << RANK_SHIFT
-        self.clocks = clocks
         self.bytes = np.full(round_up(end, CHUNK), POISON, U8)
-        self.shadow = Shadow(len(self.bytes), clocks)
+        self.shadow = Shadow(len(self.bytes), clocks, self.place)
 
     def locate(self, access: Access, offsets: Array, size: int, writing: bool) -> Array:
         check_range(access, offsets, size, writing, SHARED_START, self.end, "shared memory")
         indices: Array = offsets // size
         return indices
 
-    def touch(self, access: Access, offsets: Array, size: int, writing: bool) -> Touch:
-        warps = access.group.first_warp + access.lanes.warp_of_each
-        return Touch(self.locate(access, offsets, size, writing), size, warps, "writes" if writing else "reads")
+    def place(self, offset: int) -> str:
+        return f"shared address {offset:#x}"
 
-    def load(self, access: Access, offsets: Array, size: int) -> Array:
-        touch = self.touch(access, offsets, size, False)
-        self.shadow.read(touch, self.clocks.stamp(touch.warps, access.line))
-        return self.units(size)[touch.units]
-
-    def store(self, access: Access, offsets: Array, values: Array) -> None:
-        touch = self.touch(access, offsets, values.itemsize, True)
-        units = self.units(values.itemsize)
-        self.shadow.write(touch, self.clocks.stamp(touch.warps, access.line), _same(units[touch.units], values))
-        units[touch.units] = values
-        if units[touch.units].tobytes() != values.tobytes():
-            loser = int(_same(units[touch.units], values).argmin())
-            raise RaceError(
-                f"{access.thread(loser)} and another thread write different values "
-                f"to shared address {offsets[loser]:#x} in one instruction"
-            )
-
-    def locate_atomic(self, access: Access, offsets: Array, size: int, writing: bool) -> Array:
-        touch = self.touch(access, offsets, size, writing)
-        self.shadow.update(touch, self.clocks.stamp(touch.warps, access.line))
-        return offsets // size
+    def note(self, kind: Kind, access: Access, indices: Array, size: int, agrees: Agreement = None) -> None:
+        count_wavefronts(access, indices, size, broadcasts=kind not in (Kind.UPDATE, Kind.SWAP))
+        self.shadow.note(kind, access.touch(indices, size, kind.value[0], agrees=agrees), access.stamps())
 
     def chunks(self, offset: int, size: int, alignment: int, what: str) -> slice:
         """Check a run of bytes that an asynchronous unit touches, and give its chunks."""
@@ -79,8 +60,7 @@ class SharedMemory(Memory):
         return slice(offset // CHUNK, (offset + size) // CHUNK)
 
 
-def _same(first: Array, second: Array) -> Array:
-    if first.itemsize < CHUNK:
-        return np.asarray(first == second)
-    halves = first.view(np.uint64) == second.view(np.uint64)
-    return np.asarray(halves[::2] & halves[1::2])
+def count_wavefronts(access: Access, indices: Array, size: int, broadcasts: bool = True) -> None:
+    tally, (passes, conflicts) = access.group.launch.tally, wavefronts(access.lanes, indices * size, size, broadcasts)
+    tally.wavefronts[access.line] += passes
+    tally.conflicts[access.line] += conflicts

@@ -11,6 +11,7 @@ from tkdsl.errors import BoundsError
 from .lanes import WIDTH
 from .machine import Block
 from .memory import LOCAL_WINDOW, REGION_BITS, SHARED_WINDOW, WINDOWS, Access, Memory, region_address
+from .shadow import Kind
 from .shared import RANK_SHIFT
 from .values import UNITS, Array
 
@@ -41,19 +42,19 @@ def route(access: Access, space: str, addresses: Array) -> Iterator[tuple[Memory
                 raise BoundsError(f"{part.thread(0)} accesses the {space} address {address:#x}, which is in no array")
 
 
-def load(access: Access, space: str, addresses: Array, size: int) -> Array:
+def load(access: Access, space: str, addresses: Array, size: int, kind: Kind = Kind.READ) -> Array:
     """A unit of `size` bytes for every thread of the warpgroup: zeros for those that take no part."""
     values = np.zeros(WIDTH, UNITS[size])
     for memory, part, offsets in route(access, space, addresses):
         if part.lanes.count == WIDTH:
-            return memory.load(part, offsets, size)
-        values[part.lanes.index] = memory.load(part, offsets, size)
+            return memory.load(part, offsets, size, kind)
+        values[part.lanes.index] = memory.load(part, offsets, size, kind)
     return values
 
 
-def store(access: Access, space: str, addresses: Array, values: Array) -> None:
+def store(access: Access, space: str, addresses: Array, values: Array, is_atomic: bool = False) -> None:
     for memory, part, offsets in route(access, space, addresses):
-        memory.store(part, offsets, part.lanes.pick(values))
+        memory.store(part, offsets, part.lanes.pick(values), is_atomic)
 
 
 def visit(access: Access, rank: int) -> Block:
@@ -81,14 +82,14 @@ def shared_location(access: Access, space: str, address: int) -> tuple[Block, in
 def read_bytes(access: Access, address: int, size: int) -> bytes:
     """What one thread finds at a generic address."""
     [(memory, part, offsets)] = route(access, "generic", np.full(WIDTH, address))
-    return memory.load(part, offsets[:1] + np.arange(size), 1).tobytes()
+    return memory.bytes[memory.locate(part, offsets[:1] + np.arange(size), 1, False)].tobytes()
 
 
 def each_thread(access: Access) -> Iterator[tuple[int, Access]]:
     for thread, alone in access.lanes.split_by(np.arange(WIDTH)):
-        yield thread, Access(access.group, alone, access.line)
+        yield thread, access.part(alone)
 
 
 def _split(access: Access, keys: Array) -> Iterator[tuple[int, Access]]:
     for key, lanes in access.lanes.split_by(keys):
-        yield key, Access(access.group, lanes, access.line)
+        yield key, access.part(lanes)

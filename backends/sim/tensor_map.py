@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from tkdsl.errors import ArgumentError
 
+from .regions import Region
 from .values import UNITS, Array
 
 ENCODED_BYTES = 128
@@ -59,6 +61,11 @@ class TensorMap:
         return next((rule for rule, holds in rules.items() if not holds), None)
 
 
+class MappedTensor(NamedTuple):
+    tensor: TensorMap
+    region: Region
+
+
 def box_bytes(tensor: TensorMap) -> int:
     return math.prod(tensor.box) * tensor.array.itemsize
 
@@ -74,6 +81,16 @@ def read_box(tensor: TensorMap, corner: list[int]) -> Array:
 def write_box(tensor: TensorMap, corner: list[int], contents: Array) -> None:
     elements, in_array, in_box = _overlap(tensor, corner)
     elements[in_array] = contents.view(elements.dtype).reshape(tensor.box)[in_box]
+
+
+def box_units(tensor: TensorMap, corner: list[int]) -> tuple[Array, int]:
+    """The part of a box that lies within the array, as units counted from its first element, and their size."""
+    array, (*outer, inner) = tensor.array, _overlap(tensor, corner)[1]
+    size = math.gcd((inner.stop - inner.start) * array.itemsize, 16)
+    units = np.arange(inner.start * array.itemsize // size, inner.stop * array.itemsize // size)
+    for span, stride in zip(outer[::-1], array.strides[-2::-1]):
+        units = np.add.outer(np.arange(span.start, span.stop) * (stride // size), units)
+    return units.ravel(), size
 
 
 def _overlap(tensor: TensorMap, corner: list[int]) -> tuple[Array, tuple[slice, ...], tuple[slice, ...]]:

@@ -5,15 +5,24 @@ import importlib
 import re
 
 import pytest
+from sim.ptx_text import thorough
 from support import require
 
+from tkdsl.backends import sim
 from tkdsl.errors import DeadlockError, RaceError
 
 require("triton")
-CASES = importlib.import_module("sim.triton_cases").CASES
+cases = importlib.import_module("sim.triton_cases")
+CASES = cases.CASES
+
+# These repeat, for another type or target, what a case of the default run pins.
+REPEATS = re.compile(
+    r"sm80_(f16_bk|i8|tf32|exchanges)|sm89_(e4m3|mma_fp8e5|cvt_fp8e5)|sm90_(cvt|ptr_k32|atomic_(i|fp64))|sm86|"
+    r"sm100_(exchanges|mma_[fb]..?16)|sm120_cvt|tma_(k64|n128|wide|bf16|e4m3|i8|tf32|ws_n|twist_fp16)|staged_.(32|64)"
+)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [thorough(name)[0] if REPEATS.match(name) else name for name in CASES])
 def test_matches_numpy(name):
     CASES[name]().check()
 
@@ -33,6 +42,11 @@ def test_matches_numpy(name):
         ("copy_to_mbarrier", "cp.async.mbarrier.arrive.noinc"),
         ("read_multicast", "multicast::cluster"),
         ("tma_ws", "setmaxnreg"),
+        ("remote_arrival", "mbarrier.arrive.shared::cluster"),
+        ("tma_twist_mixed", "f32.e5m2.e4m3"),
+        ("sm120_ptr", "f32.e5m2.e4m3.f32"),
+        ("sm100_cvt_fp8e4nv", "fma.rn.f32x2"),
+        ("sm80_atomic_bf16", "cas.b32"),
     ],
 )
 def test_a_case_holds_the_instruction_that_it_pins(name, spelling):
@@ -64,6 +78,10 @@ def test_a_case_holds_the_instruction_that_it_pins(name, spelling):
         ("tma_ws", "mbarrier.arrive.shared", DeadlockError, "waiting for parity"),
         ("tma_ws", "setmaxnreg.dec", DeadlockError, "more registers"),
         ("read_multicast", "barrier.cluster", RaceError, "initialis"),
+        ("read_multicast", "fence.mbarrier_init", RaceError, "initialis"),
+        ("remote_arrival", "mbarrier.arrive", DeadlockError, "2 of 2 arrivals"),
+        ("sm90_ptr_k16", "bar.warp.sync", RaceError, "nothing orders the two"),
+        ("locked_sum", "bar.sync", RaceError, "nothing orders the two"),
         ("copy_to_mbarrier", "cp.async.mbarrier.arrive", DeadlockError, "128 of 128 arrivals"),
         ("attention", "wgmma.wait_group", RaceError, "in flight"),
     ],
@@ -76,3 +94,29 @@ def test_deleting_an_instruction_raises(name, opcode, error, message):
     assert count
     with pytest.raises(error, match=message):
         dataclasses.replace(case, ptx=ptx).check()
+
+
+@pytest.mark.parametrize("name", ["sm80_bf16", "tma_ws", "read_multicast", "locked_sum", "attention"])
+def test_any_interleaving_is_clean(name):
+    for seed in range(3):
+        with sim.recording(seed=seed):
+            CASES[name]().check()
+
+
+@pytest.mark.parametrize("name", ["sm80_f16", "tma_k128", "tma_ragged"])
+def test_a_product_s_counts(name):
+    """Triton's swizzles are free of conflicts, and a block reads its rows and columns once."""
+    case = CASES[name]()
+    record, first = case.check(), getattr(case.args[0], "array", case.args[0])
+    assert record.flops == 2 * 256 * 256 * (192 if "ragged" in name else 256)
+    assert (record.main_loops.flops, record.main_loops.conflicts) == (record.flops, 0)
+    assert (record.bytes_read(first), record.bytes_written(case.out)) == (2 * first.nbytes, case.out.nbytes)
+    assert {line.source.file.rpartition("/")[2] for line in record.lines} == {"triton_kernels.py"}
+
+
+@pytest.mark.parametrize("swizzle", [(1, 1, 1), (8, 1, 2), (8, 1, 4), (8, 1, 8)])
+def test_bank_conflicts_agree_with_triton_s_own_count(swizzle):
+    case = cases.banked(swizzle)
+    loads = [line for line in case.check().lines if "shared" in line.instructions and "ld" in line.text]
+    assert loads
+    assert {line.conflicts / (line.wavefronts - line.conflicts) for line in loads} == {int(case.args[2][0])}

@@ -230,6 +230,15 @@ def tma_read(swizzle=128, at=(-8, 40), multicast=False):
     )
 
 
+def banked(swizzle):
+    x = np.random.default_rng(0).integers(1, 2000, (32, 64)).astype(np.float16)
+    values, constants = (
+        [x, np.zeros_like(x), np.zeros(1, np.int32)],
+        {"SHARED": gl.SwizzledSharedLayout(*swizzle, [1, 0])},
+    )
+    return build(kernels.banked_kernel, 80, values, constants, (1,), values[1], x, 0, GluonASTSource, num_warps=4)
+
+
 def warp_product(arch, dtype):
     a, b, c, want = operands(32, 32, 64, dtype, True, False, "i32" if dtype == "i8" else "fp32")
     constants = {"DEPTH": 64, "RUN": 4 // a.itemsize, "ACC": gl.int32 if dtype == "i8" else gl.float32}

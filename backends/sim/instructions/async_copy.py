@@ -17,6 +17,8 @@ from ..memory import Access
 from ..opcodes import instruction
 from ..operands import Instruction, Reader
 from ..queues import Entry
+from ..shadow import Kind
+from ..shared import count_wavefronts
 from ..spaces import load
 from ..symbols import integer
 from ..values import U8, UNITS, Array
@@ -38,7 +40,7 @@ def _fetch(access: Access, addresses: Array, size: int, lengths: Array) -> Array
     """Read the first `lengths` bytes of each unit, and fill the rest with zeros."""
     values = np.zeros(WIDTH, UNITS[size])
     for length, lanes in access.lanes.split_by(lengths):
-        part = Access(access.group, lanes, access.line)
+        part = access.part(lanes)
         if length > size:
             raise BoundsError(f"{part.thread(0)} asks for {length} bytes of a {size}-byte copy")
         if length == size:
@@ -74,9 +76,10 @@ def copy(ins: Instruction) -> Step:
         access, shared, registers = Access(group, lanes, line), group.block.shared, group.registers
         values = _fetch(access, source(registers), size, lengths(registers))
         offsets = destination(registers) - shared.base
-        touch = shared.touch(access, lanes.pick(offsets), size, True)
-        shared.shadow.write(touch, make_stamp(1, group.clocks.in_flight, line))
-        shared.units(size)[touch.units] = lanes.pick(values)
+        units = shared.locate(access, lanes.pick(offsets), size, True)
+        count_wavefronts(access, units, size)
+        shared.shadow.note(Kind.WRITE, access.touch(units, size, "writes"), make_stamp(1, group.clocks.in_flight, line))
+        shared.units(size)[units] = lanes.pick(values)
         group.small_copies.issue(lanes, SmallCopy(offsets // size, size, line))
 
     return step
@@ -96,12 +99,12 @@ def wait(ins: Instruction) -> Step:
         if waits_for_all:
             group.small_copies.commit(lanes)
         for entry in group.small_copies.take(lanes, keep):
-            work, warps = entry.work, group.first_warp + entry.lanes.warp_of_each
+            work = entry.work
             if work.land_on_mbarrier:
                 stamp = int(work.land_on_mbarrier())
-                group.clocks.known[warps, FINISHED, agent_of(stamp)] = stamp >> TIME_SHIFT
+                group.knowledge.learn(entry.lanes, agent_of(stamp), stamp >> TIME_SHIFT)
             else:
-                _land(group, entry, group.clocks.stamp(warps, work.line))
+                _land(group, entry, group.knowledge.stamps(entry.lanes, work.line))
 
     return step
 

@@ -9,11 +9,13 @@ import numpy as np
 from ..floats import FORMATS, encode, flush
 from ..lanes import WIDTH, Lanes
 from ..machine import Step, Warpgroup
-from ..memory import Access, Region
+from ..memory import Access
 from ..opcodes import Opcode, instruction
 from ..operands import Instruction
+from ..regions import Region
+from ..shadow import Kind
 from ..spaces import route
-from ..values import DTYPES, F64, UNITS, Array, deinterleave, interleave
+from ..values import DTYPES, F64, U8, UNITS, Array, deinterleave, interleave
 from .bits import LOGIC
 from .elementwise import Function
 from .floating import number_reader
@@ -76,19 +78,24 @@ def atomic(ins: Instruction) -> Step:
     vectors = [
         [ins.reader(text, op.type) for text in ins.vector(each, count)] for each in operands[returns + 1 :][:arity]
     ]
-    size = count * DTYPES[op.type].itemsize
+    size, kind = count * DTYPES[op.type].itemsize, Kind.SWAP if "cas" in op else Kind.UPDATE
+    is_word_swap = kind is Kind.SWAP and size == 4
     updates = {is_global: _update(op, is_global) for is_global in (False, True)}
 
     def step(group: Warpgroup, lanes: Lanes) -> None:
         values = [interleave([read(group.registers) for read in readers]) for readers in vectors]
         old = np.zeros(WIDTH, UNITS[size])
         for memory, part, offsets in route(Access(group, lanes, line), space, address(group.registers)):
-            units, indices = memory.units(size), memory.locate_atomic(part, offsets, size, True)
-            update = updates[isinstance(memory, Region)]
+            indices = memory.locate_word(part, offsets) if is_word_swap else memory.locate(part, offsets, size, True)
+            memory.note(kind, part, indices, size)
+            units, update = memory.units(size), updates[isinstance(memory, Region)]
             for turn in _turns(indices):
                 threads, where = part.lanes.index[turn], indices[turn]
                 old[threads] = units[where]
-                units[where] = update(old[threads], *(value[threads] for value in values)).view(units.dtype)
+                new = update(old[threads], *(value[threads] for value in values)).view(units.dtype)
+                if is_word_swap and len(changed := np.flatnonzero(new.view(U8) != old[threads].view(U8))):
+                    memory.locate(part, 4 * where[changed // 4] + changed % 4, 1, True)
+                units[where] = new
         for slot, result in zip(slots, deinterleave(old, DTYPES[op.type])):
             group.write(slot, result, lanes)
         order_atomic(op, group, lanes)

@@ -9,6 +9,7 @@ import numpy as np
 from tkdsl.errors import BackendError, RaceError
 
 from ..barriers import Gathering
+from ..clocks import FINISHED
 from ..lanes import THREAD, WARP, WIDTH, Lanes
 from ..machine import Path, Step, Wait, Warpgroup
 from ..opcodes import instruction
@@ -16,7 +17,7 @@ from ..operands import Instruction
 from ..symbols import integer
 from ..values import U32
 from .control import across_warp, across_warpgroup
-from .load_store import SCOPES
+from .load_store import SCOPES, is_gpu_wide
 
 _WARP_OF_THREAD = THREAD // WARP
 
@@ -32,7 +33,7 @@ def _arrive(group: Warpgroup, warp: Lanes, number: int, threads: int | None) -> 
     gathering = block.gatherings[number]
     if gathering.expected_warps != expected:
         raise RaceError(f"warps meet at barrier {number} with different thread counts")
-    group.clocks.release(group.warps(warp), gathering.clock)
+    group.knowledge.release(warp, gathering.clock)
     gathering.arrived_warps += len(warp.warps)
     block.cluster.arrivals += 1
     if gathering.open_if_complete(block.live_warps):
@@ -43,7 +44,9 @@ def _arrive(group: Warpgroup, warp: Lanes, number: int, threads: int | None) -> 
 def _wait_for(gathering: Gathering, name: str, group: Warpgroup, lanes: Lanes, live_warps: int) -> Wait:
     def poll() -> bool:
         if gathering.is_open:
-            group.clocks.acquire(group.warps(lanes), gathering.clock)
+            if gathering.expected_warps is None:  # threads that have exited count as having arrived
+                np.maximum(gathering.clock, group.block.exited, out=gathering.clock)
+            group.knowledge.acquire(lanes, gathering.clock)
         return gathering.is_open
 
     def describe() -> str:
@@ -116,6 +119,8 @@ def reducing_barrier(ins: Instruction) -> Step:
 
 @instruction("barrier cluster arrive [release|relaxed] [aligned]")
 def arrive_in_cluster(ins: Instruction) -> Step:
+    is_relaxed = "relaxed" in ins.opcode
+
     def step(group: Warpgroup, lanes: Lanes) -> None:
         cluster = group.block.cluster
         gathering = cluster.gathering = cluster.gathering or Gathering(group.clocks, None)
@@ -123,7 +128,11 @@ def arrive_in_cluster(ins: Instruction) -> Step:
             if warp in group.cluster_arrivals:
                 raise RaceError("a warp arrives at the cluster barrier again without having waited there")
             group.cluster_arrivals[warp] = gathering
-        group.clocks.release(group.warps(lanes), gathering.clock)
+        if is_relaxed:
+            np.maximum(gathering.clock, group.fenced_for_atomics, out=gathering.clock)
+        else:
+            group.knowledge.release(lanes, gathering.clock)
+        gathering.clock[FINISHED, group.clocks.cluster_arrivals + group.warps(lanes)] = group.clocks.tick()
         gathering.arrived_warps += len(lanes.warps)
         cluster.arrivals += 1
         cluster.open_barrier()
@@ -149,22 +158,24 @@ def wait_in_cluster(ins: Instruction) -> Step:
 
 @instruction("fence proxy async [shared::cta|shared::cluster]")
 def fence_async_proxy(ins: Instruction) -> Step:
-    return lambda group, lanes: group.clocks.fence_proxy(group.warps(lanes))
+    return lambda group, lanes: group.knowledge.fence_proxy(lanes)
 
 
-@instruction(f"fence [sc|acq_rel|acquire|release] {SCOPES}", "membar cta|gl|sys")
+@instruction(f"fence [sc|acq_rel|acquire|release] {SCOPES}", "membar cta|gl|sys", "fence mbarrier_init release cluster")
 def fence_memory(ins: Instruction) -> Step:
-    """A fence gives the relaxed atomics after it release semantics, and those before it acquire semantics."""
+    """A fence gives the relaxed operations after it release semantics, and those before it acquire semantics."""
+    reaches_gpu = is_gpu_wide(ins.opcode)
 
     def step(group: Warpgroup, lanes: Lanes) -> None:
-        group.clocks.release(group.warps(lanes), group.fenced_for_atomics)
-        group.clocks.acquire(group.warps(lanes), group.seen_by_atomics)
+        group.knowledge.acquire(lanes, group.seen_by_atomics)
+        group.knowledge.release(lanes, group.fenced_for_atomics)
+        if reaches_gpu:
+            group.knowledge.release(lanes, group.fenced_for_gpu)
 
     return step
 
 
 @instruction(
-    "fence mbarrier_init release cluster",
     "fence proxy async global",
     "fence|membar proxy alias",
     f"fence proxy tensormap::generic release|acquire {SCOPES}",

@@ -12,17 +12,19 @@ import numpy as np
 from tkdsl.errors import BackendError, BoundsError
 
 from ..barriers import MBarrier
-from ..clocks import FINISHED, make_stamp
+from ..clocks import make_stamp
 from ..lanes import Lanes
 from ..machine import Block, Step, Warpgroup
 from ..memory import Access
 from ..opcodes import instruction
 from ..operands import Instruction
-from ..shadow import Touch
+from ..queues import CommitQueue
+from ..regions import Region
+from ..shadow import Kind, Touch
 from ..shared import CHUNK, swizzled_range
 from ..spaces import each_thread, read_bytes, route, shared_location, visit
 from ..symbols import integer
-from ..tensor_map import ENCODED_BYTES, box_bytes, read_box, write_box
+from ..tensor_map import ENCODED_BYTES, box_bytes, box_units, read_box, write_box
 from ..values import UNITS, Array
 from .mbarrier import find_mbarrier
 
@@ -40,9 +42,26 @@ class GlobalSide(NamedTuple):
     alignment: int  # that the shared side needs
     read: Callable[[], Array]
     write: Callable[[Array], None]
+    region: Region
+    touch: Touch | None  # unless it lies wholly outside its array
+
+    def tally(self, access: Access, writing: bool) -> None:
+        if self.touch:
+            units, size = np.asarray(self.touch.units), self.touch.size
+            self.region.count(access, int(units[0]) * size, len(units) * size, writing)
+
+
+class BulkStore(NamedTuple):
+    time: int
+    finish: Callable[[], None]
 
 
 Locator = Callable[[Access, int], GlobalSide]  # of an access by one thread, and that thread
+
+
+def _global_touch(access: Access, units: Array, size: int, writing: bool) -> Touch | None:
+    action = f"has the bulk {'store' if writing else 'load'} at PTX line {access.line} {'write' if writing else 'read'}"
+    return access.touch(units, size, action, is_async=True) if len(units) else None
 
 
 def _box_locator(ins: Instruction, text: str, writing: bool) -> Locator:
@@ -55,9 +74,10 @@ def _box_locator(ins: Instruction, text: str, writing: bool) -> Locator:
     def locate(access: Access, thread: int) -> GlobalSide:
         group = access.group
         pointer, corner = int(address(group.registers)[thread]), [int(c(group.registers)[thread]) for c in coordinates]
-        tensor = group.launch.tensor_maps.get(read_bytes(access, pointer, ENCODED_BYTES))
-        if tensor is None or pointer % 64:
+        mapped = group.launch.tensor_maps.get(read_bytes(access, pointer, ENCODED_BYTES))
+        if mapped is None or pointer % 64:
             raise BoundsError(f"the address {pointer:#x} does not hold a tensor map aligned to 64 bytes")
+        tensor, region = mapped
         if tensor.array.ndim != rank:
             raise BoundsError(f"a copy of rank {rank} uses a tensor map of rank {tensor.array.ndim}")
         if tensor.box[-1] * tensor.array.itemsize < tensor.swizzle:
@@ -69,7 +89,9 @@ def _box_locator(ins: Instruction, text: str, writing: bool) -> Locator:
         if writing and not tensor.array.flags.writeable:
             raise BoundsError("a box is stored to a read-only array")
         read, write = partial(read_box, tensor, corner), partial(write_box, tensor, corner)
-        return GlobalSide(box_bytes(tensor), tensor.swizzle, 128, read, write)
+        units, size = box_units(tensor, corner)
+        touch = _global_touch(access, units + region.offset_of(tensor.array) // size, size, writing)
+        return GlobalSide(box_bytes(tensor), tensor.swizzle, 128, read, write, region, touch)
 
     return locate
 
@@ -84,7 +106,9 @@ def _run_locator(ins: Instruction, text: str, size_text: str, writing: bool) -> 
             raise BoundsError(f"a bulk copy moves a positive multiple of 16 bytes, not {size}")
         [(memory, _, start)] = route(access, "global", address(registers))
         units, indices = memory.units(CHUNK), memory.locate(access, start + np.arange(0, size, CHUNK), CHUNK, writing)
-        return GlobalSide(size, 0, CHUNK, partial(units.take, indices), partial(units.put, indices))
+        assert isinstance(memory, Region)
+        touch = _global_touch(access, indices, CHUNK, writing)
+        return GlobalSide(size, 0, CHUNK, partial(units.take, indices), partial(units.put, indices), memory, touch)
 
     return locate
 
@@ -92,12 +116,15 @@ def _run_locator(ins: Instruction, text: str, size_text: str, writing: bool) -> 
 def _start_load(access: Access, side: GlobalSide, block: Block, offset: int, barrier: MBarrier) -> None:
     group, shared = access.group, block.shared
     chunks = shared.chunks(offset, side.size, side.alignment, "the destination of a bulk load")
-    touch = Touch(chunks, CHUNK, group.warps(access.lanes), "starts a bulk load into", is_async=True)
-    shared.shadow.write(touch, make_stamp(1, group.clocks.in_flight, access.line))
+    touch = access.touch(chunks, CHUNK, "starts a bulk load into", is_async=True)
+    shared.shadow.note(Kind.WRITE, touch, make_stamp(1, group.clocks.in_flight, access.line))
 
     def land() -> None:
         shared.units(CHUNK)[swizzled_range(chunks.start, chunks.stop, side.swizzle)] = side.read().view(UNITS[CHUNK])
-        shared.shadow.restamp(chunks, CHUNK, barrier.stamp_landing(access.line, in_async_proxy=True))
+        stamp = barrier.stamp_landing(access.line, in_async_proxy=True)
+        shared.shadow.restamp(chunks, CHUNK, stamp)
+        if side.touch:
+            side.region.shadow.note(Kind.READ, side.touch, stamp[None])
         barrier.expect_bytes(-side.size)
 
     barrier.late_copies.append(land)
@@ -116,6 +143,9 @@ def load(ins: Instruction) -> Step:
         registers = group.registers
         for thread, access in each_thread(Access(group, lanes, line)):
             side = locate(access, thread)
+            side.tally(access, writing=False)
+            if side.touch:
+                side.region.shadow.check_read(side.touch)
             block, offset = shared_location(access, op.space, int(destination(registers)[thread]))
             barrier_block, barrier_offset = shared_location(access, op.space, int(signal(registers)[thread]))
             if barrier_block is not block and not ranks:
@@ -128,6 +158,24 @@ def load(ins: Instruction) -> Step:
     return step
 
 
+def _start_store(access: Access, side: GlobalSide, offset: int) -> None:
+    group, shared, clocks = access.group, access.group.block.shared, access.group.clocks
+    chunks = shared.chunks(offset, side.size, side.alignment, "the source of a bulk store")
+    time, warps = clocks.tick(), group.warps(access.lanes)
+    touch = access.touch(chunks, CHUNK, "starts a bulk store from", is_async=True)
+    shared.shadow.note(Kind.READ, touch, make_stamp(time, clocks.bulk_reads + warps, access.line))
+    contents = shared.units(CHUNK).take(swizzled_range(chunks.start, chunks.stop, side.swizzle))
+    side.tally(access, writing=True)
+    if side.touch:
+        stamps = make_stamp(time, clocks.bulk_writes + warps, access.line)
+        moved = len(np.asarray(side.touch.units)) * side.touch.size
+        side.touch.agrees = lambda: np.full(moved, side.read().tobytes() == contents.tobytes())
+        side.region.shadow.note(Kind.WRITE, side.touch, stamps)
+    work = BulkStore(time, partial(side.write, contents))
+    group.bulk_reads.issue(access.lanes, work)
+    group.bulk_writes.issue(access.lanes, work)
+
+
 @instruction(f"cp async bulk {_TENSOR} {_STORE}", f"cp async bulk {_STORE}")
 def store(ins: Instruction) -> Step:
     op, line = ins.opcode, ins.line
@@ -137,17 +185,8 @@ def store(ins: Instruction) -> Step:
     source = ins.address(origin, "shared").read
 
     def step(group: Warpgroup, lanes: Lanes) -> None:
-        shared = group.block.shared
         for thread, access in each_thread(Access(group, lanes, line)):
-            side, warps = locate(access, thread), group.warps(access.lanes)
-            offset = int(source(group.registers)[thread]) - shared.base
-            chunks = shared.chunks(offset, side.size, side.alignment, "the source of a bulk store")
-            group.bulk_stores_issued += 1
-            stamps = make_stamp(group.bulk_stores_issued, group.clocks.bulk_stores + warps, line)
-            shared.shadow.read(Touch(chunks, CHUNK, warps, "starts a bulk store from", is_async=True), stamps)
-            contents = shared.units(CHUNK).take(swizzled_range(chunks.start, chunks.stop, side.swizzle))
-            group.bulk_reads.issue(access.lanes, group.bulk_stores_issued)
-            group.bulk_writes.issue(access.lanes, partial(side.write, contents))
+            _start_store(access, locate(access, thread), int(source(group.registers)[thread]) - group.block.shared.base)
 
     return step
 
@@ -166,18 +205,25 @@ def wait(ins: Instruction) -> Step:
     keep, only_reads = integer(*ins.expect(1)), "read" in ins.opcode
 
     def step(group: Warpgroup, lanes: Lanes) -> None:
-        for finished in group.bulk_reads.take(lanes, keep):
-            # A warp's stores share one clock, which cannot pass a store that another of its threads still awaits.
-            [within] = finished.lanes.warps
-            unfinished = [entry.work for entry in group.bulk_reads.entries if entry.lanes.warps[0] == within]
-            warp = group.first_warp + within
-            time = min(unfinished, default=group.bulk_stores_issued + 1) - 1
-            group.clocks.known[warp, FINISHED, group.clocks.bulk_stores + warp] = time
+        _await_stores(group, group.bulk_reads, group.clocks.bulk_reads, lanes, keep)
         if not only_reads:
-            for entry in group.bulk_writes.take(lanes, keep):
-                entry.work()
+            for store in _await_stores(group, group.bulk_writes, group.clocks.bulk_writes, lanes, keep):
+                store.finish()
 
     return step
+
+
+def _await_stores(
+    group: Warpgroup, queue: CommitQueue[BulkStore], agents: int, lanes: Lanes, keep: int
+) -> list[BulkStore]:
+    finished = queue.take(lanes, keep)
+    for entry in finished:
+        # A warp's stores share one agent, which cannot pass a store that another of its threads still awaits.
+        [warp] = entry.lanes.warps
+        unfinished = [other.work.time for other in queue.entries if other.lanes.warps[0] == warp]
+        time = min(unfinished, default=group.clocks.now) - 1
+        group.knowledge.learn(entry.lanes, agents + group.first_warp + int(warp), time)
+    return [entry.work for entry in finished]
 
 
 @instruction(

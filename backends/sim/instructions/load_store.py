@@ -6,13 +6,15 @@ import numpy as np
 
 from tkdsl.errors import BackendError
 
-from ..lanes import WIDTH, Lanes
+from ..clocks import FINISHED
+from ..lanes import Lanes
 from ..machine import Step, Warpgroup
 from ..memory import Access
 from ..opcodes import Opcode, instruction
 from ..operands import Instruction
-from ..spaces import load, route, store
-from ..values import DTYPES, UNITS, Array, deinterleave, interleave
+from ..shadow import Kind
+from ..spaces import load, store
+from ..values import DTYPES, UNITS, deinterleave, interleave
 
 SCOPES = "cta|cluster|gpu|sys"
 SHARED = "shared|shared::cta|shared::cluster"
@@ -29,30 +31,34 @@ def vector_length(op: Opcode) -> int:
     return count
 
 
+def is_gpu_wide(op: Opcode) -> bool:
+    return "cta" not in op and "cluster" not in op
+
+
 def order_atomic(op: Opcode, group: Warpgroup, lanes: Lanes) -> None:
     """Apply an atomic access's release and acquire semantics, once it has been made."""
-    published = group.block.cluster.atomic_clock
-    if "release" in op or "acq_rel" in op:
-        group.clocks.release(group.warps(lanes), published)
-    elif op.name != "ld":
+    cluster, clocks = group.block.cluster, group.clocks
+    published, reaches_gpu = cluster.atomic_clock, is_gpu_wide(op) and op.space in ("global", "generic")
+    if op.name != "ld":
+        releases = "release" in op or "acq_rel" in op
+        if releases:
+            group.knowledge.release(lanes, published)
         np.maximum(published, group.fenced_for_atomics, out=published)
-    if "acquire" in op or "acq_rel" in op:
-        group.clocks.acquire(group.warps(lanes), published)
-    elif op.name in ("ld", "atom"):
-        np.maximum(group.seen_by_atomics, published, out=group.seen_by_atomics)
+        if reaches_gpu:
+            for_gpu = published if releases else group.fenced_for_gpu
+            clocks.published[cluster.index] = np.maximum(clocks.published.get(cluster.index, 0), for_gpu)
+    if op.name in ("ld", "atom"):
+        if reaches_gpu:
+            published[FINISHED, clocks.other_clusters] = clocks.now
+        if "acquire" in op or "acq_rel" in op:
+            group.knowledge.acquire(lanes, published)
+        else:
+            np.maximum(group.seen_by_atomics, published, out=group.seen_by_atomics)
 
 
-def _load_atomically(access: Access, space: str, addresses: Array, size: int) -> Array:
-    values = np.zeros(WIDTH, UNITS[size])
-    for memory, part, offsets in route(access, space, addresses):
-        values[part.lanes.index] = memory.units(size)[memory.locate_atomic(part, offsets, size, False)]
-    return values
-
-
-def _store_atomically(access: Access, space: str, addresses: Array, values: Array) -> None:
-    size = values.itemsize
-    for memory, part, offsets in route(access, space, addresses):
-        memory.units(size)[memory.locate_atomic(part, offsets, size, True)] = part.lanes.pick(values)
+def _is_atomic(op: Opcode) -> bool:
+    """The manual has volatile act as relaxed. In shared memory it is more often a warp that relies on lockstep."""
+    return bool(op.choice(("relaxed", "acquire", "release"))) or ("volatile" in op and "shared" not in op.space)
 
 
 @instruction(
@@ -68,11 +74,12 @@ def load_registers(ins: Instruction) -> Step:
     slots = [ins.destination(text, op.type, wider=True) for text in ins.vector(targets, count)]
     wideners = [ins.widener(slot, op.type) for slot in slots]
     (space, address), element = ins.address(location), UNITS[DTYPES[op.type].itemsize]
-    is_atomic = "relaxed" in op or "acquire" in op
-    fetch = _load_atomically if is_atomic else load
+    is_atomic, is_noncoherent = _is_atomic(op), "nc" in op
+    kind = Kind.LOAD if is_atomic else Kind.READ
 
     def step(group: Warpgroup, lanes: Lanes) -> None:
-        packed = fetch(Access(group, lanes, line), space, address(group.registers), count * element.itemsize)
+        access = Access(group, lanes, line, is_noncoherent=is_noncoherent)
+        packed = load(access, space, address(group.registers), count * element.itemsize, kind)
         for slot, widen, values in zip(slots, wideners, deinterleave(packed, element) if count > 1 else [packed]):
             group.write(slot, widen(values) if widen else values, lanes)
         if is_atomic:
@@ -89,12 +96,12 @@ def store_registers(ins: Instruction) -> Step:
     op, line = ins.opcode, ins.line
     location, origins, *_ = ins.expect(2 + ("L2::cache_hint" in op))
     readers = [ins.reader(text, op.type, wider=True) for text in ins.vector(origins, vector_length(op))]
-    (space, address), is_atomic = ins.address(location), "relaxed" in op or "release" in op
-    put = _store_atomically if is_atomic else store
+    (space, address), is_atomic = ins.address(location), _is_atomic(op)
 
     def step(group: Warpgroup, lanes: Lanes) -> None:
         registers = group.registers
-        put(Access(group, lanes, line), space, address(registers), interleave([read(registers) for read in readers]))
+        values = interleave([read(registers) for read in readers])
+        store(Access(group, lanes, line), space, address(registers), values, is_atomic)
         if is_atomic:
             order_atomic(op, group, lanes)
 

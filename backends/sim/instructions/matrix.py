@@ -41,7 +41,8 @@ def load_matrices(ins: Instruction) -> Step:
     axes = (1, 0, 3, 2) if "trans" in ins.opcode else (1, 0, 2, 3)
 
     def step(group: Warpgroup, lanes: Lanes) -> None:
-        rows = load(Access(group, lanes.where(gives_address), line), space, address(group.registers), _ROW_BYTES)
+        access = Access(group, lanes.where(gives_address), line, by_whole_warps=True)
+        rows = load(access, space, address(group.registers), _ROW_BYTES)
         matrices = rows.view(U16).reshape(WARPS, 4, 8, 8).transpose(axes)
         for slot, values in zip(slots, np.ascontiguousarray(matrices).reshape(4, -1).view(U32)):
             group.write(slot, values, lanes)
@@ -59,7 +60,7 @@ def store_matrices(ins: Instruction) -> Step:
     def step(group: Warpgroup, lanes: Lanes) -> None:
         rows = np.zeros((WARPS, 4, 8, 8), U16)
         rows[:, :count] = fragments.gather(group.registers, slots).view(U16).reshape(count, WARPS, 8, 8).transpose(axes)
-        access = Access(group, lanes.where(gives_address), line)
+        access = Access(group, lanes.where(gives_address), line, by_whole_warps=True)
         store(access, space, address(group.registers), rows.ravel().view(UNITS[_ROW_BYTES]))
 
     return _across_full_warp(ins, step)
@@ -88,7 +89,7 @@ def multiply(ins: Instruction) -> Step:
     d_type, a_type, b_type, c_type = ins.opcode.types
     depth = next(int(word[6:]) for word in ins.opcode.modifiers if word.startswith("m16n8k"))
     b_registers, saturates = depth * BITS[a_type] // WIDTH, "satfinite" in ins.opcode
-    targets, *origins = ins.expect(4)
+    (targets, *origins), line = ins.expect(4), ins.line
     d = [ins.destination(text, "b32") for text in ins.vector(targets, BITS[d_type] // 8)]
     a, b, c = (
         [ins.source(text, "b32") for text in ins.vector(vector, count)]
@@ -96,6 +97,7 @@ def multiply(ins: Instruction) -> Step:
     )
 
     def step(group: Warpgroup, lanes: Lanes) -> None:
+        group.launch.tally.flops[line] += 2 * 16 * 8 * depth * len(lanes.warps)
         raw = fragments.gather(group.registers, a + b + c)
         sums: Array = fragments.a_matrix(raw[: len(a)], a_type) @ fragments.b_matrix(raw[len(a) : -len(c)], b_type)
         sums += fragments.accumulator_matrix(raw[-len(c) :], c_type)

@@ -15,6 +15,7 @@ from ..machine import Block, Path, Step, Wait, Warpgroup
 from ..memory import Access
 from ..opcodes import instruction
 from ..operands import Address, Instruction
+from ..shadow import Kind
 from ..spaces import each_thread, shared_location
 from ..values import BOOL, U64, Array
 from .load_store import SHARED
@@ -32,14 +33,14 @@ def find_mbarrier(access: Access, block: Block, offset: int) -> MBarrier:
             f"{access.thread(0)} uses shared address {offset:#x} as an mbarrier, but none is initialised there",
             hint="mbarrier.init, and then a barrier, must come first",
         )
-    barrier.check_initialised_for(access.group.warps(access.lanes))
+    barrier.check_initialised_for(access.group.knowledge, access.lanes)
     return barrier
 
 
 def mbarriers_at(access: Access, address: Address, own_only: bool = False) -> Iterator[tuple[MBarrier, Lanes]]:
     """Each mbarrier that these threads name, with the threads that name it."""
     for value, lanes in access.lanes.split_by(address.read(access.group.registers)):
-        part = Access(access.group, lanes, access.line)
+        part = access.part(lanes)
         block, offset = shared_location(part, address.space, value)
         if own_only and block is not access.group.block:
             raise BoundsError("this instruction cannot use another block's mbarrier")
@@ -58,9 +59,9 @@ def initialise(ins: Instruction) -> Step:
             if not 1 <= counts[thread] <= MBARRIER_LIMIT:
                 raise BackendError(f"an mbarrier expects 1 to {MBARRIER_LIMIT} arrivals, not {counts[thread]}")
             block, offset = shared_location(access, space, value)
-            touch = block.shared.touch(access, np.array([offset]), _SIZE, True)
-            block.shared.shadow.write(touch, make_stamp(1, group.clocks.live_mbarrier, line))
-            block.mbarriers[offset] = MBarrier(group.clocks, offset, int(counts[thread]), int(touch.warps[0]))
+            touch = access.touch(block.shared.locate(access, np.array([offset]), _SIZE, True), _SIZE, "writes")
+            block.shared.shadow.note(Kind.WRITE, touch, make_stamp(1, group.clocks.live_mbarrier, line))
+            block.mbarriers[offset] = MBarrier(group.clocks, block.rank, offset, int(counts[thread]), access.stamps())
 
     return step
 
@@ -74,7 +75,7 @@ def invalidate(ins: Instruction) -> Step:
             if barrier.late_copies:
                 raise RaceError(f"{barrier.name} is invalidated while a bulk load that signals it is in flight")
             del group.block.mbarriers[barrier.offset]
-            stamp = group.clocks.stamp(group.warps(together)[:1], line)
+            stamp = group.knowledge.stamps(together, line)[:1]
             group.block.shared.shadow.restamp(np.array([barrier.offset // _SIZE]), _SIZE, stamp)
 
     return step
@@ -93,7 +94,7 @@ def arrive(ins: Instruction) -> Step:
             if state != "_":
                 group.write(d, np.full(WIDTH, barrier.phase, U64), together)
             total = int(together.pick(amounts).sum())
-            group.clocks.release(group.warps(together), barrier.gathered)
+            group.knowledge.release(together, barrier.gathered)
             if expects:
                 barrier.expect_bytes(total)
             barrier.arrive(together.count if expects else total, drops)
@@ -126,7 +127,7 @@ def wait(ins: Instruction) -> Step:
         def poll() -> bool:
             if not barrier.has_passed(parity):
                 return False
-            group.clocks.acquire(group.warps(lanes), barrier.published)
+            group.knowledge.acquire(lanes, barrier.published)
             group.write(d, _TRUE, lanes)
             return True
 

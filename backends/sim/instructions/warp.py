@@ -134,4 +134,13 @@ def active_mask(ins: Instruction) -> Step:
 
 @instruction("bar warp sync")
 def synchronise_warp(ins: Instruction) -> Step:
-    return across_warp(ins, lambda group, lanes: None, ins.reader(ins.expect(1)[0], "b32"))
+    """Of all the instructions here, only this one orders memory."""
+    members = ins.reader(ins.expect(1)[0], "b32")
+
+    def step(group: Warpgroup, lanes: Lanes) -> None:
+        for _, together in lanes.split_by(_WARP_START << 32 | members(group.registers)):
+            clock = group.clocks.blank()
+            group.knowledge.release(together, clock)
+            group.knowledge.acquire(together, clock)
+
+    return across_warp(ins, step, members)

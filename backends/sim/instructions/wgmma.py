@@ -11,13 +11,13 @@ import numpy as np
 
 from tkdsl.errors import BackendError, RaceError
 
-from ..clocks import FINISHED, make_stamp
-from ..lanes import WARPS, WIDTH, Lanes
+from ..clocks import make_stamp
+from ..lanes import WIDTH, Lanes
 from ..machine import Step, Warpgroup
 from ..opcodes import instruction
 from ..operands import Instruction
 from ..products import Accumulator, Placeholder
-from ..shadow import Touch
+from ..shadow import Kind, Touch
 from ..shared import CHUNK
 from ..symbols import integer
 from ..values import BITS, Array
@@ -47,9 +47,9 @@ def _shared_operand(
             raise BackendError("the threads of a warpgroup give different matrix descriptors")
         chunks, lowest, highest = operand_chunks(int(descriptors[0]), extent, bool(trans))
         shared.chunks(lowest * CHUNK, (highest + 1 - lowest) * CHUNK, CHUNK, "a wgmma operand")
-        warps = group.warps(group.live)
-        stamps = make_stamp(group.products.open_group, group.clocks.products + warps, line)
-        shared.shadow.read(Touch(chunks, CHUNK, warps, "starts a wgmma that reads", is_async=True), stamps)
+        stamps = make_stamp(group.products.open_group, group.clocks.products + group.warps(group.live), line)
+        touch = Touch(chunks, CHUNK, group.knowledge, group.live, "starts a wgmma that reads", is_async=True)
+        shared.shadow.note(Kind.READ, touch, stamps)
         elements = fragments.numbers(shared.units(CHUNK).take(chunks), type_name)
         return elements.reshape(-1, extent).T if trans else elements.reshape(extent, -1)
 
@@ -113,7 +113,7 @@ def multiply(ins: Instruction) -> Step:
     a = [ins.source(text, "b32") for text in ins.vector(a_text, 4)] if a_in_registers else []
     fetch_a = _register_operand(a, a_type) if a else _shared_operand(ins, a_text, a_type, _ROWS, trans_a)
     fetch_b, accumulates = _shared_operand(ins, b_text, b_type, width, trans_b), ins.reader(scale, "pred")
-    used = d + a
+    used, flops = d + a, 2 * _ROWS * width * 256 // BITS[a_type]
     ins.program.product_slots.update(used)
 
     def step(group: Warpgroup, lanes: Lanes) -> None:
@@ -121,6 +121,7 @@ def multiply(ins: Instruction) -> Step:
         if keeps % WIDTH:
             raise BackendError("the threads of a warpgroup disagree on whether to accumulate")
         sums = fetch_a(group) @ fetch_b(group).T
+        group.launch.tally.flops[line] += flops
         chain = _accumulator(group, d, d_type)
         if negates:
             sums = -sums
@@ -158,8 +159,7 @@ def wait(ins: Instruction) -> Step:
     def step(group: Warpgroup, lanes: Lanes) -> None:
         group.products.finish(keep, group.registers)
         # Each warp learns only of its own share: the manual promises no more.
-        warps = group.first_warp + np.arange(WARPS)
-        group.clocks.known[warps, FINISHED, group.clocks.products + warps] = group.products.finished_group
+        group.knowledge.learn(lanes, group.clocks.products + group.knowledge.warps, group.products.finished_group)
 
     return across_warpgroup(ins, step)
 
