@@ -13,6 +13,7 @@ from tkdsl.errors import ArgumentError, CompileError
 from tkdsl.frontend.constants import Dependencies
 from tkdsl.ir.core import Block, Function, Memory, Value
 from tkdsl.ir.rewrite import Rewriter
+from tkdsl.lowering.gradients import differentiate
 from tkdsl.runtime.arguments import Formals
 from tkdsl.runtime.dispatch import Dispatcher
 from tkdsl.runtime.variants import Variant
@@ -113,11 +114,33 @@ class Missing(Gradient):
 
 
 class Derived(Gradient):
+    """The forward program also returns a few statistics, from which the backward one works out all else again."""
+
     def __init__(
         self, kernel: Dispatcher, constants: dict[str, Any], variant: Variant, wanted: tuple[int, ...]
     ) -> None:
         super().__init__(kernel, constants, variant, wanted)
-        raise CompileError(f"`{kernel.__name__}` has no gradient", hint="register one with `@kernel.backward`")
+        derived = differentiate(variant.function, [variant.sources.index(i) for i in wanted])
+        self.forwards = Program(derived.forward, f"{kernel.__name__}_forward", kernel, variant)
+        self.backwards = Program(derived.backward, f"{kernel.__name__}_backward", kernel, variant)
+        self.results, self.reads = len(variant.function.body.yielded), derived.reads
+
+    def _present(self, args: Sequence[Any]) -> list[Any]:
+        return [args[i] for i in self.variant.sources]
+
+    def forward(self, args: Sequence[Any]) -> tuple[Any, ...]:
+        return as_tuple(self.forwards._call(self._present(args), {}))
+
+    def keeps(self, position: int) -> bool:
+        output = position - len(self.kernel._names)
+        return output < 0 or len(self.variant.sources) + output in self.reads
+
+    def backward(self, args: Sequence[Any], outputs: Sequence[Any], grads: Sequence[Any]) -> Sequence[Any]:
+        pairs = zip(grads[: self.results], outputs)
+        cotangents = [_or_zeros(grad, output) for grad, output in pairs if output.is_floating_point()]
+        if torch.is_grad_enabled():  # for a second derivative, the statistics are results in their own right
+            outputs = self.forward(args)
+        return as_tuple(self.backwards._call([*self._present(args), *outputs, *cotangents], {}))
 
 
 class Program(Dispatcher):

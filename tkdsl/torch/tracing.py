@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -11,9 +12,10 @@ import torch
 from tkdsl.frontend.constants import freeze
 from tkdsl.runtime.kernel import by_token
 from tkdsl.torch.calls import call
+from tkdsl.torch.shapes import specialised
 
 _PLAIN = (torch.Tensor, torch.dtype, int, float, str, type(None), torch.SymInt, torch.SymFloat, torch.SymBool)
-_OPAQUE = "tkdsl constant #"
+_OPAQUE, _PARTIAL = "tkdsl constant #", "tkdsl partial"
 _tokens: dict[Hashable, str] = {}
 _constants: dict[str, Any] = {}
 
@@ -42,6 +44,8 @@ def _packed(item: Any) -> Any:
         return {name: _packed(part) for name, part in item.items()}
     if type(item) in (tuple, list):
         return type(item)([_packed(part) for part in item])
+    if isinstance(item, functools.partial):
+        return _PARTIAL, _packed(item.func), _packed(item.args), _packed(item.keywords)
     if isinstance(item, np.ndarray):
         return torch.from_numpy(item)
     return item if isinstance(item, _PLAIN) else _token_of(item, id(item))  # `id` makes torch guard the object
@@ -57,6 +61,9 @@ def _token_of(item: Any, identity: int) -> str:
 def _unpacked(item: Any) -> Any:
     if isinstance(item, dict):
         return {name: _unpacked(part) for name, part in item.items()}
+    if isinstance(item, tuple) and item and isinstance(item[0], str) and item[0] == _PARTIAL:
+        function, args, keywords = specialised(_unpacked(item[1:]))
+        return functools.partial(function, *args, **keywords)
     if isinstance(item, tuple | list):
         return (tuple if isinstance(item, tuple) else list)(map(_unpacked, item))
     return _constants.get(item, item) if isinstance(item, str) else item

@@ -1,0 +1,57 @@
+"""Finds pairs of products where the first's result, after other ops, is only ever a factor of the second.
+
+Fused, such a pair never stores that result, which in attention is by far the largest.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from torch.utils.checkpoint import CheckpointPolicy
+
+from tkdsl.torch.backend.formulas import Formula, Kind
+from tkdsl.torch.backend.sizes import Node, elements, hint_of, symbols_in, value_of
+from tkdsl.torch.backend.translation import translate_all
+
+LONGEST_HEAD = 256  # a tile has to hold the pair's outer axes whole
+MOST_OPS = 96  # in a region
+
+
+def find_chains(formulas: Mapping[Node, Formula], counts: Callable[[Node], bool] = bool) -> Iterator[list[Node]]:
+    """The ops of each, from the first product to the second. Only the users that `counts` are looked at."""
+    taken: set[Node] = set()
+    for first in (node for node, formula in formulas.items() if formula.kind is Kind.PRODUCT and counts(node)):
+        if first not in taken and (chain := _chain_from(first, formulas, counts)) and taken.isdisjoint(chain):
+            taken.update(chain)
+            yield chain
+
+
+def _chain_from(first: Node, formulas: Mapping[Node, Formula], counts: Callable[[Node], bool]) -> list[Node] | None:
+    between: list[Node] = [first]
+    seconds: list[Node] = []
+    for user in (user for node in between for user in node.users if counts(user)):
+        if user not in formulas or len(between) > MOST_OPS:
+            return None
+        if user not in between and user not in seconds:
+            (seconds if formulas[user].kind is Kind.PRODUCT else between).append(user)
+    if len(seconds) != 1:
+        return None
+    (left, *others), kinds = formulas[seconds[0]].operands, {formulas[node].kind for node in between}
+    heads = value_of(formulas[first].operands[0]).shape[-1], value_of(seconds[0]).shape[-1]
+    fuses = (
+        set(others).isdisjoint(between)
+        and (elements(left), value_of(left).dim()) == (elements(first), value_of(first).dim())
+        and max(map(hint_of, heads)) <= LONGEST_HEAD
+        and (Kind.REDUCTION in kinds or (Kind.POINTWISE in kinds and value_of(first).dim() > 2))
+    )
+    return [*between, *seconds] if fuses else None
+
+
+def recompute_chains(joint: Any) -> None:
+    """Has the backward pass work out again what lies between the products, so that the forward need not store it."""
+    symbols = {symbol for node in joint.find_nodes(op="placeholder") for symbol in symbols_in(node)}
+    formulas, _ = translate_all(joint, symbols)
+    for chain in find_chains(formulas, lambda node: node.meta.get("partitioner_tag") != "is_backward"):
+        for node in chain[:-1]:
+            node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)

@@ -1,0 +1,145 @@
+"""The composite ops that are taken apart into ones that translate: most by torch's own rules."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._decomp import get_decompositions
+from torch.utils._pytree import tree_leaves
+
+from tkdsl.torch.backend.chains import LONGEST_HEAD
+from tkdsl.torch.backend.sizes import hint_of
+from tkdsl.torch.backend.translation import is_supported
+
+aten = torch.ops.aten
+_BY_TORCH = """
+    celu elu gelu glu hardshrink hardsigmoid hardswish hardtanh leaky_relu log_sigmoid_forward mish silu softplus
+    softshrink threshold _prelu_kernel _softmax _log_softmax _safe_softmax
+    elu_backward gelu_backward hardsigmoid_backward hardswish_backward hardtanh_backward leaky_relu_backward
+    log_sigmoid_backward mish_backward silu_backward softplus_backward threshold_backward sigmoid_backward tanh_backward
+    _prelu_kernel_backward _softmax_backward_data _log_softmax_backward_data native_dropout_backward
+    native_layer_norm native_layer_norm_backward native_group_norm_backward native_batch_norm_backward
+    _native_batch_norm_legit _native_batch_norm_legit_no_training _native_batch_norm_legit_functional
+    _fused_rms_norm _fused_rms_norm_backward linalg_vector_norm norm
+    mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward huber_loss huber_loss_backward soft_margin_loss
+    binary_cross_entropy_with_logits binary_cross_entropy_backward xlogy
+    addcdiv addcmul lerp logaddexp masked_fill nan_to_num rsub tril triu new_full new_ones new_zeros
+"""
+_MEAN, _SUM = 1, 2  # a loss's reductions
+
+
+def decompositions(trains: bool) -> dict[Any, Callable[..., Any]]:
+    table = get_decompositions([getattr(aten, name) for name in _BY_TORCH.split()]) | _OURS
+    if not trains:  # torch's backward needs its forward's statistics
+        table[aten._scaled_dot_product_flash_attention_for_cpu.default] = _attention
+    return {op: functools.partial(_where_it_fuses, rule) for op, rule in table.items()}
+
+
+def _where_it_fuses(rule: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """If torch had to run the parts, they would be slower than the whole."""
+    tensors = [item for item in tree_leaves((args, kwargs)) if isinstance(item, torch.Tensor)]
+    if all(is_supported(tensor) and (tensor.dtype is not torch.float64 or not tensor.dim()) for tensor in tensors):
+        return rule(*args, **kwargs)
+    return NotImplemented
+
+
+def _laid_out_like(result: Any, model: Any) -> Any:
+    order = sorted(range(model.dim()), key=lambda axis: -hint_of(model.stride(axis)))
+    return result.permute(order).contiguous().permute([order.index(axis) for axis in range(len(order))])
+
+
+def _filled(x: Any, number: Any, dtype: Any = None, device: Any = None, **layout: Any) -> Any:
+    """So that it no longer seems to read `x`."""
+    if not x.is_contiguous() or layout.get("memory_format") not in (None, torch.preserve_format):
+        return NotImplemented
+    return torch.full(x.shape, number, dtype=dtype or x.dtype, device=device or x.device)
+
+
+def _group_norm(x: Any, weight: Any, bias: Any, batch: Any, channels: Any, area: Any, groups: int, eps: float) -> Any:
+    grouped = x.float().reshape(batch, groups, channels // groups, area)
+    mean, scale = grouped.mean((2, 3), keepdim=True), torch.rsqrt(grouped.var((2, 3), correction=0, keepdim=True) + eps)
+    result = (grouped - mean) * scale
+    result = result if weight is None else result * weight.reshape(groups, channels // groups, 1)
+    result = result if bias is None else result + bias.reshape(groups, channels // groups, 1)
+    statistics = (item.view(batch, groups).to((x if weight is None else weight).dtype) for item in (mean, scale))
+    return _laid_out_like(result.to(x.dtype).reshape(x.shape), x), *statistics
+
+
+def _picks(x: Any, target: Any, weight: Any, ignored: int) -> tuple[Any, Any]:
+    """Where the labels are, and what each counts for. Looking that up is left to torch, which refuses a bad label."""
+    weight = x.new_ones(x.shape[-1]) if weight is None else weight
+    counts = target != ignored
+    weights = weight.index_select(0, torch.where(counts, target, 0).long().reshape(-1)).view(target.shape)
+    labelled = (torch.arange(x.shape[-1], device=x.device) == target[..., None]) & counts[..., None]
+    return labelled, torch.where(counts, weights.float(), 0)
+
+
+def _nll_loss(x: Any, target: Any, weight: Any, reduction: int, ignored: int) -> Any:
+    if x.dim() != 2:
+        return NotImplemented
+    labelled, weights = _picks(x, target, weight, ignored)
+    losses, total = -torch.where(labelled, x.float(), 0).sum(-1) * weights, weights.sum()
+    loss = losses.sum() / total if reduction == _MEAN else losses.sum() if reduction == _SUM else losses
+    return loss.to(x.dtype), total.to(x.dtype)
+
+
+def _nll_loss_backward(grad: Any, x: Any, target: Any, weight: Any, reduction: int, ignored: int, total: Any) -> Any:
+    if x.dim() != 2:
+        return NotImplemented
+    labelled, weights = _picks(x, target, weight, ignored)
+    scaled = -weights * (grad / total if reduction == _MEAN else grad)
+    return torch.where(labelled, scaled[..., None], 0).to(x.dtype)
+
+
+def _attention(
+    q: Any, k: Any, v: Any, dropout_p: float = 0, is_causal: bool = False, *, attn_mask: Any = None, scale: Any = None
+) -> Any:
+    if dropout_p or hint_of(q.shape[-1]) > LONGEST_HEAD or q.shape[:2] != k.shape[:2]:
+        return NotImplemented
+    scores = q.float() @ k.float().mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        rows, columns = (torch.arange(x.shape[-2], device=q.device) for x in (q, k))
+        scores = torch.where(rows[:, None] >= columns, scores, -torch.inf)
+    scores = scores if attn_mask is None else scores + attn_mask
+    result = scores.softmax(-1) @ v.float()
+    if attn_mask is not None:
+        result = torch.where(scores.amax(-1, keepdim=True) == -torch.inf, 0, result)
+    return _laid_out_like(result.to(q.dtype), q), scores.logsumexp(-1)
+
+
+def _split_with_sizes(x: Any, sizes: Any, dim: int = 0) -> Any:
+    stops = list(itertools.accumulate(sizes))
+    return [aten.slice(x, dim, stop - size, stop) for size, stop in zip(sizes, stops)]
+
+
+def _split(x: Any, size: Any, dim: int = 0) -> Any:
+    count = int((x.shape[dim] + size - 1) // size)
+    return _split_with_sizes(x, [size] * (count - 1) + [x.shape[dim] - size * (count - 1)], dim)
+
+
+def _var_mean(x: Any, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+    return aten.var.correction(x, dim, correction=correction, keepdim=keepdim), aten.mean.dim(x, dim, keepdim)
+
+
+_OURS: dict[Any, Callable[..., Any]] = {
+    aten.native_group_norm.default: _group_norm,
+    aten.nll_loss_forward.default: _nll_loss,
+    aten.nll_loss_backward.default: _nll_loss_backward,
+    aten.split_with_sizes.default: _split_with_sizes,
+    **dict.fromkeys((aten.split.Tensor, aten.unsafe_split.Tensor), _split),
+    aten.full_like.default: _filled,
+    aten.ones_like.default: lambda x, **options: _filled(x, 1, **options),
+    aten.zeros_like.default: lambda x, **options: _filled(x, 0, **options),
+    aten.var_mean.correction: _var_mean,
+    aten.std.correction: lambda x, *args, **kwargs: aten.var.correction(x.float(), *args, **kwargs).sqrt().to(x.dtype),
+    aten.max.dim: lambda x, dim, keepdim=False: _extreme(x, x.amax, x.argmax, dim, keepdim),
+    aten.min.dim: lambda x, dim, keepdim=False: _extreme(x, x.amin, x.argmin, dim, keepdim),
+}
+
+
+def _extreme(x: Any, value: Any, position: Any, dim: int, keepdim: bool) -> Any:
+    return NotImplemented if x.dtype is torch.bool else (value(dim, keepdim), position(dim, keepdim))

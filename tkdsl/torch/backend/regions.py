@@ -1,0 +1,142 @@
+"""Groups a graph's ops into regions, each of which becomes a kernel.
+
+A region is at most two products and what follows from them. Small regions compile quickly, recur in every layer, and
+let torch free what lies between them. Views, and ops that read no tensor, belong to no region: each that needs one
+has a copy.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from tkdsl.torch.backend.chains import MOST_OPS, find_chains
+from tkdsl.torch.backend.formulas import Formula, Kind
+from tkdsl.torch.backend.sizes import Node, elements, hint_of, is_tensor, value_of
+
+LONGEST_SUM = 1024  # past this, fusing what follows a product saves less than torch's own product does
+MOST_PRODUCTS = 2
+Region = frozenset[Node]
+_COPIES = (torch.ops.aten.clone.default, torch.ops.aten._to_copy.default)
+
+
+def ordered_pairs(graph: Any) -> list[tuple[Node, Node]]:
+    """Ops that draw random numbers or have effects keep their order."""
+    return list(itertools.pairwise(node for node in graph.nodes if node.op != "placeholder" and node.is_impure()))
+
+
+class Regions:
+    """`of` gives the region of each op that has one. Ops that torch runs faster move from `formulas` to `reasons`."""
+
+    def __init__(self, graph: Any, formulas: dict[Node, Formula], reasons: dict[Node, str]) -> None:
+        self.formulas, self.reasons = formulas, reasons
+        self.position = {node: i for i, node in enumerate(graph.nodes)}
+        self.made_up = _made_from_nothing(formulas)
+        chains = list(find_chains(formulas))
+        chained = {node for chain in chains for node in chain}
+        for node in [node for node in self._products(formulas) if node not in chained and _is_faster_in_torch(node)]:
+            self._leave([node])
+        self.of = {node: frozenset({node}) for node in formulas if self._computes(node)}
+        self.users: defaultdict[Node, list[Node]] = defaultdict(list)  # looking through views
+        for source, user in [*ordered_pairs(graph), *((x, node) for node in graph.nodes for x in self._sources(node))]:
+            self.users[source].append(user)
+        for chain in chains:
+            self._join(self._with_prologue({node for node in chain if node in self.of}))
+        for node in [node for node, region in self.of.items() if len(region) == 1]:
+            for source in (source for source in self._sources(node) if source in self.of):
+                if self._pays(self.of[source], node) and not self._is_roundabout(self.of[source], node):
+                    self._join(self.of[source] | self.of[node])
+        for node, region in list(self.of.items()):
+            if len(region) == 1 and (node.target in _COPIES or self._products(region) or self._is_scalar(node)):
+                self._leave([node])
+                del self.of[node]
+
+    def _leave(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            del self.formulas[node]
+            self.reasons[node] = "torch is as fast"
+
+    def _computes(self, node: Node) -> bool:
+        return node in self.formulas and not self.formulas[node].is_view and node not in self.made_up
+
+    def _is_scalar(self, node: Node) -> bool:
+        return all(elements(item) == 1 for item in (node, *node.all_input_nodes) if is_tensor(item))
+
+    def _products(self, nodes: Iterable[Node]) -> list[Node]:
+        return [node for node in nodes if self.formulas[node].kind is Kind.PRODUCT]
+
+    def _sources(self, node: Node) -> list[Node]:
+        is_transparent = node in self.formulas and not self._computes(node)
+        return [] if is_transparent else [source for item in node.all_input_nodes for source in self._behind(item)]
+
+    def _behind(self, node: Node) -> Iterator[Node]:
+        if node in self.formulas and not self._computes(node):
+            for operand in self.formulas[node].operands:
+                yield from self._behind(operand)
+        else:
+            yield node
+
+    def _join(self, nodes: Iterable[Node]) -> None:
+        region = frozenset(nodes)
+        self.of.update(dict.fromkeys(region, region))
+
+    def _with_prologue(self, chain: set[Node]) -> set[Node]:
+        """Takes in the masks, scalings and copies that only the chain uses. A factor is worked out for many tiles."""
+        pending = [
+            (source, self.formulas[node].kind is Kind.PRODUCT) for node in chain for source in self._sources(node)
+        ]
+        for node, is_factor in pending:
+            if node in chain or len(self.of.get(node, ())) != 1 or self.formulas[node].kind is not Kind.POINTWISE:
+                continue
+            is_cheap = not is_factor or sum(map(is_tensor, self.formulas[node].operands)) == 1
+            if is_cheap and chain.issuperset(self.users[node]):
+                chain.add(node)
+                pending += [(source, is_factor) for source in self._sources(node)]
+        return chain
+
+    def _pays(self, earlier: Region, node: Node) -> bool:
+        later = self.of[node]
+        both, products = earlier | later, self._products(earlier | later)
+        if earlier is later or len(both) > MOST_OPS or len(products) > MOST_PRODUCTS:
+            return False
+        for ours, theirs in ((earlier, later), (later, earlier)):
+            if any(source in theirs for product in self._products(ours) for source in self._sources(product)):
+                return False
+        # What a product's results are broadcast over would work them out again, or wait for them in memory.
+        return not products or max(map(elements, both)) <= max(map(elements, products))
+
+    def _is_roundabout(self, earlier: Region, node: Node) -> bool:
+        """Whether something outside both regions needs one of them, and is needed by the other."""
+        both, last = earlier | self.of[node], self.position[node]
+        seen = {user for member in both for user in self.users[member]} - both
+        pending = list(seen)
+        for outsider in pending:
+            if self.position[outsider] > last and len(self.of.get(outsider, ())) <= 1:
+                continue  # it is not yet in any region, so all that it leads to is later still
+            for user in (user for member in self.of.get(outsider, [outsider]) for user in self.users[member]):
+                if user in both:
+                    return True
+                if user not in seen:
+                    seen.add(user)
+                    pending.append(user)
+        return False
+
+
+def _made_from_nothing(formulas: Mapping[Node, Formula]) -> set[Node]:
+    found: set[Node] = set()
+    for node, formula in formulas.items():
+        is_cheap = formula.is_view or formula.kind is Kind.POINTWISE
+        if is_cheap and all(operand in found or not is_tensor(operand) for operand in formula.operands):
+            found.add(node)
+    return found
+
+
+def _is_faster_in_torch(product: Node) -> bool:
+    left = value_of(product.args[-2])
+    if left.is_cuda:
+        return bool(left.dtype.itemsize > 2)  # these miss the tensor cores
+    return bool(hint_of(left.shape[-1]) > LONGEST_SUM)

@@ -1,0 +1,88 @@
+"""The shapes in a graph, read without making torch guard them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import sympy
+import torch
+from torch.utils._sympy.printers import PythonPrinter
+
+from tkdsl.torch.shapes import SYMBOLIC
+
+Node = Any  # of torch.fx
+
+
+def value_of(item: Any) -> Any:
+    """The fake tensor or symbolic number that a node stands for. Anything else stands for itself."""
+    return item.meta.get("val") if isinstance(item, torch.fx.Node) else item
+
+
+def is_tensor(item: Any) -> bool:
+    return isinstance(value_of(item), torch.Tensor)
+
+
+def formula_of(size: Any) -> Any:
+    size = value_of(size)
+    return size.node.expr if type(size) in SYMBOLIC else sympy.Integer(size)
+
+
+def hint_of(size: Any) -> Any:
+    """The value in the call that was traced. Only a matter of speed may depend on it."""
+    size = value_of(size)
+    return size.node.hint if type(size) in SYMBOLIC else size
+
+
+def shape_of(node: Node) -> list[Any]:
+    return list(map(formula_of, value_of(node).shape))
+
+
+def strides_of(node: Node) -> list[Any]:
+    return list(map(formula_of, value_of(node).stride()))
+
+
+def elements(node: Node) -> int:
+    return math.prod(map(hint_of, value_of(node).shape))  # type: ignore[no-any-return]
+
+
+def spell(formula: Any) -> str:
+    return str(PythonPrinter().doprint(formula))
+
+
+def spell_all(formulas: Iterable[Any]) -> str:
+    parts = list(map(spell, formulas))
+    return f"({', '.join(parts)}{',' * (len(parts) == 1)})"
+
+
+def symbols_in(node: Node) -> set[Any]:
+    value = value_of(node)
+    numbers = (*value.shape, *value.stride()) if isinstance(value, torch.Tensor) else (value,)
+    return {symbol for n in numbers if type(n) in SYMBOLIC for symbol in n.node.expr.free_symbols}
+
+
+def name_symbols(graph: Any) -> dict[Any, Node]:
+    """A node for each symbol that the graph's inputs give. Sizes are then worked out from those, not from tensors."""
+    inputs = graph.find_nodes(op="placeholder")
+    named = {formula_of(node): node for node in inputs if isinstance(value_of(node), torch.SymInt)}
+    measuring = [node for node in graph.nodes if isinstance(value_of(node), torch.SymInt) and node not in inputs]
+    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+        for node in (node for node in inputs if is_tensor(node) and not value_of(node).is_nested):
+            for axis, size in enumerate(value_of(node).shape):
+                if formula_of(size).is_Symbol and formula_of(size) not in named:
+                    named[formula_of(size)] = _new_size(graph, torch.ops.aten.sym_size.int, (node, axis), size)
+        named = {formula: node for formula, node in named.items() if formula.is_Symbol}
+        for node in measuring:
+            if any(map(is_tensor, node.all_input_nodes)) and symbols_in(node) <= named.keys():
+                symbols = sorted(symbols_in(node), key=str)
+                evaluate = eval(f"lambda {', '.join(map(str, symbols))}: {spell(formula_of(node))}", {"math": math})
+                node.replace_all_uses_with(_new_size(graph, evaluate, tuple(map(named.get, symbols)), value_of(node)))
+                graph.erase_node(node)
+    return named
+
+
+def _new_size(graph: Any, function: Any, args: tuple[Any, ...], value: Any) -> Node:
+    node = graph.call_function(function, args, name="size")
+    node.meta["val"] = value
+    return node

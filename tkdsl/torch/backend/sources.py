@@ -1,0 +1,111 @@
+"""Writes a region as the source of a kernel, and of the function that calls it with the graph's tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from tkdsl.language.scope import builtin, current
+from tkdsl.language.values import integer
+from tkdsl.torch.backend.formulas import Formula, Kind
+from tkdsl.torch.backend.merging import merged_shapes
+from tkdsl.torch.backend.sizes import (
+    Node,
+    hint_of,
+    is_tensor,
+    shape_of,
+    spell,
+    spell_all,
+    strides_of,
+    symbols_in,
+    value_of,
+)
+
+
+@builtin
+def declare(x: Any, shape: Sequence[Any]) -> None:
+    """Tells the compiler an argument's sizes, so that it can follow them through reshapes."""
+    for size, known in zip(x.shape, shape):
+        current().equate(size, integer(known, "a size"))
+
+
+def _squeezed(shape: Iterable[Any]) -> list[Any]:
+    return [size for size in shape if size != 1]
+
+
+def _refitted(name: str, old: Sequence[Any], new: Sequence[Any]) -> str:
+    """`name` with axes of size 1 taken out and put in."""
+    if list(old) == list(new):
+        return name
+    dropped = f"[{', '.join('0' if size == 1 else ':' for size in old)}]" * (1 in old)
+    return name + dropped + f"[{', '.join('None' if size == 1 else ':' for size in new)}]" * (1 in new)
+
+
+def _memory_order(node: Node) -> list[int]:
+    strides = list(map(hint_of, value_of(node).stride()))
+    return sorted(range(len(strides)), key=lambda axis: -strides[axis])
+
+
+class Sources:
+    """`formulas` are in order. Names go by position, and sizes are spelt only where needed, so that regions recur."""
+
+    def __init__(self, formulas: Mapping[Node, Formula], inputs: Sequence[Node], outputs: Sequence[Node]) -> None:
+        self.formulas, self.inputs, self.outputs = formulas, inputs, outputs
+        self.arrays = list(filter(is_tensor, inputs))
+        self.shapes = merged_shapes(formulas, [*self.arrays, *outputs])
+        self.names = {node: f"x{i}" for i, node in enumerate(inputs)}
+        self.names |= {node: f"t{i}" for i, node in enumerate(formulas)}
+        sized = {item for node in formulas for item in (node, *node.all_input_nodes) if item not in inputs}
+        self.symbols = sorted({symbol for node in (*sized, *self.arrays) for symbol in symbols_in(node)}, key=str)
+        self.declares = any(formula.names_sizes and not self._only_refits(node) for node, formula in formulas.items())
+
+    def _only_refits(self, node: Node) -> bool:
+        formula, shapes = self.formulas[node], self.shapes
+        return formula.kind is Kind.RESHAPE and _squeezed(shapes[node]) == _squeezed(shapes[formula.operands[0]])
+
+    def kernel(self) -> str:
+        """Symbolic sizes arrive as the shape of a first array, whose elements are never read."""
+        lines, parameters = [], [self.names[node] for node in self.inputs]
+        if self.declares and self.symbols:
+            parameters.insert(0, "sizes")
+            lines.append(f"{spell_all(self.symbols)} = sizes.shape")
+        for node in self.arrays:
+            name, shape = self.names[node], self.shapes[node]
+            lines += [f"declare({name}, {spell_all(_squeezed(shape))})"] * self.declares
+            lines += [f"{name} = {_refitted(name, _squeezed(shape), shape)}"] * (1 in shape)
+        lines += [f"{self.names[node]} = {self._expression(node)}" for node in self.formulas]
+        lines.append(f"return {', '.join(map(self._result, self.outputs))},")
+        return f"def region({', '.join(parameters)}):\n" + "".join(f"    {line}\n" for line in lines)
+
+    def _expression(self, node: Node) -> str:
+        formula = self.formulas[node]
+        operands = [self.names[operand] for operand in formula.operands]
+        if self._only_refits(node):
+            return _refitted(operands[0], self.shapes[formula.operands[0]], self.shapes[node])
+        return formula.text.format(*operands, shape=spell_all(self.shapes[node]))
+
+    def _result(self, node: Node) -> str:
+        """A kernel's results are contiguous, so it gives the axes in the order that torch expects them in memory."""
+        shape = self.shapes[node]
+        kept = [axis for axis, size in enumerate(shape) if size != 1]
+        order = tuple(kept.index(axis) for axis in _memory_order(node) if axis in kept)
+        text = _refitted(self.names[node], shape, _squeezed(shape))
+        return text if order == tuple(sorted(order)) else f"tk.transpose({text}, {order})"
+
+    def caller(self) -> str:
+        """Takes `run`, which calls the kernel on a tuple; then the symbols' values, and the inputs."""
+        arguments = [self._argument(node) for node in self.inputs]
+        if self.declares and self.symbols:
+            nowhere = spell_all([0] * len(self.symbols))
+            arguments.insert(0, f"{self.names[self.arrays[0]]}.as_strided({spell_all(self.symbols)}, {nowhere})")
+        parameters = ["run", *map(spell, self.symbols), *(self.names[node] for node in self.inputs)]
+        lines = [f"results = run(({', '.join(arguments)},))"]
+        for i, node in enumerate(self.outputs):
+            shape, strides = shape_of(node), strides_of(node)
+            if 1 in self.shapes[node] or _memory_order(node) != list(range(len(shape))):
+                lines.append(f"results[{i}].as_strided_({spell_all(shape)}, {spell_all(strides)})")
+        return f"def call({', '.join(parameters)}):\n" + "".join(f"    {line}\n" for line in (*lines, "return results"))
+
+    def _argument(self, node: Node) -> str:
+        shape = self.shapes.get(node, ())
+        return self.names[node] + f".reshape({spell_all(_squeezed(shape))})" * (1 in shape)

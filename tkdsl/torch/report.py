@@ -1,0 +1,43 @@
+"""What the `torch.compile` back end did with a model."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+
+@dataclass
+class Fused:
+    """One kernel. If it did not compile, `failure` says why, and torch runs its ops."""
+
+    ops: list[str]
+    source: str
+    failure: str | None = None
+
+
+@dataclass
+class Report:
+    kernels: list[Fused] = field(default_factory=list)
+    left: Counter[tuple[str, str]] = field(default_factory=Counter)  # by op and reason; views cost nothing to leave
+
+    def __str__(self) -> str:
+        lines = [f"kernels: {len(self.kernels)}"]
+        for (ops, failure), count in Counter((tuple(x.ops), x.failure) for x in self.kernels).items():
+            lines.append(f"  {count} x {' '.join(op.removeprefix('aten.') for op in ops)}")
+            lines += [f"    did not compile, so torch runs it: {failure}"] * bool(failure)
+        lines.append(f"left to torch: {self.left.total()}")
+        return "\n".join(lines + [f"  {count} x {op}: {reason}" for (op, reason), count in self.left.items()])
+
+
+def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """Compile `model` with the tkdsl back end, run it on these arguments, and tell what was fused and what was left."""
+    from tkdsl.torch.backend import compile_graph
+
+    reports: list[Report] = []
+    torch.compile(model, backend=compile_graph, options={"report": reports.append})(*args, **kwargs)
+    kernels = [kernel for report in reports for kernel in report.kernels]
+    return Report(kernels, sum((report.left for report in reports), Counter()))
