@@ -129,6 +129,10 @@ def entries() -> list[Entry]:
     return found
 
 
+def discard(kind: str, key: str) -> None:
+    _remove(directory() / f"{key}.{kind}")
+
+
 def clear() -> int:
     """Remove every entry, and say how many went."""
     return sum(_remove(entry.path) for entry in entries())

@@ -8,8 +8,10 @@ from pathlib import Path
 
 from tkdsl.errors import ArgumentError
 
+_ELSEWHERE = "choose another file, in a folder that exists and has room"
 
-def save_file(destination: str | os.PathLike[str], data: bytes) -> None:
+
+def save_file(destination: str | os.PathLike[str], data: bytes, hint: str = _ELSEWHERE) -> None:
     path = Path(destination)
     try:
         if path.exists() and not path.is_file():  # a device or a pipe must not be replaced by a file
@@ -17,7 +19,6 @@ def save_file(destination: str | os.PathLike[str], data: bytes) -> None:
         else:
             _replace(path.resolve(), data)
     except OSError as fault:
-        hint = "choose another file, in a folder that exists and has room"
         raise ArgumentError(f"cannot write {os.fspath(destination)}: {fault.strerror}", hint=hint) from None
 
 

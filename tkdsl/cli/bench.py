@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Callable
 
-from tkdsl.cli.inputs import add_call_arguments, bind_backend, describe, for_backend, make_inputs
+from tkdsl.cli.inputs import add_call_arguments, bind_backend, describe, for_backend, make_inputs, seconds
 from tkdsl.cli.target import load_target
 
 LEAST_SAMPLES = 3
@@ -19,17 +19,13 @@ SHORTEST_SAMPLE = 1e-3  # seconds; quicker calls are timed in batches
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_call_arguments(parser)
-    parser.add_argument("--seconds", type=_seconds, default=1.0, help="how long to go on timing (default: %(default)s)")
+    parser.add_argument("--seconds", type=seconds, default=1.0, help="how long to go on timing (default: %(default)s)")
     parser.add_argument("--json", action="store_true", help="print the figures, in seconds, as JSON")
 
 
-def _seconds(text: str) -> float:
-    if not 0 <= (seconds := float(text)) < math.inf:
-        raise argparse.ArgumentTypeError("give a number of seconds, 0 or more")
-    return seconds
-
-
 def run(options: argparse.Namespace) -> None:
+    from tkdsl.runtime.tuning import spell_seconds
+
     target = load_target(options)
     backend, kernel = bind_backend(target, options)
     inputs = make_inputs(target, options.inputs, options.seed)
@@ -51,18 +47,15 @@ def run(options: argparse.Namespace) -> None:
         print(json.dumps({"kernel": target.kernel.__name__, "backend": backend, "inputs": listed, **figures}))
         return
     print(f"{target.kernel.__name__}({', '.join(f'{name}: {text}' for name, text in listed.items())}) on {backend}")
-    print(f"first call {_spell(first)}, with compiling or loading from the cache")
-    print(f"best {_spell(figures['best'])}, median {_spell(figures['median'])}, of {len(samples)} samples")
+    print(f"first call {spell_seconds(first)}, with compiling or loading from the cache")
+    print(
+        f"best {spell_seconds(figures['best'])}, median {spell_seconds(figures['median'])}, of {len(samples)} samples"
+    )
 
 
-def _sample(time_of: Callable[[int], float], seconds: float) -> list[float]:
-    batch, end = math.ceil(SHORTEST_SAMPLE / max(time_of(1), 1e-7)), time.perf_counter() + seconds
+def _sample(time_of: Callable[[int], float], budget: float) -> list[float]:
+    batch, end = math.ceil(SHORTEST_SAMPLE / max(time_of(1), 1e-7)), time.perf_counter() + budget
     samples: list[float] = []
     while len(samples) < LEAST_SAMPLES or time.perf_counter() < end:
         samples.append(time_of(batch))
     return samples
-
-
-def _spell(seconds: float) -> str:
-    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
-    return f"{seconds * scale:.4g} {unit}"

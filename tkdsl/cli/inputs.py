@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import ast
 import inspect
+import math
 import os
 from collections.abc import Callable
 from typing import Any
@@ -13,13 +14,19 @@ import numpy as np
 
 from tkdsl.cli.target import Target, add_schedule_argument, add_target_arguments
 from tkdsl.errors import ArgumentError, BackendError
-from tkdsl.ir.dtypes import Kind, bfloat16
+from tkdsl.ir.dtypes import DType, Kind, bfloat16, convert
 
 DEFAULT_SIZE = 256  # for a name that the signature gives no value
-RANDOM_INTEGERS = 8  # they lie below this, so as to be likely indices
+RANDOM_INTEGERS = 8  # they lie below this, but for bytes, which may hold packed numbers
+PLAIN_GUESS = 2  # of those that `tk.testing` makes at an index, the one that spans just its axis
 
 
 def add_call_arguments(parser: argparse.ArgumentParser) -> None:
+    add_input_arguments(parser)
+    parser.add_argument("--backend", metavar="B", help="cpu, interpreter, sim or cuda (default: TKDSL_BACKEND, or cpu)")
+
+
+def add_input_arguments(parser: argparse.ArgumentParser) -> None:
     add_target_arguments(parser)
     parser.add_argument(
         "inputs",
@@ -27,13 +34,18 @@ def add_call_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="INPUT",
         help="a .npy file, a number or None for each parameter, in order or as NAME=INPUT; the rest are random",
     )
-    parser.add_argument("--backend", metavar="B", help="cpu, interpreter, sim or cuda (default: TKDSL_BACKEND, or cpu)")
     parser.add_argument("--arch", metavar="A", help="such as avx2 for cpu, or sm_90a for sim")
-    parser.add_argument("--seed", type=_seed, default=0, help="of the random inputs (default: %(default)s)")
+    parser.add_argument("--seed", type=whole_number, default=0, help="of the random inputs (default: %(default)s)")
     add_schedule_argument(parser)
 
 
-def _seed(text: str) -> int:
+def seconds(text: str) -> float:
+    if not 0 <= (number := float(text)) < math.inf:
+        raise argparse.ArgumentTypeError("give a number of seconds, 0 or more")
+    return number
+
+
+def whole_number(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError("give a whole number, 0 or more")
     return int(text)
@@ -49,7 +61,8 @@ def make_inputs(target: Target, texts: list[str], seed: int) -> dict[str, Any]:
         if target.signature is None:
             hint = f"give an input for each of {', '.join(names)}, or a signature with `--sig`"
             raise ArgumentError(f"`{target.kernel.__name__}` has no example to make inputs from", hint=hint)
-        given = _complete(given, target.signature, parameters, seed)
+        given = _complete(given, target, parameters, seed)
+    given = {name: _typed(item, names.index(name), target) for name, item in given.items()}
     return {parameter.name: given.get(parameter.name, parameter.default) for parameter in parameters}
 
 
@@ -77,19 +90,33 @@ def _read(text: str) -> Any:
 def _read_array(path: str) -> Any:
     try:
         with open(path, "rb") as file:
-            array = np.lib.format.read_array(file, allow_pickle=False)
+            return np.lib.format.read_array(file, allow_pickle=False)
     except (OSError, ValueError, EOFError) as fault:
         reason = fault.strerror if isinstance(fault, OSError) else fault
         hint = "an input is a file from `numpy.save`, a number, or None"
         raise ArgumentError(f"cannot read {path}: {reason}", hint=hint) from None
-    return array.view(bfloat16.dtype) if array.dtype == "V2" else array  # how `numpy.save` writes bfloat16
 
 
-def _complete(given: dict[str, Any], text: str, parameters: list[inspect.Parameter], seed: int) -> dict[str, Any]:
+def _typed(item: Any, position: int, target: Target) -> Any:
+    """A .npy file has no name for bfloat16 or fp8, and holds them as raw bytes; the signature says which fp8."""
+    from tkdsl.runtime.signature import parse_signature
+
+    if not isinstance(item, np.ndarray) or item.dtype not in ("V1", "V2", "u1"):
+        return item
+    entries = parse_signature(target.signature or "").entries[position : position + 1]
+    if entries and (dtype := entries[0].dtype) and dtype.is_float8 and item.itemsize == 1:
+        return item.view(dtype.dtype)
+    if item.dtype == "V1":
+        hint = "give a signature with `--sig` that says whether it is e4m3 or e5m2"
+        raise ArgumentError(f"input {position + 1} holds raw bytes, as `numpy.save` writes fp8", hint=hint)
+    return item.view(bfloat16.dtype) if item.dtype == "V2" else item
+
+
+def _complete(given: dict[str, Any], target: Target, parameters: list[inspect.Parameter], seed: int) -> dict[str, Any]:
     """The arrays that were given decide the sizes that they share with the others."""
     from tkdsl.runtime.signature import formals_of, parse_signature
 
-    formals_of(text, parameters)  # refuses a signature that does not fit
+    formals_of(text := target.signature or "", parameters)  # refuses a signature that does not fit
     signature, generator = parse_signature(text), np.random.default_rng(seed)
     entries = {parameter.name: entry for parameter, entry in zip(parameters, signature.entries)}
     sizes: dict[Any, int] = dict(signature.tuned)
@@ -101,17 +128,31 @@ def _complete(given: dict[str, Any], text: str, parameters: list[inspect.Paramet
             made[name] = given.get(name)
             continue
         shape = [sizes.get(size, size if isinstance(size, int) else DEFAULT_SIZE) for size in entry.shape or ()]
-        array = _random(generator, entry.dtype.kind, shape).astype(entry.dtype, copy=False)
+        array = convert(_random(generator, entry.dtype, shape), entry.dtype)
         array = np.ascontiguousarray(array.mT).mT if entry.order == "t" else array
         made[name] = array[()] if entry.shape is None else array
+    if any(entry.dtype and entry.dtype.kind is Kind.INTEGER and name not in given for name, entry in entries.items()):
+        made |= _indices(target, sizes, seed)
     return made | given
 
 
-def _random(generator: np.random.Generator, kind: Kind, shape: list[int]) -> Any:
+def _indices(target: Target, sizes: dict[Any, int], seed: int) -> dict[str, Any]:
+    """Valid values for the integers that the kernel indexes or loops with."""
+    from tkdsl.testing.cases import Case
+    from tkdsl.testing.subject import Subject
+
+    subject = Subject(target.kernel, target.signature, target.constants)
+    case = Case({name: sizes.get(name, DEFAULT_SIZE) for name in subject.sizer.symbols}, seed=seed)
+    return {name: subject.argument(name, case, PLAIN_GUESS) for name in subject.roles if name in subject.entries}
+
+
+def _random(generator: np.random.Generator, dtype: DType, shape: list[int]) -> Any:
+    """A float scalar is positive, as scales and epsilons are."""
     try:
-        if kind is Kind.FLOAT:
-            return np.asarray(generator.standard_normal(shape, np.float32))
-        return np.asarray(generator.integers(2 if kind is Kind.BOOL else RANDOM_INTEGERS, size=shape))
+        if dtype.is_float:
+            return generator.standard_normal(shape, np.float32) if shape else generator.random()
+        limit = 2 if dtype.kind is Kind.BOOL else 256 if dtype.itemsize == 1 and shape else RANDOM_INTEGERS
+        return generator.integers(limit, size=shape, dtype=np.uint8)
     except ValueError as fault:  # too large even to ask for
         raise MemoryError(str(fault)) from None
 
@@ -129,6 +170,8 @@ def for_backend(inputs: dict[str, Any], backend: str) -> list[Any]:
         import cupy
     except ImportError:
         raise BackendError("inputs reach a GPU through CuPy", hint="pip install 'tkdsl[cuda]'") from None
+    for name in (name for name, item in inputs.items() if "float8" in str(getattr(item, "dtype", ""))):
+        raise BackendError(f"`{name}` is fp8, which CuPy cannot hold", hint="call the kernel on torch tensors")
     return [cupy.asarray(item) if isinstance(item, np.ndarray) else item for item in inputs.values()]
 
 

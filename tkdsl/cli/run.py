@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tkdsl.cli.inputs import add_call_arguments, bind_backend, describe, for_backend, make_inputs
-from tkdsl.cli.output import STANDARD_OUTPUT, write_output
+from tkdsl.cli.output import STANDARD_OUTPUT, refuse_own_source, write_output
 from tkdsl.cli.target import load_target
 from tkdsl.errors import ArgumentError
 
@@ -21,6 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     target = load_target(options)
+    refuse_own_source(options.output, target)
     backend, kernel = bind_backend(target, options)
     inputs = make_inputs(target, options.inputs, options.seed)
     before = {name: _fingerprint(item) for name, item in inputs.items() if isinstance(item, np.ndarray)}
@@ -59,6 +60,8 @@ def _statistics(array: Any) -> str:
 
 def _saved(outputs: dict[str, Any], path: str) -> bytes:
     file = io.BytesIO()
+    # NumPy would write a name for e5m2 that it cannot read back.
+    outputs = {name: x.view("V1") if "float8" in x.dtype.name else x for name, x in outputs.items()}
     if path.endswith(".npz"):
         np.savez(file, **outputs)
     elif len(outputs) == 1:

@@ -24,6 +24,7 @@ from tkdsl.runtime.tensors import is_compiling
 
 if TYPE_CHECKING:
     from tkdsl.runtime.built import Built
+    from tkdsl.runtime.tuning import Tuning
 
 F = TypeVar("F", bound=Callable[..., Any])
 by_token: weakref.WeakValueDictionary[str, Kernel] = weakref.WeakValueDictionary()  # a graph can hold only strings
@@ -111,6 +112,15 @@ class Kernel(Dispatcher):
         _, constants = self._bind([None] * len(self._names), dict(constants or {}))
         with Compiling.lock, report_cliffs(self.strict):
             return Built(self._parse(formals, constants, Dependencies()), formals.assumptions, arch, schedule)
+
+    def tune(self, /, *args: Any, **kwargs: Any) -> Tuning:
+        """Time the scheduler's best few schedules for this call, which is not made, and use the winner from now on.
+
+        `seconds=`, `candidates=` and `progress=` steer the search, unless the kernel has a parameter of that name.
+        """
+        from tkdsl.runtime.tuning import tune
+
+        return tune(self, args, kwargs)
 
     def _bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
         """The run-time arguments in order, and the constants."""

@@ -1,0 +1,111 @@
+"""The little that tuning needs of the host or a GPU: to copy, fill and read raw memory, and to time work."""
+
+from __future__ import annotations
+
+import ctypes
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from ctypes import byref, c_float, c_int, c_size_t, c_ubyte, c_uint64, c_void_p
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tkdsl.backends.cuda import driver
+from tkdsl.backends.cuda.libraries import empty_in_cupy, streams_of
+from tkdsl.backends.interface import View
+from tkdsl.errors import ArgumentError
+from tkdsl.ir.dtypes import DType
+from tkdsl.runtime.arrays import allocate_like
+
+
+class Device(Protocol):
+    def allocate(self, shape: tuple[int, ...], dtype: DType) -> View: ...
+    def copy(self, to: int, source: int, nbytes: int) -> None: ...
+    def fill(self, to: int, byte: int, nbytes: int) -> None: ...
+    def read(self, source: int, nbytes: int) -> NDArray[np.uint8]: ...
+    def seconds_of(self, work: Callable[[], None]) -> float: ...
+
+
+@contextmanager
+def device_of(views: Sequence[View], on_gpu: bool) -> Iterator[Device]:
+    if not on_gpu:
+        yield Host()
+        return
+    gpu = Gpu(views)
+    own = driver.current_context() if driver.current_device() == gpu.ordinal else None
+    driver.push_context(own or driver.primary_context(gpu.ordinal))
+    try:
+        gpu.settle()
+        yield gpu
+    finally:
+        driver.pop_context()
+
+
+class Host:
+    def allocate(self, shape: tuple[int, ...], dtype: DType) -> View:
+        return allocate_like(None, shape, dtype)
+
+    def copy(self, to: int, source: int, nbytes: int) -> None:
+        ctypes.memmove(to, source, nbytes)
+
+    def fill(self, to: int, byte: int, nbytes: int) -> None:
+        ctypes.memset(to, byte, nbytes)
+
+    def read(self, source: int, nbytes: int) -> NDArray[np.uint8]:
+        self.copy((content := np.empty(nbytes, np.uint8)).ctypes.data, source, nbytes)
+        return content
+
+    def seconds_of(self, work: Callable[[], None]) -> float:
+        start = time.perf_counter()
+        work()
+        return time.perf_counter() - start
+
+
+class Gpu:
+    """Works on the stream that launches use, with memory from the arguments' own library."""
+
+    def __init__(self, views: Sequence[View]) -> None:
+        self.model = views[0] if views else None
+        self.ordinal = (views[0].device or 0) if views else driver.current_device()
+        self.streams = list(dict.fromkeys(ask() for ask in streams_of(list(views), self.ordinal, allocates=True)))
+        self.stream = c_void_p(self.streams[0])
+
+    def settle(self) -> None:
+        """Wait until the arguments are ready. A capture cannot wait, so that is ruled out first."""
+        for stream in self.streams:
+            driver.call("cuStreamIsCapturing", c_void_p(stream), byref(status := c_int()))
+            if status.value:
+                hint = "tune before the capture starts; calls inside it then use the winner"
+                raise ArgumentError("a kernel cannot be tuned while a CUDA graph is being captured", hint=hint)
+        for stream in self.streams:
+            driver.synchronise(stream)
+
+    def allocate(self, shape: tuple[int, ...], dtype: DType) -> View:
+        return allocate_like(self.model, shape, dtype) if self.model else empty_in_cupy(self.ordinal, shape, dtype)
+
+    def copy(self, to: int, source: int, nbytes: int) -> None:
+        driver.call("cuMemcpyDtoDAsync_v2", c_uint64(to), c_uint64(source), c_size_t(nbytes), self.stream)
+
+    def fill(self, to: int, byte: int, nbytes: int) -> None:
+        driver.call("cuMemsetD8Async", c_uint64(to), c_ubyte(byte), c_size_t(nbytes), self.stream)
+
+    def read(self, source: int, nbytes: int) -> NDArray[np.uint8]:
+        content = np.empty(nbytes, np.uint8)
+        driver.synchronise(self.streams[0])
+        driver.call("cuMemcpyDtoH_v2", c_void_p(content.ctypes.data), c_uint64(source), c_size_t(nbytes))
+        return content
+
+    def seconds_of(self, work: Callable[[], None]) -> float:
+        start, stop, milliseconds = c_void_p(), c_void_p(), c_float()
+        with ExitStack() as events:
+            for event in (start, stop):
+                driver.call("cuEventCreate", byref(event), 0)
+                events.callback(driver.call, "cuEventDestroy_v2", event)
+            driver.call("cuEventRecord", start, self.stream)
+            work()
+            driver.call("cuEventRecord", stop, self.stream)
+            driver.synchronise(self.streams[0])
+            driver.call("cuEventElapsedTime", byref(milliseconds), start, stop)
+        return milliseconds.value / 1000

@@ -1,0 +1,209 @@
+"""`tk.testing.check`: searches for an example that a kernel gets wrong, and shrinks it."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import hypothesis
+from hypothesis.errors import NoSuchExample, Unsatisfiable
+
+from tkdsl.errors import ArgumentError, BoundsError, Error, PerformanceWarning, RaceError
+from tkdsl.runtime.backends import NAMES, find_backend
+from tkdsl.runtime.presence import obstacle
+from tkdsl.testing.cases import Case
+from tkdsl.testing.failures import CheckFailure, Summary, spell
+from tkdsl.testing.references import Reference
+from tkdsl.testing.strategies import cases
+from tkdsl.testing.subject import Subject
+from tkdsl.testing.supplying import Supplier
+from tkdsl.testing.trials import INTERPRETER, Refused, Trials
+from tkdsl.testing.values import VALUES
+
+INTERPRETER_SHARE = 0.4  # of the time
+ORDINARY_ROUNDS = 4  # each hard kind of values gets one round, and normal values this many
+EXAMPLES = 10  # in a round
+LEAST_EXAMPLES = {INTERPRETER: 4}  # and 2 elsewhere, however slow the machine
+SHRINKING_SECONDS = 15
+
+
+class _OutOfTime(BaseException):
+    """Hypothesis would try to shrink an `Exception`."""
+
+
+def check(
+    kernel: Any,
+    reference: Callable[..., Any] | None = None,
+    signature: str | None = None,
+    *,
+    constants: Mapping[str, Any] | None = None,
+    backends: Sequence[str] | str | None = None,
+    strategies: Mapping[str, Any] | None = None,
+    empty: bool = False,
+    arch: str | None = None,
+    seconds: float = 16,
+    seed: int = 0,
+    case: str | None = None,
+) -> Summary:
+    """Raise an `AssertionError` if the kernel is wrong for some sizes, values, strides or tiling.
+
+    reference: gets the arguments, floats as float64. By default it is the unfused program itself, in float64.
+    signature: by default, the kernel's `example`.
+    backends: by default, all that this machine has. The interpreter always runs, since it finds races.
+    strategies: for parameters and sizes, by name: a Hypothesis strategy, or a function of the sizes that gives one.
+    empty: whether sizes start from 0, and not 1.
+    seconds: after about this long it stops drawing examples.
+    case: from a failure's last line, to run only that example.
+    """
+    __tracebackhide__ = True
+    if not isinstance(seconds, int | float) or not seconds >= 0:
+        raise ArgumentError(f"the time budget is {seconds!r}", hint="give a number of seconds, 0 or more")
+    subject = Subject(kernel, signature, constants)
+    trials = Trials(subject, None if reference is None else Reference(reference, subject.constants), arch)
+    search = _Search(trials, Supplier(subject, strategies), empty, random.Random(seed))
+    compiled = _choose_backends(backends, arch, search.summary)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", PerformanceWarning)
+        if case is None:
+            search.run(compiled, seconds)
+        else:
+            search.replay(Case.parse(case), compiled)
+    if failure := search.failure:
+        raise failure from (failure.error if isinstance(failure.error, RaceError | BoundsError) else None)
+    search.conclude(compiled, insist=backends is not None)
+    return search.summary
+
+
+def _choose_backends(backends: Sequence[str] | str | None, arch: str | None, summary: Summary) -> list[str]:
+    """Those besides the interpreter."""
+    if arch is not None:
+        find_backend("sim" if arch.startswith("sm_") else "cpu", arch)
+    if backends is None:
+        missing = {name: error for name in NAMES if (error := obstacle(name))}
+        summary.notes += [f"{name} was left out: {error.message}" for name, error in missing.items() if name != "cuda"]
+        return [name for name in NAMES if name not in (INTERPRETER, *missing)]
+    names = [backends] if isinstance(backends, str) else list(dict.fromkeys(backends))
+    for error in filter(None, map(obstacle, names)):
+        raise error
+    return [name for name in names if name != INTERPRETER]
+
+
+class _Search:
+    def __init__(self, trials: Trials, supplier: Supplier, empty: bool, chance: random.Random) -> None:
+        self.trials, self.subject, self.supplier = trials, trials.subject, supplier
+        self.empty, self.chance = empty, chance
+        self.summary = Summary(self.subject.name)
+        self.failure: CheckFailure | None = None  # the latest, and so about the smallest
+        self.refusals: dict[str, Error] = {}
+        self.outcomes: dict[tuple[str, str], CheckFailure | None] = {}
+
+    def run(self, compiled: Sequence[str], seconds: float) -> None:
+        """A kernel's own faults show on the interpreter, so that gets a round for each kind of values."""
+        kinds = ["normal"] * (ORDINARY_ROUNDS - 1) + list(VALUES)
+        share = INTERPRETER_SHARE if compiled else 1
+        rounds = [(INTERPRETER, [kind], share / len(kinds)) for kind in kinds]
+        rounds += [(backend, kinds, (1 - share) / len(compiled)) for backend in compiled]
+        deadline = time.monotonic()
+        for backend, its_kinds, its_share in rounds:
+            if not self.failure:
+                self._round(backend, its_kinds, deadline := deadline + seconds * its_share)
+
+    def _round(self, backend: str, kinds: Sequence[str], deadline: float) -> None:
+        least, before = LEAST_EXAMPLES.get(backend, 2), self.summary.passed[backend]
+        skip_simplest = [backend != INTERPRETER]  # Hypothesis starts with it, and it is seldom worth a compile
+
+        def fails(case: Case) -> bool:
+            nonlocal deadline
+            if skip_simplest and skip_simplest.pop():
+                return False
+            if time.monotonic() > deadline and (self.failure or self.summary.passed[backend] - before >= least):
+                raise _OutOfTime
+            was_searching, failure = not self.failure, self._try(case, backend)
+            if failure and was_searching:
+                deadline = time.monotonic() + SHRINKING_SECONDS
+            self.failure = failure or self.failure
+            return failure is not None
+
+        settings = hypothesis.settings(
+            hypothesis.settings.get_profile("default"),
+            max_examples=EXAMPLES,
+            database=None,
+            deadline=None,
+            verbosity=hypothesis.Verbosity.quiet,
+            phases=(hypothesis.Phase.generate, hypothesis.Phase.shrink),
+        )
+        strategy = cases(self.subject, self.supplier, kinds, self.empty, backend != INTERPRETER)
+        with contextlib.suppress(NoSuchExample, Unsatisfiable, _OutOfTime):
+            hypothesis.find(strategy, fails, settings=settings, random=self.chance)
+
+    def replay(self, case: Case, compiled: Sequence[str]) -> None:
+        if case.sizes.keys() != self.subject.sizer.symbols.keys():
+            raise ArgumentError("the case was drawn for another signature", hint="copy the whole of the failure's line")
+        for backend in (INTERPRETER, *compiled):
+            self.failure = self.failure or self._try(case, backend)
+
+    def _try(self, case: Case, backend: str) -> CheckFailure | None:
+        if (key := (str(case), backend)) in self.outcomes:
+            return self.outcomes[key]
+        failure = None
+        try:
+            self.trials.run(case, backend)
+        except Refused as refusal:
+            self.summary.refused[backend] += 1
+            self.refusals[backend] = refusal.error
+        except ArgumentError:
+            raise
+        except Error as error:
+            failure = self._failure(error, case, backend)
+        else:
+            self.summary.passed[backend] += 1
+        return self.outcomes.setdefault(key, failure)
+
+    def _failure(self, error: Error, case: Case, backend: str) -> CheckFailure:
+        trials, subject = self.trials, self.subject
+        tiling = f"tiles of {' and '.join(map(str, dict.fromkeys(case.tiles)))}" * subject.sizer.tiler.is_open
+        if trials.backend != INTERPRETER:
+            tiling = " | ".join(map(str, trials.schedule or ()))
+        name = getattr(trials.reference and trials.reference.function, "__name__", "")
+        reference = "None" if not trials.reference else name if name.isidentifier() else "reference"
+        parts = [subject.name, reference, repr(subject.signature)]
+        if subject.constants:
+            parts.append(f"constants={{{', '.join(f'{key!r}: {spell(x)}' for key, x in subject.constants.items())}}}")
+        parts += [
+            f"backends=[{trials.backend!r}]",
+            *[f"arch={trials.arch!r}"] * bool(trials.arch),
+            f"case={str(case)!r}",
+        ]
+        command = f"tk.testing.check({', '.join(parts)})"
+        return CheckFailure(subject.name, trials.backend, error, case, trials.arguments, tiling, command)
+
+    def conclude(self, compiled: Sequence[str], insist: bool) -> None:
+        """A check that could try next to nothing must not pass in silence."""
+        summary, trials, reference = self.summary, self.trials, self.trials.reference
+        if not summary.passed[INTERPRETER]:
+            error = self.refusals.get(INTERPRETER) or Error("no sizes satisfy its assertions and the strategies")
+            hint = "mend the kernel or its signature, or say what is valid with `strategies=`"
+            raise ArgumentError(f"no example suits `{self.subject.name}`: {error.message}", error.location, hint)
+        if reference and reference.failures and not reference.answers:
+            raise reference.failures[0]
+        doubts = []
+        for backend in (name for name in compiled if name in self.refusals and not summary.passed[name]):
+            if insist:
+                raise self.refusals[backend]
+            doubts.append(f"{backend} refused every example: {self.refusals[backend]}")
+        if summary.refused[INTERPRETER] > 3 * summary.passed[INTERPRETER]:
+            doubts.append(f"most examples were not valid, so give `strategies=`; one was: {self.refusals[INTERPRETER]}")
+        if reference and reference.failures:
+            fault, count = reference.failures[0], len(reference.failures)
+            advice = "if it needs round sizes, draw those with `strategies=`"
+            doubts.append(f"the reference raised on {count} examples, which went without it ({advice}): {fault!r}")
+        summary.judged = trials.judged / trials.elements if trials.elements else 1
+        if summary.judged < 0.01:
+            doubts.append("the results were all NaN or out of range; say which values are valid with `strategies=`")
+        summary.notes += doubts
+        for doubt in doubts:
+            warnings.warn(f"checking `{self.subject.name}`: {doubt}", stacklevel=3)

@@ -1,0 +1,208 @@
+"""Tries one case: on the interpreter, which checks every access, and then on a compiled back end."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from tkdsl.errors import ArgumentError, CompileError, Error
+from tkdsl.lowering.cliffs import collect_cliffs
+from tkdsl.runtime.arguments import describe
+from tkdsl.runtime.backends import find_backend
+from tkdsl.runtime.dispatch import Compiling
+from tkdsl.runtime.variants import Variant
+from tkdsl.testing.balls import Array, Ball
+from tkdsl.testing.cases import Case
+from tkdsl.testing.judging import Expectation, Fault, Judge
+from tkdsl.testing.precise import PreciseRun, Undecided
+from tkdsl.testing.references import Reference
+from tkdsl.testing.sizing import WHOLE, Tiler
+from tkdsl.testing.subject import INDEX_SHARES, Subject
+from tkdsl.testing.values import TAME, lay_out, stray_bytes
+
+INTERPRETER = "interpreter"
+_OURS = "the interpreter gets this example right, so this is a fault in tkdsl; please report it with the last line"
+Outputs = dict[str, Array]
+
+
+class Refused(Exception):
+    """A case that says nothing of the kernel: its arguments are not valid, or a target cannot hold it."""
+
+    def __init__(self, error: Error) -> None:
+        self.error = error
+
+
+class Trials:
+    def __init__(self, subject: Subject, reference: Reference | None = None, arch: str | None = None) -> None:
+        self.subject, self.reference, self.arch = subject, reference, arch
+        self.tilers: list[tuple[Variant, Tiler]] = []
+        self.arguments: dict[str, Any] = {}  # of the latest case
+        self.backend = INTERPRETER  # how far that case got
+        self.schedule: Any = None  # and with what, if not the scheduler's own choice
+        self.elements = self.judged = 0
+
+    def run(self, case: Case, backend: str) -> None:
+        """Raises an `Error` if the kernel is wrong, and `Refused` if the case cannot tell."""
+        self.backend, self.schedule = INTERPRETER, None
+        arguments, outputs = self.admit(case)
+        judge, expectations = self._expect(arguments, case)
+        self._compare(judge, expectations, outputs)
+        if backend == INTERPRETER:
+            return
+        self.backend = backend
+        outputs = self._run_compiled(arguments, case, backend)
+        try:
+            self._compare(judge, expectations, outputs)
+        except Fault as fault:
+            raise Fault(fault.message, fault.location, fault.hint or _OURS) from None
+        if not self.subject.survey.has_racing_sums:
+            for name, again in self._run_compiled(arguments, case, backend).items():
+                _require_same(outputs[name], again, f"a second run gives another {name}", name)
+
+    def admit(self, case: Case) -> tuple[dict[str, Any], Outputs]:
+        """Arguments that the interpreter accepts, and what it makes of them."""
+        excuses: list[Error] = []
+        for attempt in range(len(INDEX_SHARES) if self.subject.guessed(case) else 1):
+            self.arguments = self.subject.arguments(case, attempt)
+            try:
+                return self.arguments, self._interpret(self.arguments, case)
+            except Error as error:
+                if not self.subject.is_excused(error, case):
+                    raise
+                excuses.append(error)
+        raise Refused(excuses[0])
+
+    def laid_out(self, arguments: Mapping[str, Any], case: Case) -> list[Any]:
+        arrays = self.subject.arrays
+        return [
+            lay_out(x, case.layouts.get(name, "contiguous")) if name in arrays else x for name, x in arguments.items()
+        ]
+
+    def _parsed(self, args: list[Any]) -> tuple[Variant, Tiler, list[Any]]:
+        """Parsing takes longer than a small example does, so a parse is kept for as long as its guards hold."""
+        kernel = self.subject.kernel
+        given = list(map(describe, kernel._bind(args, self.subject.constants)[0], kernel._names))
+        for variant, tiler in self.tilers:
+            if variant.suits(variant.formals.bind(given)):
+                return variant, tiler, given
+        with Compiling.lock:
+            variant, given, backend = kernel._prepare(args, self.subject.constants, find_backend(INTERPRETER))
+        variant.executable = backend.build(variant.function, variant.formals.assumptions)
+        self.tilers.append((variant, Tiler(variant.function)))
+        return *self.tilers[-1], given
+
+    def _interpret(self, arguments: Mapping[str, Any], case: Case) -> Outputs:
+        variant, tiler, given = self._parsed(args := self.laid_out(arguments, case))
+        tiler.set(case.tiles)
+        variant.check(sizes := variant.formals.bind(given))
+        with contextlib.redirect_stdout(None):
+            return self._outputs(variant.run(given, sizes), args, variant)
+
+    def _outputs(self, returned: Any, args: Any, variant: Variant) -> dict[str, Any]:
+        results = list(returned) if isinstance(returned, tuple) else [] if returned is None else [returned]
+        named = {f"result{i if results[1:] else ''}": result for i, result in enumerate(results)}
+        return named | {self.subject.kernel._names[i]: args[i] for i in variant.written}
+
+    def _expect(self, arguments: Mapping[str, Any], case: Case) -> tuple[Judge, list[Expectation]] | tuple[None, None]:
+        variant, tiler, given = self._parsed(list(arguments.values()))
+        values = variant.call(given, variant.formals.bind(given)).values(variant.function)
+
+        def precisely(tiles: list[int], literal: bool = False) -> tuple[PreciseRun, dict[str, Ball]]:
+            tiler.set(tiles)
+            run = PreciseRun(variant.function, values, literal)
+            parameters = dict(zip(variant.sources, variant.function.parameters))
+            finals = {i: run.final(parameters[i]) for i in variant.written}
+            return run, self._outputs(tuple(run.results), finals, variant)
+
+        def literally() -> dict[str, Ball]:
+            with contextlib.suppress(Undecided):
+                return precisely(case.tiles, literal=True)[1]
+            return tiled
+
+        try:
+            first, tiled = precisely(case.tiles)
+            second, whole = precisely([WHOLE]) if tiler.is_open else (first, tiled)
+        except Undecided:
+            return None, None
+        written = [name for name in tiled if name in arguments]
+        results = [name for name in tiled if name not in written]
+        referred = self.reference.outputs(arguments, results, written) if self.reference else {}
+        judge = Judge(
+            hazards=list(first.hazards.values()),
+            literally=literally,
+            is_tame=not (set(case.values.values()) - set(TAME) or first.has_doubts or second.has_doubts),
+            has_infinities=any(np.isinf(x).any() for x in arguments.values() if x is not None),
+        )
+        return judge, [Expectation(name, tiled[name], whole[name], referred.get(name)) for name in tiled]
+
+    def _compare(self, judge: Judge | None, expectations: list[Expectation] | None, outputs: Outputs) -> None:
+        self.elements += sum(array.size for array in outputs.values())
+        if judge and expectations:
+            self.judged += sum(judge(outputs[expectation.name], expectation) for expectation in expectations)
+
+    def _run_compiled(self, arguments: Mapping[str, Any], case: Case, backend: str) -> Outputs:
+        args = self.laid_out(arguments, case)
+        with _reachable_by(backend, args) as reachable:
+            returned = self._call(reachable, case, backend)
+        outputs = self._outputs(returned, args, self._parsed(args)[0])
+        outputs = {name: np.array(x) if isinstance(x, np.ndarray) else x.get() for name, x in outputs.items()}
+        for (name, original), view in zip(arguments.items(), args):
+            if name in self.subject.arrays:
+                if name not in outputs:
+                    _require_same(original, view, f"`{name}` was changed, though the kernel only reads it", name)
+                if count := stray_bytes(view):
+                    raise Fault(f"{count:,} bytes outside `{name}` were overwritten", hint=_OURS)
+        return outputs
+
+    def _call(self, args: list[Any], case: Case, backend: str) -> Any:
+        kernel, constants = self.subject.kernel, self.subject.constants
+        arch = self.arch if self.arch and self.arch.startswith("sm_") == (backend != "cpu") else None
+        if case.schedule:
+            with contextlib.suppress(ArgumentError, CompileError):
+                with Compiling.lock, collect_cliffs(strict=False):
+                    variant, _, chosen = kernel._prepare(args, constants, find_backend(backend, arch))
+                    shortlist = chosen.shortlist(variant.function, variant.formals.assumptions, 4 * case.schedule)  # type: ignore[attr-defined]
+                self.schedule = shortlist[-1]
+                return kernel.on(backend, arch=arch, schedule=self.schedule)(*args, **constants)
+        self.schedule = None
+        try:
+            return kernel.on(backend, arch=arch)(*args, **constants)
+        except CompileError as error:
+            if "please report it" in (error.hint or ""):
+                raise
+            raise Refused(error) from None
+
+
+@contextlib.contextmanager
+def _reachable_by(backend: str, args: list[Any]) -> Iterator[list[Any]]:
+    """For a GPU, twins of the views there, with the memory round them; it is all copied back afterwards."""
+    if backend != "cuda":
+        yield args
+        return
+    cupy = sys.modules["cupy"]
+    twins, copies = list(args), []
+    for i, view in enumerate(args):
+        if isinstance(view, np.ndarray) and view.base is not None:
+            memory = view.base[-view.base.ctypes.data % 256 :]
+            copies.append((memory, copy := cupy.asarray(memory)))
+            try:
+                twins[i] = cupy.ndarray(
+                    view.shape, view.dtype, copy.data + (view.ctypes.data - memory.ctypes.data), view.strides
+                )
+            except ValueError as fault:
+                raise Refused(ArgumentError(f"CuPy cannot hold {view.dtype}: {fault}")) from None
+    yield twins
+    for memory, copy in copies:
+        memory[...] = copy.get()
+
+
+def _require_same(first: Array, second: Array, problem: str, name: str) -> None:
+    differs = first.view(bits := f"u{first.itemsize}") != second.view(bits)
+    if differs.any():
+        at = tuple(map(int, np.argwhere(differs)[0]))
+        element = f"{name}[{', '.join(map(str, at))}] was {first[at]}, and then {second[at]}"
+        raise Fault(f"{problem}\n  worst element: {element}", hint=_OURS)
