@@ -20,8 +20,8 @@ def matmul_fp8(a, a_scales, b, b_scales, *, block=128):
 
 
 def reference(a, a_scales, b, b_scales, *, block=128):
-    b_scales = b_scales.repeat(block, axis=0)[: len(b)]
-    return (a * a_scales.repeat(block, axis=1)) @ (b * b_scales.repeat(block, axis=1)).T
+    m, n, k = np.arange(len(a))[:, None], np.arange(len(b))[:, None], np.arange(a.shape[1])
+    return (a * a_scales[m, k // block]) @ (b * b_scales[n // block, k // block]).T
 
 
 def inputs(draw, M=70, K=256, N=136):

@@ -27,7 +27,8 @@ def matmul_moe(x, logits, w, *, top=2):
 
 
 def reference(x, logits, w, *, top=2):
-    gates = np.exp(logits) * (logits >= np.sort(logits)[:, -top, None])
+    ranks = np.argsort(-logits, kind="stable").argsort()
+    gates = np.exp(logits - logits.max(axis=1, keepdims=True)) * (ranks < top)
     gates /= gates.sum(axis=1, keepdims=True)
     return sum(gates[:, e, None] * (x @ w[e]) for e in range(len(w)))
 

@@ -29,7 +29,7 @@ def matmul_nf4(x, w, scales, *, block=64):
 
 def reference(x, w, scales, *, block=64):
     codes = np.stack([w & 15, w >> 4], axis=-1).reshape(len(w), -1)
-    return x @ (np.array(LEVELS)[codes] * scales.repeat(block, axis=1)).T
+    return x @ (np.array(LEVELS)[codes] * scales[:, np.arange(x.shape[1]) // block]).T
 
 
 def inputs(draw, M=5, K=192, N=72):

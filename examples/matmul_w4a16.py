@@ -21,7 +21,7 @@ def matmul_w4a16(x, w, scales, *, group=128):
 
 def reference(x, w, scales, *, group=128):
     weights = np.stack([w << 4, w], axis=-1).view(np.int8).reshape(len(w), -1) >> 4
-    return x @ (weights * scales.repeat(group, axis=1)[:, : x.shape[1]]).T
+    return x @ (weights * scales[:, np.arange(x.shape[1]) // group]).T
 
 
 def inputs(draw, M=5, K=384, N=136):

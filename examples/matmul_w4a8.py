@@ -22,7 +22,7 @@ def matmul_w4a8(x, x_scales, w, w_scales, *, group=128):
 
 def reference(x, x_scales, w, w_scales, *, group=128):
     weights = np.stack([w << 4, w], axis=-1).view(np.int8).reshape(len(w), -1) >> 4
-    return (x * x_scales[:, None]) @ (weights * w_scales.repeat(group, axis=1)).T
+    return (x * x_scales[:, None]) @ (weights * w_scales[:, np.arange(x.shape[1]) // group]).T
 
 
 def inputs(draw, M=70, K=256, N=72):

@@ -11,7 +11,7 @@ def matmul_w6a16(x, w, scales):
 
 
 def reference(x, w, scales):
-    bits = np.unpackbits(w, axis=-1, bitorder="little").reshape(len(w), -1, 6)
+    bits = np.unpackbits(w, axis=-1, count=6 * x.shape[1], bitorder="little").reshape(len(w), -1, 6)
     return x @ (bits @ np.int8([1, 2, 4, 8, 16, -32])).T * scales
 
 

@@ -81,5 +81,9 @@ class BackendError(Error):
     """A back end is missing something that it needs, or has failed."""
 
 
+class InternalError(CompileError, BackendError):
+    """tkdsl itself is at fault."""
+
+
 class PerformanceWarning(UserWarning):
     """The program is right, but misses a fast path."""

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 from frontend.kit import counting, refusal, underlined
+from support import require
 
 import tkdsl as tk
 
@@ -147,6 +148,10 @@ def endless(x):
     return endless(x + 1)
 
 
+def nibbles(x):
+    return tk.unpack(x.astype(tk.uint8), tk.uint4)
+
+
 # fmt: off
 CASES = [
     (name_bound_in_a_loop, "last", "inside a loop", "before the loop"),
@@ -191,7 +196,7 @@ CASES = [
     (lambda x: x[::0], "x[::0]", "step", "tk.arange"),
     (lambda x: (x, x)[len(x)], "(x, x)[len(x)]", "cannot index a `tuple`", "run-time indices"),
     (lambda x: x.sum(axis=2), "x.sum(axis=2)", "rank 2", "in range"),
-    (lambda x: x.sum(dim=0), "x.sum(dim=0)", "'dim'", "axis=None"),
+    (lambda x: x.sum(dim=0), "x.sum(dim=0)", "'dim'", "write `axis=`"),
     (lambda x: tk.zeros(3, 3), "tk.zeros(3, 3)", "not a supported dtype", "one tuple"),
     (lambda x: x.astype(np.complex64), "x.astype(np.complex64)", "not a supported dtype", "tk.float32"),
     (lambda x: tk.tiles(3, size=len(x)), "tk.tiles(3, size=len(x))", "constant", "keyword-only"),
@@ -202,6 +207,51 @@ CASES = [
     (lambda x: endless(x, x), "endless(x, x)", "too many positional", "endless(x)"),
     (lambda x: x(1), "x(1)", "cannot be called", "operator"),
     (lambda x: x + 2**64, "x + 2**64", "64 bits", "float"),
+    (lambda x: exp(x), "exp", "not defined", "`tk.exp`"),  # noqa: F821
+    (lambda x: np.zeros(x.shape), "np.zeros(x.shape)", "cannot run on", "`tk.zeros`"),
+    (lambda x: np.dot(x, x), "np.dot(x, x)", "cannot run on", "`a @ b`"),
+    (lambda x: np.add.at(x, 0, 1), "np.add.at(x, 0, 1)", "cannot run on", "tk.atomic_add"),
+    # Habits from torch
+    (lambda x: x.to(tk.float16), "x.to", "no attribute", ".astype"),
+    (lambda x: x.unsqueeze(0), "x.unsqueeze", "no attribute", "x[:, None]"),
+    (lambda x: x.view(-1), "x.view", "no attribute", ".reshape"),
+    (lambda x: x.exp(), "x.exp", "no attribute", "`tk.exp(x)`"),
+    (lambda x: x.size(0), "x.size(0)", "cannot be called", "no parentheses"),
+    (lambda x: x.max(0, keepdim=True), "x.max(0, keepdim=True)", "'keepdim'", "`keepdims=`"),
+    (lambda x: tk.cat([x, x]), "tk.cat", "no attribute", "tk.concatenate"),
+    # Habits from Triton
+    (lambda x: x[tk.program_id(0)], "tk.program_id", "no attribute", "tk.grid(tk.tiles(M))"),
+    (lambda x: tk.load(x + tk.arange(3)), "tk.load", "no attribute", "no pointers or masks"),
+    (lambda x: tk.store(x, 1), "tk.store", "no attribute", "out[m, n] = value"),
+    (lambda x: tk.dot(x, x), "tk.dot", "no attribute", "`a @ b`"),
+    (lambda x: tk.cdiv(len(x), 64), "tk.cdiv", "no attribute", "ragged"),
+    (lambda x: x.stride(0), "x.stride", "no attribute", "no strides"),
+    # Indexing
+    (lambda x: x[x > 0], "x[x > 0]", "not bool[3, 3]", "tk.where"),
+    (lambda x: x[x[0]], "x[x[0]]", "must hold integers", "astype"),
+    (lambda x: x[tk.arange(2), tk.arange(3)], "x[tk.arange(2), tk.arange(3)]", "broadcast the indices", "2 and 3"),
+    (lambda x: x[[[0], [1, 2]]], "x[[[0], [1, 2]]]", "cannot make an array", "one length"),
+    (lambda x: tk.padded(x, x), "tk.padded(x, x)", "must be a scalar", "tk.where"),
+    (lambda x: tk.atomic_add(tk.padded(x)[5], 1), "tk.atomic_add(tk.padded(x)[5], 1)", "only be read", "itself"),
+    (lambda x: tk.atomic_add(x[0][1], 1), "tk.atomic_add(x[0][1], 1)", "is a value", "tk.atomic_add(out[i], v)"),
+    (lambda x: tk.atomic_max(tk.zeros(3, bool), 1), "tk.atomic_max(tk.zeros(3, bool), 1)", "cannot update", "int32"),
+    # Low precision
+    (lambda x: x.astype("e4m3") * 2, 'x.astype("e4m3") * 2', "cannot compute with float8_e4m3fn", "astype"),
+    (lambda x: tk.where(x, x.astype("e5m2"), x), 'tk.where(x, x.astype("e5m2"), x)', "does not mix", "astype"),
+    (lambda x: x.astype(tk.int4), "x.astype(tk.int4)", "not a supported dtype", "tk.unpack"),
+    (lambda x: tk.unpack(x, tk.int4), "tk.unpack(x, tk.int4)", "needs a uint8 array", "view"),
+    (lambda x: tk.unpack(x, tk.int8), "tk.unpack(x, tk.int8)", "not a packed dtype", "tk.int4"),
+    (lambda x: nibbles(x)[0] - 8, "nibbles(x)[0] - 8", "got uint4[6]", "astype"),
+    (lambda x: nibbles(x), "nibbles(x)", "got uint4[3, 6]", "astype"),
+    (lambda x: x.bitcast(tk.int16), "x.bitcast(tk.int16)", "float32 to int16", "one width"),
+    (lambda x: tk.matmul(x, x, "high"), 'tk.matmul(x, x, "high")', "no precision", "tf32x3"),
+    # Functions
+    (lambda x: tk.scan(lambda a, b: a[0], (x, x)), "tk.scan(lambda a, b: a[0], (x, x))", "tuple of 2", "same kind"),
+    (lambda x: tk.scan(lambda a, b: (a * x).sum(), x, 0), "(a * x).sum()", "element by element", "tk.where"),
+    (lambda x: tk.scan(lambda a, b: print(a) or b, x, 0), "print(a)", "may not store or print", "no fixed order"),
+    (lambda x: tk.topk(x, int(x[0, 0])), "tk.topk(x, int(x[0, 0]))", "must be a constant", "keyword-only"),
+    (lambda x: tk.rand(0, x), "tk.rand(0, x)", "must hold integers", "m.index"),
+    (lambda x: print(x, file=None), "print(x, file=None)", "only constant", "stdout"),
 ]
 # fmt: on
 
@@ -211,6 +261,23 @@ def test_the_mistake_is_underlined_and_explained(kernel, culprit, problem, advic
     error = refusal(kernel, counting(3, 3))
     assert (error.location.innermost.file, underlined(error)) == (__file__, culprit)
     assert problem in error.message and advice in error.hint
+
+
+def test_torch_and_triton_functions_are_met_with_ours():
+    torch, tl = require("torch"), require("triton.language")
+    for kernel, culprit, advice in [
+        (lambda x: 1 + torch.exp(x), "torch.exp(x)", "`tk.exp`"),
+        (lambda x: 1 + torch.nn.functional.gelu(x), "torch.nn.functional.gelu(x)", "`tk.gelu`"),
+        (lambda x: x[tl.program_id(0)], "tl.program_id(0)", "tk.grid"),
+        (lambda x: x[tl.arange(0, 2)], "tl.arange(0, 2)", "`tk.arange`"),
+    ]:
+        error = refusal(kernel, counting(3))
+        assert underlined(error) == culprit and advice in error.hint
+
+
+def test_a_launch_grid_is_explained():
+    with pytest.raises(tk.ArgumentError, match=r"(?s)no launch sizes.*tk\.grid"):
+        tk.kernel(nibbles)[(4,)](counting(3))
 
 
 def test_an_error_shows_the_chain_of_inlined_calls_but_not_the_library():

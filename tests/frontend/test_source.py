@@ -69,3 +69,34 @@ def test_decorating_parses_nothing():
         return missing  # noqa: F821
 
     assert (broken.__name__, broken.__doc__) == ("broken", "Documented.")
+
+
+UNUSUAL = """import tkdsl as tk
+\x0c
+@tk.kernel
+def kernel(größe, *, wrong=False):
+\tif wrong:
+\t\treturn größe + größe.é
+\treturn größe + 1
+"""
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        UNUSUAL.replace("\n", "\r\n").encode(),
+        UNUSUAL.replace("\n", "\r").encode(),
+        UNUSUAL.encode("utf-8-sig"),
+        f"# coding: latin-1\n{UNUSUAL}".encode("latin-1"),
+        f"# \u2028 \x85 is no line break\n{UNUSUAL}".rstrip().encode(),
+    ],
+    ids=["CRLF", "CR", "BOM", "declared encoding", "odd separators"],
+)
+def test_unusual_files_work_and_are_underlined_like_clean_ones(tmp_path, content):
+    path = tmp_path / "my kernels (new).py"
+    path.write_bytes(content)
+    kernel = runpy.run_path(path)["kernel"].on("interpreter")
+    assert kernel(ONE) == 2
+    with pytest.raises(tk.CompileError) as caught:
+        kernel(ONE, wrong=True)
+    assert str(caught.value).splitlines()[2:4] == ["    return größe + größe.é", "                   ^^^^^^^"]

@@ -25,7 +25,7 @@ from tkdsl.runtime.signature import parse_signature
 X, W = normal(40, 90), normal(90, 90) / 8
 
 
-class Planned(Exception):
+class Planned(BaseException):
     """Ends a call once its plan has been measured."""
 
 

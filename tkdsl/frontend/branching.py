@@ -74,7 +74,8 @@ class Branching(Statements):
             outcomes.append({**self.frame.variables, "": item})
 
         self.frame.variables, forms = before, {}
-        for name in {**outcomes[0], **outcomes[1]}:
+        changed = [name for outcome in outcomes for name, x in outcome.items() if before.get(name, UNSET) is not x]
+        for name in dict.fromkeys(changed):
             a, b = (outcome.get(name, _ONE_SIDED) for outcome in outcomes)
             try:
                 with scope.inside(Block()):

@@ -8,23 +8,25 @@ import functools
 import inspect
 import os
 import sys
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
-from tkdsl.errors import CompileError, Location
+from tkdsl.errors import CompileError, Error, Location
 from tkdsl.frontend import source
+from tkdsl.frontend.budget import ends_in_time
+from tkdsl.frontend.expressions import from_plain_python
 from tkdsl.frontend.frames import Closure, Frame, assigned_names
 from tkdsl.frontend.looping import Looping
 from tkdsl.frontend.printing import print_at_run_time
 from tkdsl.frontend.python_builtins import AT_RUN_TIME, STRUCTURAL, elements
 from tkdsl.frontend.source import Definition
 from tkdsl.ir.dtypes import DType, find_dtype
-from tkdsl.language import arithmetic, loops
+from tkdsl.language import arithmetic, habits, loops
+from tkdsl.language.limits import DEEPEST_INLINING, LimitExceeded
 from tkdsl.language.scope import outside_kernel
 from tkdsl.language.values import RUN_TIME, is_constant, what
 
-DEEPEST_INLINING = 32
 _ARRAY_LIBRARIES = ("numpy", "torch", "cupy", "jax", "scipy", "triton")
 _STANDARD_LIBRARY = (os.path.dirname(inspect.__file__), "<frozen ")
 _READS_CONTAINER = ("get", "items", "keys", "values", "index", "count", "copy")
@@ -63,12 +65,17 @@ def _call_builtin(function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any
 
 def _bad_call(name: str, signature: inspect.Signature, fault: TypeError) -> CompileError:
     bare = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
-    return CompileError(f"bad call of `{name}`: {fault}", hint=f"it is `{name}{inspect.Signature(bare)}`")
+    hint = f"it is `{name}{inspect.Signature(bare)}`"
+    for theirs, ours in habits.KEYWORDS.items():
+        if repr(theirs) in str(fault) and ours in signature.parameters:
+            hint = f"write `{ours}=`; {hint}"
+    return CompileError(f"bad call of `{name}`: {fault}", hint=hint)
 
 
 class Parser(Looping):
     depth = 0
     returned_at: Location | None = None  # of the call that ended last
+    endless: LimitExceeded | None = None
 
     def call(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         function = getattr(function, "__tkdsl_function__", function)  # another kernel
@@ -87,7 +94,10 @@ class Parser(Looping):
         if _is_inlined(function):
             return self._call_python(function, args, kwargs)
         if not callable(function):
-            raise CompileError(f"{what(function)} cannot be called", hint="is an operator missing?")
+            raise CompileError(
+                f"{what(function)} cannot be called",
+                hint="is an operator missing? `.shape`, `.size` and `.T` take no parentheses",
+            )
         if _is_inlined(type(function).__call__) and not isinstance(function, type):
             return self.call(function.__call__, args, kwargs)
         return self._call_native(function, args, kwargs)
@@ -95,17 +105,27 @@ class Parser(Looping):
     def _call_python(self, function: FunctionType, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """A helper on constants may use all of Python: where inlining gives no constant, it is simply called."""
         ops, emitted, refusal = self.scope.block.ops, len(self.scope.block.ops), None
+        spent = self.steps, self.scope.ops_made
         try:
             item = self._inline_python(function, args, kwargs)
         except CompileError as error:
             refusal = error
         if is_constant((args, kwargs)) and (refusal or not is_constant(item)):
             with contextlib.suppress(Exception), outside_kernel():
-                item, refusal = self.dependencies.result_of(function, args, kwargs), None
-                del ops[emitted:]
+                if not isinstance(refusal, LimitExceeded) or self._ends(refusal, lambda: function(*args, **kwargs)):
+                    item, refusal = self.dependencies.result_of(function, args, kwargs), None
+                    self.steps, self.scope.ops_made = spent
+                    del ops[emitted:]
         if refusal:
             raise refusal
         return item
+
+    def _ends(self, refusal: LimitExceeded, call: Callable[[], Any]) -> bool:
+        """Each caller up the chain meets the same refusal, and one try settles it for them all."""
+        if refusal is not self.endless and ends_in_time(call):
+            return True
+        self.endless = refusal
+        return False
 
     def _inline_python(self, function: FunctionType, args: list[Any], kwargs: dict[str, Any]) -> Any:
         text, definition = source.find(function)
@@ -126,15 +146,22 @@ class Parser(Looping):
             return self._call_on_sequences(function, args, kwargs)
         if function is getattr and not isinstance(args[0], RUN_TIME):
             return self.dependencies.result_of(getattr, args, kwargs)
-        if is_constant((args, kwargs)) or function in STRUCTURAL or hasattr(function, "_fields"):
+        is_foreign = str(getattr(function, "__module__", "")).startswith("triton.language")
+        if not is_foreign and (is_constant((args, kwargs)) or function in STRUCTURAL or hasattr(function, "_fields")):
             args = [elements(x) if isinstance(x, loops.Loop | loops.Grid) else self._callable(x) for x in args]
-            return function(*args, **{key: self._callable(x) for key, x in kwargs.items()})
+            try:
+                return function(*args, **{key: self._callable(x) for key, x in kwargs.items()})
+            except (Error, MemoryError):
+                raise
+            except Exception as fault:
+                raise from_plain_python(fault) from fault
         if isinstance(function, Hashable) and function in AT_RUN_TIME:
             return AT_RUN_TIME[function](*args, **kwargs)
         if dtype := find_dtype(function):  # such as `np.float32(x)`
             return self.call(dtype, args, kwargs)
-        ours = name in sys.modules["tkdsl"].__all__
-        hint = f"use `tk.{name}`" if ours else "use the `tk.*` functions, or a helper that is written with them"
+        ours = sys.modules["tkdsl"].__all__
+        hint = habits.advice_for(name, ours, "tk.") if name in ours or habits.is_habit(name) else None
+        hint = hint or "use the `tk.*` functions, or a helper that is written with them"
         raise CompileError(f"`{name}` cannot run on a kernel's arrays and sizes", hint=hint)
 
     def _callable(self, item: Any) -> Any:
@@ -172,7 +199,9 @@ class Parser(Looping):
         if self.depth == DEEPEST_INLINING:
             message = f"calls nest more than {DEEPEST_INLINING} deep"
             outermost = self.scope.location and self.scope.location.chain()[0]
-            raise CompileError(message, outermost, "helpers are inlined, so recursion must end on a constant condition")
+            raise LimitExceeded(
+                message, outermost, "helpers are inlined, so recursion must end on a constant condition"
+            )
         signature = _signature(definition.args, defaults, keyword_defaults)
         try:
             bound = signature.bind(*args, **kwargs)

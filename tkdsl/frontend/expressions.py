@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import difflib
 import functools
 import operator
 from abc import ABC, abstractmethod
@@ -23,7 +22,7 @@ from tkdsl.frontend.python_builtins import condition, elements, negate, operate
 from tkdsl.frontend.source import Definition
 from tkdsl.ir.core import Block
 from tkdsl.ir.sizes import Expr, Symbol, symbols
-from tkdsl.language import attributes, indexing
+from tkdsl.language import attributes, habits, indexing, limits
 from tkdsl.language.scope import Scope
 from tkdsl.language.tables import is_table
 from tkdsl.language.values import RUN_TIME, Array, Packed, Stored, is_constant, what
@@ -39,7 +38,11 @@ _PYTHON_FAULTS = (
     TypeError,
     ValueError,
 )
-_PLAIN_PYTHON = "this runs as ordinary Python while the kernel compiles; check the constants that it uses"
+
+
+def from_plain_python(fault: Exception, location: Location | None = None) -> CompileError:
+    hint = "this runs as ordinary Python while the kernel compiles; check the constants that it uses"
+    return CompileError(f"{type(fault).__name__}: {fault}", location, hint)
 
 
 class NeedsConstant(CompileError):
@@ -53,6 +56,7 @@ class Expressions(ABC):
         self.dependencies = dependencies
         self.made_in: dict[int, tuple[Any, Block]] = {}  # lists and dicts, by identity
         self.short_counters: set[Symbol] = set()  # the positions of loops that can be unrolled if need be
+        self.steps = 0
 
     @abstractmethod
     def call(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any: ...
@@ -74,8 +78,10 @@ class Expressions(ABC):
         except Error as error:
             error.location = error.location or here
             raise
+        except RecursionError:
+            raise limits.too_deep(here) from None
         except _PYTHON_FAULTS as fault:
-            raise CompileError(f"{type(fault).__name__}: {fault}", here, _PLAIN_PYTHON) from fault
+            raise from_plain_python(fault, here) from fault
         finally:
             self.scope.location = outer
 
@@ -89,6 +95,10 @@ class Expressions(ABC):
 
     def evaluate(self, node: ast.expr) -> Any:
         with self.at(node):
+            self.steps += 1
+            if self.steps > limits.MOST_STEPS:
+                message = f"the kernel unrolls to more than {limits.MOST_STEPS:,} expressions"
+                raise limits.LimitExceeded(message, hint=limits.ROLL_UP)
             handler = getattr(self, f"evaluate_{type(node).__name__}", None)
             if handler is None:
                 raise CompileError(
@@ -154,8 +164,7 @@ class Expressions(ABC):
         item = self.dependencies.read(owner, node.attr, functools.partial(getattr, owner, node.attr, MISSING))
         if item is MISSING:
             names = getattr(owner, "__all__", dir(owner)) if isinstance(owner, ModuleType) else dir(owner)
-            close = difflib.get_close_matches(node.attr, names, 1)
-            hint = f"did you mean `{close[0]}`?" if close else "check its spelling"
+            hint = habits.advice_for(node.attr, names) or "check its spelling"
             raise CompileError(f"`{ast.unparse(node.value)}` has no attribute `{node.attr}`", hint=hint)
         return item
 

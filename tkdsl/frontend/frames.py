@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ast
 import builtins
-import difflib
 import functools
+import sys
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from types import FunctionType
@@ -14,6 +14,7 @@ from typing import Any
 from tkdsl.errors import CompileError, Location
 from tkdsl.frontend.constants import MISSING, Dependencies, cell_contents
 from tkdsl.frontend.source import Definition, Source
+from tkdsl.language.habits import advice_for
 
 
 @dataclass(frozen=True)
@@ -63,8 +64,9 @@ class Frame:
         return item
 
     def _undefined(self, name: str) -> CompileError:
-        close = difflib.get_close_matches(name, [*self.variables, *self.function.__globals__], 1)
-        hint = f"did you mean `{close[0]}`?" if close else "assign it, import it, or make it a parameter"
+        hint = advice_for(name, [*self.variables, *self.function.__globals__])
+        hint = f"use `tk.{name}`" if name in sys.modules["tkdsl"].__all__ else hint
+        hint = hint or "assign it, import it, or make it a parameter"
         return CompileError(f"the name `{name}` is not defined", hint=hint)
 
 

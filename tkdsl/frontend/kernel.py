@@ -18,7 +18,7 @@ from tkdsl.ir.ops import written_memory
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.verify import verify
 from tkdsl.language import indexing, making
-from tkdsl.language.scope import Scope
+from tkdsl.language.scope import Scope, check_rank
 from tkdsl.language.values import Array, Packed, is_numeric, strong, what, wrap
 from tkdsl.language.views import Whole
 
@@ -50,6 +50,8 @@ def parse(
     scope.call = parser.call
     with scope.active():
         with parser.at(definition):
+            for parameter in parameters:
+                check_rank(parameter.rank, f"`{parameter.name}`")
             defaults = function.__defaults__ or (), function.__kwdefaults__ or {}
             returned = parser.inline(frame, definition, *defaults, list(map(_variable, arguments)), dict(constants))
         ending = parser.returned_at if isinstance(definition.body, list) else frame.locate(definition.body)

@@ -19,14 +19,14 @@ from tkdsl.frontend.statements import Exit
 from tkdsl.ir.builder import loop_body, new_axis
 from tkdsl.ir.core import Block, LoopAxis, Op, Range, Value
 from tkdsl.ir.ops import ENDLESS, reads_memory, written_memory
+from tkdsl.ir.sizes import Expr
 from tkdsl.language import loops
-from tkdsl.language.values import Stored, Tile, what
+from tkdsl.language.limits import MOST_UNROLLED, ROLL_UP, LimitExceeded
+from tkdsl.language.values import Array, Stored, Tile, what
 
-MOST_UNROLLED = 4096
 SHORT_LOOP = 64  # trips, up to which unrolling beats a run-time loop that looks its constants up
 _ENDING = "<ending>"  # carried round a loop like a variable
 _KEEP_TYPE = "start it with the shape and dtype that it will have (`tk.zeros((m, n), tk.float32)`), or use `astype`"
-_SHORTEN = "loop over a `range`, and keep its data in an array argument; in a `while`, check that the condition changes"
 _LOOP_LOCAL = Unavailable("was first set inside a loop, and is unavailable after it", "give it a value before the loop")
 _GRID_LOCAL = Unavailable(
     "is assigned inside a grid, and nothing is carried between grid iterations or out of them",
@@ -35,6 +35,11 @@ _GRID_LOCAL = Unavailable(
 
 
 class Looping(Branching):
+    @functools.cached_property
+    def carried_before(self) -> dict[Any, list[str]]:
+        """What each loop carried when it was last parsed. Finding that afresh would double the work at each depth."""
+        return {}
+
     def execute_While(self, node: ast.While, rest: Sequence[ast.stmt] = ()) -> Exit | None:
         variables, take_back = dict(self.frame.variables), self.scope.checkpoint()
         if (ending := self._unroll_while(node)) is None:
@@ -56,7 +61,7 @@ class Looping(Branching):
             if (going := condition(ending.going)) is not True or (going := self._test(node)) is not True:
                 return ending if going is False else None
             ending = self._trip(node)
-        raise CompileError(f"this loop unrolls more than {MOST_UNROLLED} times", hint=_SHORTEN)
+        raise _too_many_trips()
 
     def execute_For(self, node: ast.For, rest: Sequence[ast.stmt] = ()) -> Exit | None:
         return self._after(node, self._run_over(node, self.evaluate(node.iter)), rest)
@@ -74,9 +79,9 @@ class Looping(Branching):
             except NeedsConstant:  # such as `weights[i]`, on a tuple
                 self.frame.variables = variables
         with self.at(node.iter):
-            items = elements(over[: MOST_UNROLLED + 1] if isinstance(over, range) else over)
+            items = elements(over)
         if len(items) > MOST_UNROLLED:
-            raise CompileError(f"this loop unrolls more than {MOST_UNROLLED} times", hint=_SHORTEN)
+            raise _too_many_trips()
         ending = Ending()
         for item in items:
             ending = self.select(condition(ending.going), functools.partial(self._trip, node, item), _giving(ending))
@@ -144,6 +149,9 @@ class Looping(Branching):
         rebound, own = self._rebound_names(node), assigned_names([target] if target else [])
         lost = {name: _LOOP_LOCAL for name in rebound if name not in before or name in own}
         forms: dict[str, Form] = {name: Fixed(before[name]) for name in (_ENDING, *rebound) if name not in lost}
+        for name in self.carried_before.get(place := (node, self.frame.caller), ()):
+            if name in forms and isinstance(before[name], Array | Expr):
+                forms[name] = merging.slot_for(before[name])
         settled = False
         while not settled:
             axis, item = self._axis(loop, target)
@@ -159,6 +167,7 @@ class Looping(Branching):
             after = self.frame.variables | {_ENDING: ending}
             with scope.inside(Block()):
                 settled = self._widen(forms, lost, before, after, axis)
+        self.carried_before[place] = [name for name, form in forms.items() if isinstance(form, merging.Slot)]
         if _ENDING in lost:
             hint = "give every `return` one dtype, and one shape that does not depend on the loop's tile"
             raise CompileError("the results that this loop returns do not match", hint=hint)
@@ -198,6 +207,10 @@ class Looping(Branching):
                 del forms[name]
                 settled = False
         return settled
+
+
+def _too_many_trips() -> LimitExceeded:
+    return LimitExceeded(f"this loop unrolls more than {MOST_UNROLLED} times", hint=ROLL_UP)
 
 
 def _giving(item: Any) -> Callable[[], Any]:

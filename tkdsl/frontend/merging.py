@@ -49,7 +49,7 @@ class Mismatch(Exception):
     pass
 
 
-def _slot(item: Any) -> Slot:
+def slot_for(item: Any) -> Slot:
     if isinstance(item, Stored):
         return Slot(item.dtype, item.shape, False)
     array = operand(item)
@@ -64,7 +64,7 @@ def _loosened(item: Any) -> Form:
         return Fixed(item)
     if not is_constant(item) and not is_numeric(item):
         raise Mismatch
-    return Fixed(item) if is_constant(item) else _slot(item)
+    return Fixed(item) if is_constant(item) else slot_for(item)
 
 
 def join(form: Form, item: Any) -> Form:
@@ -84,7 +84,7 @@ def join(form: Form, item: Any) -> Form:
             return join(same_kind(known, map(Fixed, known)), item)
         if not is_numeric(known):
             raise Mismatch
-        return join(_slot(known), item)
+        return join(slot_for(known), item)
     if isinstance(form, tuple | list):
         if not isinstance(item, tuple | list) or len(item) != len(form):
             raise Mismatch
@@ -93,7 +93,7 @@ def join(form: Form, item: Any) -> Form:
         return form if all(new is old for new, old in zip(parts, form)) else widened
     if not is_numeric(item):
         raise Mismatch
-    other = _slot(item)
+    other = slot_for(item)
     if form.weak or other.weak:
         pair = [Array(Value(slot.type), slot.weak) for slot in (form, other)]
         weak = form.weak and other.weak

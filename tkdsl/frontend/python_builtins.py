@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable
@@ -14,7 +15,7 @@ import numpy as np
 from tkdsl.errors import CompileError
 from tkdsl.ir.dtypes import DType, Kind, float64, int64
 from tkdsl.ir.sizes import Expr
-from tkdsl.language import arithmetic, attributes, loops, products
+from tkdsl.language import arithmetic, attributes, limits, loops, products
 from tkdsl.language.arithmetic import apply, truth
 from tkdsl.language.scope import current
 from tkdsl.language.values import (
@@ -123,7 +124,9 @@ def elements(item: Any) -> list[Any]:
         if isinstance(item, Array | Stored) and item.shape:
             hint = f"reduce an array with `tk.sum`, `tk.any` or `tk.all`, or {hint}"
         raise CompileError(f"cannot unpack or unroll {noun}", hint=hint)
-    return list(item)
+    if len(items := list(itertools.islice(item, limits.MOST_STEPS + 1))) > limits.MOST_STEPS:
+        raise limits.LimitExceeded(f"cannot unroll more than {limits.MOST_STEPS:,} items", hint=limits.ROLL_UP)
+    return items
 
 
 def _length(item: Any) -> Any:

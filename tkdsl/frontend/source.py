@@ -11,6 +11,7 @@ from functools import lru_cache
 from types import CodeType, FunctionType
 
 from tkdsl.errors import CompileError, Location
+from tkdsl.language import limits
 
 _LIBRARY = os.path.join(os.path.dirname(os.path.dirname(__file__)), "language", "")
 _versions: defaultdict[str, list[tuple[str, ...]]] = defaultdict(list)  # of each file, oldest first
@@ -69,6 +70,8 @@ def _definitions(lines: tuple[str, ...]) -> list[Definition]:
         tree = compile("".join(lines), "", "exec", ast.PyCF_ONLY_AST | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
     except (SyntaxError, ValueError):
         return []
+    except (RecursionError, MemoryError):
+        raise limits.too_deep() from None
     return [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.Lambda)]
 
 
@@ -97,4 +100,8 @@ def find(function: FunctionType, lines: tuple[str, ...] | None = None) -> tuple[
             hint="kernels are parsed from their source: define it in a .py file or a notebook cell, "
             "not with `exec`, `python -c` or the plain prompt",
         )
-    return Source(code.co_filename, lines), matches[-1]
+    found, definition = Source(code.co_filename, lines), matches[-1]
+    if sum(map(len, lines[definition.lineno - 1 : definition.end_lineno])) > limits.LONGEST_SOURCE:
+        message = f"`{function.__name__}` has more than {limits.LONGEST_SOURCE:,} characters of source"
+        raise limits.LimitExceeded(message, found.locate(definition, function.__name__, None), limits.ROLL_UP)
+    return found, definition

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tkdsl.errors import CompileError
+from tkdsl.errors import InternalError
 from tkdsl.ir import indexed, joining, ranking, scans, scheduled  # noqa: F401  (each defines ops)
 from tkdsl.ir.core import Block, Function, Memory, Op, Stage, Tensor, Value
 from tkdsl.ir.ops import OPS, Effect, window_axes
@@ -13,14 +13,14 @@ def verify(function: Function, after: str = "") -> None:
     for block in (function.checks, function.body):
         _verify_block(function, block, {*function.parameters, *function.sizes}, False, after)
     if not function.body.ops or function.body.ops[-1].name != "return":
-        raise CompileError(f"invalid IR: {function.name} does not end with `return`")
+        raise InternalError(f"invalid IR: {function.name} does not end with `return`")
 
 
 def _verify_block(function: Function, block: Block, scope: set[Value], in_grid: bool, after: str) -> None:
     scope.update(block.arguments)
     for op in block.ops:
         if fault := _fault(op, function.stage, scope, in_grid):
-            raise CompileError(
+            raise InternalError(
                 f"invalid {function.stage.value} IR{after and f' after {after}'}: `{op.name}` {fault}\n  {op}",
                 op.location,
                 "this is a fault in tkdsl, not in your kernel; please report it",

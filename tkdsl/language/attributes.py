@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import difflib
 import functools
 import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from tkdsl.errors import CompileError
-from tkdsl.language import arithmetic, joining, reducing, scanning, shaping
+from tkdsl.language import arithmetic, habits, joining, reducing, scanning, shaping
 from tkdsl.language.scope import builtin, current
 from tkdsl.language.values import Array, Tile, operand, what
 
@@ -49,13 +49,13 @@ _OF_TILES: dict[str, Callable[[Any], Any]] = {
     "size": lambda tile: tile.size,
     "index": lambda tile: Array(current().iota(tile.start, tile.size)),
 }
-_HABITS = {"to": "astype", "float": "astype", "half": "astype", "begin": "start", "end": "stop", "permute": "transpose"}
 
 
 def attribute(item: Any, name: str) -> Any:
     table = _OF_TILES if isinstance(item, Tile) else _OF_ARRAYS
     if name in table:
         return table[name](item if hasattr(item, "shape") or isinstance(item, Tile) else operand(item))
-    close = [_HABITS[name]] if _HABITS.get(name) in table else difflib.get_close_matches(name, table, 1)
-    hint = f"did you mean `.{close[0]}`?" if close else f"it has {', '.join(table)}; other functions are `tk.f(x)`"
+    hint = habits.advice_for(name, table, ".") or f"it has {', '.join(table)}"
+    if name in sys.modules["tkdsl"].__all__ and not habits.is_habit(name) and table is _OF_ARRAYS:
+        hint = f"write `tk.{name}(x)`"
     raise CompileError(f"{what(item)} has no attribute `{name}`", hint=hint)

@@ -63,7 +63,8 @@ def gelu(x: Any, approximate: str = "none") -> Any:
 def softplus(x: Any) -> Any:
     """`log(1 + exp(x))`, without overflow."""
     wide = _floating(x)
-    return _like(x, tk.maximum(wide, 0) + tk.log1p(tk.exp(-abs(wide))))
+    positive = wide > 0  # with `maximum` and `abs`, the derived slope at 0 would not be 0.5
+    return _like(x, tk.where(positive, wide, 0) + tk.log1p(tk.exp(tk.where(positive, -wide, wide))))
 
 
 def _like(x: Any, result: Any) -> Any:

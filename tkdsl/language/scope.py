@@ -12,11 +12,12 @@ from tkdsl.errors import ArgumentError, CompileError
 from tkdsl.ir import builder
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.builder import Builder, constant_of, size_of
-from tkdsl.ir.core import Block, Op, Shape, Value
+from tkdsl.ir.core import Block, Op, Shape, Type, Value
 from tkdsl.ir.dtypes import DType, float16, float32, int64
 from tkdsl.ir.ops import is_pure
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.sizes import Size, Symbol, as_symbol, at_most, spell, substitute, symbols, terms
+from tkdsl.language import limits
 
 F = TypeVar("F", bound=Callable[..., Any])
 _current: ContextVar[Scope | None] = ContextVar("tkdsl scope", default=None)
@@ -37,6 +38,23 @@ class Scope(Builder):
         self.conditions: list[Value] = []  # of the enclosing run-time branches
         self._indices: dict[Value, Value] = {}  # see `as_index`
         self._open = [self.block]
+        self.ops_made = 0
+
+    def add(
+        self,
+        name: str,
+        operands: Sequence[Value] = (),
+        types: Sequence[Type] = (),
+        regions: Sequence[Block] = (),
+        **attributes: Any,
+    ) -> Op:
+        self.ops_made += 1
+        if self.ops_made > limits.MOST_OPS:
+            message = f"the kernel unrolls to more than {limits.MOST_OPS:,} operations"
+            raise limits.LimitExceeded(message, hint=limits.ROLL_UP)
+        for type in types:
+            check_rank(type.rank, "this array")
+        return super().add(name, operands, types, regions, **attributes)
 
     def active(self) -> AbstractContextManager[None]:
         return _made_current(self)
@@ -225,6 +243,12 @@ class Scope(Builder):
         copier.visit_all(recipe)
         copier.location = self.location
         copier.add("assert", [copier[condition]], message=message)
+
+
+def check_rank(rank: int, array: str) -> None:
+    if rank > limits.HIGHEST_RANK:
+        message = f"{array} has {rank} axes, and the most is {limits.HIGHEST_RANK}"
+        raise limits.LimitExceeded(message, hint="merge some of them with `reshape`")
 
 
 @contextmanager

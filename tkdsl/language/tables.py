@@ -10,11 +10,10 @@ import numpy as np
 from tkdsl.errors import CompileError
 from tkdsl.ir.dtypes import DType, float32
 from tkdsl.language.broadcasting import common_dtype
+from tkdsl.language.limits import LARGEST_TABLE, LimitExceeded
 from tkdsl.language.scope import current
 from tkdsl.language.selections import Selection
 from tkdsl.language.values import Array, is_numeric, operand, what
-
-LARGEST_TABLE = 1024
 
 
 def _entries(item: Any) -> tuple[tuple[int, ...], list[Any]] | None:
@@ -23,10 +22,10 @@ def _entries(item: Any) -> tuple[tuple[int, ...], list[Any]] | None:
         return item.shape, list(item.flat[: LARGEST_TABLE + 1])
     if not isinstance(item, tuple | list | range):
         return ((), [item]) if is_numeric(item) and not getattr(item, "shape", ()) else None
-    rows = [row for row in map(_entries, item) if row]
-    if len(rows) < len(item) or len({shape for shape, _ in rows}) > 1:
+    rows = [row for row in map(_entries, item[: LARGEST_TABLE + 1]) if row]
+    if len(rows) < len(item[: LARGEST_TABLE + 1]) or len({shape for shape, _ in rows}) > 1:
         return None
-    return (len(rows), *(rows[0][0] if rows else ())), [entry for _, entries in rows for entry in entries]
+    return (len(item), *(rows[0][0] if rows else ())), [entry for _, entries in rows for entry in entries]
 
 
 def is_table(item: Any) -> bool:
@@ -42,7 +41,7 @@ def table(item: Any, *, stay_weak: bool = False, if_empty: DType = float32) -> A
     shape, entries = found
     if math.prod(shape) > LARGEST_TABLE:
         message = f"a constant table may have {LARGEST_TABLE} entries, and this has {math.prod(shape)}"
-        raise CompileError(message, hint="pass it to the kernel as an array argument")
+        raise LimitExceeded(message, hint="pass it to the kernel as an array argument")
     arrays = [operand(entry) for entry in entries]
     weak = stay_weak and all(array.weak for array in arrays)
     dtype = common_dtype(arrays, weak) if arrays else if_empty

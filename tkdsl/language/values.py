@@ -176,7 +176,7 @@ def operand(item: Any) -> Array:
     hints = {
         Tile: "use `.index` for its positions, or `.start`, `.stop` or `.size`",
         Packed: "convert packed numbers first, as in `.astype(tk.float16)`",
-        np.ndarray: "pass arrays to the kernel as arguments; globals and keyword-only parameters are constants",
+        np.ndarray: "pass arrays to the kernel as arguments, or make them with `tk.zeros` or `tk.arange`",
         type(None): "guard an optional argument with `if x is not None:`",
     }
     hint = hints.get(type(item), "a kernel computes with its arguments, the arrays that it makes, and real numbers")

@@ -13,7 +13,7 @@ from tkdsl.backends.interface import Backend, View
 from tkdsl.errors import ArgumentError
 from tkdsl.frontend.constants import Dependencies, freeze
 from tkdsl.ir.core import Function
-from tkdsl.runtime import tensors
+from tkdsl.runtime import failures, tensors
 from tkdsl.runtime.arguments import Formals, Given, describe, kind_of
 from tkdsl.runtime.backends import backend_setting, default_name, find_backend
 from tkdsl.runtime.cliffs import report_cliffs
@@ -85,7 +85,8 @@ class Dispatcher(ABC):
 
             return call(self, positional, constants)
         given = list(map(describe, positional, self._names))
-        variant, sizes = self._variant(given, constants, self._backend_for(given), self._build)
+        backend = self._backend_for(given)
+        variant, sizes = self._variant(given, constants, backend, self._build)
         replay = getattr(variant.executable, "replay", None)
         if replay and outline is not None and _repeats(given, len(args), variant):
             if len(shortcuts) >= MOST_SHORTCUTS:
@@ -93,7 +94,8 @@ class Dispatcher(ABC):
             shortcut = shortcuts[outline] = Shortcut(variant, replay(variant.call(given, sizes)), words, given)
             if (result := shortcut.take(args, words)) is not DECLINED:
                 return result
-        return variant.run(given, sizes)
+        with failures.building(variant.function, variant.formals.assumptions, lambda: backend):
+            return variant.run(given, sizes)
 
     def _backend_for(self, given: Sequence[Given], chosen: Backend | None = None) -> Backend:
         views = [(name, item.device) for name, item in zip(self._names, given) if isinstance(item, View)]
@@ -153,7 +155,8 @@ class Dispatcher(ABC):
 
     def _build(self, given: Sequence[Given], constants: dict[str, Any], backend: Backend) -> Found:
         variant, sizes = self._checked(given, constants, backend)
-        variant.executable = build_tuned(backend, variant.function, variant.formals.assumptions)
+        with failures.building(variant.function, variant.formals.assumptions, lambda: backend):
+            variant.executable = build_tuned(backend, variant.function, variant.formals.assumptions)
         return variant, sizes
 
     def _prepare(

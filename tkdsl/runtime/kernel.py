@@ -15,6 +15,7 @@ from tkdsl.frontend import source
 from tkdsl.frontend.constants import Dependencies
 from tkdsl.frontend.kernel import parse
 from tkdsl.ir.core import Function
+from tkdsl.runtime import failures
 from tkdsl.runtime.arguments import Formals
 from tkdsl.runtime.arrays import view_of
 from tkdsl.runtime.backends import find_backend
@@ -68,6 +69,10 @@ class Kernel(Dispatcher):
             return trace_call(self._token, args, kwargs)
         return self._call(args, kwargs)
 
+    def __getitem__(self, grid: Any) -> Any:
+        hint = f"call it as `{self.__name__}(...)`; its grid is a loop inside it: `for m in tk.grid(tk.tiles(M)):`"
+        raise ArgumentError("a kernel takes no launch sizes", hint=hint)
+
     def on(
         self, backend: str, *, arch: str | None = None, schedule: Any = None, stage: str | None = None
     ) -> Callable[..., Any]:
@@ -111,7 +116,9 @@ class Kernel(Dispatcher):
         formals = formals_of(signature, parameters)
         _, constants = self._bind([None] * len(self._names), dict(constants or {}))
         with Compiling.lock, report_cliffs(self.strict):
-            return Built(self._parse(formals, constants, Dependencies()), formals.assumptions, arch, schedule)
+            function = self._parse(formals, constants, Dependencies())
+            with failures.building(function, formals.assumptions, lambda: find_backend("sim", arch, schedule)):
+                return Built(function, formals.assumptions, arch, schedule)
 
     def tune(self, /, *args: Any, **kwargs: Any) -> Tuning:
         """Time the scheduler's best few schedules for this call, which is not made, and use the winner from now on.
@@ -135,7 +142,10 @@ class Kernel(Dispatcher):
 
     def _parse(self, formals: Formals, constants: Mapping[str, Any], dependencies: Dependencies) -> Function:
         function, lines = self.__tkdsl_function__, self._lines
-        return parse(function, lines, formals.arguments, formals.sizes, constants, formals.assumptions, dependencies)
+        with failures.parsing(function, lines, formals, constants):
+            return parse(
+                function, lines, formals.arguments, formals.sizes, constants, formals.assumptions, dependencies
+            )
 
 
 @overload

@@ -1,0 +1,62 @@
+"""What to write in place of the names that people bring from NumPy, torch and Triton."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Collection
+
+_ADVICE = {
+    "program_id num_programs blockIdx threadIdx": "there are no program ids: write `for m in tk.grid(tk.tiles(M)):`",
+    "load make_block_ptr advance": "there are no pointers or masks: read with `x[m, n]`, where `m` and `n` are tiles",
+    "store": "there are no pointers or masks: write `out[m, n] = value`, where `m` and `n` are tiles",
+    "cdiv": "`tk.tiles(n)` covers a ragged range by itself; otherwise write `(a + b - 1) // b`",
+    "constexpr": "make it a keyword-only parameter, after `*`",
+    "static_range": "use `range`; a loop over a tuple or list unrolls",
+    "static_assert device_assert": "use `assert`",
+    "static_print device_print": "use `print`",
+    "debug_barrier syncthreads": "there are no threads: statements run in order, and one grid ends before the next",
+    "dot mm bmm inner": "use `a @ b`",
+    "outer": "write `a[:, None] * b`",
+    "to float half double long int type cast": "convert with `.astype(dtype)`",
+    "view": "use `.reshape(shape)`, or `.bitcast(dtype)` to keep the bits",
+    "unsqueeze expand_dims newaxis": "add an axis with `None`, as in `x[:, None]`",
+    "squeeze": "index the axis with 0, as in `x[:, 0]`",
+    "flatten ravel": "use `.reshape(-1)`",
+    "permute trans t": "use `.T`, `.mT` or `.transpose(axes)`",
+    "expand": "use `tk.broadcast_to`",
+    "contiguous cuda cpu detach numpy clone": "leave it out: a kernel's values have no layout or device",
+    "item": "index it, as in `x[0]`; a scalar needs no conversion",
+    "numel": "use `.size`",
+    "dim": "use `.ndim`",
+    "stride strides data_ptr": "there are no strides or pointers: index each axis, as in `x[m, n]`",
+    "cat concat hstack vstack join": "use `tk.concatenate`",
+    "clamp": "use `tk.clip`",
+    "amax": "use `tk.max`",
+    "amin": "use `tk.min`",
+    "masked_fill masked_fill_ select": "use `tk.where(condition, a, b)`",
+    "gather take index_select": "index with an integer array, as in `x[ids]`, or use `tk.take_along_axis`",
+    "scatter_add index_add at": "use `tk.atomic_add(out[ids], values)`",
+    "flip": "use a reversed slice, as in `x[::-1]`",
+    "pad": "read through `tk.padded(x, fill)`",
+    "sort argsort": "use `tk.topk`, which gives the largest values in order",
+    "associative_scan": "use `tk.scan(combine, xs, axis)`",
+    "pow power square": "use `**`",
+    "random randn uniform rand_like": "use `tk.rand(seed, index)`",
+    "array asarray tensor": "pass arrays as arguments; make others with `tk.zeros`, `tk.arange` or `tk.stack`",
+    "begin": "use `.start`",
+    "end": "use `.stop`",
+}
+_BY_NAME = {name: advice for names, advice in _ADVICE.items() for name in names.split()}
+KEYWORDS = {"dim": "axis", "keepdim": "keepdims", "keep_dims": "keepdims", "input_precision": "precision"}
+
+
+def advice_for(name: str, known: Collection[str], prefix: str = "") -> str | None:
+    """`known` holds the names that do exist, each written after `prefix`."""
+    if name in known:
+        return f"use `{prefix}{name}`"
+    close = difflib.get_close_matches(name, known, 1)
+    return _BY_NAME.get(name) or (f"did you mean `{prefix}{close[0]}`?" if close else None)
+
+
+def is_habit(name: str) -> bool:
+    return name in _BY_NAME
