@@ -30,11 +30,11 @@ def is_fusible(op: Op) -> bool:
     return is_elementwise(op) or op.name in (*FOLDS, *INDEX_MAPS, *MOVES, "load", "iota")
 
 
-def counted_axis(index: Value, length: Size) -> int | None:
+def _counted_axis(index: Value, length: Size, sizing: Sizing) -> int | None:
     """The axis along which `index` is 0, 1, ... up to `length`, if that is all that it is."""
     spread = index.made_by("arrange")
     iota = (spread.operands[0] if spread else index).made_by("iota")
-    if not iota or iota["start"] != 0 or iota.result.shape != (length,):
+    if not iota or iota["start"] != 0 or not sizing.equal(iota.result.shape[0], length):
         return None
     return axis_map(spread)[0][0] if spread else 0
 
@@ -123,6 +123,17 @@ class Arrays:
     def has_folds(self, value: Value) -> bool:
         return any(self.definitions[source].name in FOLDS for source in self.upstream([value]))
 
+    def has_long_product(self, value: Value) -> bool:
+        ops = (self.definitions[source] for source in self.upstream([value]))
+        return any(op.name == "dot" and not self.sizing.is_short(op.operands[0].shape[-1:]) for op in ops)
+
+    def join_behind(self, value: Value) -> Op | None:
+        """The one `concatenate` that `value` is an elementwise function of."""
+        found = self.upstream([value], lambda x: self.is_pending(x) and x.shape == value.shape)
+        ops = [self.definitions[x] for x in found]
+        joins = [op for op in ops if op.name == "concatenate"]
+        return joins[0] if len(joins) == 1 and all(map(is_elementwise, ops[ops.index(joins[0]) + 1 :])) else None
+
     def dimensions(self, value: Value) -> tuple[Dimension, ...]:
         return self._dimensions.get(value) or tuple(Dimension((size,), size != 1) for size in value.shape)
 
@@ -154,8 +165,8 @@ class Arrays:
                 merges = sum(shape[axis] != 1 for axis in after) == 1
                 for size in (shape[axis] for axis in after):
                     yield Dimension(digits if merges and digits and size != 1 else (size,), varies and size != 1)
-        elif op.name in ("iota", "concatenate"):
-            yield from (Dimension((size,), size != 1) for size in shape)
+        elif op.name == "iota":
+            yield Dimension(shape, shape != (1,))
         else:
             merged = [Dimension((size,), False) for size in shape]
             for old, target in self._inherited(op):
@@ -166,7 +177,7 @@ class Arrays:
                     merged[target] = Dimension(digits, varies, new.source or old.source, is_row)
             if op.name == "dot" and source.dtype.itemsize < 4 and merged[-2].varies:
                 merged[-2] = merged[-2]._replace(is_row=True)
-            if op.name == "scan":
+            if op.name in ("scan", "concatenate"):
                 size = shape[op["axis"]]
                 merged[op["axis"]] = Dimension((size,), size != 1, merged[op["axis"]].source)
             yield from merged
@@ -178,7 +189,7 @@ class Arrays:
             source, operands = op.operands[0], indices_of(op)
             for axis, (old, index) in enumerate(zip(self.dimensions(source), operands)):
                 old = old._replace(source=(source, axis)) if op.name == "gather" else old
-                yield old, counted_axis(index, source.shape[axis])
+                yield old, _counted_axis(index, source.shape[axis], self.sizing)
         has_map = op.name in OPS and OPS[op.name].axes
         for operand, targets in zip(operands, axis_map(op) if has_map else [range(x.rank) for x in operands]):
             yield from zip(self.dimensions(operand), targets)

@@ -183,14 +183,16 @@ class Elements:
         return graph.fold("max", picked, [axis], Access(value, indices)).cast(value.dtype)
 
     def _joined(self, op: Op, indices: Lengths) -> Node:
-        """Every part is read at every position, and all but one are discarded: reads outside memory give 0."""
+        """Every part that may be meant is read, and all but one are discarded: reads outside memory give 0."""
         axis, joined = op["axis"], None
-        start: Size = 0
-        for part in op.operands:
+        starts = list(itertools.accumulate((part.shape[axis] for part in op.operands), initial=0))
+        parts = list(zip(op.operands, starts, starts[1:]))
+        possible = [x for x in parts if not (at_most(indices[axis] + 1, x[1]) or at_most(x[2], indices[axis]))]
+        for part, start, _ in possible or parts:
             node = self.at(part, (*indices[:axis], indices[axis] - start, *indices[axis + 1 :]))
             self.graph.location = op.location
             before = self.graph.index(indices[axis]).apply("lt", self.graph.index(start))
-            joined, start = before.select(joined, node) if joined else node, start + part.shape[axis]
+            joined = before.select(joined, node) if joined else node
         assert joined is not None
         return joined
 

@@ -23,6 +23,7 @@ from tkdsl.lowering.fusion.nests import Nest, UserGrid, plan_nest, starves
 from tkdsl.lowering.fusion.notes import StoredNote, describe_launch, label
 from tkdsl.lowering.fusion.repeats import MOST_FOLDS, best_to_store, cuts, repeated_work, shared_work
 from tkdsl.lowering.fusion.sizing import byte_count
+from tkdsl.lowering.fusion.skipping import deciding_tests
 from tkdsl.lowering.fusion.splitting import block_sums, split
 
 MOST_OUTPUTS = 8  # of one launch
@@ -88,7 +89,7 @@ class _Round:
             self._request(output)
         for value, reason in to_store.items():
             self._store(value, reason)
-        for value, reason in cuts(values, self.users, self.wanted, arrays):
+        for value, reason in cuts(values, self.users, self.wanted, arrays, self.within is not None):
             self._store(value, reason)
             self.boundaries.add(arrays.stored[value].memory)
 
@@ -234,7 +235,7 @@ class _Round:
             fits = related and len(outputs) <= MOST_OUTPUTS and len(folds) < MOST_FOLDS
             joint = self._together(outputs) if fits else None
             unwritten = {memory for later in (*nests[i:], nest) for memory in _written(later)} - self.overwritten
-            if joint and self._pays(joint) and unwritten.isdisjoint(_read(joint)):
+            if joint and self._pays(joint) and _shares(joint, other, nest) and unwritten.isdisjoint(_read(joint)):
                 nests[i] = joint
                 return
             if self._clash(nest, other):
@@ -261,6 +262,19 @@ class _Round:
             self.launcher.notes.append(describe_launch(nest, 0 if self.within else len(parts), self.arrays))
         for output in (output for output in nest.outputs if not output.window):
             self.arrays.deferred[output.value] = False
+
+
+def _shares(joint: Nest, first: Nest, second: Nest) -> bool:
+    """Products share a launch only if they share what they read, or else each cramps the other for nothing."""
+    if not (first.multiplies and second.multiplies):
+        return True
+    return len(joint.reads) < len(first.reads) + len(second.reads) and _skips(joint) >= max(
+        map(_skips, (first, second))
+    )
+
+
+def _skips(nest: Nest) -> bool:
+    return any(any(deciding_tests(sweep)) for sweep in nest.scope.walk())
 
 
 def _feeds(first: Nest, second: Nest) -> bool:

@@ -38,6 +38,36 @@ class StoredNote:
 
 
 @dataclass(frozen=True)
+class SplitNote:
+    location: Location | None
+    parts: int
+
+    def __str__(self) -> str:
+        return (
+            f"the loop at {place_of(self.location)} only adds up, so {self.parts} blocks share it and are then summed"
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"kind": "split", "line": self.location and self.location.innermost.line, "parts": self.parts}
+
+
+@dataclass(frozen=True)
+class StripNote:
+    name: str
+    location: Location | None
+    length: int
+
+    def __str__(self) -> str:
+        return (
+            f"{self.name} ({place_of(self.location)}) is too large to store, so it is made in strips of {self.length}"
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        line = self.location and self.location.innermost.line
+        return {"kind": "strips", "name": self.name, "line": line, "length": self.length}
+
+
+@dataclass(frozen=True)
 class SweepNote:
     length: str
     depth: int

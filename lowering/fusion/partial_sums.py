@@ -5,10 +5,8 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
-from tkdsl.errors import Location
 from tkdsl.ir.builder import Builder, loop_body, new_axis
 from tkdsl.ir.core import LoopAxis, Op, Range, Value, use_counts
 from tkdsl.ir.ops import has_side_effects, is_guarded, reads_memory
@@ -16,26 +14,12 @@ from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.sizes import Size, Symbol, substitute, symbols
 from tkdsl.lowering.fusion.buffers import Scratch, Window
 from tkdsl.lowering.fusion.nests import MANY_TILES, TYPICAL_TILE
-from tkdsl.lowering.fusion.notes import place_of
+from tkdsl.lowering.fusion.notes import SplitNote
 from tkdsl.lowering.fusion.sizing import Sizing
 from tkdsl.lowering.fusion.splitting import is_skinny
 from tkdsl.lowering.fusion.spreading import iteration_count, stretch_of, with_axes
 
 SHORTEST_STRETCH = 256
-
-
-@dataclass(frozen=True)
-class SplitNote:
-    location: Location | None
-    parts: int
-
-    def __str__(self) -> str:
-        return (
-            f"the loop at {place_of(self.location)} only adds up, so {self.parts} blocks share it and are then summed"
-        )
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"kind": "split", "line": self.location and self.location.innermost.line, "parts": self.parts}
 
 
 def split_sums(grid: Op, scratch: Scratch, sizing: Sizing) -> tuple[list[Op], SplitNote | None]:

@@ -10,12 +10,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tkdsl.ir.core import Op, Value
-from tkdsl.ir.sizes import Size, Symbol, substitute
+from tkdsl.ir.sizes import Size, Symbol, as_symbol, substitute
 from tkdsl.lowering.fusion.arrays import FOLDS, MOVES, Arrays, is_elementwise
-from tkdsl.lowering.fusion.indices import reshape_groups
+from tkdsl.lowering.fusion.indices import reshape_groups, unit_axes
 from tkdsl.lowering.fusion.nests import Nest, rides
 from tkdsl.lowering.fusion.nodes import Access, Node, axes_in, lookups_in, volume, walk
-from tkdsl.lowering.fusion.roles import is_matrix_product
 
 MOST_FOLDS = 12  # in one launch
 MOST_WINDOWS = 16  # each multiplies the elements of its source that are worked out
@@ -31,17 +30,21 @@ def repeated_work(nest: Nest, arrays: Arrays) -> dict[Value, str]:
     sweeps = list(nest.scope.walk())
     visits = Counter(_window_of(fold) for sweep in sweeps for fold in sweep.finished)
 
+    def needs_own_reads(fold: Node) -> bool:
+        """Whether a loop of products would load something for this reduction alone."""
+        if not (nest.multiplies and fold.loop.depth):
+            return False
+        others = set(walk((store.node for store in nest.stores), lambda node: node is not fold))
+        return any(node.op == "read" and node not in others for node in walk([fold]))
+
     @functools.cache
     def reason(fold: Node) -> str | None:
         value = _array_of(fold).source
         if not arrays.is_deferred(value):
             return None
         repeats = {axis for axis in (*nest.grid, *fold.loop.enclosing_axes()) if axis.length != 1} - fold.axes
-        if lookups_in(*_array_of(fold).indices) and not arrays.is_huge(value):
-            one_by_one = fold.is_product_sum and not is_matrix_product(fold.operands[0])
-            work = volume(fold.axes) * (PRODUCT_SPEEDUP if one_by_one else 1)
-            if not sizing.likely_at_most(work - arrays.volume(value), 0):
-                return "so many of its elements are picked that it is quicker to compute them all"
+        if _is_picked_too_often(fold, arrays) and not arrays.is_huge(value):
+            return "its elements are picked so often, or so unevenly, that it is quicker to compute it as it is"
         if fold.op == "scanned":
             return _RECOMPUTED if repeats and not arrays.is_huge(value) else None
         hosts = [sweep.finished for sweep in sweeps if fold in sweep.finished]
@@ -51,7 +54,7 @@ def repeated_work(nest: Nest, arrays: Arrays) -> dict[Value, str]:
             return "it is needed in more than one pass, and costs more to compute again than to load" if twice else None
         if hosts and all(rides(fold, repeats | fold.axes, others) for others in hosts):
             return None
-        if not (fold.swept or fold.is_product_sum) and sizing.is_short(lengths):
+        if not (fold.swept or fold.is_product_sum or needs_own_reads(fold)) and sizing.is_short(lengths):
             return None
         return (
             None if arrays.is_huge(value) and sizing.likely_at_most(volume(repeats), MOST_RECOMPUTED) else _RECOMPUTED
@@ -60,6 +63,16 @@ def repeated_work(nest: Nest, arrays: Arrays) -> dict[Value, str]:
     costly = ("fold", "scanned")
     reached = walk((store.node for store in nest.stores), lambda node: node.op not in costly or not reason(node))
     return {_array_of(node).source: why for node in reached if node.op in costly and (why := reason(node))}
+
+
+def _is_picked_too_often(fold: Node, arrays: Arrays) -> bool:
+    """As by a lookup or a concatenation. A product whose rows or columns are gathered is slow besides."""
+    value, indices, *_ = _array_of(fold)
+    if not (fold.is_product_sum or lookups_in(*indices)) or all(as_symbol(i) in fold.axes or i == 0 for i in indices):
+        return False
+    gathered = fold.is_product_sum and bool(axes_in(*indices[-1:])) and not unit_axes(indices[-1])
+    work = volume(fold.axes) * (PRODUCT_SPEEDUP if gathered else 1)
+    return not arrays.sizing.likely_at_most(2 * work - 3 * arrays.volume(value), 0)
 
 
 def _array_of(node: Node) -> Access:
@@ -109,7 +122,7 @@ def best_to_store(value: Value, users: Mapping[Value, Sequence[Value]], kept: se
 
 
 def cuts(
-    values: Sequence[Value], users: Mapping[Value, Sequence[Value]], kept: set[Value], arrays: Arrays
+    values: Sequence[Value], users: Mapping[Value, Sequence[Value]], kept: set[Value], arrays: Arrays, in_grid: bool
 ) -> Iterator[tuple[Value, str]]:
     """Where to end a launch so that none grows without bound, which also keeps planning linear.
 
@@ -120,8 +133,8 @@ def cuts(
         op = arrays.definitions[value]
         if op.name == "reshape" and arrays.is_pending(op.operands[0]) and _regroups(op, arrays):
             yield op.operands[0], "it is reshaped in a way that tiles cannot follow"
-        while op.name == "dot" and (product := _product_within(op, arrays)):
-            yield best_to_store(product, users, kept, arrays), _RECOMPUTED
+        while op.name == "dot" and not in_grid and (found := _product_within(op, arrays)):
+            yield _plain_factor(*found, arrays) or best_to_store(found[0], users, kept, arrays), _RECOMPUTED
         sources = [live[operand] for operand in op.operands if operand in live and arrays.is_pending(operand)]
         own = {op} if op.name in (*FOLDS, *MOVES) else ()
         work = _Work(frozenset(own).union(*(x.ops for x in sources)), 1 + max((x.depth for x in sources), default=0))
@@ -152,15 +165,28 @@ class _Work(NamedTuple):
         return max(folds / MOST_FOLDS, (len(self.ops) - folds) / MOST_WINDOWS, self.depth / LONGEST_CHAIN)
 
 
-def _product_within(dot: Op, arrays: Arrays) -> Value | None:
-    """A product that feeds a wide one. Planning would find it too, but only after a wasted attempt."""
+def _product_within(dot: Op, arrays: Arrays) -> tuple[Value, Value] | None:
+    """A product that feeds a wide one, and the factor that it makes. Planning would find it after a wasted attempt."""
     for operand, width in zip(dot.operands, (dot.result.shape[-1], dot.result.shape[-2])):
         for value in reversed(arrays.upstream([operand])):
             if arrays.definitions[value].name == "dot" and arrays.volume(value) == arrays.volume(operand):
                 inner = arrays.definitions[value].operands[0].shape[-1]
                 if not (arrays.sizing.is_short([inner]) or arrays.sizing.is_short([width]) or arrays.is_huge(value)):
-                    return value
+                    return value, operand
     return None
+
+
+def _plain_factor(product: Value, factor: Value, arrays: Arrays) -> Value | None:
+    """The factor, if it is an elementwise function of the product. Storing it spares every tile from applying that."""
+    while (op := arrays.definitions[factor]).name == "arrange":
+        factor = op.operands[0]
+    made = {product}
+    for value in arrays.upstream([factor]):
+        if not made.isdisjoint((op := arrays.definitions[value]).operands):
+            if not (is_elementwise(op) or op.name == "arrange"):
+                return None
+            made.add(value)
+    return factor
 
 
 def _regroups(op: Op, arrays: Arrays) -> bool:

@@ -13,6 +13,7 @@ from tkdsl.lowering.whole_axes import tile_sizes
 
 FAR_LARGER = 8  # times the arguments and results
 NEGLIGIBLE_BYTES = 1 << 20
+VAST_BYTES = 1 << 30
 
 
 def byte_count(value: Value) -> Size:
@@ -25,6 +26,7 @@ class Sizing:
         self.chip = chip
         ends = [value for value in function.parameters if isinstance(value.type, Memory)] + function.body.yielded
         self.given_bytes: Size = sum(map(byte_count, ends))
+        self.given_elements: Size = sum(math.prod(value.shape) for value in ends)
         self._huge: dict[Size, bool] = {}
 
     def fits(self, size: Size, limit: int) -> bool:
@@ -65,6 +67,12 @@ class Sizing:
             excess = nbytes - self.given_bytes * FAR_LARGER
             self._huge[nbytes] = not self.assumptions.is_at_most(excess, NEGLIGIBLE_BYTES)
         return self._huge[nbytes]
+
+    def is_vast(self, value: Value) -> bool:
+        """Whether an intermediate would be most of the memory that the kernel needs. A hidden layer rarely is."""
+        excess = (math.prod(value.shape) - 2 * self.given_elements) * value.dtype.itemsize
+        limits = (excess, NEGLIGIBLE_BYTES), (byte_count(value) - self.given_bytes, VAST_BYTES)
+        return not all(self.assumptions.is_at_most(*limit) for limit in limits)
 
     def figure(self, size: Size) -> int:
         """For reports only."""

@@ -9,11 +9,14 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
 
+from tkdsl.ir.builder import Builder
 from tkdsl.ir.core import Block, Op, Tensor, Value
 from tkdsl.ir.ops import reads_memory, written_memory
+from tkdsl.ir.sizes import Size, at_most
 from tkdsl.lowering.fusion.arrays import FOLDS, MOVES, Output, is_fusible
 from tkdsl.lowering.fusion.buffers import Window
-from tkdsl.lowering.fusion.launches import Launcher
+from tkdsl.lowering.fusion.indices import TINY
+from tkdsl.lowering.fusion.launches import MOST_OUTPUTS, Launcher
 from tkdsl.lowering.fusion.nests import UserGrid
 
 
@@ -27,7 +30,7 @@ class _Walk:
     def __init__(self, block: Block, launcher: Launcher, grids: Mapping[Op, UserGrid], within: UserGrid | None) -> None:
         self.block, self.launcher, self.grids, self.within = block, launcher, grids, within
         self.arrays = launcher.arrays
-        self.stores: dict[Value, Output] = {}  # that have been put off, by their memory
+        self.stores: dict[Value, list[Output]] = {}  # that have been put off, by their memory. None overlap.
         self.live: dict[Value, None] = {}  # the deferred values of this block that are still to be used
         self.loaded: set[Value] = set()  # the memory that they may read
 
@@ -38,7 +41,8 @@ class _Walk:
         for op, used in zip(ops, uses):
             self._make_ready(op.symbols())
             if op.name == "store":
-                self._store(op)
+                for part in self._parts(op) if last_user[op.operands[1]] is op else [op]:
+                    self._store(part)
             elif op.name == "scatter":
                 self._scatter(op)
             elif is_fusible(op):
@@ -57,11 +61,8 @@ class _Walk:
 
     def _define(self, op: Op, used: Container[Value]) -> None:
         arrays = self.arrays
-        if reads_memory(op) and (earlier := self.stores.get(op.operands[0])):
-            if _same_window(op, earlier.op):
-                op = Op("arrange", [earlier.value], {"axes": tuple(range(op.result.rank))}, op.results, [], op.location)
-            else:
-                self._flush()
+        if reads_memory(op) and (earlier := self._stored_at(op)):
+            op = Op("arrange", [earlier.value], {"axes": tuple(range(op.result.rank))}, op.results, [], op.location)
         tiles = [value for value in (*op.operands, *op.results) if isinstance(value.type, Tensor)]
         waiting = [value for value in op.operands if arrays.is_deferred(value)]
         deferred = op.name in MOVES or not all(map(self._fits, tiles))
@@ -80,13 +81,42 @@ class _Walk:
 
     def _store(self, op: Op) -> None:
         memory, value = op.operands
-        if (earlier := self.stores.get(memory)) and not _same_window(op, earlier.op):
-            self._flush()
+        if earlier := self._stored_at(op):
+            self.stores[memory].remove(earlier)
         if self.within and not self.arrays.is_deferred(value):
             self._flush({memory})
             self.block.ops.append(op)
         else:
-            self.stores[memory] = Output(value, Window.of(op), op)
+            self.stores.setdefault(memory, []).append(Output(value, Window.of(op), op))
+
+    def _stored_at(self, op: Op) -> Output | None:
+        """The store that was put off to the very window that `op` addresses. One that may overlap it is made now."""
+        earlier = self.stores.get(op.operands[0], ())
+        same = next((output for output in earlier if _same_window(op, output.op)), None)
+        if earlier and not same and not (op.name == "store" and all(_are_apart(op, x.op) for x in earlier)):
+            self._flush()
+        return same
+
+    def _parts(self, store: Op) -> list[Op]:
+        """A concatenation is stored part by part, so that each is computed only where it belongs."""
+        value = store.operands[1]
+        join = None if self.within else self.arrays.join_behind(value)
+        if not join or len(join.operands) > MOST_OUTPUTS:
+            return [store]
+        axis, lengths = join["axis"], [part.shape[join["axis"]] for part in join.operands]
+        if axis == value.rank - 1 and any(at_most(length, TINY) for length in lengths):
+            return [store]
+        builder = Builder()
+        builder.location = store.location
+        origin: list[Size] = [0] * value.rank
+        for length in lengths:
+            part = builder.load(value, origin, (*value.shape[:axis], length, *value.shape[axis + 1 :]))
+            part.name = value.name
+            self.arrays.define(builder.block.ops.pop(), deferred=True)
+            window = replace(Window.of(store), origin=Window.of(store).locate(origin))
+            builder.block.ops.append(window.store(part, store.location))
+            origin[axis] += length
+        return builder.block.ops
 
     def _scatter(self, op: Op) -> None:
         memory, value, *_ = op.operands
@@ -98,7 +128,7 @@ class _Walk:
         else:
             placed = Op("placed", op.operands[1:], {}, [Value(value.type, memory.name)], location=op.location)
             self.arrays.define(placed, deferred=True)
-            self.stores[memory] = Output(placed.result, Window(memory, (), tuple(range(value.rank))), op)
+            self.stores[memory] = [Output(placed.result, Window(memory, (), tuple(range(value.rank))), op)]
 
     def _barrier(self, op: Op, used: list[Value]) -> None:
         arrays = self.arrays
@@ -146,8 +176,19 @@ class _Walk:
                     tiles.append(value)
                 else:
                     to_store.setdefault(value, "it is used after the memory that it comes from is overwritten")
-        outputs, self.stores = list(self.stores.values()), {}
+        outputs, self.stores = [output for outputs in self.stores.values() for output in outputs], {}
+        for value in () if self.within else self._needed_again([*(x.value for x in outputs), *to_store, *tiles]):
+            to_store.setdefault(value, "it is costly, and needed both before and after a statement that waits for it")
         self._make_ready(tiles, outputs, to_store)
+
+    def _needed_again(self, roots: list[Value]) -> list[Value]:
+        """The last costly arrays that both `roots` and later statements are computed from."""
+        arrays, now = self.arrays, set(self.arrays.upstream(roots))
+        if not any(arrays.definitions[value].name == "dot" for value in now):
+            return []
+        later = arrays.upstream(self.live, lambda value: arrays.is_pending(value) and value not in now)
+        edge = [*self.live, *(operand for value in later for operand in arrays.definitions[value].operands)]
+        return [x for x in dict.fromkeys(edge) if x in now and arrays.has_long_product(x) and not arrays.is_huge(x)]
 
     def _make_ready(
         self, values: Iterable[Value], outputs: Iterable[Output] = (), to_store: Mapping[Value, str] | None = None
@@ -169,6 +210,14 @@ def _same_window(a: Op, b: Op) -> bool:
     """Whether two ops are sure to address the same elements of a memory, all of them inside it."""
     windows = all(op.name in ("load", "store") and not op.attributes.get("bits") for op in (a, b))
     return windows and not a.attributes.get("padded") and all(a[key] == b[key] for key in ("origin", "extent"))
+
+
+def _are_apart(a: Op, b: Op) -> bool:
+    """Whether two stores are sure not to overlap."""
+    if b.name != "store":
+        return False
+    ends = ([(start, start + (1 if n is None else n)) for start, n in zip(x["origin"], x["extent"])] for x in (a, b))
+    return any(at_most(ours[1], theirs[0]) or at_most(theirs[1], ours[0]) for ours, theirs in zip(*ends))
 
 
 def _one_for_each_result(op: Op) -> list[Op]:
