@@ -225,22 +225,30 @@ class _Round:
         return nest
 
     def _place(self, nest: Nest, nests: list[Nest]) -> None:
-        """Add `nest` to a recent launch with which it shares something, or else start a new one."""
+        """Add `nest` to a recent launch with which it shares something, or else start a new one.
+
+        If it cannot go back past the launches in between, the earlier one may come forward.
+        """
         for i in reversed(range(max(len(nests) - LOOK_BACK, 0), len(nests))):
-            other, outputs = nests[i], [*nests[i].outputs, *nest.outputs]
-            if self.boundaries & _read(nest) & _written(other) or _feeds(other, nest):
-                break
-            related = _read(nest) & (_read(other) | _written(other))
-            folds = {value for value in (*other.fused, *nest.fused) if self.arrays.definitions[value].name in FOLDS}
-            fits = related and len(outputs) <= MOST_OUTPUTS and len(folds) < MOST_FOLDS
-            joint = self._together(outputs) if fits else None
-            unwritten = {memory for later in (*nests[i:], nest) for memory in _written(later)} - self.overwritten
-            if joint and self._pays(joint) and _shares(joint, other, nest) and unwritten.isdisjoint(_read(joint)):
-                nests[i] = joint
+            other, between = nests[i], nests[i + 1 :]
+            goes_back = not any(self._clash(nest, later) for later in between)
+            if not goes_back and any(self._clash(other, later) for later in between):
+                continue
+            unwritten = {memory for x in (other, *(between if goes_back else ()), nest) for memory in _written(x)}
+            if (joint := self._joint(other, nest)) and (unwritten - self.overwritten).isdisjoint(_read(joint)):
+                nests[i:] = [joint, *between] if goes_back else [*between, joint]
                 return
-            if self._clash(nest, other):
-                break
         nests.append(nest)
+
+    def _joint(self, first: Nest, second: Nest) -> Nest | None:
+        outputs = [*first.outputs, *second.outputs]
+        if self.boundaries & _read(second) & _written(first) or _feeds(first, second):
+            return None
+        related = _read(second) & (_read(first) | _written(first))
+        folds = {value for value in (*first.fused, *second.fused) if self.arrays.definitions[value].name in FOLDS}
+        fits = related and len(outputs) <= MOST_OUTPUTS and len(folds) < MOST_FOLDS
+        joint = self._together(outputs) if fits else None
+        return joint if joint and self._pays(joint) and _shares(joint, first, second) else None
 
     def _pays(self, nest: Nest) -> bool:
         for sweep in nest.scope.sweeps:
@@ -266,7 +274,7 @@ class _Round:
 
 def _shares(joint: Nest, first: Nest, second: Nest) -> bool:
     """Products share a launch only if they share what they read, or else each cramps the other for nothing."""
-    if not (first.multiplies and second.multiplies):
+    if not joint.multiplies:
         return True
     return len(joint.reads) < len(first.reads) + len(second.reads) and _skips(joint) >= max(
         map(_skips, (first, second))

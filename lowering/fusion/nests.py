@@ -129,7 +129,8 @@ class _Planner:
         ops = [arrays.definitions[value] for value in self.fused]
         self.has_folds = any(op.name in ("reduce", "dot") for op in ops)
         # Holding an axis of a product whole specialises on its exact length, which a sequence's should not be.
-        self.sequences = {n for op in ops if op.name == "dot" and not isinstance(n := op.result.shape[-2], int)}
+        rows = (op.operands[0] for op in ops if op.name == "dot" and not _is_transposed(op.operands[0]))
+        self.sequences = {value.shape[-2] for value in rows if not isinstance(value.shape[-2], int)}
         self.digits = _match_axes(outputs, arrays)
 
     def plan(self) -> Nest:
@@ -253,6 +254,11 @@ class _Planner:
         along_rows = folds[0].detail.axes[-1] in contiguous_axes(node.detail for node in nodes if node.op == "read")
         limit = self.sizing.chip.longest_row if revisited and along_rows else self.sizing.chip.longest_product_axis
         return self.sizing.fits(math.prod(lengths), limit)
+
+
+def _is_transposed(value: Value) -> bool:
+    op = value.made_by("arrange")
+    return op is not None and op["axes"][-2] == op.operands[0].rank - 1 and op["axes"][-1] is not None
 
 
 def rides(fold: Node, axes: Collection[Axis], others: Collection[Node]) -> bool:

@@ -61,14 +61,14 @@ def awkward_inputs(random):
     return [*(a.astype(np.float32) for a in (x, y, numbers.standard_normal((LENGTH, WIDTH)))), keep]
 
 
-def any_program(random):
-    """Shaping, products, stores in place and control flow, in or out of a grid. Gives the source and the arguments."""
+def any_program(random, differentiable=False):
+    """Shaping, products, scans, stores in place and control flow, in or out of a grid. With its arguments."""
     lengths = [random.choice([1, 2, 3, 4, 6, 12, 20, 40]) for _ in range(3)]
     shapes = [tuple(random.choice(lengths) for _ in range(random.randint(1, 3))) for _ in range(3)]
     program = _Program(random, dict(zip("abc", shapes)))
-    in_grid = random.random() < 0.3
+    in_grid = random.random() < 0.3 and not differentiable
     for _ in range(random.randint(2, 9)):
-        program.statement(may_store=not in_grid)
+        program.statement(may_store=not (in_grid or differentiable), may_branch=not differentiable)
     names = list(program.shapes)
     results = list(dict.fromkeys([names[-1], *(random.choice(names) for _ in range(random.randint(0, 2)))]))
     if in_grid:
@@ -89,7 +89,7 @@ class _Program:
     def __init__(self, random, shapes):
         self.random, self.shapes, self.lines = random, shapes, []
 
-    def statement(self, may_store):
+    def statement(self, may_store, may_branch):
         random = self.random
         x = self.pick()
         roll = random.random()
@@ -98,16 +98,28 @@ class _Program:
             index, shape = self.window(self.shapes[target])
             self.lines.append(f"{target}[{index}] = {self.broadcastable(shape)}")
             return
+        if roll < 0.15 and may_store:
+            target = random.choice("abc")
+            index, shape = self.lookup(self.shapes[target])
+            self.lines.append(f"tk.atomic_add({target}[{index}], {self.broadcastable(shape)})")
+            return
         text, shape = self.expression(x, self.shapes[x])
         if math.prod(shape) > self.LARGEST or len(shape) > 4:
             return
         name = f"v{len(self.shapes)}"
         self.lines.append(f"{name} = {text}")
         self.shapes[name] = shape
-        if roll > 0.85:
-            heading = random.choice(["for _ in range(2):", f"if {self.pick()}.sum() > 0.1:"])
-            update = f"tk.tanh({name} - {name}.mean()) + {self.broadcastable(shape)}"
-            self.lines += [heading, f"    {name} = {update}"]
+        if roll > 0.85 and may_branch:
+            update = f"    {name} = tk.tanh({name} - {name}.mean()) + {self.broadcastable(shape)}"
+            test = f"{self.pick()}.sum() > 0.1"
+            self.lines += random.choice(
+                [
+                    ["for _ in range(2):", update],
+                    [f"if {test}:", update],
+                    ["for _ in range(3):", update, f"    if {test}:", "        break"],
+                    [f"while abs({name}).max() > 0.77:", f"    {name} = {name} * 0.3"],
+                ]
+            )
 
     def pick(self):
         names = list(self.shapes)
@@ -127,10 +139,27 @@ class _Program:
         for n in shape:
             start = self.random.randrange(n)
             stop = self.random.randint(start + 1, n)
-            item, length = self.random.choice([(":", n), (":", n), (f"{start}:{stop}", stop - start), (start, None)])
+            step = self.random.choice([-2, -1, 2, 3])
+            stepped = f"{start}::{step}", len(range(n)[start::step])
+            choices = [(":", n), (":", n), (f"{start}:{stop}", stop - start), (start, None), stepped]
+            item, length = self.random.choice(choices)
             items.append(str(item))
             lengths += [length] if length else []
         return ", ".join(items) or "...", tuple(lengths)
+
+    def lookup(self, shape):
+        """An index that holds an integer array, and the shape that it picks."""
+        random = self.random
+        axis, count = random.randrange(len(shape)), random.choice([1, 3, 20])
+        source = random.choice("abc")
+        picks = random.choice(
+            [
+                (f"tk.arange({count}) * 7 % {shape[axis]}", (count,)),
+                (f"(abs({source}) * 9).astype(tk.int32) % {shape[axis]}", self.shapes[source]),
+                (f"{source}.argmax(0) % {shape[axis]}", self.shapes[source][1:]),
+            ]
+        )
+        return ":, " * axis + picks[0], shape[:axis] + picks[1] + shape[axis + 1 :]
 
     def expression(self, x, shape):
         random = self.random
@@ -138,7 +167,7 @@ class _Program:
             return f"{x} + tk.arange(4)", (4,)
         axis = random.randrange(len(shape))
         before, n, after = shape[:axis], shape[axis], shape[axis + 1 :]
-        match random.randrange(14):
+        match random.randrange(20):
             case 0 | 1:
                 return f"{x} {random.choice('+-*')} {self.broadcastable(shape)}", shape
             case 2:
@@ -171,6 +200,20 @@ class _Program:
                 return f"tk.{random.choice(['tril', 'triu'])}({x}, {random.randint(-2, 2)})", shape
             case 11:
                 return f"{x}[..., None] * {self.pick()}.reshape(-1)[:1] + tk.arange(3)", (*shape, 3)
+            case 12 | 13:
+                index, lengths = self.lookup(shape)
+                return f"{x}[{index}]", lengths
+            case 14:
+                return f"{x}.cumsum({axis}) * 0.25", shape
+            case 15:
+                pair = f"(tk.tanh({x}), {x} + {self.broadcastable(shape)})"
+                compose = "lambda p, q: (p[0] * q[0], p[1] * q[0] + q[1])"
+                return f"tk.scan({compose}, {pair}, {axis}, reverse={random.random() < 0.5})[1]", shape
+            case 16:
+                k = random.randint(1, min(n, 5))
+                return f"tk.topk({x}, {k}, {axis})[0]", (*before, k, *after)
+            case 17:
+                return f"tk.stack([{x}, -{x}], -1).reshape(*{x}.shape[:-1], -1)", (*shape[:-1], 2 * shape[-1])
         factors = [(f"{x}.mT", shape[:-2] + shape[:-3:-1])] if len(shape) > 1 else []
         for name, own in self.shapes.items():
             factors += [
