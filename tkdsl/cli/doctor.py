@@ -79,11 +79,11 @@ def _machine() -> Iterator[Finding]:
 
 
 def _processor() -> str:
-    from tkdsl.backends.cpu import native, threads
+    from tkdsl.backends.cpu import native
 
     machine = native.host()
     vectors = next((name for name in ("avx512f", "avx2", "neon", "sse2") if machine.has(name)), "plain")
-    return f"{machine.cpu}, with {vectors} vectors; kernels use {threads.thread_count()} of its threads"
+    return f"{machine.cpu}, with {vectors} vectors; {os.cpu_count()} threads"
 
 
 def _nvrtc() -> str:

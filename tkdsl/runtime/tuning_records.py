@@ -15,7 +15,7 @@ from tkdsl.backends.guards import decode_guards, encode_guards
 from tkdsl.backends.interface import Backend, Executable
 from tkdsl.ir.assumptions import Assumptions, Guard
 from tkdsl.ir.core import Function
-from tkdsl.ir.sizes import evaluate
+from tkdsl.ir.sizes import evaluate, symbols
 from tkdsl.ir.text import to_text
 from tkdsl.lowering.schedule.schedule import Pins, Schedule
 
@@ -64,7 +64,9 @@ def remember(family: str, function: Function, assumptions: Assumptions, pins: Pi
 
     for size in function.sizes:
         assumptions.size_class(size.size, 1)
-    record = {"family": family, "guards": encode_guards(assumptions.guards, function), "pins": [*map(as_fields, pins)]}
+    kept = {*function.sizes, *function.parameters}  # the rest were equated away by the parse, which guards that itself
+    guards = [guard for guard in assumptions.guards if kept.issuperset(symbols(guard.left) + symbols(guard.right))]
+    record = {"family": family, "guards": encode_guards(guards, function), "pins": [*map(as_fields, pins)]}
     with cache.locked():
         others = [old for old in _records(function.name) if old | {"pins": record["pins"]} != record]
         content = json.dumps([record, *others][:MOST_RECORDS]).encode()

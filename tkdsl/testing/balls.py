@@ -88,7 +88,7 @@ def settled(middle: Array, radius: Array, error: Any, dtype: DType, reach: Array
     """
     limits, is_finite = format_of(dtype), np.isfinite(middle)
     is_safe = (sizes_of(middle) if reach is None else reach) + radius <= limits.largest * (1 + limits.unit / 2)
-    total = (radius + error) * (1 + 1e-6 * _salt.random(middle.shape))
+    total = (radius * (1 + 2 * limits.unit) + error) * (1 + 1e-6 * _salt.random(middle.shape))
     if not (is_safe.all() and is_finite.all()):
         total = np.where(is_safe, np.where(is_finite, total, 0), np.inf)
     return Ball(middle, np.asarray(total))

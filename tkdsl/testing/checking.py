@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import itertools
 import random
 import time
 import warnings
@@ -10,7 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import hypothesis
-from hypothesis.errors import NoSuchExample, Unsatisfiable
+from hypothesis import strategies as st
+from hypothesis.errors import Flaky, NoSuchExample, Unsatisfiable
 
 from tkdsl.errors import ArgumentError, BoundsError, Error, PerformanceWarning, RaceError
 from tkdsl.runtime.backends import NAMES, find_backend
@@ -28,11 +29,12 @@ INTERPRETER_SHARE = 0.4  # of the time
 ORDINARY_ROUNDS = 4  # each hard kind of values gets one round, and normal values this many
 EXAMPLES = 10  # in a round
 LEAST_EXAMPLES = {INTERPRETER: 4}  # and 2 elsewhere, however slow the machine
+MOST_DRAWS = 40  # in a round, with those that no sizes suit
 SHRINKING_SECONDS = 15
 
 
-class _OutOfTime(BaseException):
-    """Hypothesis would try to shrink an `Exception`."""
+class _Stop(BaseException):
+    """Ends a round at once. Hypothesis would try to shrink an `Exception`."""
 
 
 def check(
@@ -92,6 +94,18 @@ def _choose_backends(backends: Sequence[str] | str | None, arch: str | None, sum
     return [name for name in names if name != INTERPRETER]
 
 
+def _settings() -> hypothesis.settings:
+    """Whatever profile the caller's own tests have loaded."""
+    return hypothesis.settings(
+        hypothesis.settings.get_profile("default"),
+        max_examples=EXAMPLES,
+        database=None,
+        deadline=None,
+        verbosity=hypothesis.Verbosity.quiet,
+        phases=(hypothesis.Phase.generate, hypothesis.Phase.shrink),
+    )
+
+
 class _Search:
     def __init__(self, trials: Trials, supplier: Supplier, empty: bool, chance: random.Random) -> None:
         self.trials, self.subject, self.supplier = trials, trials.subject, supplier
@@ -113,32 +127,35 @@ class _Search:
                 self._round(backend, its_kinds, deadline := deadline + seconds * its_share)
 
     def _round(self, backend: str, kinds: Sequence[str], deadline: float) -> None:
-        least, before = LEAST_EXAMPLES.get(backend, 2), self.summary.passed[backend]
-        skip_simplest = [backend != INTERPRETER]  # Hypothesis starts with it, and it is seldom worth a compile
+        enough = self.summary.passed[backend] + LEAST_EXAMPLES.get(backend, 2)
+        strategy = cases(self.subject, self.supplier, kinds, self.empty, backend != INTERPRETER)
+        draws = itertools.count()
 
-        def fails(case: Case) -> bool:
+        @st.composite
+        def fails(draw: st.DrawFn) -> bool:
             nonlocal deadline
-            if skip_simplest and skip_simplest.pop():
-                return False
-            if time.monotonic() > deadline and (self.failure or self.summary.passed[backend] - before >= least):
-                raise _OutOfTime
-            was_searching, failure = not self.failure, self._try(case, backend)
-            if failure and was_searching:
+            turn, is_late = next(draws), time.monotonic() > deadline
+            if is_late if self.failure else turn > MOST_DRAWS or (is_late and self.summary.passed[backend] >= enough):
+                raise _Stop
+            try:
+                case = draw(strategy)
+                if backend != INTERPRETER and not turn:  # the simplest of all comes first, and is not worth a compile
+                    return False
+                failure = self._try(case, backend)
+            except ArgumentError as error:
+                raise _Stop from error
+            if failure and not self.failure:
                 deadline = time.monotonic() + SHRINKING_SECONDS
             self.failure = failure or self.failure
             return failure is not None
 
-        settings = hypothesis.settings(
-            hypothesis.settings.get_profile("default"),
-            max_examples=EXAMPLES,
-            database=None,
-            deadline=None,
-            verbosity=hypothesis.Verbosity.quiet,
-            phases=(hypothesis.Phase.generate, hypothesis.Phase.shrink),
-        )
-        strategy = cases(self.subject, self.supplier, kinds, self.empty, backend != INTERPRETER)
-        with contextlib.suppress(NoSuchExample, Unsatisfiable, _OutOfTime):
-            hypothesis.find(strategy, fails, settings=settings, random=self.chance)
+        try:
+            hypothesis.find(fails(), bool, settings=_settings(), random=self.chance)
+        except (NoSuchExample, Unsatisfiable, Flaky):  # a race on a GPU need not show again
+            pass
+        except _Stop as stop:
+            if stop.__cause__:
+                raise stop.__cause__ from None
 
     def replay(self, case: Case, compiled: Sequence[str]) -> None:
         if case.sizes.keys() != self.subject.sizer.symbols.keys():

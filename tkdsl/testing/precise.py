@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -76,7 +75,6 @@ class PreciseRun:
         self.literal = literal
         self.hazards: dict[Op, Hazard] = {}
         self.has_doubts = False  # whether a comparison or a conversion to integers might have gone otherwise
-        self.tile = 1  # of the innermost sequential loop
         self.symbols = {symbol for op in function.body.walk() for symbol in op.symbols()}
         self.numbers: dict[Value, int] = {}
         self.values: dict[Value, Any] = {}
@@ -113,9 +111,8 @@ class PreciseRun:
                 self.hazards.setdefault(op, hazard)
                 operands = tuple(hazard.operands) if self.literal else operands
             sources = [value.dtype for value in op.operands]
-            roundings = math.sqrt(self.tile) if op.name == "add" and op.result.dtype.is_narrow_float else 1
             step = Step(op.name, op.result.dtype, value=op.attributes.get("value"))
-            return self._pointwise(step, operands, sources, roundings)
+            return self._pointwise(step, operands, sources, 1)
         meaning = OPS[op.name].meaning  # it only moves elements about, or makes integers
         assert meaning is not None, op.name
         middle = np.asarray(meaning(op, self._measure, *(operand.middle for operand in operands)))
@@ -234,11 +231,10 @@ class PreciseRun:
         assert axis.range.step is not None
         return range(self._measure(axis.range.start), self._measure(axis.range.stop), axis.range.step)
 
-    def _enter(self, axis: LoopAxis, positions: range, at: int) -> int:
+    def _enter(self, axis: LoopAxis, positions: range, at: int) -> None:
         size = min(positions.step, positions.stop - at)
         values = [axis.position, axis.tile_size] if axis.tile_size else [axis.position]
         self._set(values, [balls.exact(at, int64), balls.exact(size, int64)])
-        return size if axis.tile_size else 1
 
     def _do_grid(self, op: Op) -> None:
         axes = op.axes
@@ -249,14 +245,13 @@ class PreciseRun:
             self._run(op.body)
 
     def _do_for(self, op: Op, *initial: Ball) -> list[Ball]:
-        carried, outer, (axis,) = list(initial), self.tile, op.axes
+        carried, (axis,) = list(initial), op.axes
         for at in (positions := self._iterations(axis)):
             if is_guarded(op) and not _decided(carried[0]):
                 break
-            self.tile = self._enter(axis, positions, at)
+            self._enter(axis, positions, at)
             self._set(op.carried, carried)
             carried = self._run(op.body)
-        self.tile = outer
         return carried
 
     def _do_if(self, op: Op, condition: Ball) -> list[Ball]:

@@ -38,15 +38,16 @@ class Tiler:
         self.is_open = any(span.step is None for span in spans)
         self.pinned = sorted({span.step for span in spans if span.tiled and span.step})
 
-    def set(self, tiles: Sequence[int]) -> None:
+    def set(self, tiles: Sequence[int], in_grids: Sequence[int] = ()) -> None:
         """Loops take the sizes in turn."""
-        turns = itertools.cycle(tiles)
+        usual = itertools.cycle(tiles)
+        for_grids = itertools.cycle(in_grids) if in_grids else usual
 
-        def fixed(span: Range) -> Range:
+        def fixed(span: Range, turns: Iterator[int]) -> Range:
             return span if span.step else replace(span, step=-(-next(turns) // span.multiple_of) * span.multiple_of)
 
         for op, ranges in self.loops.items():
-            op.attributes["ranges"] = tuple(map(fixed, ranges))
+            op.attributes["ranges"] = tuple(fixed(span, for_grids if op.name == "grid" else usual) for span in ranges)
 
 
 class Sizer:
@@ -56,7 +57,9 @@ class Sizer:
         self.function, self.tiler, self.floors = function, Tiler(function), floors
         self.symbols = {size.name: size for size in formals.sizes}
         asserted = [op.operands[0] for op in function.checks.ops if op.name == "assert"]
-        self.conditions = {c: names for c in (*formals.assumptions.guards, *asserted) if (names := self._names_in(c))}
+        self.conditions: dict[Any, frozenset[str]] = {
+            c: names for c in (*formals.assumptions.guards, *asserted) if (names := self._names_in(c))
+        }
         self.reach = Reach(function, {self.symbols[name] for names in self.conditions.values() for name in names})
         mentioned = {op["value"] for op in function.checks.ops if op.name == "const" and type(op["value"]) is int}
         self.landmarks = {n for n in (*tuned.values(), *mentioned) if 0 < n < 1 << 20}
@@ -86,7 +89,7 @@ class Sizer:
         if isinstance(value, Guard):
             parts = [self._names_in(symbol) for side in (value.left, value.right) for symbol in symbolic.symbols(side)]
         elif value.producer is None:
-            return frozenset([value.name]) if self.symbols.get(value.name) is value else None
+            return frozenset([value.name]) if value in self.symbols.values() else None
         else:
             parts = [None] if value.producer.regions else list(map(self._names_in, value.producer.inputs()))
         return None if None in parts else frozenset().union(*filter(None, parts))

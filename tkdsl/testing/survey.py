@@ -54,6 +54,9 @@ class Survey:
             self._visit(function.body)
         sums = [op for op in function.body.walk() if op.attributes.get("combine") == "add"]
         self.has_racing_sums = any(op.operands[0].dtype.is_float for op in sums)
+        loops = (op for op in function.body.walk() if any(axis.range.step is None for axis in op.axes))
+        adders = [op for loop in loops for op in loop.walk() if op in sums or (op.name, loop.name) == ("add", "for")]
+        self.has_narrow_sums = any(op.operands[0].dtype.is_narrow_float for op in adders)  # that round once a tile
 
     def _from(self, values: Iterable[Any]) -> set[Value]:
         return {source for value in values for source in self.sources[value]}

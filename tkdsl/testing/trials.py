@@ -27,6 +27,7 @@ from tkdsl.testing.values import TAME, lay_out, stray_bytes
 INTERPRETER = "interpreter"
 _OURS = "the interpreter gets this example right, so this is a fault in tkdsl; please report it with the last line"
 Outputs = dict[str, Array]
+Verdicts = tuple[Judge, list[Expectation]] | tuple[None, None]
 
 
 class Refused(Exception):
@@ -55,6 +56,8 @@ class Trials:
             return
         self.backend = backend
         outputs = self._run_compiled(arguments, case, backend)
+        if self.subject.survey.has_narrow_sums:
+            judge, expectations = self._expect(arguments, case, finest=True)
         try:
             self._compare(judge, expectations, outputs)
         except Fault as fault:
@@ -85,12 +88,13 @@ class Trials:
     def _parsed(self, args: list[Any]) -> tuple[Variant, Tiler, list[Any]]:
         """Parsing takes longer than a small example does, so a parse is kept for as long as its guards hold."""
         kernel = self.subject.kernel
-        given = list(map(describe, kernel._bind(args, self.subject.constants)[0], kernel._names))
+        positional, constants = kernel._bind(args, self.subject.constants)
+        given, backend = list(map(describe, positional, kernel._names)), find_backend(INTERPRETER)
         for variant, tiler in self.tilers:
             if variant.suits(variant.formals.bind(given)):
                 return variant, tiler, given
         with Compiling.lock:
-            variant, given, backend = kernel._prepare(args, self.subject.constants, find_backend(INTERPRETER))
+            variant, _ = kernel._parsed(given, constants, backend)
         variant.executable = backend.build(variant.function, variant.formals.assumptions)
         self.tilers.append((variant, Tiler(variant.function)))
         return *self.tilers[-1], given
@@ -107,12 +111,13 @@ class Trials:
         named = {f"result{i if results[1:] else ''}": result for i, result in enumerate(results)}
         return named | {self.subject.kernel._names[i]: args[i] for i in variant.written}
 
-    def _expect(self, arguments: Mapping[str, Any], case: Case) -> tuple[Judge, list[Expectation]] | tuple[None, None]:
+    def _expect(self, arguments: Mapping[str, Any], case: Case, finest: bool = False) -> Verdicts:
+        """`finest` allows for a sum being rounded after every term, as it may be under a scheduler's small tiles."""
         variant, tiler, given = self._parsed(list(arguments.values()))
         values = variant.call(given, variant.formals.bind(given)).values(variant.function)
 
         def precisely(tiles: list[int], literal: bool = False) -> tuple[PreciseRun, dict[str, Ball]]:
-            tiler.set(tiles)
+            tiler.set(tiles, in_grids=[4 if self.subject.survey.has_racing_sums else WHOLE] * finest)
             run = PreciseRun(variant.function, values, literal)
             parameters = dict(zip(variant.sources, variant.function.parameters))
             finals = {i: run.final(parameters[i]) for i in variant.written}
@@ -124,7 +129,7 @@ class Trials:
             return tiled
 
         try:
-            first, tiled = precisely(case.tiles)
+            first, tiled = precisely([1] if finest else case.tiles)
             second, whole = precisely([WHOLE]) if tiler.is_open else (first, tiled)
         except Undecided:
             return None, None

@@ -55,6 +55,23 @@ def test_mistakes_are_explained(arguments, complaint, capsys):
     assert complaint in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("dtype", ["e4m3", "e5m2", "bf16"])
+def test_narrow_floats_are_saved_and_read_again(dtype, capsys):
+    Path("same.py").write_text("import tkdsl as tk\nsame = tk.kernel(lambda x: x)")
+    common = ["--sig", f"{dtype}[9]", "--backend", "interpreter"]
+    assert main(["run", "same.py", *common, "-o", "first.npy"]) == 0
+    assert main(["run", "same.py", "first.npy", *common, "--seed", "1", "-o", "second.npy"]) == 0
+    first, second = (line for line in capsys.readouterr().out.splitlines() if line.startswith("result"))
+    assert first == second and "float" in first and np.load("second.npy").tobytes() == np.load("first.npy").tobytes()
+    assert main(["run", "same.py", "first.npy", "--backend", "interpreter"]) == (dtype != "bf16")
+
+
+def test_random_indices_are_valid():
+    example = Path(__file__).parents[2] / "examples" / "attention_varlen.py"
+    signature = "f16[T=20, 1, 8], f16[T, 1, 8], f16[T, 1, 8], i32[4]"
+    assert main(["run", str(example), "--sig", signature, "--backend", "interpreter"]) == 0
+
+
 def test_bench_reports_on_the_signature(capsys):
     assert main(["bench", "axpy.py", "--seconds", "0", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)

@@ -4,6 +4,7 @@ import os
 import stat
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -90,6 +91,13 @@ def test_failing_to_publish_is_harmless(monkeypatch, folder):
     monkeypatch.setattr(os, "replace", refuse)
     np.testing.assert_array_equal(tk.kernel(scale)(X), 2 * X)
     assert not os.listdir(folder)
+
+
+def test_threads_share_a_kernel_and_its_one_compile(compiles):
+    kernel = tk.kernel(scale)
+    with ThreadPoolExecutor(8) as threads:
+        results = list(threads.map(lambda n: kernel(np.full(n, n, np.float32)).tolist(), range(2, 66)))
+    assert results == [[2 * n] * n for n in range(2, 66)] and len(compiles) == 1
 
 
 def test_processes_share_a_cold_cache_and_the_next_imports_no_compiler(tmp_path):

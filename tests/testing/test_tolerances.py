@@ -1,0 +1,40 @@
+"""A radius is an honest bound: the program's own arithmetic stays inside it, and it is not much wider than that."""
+
+import numpy as np
+import pytest
+
+import tkdsl as tk
+from tkdsl.ir.dtypes import convert
+from tkdsl.ir.elementwise import ELEMENTWISE
+from tkdsl.testing import balls
+
+RNG = np.random.default_rng(0)
+FLOAT_OPS = [name for name, row in ELEMENTWISE.items() if tk.float32.kind in row.kinds]
+
+
+@pytest.mark.parametrize("name", FLOAT_OPS)
+@pytest.mark.parametrize("dtype", [tk.float32, tk.bfloat16])
+def test_any_point_of_the_operands_gives_a_point_of_the_result(name, dtype):
+    row = ELEMENTWISE[name]
+    shape = (row.arity, 2000)
+    middles, radii = RNG.normal(size=shape) * 10.0 ** RNG.integers(-2, 3, shape), 10.0 ** RNG.uniform(-6, 0, shape)
+    points = middles + radii * RNG.uniform(-1, 1, shape)
+    with np.errstate(all="ignore"):
+        ball = balls.elementwise(name, tk.bool if row.compares else dtype, list(map(balls.Ball, middles, radii)))
+        result = row.numpy(*points)
+        stored = result if row.compares or name in balls._NEVER_ROUND else convert(result, dtype)
+        is_told = np.isfinite(ball.spread) & ~np.isnan(ball.middle)
+        assert is_told.mean() > 0.3
+        assert (balls.distance(stored.astype(float), ball.middle) <= ball.spread * (1 + 1e-6))[is_told].all()
+
+
+@pytest.mark.parametrize("terms", [1, 100, 10_000])
+def test_a_sum_is_allowed_an_error_that_grows_with_its_length_and_covers_the_worst_order(terms):
+    x = np.full(terms, 0.1, np.float32)
+    ball = balls.reduce("sum", balls.exact(x, tk.float32), (0,), tk.float32)
+    assert abs(np.cumsum(x)[-1] - ball.middle) <= ball.radius <= (terms + 5) * 2.0**-25 * ball.middle
+
+
+def test_small_whole_numbers_are_exact_so_that_their_ties_are_judged():
+    a = balls.exact(RNG.integers(-2, 3, (4, 50)), tk.float16)
+    assert balls.product(a, balls.Ball(a.middle.T), tk.float32, 0).is_exact

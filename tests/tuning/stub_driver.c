@@ -1,0 +1,13 @@
+// The launcher's stand-in for libcuda, with the calls that only tuning and `tkdsl doctor` make.
+#include "../launcher/stub_driver.c"
+
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) FORWARD(W stream, W status)
+CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t n, CUstream stream) FORWARD(to, from, n, W stream)
+CUresult cuMemcpyDtoH(void *to, CUdeviceptr from, size_t n) FORWARD(W to, from, n)
+CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char byte, size_t n, CUstream stream) FORWARD(to, byte, n, W stream)
+CUresult cuDeviceGetCount(int *count) FORWARD(W count)
+CUresult cuDeviceGetName(char *name, int length, CUdevice device) FORWARD(W name, length, device)
+
+// Every driver has the first version of this; the header now renames it to a second, with the same parameters.
+#undef cuEventElapsedTime
+CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent stop) FORWARD(W milliseconds, W start, W stop)
