@@ -20,7 +20,7 @@ from tkdsl.lowering.fusion.launches import Launcher
 from tkdsl.lowering.fusion.repeats import LONGEST_CHAIN
 from tkdsl.lowering.fusion.sizing import Sizing
 from tkdsl.lowering.fusion.statements import fuse_block
-from tkdsl.lowering.fusion.strips import strip_vast_products
+from tkdsl.lowering.fusion.strips import Strips
 from tkdsl.lowering.prints import expand_prints
 from tkdsl.lowering.simplify import simplify
 from tkdsl.lowering.slices import push_slices
@@ -32,14 +32,15 @@ def prepare(function: Function, assumptions: Assumptions, chip: Chip) -> Functio
     with _room_to_recurse(), _no_collection():
         function = push_slices(expand_prints(function))  # a copy, which the steps below change in place
         sizing, scratch = Sizing(function, assumptions, chip), Scratch(function)
-        notes = strip_vast_products(function.body, scratch, sizing)
-        control = Control(scratch, sizing)
+        strips = Strips(scratch, sizing)
+        strips.rewrite(function.body)
+        control = Control(scratch, sizing, strips.grids)
         control.outside_grids(function.body, from_data(function.body))
         launcher = Launcher(function, Arrays(function, sizing), scratch)
         fuse_block(function.body, launcher, control.grids)
         sink_loaded_scalars(function.body, sizing)
         scratch.declare(function.body)
-    function = simplify(replace(function, notes=[*function.notes, *notes, *control.notes, *launcher.notes]))
+    function = simplify(replace(function, notes=[*function.notes, *strips.notes, *control.notes, *launcher.notes]))
     verify(function, "fusion")
     return function
 

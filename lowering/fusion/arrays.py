@@ -14,7 +14,7 @@ from tkdsl.ir.indexed import indices_of
 from tkdsl.ir.ops import OPS, axis_map, window_axes, written_memory
 from tkdsl.ir.sizes import Size
 from tkdsl.lowering.fusion.buffers import Window
-from tkdsl.lowering.fusion.indices import TINY, reshape_groups
+from tkdsl.lowering.fusion.indices import TINY, Groups, reshape_groups
 from tkdsl.lowering.fusion.sizing import Sizing
 
 FOLDS = ("reduce", "dot", "scan")
@@ -77,6 +77,7 @@ class Arrays:
         self.deferred: dict[Value, bool] = {}  # true of values that no emitted op defines
         self.positional: set[Value] = set()  # integers and masks that are formulas in the positions
         self.volatile: set[Value] = set()  # computed from memory that may have changed since
+        self._groups: dict[Op, Groups] = {}
         self._dimensions: dict[Value, tuple[Dimension, ...]] = {}
 
     @contextmanager
@@ -134,6 +135,11 @@ class Arrays:
         joins = [op for op in ops if op.name == "concatenate"]
         return joins[0] if len(joins) == 1 and all(map(is_elementwise, ops[ops.index(joins[0]) + 1 :])) else None
 
+    def groups(self, reshape: Op) -> Groups:
+        if reshape not in self._groups:
+            self._groups[reshape] = reshape_groups(reshape.operands[0].shape, reshape.result.shape, self.sizing.equal)
+        return self._groups[reshape]
+
     def dimensions(self, value: Value) -> tuple[Dimension, ...]:
         return self._dimensions.get(value) or tuple(Dimension((size,), size != 1) for size in value.shape)
 
@@ -156,7 +162,7 @@ class Arrays:
                 whole = len(old.digits) > 1 and op["origin"][axis] == 0 and self.sizing.equal(size, source.shape[axis])
                 yield old if whole else Dimension((size,), old.varies, old.source)
         elif op.name == "reshape":
-            for before, after in reshape_groups(source.shape, shape):
+            for before, after in self.groups(op):
                 old_ones = [self.dimensions(source)[axis] for axis in before]
                 varies = any(old.varies for old in old_ones)
                 digits = tuple(digit for old in old_ones for digit in old.digits if digit != 1)

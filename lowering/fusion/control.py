@@ -7,7 +7,7 @@ goes through memory where it has to, and a loop that the host cannot count runs 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from tkdsl.ir.builder import Builder
@@ -54,16 +54,18 @@ def from_data(block: Block) -> set[Value]:
 class Control:
     """`grids` ends up with every outermost grid."""
 
-    def __init__(self, scratch: Scratch, sizing: Sizing) -> None:
+    def __init__(self, scratch: Scratch, sizing: Sizing, grids: Mapping[Op, UserGrid]) -> None:
         self.scratch = scratch
         self.sizing = sizing
-        self.grids: dict[Op, UserGrid] = {}
+        self.grids = dict(grids)
         self.notes: list[Note] = []
 
     def outside_grids(self, block: Block, data: set[Value]) -> None:
         ops: list[Op] = []
         for op in block.ops:
-            if op.name == "for" and (_is_uncounted(op, data) or _has_only_scalar_work(op)):
+            if op in self.grids:
+                ops.append(op)
+            elif op.name == "for" and (_is_uncounted(op, data) or _has_only_scalar_work(op)):
                 data.update(op.results)
                 ops += self._enclosed(op)
             elif op.name == "grid":
@@ -203,7 +205,7 @@ def _in_two_steps(op: Op, sizing: Sizing) -> list[Op]:
     """A reshape that regroups axes splits them and then merges the parts. Where no parts suit both shapes, it merges
     and then splits, so that the merged array can be stored."""
     source = op.operands[0]
-    groups = reshape_groups(source.shape, op.result.shape)
+    groups = reshape_groups(source.shape, op.result.shape, sizing.equal)
     if all(min(len(before), len(after)) <= 1 for before, after in groups):
         return [op]
     shape: list[Size] = []

@@ -15,7 +15,7 @@ from tkdsl.ir.ops import OPS, axis_map
 from tkdsl.ir.sizes import Size, as_symbol, at_most
 from tkdsl.lowering.fusion.arrays import FOLDS, Arrays
 from tkdsl.lowering.fusion.buffers import Window
-from tkdsl.lowering.fusion.indices import TINY, as_index, flatten, is_window, reshape_groups, unflatten
+from tkdsl.lowering.fusion.indices import TINY, as_index, flatten, is_window, unflatten
 from tkdsl.lowering.fusion.nodes import Access, Axis, Graph, Loop, Node, Scan, axes_in, in_order, lookups_in
 
 DEEPEST_NEST = 3
@@ -109,9 +109,9 @@ class Elements:
             return self.at(op.operands[0], [0 if axis is None else indices[axis] for axis in axis_map(op)[0]])
         if op.name == "reshape":
             source, moved = op.operands[0], []
-            for before, after in reshape_groups(source.shape, value.shape):
+            for before, after in self.arrays.groups(op):
                 flat = flatten([indices[axis] for axis in after], [value.shape[axis] for axis in after])
-                moved += unflatten(flat, [source.shape[axis] for axis in before])
+                moved += unflatten(flat, [self._as_walked(source.shape[axis], flat, len(before)) for axis in before])
             return self.at(source, moved)
         if op.name == "concatenate":
             return self._joined(op, indices)
@@ -133,6 +133,13 @@ class Elements:
         if op.name == "bitcast":
             return graph.node("bitcast", (*operands,), None, value.dtype)
         return operands[0].cast(value.dtype) if op.name == "cast" else graph.apply(op.name, *operands)
+
+    def _as_walked(self, length: Size, flat: Size, parts: int) -> Size:
+        """The length of an axis in `flat` that equals `length`, since only that divides `flat` evenly."""
+        walked = [axis.length for axis in in_order(axes_in(flat))]
+        if length in walked or min(parts, len(walked)) < 2:
+            return length
+        return next((other for other in reversed(walked) if self.arrays.sizing.equal(other, length)), length)
 
     def looked_up(self, arrays: Sequence[Value], indices: Sequence[Size]) -> Lengths:
         """One element of each of some arrays of indices."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
 
@@ -79,17 +80,41 @@ def _factors(atom: Atom) -> list[Atom]:
     return [atom]
 
 
-def reshape_groups(source: Shape, result: Shape) -> list[tuple[range, range]]:
-    """The runs of axes, of the source and of the result, that hold the same elements."""
-    cuts = [(0, 0)]
-    for i in range(1, len(source)):
-        for j in range(cuts[-1][1] + 1, len(result)):
+Groups = list[tuple[range, range]]
+
+
+def reshape_groups(source: Shape, result: Shape, equal: Callable[[Size, Size], bool]) -> Groups:
+    """The runs of axes, of the source and of the result, that hold the same elements.
+
+    `equal` may specialise, so it is asked only about runs that the sizes' forms leave regrouped.
+    """
+    groups: Groups = []
+    for before, after in _cut(source, result, range(len(source)), range(len(result)), operator.eq):
+        groups += _cut(source, result, before, after, equal)
+    return groups
+
+
+def _cut(source: Shape, result: Shape, ours: range, theirs: range, equal: Callable[[Size, Size], bool]) -> Groups:
+    def same(a: Shape, b: Shape) -> bool:
+        return equal(*(_cancelled(math.prod(shape)) for shape in (a, b)))
+
+    cuts = [(ours.start, theirs.start)]
+    for i in ours[1:]:
+        for j in range(cuts[-1][1] + 1, theirs.stop):
             before = source[cuts[-1][0] : i], result[cuts[-1][1] : j]
-            if any(math.prod(ours) == math.prod(theirs) for ours, theirs in (before, (source[i:], result[j:]))):
+            if same(*before) or same(source[i : ours.stop], result[j : theirs.stop]):
                 cuts.append((i, j))
                 break
-    cuts.append((len(source), len(result)))
+    cuts.append((ours.stop, theirs.stop))
     return [(range(i, k), range(j, n)) for (i, j), (k, n) in itertools.pairwise(cuts)]
+
+
+def _cancelled(size: Size) -> Size:
+    """With a quotient worked out as if its divisor were not 0, as where -1 stands for a size."""
+    match sizes.terms(size), sizes.constant(size):
+        case ((Compound("div", (top, bottom)), k),), 0:
+            return _quotient(top, bottom) * k
+    return size
 
 
 def unit_axes(index: Size) -> set[Axis]:

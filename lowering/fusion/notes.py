@@ -55,16 +55,14 @@ class SplitNote:
 class StripNote:
     name: str
     location: Location | None
-    length: int
+    reason: str
 
     def __str__(self) -> str:
-        return (
-            f"{self.name} ({place_of(self.location)}) is too large to store, so it is made in strips of {self.length}"
-        )
+        return f"{self.name} ({place_of(self.location)}) is made and used a strip at a time, since {self.reason}"
 
     def to_dict(self) -> dict[str, Any]:
         line = self.location and self.location.innermost.line
-        return {"kind": "strips", "name": self.name, "line": line, "length": self.length}
+        return {"kind": "strips", "name": self.name, "line": line, "reason": self.reason}
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tkdsl.ir.core import Op, Value
 from tkdsl.ir.sizes import Size, Symbol, as_symbol, substitute
 from tkdsl.lowering.fusion.arrays import FOLDS, MOVES, Arrays, is_elementwise
-from tkdsl.lowering.fusion.indices import reshape_groups, unit_axes
+from tkdsl.lowering.fusion.indices import unit_axes
 from tkdsl.lowering.fusion.nests import Nest, rides
 from tkdsl.lowering.fusion.nodes import Access, Node, axes_in, lookups_in, volume, walk
 
@@ -96,7 +96,7 @@ def shared_work(nests: Sequence[Nest], arrays: Arrays) -> dict[Value, str]:
 def _window_of(fold: Node) -> tuple[Value, tuple[Size, ...]]:
     """Different slices of one array are not repeated work."""
     value, indices, *_ = _array_of(fold)
-    moving: dict[Symbol, Size] = dict.fromkeys((*axes_in(*indices), *lookups_in(*indices)), 0)
+    moving: dict[Symbol, Size] = {**dict.fromkeys(axes_in(*indices), 0), **dict.fromkeys(lookups_in(*indices), -1)}
     return value, tuple(substitute(index, moving) for index in indices)
 
 
@@ -191,7 +191,7 @@ def _plain_factor(product: Value, factor: Value, arrays: Arrays) -> Value | None
 
 def _regroups(op: Op, arrays: Arrays) -> bool:
     """Whether a reshape splits an axis elsewhere than where it was merged."""
-    for before, after in reshape_groups(op.operands[0].shape, op.result.shape):
+    for before, after in arrays.groups(op):
         digits = [n for axis in before for n in arrays.dimensions(op.operands[0])[axis].digits if n != 1]
         lengths = [op.result.shape[axis] for axis in after if op.result.shape[axis] != 1]
         if (

@@ -12,24 +12,31 @@ from tkdsl.ir.elementwise import ELEMENTWISE, REDUCTIONS
 from tkdsl.ir.sizes import Size
 from tkdsl.lowering.fusion.indices import ON_SIZES, extreme
 from tkdsl.lowering.fusion.nodes import Axis, Node, axes_in, evaluate, walk
-from tkdsl.lowering.fusion.sweeps import Stretch, Sweep
+from tkdsl.lowering.fusion.sweeps import Store, Stretch, Sweep
 from tkdsl.lowering.fusion.terms import is_not_negative
 
 START_MULTIPLE = 64  # a start is rounded down, which keeps tiles aligned
 
 
 def deciding_tests(sweep: Sweep) -> Iterator[tuple[Node, bool]]:
-    """Each comparison of integers, with the outcome without which an element changes no state."""
-    if sweep.body.stores or sweep.scans or sweep.loop is not sweep.recurrence.loop:
+    """Each comparison of integers, with the outcome without which an element changes no state and no memory."""
+    addends = [addend for store in sweep.body.stores if (addend := _added_by(store))]
+    if len(addends) < len(sweep.body.stores) or sweep.scans or sweep.loop is not sweep.recurrence.loop:
         return
-    nodes = list(walk(sweep.step.new.values(), lambda node: node.loop.depth >= sweep.loop.depth))
-    totals = [node for node in nodes if node.op == "partial"]
+    nodes = list(walk([*sweep.step.new.values(), *addends], lambda node: node.loop.depth >= sweep.loop.depth))
+    totals = [(x.operands[0], REDUCTIONS[x.detail.kind].identity(x.dtype)) for x in nodes if x.op == "partial"]
+    totals += [(addend, 0) for addend in addends]
     for test in nodes:
         if test.op in ("lt", "le") and test.operands[0].dtype.kind is Kind.INTEGER and test.loop is sweep.loop:
             for outcome in (True, False):
                 known = _propagate(nodes, test, not outcome)
-                if all(known.get(x.operands[0]) == REDUCTIONS[x.detail.kind].identity(x.dtype) for x in totals):
+                if all(known.get(node) == identity for node, identity in totals):
                     yield test, outcome
+
+
+def _added_by(store: Store) -> Node | None:
+    old, addend = store.node.operands if store.node.op == "add" else (None, None)
+    return addend if old and old.op == "read" and old.detail == store.place else None
 
 
 def _propagate(nodes: list[Node], test: Node, outcome: bool) -> dict[Node, Any]:

@@ -1,156 +1,177 @@
-"""Works through a vast product a strip at a time, where wide products use it so that it would have to be stored.
+"""Works through a large product a strip at a time. What is computed from the strips is put in place, or added up.
 
-The host loops over the strips. What is computed from them is either put in place or added up.
+That spares storing a vast product, where wide products use it: the host loops over the strips. And it spares computing
+one twice, where narrow products sum it along each of its axes: each block loops over the strips of one matrix.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 from tkdsl.ir.builder import Builder, loop_body, new_axis
 from tkdsl.ir.core import Block, LoopAxis, Op, Range, Shape, Tensor, Value
 from tkdsl.ir.ops import OPS, Effect, axis_map
 from tkdsl.ir.sizes import Size, symbols
 from tkdsl.lowering.dead_code import remove_dead_code
-from tkdsl.lowering.fusion.buffers import Scratch
+from tkdsl.lowering.fusion.buffers import Scratch, Window
+from tkdsl.lowering.fusion.nests import TYPICAL_TILE, UserGrid
 from tkdsl.lowering.fusion.notes import StripNote, label
-from tkdsl.lowering.fusion.sizing import Sizing
+from tkdsl.lowering.fusion.regions import Cut, Region, find_region, volume
+from tkdsl.lowering.fusion.sizing import Sizing, byte_count
 
 LONGEST_STRIP = 1024
+MOST_SCRATCH = 1 << 25  # bytes, that are worth spending on speed alone
 
 
-class _Plan(NamedTuple):
-    """`along` gives the axis of each array that the strips cut, or None for one that is a sum over it."""
+class Strips:
+    """`grids` gets the grids that this makes."""
 
-    product: Value
-    along: Mapping[Value, int | None]
-    exits: Sequence[Op]  # whose results are needed whole
+    def __init__(self, scratch: Scratch, sizing: Sizing) -> None:
+        self.scratch, self.sizing = scratch, sizing
+        self.step = min(LONGEST_STRIP, 4 * sizing.chip.longest_product_axis)
+        self.grids: dict[Op, UserGrid] = {}
+        self.notes: list[StripNote] = []
 
-    @property
-    def length(self) -> Size:
-        return self.product.shape[self.along[self.product] or 0]
+    def rewrite(self, block: Block) -> None:
+        for op in [op for op in block.ops if op.name == "dot"]:
+            is_known = op in block.ops and self.scratch.known.issuperset(symbols(volume(op.result)))
+            if is_known and not self._in_launches(op, block):
+                self._in_blocks(op, block)
+
+    def _regions(self, product: Op, choices: Sequence[Cut], block: Block) -> list[Region]:
+        """Those that add up least come first."""
+        regions = [region for axes in choices if (region := find_region(product, axes, block.ops))]
+        return sorted(regions, key=lambda x: sum(self.sizing.rounded_up(volume(v)) for v in x.exits if x.is_summed(v)))
+
+    def _in_launches(self, product: Op, block: Block) -> bool:
+        sizing, value = self.sizing, product.result
+        for region in self._regions(product, [(axis,) for axis in range(value.rank) if sizing.is_vast(value)], block):
+            (length,) = region.lengths
+            narrow = all(sizing.likely_at_most(n, sizing.chip.longest_product_axis) for n in region.widths.values())
+            if not (narrow or sizing.likely_at_most(length, self.step)) and (around := _rest(region, block.ops)):
+                writer = _Writer(region, [new_axis(Range(0, length, self.step, True), "strip")], self.scratch)
+                writer.write_loop()
+                self._replace(block, around, writer, "it is too large to store")
+                return True
+        return False
+
+    def _in_blocks(self, product: Op, block: Block) -> None:
+        """Only off the matrix units, where arithmetic costs more than adding into memory does."""
+        sizing, (*batch, _, _), depth = self.sizing, product.result.shape, product.operands[0].shape[-1]
+        if product.operands[0].dtype.itemsize < 4 or not sizing.likely_at_most(depth, sizing.chip.longest_product_axis):
+            return
+        for region in self._regions(product, [(*range(len(batch)), len(batch) + side) for side in (1, 0)], block):
+            if self._pays_in_blocks(region, depth) and (around := _rest(region, block.ops)):
+                axes = [new_axis(Range(0, length), "b") for length in batch]
+                writer = _Writer(region, [*axes, new_axis(Range(0, region.lengths[-1], None, True), "n")], self.scratch)
+                with writer.inside(loop_body(axes)) as body:
+                    writer.write_loop()
+                held = {depth, *region.widths.values(), *writer.sizes}
+                self.grids[writer.grid(axes, body)] = UserGrid(axes, {1, *held})
+                self._replace(block, around, writer, "it is summed along both its axes")
+                return
+
+    def _pays_in_blocks(self, region: Region, depth: Size) -> bool:
+        sizing, (*batch, rows, columns) = self.sizing, region.product.shape
+        return (
+            {region.is_summed(value) for value in region.widths} == {True, False}
+            and not any(None in region.cuts[value][:-1] for value in region.exits)
+            and all(sizing.is_short([width]) for width in (depth, *region.widths.values()))
+            and not sizing.likely_at_most(math.prod(batch), sizing.chip.workers - 1)
+            and not any(sizing.likely_at_most(length, TYPICAL_TILE) for length in (rows, columns))
+            and sizing.likely_at_most(
+                sum(byte_count(x) for x, store in region.exits.items() if not store), MOST_SCRATCH
+            )
+        )
+
+    def _replace(self, block: Block, around: tuple[list[Op], list[Op]], writer: _Writer, reason: str) -> None:
+        block.ops = [*around[0], *writer.block.ops, *writer.loads, *around[1]]
+        remove_dead_code(block)
+        product = writer.region.product
+        location = product.producer and product.producer.location
+        self.notes.append(StripNote(label(product, location), location, reason))
 
 
-def strip_vast_products(block: Block, scratch: Scratch, sizing: Sizing) -> list[StripNote]:
-    notes, step = [], min(LONGEST_STRIP, 4 * sizing.chip.longest_product_axis)
-
-    def summed_volume(plan: _Plan) -> int:
-        return sum(sizing.rounded_up(_volume(op.result)) for op in plan.exits if plan.along[op.result] is None)
-
-    for op in [op for op in block.ops if op.name == "dot"]:
-        if not scratch.known.issuperset(symbols(_volume(op.result))) or not sizing.is_vast(op.result):
-            continue
-        plans = [plan for axis in range(op.result.rank) if op in block.ops and (plan := _plan(op, axis, block.ops))]
-        plans = [x for x in plans if _feeds_wide_product(x, sizing) and not sizing.likely_at_most(x.length, step)]
-        if any(_apply(plan, block, step, scratch) for plan in sorted(plans, key=summed_volume)):
-            notes.append(StripNote(label(op.result, op.location), op.location, step))
-            remove_dead_code(block)
-    return notes
-
-
-def _volume(value: Value) -> Size:
-    return math.prod(value.shape)
-
-
-def _plan(product: Op, axis: int, ops: Sequence[Op]) -> _Plan | None:
-    """Follows `axis` through all that is as large as the product, and through the statistics that feed that."""
-    volume, large, reached = _volume(product.result), {product.result}, {product.result}
-    after = []
-    for op in ops[ops.index(product) + 1 :]:
-        if not reached.isdisjoint(op.free_values() if op.regions else op.operands):
-            after.append(op)
-            reached.update(op.results)
-            large.update(x for x in op.results if _volume(x) == volume and op.name != "dot")
-    inside, needed = [], set[Value]()
-    for op in reversed(after):
-        if not (large.isdisjoint(op.free_values()) and needed.isdisjoint(op.results)):
-            inside.append(op)
-            needed.update(op.operands)
-    along: dict[Value, int | None] = {product.result: axis}
-    for op in reversed(inside):
-        known = [(i, along[x]) for i, x in enumerate(op.operands) if x in along]
-        if not OPS[op.name].axes or any(source is None for _, source in known):
-            return None
-        targets = {axis_map(op)[i][source] for i, source in known if source is not None}
-        if len(targets) > 1 or (None in targets and op.name != "dot" and op.attributes.get("kind") != "sum"):
-            return None
-        along[op.result] = targets.pop()
-    used = {x for op in after if op not in inside for x in op.free_values()}
-    return _Plan(product.result, along, [op for op in reversed(inside) if op.result in used])
-
-
-def _feeds_wide_product(plan: _Plan, sizing: Sizing) -> bool:
-    """A narrow one holds its width whole, and computes each tile of its operand just once."""
-    dots = [op for op in plan.exits if op.name == "dot"]
-    widths = [op.result.shape[-1 if op.operands[0] in plan.along else -2] for op in dots]
-    return not all(sizing.likely_at_most(width, sizing.chip.longest_product_axis) for width in widths)
-
-
-def _apply(plan: _Plan, block: Block, step: int, scratch: Scratch) -> bool:
-    """Put the loop where the last exit is, and after it whatever used the earlier ones, if that can move."""
-    last = block.ops.index(plan.exits[-1])
-    late, moved = {op.result for op in plan.exits}, []
-    for op in block.ops[: last + 1]:
-        if op.results and op.results[0] in plan.along:
-            if any(value in late and value not in plan.along for value in op.inputs()):
-                return False
-        elif not late.isdisjoint(op.free_values()):
-            if OPS[op.name].effect is not Effect.PURE:
-                return False
+def _rest(region: Region, ops: Sequence[Op]) -> tuple[list[Op], list[Op]] | None:
+    """The ops before and after the loop. It comes where the last exit was, if what used the others can wait."""
+    replaced = {store or value.producer for value, store in region.exits.items()}
+    last = max(i for i, op in enumerate(ops) if op in replaced)
+    late = {store.operands[0] if store else value for value, store in region.exits.items()}
+    before, moved = [], []
+    for op in ops[: last + 1]:
+        waits = late.intersection(op.free_values())
+        if op in replaced or any(result in region.cuts for result in op.results):
+            if any(value not in region.cuts and value.producer and value.producer.name != "alloc" for value in waits):
+                return None
+            before += [] if op in replaced else [op]
+        elif not waits:
+            before.append(op)
+        elif OPS[op.name].effect is Effect.PURE:
             moved.append(op)
             late.update(op.results)
-    loop = _Strips(plan, new_axis(Range(0, plan.length, step, True), "strip")).ops(scratch)
-    before = [op for op in block.ops[:last] if op not in plan.exits and op not in moved]
-    block.ops = [*before, *loop, *moved, *block.ops[last + 1 :]]
-    return True
+        else:
+            return None
+    return before, [*moved, *ops[last + 1 :]]
 
 
-class _Strips(Builder):
-    def __init__(self, plan: _Plan, axis: LoopAxis) -> None:
+class _Writer(Builder):
+    """The last of `axes` is the loop over the strips."""
+
+    def __init__(self, region: Region, axes: Sequence[LoopAxis], scratch: Scratch) -> None:
         super().__init__()
-        assert axis.tile_size
-        self.plan, self.axis, self.start, self.size = plan, axis, axis.position.size, axis.tile_size.size
-        self.strips: dict[tuple[Value, int | None], Value] = {}
+        self.region, self.axes = region, axes
+        self.sizes = [axis.tile_size.size if axis.tile_size else 1 for axis in axes]
+        self.strips: dict[tuple[Value, Cut], Value] = {}
+        self.homes: dict[Value, Value] = {}
+        self.loads: list[Op] = []
+        for value, store in region.exits.items():
+            self.location = value.producer and value.producer.location
+            if store:
+                self.homes[value] = store.operands[0]
+            else:
+                window = scratch.allocate(value.name or "strips", value.dtype, value.shape, self.location)
+                self.homes[value] = window.memory
+            if region.is_summed(value):
+                zeros = self.full(value.shape, self.const(0, value.dtype))
+                self.store(self.homes[value], zeros, [0] * value.rank, value.shape)
 
-    def ops(self, scratch: Scratch) -> list[Op]:
-        homes = {
-            x.result: scratch.allocate("strips", x.result.dtype, x.result.shape, x.location) for x in self.plan.exits
-        }
-        self.location = self.plan.exits[-1].location
-        for value in (value for value in homes if self.plan.along[value] is None):
-            self.block.ops.append(homes[value].store(self.full(value.shape, self.const(0, value.dtype)), self.location))
-        with self.inside(loop_body([self.axis])) as body:
-            for value, home in homes.items():
-                axis = self.plan.along[value]
-                part, window = self._strip(value, axis), self._window(value.shape, axis)
-                total = self.elementwise("add", self.load(home.memory, *window), part) if axis is None else part
-                self.store(home.memory, total, *window)
+    def write_loop(self) -> None:
+        region = self.region
+        with self.inside(loop_body(self.axes[-1:])) as body:
+            for value, memory in self.homes.items():
+                part, window = self._strip(value, region.cuts[value]), self._window(value.shape, region.cuts[value])
+                total = self.elementwise("add", self.load(memory, *window), part) if region.is_summed(value) else part
+                self.store(memory, total, *window)
             self.add("yield")
-        self.loop(self.axis, [], body)
-        return [*self.block.ops, *(home.load(value, self.location) for value, home in homes.items())]
+        self.loop(self.axes[-1], [], body)
+        for value in (value for value, store in region.exits.items() if not store):
+            whole = Window(self.homes[value], (0,) * value.rank, tuple(range(value.rank)))
+            self.loads.append(whole.load(value, self.location))
 
-    def _window(self, shape: Shape, axis: int | None) -> tuple[Shape, Shape]:
-        origin = tuple(self.start if i == axis else 0 for i in range(len(shape)))
-        return origin, tuple(self.size if i == axis else size for i, size in enumerate(shape))
+    def _window(self, shape: Shape, cut: Cut) -> tuple[Shape, Shape]:
+        starts = dict(zip(cut, (axis.position.size for axis in self.axes)))
+        sizes = dict(zip(cut, self.sizes))
+        return tuple(starts.get(i, 0) for i in range(len(shape))), tuple(sizes.get(*item) for item in enumerate(shape))
 
-    def _strip(self, value: Value, axis: int | None) -> Value:
+    def _strip(self, value: Value, cut: Cut) -> Value:
         """Computed from strips in turn, if the whole is as large as the product."""
-        if (value, axis) not in self.strips:
-            op, (origin, shape) = value.producer, self._window(value.shape, axis)
-            if op and OPS[op.name].axes and (value in self.plan.along or _volume(value) == _volume(self.plan.product)):
-                sources = self._sources(op, axis)
-                operands = [x if source is None else self._strip(x, source) for x, source in zip(op.operands, sources)]
+        if (value, cut) not in self.strips:
+            op, (origin, shape) = value.producer, self._window(value.shape, cut)
+            if all(axis is None for axis in cut) and value not in self.region.cuts:
+                return value
+            if op and OPS[op.name].axes and (value in self.region.cuts or volume(value) == volume(self.region.product)):
+                operands = [self._strip(x, self._cut_in(op, i, cut)) for i, x in enumerate(op.operands)]
                 self.location = op.location
                 strip = self.value(op.name, operands, Tensor(value.dtype, shape), **op.attributes)
             else:
                 strip = self.load(value, origin, shape)
-            self.strips[value, axis], strip.name = strip, value.name
-        return self.strips[value, axis]
+            self.strips[value, cut], strip.name = strip, value.name
+        return self.strips[value, cut]
 
-    def _sources(self, op: Op, axis: int | None) -> list[int | None]:
-        """The axis of each operand that becomes `axis`, or that is summed over."""
-        if axis is None and op.name == "reduce":
-            return [self.plan.along[op.operands[0]]]
-        return [targets.index(axis) if axis in targets else None for targets in axis_map(op)]
+    def _cut_in(self, op: Op, i: int, cut: Cut) -> Cut:
+        """The axes of an operand that become those of the result, or that are summed."""
+        if op.operands[i] in self.region.cuts and op.result in self.region.cuts:
+            return self.region.cuts[op.operands[i]]
+        targets, sums = axis_map(op)[i], op.name == "dot" and op.result in self.region.cuts
+        return tuple(targets.index(axis) if axis in targets and (axis is not None or sums) else None for axis in cut)

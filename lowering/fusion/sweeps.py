@@ -94,7 +94,11 @@ def arrange_sweeps(graph: Graph, loop: Loop, roots: Sequence[Node], stores: Sequ
 
     writes: dict[Sweep, list[Store]] = {}
     for store in (store for store in stores if store.loop is not loop):
-        free = len(latest) if store.overwrites else latest[store.node] + 1
+        free = latest[store.node] + 1
+        if store.overwrites and (
+            free or _is_read(store.place.source, [*roots, *(x.node for x in stores if x is not store)])
+        ):
+            free = len(latest)
         later = [sweep for i, sweep in enumerate(scope.sweeps) if i >= free or not sweep.recurrence.folds]
         if not (sweep := next((sweep for sweep in later if sweep.loop is store.loop), None)):
             scope.sweeps.append(sweep := Sweep(store.loop, Recurrence(graph, store.loop)))
@@ -108,6 +112,10 @@ def arrange_sweeps(graph: Graph, loop: Loop, roots: Sequence[Node], stores: Sequ
         inside = walk(sweep.roots(), lambda node: node.loop.depth > loop.depth)
         sweep.scans = [node for node in inside if node.op == "scan" and node.detail.axis in sweep.loop.axes]
     return scope
+
+
+def _is_read(memory: Value, roots: Sequence[Node]) -> bool:
+    return any(node.op == "read" and node.detail.source is memory for node in walk(roots))
 
 
 def _join(sweeps: list[Sweep], fold: Node, loop: Loop, latest: dict[Node, int]) -> int:
