@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from tkdsl.ir.builder import constant_of
@@ -18,6 +19,10 @@ def absorb_masks(function: Function) -> Function:
 
 
 class _MaskAbsorber(Rewriter):
+    def __init__(self) -> None:
+        super().__init__()
+        self.made: dict[tuple[Value, int, Size, float], Value] = {}
+
     def rewrite(self, op: Op) -> Sequence[Value]:
         if op.name != "mask":
             return self.copy(op)
@@ -33,7 +38,29 @@ class _MaskAbsorber(Rewriter):
             return self.arrange(self._mask(op.operands[0], op["axes"][axis], extent, fill), op["axes"], value.shape)
         if op and op.name == "cast" and fill == 0 and op in self.block.ops:
             return self.cast(self._mask(op.operands[0], axis, extent, fill), value.dtype)
-        return self.value("mask", [value], value.type, axis=axis, extent=extent, fill=fill)
+        if op and op.name in ("exp", "exp2") and fill == 0 and self._vanishes(op.operands[0], axis, extent):
+            return value
+        masked = self.value("mask", [value], value.type, axis=axis, extent=extent, fill=fill)
+        self.made[value, axis, extent, fill] = masked
+        return masked
+
+    def _vanishes(self, exponent: Value, axis: int, extent: Size) -> bool:
+        """Makes the padding of `x - anchor` minus infinity, if that of `x` has been made so for its maximum."""
+        difference = exponent.made_by("sub")
+        anchor = difference.operands[1].made_by("arrange") if difference else None
+        if not (difference and anchor and anchor["axes"][axis] is None and difference in self.block.ops):
+            return False
+        if (mask := difference.operands[0].made_by("mask")) and mask.attributes == {
+            "axis": axis,
+            "extent": extent,
+            "fill": -math.inf,
+        }:
+            return True
+        masked = self.made.get((difference.operands[0], axis, extent, -math.inf))
+        if not (masked and masked.producer in self.block.ops[: self.block.ops.index(difference)]):
+            return False
+        difference.operands[0] = masked
+        return True
 
 
 def _zeroing_loads(value: Value, axis: int, extent: Size, depth: int = 8) -> list[tuple[Op, int]] | None:

@@ -106,7 +106,7 @@ def load_or_store(out: Emitter, op: Op) -> None:
     window = Window(out, op, shape)
     if op.name == "store":  # of the threads that hold copies, only the first stores
         copy = out.thread_part(layout, None) if tile.rank else "tid"
-        window.guards += [f"{copy} == 0"] * (copy != "0")
+        window.guards += [f"{copy} == 0"] * (copy != "0") + out.guards
     vector = window.vector(1 if window.inner is None else layout.run(window.inner))
     own = [out.thread_part(layout, axis) for axis in range(tile.rank)]
     with out.braces():

@@ -7,37 +7,48 @@ import math
 from tkdsl.backends.cuda import prelude, scalars
 from tkdsl.backends.cuda.accesses import shared_address
 from tkdsl.backends.cuda.digits import FIRST, Number, coordinate, shared_offset, spread, times, total
-from tkdsl.backends.cuda.emitter import Emitter, label, layout_of, register_count
+from tkdsl.backends.cuda.emitter import Emitter, layout_of, register_count
 from tkdsl.backends.cuda.scalars import C_TYPES, grouped, literal
 from tkdsl.ir.core import Op, Shared, Value
 from tkdsl.ir.elementwise import REDUCTIONS
-from tkdsl.ir.layouts import WARP, WARPGROUP, places
+from tkdsl.ir.layouts import WARPGROUP
 from tkdsl.lowering.gpu.products import COLUMNS, ROWS, instruction_columns, instruction_depth
+from tkdsl.lowering.gpu.views import View
 
 
 def reduce(out: Emitter, op: Op) -> None:
-    """Over a thread's registers, then over the lanes of its warp."""
+    """Over a thread's own registers."""
     source, dtype = op.operands[0], op.result.dtype
     axis, layout = op["axis"] if op.name == "partial" else op["axes"][0], layout_of(source)
-    reduction = REDUCTIONS[op["kind"]]
     along = [digit.axis == axis for digit in layout.registers]
-    lanes = [(d, place) for d, place in places(layout.threads) if d.axis == axis and place < WARP]
-    masks = [place << bit for d, place in lanes for bit in range(d.size.bit_length() - 1) if place << bit < WARP]
-    variable = out.declare(op.result)
-    count = register_count(op.result)
-    i, j = Number.counter("i", count), Number.counter("j", layout.register_count // count)
+    variable, count = out.declare(op.result), register_count(op.result)
+    length = layout.register_count // count
+    with out.repeated(count) as i:
+        folded = f"{variable}[{i}]" if op.result.rank else variable
+        first = spread(i, layout.registers, [not a for a in along])
+        out.line(f"{folded} = {out.element(source, first)};")
+        if length > 1:
+            other = out.element(source, first + spread(Number.counter("j", length), layout.registers, along))
+            combined = scalars.elementwise(REDUCTIONS[op["kind"]].combine, [folded, other], dtype)
+            out.line(f"UNROLLED for (int j = 1; j < {length}; ++j) {folded} = {combined};")
 
-    def combine(code: str) -> str:
-        return f"folded = {scalars.elementwise(reduction.combine, ['folded', code], dtype)};"
 
-    with out.braces(out.unrolled(count) if count > 1 else ""):
-        out.line(f"{C_TYPES[dtype]} folded = {literal(reduction.identity(dtype), dtype)};")
-        register = spread(i, layout.registers, [not a for a in along]) + spread(j, layout.registers, along)
-        heading = f"{out.unrolled(layout.register_count // count, name='j')} " if any(along) else ""
-        out.line(heading + combine(out.element(source, register)))
-        for mask in masks:
-            out.line(combine(f"shuffle(folded, {mask})"))
-        out.line(f"{variable}{f'[{i}]' if op.result.rank else ''} = folded;")
+def across_lanes(out: Emitter, op: Op) -> None:
+    source, combine = op.operands[0], REDUCTIONS[op["kind"]].combine
+    variable = out.variables[op.result] = out.materialise(source, op.result.name or source.name)
+    with out.repeated(register_count(source)) as i:
+        own = f"{variable}[{i}]" if source.rank else variable
+        for lanes in op["lanes"]:
+            out.line(f"{own} = {scalars.elementwise(combine, [own, f'shuffle({own}, {lanes})'], source.dtype)};")
+
+
+def rescale(out: Emitter, op: Op) -> None:
+    tile, factor = op.operands
+    variable, rows = out.materialise(tile, op.result.name or tile.name), View.of(factor).source
+    out.variables[op.result] = variable
+    moved = " || ".join(f"{out.element(rows, FIRST + i)} != 1.0f" for i in range(register_count(rows)))
+    with out.braces(f"if (__any_sync(~0u, {moved}))"):
+        out.each(register_count(tile), lambda i: f"{variable}[{i}] *= {out.element(factor, i)};")
 
 
 def accumulator_for(out: Emitter, op: Op) -> str:
@@ -89,14 +100,6 @@ class _SharedOperand:
         return self.name if offset == "0" else f"{self.name} + {grouped(offset)} / 16"
 
 
-def packed_operand(out: Emitter, value: Value) -> str:
-    """A in registers, where neighbouring elements share one."""
-    name = out.names.fresh(f"{label(value)}_packed")
-    out.line(f"unsigned {name}[{register_count(value) * value.dtype.itemsize // 4}];")
-    out.pack(name, value)
-    return name
-
-
 def mma(out: Emitter, op: Op) -> None:
     swapped, split = int(op["swapped"]), op["split"]
     a, b = op.operands[swapped], op.operands[1 - swapped]
@@ -106,7 +109,7 @@ def mma(out: Emitter, op: Op) -> None:
     columns = shape[1 - swapped] // (warpgroups if split == "columns" else 1)
     group = "warpgroup" if warpgroups > 1 else "0"
 
-    packed = None if isinstance(a.type, Shared) else packed_operand(out, a)
+    packed = None if isinstance(a.type, Shared) else out.in_words(a)
     accumulator = accumulator_for(out, op)
     left = None if packed else _SharedOperand(out, a, swapped, times(group, ROWS) if split == "rows" else "0")
     right = _SharedOperand(out, b, 1 - swapped, times(group, columns) if split == "columns" else "0")

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tkdsl.backends.cuda.module import generate
 from tkdsl.backends.cuda.plan import Bound, BoundTensorMap, HostProgram, Launch
 from tkdsl.backends.interface import Executable, View
-from tkdsl.errors import ArgumentError, BackendError
+from tkdsl.errors import ArgumentError, BackendError, Error
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import Function
-from tkdsl.lowering.gpu.machine import find_machine
+from tkdsl.lowering.gpu.machine import Machine, find_machine
+from tkdsl.lowering.schedule.choice import Choice
 from tkdsl.lowering.schedule.schedule import Pins
 
 
@@ -19,6 +20,7 @@ from tkdsl.lowering.schedule.schedule import Pins
 class Cuda:
     arch: str | None = None  # by default, that of the arrays' device, or else of the current one
     pins: Pins = ()
+    device: int | None = field(default=None, compare=False)  # a variant is planned for the first that calls it
     on_device = True
 
     def __post_init__(self) -> None:
@@ -34,7 +36,7 @@ class Cuda:
     def for_device(self, device: int) -> Cuda:
         from tkdsl.backends.cuda.launcher import device_arch
 
-        return self if self.arch else replace(self, arch=self._supported(device_arch(device)))
+        return replace(self, arch=self.arch or self._supported(device_arch(device)), device=device)
 
     @staticmethod
     def _supported(arch: str) -> str:
@@ -44,12 +46,21 @@ class Cuda:
             raise BackendError(f"cannot run on this GPU: {error.message}", hint=error.hint) from None
 
     def build(self, function: Function, assumptions: Assumptions) -> Executable:
-        from tkdsl.backends.cuda.driver import current_device
-        from tkdsl.backends.cuda.launcher import GpuExecutable, device_arch
+        from tkdsl.backends.cuda.launcher import GpuExecutable
 
-        machine = find_machine(self.arch or self._supported(device_arch(current_device())))
-        module = generate(function, assumptions, machine, self.pins)
+        module = generate(function, assumptions, self._machine(), self.pins)
         return GpuExecutable(module.function, module.launches, module.binary)
+
+    def shortlist(self, function: Function, assumptions: Assumptions, count: int) -> list[Pins]:
+        return Choice(function, assumptions, self._machine(), self.pins).shortlist(count)
+
+    def _machine(self) -> Machine:
+        from tkdsl.backends.cuda import driver
+        from tkdsl.backends.cuda.launcher import device_arch
+
+        device = driver.current_device() if self.device is None else self.device
+        machine = find_machine(self.arch or self._supported(device_arch(device)))
+        return replace(machine, multiprocessors=driver.attribute(device, driver.Attribute.MULTIPROCESSORS))
 
 
 @dataclass(frozen=True)
@@ -64,6 +75,9 @@ class Simulated:
     def layout_facts(self, view: View) -> tuple[int | None, bool]:
         return view.contiguous_axis(), view.is_aligned()
 
+    def shortlist(self, function: Function, assumptions: Assumptions, count: int) -> list[Pins]:
+        return Choice(function, assumptions, find_machine(self.arch), self.pins).shortlist(count)
+
     def build(self, function: Function, assumptions: Assumptions) -> Executable:
         from tkdsl.backends import sim
 
@@ -77,8 +91,13 @@ class Simulated:
 
         def start(launch: Launch, blocks: int, arguments: list[Bound]) -> None:
             shape, registers = ((blocks, 1, 1), (launch.threads, 1, 1)), usage[launch.entry].registers
-            sim.launch(
-                ptx, launch.entry, *shape, list(map(simulated, arguments)), launch.shared_bytes, registers=registers
-            )
+            try:
+                sim.launch(
+                    ptx, launch.entry, *shape, list(map(simulated, arguments)), launch.shared_bytes, registers=registers
+                )
+            except Error as error:
+                origins = (module.origin(site.line) for site in error.sites)
+                error.location = error.location or next(filter(None, origins), None)
+                raise
 
         return lambda call: HostProgram(module.function, module.launches, call, start).results()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import cast
 
@@ -11,15 +11,28 @@ from tkdsl.backends.cuda.digits import FIRST, Number
 from tkdsl.backends.cuda.lines import INDENT, Lines
 from tkdsl.backends.cuda.scalars import C_TYPES, fits_int, grouped, literal, size_code
 from tkdsl.ir.builder import size_of
-from tkdsl.ir.core import INDEX, Op, Tensor, Value
+from tkdsl.ir.core import INDEX, LoopAxis, Op, Tensor, Value
 from tkdsl.ir.dtypes import DType, bool_, float32, int32, int64
 from tkdsl.ir.layouts import Layout
 from tkdsl.ir.ops import OPS, written_memory
 from tkdsl.ir.scheduled import Role
 from tkdsl.ir.sizes import Size, Symbol
+from tkdsl.lowering.gpu.views import View
 
 LONGEST_INLINE = 6  # ops in one expression
-_ABSORBING = ("reduce", "partial", "mma", "warp_mma", "store", "stash", "if", "gather", "take", "scatter")
+_ABSORBING = (
+    "reduce",
+    "partial",
+    "mma",
+    "warp_mma",
+    "store",
+    "staged_store",
+    "stash",
+    "if",
+    "gather",
+    "take",
+    "scatter",
+)
 
 
 def layout_of(value: Value) -> Layout:
@@ -45,6 +58,35 @@ def label(value: Value) -> str:
     return value.name or "t"
 
 
+def carried_operands(grid: Op) -> tuple[set[Value], set[Value]]:
+    """The tiles that loops carry only for the tensor cores, which are kept packed; and the tiles that go into them."""
+    loops, users = [op for op in grid.walk() if op.name == "for"], defaultdict(list)
+    for op in (op for op in grid.walk() if op.name != "mma_wait"):
+        for i, view in enumerate(map(View.of, op.operands)):
+            users[view.source].append((op, i))
+    packed, sources = set[Value](), set[Value]()
+
+    def only_multiplied(value: Value) -> bool:
+        return all(
+            (op.name == "mma" and i < 2)
+            or (op.name == "arrange" and not View.of(op.result).broadcasts)
+            or (op.name == "for" and op.carried[i] in packed and len(users[value]) == 1)
+            for op, i in users[value]
+        )
+
+    for loop in reversed(loops):
+        for initial, carried, new, result in zip(loop.operands, loop.carried, loop.body.yielded, loop.results):
+            if (
+                isinstance(carried.type, Tensor)
+                and users[carried]
+                and only_multiplied(carried)
+                and only_multiplied(result)
+            ):
+                packed.update((carried, result))
+                sources.update((initial, new))
+    return packed, sources
+
+
 class Emitter(Lines):
     def __init__(self, grid: Op) -> None:
         super().__init__()
@@ -53,7 +95,10 @@ class Emitter(Lines):
         self.wrappers: dict[str, str] = {}
         self.parameters: dict[plan.Parameter, tuple[str, str]] = {}  # each with its type and name
         self.rings: dict[str, str] = {}
+        self.slots: dict[str, str] = {}  # the latest one received on each channel
+        self.guards: list[str] = []  # of every effect on the world
         self.variables: dict[Value, str] = {}
+        self.packed, self._to_pack = carried_operands(grid)
         self.inlined: dict[Value, int] = {}  # with the number of ops in the expression
         self.written = written_memory(grid)
         self.home = {v: block for op in grid.walk() for block in op.regions for v in block.defined()}
@@ -115,18 +160,33 @@ class Emitter(Lines):
         code = element or (lambda i: self.element(value, i))
         self.each(register_count(value), lambda i: f"{variable}{f'[{i}]' if value.rank else ''} = {code(i)};")
 
-    def pack(self, variable: str, value: Value) -> None:
-        """Fills 32-bit registers with neighbouring elements. One conversion from float32 makes two at once."""
-        count, cast = 4 // value.dtype.itemsize, value.made_by("cast") if value in self.inlined else None
-        direct = cast is not None and cast.operands[0].dtype is float32 and value.dtype.is_narrow_float
+    def position(self, axis: LoopAxis) -> tuple[str, str]:
+        """The type and the new name of a loop's variable."""
+        name = self.variables[axis.position] = self.names.fresh(axis.position.name or "at")
+        narrow = fits_int(axis.range.start) and fits_int(axis.range.stop + (axis.range.step or 1))
+        return "int" if narrow else "int64", name
+
+    def packed_word(self, value: Value, i: Number) -> str:
+        """The 32 bits that start at register `i`. One conversion from float32 makes two elements at once."""
+        source = value if (view := View.of(value)).broadcasts else view.source
+        cast = source.made_by("cast") if source in self.inlined and value.dtype.is_narrow_float else None
+        direct = cast is not None and cast.operands[0].dtype is float32
         source, type = cast.operands[0] if cast and direct else value, C_TYPES[value.dtype]
-        function = f"pack_{type}" if direct else f"pack<{type}>"
+        elements = (self.element(source, i + offset) for offset in range(4 // value.dtype.itemsize))
+        return f"{f'pack_{type}' if direct else f'pack<{type}>'}({', '.join(elements)})"
 
-        def statement(i: Number) -> str:
-            elements = ", ".join(self.element(source, i + offset) for offset in range(count))
-            return f"{variable}[{i.digit(count, register_count(value))}] = {function}({elements});"
+    def pack(self, variable: str, value: Value) -> None:
+        count, each = register_count(value), 4 // value.dtype.itemsize
+        self.each(count, lambda i: f"{variable}[{i.digit(each, count)}] = {self.packed_word(value, i)};", each)
 
-        self.each(register_count(value), statement, count)
+    def in_words(self, value: Value) -> str:
+        """A variable that holds `value` as the tensor cores take it, with neighbouring elements in one register."""
+        if (source := View.of(value).source) in self.packed:
+            return self.variables[source]
+        name = self.names.fresh(f"{label(value)}_packed")
+        self.line(f"unsigned {name}[{register_count(value) * value.dtype.itemsize // 4}];")
+        self.pack(name, value)
+        return name
 
     def materialise(self, value: Value, name: str = "") -> str:
         """A variable that holds `value`, and that the caller may overwrite if this is the value's only use."""
@@ -168,7 +228,9 @@ class Emitter(Lines):
             self.inlined[value] = 0
             return
         user, block = self.last_user.get(value, (op, None))
-        absorbs = user.name in _ABSORBING or OPS[user.name].elementwise
+        if user.name == "arrange" and self.uses[user.result] == 1 and not View.of(user.result).broadcasts:
+            user, block = self.last_user[user.result]
+        absorbs = user.name in _ABSORBING or OPS[user.name].elementwise or value in self._to_pack
         if (
             value.name
             or self.uses[value] > 1

@@ -100,7 +100,7 @@ def scatter(out: Emitter, op: Op) -> None:
     copy = out.thread_part(layout, None) if tile.rank else "tid"
     with out.repeated(register_count(tile), vector) as i:
         address, tests, inside = _element(out, op, i, vector)
-        tests += [f"{copy} == 0"] * (copy != "0")
+        tests += [f"{copy} == 0"] * (copy != "0") + out.guards
         for axis in ragged:
             room = (
                 f"{out.room(op['extent'][axis], layout, axis)} - {grouped(str(coordinate(i, layout.registers, axis)))}"

@@ -19,17 +19,19 @@ class Lines:
         self.names = Names()
         self.lines: list[str] = []
         self.depth = 1
+        self.quoted: dict[str, Location] = {}
         self._source: Location | None = None
         self._shown: tuple[str, int] | None = None
 
     def point_at(self, location: Location | None) -> None:
-        self._source = location and location.innermost
+        self._source = location
 
     def line(self, text: str) -> None:
-        source, self._source = self._source, None
-        if source and source.text and (source.file, source.line) != self._shown:
+        location, self._source = self._source, None
+        if location and (source := location.innermost).text and (source.file, source.line) != self._shown:
             self._shown = source.file, source.line
-            self.line(comment(f"{os.path.basename(source.file)}:{source.line}: {source.text.strip()}"))
+            self.line(quote := comment(f"{os.path.basename(source.file)}:{source.line}: {source.text.strip()}"))
+            self.quoted.setdefault(quote, location)
         self.lines.append(INDENT * self.depth + text if text else "")
 
     @contextmanager

@@ -12,7 +12,7 @@ from tkdsl.errors import BackendError
 
 INSTALL = 'run `pip install ".[cuda]"` in a checkout of tkdsl (`".[cuda12]"` for CUDA 12)'
 _LONGEST_LOG = 30  # lines that an error quotes
-_OPTIONS = ("-std=c++17", "--ptxas-options=-v")
+_OPTIONS = ("-std=c++17", "--ptxas-options=-v", "-lineinfo")
 _USAGE = re.compile(
     r"Function properties for (?P<entry>\S+)\s+[^\n]*?(?P<stack>\d+) bytes stack frame, (?P<spills>\d+) bytes spill"
     r"[^\n]*\s+[^\n]*?Used (?P<registers>\d+) registers"

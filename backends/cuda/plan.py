@@ -89,7 +89,8 @@ class Launch:
     """Grids and blocks are one-dimensional, so no axis of a `tk.grid` is held to CUDA's 65,535."""
 
     entry: str
-    blocks: Size
+    iterations: Size
+    blocks: Size  # fewer, if they are persistent
     threads: int
     shared_bytes: int
     parameters: tuple[Parameter, ...]
@@ -116,9 +117,12 @@ class HostProgram(Evaluator):
 
     def do_grid(self, op: Op) -> None:
         launch = self.launches[op]
-        blocks = evaluate(launch.blocks, self.values)
-        if blocks > MOST_BLOCKS:
+        if (blocks := evaluate(launch.iterations, self.values)) > MOST_BLOCKS:
             message = f"this grid needs {blocks:,} blocks, and CUDA starts at most {MOST_BLOCKS:,}"
             raise ArgumentError(message, op.location, "make one of its axes a plain loop, or walk it with `tk.tiles`")
         if blocks:
-            self.start(launch, blocks, [parameter.bind(self.values) for parameter in launch.parameters])
+            self.start(
+                launch,
+                evaluate(launch.blocks, self.values),
+                [parameter.bind(self.values) for parameter in launch.parameters],
+            )

@@ -237,46 +237,99 @@ DEVICE void mbarrier_wait(unsigned barrier, int parity) {
       "RETRY:\nmbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
       "@!done bra RETRY;\n}" ::"r"(barrier), "r"(parity) : "memory");
 }
-//: Ring
-// Depth slots of shared memory, each with a "full" and an "empty" barrier. Every thread keeps its own place in it.
-template <int Offset, int SlotBytes, int Depth, int Barriers> struct Ring {
-  int slot = 0, phase = 0, oldest = 0;
+//: publish_barriers
+DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+//: meet_cluster
+DEVICE void meet_cluster() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
+//: mbarrier_arrive_at
+DEVICE void mbarrier_arrive_at(unsigned barrier, int peer) {
+  asm volatile(
+      "{\n.reg .b32 there;\nmapa.shared::cluster.u32 there, %0, %1;\n"
+      "mbarrier.arrive.shared::cluster.b64 _, [there];\n}" ::"r"(barrier), "r"(peer) : "memory");
+}
+//: Cursor
+// A place in a ring, and how many times it has gone round. Only the last bit of that counts.
+template <int Depth> struct Cursor {
+  static constexpr bool masks = (Depth & (Depth - 1)) == 0;
+  unsigned count = 0, rounds = 0;
 
-  DEVICE unsigned full(int at) const { return address(Barriers + 8 * at); }
-  DEVICE unsigned empty(int at) const { return address(Barriers + 8 * (Depth + at)); }
-  DEVICE void init(int consumer_warps) const {
-    UNROLLED for (int at = 0; at < Depth; ++at) mbarrier_init(full(at), 1), mbarrier_init(empty(at), consumer_warps);
-  }
-  DEVICE int advance() {
-    const int tile = Offset + slot * SlotBytes;
-    if (++slot == Depth) slot = 0, phase ^= 1;
-    return tile;
-  }
-  // Producer: wait for a free slot. A fresh barrier counts as having finished phase 1.
-  DEVICE int acquire(unsigned& filled) {
-    mbarrier_wait(empty(slot), phase ^ 1);
-    filled = full(slot);
-    return advance();
-  }
-  // Consumers: wait for the next tile, and later hand back the oldest.
-  DEVICE int receive() {
-    mbarrier_wait(full(slot), phase);
-    return advance();
-  }
-  DEVICE void release() {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) mbarrier_arrive(empty(oldest));
-    if (++oldest == Depth) oldest = 0;
+  DEVICE int slot() const { return masks ? count % Depth : count; }
+  DEVICE int phase() const { return masks ? count / Depth % 2 : rounds; }
+  DEVICE void advance() {
+    if (++count == Depth && !masks) count = 0, rounds ^= 1;
   }
 };
+//: Ring
+// Depth slots of shared memory, each with a "full" and an "empty" barrier. Every thread keeps its own place in it.
+// The producers of Peers blocks all write to each slot, so it is empty only when all their consumers have done with it.
+template <int Offset, int SlotBytes, int Depth, int Barriers, int Peers> struct Ring {
+  Cursor<Depth> next, oldest;
+
+  DEVICE unsigned full(int slot) const { return address(Barriers + 8 * slot); }
+  DEVICE unsigned empty(int slot) const { return address(Barriers + 8 * (Depth + slot)); }
+  DEVICE void init(int tiles, int warps) const {
+    UNROLLED for (int at = 0; at < Depth; ++at) mbarrier_init(full(at), tiles), mbarrier_init(empty(at), warps * Peers);
+  }
+  DEVICE int tile() const { return Offset + next.slot() * SlotBytes; }
+  DEVICE unsigned filled() const { return full(next.slot()); }
+  DEVICE void advance() { next.advance(); }
+  // Producer: wait for a free slot. A fresh barrier counts as having finished phase 1.
+  DEVICE int acquire() const {
+    mbarrier_wait(empty(next.slot()), next.phase() ^ 1);
+    return tile();
+  }
+  // Consumers: wait for the next tile, look at the oldest again, and hand that back.
+  DEVICE int receive() {
+    mbarrier_wait(filled(), next.phase());
+    const int received = tile();
+    advance();
+    return received;
+  }
+  DEVICE int recall() const { return Offset + oldest.slot() * SlotBytes; }
+  DEVICE void release() {
+    if (threadIdx.x % 32 < Peers) {
+      if constexpr (Peers == 1) mbarrier_arrive(empty(oldest.slot()));
+      else mbarrier_arrive_at(empty(oldest.slot()), threadIdx.x % 32);
+    }
+    oldest.advance();
+  }
+};
+//: Turns
+// A token that goes round the warpgroups. Each waits for it at a barrier of its own.
+template <int Warpgroups> struct Turns {
+  const int own;
+
+  explicit DEVICE Turns(int warpgroup) : own(warpgroup) {
+    if (own == Warpgroups - 1) pass();
+  }
+  DEVICE void take() const { asm volatile("bar.sync %0, 256;" ::"r"(3 + own) : "memory"); }
+  DEVICE void pass() const { asm volatile("bar.arrive %0, 256;" ::"r"(3 + (own + 1) % Warpgroups) : "memory"); }
+  DEVICE void finish() const {
+    if (own == 0) take();
+  }
+};
+//: await_stage
+// Waits until TMA has read all but the Pending latest of this warp's staged panels, or all of them.
+template <int Pending> DEVICE void await_stage(bool all) {
+  if (all) asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+  else asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
+  __syncwarp();
+}
+//: finish_stores
+DEVICE void finish_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+//: store_matrices
+DEVICE void store_matrices(void* row, unsigned a, unsigned b, unsigned c, unsigned d) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(unsigned(__cvta_generic_to_shared(row))), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
+}
 //: Slots
 // A ring that its readers fill themselves, with barriers of the whole block.
 template <int Offset, int SlotBytes, int Depth> struct Slots {
-  int filling = 0, reading = 0;
+  Cursor<Depth> filling, reading;
 
-  static DEVICE int advance(int& slot) {
-    const int tile = Offset + slot * SlotBytes;
-    if (++slot == Depth) slot = 0;
+  static DEVICE int advance(Cursor<Depth>& cursor) {
+    const int tile = Offset + cursor.slot() * SlotBytes;
+    cursor.advance();
     return tile;
   }
   DEVICE int acquire() { return advance(filling); }

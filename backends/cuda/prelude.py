@@ -39,17 +39,36 @@ def _wrapped(items: Iterable[str], quote: str = "") -> str:
     return "\n      ".join(f"{quote}{line}{quote}" for line in lines).replace("\0", " ")
 
 
-def tma_load(rank: int) -> tuple[str, str]:
+def _coordinates(rank: int, first: int) -> tuple[str, str, str]:
+    """As parameters, as their places in an instruction, and as its operands."""
+    parameters, operands = ("".join(form.format(i) for i in range(rank)) for form in (", int c{}", ', "r"(c{})'))
+    return parameters, ", ".join(f"%{first + i}" for i in range(rank)), operands
+
+
+def tma_load(rank: int, peers: int) -> tuple[str, str]:
     """A wrapper's name and text."""
-    name = f"tma_load_{rank}d"
-    parameters = "".join(f", int c{i}" for i in range(rank))
-    places = ", ".join(f"%{3 + i}" for i in range(rank))
-    operands = "".join(f', "r"(c{i})' for i in range(rank))
+    name, (parameters, places, operands) = (
+        f"tma_{'load' if peers == 1 else f'multicast_{peers}'}_{rank}d",
+        _coordinates(rank, 3),
+    )
+    space, kind, mask = '" TMA_SPACE "', "", ""
+    if peers > 1:
+        space, kind, mask = "shared::cluster", ".multicast::cluster", f", {(1 << peers) - 1}"
     return name, (
         f"DEVICE void {name}(int offset, const TensorMap& map, unsigned barrier{parameters}) {{\n"
-        f'  asm volatile(\n      "cp.async.bulk.tensor.{rank}d." TMA_SPACE ".global.mbarrier::complete_tx::bytes"\n'
-        f'      " [%0], [%1, {{{places}}}], [%2];"\n'
+        f'  asm volatile(\n      "cp.async.bulk.tensor.{rank}d.{space}.global.mbarrier::complete_tx::bytes{kind}"\n'
+        f'      " [%0], [%1, {{{places}}}], [%2]{mask};"\n'
         f'      ::"r"(address(offset)), "l"(&map), "r"(barrier){operands} : "memory");\n}}\n'
+    )
+
+
+def tma_store(rank: int) -> tuple[str, str]:
+    name, (parameters, places, operands) = f"tma_store_{rank}d", _coordinates(rank, 2)
+    return name, (
+        f"DEVICE void {name}(int offset, const TensorMap& map{parameters}) {{\n"
+        f'  asm volatile(\n      "cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group"\n'
+        f'      " [%1, {{{places}}}], [%0];\\n"\n'
+        f'      "cp.async.bulk.commit_group;" ::"r"(address(offset)), "l"(&map){operands} : "memory");\n}}\n'
     )
 
 

@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tkdsl.backends.cuda import accesses, arithmetic, indexed, plan, printing, rings, scans, warp_products
-from tkdsl.backends.cuda.digits import times, total
+from tkdsl.backends.cuda import (
+    accesses,
+    arithmetic,
+    indexed,
+    plan,
+    printing,
+    rings,
+    scans,
+    staging,
+    walks,
+    warp_products,
+)
 from tkdsl.backends.cuda.emitter import Emitter
 from tkdsl.backends.cuda.lines import INDENT
-from tkdsl.backends.cuda.scalars import fits_int
-from tkdsl.ir.core import Block, LoopAxis, Op, Shared, Value
+from tkdsl.errors import Location
+from tkdsl.ir.core import Block, Op, Shared, Value
 from tkdsl.ir.layouts import WARP, WARPGROUP
 from tkdsl.ir.ops import ENDLESS, is_guarded
 from tkdsl.ir.scheduled import Role
@@ -26,47 +35,44 @@ class PrintedKernel:
     code: str
     wrappers: dict[str, str]
     launch: plan.Launch
+    quoted: dict[str, Location]  # the user's lines, by the comments that quote them
 
 
 def print_kernel(grid: Op, entry: str) -> PrintedKernel:
-    out = Emitter(grid)
+    out, cluster = Emitter(grid), grid["walk"].cluster
     out.line("const int tid = threadIdx.x;")
-    _place_in_grid(out, grid)
-    rings.declare_rings(out)
-    out.start_thread_parts()
-    _block(out, grid.body)
-    parameters = sorted(out.parameters, key=lambda parameter: _PARAMETER_ORDER.index(type(parameter)))
-    declarations = ",".join(f"\n{INDENT * 2}{' '.join(out.parameters[parameter])}" for parameter in parameters)
-    heading = f'extern "C" __global__ void __launch_bounds__({grid["threads"]}, 1) {entry}({declarations}) {{'
-    blocks = math.prod(axis.range.trips for axis in grid.axes)
-    launch = plan.Launch(entry, blocks, grid["threads"], grid["shared_bytes"], tuple(parameters))
-    return PrintedKernel("\n".join([heading, *out.lines, "}\n"]), out.wrappers, launch)
-
-
-def _position(out: Emitter, axis: LoopAxis) -> tuple[str, str]:
-    """The type and the new name of a loop's variable."""
-    span = axis.range
-    out.variables[axis.position] = out.names.fresh(axis.position.name or "at")
-    return "int" if fits_int(span.start) and fits_int(span.stop + (span.step or 1)) else "int64", out.variables[
-        axis.position
-    ]
-
-
-def _place_in_grid(out: Emitter, grid: Op) -> None:
-    """The last axis varies fastest."""
-    out.point_at(grid.location)
-    rest = "blockIdx.x"
-    for axis in reversed(grid.axes):
-        span, (type, name), trips = axis.range, _position(out, axis), ""
-        if axis != grid.axes[0]:
-            trips = out.names.fresh(f"{name}_count")
-            out.line(f"const unsigned {trips} = {out.size(span.trips)};")
-        number = f"{type}({rest} % {trips})" if trips else f"{type}({rest})"
-        out.line(f"const {type} {name} = {total([out.size(span.start), times(number, span.step or 1)])};")
-        rest += f" / {trips}"
     if any(op.name in ("mma", "roles") for op in grid.walk()):
         out.line("// Through a shuffle, so that ptxas knows it is the same for a whole warp.")
         out.line(f"[[maybe_unused]] const int warpgroup = __shfl_sync(~0u, tid / {WARPGROUP}, 0);")
+    rings.declare_rings(out)
+    if roles := next((op for op in grid.body.ops if op.name == "roles"), None):
+        _roles(out, roles)
+    else:
+        _program(out, grid.body, grid["threads"])
+    parameters = sorted(out.parameters, key=lambda parameter: _PARAMETER_ORDER.index(type(parameter)))
+    declarations = ",".join(f"\n{INDENT * 2}{' '.join(out.parameters[parameter])}" for parameter in parameters)
+    bounds = f"__launch_bounds__({grid['threads']}, 1)" + f" __cluster_dims__({cluster}, 1, 1)" * (cluster > 1)
+    heading = f'extern "C" __global__ void {bounds} {entry}({declarations}) {{'
+    sizes = walks.iterations(grid), walks.blocks(grid), grid["threads"], grid["shared_bytes"]
+    launch = plan.Launch(entry, *sizes, tuple(parameters))
+    return PrintedKernel("\n".join([heading, *out.lines, "}\n"]), out.wrappers, launch, out.quoted)
+
+
+def _program(out: Emitter, body: Block, threads: int) -> None:
+    """All that one role does, with what has to be set up before it and seen to after it."""
+    uses = {op.name for op in body.walk()}
+    out.start_thread_parts()
+    if "take_turn" in uses:
+        out.line(f"Turns<{threads // WARPGROUP}> turns(warpgroup);")
+    with walks.each_iteration(out):
+        _block(out, body)
+    out.point_at(None)
+    if "take_turn" in uses:
+        out.line("turns.finish();")
+    if "staged_store" in uses:
+        out.line("finish_stores();")
+    if out.grid["walk"].cluster > 1:
+        out.line("meet_cluster();  // no block may end while another can still reach into it")
 
 
 def _block(out: Emitter, block: Block) -> None:
@@ -80,13 +86,14 @@ def _block(out: Emitter, block: Block) -> None:
 
 def _roles(out: Emitter, op: Op) -> None:
     roles: Sequence[Role] = op["roles"]
-    out.point_at(None)
     out.line("")
     with out.braces("if (tid == 0)"):
-        for ring in out.rings.values():
-            out.line(f"{ring}.init({roles[-1].threads // WARP});")
+        for channel in out.grid["channels"]:
+            out.line(f"{out.rings[channel.name]}.init({len(channel.tiles)}, {roles[-1].threads // WARP});")
         out.line("fence_async_proxy();")
-    out.line("__syncthreads();")
+        if out.grid["walk"].cluster > 1:
+            out.line("publish_barriers();")
+    out.line("meet_cluster();" if out.grid["walk"].cluster > 1 else "__syncthreads();")
     out.line("")
     for role, region in zip(roles, op.regions):
         out.role, is_last = role, role is roles[-1]
@@ -95,14 +102,19 @@ def _roles(out: Emitter, op: Op) -> None:
             out.line(f"{'claim' if is_last else 'give_up'}_registers<{role.registers}>();")
             if role.active < role.threads:
                 out.line(f"if (tid >= {role.first_thread + role.active}) return;")
-            out.start_thread_parts()
-            _block(out, region)
+            _program(out, region, role.threads)
 
 
 def _hand_over(out: Emitter, targets: Sequence[Value], values: Sequence[Value]) -> None:
     """Assign all at once: a value that lives in another target is copied aside first."""
     variables = [out.variables[target] for target in targets]
-    pending = [(variable, value) for variable, value in zip(variables, values) if out.variables.get(value) != variable]
+    for target, value in (pair for pair in zip(targets, values) if pair[0] in out.packed):
+        out.pack(out.variables[target], value)
+    pending = [
+        (variable, value)
+        for variable, target, value in zip(variables, targets, values)
+        if out.variables.get(value) != variable and target not in out.packed
+    ]
     aside = []
     for variable, value in pending:
         source = View.of(value).source
@@ -119,11 +131,12 @@ def _hand_over(out: Emitter, targets: Sequence[Value], values: Sequence[Value]) 
 def _for(out: Emitter, op: Op) -> None:
     for initial, carried, result in zip(op.operands, op.carried, op.results):
         out.point_at(initial.producer.location if initial.producer else None)
-        out.variables[carried] = out.variables[result] = out.materialise(initial, carried.name)
+        variable = out.in_words(initial) if carried in out.packed else out.materialise(initial, carried.name)
+        out.variables[carried] = out.variables[result] = variable
     axis = op.axes[0]
     out.point_at(op.location)
     with out.names.scope():
-        (type, name), start, stop = _position(out, axis), out.size(axis.range.start), out.size(axis.range.stop)
+        (type, name), start, stop = out.position(axis), out.size(axis.range.start), out.size(axis.range.stop)
         advance = f"++{name}" if axis.range.step == 1 else f"{name} += {axis.range.step}"
         tests = [f"{name} < {stop}"] * (axis.range.stop != ENDLESS) + [
             out.variables[x] for x in op.carried[: is_guarded(op)]
@@ -149,7 +162,6 @@ def _barrier(out: Emitter, op: Op) -> None:
 
 
 _PRINTERS: dict[str, Callable[[Emitter, Op], None]] = {
-    "roles": _roles,
     "for": _for,
     "if": _if,
     "load": accesses.load_or_store,
@@ -168,6 +180,12 @@ _PRINTERS: dict[str, Callable[[Emitter, Op], None]] = {
     "copy_commit": lambda out, op: out.line("copy_commit();"),
     "copy_wait": lambda out, op: out.line(f"copy_wait<{op['pending']}>();"),
     "receive": rings.receive,
+    "recall": rings.receive,
+    "staged_store": staging.staged_store,
+    "across_lanes": arithmetic.across_lanes,
+    "rescale": arithmetic.rescale,
+    "take_turn": lambda out, op: out.line("turns.take();"),
+    "pass_turn": lambda out, op: out.line("turns.pass();"),
     "release": rings.release,
     "warp_mma": warp_products.warp_mma,
     "reduce": arithmetic.reduce,

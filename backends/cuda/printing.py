@@ -28,4 +28,7 @@ def print_scalars(out: Emitter, op: Op) -> None:
         some = pieces[start : start + MOST_ARGUMENTS]
         form = "".join(text + hole for text, hole, _ in some) + ending * (start + MOST_ARGUMENTS >= len(pieces))
         if form:
-            out.call("if (tid == 0) printf", [string_literal(form), *(code for _, _, code in some)])
+            out.call(
+                f"if ({' && '.join(['tid == 0', *out.guards])}) printf",
+                [string_literal(form), *(code for _, _, code in some)],
+            )

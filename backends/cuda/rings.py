@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
+
 from tkdsl.backends.cuda import plan, prelude
 from tkdsl.backends.cuda.accesses import Window, load_statement
 from tkdsl.backends.cuda.digits import Number, times, total
 from tkdsl.backends.cuda.emitter import Emitter
 from tkdsl.backends.cuda.scalars import C_TYPES
 from tkdsl.backends.interface import VECTOR_BYTES
-from tkdsl.ir.core import Op, Shared
+from tkdsl.ir.core import Op, Shared, Value
 from tkdsl.ir.ops import window_axes
+from tkdsl.ir.scheduled import Channel
 from tkdsl.ir.sizes import maximum
-from tkdsl.lowering.gpu.roles import LONGEST_BOX
+from tkdsl.lowering.gpu.channels import LONGEST_BOX
 
 PRODUCER_BARRIER = 2
 
@@ -20,23 +23,34 @@ def declare_rings(out: Emitter) -> None:
     for channel in out.grid["channels"]:
         name = out.rings[channel.name] = out.names.fresh(f"{channel.name}_ring")
         shape = f"{channel.offset}, {channel.slot_bytes}, {channel.depth}"
-        out.line(
-            f"Slots<{shape}> {name};" if channel.barriers is None else f"Ring<{shape}, {channel.barriers}> {name};"
-        )
+        synchronised = f"Ring<{shape}, {channel.barriers}, {channel.peers}>"
+        out.line(f"{f'Slots<{shape}>' if channel.barriers is None else synchronised} {name};")
+
+
+def _channel(out: Emitter, op: Op) -> Channel:
+    channel: Channel = next(channel for channel in out.grid["channels"] if channel.name == op["channel"])
+    return channel
 
 
 def _tile(out: Emitter, op: Op) -> Shared:
-    tile: Shared = next(channel.tile for channel in out.grid["channels"] if channel.name == op["channel"])
+    tile: Shared = _channel(out, op).tiles[op["part"]]
     return tile
 
 
 def receive(out: Emitter, op: Op) -> None:
-    out.variables[op.result] = out.names.fresh(op.result.name or f"{op['channel']}_tile")
-    out.line(f"const int {out.variables[op.result]} = {out.rings[op['channel']]}.receive();")
+    channel = op["channel"]
+    name = out.variables[op.result] = out.names.fresh(op.result.name or f"{channel}_tile")
+    slot = out.slots[channel] if op.name == "receive" and op["part"] else f"{out.rings[channel]}.{op.name}()"
+    out.line(
+        "[[maybe_unused]] " * (not out.uses[op.result])
+        + f"const int {name} = {total([slot, str(_channel(out, op).start_of(op['part']))])};"
+    )
+    if op.name == "receive" and not op["part"]:
+        out.slots[channel] = name
 
 
 def release(out: Emitter, op: Op) -> None:
-    out.line(f"{out.rings[op['channel']]}.release();")
+    out.line("__syncwarp(); " * op["by_threads"] + f"{out.rings[op['channel']]}.release();")
 
 
 def copy(out: Emitter, op: Op) -> None:
@@ -47,7 +61,7 @@ def copy(out: Emitter, op: Op) -> None:
 
 def send(out: Emitter, op: Op) -> None:
     assert out.role is not None
-    role, tile = out.role, _tile(out, op)
+    role, channel, ring = out.role, _channel(out, op), out.rings[op["channel"]]
     leader = f"if (tid == {role.first_thread})" if role.active > 1 else ""
     meet = f"meet<{PRODUCER_BARRIER}, {role.active}>();"
 
@@ -55,43 +69,55 @@ def send(out: Emitter, op: Op) -> None:
         _copy_by_threads(out, op, role.first_thread, role.active, asynchronous=False)
         out.line("fence_async_proxy();")
         out.line(meet)
-        out.line(f"{leader} mbarrier_arrive(filled);")
+        out.line(f"{leader} mbarrier_arrive({ring}.filled());")
 
     def by_tma() -> None:
         if not leader:
-            return _copy_by_tma(out, op, tile)
+            return _copy_by_tma(out, op, ring)
         out.line(meet)  # so that no warp falls a whole phase behind
         with out.braces(leader):
-            return _copy_by_tma(out, op, tile)
+            return _copy_by_tma(out, op, ring)
 
     with out.braces():
-        out.line("unsigned filled;")
-        out.line(f"const int tile = {out.rings[op['channel']]}.acquire(filled);")
-        if not op["overhang"]:
-            return by_tma() if op["tma"] else by_hand()
-        with out.braces(f"if ({out.size(maximum(*op['overhang']))} > 0)"):
-            by_hand()
-        with out.braces("else"):
-            return by_tma()
+        out.line(
+            f"const int tile = {ring}.tile() + {channel.start_of(op['part'])};"
+            if op["part"]
+            else f"const int tile = {ring}.acquire();"
+        )
+        if op["overhang"]:
+            with out.braces(f"if ({out.size(maximum(*op['overhang']))} > 0)"):
+                by_hand()
+            with out.braces("else"):
+                by_tma()
+        else:
+            by_tma() if op["tma"] else by_hand()
+        if op["part"] == len(channel.tiles) - 1:
+            out.line(f"{ring}.advance();")
 
 
-def _copy_by_tma(out: Emitter, op: Op, tile: Shared) -> None:
-    memory, axes, shape = op.operands[0], window_axes(op), tile.static_shape
-    row_axis, inner_axis = tile.layout.order
-    width = tile.layout.swizzle or shape[inner_axis] * tile.dtype.itemsize
-    rows = max(n for n in range(8, LONGEST_BOX + 1, 8) if shape[row_axis] % n == 0)
-    box = {axes[row_axis]: rows, axes[inner_axis]: width // tile.dtype.itemsize}
-    order = (*(axis for axis in range(memory.rank) if axis != axes[inner_axis]), axes[inner_axis])
-    parameter = plan.TensorMap(memory, order, tuple(box.get(axis, 1) for axis in order), tile.layout.swizzle)
-    tensor_map = out.parameter(parameter, "const __grid_constant__ TensorMap", f"{memory.name}_map")
-    load = out.use(prelude.tma_load(memory.rank))
-    out.line(f"mbarrier_expect(filled, {tile.nbytes});")
-    for column in range(0, shape[inner_axis], box[axes[inner_axis]]):
-        for row in range(0, shape[row_axis], rows):
-            moved = {axes[row_axis]: row, axes[inner_axis]: column}
-            where = (out.small_size(op["origin"][axis] + moved.get(axis, 0)) for axis in reversed(order))
-            offset = column * tile.dtype.itemsize * shape[row_axis] + row * width
-            out.line(f"{load}({total(['tile', str(offset)])}, {tensor_map}, filled, {', '.join(where)});")
+def tensor_map(out: Emitter, memory: Value, box: dict[int, int], swizzle: int) -> tuple[str, tuple[int, ...]]:
+    """A parameter's name, and its order of axes. The last of `box` is the contiguous one."""
+    inner = list(box)[-1]
+    order = (*(axis for axis in range(memory.rank) if axis != inner), inner)
+    parameter = plan.TensorMap(memory, order, tuple(box.get(axis, 1) for axis in order), swizzle)
+    return out.parameter(parameter, "const __grid_constant__ TensorMap", f"{memory.name or 'result'}_map"), order
+
+
+def _copy_by_tma(out: Emitter, op: Op, ring: str) -> None:
+    memory, tile, peers = op.operands[0], _tile(out, op), op["peers"]
+    (rows, columns), itemsize = (tile.static_shape[axis] for axis in tile.layout.order), tile.dtype.itemsize
+    row_axis, inner_axis = (window_axes(op)[axis] for axis in tile.layout.order)
+    width, share = tile.layout.swizzle or columns * itemsize, rows // peers
+    height = max(n for n in range(8, LONGEST_BOX + 1, 8) if share % n == 0)
+    name, order = tensor_map(out, memory, {row_axis: height, inner_axis: width // itemsize}, tile.layout.swizzle)
+    load, rank = out.use(prelude.tma_load(memory.rank, peers)), f"blockIdx.x % {peers}" if peers > 1 else "0"
+    out.line(f"mbarrier_expect({ring}.filled(), {tile.nbytes});")
+    for column, row in itertools.product(range(0, columns, width // itemsize), range(0, share, height)):
+        moved = {row_axis: row, inner_axis: column}
+        where = {axis: out.small_size(op["origin"][axis] + moved.get(axis, 0)) for axis in reversed(order)}
+        where[row_axis] = total([where[row_axis], times(rank, share)])
+        target = total(["tile", str(column * itemsize * rows + row * width), times(rank, share * width)])
+        out.call(load, [target, name, f"{ring}.filled()", *where.values()])
 
 
 def _copy_by_threads(out: Emitter, op: Op, first_thread: int, threads: int, asynchronous: bool) -> None:

@@ -7,9 +7,12 @@ from typing import Any
 
 from tkdsl.backends.cuda import plan
 from tkdsl.ir.assumptions import Assumptions
-from tkdsl.ir.core import Function, Memory, Op, Value
+from tkdsl.ir.core import Function, Memory, Op, Shared, Value
+from tkdsl.ir.layouts import WARP
 from tkdsl.ir.ops import written_memory
 from tkdsl.ir.sizes import Size, as_symbol, bounds, spell
+from tkdsl.lowering.gpu.placement import layout_of
+from tkdsl.lowering.gpu.storing import STAGE_BYTES
 from tkdsl.lowering.schedule.schedule import Schedule
 
 
@@ -47,19 +50,26 @@ def assumed(function: Function, assumptions: Assumptions) -> Iterator[str]:
     yield from (op["message"].removeprefix("assertion failed: ") for op in function.checks.ops if op.name == "assert")
 
 
+def _tile(tile: Shared) -> str:
+    return f"{tile.dtype.short}{list(tile.shape)}" + f" ({tile.layout.swizzle}-byte swizzle)" * bool(
+        tile.layout.swizzle
+    )
+
+
 def memory_map(grid: Op) -> list[dict[str, Any]]:
-    regions = [(c.offset, c.depth * c.slot_bytes, f"{c.name}: {c.depth} x", c.tile) for c in grid["channels"]]
+    regions = [(c.offset, c.depth * c.slot_bytes, f"{c.name}: {c.depth} x", c.tiles) for c in grid["channels"]]
     stashes = ((op["offset"], op.result) for op in grid.walk() if op.name == "stash")
-    regions += [(offset, tile.type.nbytes, f"{tile.name or 'staged'}:", tile.type) for offset, tile in stashes]
-    described = {
-        (
-            offset,
-            size,
-            f"{label} {tile.dtype.short}{list(tile.shape)}"
-            + f", {tile.layout.swizzle}-byte swizzle" * bool(tile.layout.swizzle),
+    regions += [(offset, tile.type.nbytes, f"{tile.name or 'staged'}:", [tile.type]) for offset, tile in stashes]
+    described = {(offset, size, f"{label} {' + '.join(map(_tile, tiles))}") for offset, size, label, tiles in regions}
+    for op in (op for op in grid.walk() if op.name == "staged_store"):
+        warps = layout_of(op.operands[1]).thread_count // WARP
+        described.add(
+            (
+                op["offset"],
+                warps * op["buffers"] * STAGE_BYTES,
+                f"results on their way to TMA: {op['buffers']} for each warp",
+            )
         )
-        for offset, size, label, tile in regions
-    }
     if (channels := grid["channels"]) and channels[0].barriers is not None:
         described.add((channels[0].barriers, grid["shared_bytes"] - channels[0].barriers, "barriers"))
     return [{"offset": offset, "bytes": size, "holds": holds} for offset, size, holds in sorted(described)]
@@ -75,7 +85,7 @@ def roles(grid: Op) -> list[str]:
 
 def describe_launch(grid: Op, launch: plan.Launch, schedule: Schedule) -> Iterator[str]:
     yield f"{launch.entry}: {launch.threads} threads and {launch.shared_bytes} bytes of dynamic shared memory per block"
-    yield f"  blocks    {_count(grid)}"
+    yield f"  blocks    {_count(grid)}" + f", but at most {grid['walk'].blocks}" * bool(grid["walk"].blocks)
     yield f"  schedule  {schedule}"
     yield from (f"  role      {role}" for role in roles(grid))
     for parameter in (p for p in launch.parameters if isinstance(p, plan.TensorMap)):
@@ -90,4 +100,7 @@ def _count(grid: Op) -> str:
         text = _size(length) if isinstance(length, int) or as_symbol(length) else f"({_size(length)})"
         return text if step == 1 else f"ceil({text} / {step})"
 
-    return " * ".join(trips(axis.range.stop - axis.range.start, axis.range.step) for axis in grid.axes) or "1"
+    walk, spans = grid["walk"], [axis.range for axis in grid.axes]
+    steps = [(span.step or 1) * (walk.cluster if i == walk.cluster_axis else 1) for i, span in enumerate(spans)]
+    factors = [trips(span.stop - span.start, step) for span, step in zip(spans, steps)]
+    return " * ".join(factors + [str(walk.cluster)] * (walk.cluster > 1)) or "1"

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from tkdsl.backends.cuda import prelude
 from tkdsl.backends.cuda.accesses import shared_address
-from tkdsl.backends.cuda.arithmetic import accumulator_for, packed_operand
+from tkdsl.backends.cuda.arithmetic import accumulator_for
 from tkdsl.backends.cuda.digits import total
 from tkdsl.backends.cuda.emitter import Emitter, layout_of
 from tkdsl.ir.core import Op, Shared, Value
@@ -42,7 +42,7 @@ def warp_mma(out: Emitter, op: Op) -> None:
     blocks, columns = shape[row] // row_step, shape[column] // (warpgroups if split == "columns" else 1)
     copies = Digit(None, warpgroups, 0)
 
-    packed = None if isinstance(a.type, Shared) else packed_operand(out, a)
+    packed = None if isinstance(a.type, Shared) else out.in_words(a)
     accumulator = accumulator_for(out, op)
     if not op.operands[2:]:
         out.assign(accumulator, op.result, lambda i: "0")

@@ -37,8 +37,8 @@ class _Guarded:
 @dataclass
 class _Ring:
     channel: Channel
-    full: deque[_Guarded] = field(default_factory=deque)
-    held: deque[_Guarded] = field(default_factory=deque)
+    full: deque[list[_Guarded]] = field(default_factory=deque)
+    held: deque[list[_Guarded]] = field(default_factory=deque)
 
 
 class ScheduledInterpreter(ArrayInterpreter):
@@ -69,25 +69,31 @@ class ScheduledInterpreter(ArrayInterpreter):
 
     def do_send(self, op: Op) -> Steps:
         ring = self.rings[op["channel"]]
-        while len(ring.full) + len(ring.held) == ring.channel.depth:
-            yield op
-        ring.full.append(_Guarded(self.gather(op, ring.channel.tile)))
+        if op["part"] == 0:
+            while len(ring.full) + len(ring.held) == ring.channel.depth:
+                yield op
+            ring.full.append([])
+        ring.full[-1].append(_Guarded(self.gather(op, ring.channel.tiles[op["part"]])))
         self.moves += 1
 
     def do_receive(self, op: Op) -> Steps:
         ring = self.rings[op["channel"]]
-        while not ring.full:
-            yield op
-        ring.held.append(ring.full.popleft())
-        self.values[op.result] = ring.held[-1]
+        if op["part"] == 0:
+            while not ring.full or len(ring.full[0]) < len(ring.channel.tiles):
+                yield op
+            ring.held.append(ring.full.popleft())
+        self.values[op.result] = ring.held[-1][op["part"]]
         self.moves += 1
+
+    def do_recall(self, op: Op) -> None:
+        self.values[op.result] = self.rings[op["channel"]].held[0][op["part"]]
 
     def do_copy(self, op: Op) -> None:
         ring = self.rings[op["channel"]]
         if len(ring.full) + len(ring.held) == ring.channel.depth:
-            (ring.held or ring.full).popleft().fault = "a tile that has been overwritten"
-        ring.full.append(_Guarded(self.gather(op, ring.channel.tile), _COPYING))
-        self.copies[-1].append(ring.full[-1])
+            (ring.held or ring.full).popleft()[0].fault = "a tile that has been overwritten"
+        ring.full.append([_Guarded(self.gather(op, ring.channel.tiles[0]), _COPYING)])
+        self.copies[-1] += ring.full[-1]
 
     def do_copy_commit(self, op: Op) -> None:
         self.copies.append([])
@@ -98,7 +104,8 @@ class ScheduledInterpreter(ArrayInterpreter):
                 tile.fault = None if tile.fault == _COPYING else tile.fault
 
     def do_release(self, op: Op) -> None:
-        self.rings[op["channel"]].held.popleft().fault = "a tile after its release"
+        for tile in self.rings[op["channel"]].held.popleft():
+            tile.fault = "a tile after its release"
         self.moves += 1
 
     def do_stash(self, op: Op) -> None:
@@ -108,6 +115,9 @@ class ScheduledInterpreter(ArrayInterpreter):
                 tile.fault = "a tile that has been overwritten"
         self.values[op.result] = stashed = _Guarded(self.read(op.operands[0], op))
         self.stashes = [(span, stashed), *(entry for entry in self.stashes if not entry[1].fault)]
+
+    def do_staged_store(self, op: Op) -> None:
+        self.do_store(op)
 
     def do_fetch(self, op: Op) -> None:
         self.values[op.result] = self.read(op.operands[0], op)

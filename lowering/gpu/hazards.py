@@ -23,10 +23,14 @@ class _Access:
         return overlap and (self.writes or other.writes) and not (self.combine and self.combine == other.combine)
 
 
-def insert_barriers(consumer: Block) -> None:
+def insert_barriers(consumer: Block, repeats: bool) -> None:
+    """A block that `repeats` goes on to another iteration, which has other elements but the same shared memory."""
     multiplied = {View.of(value).source for op in consumer.walk() if op.name == "mma" for value in op.operands}
     _insert_fences(consumer, multiplied)
-    _Hazards(written_memory(consumer)).order(consumer, frozenset())
+    hazards = _Hazards(written_memory(consumer))
+    left = hazards.order(consumer, frozenset())
+    if repeats:
+        hazards.order(consumer, frozenset(access for access in left if access.memory is None))
 
 
 def _insert_fences(block: Block, multiplied: set[Value]) -> None:

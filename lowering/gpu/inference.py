@@ -29,7 +29,7 @@ SHORTEST_GOOD_STORE = 16  # bytes; scattering anything shorter costs more than a
 
 
 def is_received(value: Value) -> bool:
-    return bool(value.made_by("receive"))
+    return bool(value.made_by("receive", "recall"))
 
 
 def index_functions(block: Block) -> set[Value]:
@@ -77,7 +77,11 @@ class Layouts:
         return self._chosen[self._groups.find(value)]
 
     def is_flexible(self, value: Value) -> bool:
-        return not value.rank or value in self.index_functions or bool(value.made_by("receive", "arrange", "unpack"))
+        return (
+            not value.rank
+            or value in self.index_functions
+            or bool(value.made_by("receive", "recall", "arrange", "unpack"))
+        )
 
     def for_store(self, store: Op) -> Layout:
         value, axis = store.operands[1], contiguous_axis(store)

@@ -1,4 +1,4 @@
-"""The GPUs that tkdsl compiles for."""
+"""The GPUs that tkdsl compiles for, each described by one card."""
 
 from __future__ import annotations
 
@@ -10,31 +10,64 @@ from tkdsl.lowering.chip import HOPPER, Chip
 
 @dataclass(frozen=True)
 class Machine:
+    """Rates are for one multiprocessor and one cycle, unless their name says otherwise."""
+
     arch: str  # as the CUDA compiler spells it
-    chip: Chip
-    shared_bytes: int  # for one block
-    tma: bool  # and with it, a producer warpgroup
-    wgmma: bool
-    float8: bool
-    registers: int = 65536  # for one multiprocessor
+    card: str
+    multiprocessors: int
+    shared_bytes: int  # for one block; a multiprocessor has 1 KiB more
+    gigahertz: float
+    tensor_flops: int  # of 16-bit operands into float32, by the instructions that tkdsl uses
+    dram_bytes_per_second: float
+    l2_bytes: int
+    source: str  # of the figures above
+    float8: bool = True
+    tma: bool = False  # and with it, a producer warpgroup
+    multicast: bool = False
+    wgmma: bool = False
+
+    # The CUDA programming guide's limits and throughputs.
+    registers: int = 65536
     most_threads: int = 1024
+    lanes: int = 128
+    special_lanes: int = 16
+    shared_rate: int = 128
+    # Assumed: no GPU has been measured for these.
+    l2_rate: int = 40
+    load_latency: int = 700
+    launch_seconds: float = 2e-6
+
+    @property
+    def chip(self) -> Chip:
+        return replace(HOPPER, workers=self.multiprocessors)
+
+    @property
+    def flops_per_second(self) -> float:
+        return self.tensor_flops * self.multiprocessors * self.gigahertz * 1e9
 
     def registers_per_thread(self, threads: int) -> int:
         return min(self.registers // threads // 8 * 8, 255)
 
 
-# Multiprocessors are those of the A100, RTX 3090, RTX 4090, H100, B200 and RTX 5090.
+_KIB, _MIB = 1 << 10, 1 << 20
+_NOMINAL = "the card's nominal specification"
+_MEASURED = "an H100 measured at 798 TFLOP/s in bfloat16, which sets the clock, and at 3.0 TB/s"
+_LEGACY = f"{_NOMINAL}; mma.sync is assumed to reach a quarter of the tcgen05 rate"
+
+# fmt: off
 MACHINES = {
-    name: Machine(arch, replace(HOPPER, workers=multiprocessors), kibibytes * 1024, tma, wgmma, name > "sm_86" or tma)
-    for name, arch, multiprocessors, kibibytes, tma, wgmma in [
-        ("sm_80", "sm_80", 108, 163, False, False),
-        ("sm_86", "sm_86", 82, 99, False, False),
-        ("sm_89", "sm_89", 128, 99, False, False),
-        ("sm_90a", "sm_90a", 132, 227, True, True),
-        ("sm_100", "sm_100a", 148, 227, True, False),  # `setmaxnreg` needs the "a"
-        ("sm_120", "sm_120a", 170, 99, True, False),
-    ]
+    "sm_80": Machine("sm_80", "A100 80GB", 108, 163 * _KIB, 1.41, 2048, 2.04e12, 40 * _MIB, _NOMINAL,
+                     float8=False, lanes=64),
+    "sm_86": Machine("sm_86", "RTX 3090", 82, 99 * _KIB, 1.70, 512, 0.94e12, 6 * _MIB, _NOMINAL, float8=False),
+    "sm_89": Machine("sm_89", "RTX 4090", 128, 99 * _KIB, 2.52, 512, 1.01e12, 72 * _MIB, _NOMINAL),
+    "sm_90a": Machine("sm_90a", "H100 SXM", 132, 227 * _KIB, 1.476, 4096, 3.0e12, 50 * _MIB, _MEASURED,
+                      tma=True, multicast=True, wgmma=True),
+    # `setmaxnreg` needs the "a".
+    "sm_100": Machine("sm_100a", "B200", 148, 227 * _KIB, 1.86, 2048, 7.7e12, 64 * _MIB, _LEGACY,
+                      tma=True, multicast=True),
+    "sm_120": Machine("sm_120a", "RTX 5090", 170, 99 * _KIB, 2.41, 512, 1.79e12, 96 * _MIB, _NOMINAL, tma=True),
 }
+# fmt: on
 
 
 def find_machine(arch: str) -> Machine:
@@ -44,12 +77,18 @@ def find_machine(arch: str) -> Machine:
     return found
 
 
-def split_registers(consumers: int, producer_copies: bool) -> tuple[int, int]:
-    """Registers per thread for the producer and for each consumer warpgroup.
+# A producer's registers per thread: the least there can be, enough to walk a grid, and enough to copy by hand.
+LEAN_PRODUCER, ROOMY_PRODUCER, COPYING_PRODUCER = 24, 40, 56
 
-    They may total no more than the block starts with (168 each for three warpgroups, 128 for four), or the consumers'
-    `setmaxnreg` waits forever.
-    """
-    if consumers == 3:
-        return (56, 152) if producer_copies else (32, 160)
-    return (56, 224) if producer_copies else (24, 240)
+
+def _register_pool(consumers: int) -> int:
+    """What the warpgroups' counts may total. With more, the consumers' `setmaxnreg` would wait forever."""
+    return 512 if consumers == 3 else 504
+
+
+def consumer_registers(consumers: int, producer: int) -> int:
+    return (_register_pool(consumers) - producer) // max(consumers, 2) // 8 * 8
+
+
+def producer_registers(consumers: int, each: int) -> int:
+    return min(_register_pool(consumers) - max(consumers, 2) * each, COPYING_PRODUCER)

@@ -1,4 +1,4 @@
-"""Lays out shared memory: the rings, then the stashed tiles, which share space when their lives do not overlap."""
+"""Lays out shared memory: rings, staging for stores, and stashed tiles, which share space if their lives allow."""
 
 from __future__ import annotations
 
@@ -6,23 +6,23 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from tkdsl.ir.core import Block, Shared, Value
-from tkdsl.ir.scheduled import Channel
+from tkdsl.ir.scheduled import Channel, aligned, alignment_of
+from tkdsl.lowering.gpu.storing import STAGE_BYTES
 from tkdsl.lowering.gpu.waits import sources
 
 BARRIER_BYTES = 8
 
 
-def _aligned(offset: int, alignment: int) -> int:
-    return -(-offset // alignment) * alignment
-
-
-def allocate_shared(consumer: Block, channels: Iterable[Channel], barriers: bool) -> tuple[tuple[Channel, ...], int]:
-    """Sets each stash's `offset`. Gives the channels with theirs, and the bytes that the block needs."""
-    end, placed = 0, []
+def allocate_shared(
+    consumer: Block, channels: Iterable[Channel], warps: int, barriers: bool
+) -> tuple[tuple[Channel, ...], int]:
+    """Sets the `offset` of each stash and staged store. Gives the channels with theirs, and the bytes needed."""
+    stores, placed = [op for op in consumer.walk() if op.name == "staged_store"], []
+    end = max((warps * op["buffers"] * STAGE_BYTES for op in stores), default=0)
     for channel in channels:
-        placed.append(replace(channel, offset=_aligned(end, channel.alignment)))
+        placed.append(replace(channel, offset=aligned(end, channel.alignment)))
         end = placed[-1].offset + channel.depth * channel.slot_bytes
-    end = _aligned(_place_stashes(consumer, end, {}), BARRIER_BYTES)
+    end = aligned(_place_stashes(consumer, end, {}), BARRIER_BYTES)
     for i, channel in enumerate(placed if barriers else ()):
         placed[i] = replace(channel, barriers=end)
         end += 2 * channel.depth * BARRIER_BYTES
@@ -37,11 +37,10 @@ def _place_stashes(block: Block, base: int, outer: dict[Value, range]) -> int:
         if op.name == "stash":
             tile = op.result.type
             assert isinstance(tile, Shared)
-            alignment = max(8 * tile.layout.swizzle, 16)
-            offset = _aligned(base, alignment)
+            offset = aligned(base, alignment_of(tile))
             for taken in sorted((*outer.values(), *live.values()), key=lambda span: span.start):
                 if offset + tile.nbytes > taken.start:
-                    offset = max(offset, _aligned(taken.stop, alignment))
+                    offset = max(offset, aligned(taken.stop, alignment_of(tile)))
             op.attributes["offset"] = offset
             live[op.result] = range(offset, offset + tile.nbytes)
             end = max(end, offset + tile.nbytes)

@@ -11,22 +11,29 @@ from tkdsl.ir.core import Block, Function, Op, Stage
 from tkdsl.ir.layouts import WARP, WARPGROUP
 from tkdsl.ir.ops import written_memory
 from tkdsl.ir.rewrite import Rewriter
-from tkdsl.ir.scheduled import Role
+from tkdsl.ir.scheduled import Channel, Role, Walk
 from tkdsl.ir.verify import verify
 from tkdsl.lowering.addends import fuse_addends
 from tkdsl.lowering.dead_code import remove_dead_code
 from tkdsl.lowering.gpu.boundary import describe_allocations, hoist_scalars
+from tkdsl.lowering.gpu.channels import open_channels
+from tkdsl.lowering.gpu.exponents import ExponentFolder
 from tkdsl.lowering.gpu.hazards import insert_barriers
-from tkdsl.lowering.gpu.machine import Machine, split_registers
+from tkdsl.lowering.gpu.lane_sums import LaneSumSinker
+from tkdsl.lowering.gpu.machine import COPYING_PRODUCER, Machine, consumer_registers, producer_registers
 from tkdsl.lowering.gpu.memory import allocate_shared
 from tkdsl.lowering.gpu.placement import place_tiles
 from tkdsl.lowering.gpu.prefetching import prefetching_program
 from tkdsl.lowering.gpu.products import plan_of
 from tkdsl.lowering.gpu.reshaping import Matricizer, reshape_products
-from tkdsl.lowering.gpu.roles import consumer_program, copies_by_hand, open_channels, producer_program
+from tkdsl.lowering.gpu.roles import consumer_program, copies_by_hand, producer_program
 from tkdsl.lowering.gpu.runs import mark_runs
+from tkdsl.lowering.gpu.staggering import Staggerer
+from tkdsl.lowering.gpu.storing import stage_stores
+from tkdsl.lowering.gpu.turns import rescale_lazily, take_turns
 from tkdsl.lowering.gpu.unpacking import PackedLoadSplitter
 from tkdsl.lowering.gpu.waits import insert_releases, insert_waits, overlap_iterations
+from tkdsl.lowering.gpu.walking import Dependence, growing_axes
 from tkdsl.lowering.indices import IndexNarrower
 from tkdsl.lowering.prepare import prepare
 from tkdsl.lowering.ranges import RangeSplitter
@@ -38,9 +45,15 @@ from tkdsl.lowering.whole_axes import bound_whole_axes
 
 
 class DoesNotFit(CompileError):
-    """One grid's schedule needs more of some resource than the machine has."""
+    """One grid's schedule needs more shared memory than the machine has."""
 
-    grid = 0
+    def __init__(self, function: Function, grid: int, machine: Machine) -> None:
+        op, self.grid = function.grids()[grid], grid
+        needed, there = op["shared_bytes"], machine.shared_bytes
+        message = f"this grid needs {needed:,} bytes of shared memory, {needed - there:,} more than {machine.arch} has"
+        super().__init__(
+            message, op.location, "use smaller tiles or shallower rings, or walk whole axes with `tk.tiles`"
+        )
 
 
 def prepare_for_gpu(function: Function, assumptions: Assumptions, machine: Machine) -> Function:
@@ -65,13 +78,8 @@ def lower(prepared: Function, schedules: Sequence[Schedule], machine: Machine) -
     hoist_scalars(function.body)
     for i, (grid, schedule) in enumerate(zip(function.grids(), schedules, strict=True)):
         _schedule_block(grid, schedule, machine)
-        if (needed := grid["shared_bytes"]) > machine.shared_bytes:
-            message = (
-                f"this grid needs {needed:,} bytes of shared memory, and {machine.arch} has {machine.shared_bytes:,}"
-            )
-            error = DoesNotFit(message, grid.location, "use smaller tiles, or walk whole axes with `tk.tiles`")
-            error.grid = i
-            raise error
+        if grid["shared_bytes"] > machine.shared_bytes:
+            raise DoesNotFit(function, i, machine)
     verify(function, "GPU lowering")
     return function
 
@@ -82,37 +90,82 @@ def _rewritten(body: Block, rewriter: Rewriter) -> Block:
     return rewriter.block
 
 
+def _on_tensor_cores(body: Block) -> list[Op]:
+    return [op for op in body.walk() if op.name == "dot" and plan_of(op).uses_tensor_cores]
+
+
 def _schedule_block(grid: Op, schedule: Schedule, machine: Machine) -> None:
     assert schedule.warps is not None
     threads, body = schedule.warps * WARP, Block(ops=grid.body.ops)
-    products = [dot for dot in products_of(grid) if plan_of(dot).uses_tensor_cores]
-    columns = [
+    products = _on_tensor_cores(body)
+    split = (
         dot.result.type.static_shape[not plan_of(dot).swapped] for dot in products if plan_of(dot).split == "columns"
-    ]
-    pieces = {size: size // (threads // WARPGROUP) for size in columns}
-    channels = open_channels(body, products, schedule.depth or 1, pieces)
+    )
+    pieces = {size: size // (threads // WARPGROUP) for size in split}
+    channels = open_channels(body, products, schedule.depth or 1, pieces, grouped=machine.tma)
+    walk, shared = _walk(grid, schedule)
 
-    consumer = consumer_program(body) if machine.tma else prefetching_program(body, channels)
-    for rewriter in (RangeSplitter(), Simplifier(written_memory(body)), IndexNarrower()):
-        consumer = _rewritten(consumer, rewriter)
-    consumer = place_tiles(consumer, threads, channels, pieces, "mma" if machine.wgmma else "warp_mma")
-    insert_waits(consumer, bool(schedule.overlap))
-    if machine.tma:
-        insert_releases(consumer)
-    if schedule.overlap:
-        overlap_iterations(consumer, channels)
-    placed, shared_bytes = allocate_shared(consumer, channels.values(), barriers=machine.tma)
-    insert_barriers(consumer)
+    consumer = _consumers(body, schedule, machine, channels, pieces)
+    placed, shared_bytes = allocate_shared(consumer, channels.values(), schedule.warps, barriers=machine.tma)
+    insert_barriers(consumer, repeats=bool(walk.blocks))
+    if schedule.pingpong:
+        take_turns(consumer)
 
     grid.body.ops = consumer.ops
     if channels and machine.tma:
-        producer = producer_program(body, channels)
-        by_hand = copies_by_hand(producer)
-        few, many = split_registers(threads // WARPGROUP, by_hand)
-        roles = (
-            Role("producer", threads, WARPGROUP, WARPGROUP if by_hand else 1, few),
-            Role("consumers", 0, threads, threads, many),
-        )
-        grid.body.ops = [Op("roles", [], {"roles": roles}, [], [producer, consumer], grid.location)]
+        producer = producer_program(body, channels, shared, walk.cluster)
+        multicast = {op["channel"] for op in producer.walk() if op.name == "send" and op["peers"] > 1}
+        placed = tuple(replace(c, peers=walk.cluster) if c.name in multicast else c for c in placed)
+        grid.body.ops = [
+            Op("roles", [], {"roles": _roles(producer, schedule)}, [], [producer, consumer], grid.location)
+        ]
         threads += WARPGROUP
-    grid.attributes.update(threads=threads, shared_bytes=shared_bytes, channels=placed)
+    grid.attributes.update(threads=threads, shared_bytes=shared_bytes, channels=placed, walk=walk)
+
+
+def _walk(grid: Op, schedule: Schedule) -> tuple[Walk, list[Op]]:
+    """With the loads that a cluster shares. It lies along the axis where they are largest."""
+    loads = [op for op in grid.walk() if "channel" in op.attributes]
+    shared = Dependence(grid).shared_along(loads) if (schedule.cluster or 1) > 1 else {}
+    axis = max(shared, key=lambda i: sum(load.result.type.nbytes for load in shared[i]), default=0)
+    backwards = growing_axes(grid) if schedule.longest_first else ()
+    cluster = (schedule.cluster or 1) if shared else 1
+    return Walk(schedule.blocks or 0, cluster, axis, schedule.group or 1, backwards), shared.get(axis, [])
+
+
+def _consumers(
+    body: Block, schedule: Schedule, machine: Machine, channels: dict[str, Channel], pieces: dict[int, int]
+) -> Block:
+    program = consumer_program(body) if machine.tma else prefetching_program(body, channels)
+    program = _rewritten(program, ExponentFolder(program))
+    if schedule.stagger:
+        program = _rewritten(program, Simplifier(written_memory(body)))
+        program = _rewritten(program, Staggerer(_on_tensor_cores(program)))
+    for rewriter in (RangeSplitter(), Simplifier(written_memory(body)), IndexNarrower()):
+        program = _rewritten(program, rewriter)
+    program = place_tiles(
+        program, (schedule.warps or 0) * WARP, channels, pieces, "mma" if machine.wgmma else "warp_mma"
+    )
+    program = _rewritten(program, LaneSumSinker(program))
+    if schedule.lazy_rescale:
+        rescale_lazily(program)
+    if schedule.staging:
+        stage_stores(program, schedule.staging)
+    insert_waits(program, bool(schedule.overlap))
+    if machine.tma:
+        insert_releases(program)
+    if schedule.overlap:
+        overlap_iterations(program, channels)
+    return program
+
+
+def _roles(producer: Block, schedule: Schedule) -> tuple[Role, Role]:
+    assert schedule.warps is not None and schedule.registers is not None
+    threads, by_hand = schedule.warps * WARP, copies_by_hand(producer)
+    each = min(schedule.registers, consumer_registers(threads // WARPGROUP, COPYING_PRODUCER * by_hand))
+    return (
+        Role(
+            "producer", threads, WARPGROUP, WARPGROUP if by_hand else 1, producer_registers(threads // WARPGROUP, each)
+        ),
+        Role("consumers", 0, threads, threads, each),
+    )

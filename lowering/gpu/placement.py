@@ -7,9 +7,10 @@ from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 from tkdsl.ir.core import Block, Op, Shared, Tensor, Type, Value
-from tkdsl.ir.layouts import WARPGROUP, Digit, Layout
+from tkdsl.ir.layouts import WARPGROUP, Digit, Layout, places
 from tkdsl.ir.ops import OPS, Effect, axis_map
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.scheduled import Channel
@@ -71,13 +72,13 @@ class _Placer(Rewriter):
 
     def visit(self, op: Op) -> None:
         self.home.update(dict.fromkeys(op.results, self.block))
-        made_on_demand = op.name != "receive" and len(op.results) == 1 and op.result.rank and not op.regions
+        made_on_demand = len(op.results) == 1 and op.result.rank and not op.regions and not is_received(op.result)
         if not (made_on_demand and self.layouts.is_flexible(op.result)):
             super().visit(op)
 
     def rewrite(self, op: Op) -> Sequence[Value]:
-        if op.name == "receive":
-            return [self.value("receive", [], self.channels[op["channel"]].tile, channel=op["channel"])]
+        if op.name in ("receive", "recall"):
+            return [self.value(op.name, [], self.channels[op["channel"]].tiles[op["part"]], **op.attributes)]
         if OPS[op.name].effect is Effect.WRITE and op.operands[1].rank:
             memory, *tiles = op.operands
             layout = self.layouts.for_store(op)
@@ -213,8 +214,8 @@ class _Placer(Rewriter):
             shape = (*value.shape[:axis], parts, *value.shape[axis + 1 :])
             others = [digit for digit in layout.registers if digit.axis != axis]
             per_warp = Layout.of(others, [*_cover(lanes, axis, 1)[0], *_cover(warps, axis, parts)[0]])
-            value = self.value(
-                "partial", [value], Tensor(value.dtype, shape, per_warp), kind=kind, axis=axis, kept=kept
+            value = self._within_warps(
+                "partial", value, Tensor(value.dtype, shape, per_warp), axis, kind, axis=axis, kept=kept
             )
             spread, covered = _cover(lanes, axis, parts)
             gathered = Layout.of(
@@ -222,7 +223,15 @@ class _Placer(Rewriter):
             )
             value = self._convert(value, gathered)
         sliced = layout.mapped(axis_map(op)[0].__getitem__) if op.result.rank else None
-        return self.value("reduce", [value], Tensor(value.dtype, op.result.shape, sliced), kind=kind, axes=(axis,))
+        return self._within_warps(
+            "reduce", value, Tensor(value.dtype, op.result.shape, sliced), axis, kind, axes=(axis,)
+        )
+
+    def _within_warps(self, name: str, value: Value, type: Tensor, along: int, kind: str, **attributes: Any) -> Value:
+        digits = (pair for pair in places(layout_of(value).lanes_and_warps()[0]) if pair[0].axis == along)
+        lanes = tuple(place << bit for digit, place in digits for bit in range(digit.size.bit_length() - 1))
+        folded = self.value(name, [value], type, kind=kind, **attributes)
+        return self.value("across_lanes", [folded], type, kind=kind, lanes=lanes) if lanes else folded
 
     def _scan(self, op: Op, values: Sequence[Value]) -> list[Value]:
         """Each warp scans its stretches of the axis. Their totals are scanned in turn, and passed on."""

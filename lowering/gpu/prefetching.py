@@ -14,6 +14,7 @@ from tkdsl.ir.ops import is_guarded, is_pure
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.scheduled import Channel
 from tkdsl.ir.sizes import Size
+from tkdsl.lowering.gpu.roles import receive
 
 
 def prefetching_program(body: Block, channels: Mapping[str, Channel]) -> Block:
@@ -61,7 +62,7 @@ class _Prefetcher(Rewriter):
             _start_copy(self, op)
             self.add("copy_commit")
             self._await(0)
-        return [self.value("receive", [], op.result.type, channel=op["channel"])]
+        return [receive(self, op)]
 
     def _await(self, pending: int) -> None:
         self.add("copy_wait", pending=pending)

@@ -13,7 +13,7 @@ from tkdsl.ir.sizes import Size
 from tkdsl.lowering.gpu.views import View
 
 # ptxas cannot follow products in flight across these, and would wait by itself.
-_BRANCHING = ("yield", "load", "store", "gather", "scatter", "print")
+_BRANCHING = ("yield", "load", "store", "staged_store", "gather", "scatter", "print")
 _THREAD_READS = ("fetch", "take", "unpack", "dot", "warp_mma")
 
 
@@ -52,22 +52,24 @@ def insert_waits(block: Block, overlap: bool, uses: Counter[Value] | None = None
         in_flight += [op] * (op.name == "mma")
 
 
-def insert_releases(block: Block) -> None:
-    received = {op.result: op for op in block.ops if op.name == "receive"}
-    last_reader = {value: op for op in block.ops for value in (*op.results, *sources(op)) if value in received}
-    read_by_threads = {View.of(x).source for op in block.walk() if op.name in _THREAD_READS for x in op.operands}
+def insert_releases(block: Block, read_by_threads: set[str] | None = None) -> None:
+    if read_by_threads is None:
+        reads = (View.of(x).source for op in block.walk() if op.name in _THREAD_READS for x in op.operands)
+        read_by_threads = {op["channel"] for value in reads if (op := value.made_by("receive", "recall"))}
+    held = {op.result: op["channel"] for op in block.ops if op.name == "recall" or op.attributes.get("kept") is False}
+    last_reader = {held[value]: op for op in block.ops for value in (*op.results, *sources(op)) if value in held}
     ops, block.ops = block.ops, []
     builder = Builder(block)
     for op in ops:
         for region in op.regions:
-            insert_releases(region)
+            insert_releases(region, read_by_threads)
         block.ops.append(op)
         builder.location = op.location
-        done = [value for value, reader in last_reader.items() if reader is op]
+        done = [channel for channel, reader in last_reader.items() if reader is op]
         if read_by_threads.intersection(done):
             builder.add("fence")
-        for value in done:
-            builder.add("release", channel=received[value]["channel"])
+        for channel in done:
+            builder.add("release", channel=channel, by_threads=channel in read_by_threads)
 
 
 def overlap_iterations(block: Block, channels: Mapping[str, Channel]) -> None:

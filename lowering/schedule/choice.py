@@ -9,7 +9,8 @@ from tkdsl.lowering.gpu.pipeline import DoesNotFit, lower, prepare_for_gpu
 from tkdsl.lowering.schedule.schedule import Pins, Schedule, pins_for
 from tkdsl.lowering.schedule.search import Candidate, rank_schedules
 
-LIGHTER = 0.88  # a schedule that needs nearly as many registers would spill as well
+LIGHTER = 0.92  # a schedule that needs nearly as many registers would spill as well
+ALIKE = 0.2  # tile sizes that differ by less than this would be timed alike
 
 
 class Choice:
@@ -24,16 +25,40 @@ class Choice:
     def schedules(self) -> list[Schedule]:
         return [candidates[0].schedule for candidates in self.ranked]
 
+    def best(self, grid: int, count: int) -> list[Candidate]:
+        """The choice, and the best of the others that fit and that differ from each other."""
+        chosen = self.ranked[grid][:1]
+        for candidate in (c for c in self.ranked[grid] if not c.estimate.excess):
+            if len(chosen) < count and not any(_alike(candidate.schedule, other.schedule) for other in chosen):
+                chosen.append(candidate)
+        return chosen
+
+    def shortlist(self, count: int) -> list[Pins]:
+        """Whole-kernel schedules to time: each changes one grid, and those that may gain most come first."""
+        self.lower()
+        first = self.schedules
+        changes = [
+            (rank, -best[0].estimate.seconds, grid, candidate.schedule)
+            for grid, best in enumerate(self.best(grid, count) for grid in range(len(first)))
+            for rank, candidate in enumerate(best[1:])
+        ]
+        others = (
+            (*first[:grid], schedule, *first[grid + 1 :]) for *_, grid, schedule in sorted(changes, key=lambda c: c[:3])
+        )
+        return [tuple(first), *others][:count]
+
     def lower(self) -> Function:
         """Conversions take shared memory that the estimate does not see, so shrink until it really fits."""
         while True:
             try:
                 return lower(self.prepared, self.schedules, self.machine)
             except DoesNotFit as error:
-                first, *rest = self.ranked[error.grid]
+                (first, *rest), pin = self.ranked[error.grid], self.pins[error.grid]
                 smaller = [c for c in rest if c.estimate.shared_bytes < first.estimate.shared_bytes]
                 smaller = [c for c in smaller if c.estimate.shared_bytes <= 2 * self.machine.shared_bytes]
-                if self.pins[error.grid].depth is None and (depth := first.schedule.depth or 0) > 2:
+                if pin.staging is None and first.schedule.staging:
+                    smaller = [first.changed(staging=first.schedule.staging - 1), *rest]
+                elif pin.depth is None and (depth := first.schedule.depth or 0) > 2:
                     smaller = [first.changed(depth=depth - 1), *rest]
                 if not smaller:
                     raise
@@ -46,8 +71,17 @@ class Choice:
         self.ranked[grid] = lighter or self.ranked[grid]
         return bool(lighter)
 
-    def stop_overlapping(self, grid: int) -> bool:
-        if not self.schedules[grid].overlap or self.pins[grid].overlap:
-            return False
-        self.ranked[grid][0] = self.ranked[grid][0].changed(overlap=False)
-        return True
+    def overlap_less(self, grid: int) -> bool:
+        for name in ("lazy_rescale", "stagger", "overlap"):
+            if getattr(self.schedules[grid], name) and not getattr(self.pins[grid], name):
+                self.ranked[grid][0] = self.ranked[grid][0].changed(**{name: False})
+                return True
+        return False
+
+
+def _alike(a: Schedule, b: Schedule) -> bool:
+    near = all(abs(size - b.tiles[name]) < ALIKE * size for name, size in a.tiles.items())
+    decisions = ("warps", "products", "stagger", "pingpong", "lazy_rescale", "blocks", "cluster")
+    return (
+        near and all(getattr(a, name) == getattr(b, name) for name in decisions) and bool(a.staging) == bool(b.staging)
+    )

@@ -1,48 +1,48 @@
-"""A rough time for one schedule of one grid. It ranks schedules; it does not predict what a GPU will measure."""
+"""Predicts the time that one schedule of one grid takes. No GPU has checked the predictions."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, field
 
-from tkdsl.ir.core import LoopAxis, Op
-from tkdsl.ir.elementwise import ELEMENTWISE
 from tkdsl.ir.layouts import WARPGROUP
-from tkdsl.ir.ops import OPS
-from tkdsl.lowering.gpu.coalescing import contiguous_axis
-from tkdsl.lowering.gpu.machine import Machine, split_registers
-from tkdsl.lowering.gpu.products import ROWS
-from tkdsl.lowering.gpu.views import View
+from tkdsl.lowering.gpu.machine import Machine
+from tkdsl.lowering.schedule.costs import BARRIER_CYCLES, preparation, work_of
 from tkdsl.lowering.schedule.footprint import Footprint
+from tkdsl.lowering.schedule.profile import Level
+from tkdsl.lowering.schedule.schedule import Schedule
+from tkdsl.lowering.schedule.timeline import ONE_WARP_RATE, Load, Step, Timeline
+from tkdsl.lowering.schedule.traffic import dram_bytes
 
-# For one multiprocessor.
-LANES_PER_CYCLE = 128
-GLOBAL_BYTES_PER_CYCLE = 48
-SHARED_BYTES_PER_CYCLE = 128
-CACHE_LINE = 128
-SPECIAL_COST = 8  # of an exponential or a division, in additions
-SHUFFLE_COST = 8  # of finishing one reduced element, likewise
-CROSSWISE_COST = 4  # of accessing memory down an accumulator's columns, one element at a time
-TRIP_CYCLES = 100
-BLOCK_CYCLES = 200
-PIPELINE_CYCLES = 3000  # to fill a block's rings and drain them, with no other block to hide that
+# Assumed, in cycles.
+TRIP_INSTRUCTIONS = 50  # a warpgroup's counters, descriptors and barriers
+PRODUCT_LATENCY = 60
+BLOCK_CYCLES = 200  # to start a warpgroup
+PIPELINE_CYCLES = 1500  # to set up barriers and fetch tensor maps, with no other block to hide that
+CLUSTER_CYCLES = 8  # in each trip, for the slower block of a cluster
 
-DEPTH = 16
-SPARE_REGISTERS = 44  # for addresses, counters and temporaries
-FRAGMENT_REGISTERS = 24  # operands on their way to `mma.sync`
-COPY_REGISTERS = 24  # addresses for `cp.async`
 LIGHT_REGISTERS = 32  # of data; with more, fewer plain blocks share a multiprocessor
-DEEPEST_RING = 4
+IMPERFECT_OVERLAP = 0.06  # of the time that the units other than the busiest take
+UNORDERED_WARPGROUPS = 0.05  # of their ordinary work, which collides when they do not take turns
+SKIPPED_RESCALINGS = 0.02  # of the ordinary work in a long loop
+LONG_LOOP = 24  # trips, after which most leave the anchors where they were
 
 
 @dataclass(frozen=True)
 class Estimate:
-    cycles: float
+    seconds: float
+    bound: str  # the busiest unit, or "latency" if none is busy half the time
     registers: int
     register_limit: int
     shared_bytes: int
     shared_limit: int
-    depth: int
+    flops: float
+    dram_bytes: float
+    waves: float
+    resident: int  # blocks on a multiprocessor
+    utilisation: dict[str, float]
+    main_loop: Timeline = field(default_factory=Timeline)
 
     @property
     def pressure(self) -> float:
@@ -54,96 +54,120 @@ class Estimate:
         return max(self.pressure - 1, 0) + max(self.shared_bytes / self.shared_limit - 1, 0)
 
 
-def estimate(tiles: Footprint, machine: Machine, depth: int | None) -> Estimate:
-    """If `depth` is open, the rings are as deep as shared memory allows."""
-    profile = tiles.profile
-    depth = depth or next((n for n in range(DEEPEST_RING, 1, -1) if tiles.shared_bytes(n) <= machine.shared_bytes), 1)
-    registers, limit = tiles.peak_registers(profile.live_sets), machine.registers_per_thread(tiles.threads)
-    blocks, cycles = math.prod(_trips(tiles, axis) for axis in profile.grid.axes), _block_cycles(tiles, machine)
+def estimate(tiles: Footprint, schedule: Schedule, machine: Machine) -> Estimate:
+    profile, cluster = tiles.profile, schedule.cluster or 1
+    registers, shared = tiles.registers(bool(schedule.stagger), machine), tiles.shared_bytes(schedule)
+    limit = schedule.registers or machine.registers_per_thread(tiles.threads)
+    fitting = machine.shared_bytes // shared, machine.registers // (registers * tiles.threads)
+    resident = 1 if schedule.registers else max(min(*fitting, 2 * machine.most_threads // tiles.threads), 1)
+    counts = [tiles.trips(axis) for axis in profile.grid.axes]
+    if cluster > 1:
+        counts[tiles.cluster_axis] = math.ceil(counts[tiles.cluster_axis] / cluster) * cluster
+    iterations, busy = math.prod(counts), defaultdict[str, float](float)
     if profile.uses_tensor_cores:
-        registers += FRAGMENT_REGISTERS * (not machine.wgmma) + COPY_REGISTERS * (not machine.tma)
-        limit = split_registers(tiles.warpgroups, producer_copies=False)[1] if machine.tma else limit
-        cycles *= 1.25 if tiles.warpgroups == 1 else 1  # no other warpgroup fills its gaps
-        cycles *= 1.5 if depth == 1 else 1 + 0.1 / depth
-        cycles *= 1 + 0.15 * tiles.peak_registers(profile.live_in_loops) / limit  # ptxas has less freedom
-        cycles += PIPELINE_CYCLES
-        places = machine.chip.workers if profile.has_known_extent else 1  # an open grid is taken to be large
+        resident = min(resident, 4 // tiles.warpgroups, math.ceil(iterations / machine.multiprocessors))
+        cycles, main_loop = _pipelined_cycles(tiles, schedule, machine, resident, busy)
+        waves = max(iterations / min(machine.multiprocessors * resident, schedule.blocks or math.inf), 1)
+        waves = math.ceil(waves) if profile.has_known_extent and not profile.growing else waves
+        waves += (0.2 if schedule.longest_first else 1) * bool(profile.growing)  # the last blocks finish unevenly
+        cycles = cycles * waves + PIPELINE_CYCLES * (1 if schedule.blocks else waves / resident)
+        cycles *= 1 + 0.01 * registers / limit  # ptxas has less freedom
     else:
-        cycles += BLOCK_CYCLES * tiles.threads / WARPGROUP
-        cycles *= max(registers / (LIGHT_REGISTERS * (3 if profile.products else 1)), 1)
-        cycles *= 1 + tiles.shared_bytes(depth) / machine.shared_bytes
-        looping = any(loops for _, loops in profile.ops)
-        places = machine.chip.workers * machine.most_threads // tiles.threads if looping else 1
-    needed = math.ceil(registers) + SPARE_REGISTERS
-    return Estimate(cycles * max(blocks, places), needed, limit, tiles.shared_bytes(depth), machine.shared_bytes, depth)
+        cycles, main_loop = _plain_cycles(tiles, machine, shared, busy), Timeline()
+        places = machine.most_threads / tiles.threads if profile.levels[1:] else 1 / machine.multiprocessors
+        waves = max(iterations / machine.multiprocessors, places)
+        cycles *= waves
+    moved, hertz = dram_bytes(tiles, schedule, machine), machine.gigahertz * 1e9
+    times = {unit: each * waves / hertz for unit, each in busy.items()} | {
+        "dram": moved / machine.dram_bytes_per_second
+    }
+    running, waiting = sorted((cycles / hertz, times["dram"]), reverse=True)
+    seconds = running + IMPERFECT_OVERLAP * waiting + machine.launch_seconds
+    utilisation = {unit: time / seconds for unit, time in times.items() if unit != "latency"}
+    bound = max(utilisation, key=utilisation.__getitem__) if max(utilisation.values()) > 0.5 else "latency"
+    sizes = registers, limit, shared, machine.shared_bytes
+    return Estimate(seconds, bound, *sizes, tiles.flops * iterations, moved, waves, resident, utilisation, main_loop)
 
 
-def _trips(tiles: Footprint, axis: LoopAxis) -> float:
-    step = tiles.steps[axis.tile_size] if axis.tile_size else axis.range.step or 1
-    length = tiles.profile.lengths[axis]
-    outer = max((tiles.steps[size] for size in tiles.profile.followed[axis]), default=0)
-    if not outer:
-        return math.ceil(length / step)
-    # A range that follows another tile overshoots the diagonal, and ends in mid-tile unless their sizes agree.
-    return (length + max(step, outer) / 2) / step + (2 if outer % step else 0)
+def _plain_cycles(tiles: Footprint, machine: Machine, shared: int, busy: dict[str, float]) -> float:
+    """Many blocks share a multiprocessor and hide each other's latency, so only the sum of the work counts."""
+    profile, cycles = tiles.profile, BLOCK_CYCLES * tiles.threads / WARPGROUP
+    for level in profile.levels:
+        work = work_of((op for phase in level.phases[False] for op in phase.ops), tiles, machine)
+        for dot in level.products:
+            work["shared"] += preparation(dot, tiles, machine)["shared"] + BARRIER_CYCLES
+        work["latency"] = BARRIER_CYCLES * bool(level.loops)
+        for unit, each in work.items():
+            busy[unit] += each * tiles.repeats(level)
+    cycles += sum(busy.values())
+    cycles *= max(tiles.data_registers(False) / (LIGHT_REGISTERS * (3 if profile.products else 1)), 1)
+    return cycles * (1 + shared / machine.shared_bytes)
 
 
-def _block_cycles(tiles: Footprint, machine: Machine) -> float:
-    trips = {axis: _trips(tiles, axis) for axis in tiles.profile.lengths}
-    loading = computing = 0.0
-    for op, loops in tiles.profile.ops:
-        cycles = _op_cycles(tiles, op, machine) * math.prod(trips[axis] for axis in loops)
-        if op.name == "load" and op.result in tiles.profile.received:
-            loading += cycles
+def _pipelined_cycles(
+    tiles: Footprint, schedule: Schedule, machine: Machine, resident: int, busy: dict[str, float]
+) -> tuple[float, Timeline]:
+    """For one iteration of the grid in each resident block; and the timeline of the loop that takes longest."""
+    costs = []
+    for level in tiles.profile.levels:
+        timeline, repeats = _timeline(level, tiles, schedule, machine, resident), tiles.repeats(level)
+        if level.products:
+            trip = _trip_cycles(level, timeline, tiles, schedule) + _filling(level, timeline, tiles, schedule, machine)
         else:
-            computing += cycles
-    return math.hypot(loading, computing)  # they overlap, though not perfectly
+            waiting = sum(step.latency for step in timeline.steps)
+            trip = max(timeline.busy.values()) / ONE_WARP_RATE + waiting
+        costs.append((trip * repeats, timeline))
+        for unit, each in timeline.busy.items():
+            busy[unit] += each * repeats
+    return sum(cycles for cycles, _ in costs), max(costs, key=lambda cost: cost[0])[1]
 
 
-def _op_cycles(tiles: Footprint, op: Op, machine: Machine) -> float:
-    if op.name == "dot":
-        return _stashing_cycles(tiles, op) + _product_cycles(tiles, op, machine)
-    if op.name in ("load", "store", "gather", "scatter"):
-        return _access_cycles(tiles, op)
-    if op.name == "reduce":
-        finishing = SHUFFLE_COST * max(tiles.threads, tiles.elements(op.result))
-        return (tiles.elements(op.operands[0]) + finishing) / LANES_PER_CYCLE
-    if OPS[op.name].elementwise and op.result.rank:
-        cost = SPECIAL_COST if op.name in ELEMENTWISE and ELEMENTWISE[op.name].special else 1
-        return cost * max(tiles.elements(op.result) * tiles.copies(op.result), tiles.threads) / LANES_PER_CYCLE
-    return TRIP_CYCLES if op.name == "yield" else 0
+def _trip_cycles(level: Level, timeline: Timeline, tiles: Footprint, schedule: Schedule) -> float:
+    busy, ordinary = timeline.busy.values(), max(timeline.busy["alu"], timeline.busy["special"])
+    cycles = (
+        timeline.period + IMPERFECT_OVERLAP * (sum(busy) - max(busy)) + CLUSTER_CYCLES * ((schedule.cluster or 1) - 1)
+    )
+    if level.loops and timeline.drains:
+        cycles += ordinary * UNORDERED_WARPGROUPS * (tiles.warpgroups > 1 and not schedule.pingpong)
+        is_long = tiles.trips(level.loops[-1]) > LONG_LOOP
+        cycles += ordinary * SKIPPED_RESCALINGS * bool(schedule.lazy_rescale) * (-1 if is_long else 1)
+    return cycles + BARRIER_CYCLES * bool(schedule.pingpong and not timeline.drains)
 
 
-def _access_cycles(tiles: Footprint, op: Op) -> float:
-    tile, axis = op.result if op.results else op.operands[1], contiguous_axis(op)
-    row_bytes = (1 if axis is None else tiles.capacity[tile.shape[axis]]) * tile.dtype.itemsize
-    waste = math.sqrt(max(CACHE_LINE / row_bytes, 1))  # neighbouring tiles use some of the rest of a line
-    holder = None if tile in tiles.profile.received else tiles.profile.holders[tile]
-    if holder and axis != tile.rank - 1 - tiles.is_swapped(tile, holder):
-        waste *= CROSSWISE_COST
-    return tiles.bytes(tile) * waste / GLOBAL_BYTES_PER_CYCLE
+def _filling(level: Level, timeline: Timeline, tiles: Footprint, schedule: Schedule, machine: Machine) -> float:
+    """Each trip's share of starting and ending a loop. A producer that runs ahead hides only the first loads."""
+    if not level.loops:
+        return 0
+    hidden = machine.load_latency + timeline.busy["l2"] if schedule.blocks or level.loops[1:] else 0
+    unhidden = timeline.busy["alu"] / tiles.warpgroups * bool(schedule.stagger and level.stages)
+    return (max(timeline.ends[0] - timeline.period - hidden, 0) + unhidden) / tiles.trips(level.loops[-1])
 
 
-def _stashing_cycles(tiles: Footprint, dot: Op) -> float:
-    """Operands from outside the product's loop are stashed only once, and so count for nothing."""
-    homes, here = tiles.profile.homes, tiles.profile.homes[dot.result]
-    sources = (View.of(operand).source for operand in dot.operands[:2])
-    stashed = (source for source in sources if source in tiles.stashed and homes.get(source) is here)
-    return sum(4 * tiles.bytes(source) / SHARED_BYTES_PER_CYCLE + TRIP_CYCLES for source in stashed)
-
-
-def _product_cycles(tiles: Footprint, dot: Op, machine: Machine) -> float:
-    plan, elements = tiles.plans[dot], tiles.elements(dot.result) * tiles.copies(dot.result)
-    depth = tiles.capacity[dot.operands[0].shape[-1]]
-    if not plan.uses_tensor_cores:  # each step also costs every thread some loads
-        return (elements + 8 * tiles.threads) * depth / LANES_PER_CYCLE
-    parts = tiles.warpgroups if plan.split == "columns" else 1
-    columns = tiles.capacity[dot.result.shape[-1 - plan.swapped]] / parts
-    row_blocks = elements / (tiles.warpgroups * ROWS * columns)
-    a = View.of(dot.operands[plan.swapped]).source
-    rows_read = ROWS if a in tiles.stashed or a in tiles.profile.received else 0
-    # Without wgmma the rate is half, and each of four warps reads B for itself, once for all its blocks of rows.
-    busy, columns_read = (columns / 2, columns) if machine.wgmma else (columns, 4 * columns / row_blocks)
-    reading = (rows_read + columns_read) * DEPTH * 2 / SHARED_BYTES_PER_CYCLE
-    tie_break = 1.01 if plan.swapped else 1
-    return tiles.warpgroups * row_blocks * depth / DEPTH * (max(busy, reading) + reading / 8) * tie_break
+def _timeline(level: Level, tiles: Footprint, schedule: Schedule, machine: Machine, resident: int) -> Timeline:
+    phases, steps = level.phases[bool(schedule.stagger)], []
+    for i, phase in enumerate(phases):
+        work = work_of(phase.ops, tiles, machine)
+        for dot in (op for later in phases[i + 1 : i + 2] if later.is_product for op in later.ops):
+            for unit, cycles in preparation(dot, tiles, machine).items():
+                work[unit] += cycles
+        if schedule.staging and not level.loops:
+            work["l2"] /= 4  # TMA stores while the next iteration runs
+        if i == 0:
+            work["alu"] += TRIP_INSTRUCTIONS * tiles.warpgroups
+            work["latency"] += BARRIER_CYCLES * (not machine.tma)
+        latency, asynchronous = work.pop("latency", 0), phase.is_product and bool(schedule.overlap)
+        share = {unit: cycles / tiles.warpgroups for unit, cycles in work.items() if cycles}
+        steps.append(
+            Step(
+                phase.label, share, latency + PRODUCT_LATENCY * phase.is_product, asynchronous, phase.after, phase.reads
+            )
+        )
+    loads, shared = [], tiles.profile.shared.get(tiles.cluster_axis, ())
+    for load in level.loads:
+        cycles = work_of([load], tiles, machine)["l2"] * resident / ((schedule.cluster or 1) if load in shared else 1)
+        filling = tiles.bytes(load.result) * resident / machine.shared_rate
+        # A tile from outside the innermost loop is fetched while that runs.
+        timing = (machine.load_latency, schedule.depth or 1) if level.is_innermost else (0, 2)
+        loads.append(Load(f"load {load.operands[0].name}", cycles, filling, *timing))
+    drains = not schedule.overlap or any(phase.ops and not phase.is_product for phase in phases)
+    return Timeline(steps, loads, tiles.warpgroups * resident, drains)

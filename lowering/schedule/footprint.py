@@ -1,21 +1,30 @@
-"""How large a grid's tiles are under one schedule, and the registers and shared memory that they take."""
+"""How large a grid's tiles are under one choice of sizes and plans, and the registers and memory that they take."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import cache, cached_property
 
-from tkdsl.ir.core import Op, Value
+from tkdsl.ir.core import LoopAxis, Op, Value
 from tkdsl.ir.layouts import WARP, WARPGROUP
+from tkdsl.ir.ops import OPS, Effect
 from tkdsl.ir.sizes import Symbol
-from tkdsl.lowering.gpu.products import Plan
-from tkdsl.lowering.gpu.roles import ring_depth
+from tkdsl.lowering.gpu.coalescing import contiguous_axis
+from tkdsl.lowering.gpu.machine import Machine
+from tkdsl.lowering.gpu.products import Plan, can_transpose
+from tkdsl.lowering.gpu.storing import STAGE_BYTES
 from tkdsl.lowering.gpu.views import View
-from tkdsl.lowering.schedule.profile import Profile
+from tkdsl.lowering.schedule.profile import Level, Profile
+from tkdsl.lowering.schedule.schedule import Schedule
 from tkdsl.lowering.schedule.shapes import padded_tiling, product_granules
 
 LANES_PER_ROW = 4  # of an accumulator
 SPARE_SHARED_BYTES = 2048  # for barriers, alignment and reductions
+SPARE_REGISTERS = 44  # for addresses, counters and temporaries
+FRAGMENT_REGISTERS = 24  # operands on their way to `mma.sync`
+COPY_REGISTERS = 24  # addresses for `cp.async`
 
 
 class Footprint:
@@ -27,39 +36,107 @@ class Footprint:
         self.warpgroups = max(self.threads // WARPGROUP, 1)
         tiling = padded_tiling(steps, profile.sizes, product_granules(profile.products, plans, warps))
         self.capacity = {size: tiling.capacity(size) for size in profile.sizes}
-        self.stashed = {
-            View.of(dot.operands[side]).source for dot in self.plans for side in (0, 1) if self._is_stashed(dot, side)
-        }
+        self.elements = cache(lambda value: math.prod(self.capacity[size] for size in value.shape))
+        self.trips, self.data_registers = cache(self._trips), cache(self._data_registers)
+        operands = [(dot, side) for dot in self.plans for side in (0, 1)]
+        self.turned = {operand for operand in operands if self._is_turned(*operand)}
+        self.stashed = {View.of(dot.operands[side]).source for dot, side in operands if self._is_stashed(dot, side)}
         on_tensor_cores = ((dot, plan) for dot, plan in self.plans.items() if plan.uses_tensor_cores)
         self._row_sizes = {dot.result.shape[plan.swapped - 2] for dot, plan in on_tensor_cores}
 
-    def elements(self, value: Value) -> int:
-        return math.prod(self.capacity[size] for size in value.shape)
+    # Sizes and counts
+
+    @staticmethod
+    def stored_size(value: Value) -> float:
+        """The bytes that an element takes in memory."""
+        bits: int = (value.producer.attributes if value.producer else {}).get("bits", 8 * value.dtype.itemsize)
+        return bits / 8
 
     def bytes(self, value: Value) -> int:
-        return self.elements(value) * value.dtype.itemsize
+        return math.ceil(self.elements(value) * self.stored_size(value))
 
     def copies(self, value: Value) -> int:
         holder = self.profile.holders.get(value)
         return self.warpgroups if holder and self.plans[holder].split == "whole" else 1
 
+    def _trips(self, axis: LoopAxis) -> float:
+        step = self.steps[axis.tile_size] if axis.tile_size else axis.range.step or 1
+        length = self.profile.lengths[axis]
+        outer = max((self.steps[size] for size in self.profile.followed[axis]), default=0)
+        if not outer:
+            return math.ceil(length / step)
+        # A range that follows another tile overshoots the diagonal, and ends in mid-tile unless their sizes agree.
+        return (length + max(step, outer) / 2) / step + (2 if outer % step else 0)
+
+    def repeats(self, level: Level) -> float:
+        return math.prod(map(self.trips, level.loops))
+
+    @cached_property
+    def flops(self) -> float:
+        """Of the products, in one iteration of the grid."""
+        products = ((level, dot) for level in self.profile.levels for dot in level.products)
+        return sum(
+            2 * self.repeats(at) * self.elements(dot.result) * self.capacity[dot.operands[0].shape[-1]]
+            for at, dot in products
+        )
+
+    @cached_property
+    def accessed(self) -> dict[frozenset[int], float]:
+        """The bytes that one iteration reads and writes, by the grid's axes that their place varies with."""
+        found: dict[frozenset[int], float] = defaultdict(float)
+        for level in self.profile.levels:
+            for op in (op for op in level.ops if OPS[op.name].effect in (Effect.READ, Effect.WRITE)):
+                tile = op.result if op.results else op.operands[1]
+                found[self.profile.dependence.place_of(op)] += self.bytes(tile) * self.repeats(level)
+        return found
+
+    @cached_property
+    def cluster_axis(self) -> int:
+        shared = self.profile.shared
+        return max(shared, key=lambda axis: sum(self.bytes(load.result) for load in shared[axis]), default=0)
+
+    # Layouts
+
     def is_swapped(self, matrix: Value, holder: Op) -> bool:
         """Whether the rows of `matrix` lie along the columns of the accumulator whose layout it takes."""
         return self.plans[holder].swapped == self.profile.orientations.same_way_up(matrix, holder)
+
+    def crosses_warps(self, reduce: Op) -> bool:
+        source = reduce.operands[0]
+        if not (holder := self.profile.holders[source]):
+            return True
+        along_columns = reduce["axes"] == (source.rank - 1 - self.is_swapped(source, holder),)
+        return not along_columns or self.plans[holder].split == "columns"
+
+    def _is_turned(self, dot: Op, side: int) -> bool:
+        """Whether this operand arrives the wrong way round for the tensor cores, and threads must fetch it."""
+        view = View.of(dot.operands[side])
+        if (
+            view.source not in self.profile.received
+            or not self.plans[dot].uses_tensor_cores
+            or not view.source.producer
+        ):
+            return False
+        crosswise = contiguous_axis(view.source.producer) != view.axes[-1 - side] and not can_transpose(
+            view.value.dtype
+        )
+        return crosswise or "bits" in view.source.producer.attributes
 
     def _is_stashed(self, dot: Op, side: int) -> bool:
         """Whether the consumers must write this operand to shared memory."""
         profile, plan, operand = self.profile, self.plans[dot], dot.operands[side]
         source, holder = View.of(operand).source, profile.holders[operand]
-        if source in profile.received:
-            return False
         is_a = plan.uses_tensor_cores and side == plan.swapped
+        if source in profile.received:
+            return (dot, side) in self.turned and not is_a
         if not is_a or profile.homes.get(source) is not profile.homes[dot.result]:
             return True
         if holder is None:
             return plan.split == "columns"
         spread_alike = self.warpgroups == 1 or self.plans[holder].split == ("rows" if plan.split == "rows" else "whole")
-        return self.is_swapped(operand, holder) != plan.swapped or not spread_alike
+        return self.is_swapped(operand, holder) != plan.swapped or not spread_alike or operand.dtype.itemsize != 2
+
+    # Resources
 
     def _registers(self, value: Value) -> float:
         words, elements = max(value.dtype.itemsize, 2) / 4, self.elements(value)
@@ -70,12 +147,27 @@ class Footprint:
             return max(elements / self.threads, min(elements, 4)) * words
         # A statistic is repeated wherever the accumulator has its row, or its column.
         spread = self.threads / LANES_PER_ROW if long_axes[0] in self._row_sizes else LANES_PER_ROW
-        return elements / spread * max(words, 1)
+        return float(elements / spread * max(words, 1))
 
-    def peak_registers(self, live_sets: Collection[frozenset[Value]]) -> float:
+    def _data_registers(self, staggered: bool) -> float:
+        live_sets = self.profile.live_sets[staggered]
         each = {value: self._registers(value) for value in frozenset().union(*live_sets)}
-        return max((sum(each[value] for value in live) for live in live_sets), default=0)
+        return max((sum(map(each.__getitem__, live)) for live in live_sets), default=0)
 
-    def shared_bytes(self, depth: int) -> int:
-        rings = sum(self.bytes(value) * ring_depth(loops, depth) for value, loops in self.profile.received.items())
-        return rings + sum(map(self.bytes, self.stashed)) + SPARE_SHARED_BYTES
+    def registers(self, staggered: bool, machine: Machine) -> int:
+        spare = SPARE_REGISTERS
+        if self.profile.uses_tensor_cores:
+            spare += FRAGMENT_REGISTERS * (not machine.wgmma) + COPY_REGISTERS * (not machine.tma)
+            fetched = (dot.operands[side] for dot, side in self.turned)
+            spare += max((self.elements(x) * x.dtype.itemsize // (4 * self.threads) for x in fetched), default=0)
+        return math.ceil(self.data_registers(staggered)) + spare
+
+    def shared_bytes(self, schedule: Schedule) -> int:
+        rings = sum(
+            self.bytes(load.result) * ((schedule.depth or 1) if level.is_innermost else 1)
+            for level in self.profile.levels
+            for load in level.loads
+        )
+        picked = (View.of(op.operands[0]).source for at in self.profile.levels for op in at.ops if op.name == "take")
+        stashed = sum(self.elements(value) * value.dtype.itemsize for value in self.stashed.union(picked))
+        return int(rings + stashed + self.threads // WARP * (schedule.staging or 0) * STAGE_BYTES + SPARE_SHARED_BYTES)

@@ -2,81 +2,117 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 
 from tkdsl.ir.assumptions import TYPICAL_SIZE, Assumptions
-from tkdsl.ir.core import Block, LoopAxis, Op, Tensor, Value
+from tkdsl.ir.builder import constant_of
+from tkdsl.ir.core import Block, LoopAxis, Op, Value
+from tkdsl.ir.ops import ENDLESS
 from tkdsl.ir.sizes import Size, symbols
+from tkdsl.lowering.gpu.channels import producer_loads
+from tkdsl.lowering.gpu.exponents import constant_factor, from_products
 from tkdsl.lowering.gpu.inference import index_functions
-from tkdsl.lowering.gpu.roles import producer_loads
-from tkdsl.lowering.gpu.views import View
+from tkdsl.lowering.gpu.staggering import Stages, find_stages
+from tkdsl.lowering.gpu.storing import lone_stores
+from tkdsl.lowering.gpu.walking import Dependence, follows_data, growing_axes
+from tkdsl.lowering.schedule.liveness import Liveness
 from tkdsl.lowering.schedule.orientation import Orientations
+from tkdsl.lowering.schedule.phases import Phase, cut_into_phases
 from tkdsl.lowering.schedule.shapes import products_of
 from tkdsl.lowering.whole_axes import axes_of
 
-Loops = tuple[LoopAxis, ...]
+WHILE_TRIPS = 8
+SKINNY, MIDDLING = 32, 1024  # a call's axes up to these lengths get schedules of their own
+
+
+@dataclass(frozen=True)
+class Level:
+    """The ops that lie directly within some loops, or within none."""
+
+    loops: tuple[LoopAxis, ...]
+    ops: list[Op]
+    loads: list[Op]  # the producer's
+    products: list[Op]
+    stages: Stages | None
+    phases: dict[bool, list[Phase]]  # by whether the loop is staggered
+
+    @property
+    def is_innermost(self) -> bool:
+        return not any(op.name == "for" for op in self.ops)
 
 
 class Profile:
     def __init__(self, grid: Op, on_tensor_cores: Sequence[Op], assumptions: Assumptions) -> None:
         self.grid = grid
-        self.products = products_of(grid)
+        self.products, self.on_tensor_cores = products_of(grid), on_tensor_cores
         self.uses_tensor_cores = bool(on_tensor_cores)
         self.orientations = Orientations(grid, on_tensor_cores)
         self.sizes = list(axes_of(grid))
-        self.ops = list(_with_loops(grid.body, ()))
-        self.received = {load.result: loops for load, loops in producer_loads(grid.body, on_tensor_cores).items()}
-        self.holders = {x: self.orientations.holder(x) for op, _ in self.ops for x in (*op.operands, *op.results)}
+        self.received = {load.result for load in producer_loads(grid.body, on_tensor_cores)}
+        self.levels = list(self._levels(grid, ()))
+        self.holders = {x: self.orientations.holder(x) for op in grid.walk() for x in (*op.operands, *op.results)}
         self.homes = {value: block for op in grid.walk() for block in op.regions for value in block.defined()}
 
+        self.dependence = Dependence(grid)
+        self.shared = self.dependence.shared_along([load for level in self.levels for load in level.loads])
+        self.growing, self.follows_data = growing_axes(grid), follows_data(grid)
+        self.stores = [op for op in lone_stores(grid.body) if self.holders[op.operands[1]]]
+
         axes = [axis for op in grid.walk() for axis in op.axes]
-        # Two bounds that are both unknown get the same typical value, and so seem to enclose nothing.
-        self.lengths = {axis: max(assumptions.typical(_length(axis)), 0) or TYPICAL_SIZE for axis in axes}
+        self.lengths = {axis: self._planned_length(axis, assumptions) for axis in axes}
         self.followed = {axis: _followed_tiles(axis, axes) for axis in axes}
         tuned = assumptions.known if not assumptions.for_call else {}
         self.has_known_extent = all(symbol in tuned for axis in grid.axes for symbol in symbols(_length(axis)))
 
-        self._weightless = index_functions(grid.body) | set(self.received)
-        live_sets = list(self._live_sets(grid.body, frozenset()))
-        self.live_sets = {live for live, _ in live_sets}
-        self.live_in_loops = {live for live, block in live_sets if block is not grid.body}
-
-    def _held(self, op: Op) -> set[Value]:
-        """The tiles that must be in registers until `op`. Operands of products from outside a loop are stashed."""
-        held: set[Value] = set()
-        for inner in (inner for inner in op.walk() if inner.name != "arrange"):
-            operands = inner.operands[2:] if inner.name == "dot" and inner is not op else inner.operands
-            held.update(View.of(value).source for value in operands)
-        held -= {value for inner in op.walk() for region in inner.regions for value in region.defined()}
-        return {value for value in held - self._weightless if value.rank and isinstance(value.type, Tensor)}
-
-    def _made_for(self, op: Op) -> set[Value]:
-        """The operands that take no registers until `op`, which needs them spelt out in full."""
-        views = (View.of(value) for value in op.operands[:2] if isinstance(value.type, Tensor) and value.rank)
-        read_in_place = self.received if op.name == "dot" else ()
-        return {
-            v.value for v in views if v.broadcasts or (v.source in self._weightless and v.source not in read_in_place)
+        positions = index_functions(grid.body)
+        self.folded = set(_folded(grid, positions))
+        stages = [level.stages for level in self.levels if level.stages]
+        self.can_stagger = bool(stages)
+        self.live_sets = {
+            staggered: Liveness(grid.body, positions, self.received, stages if staggered else ()).sets
+            for staggered in {False, self.can_stagger}
         }
 
-    def _live_sets(self, block: Block, live: frozenset[Value]) -> Iterator[tuple[frozenset[Value], Block]]:
-        """The tiles in registers at each point. An elementwise op works in place; a product keeps its operands."""
-        for op in reversed(block.ops):
-            yield live, block
-            held, after = self._held(op), live.difference(op.results)
-            if op.name == "dot":
-                yield live | (held - set(op.operands[2:])), block
-            if op.name in ("store", "reduce", "dot"):
-                yield live | self._made_for(op), block
-            for region in op.regions:
-                yield from self._live_sets(region, after | (held - set(op.operands)))
-            live = after | held
+    def _levels(self, owner: Op, loops: tuple[LoopAxis, ...]) -> Iterator[Level]:
+        ops = list(_outside_loops(owner.body))
+        loads = [op for op in ops if op.name == "load" and op.result in self.received]
+        stages = find_stages(owner, self.on_tensor_cores, self.received)
+        plain = cut_into_phases(ops, loads, self.on_tensor_cores, ())
+        staggered = cut_into_phases(stages.order, loads, self.on_tensor_cores, stages.late) if stages else plain
+        yield Level(loops, ops, loads, [op for op in ops if op.name == "dot"], stages, {False: plain, True: staggered})
+        for op in (op for op in ops if op.axes):
+            yield from self._levels(op, (*loops, *op.axes))
+
+    def _planned_length(self, axis: LoopAxis, assumptions: Assumptions) -> int:
+        if axis.range.stop == ENDLESS:
+            return WHILE_TRIPS
+        length = _length(axis)
+        # Two bounds that are both unknown get the same typical value, and so seem to enclose nothing.
+        typical = max(assumptions.typical(length), 0) or TYPICAL_SIZE
+        if self.uses_tensor_cores and assumptions.for_call and axis in self.grid.axes and axis.tile_size:
+            batched = not all(other.tile_size for other in self.grid.axes)  # then there is work enough anyway
+            for limit in (SKINNY,) if batched else (SKINNY, MIDDLING):
+                if limit < typical and assumptions.is_at_most(length, limit):
+                    return limit
+        return typical
 
 
-def _with_loops(block: Block, loops: Loops) -> Iterator[tuple[Op, Loops]]:
+def _outside_loops(block: Block) -> Iterator[Op]:
     for op in block.ops:
-        yield op, loops
-        for region in op.regions:
-            yield from _with_loops(region, (*loops, *op.axes))
+        yield op
+        for region in op.regions if not op.axes else ():
+            yield from _outside_loops(region)
+
+
+def _folded(grid: Op, positions: Collection[Value]) -> Iterator[Op]:
+    """The ops that most trips do without: scales that join an exponential, and masks that only edge tiles need."""
+    products, exponentiates = from_products(grid.body), any(op.name in ("exp", "exp2") for op in grid.walk())
+    for op in (op for op in grid.walk() if len(op.results) == 1):
+        scales = exponentiates and (factor := constant_factor(op)) and factor[0] in products
+        masks = op.name == "where" and op.operands[0] in positions and constant_of(op.operands[2]) is not None
+        if scales or masks or (op.result in positions and not op.result.dtype.is_float):
+            yield op
 
 
 def _length(axis: LoopAxis) -> Size:

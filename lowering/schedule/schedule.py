@@ -23,6 +23,15 @@ class Schedule:
     products: one of `PRODUCT_PLANS` for each product, in order. It says which axis of the tensor cores' result the
         warpgroups share out, and whether they compute the transpose ("swapped").
     overlap: whether the consumers carry on while their products are in flight, rather than wait for each at once.
+    stagger: whether a loop's last products run one trip late, during the work that feeds the next ones.
+    pingpong: whether the warpgroups start their products in turn.
+    lazy_rescale: whether a warp skips rescaling its accumulator when every factor is 1.
+    registers: for each consumer thread. The producer gets what is left.
+    blocks: how many persistent blocks share the grid's iterations, or 0 for a block each.
+    cluster: how many blocks take neighbouring iterations, and fetch what they have in common once.
+    group: how many positions of the grid's other axes move along its last axis together, for reuse in L2.
+    longest_first: whether the axes along which iterations get longer are walked backwards.
+    staging: the buffers that each warp has for storing through TMA, or 0 to store from registers.
     """
 
     tiles: Mapping[str, int] = field(default_factory=dict)
@@ -30,17 +39,27 @@ class Schedule:
     depth: int | None = None
     products: tuple[str, ...] | None = None
     overlap: bool | None = None
+    stagger: bool | None = None
+    pingpong: bool | None = None
+    lazy_rescale: bool | None = None
+    registers: int | None = None
+    blocks: int | None = None
+    cluster: int | None = None
+    group: int | None = None
+    longest_first: bool | None = None
+    staging: int | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.tiles, Mapping):
             raise ArgumentError("a schedule's `tiles` maps loop variables to sizes", hint='write `tiles={"m": 128}`')
         object.__setattr__(self, "tiles", dict(self.tiles))
-        optional = {name: number for name in ("warps", "depth") if (number := getattr(self, name)) is not None}
-        for name, number in (*self.tiles.items(), *optional.items()):
-            if type(number) is not int or number < 1:
-                raise ArgumentError(f"the schedule sets `{name}` to {number!r}", hint="give a positive integer")
-        if not isinstance(self.overlap, bool | None):
-            raise ArgumentError(f"the schedule sets `overlap` to {self.overlap!r}", hint="give True or False")
+        counts = ((name, n, least) for name, least in _COUNTS.items() if (n := getattr(self, name)) is not None)
+        for name, number, least in (*((name, size, 1) for name, size in self.tiles.items()), *counts):
+            if type(number) is not int or not least <= number <= LARGEST_COUNT:
+                hint = f"give {'0 or ' * (not least)}a positive integer, of at most {LARGEST_COUNT:,}"
+                raise ArgumentError(f"the schedule sets `{name}` to {number!r}", hint=hint)
+        for name in (name for name in _SWITCHES if not isinstance(getattr(self, name), bool | None)):
+            raise ArgumentError(f"the schedule sets `{name}` to {getattr(self, name)!r}", hint="give True or False")
         if self.products is not None:
             if not isinstance(self.products, tuple | list) or any(p not in PRODUCT_PLANS for p in self.products):
                 hint = f"list one plan for each product, out of {', '.join(map(repr, PRODUCT_PLANS))}"
@@ -48,15 +67,38 @@ class Schedule:
             object.__setattr__(self, "products", tuple(self.products))
 
     def __hash__(self) -> int:
-        return hash((frozenset(self.tiles.items()), self.warps, self.depth, self.products, self.overlap))
+        return hash((frozenset(self.tiles.items()), self.products, *(getattr(self, n) for n in (*_COUNTS, *_SWITCHES))))
 
     def __str__(self) -> str:
-        parts = [" ".join(["tiles", *(f"{name}={size}" for name, size in self.tiles.items())])] if self.tiles else []
-        parts += [f"{self.warps} warps"] if self.warps else []
-        parts += [f"rings of {self.depth}"] if self.depth else []
-        parts += [f"products by {', '.join(self.products)}"] if self.products else []
-        return "; ".join(parts + ["no overlap"] * (self.overlap is False))
+        parts = {
+            " ".join(["tiles", *(f"{name}={size}" for name, size in self.tiles.items())]): self.tiles,
+            f"{self.warps} warps" + f" of {self.registers} registers" * bool(self.registers): self.warps,
+            f"rings of {self.depth}": self.depth,
+            f"products by {', '.join(self.products or ())}": self.products,
+            "no overlap": self.overlap is False,
+            "staggered": self.stagger,
+            "ping-pong": self.pingpong,
+            "lazy rescaling": self.lazy_rescale,
+            f"{self.blocks} persistent blocks": self.blocks,
+            f"clusters of {self.cluster}": (self.cluster or 1) > 1,
+            f"groups of {self.group}": (self.group or 1) > 1,
+            "longest first": self.longest_first,
+            "TMA stores" + f" from {self.staging} buffers" * (self.staging != 1): self.staging,
+        }
+        return "; ".join(text for text, applies in parts.items() if applies)
 
+
+LARGEST_COUNT = 1 << 30
+_COUNTS = {
+    "warps": 1,
+    "depth": 1,
+    "registers": 1,
+    "blocks": 0,
+    "cluster": 1,
+    "group": 1,
+    "staging": 0,
+}  # with the least
+_SWITCHES = ("overlap", "stagger", "pingpong", "lazy_rescale", "longest_first")
 
 Pins = tuple[Schedule, ...]  # none, one for all the grids, or one for each
 

@@ -1,4 +1,4 @@
-"""Chooses a GPU schedule for a grid, by changing one decision at a time for as long as the estimate improves."""
+"""Chooses a GPU schedule for a grid, by changing one decision at a time for as long as the prediction improves."""
 
 from __future__ import annotations
 
@@ -10,11 +10,13 @@ from typing import Any
 from tkdsl.errors import CompileError
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import Op
+from tkdsl.ir.layouts import WARP, WARPGROUP
 from tkdsl.ir.sizes import Symbol
 from tkdsl.lowering.gpu.machine import Machine
 from tkdsl.lowering.gpu.products import Plan
 from tkdsl.lowering.schedule.estimate import Estimate, estimate
 from tkdsl.lowering.schedule.footprint import Footprint
+from tkdsl.lowering.schedule.options import Options
 from tkdsl.lowering.schedule.profile import Profile
 from tkdsl.lowering.schedule.schedule import Schedule, tile_symbol
 from tkdsl.lowering.schedule.space import Space
@@ -23,6 +25,8 @@ from tkdsl.lowering.schedule.space import Space
 PRODUCT_STARTS = ((128, Plan("rows")), (64, Plan("rows", swapped=True)), (32, Plan("columns")))
 PLAIN_STARTS = ((64, Plan("rows")), (1, Plan("rows")))
 HOPELESS_PRESSURE = 8  # beyond this, even compiling takes minutes
+FAR_BEHIND = 1.6  # a start that takes this many times as long as a finished descent is not followed
+WORTH_A_STEP = 0.995  # of the time; the model cannot tell smaller gains from none
 
 
 @dataclass(frozen=True)
@@ -33,21 +37,25 @@ class Candidate:
     def changed(self, **decisions: Any) -> Candidate:
         return Candidate(replace(self.schedule, **decisions), self.estimate)
 
+    @property
+    def score(self) -> float:
+        """Schedules over a limit are priced so that the descent finds its way back."""
+        return self.estimate.seconds * (5 + 100 * self.estimate.excess if self.estimate.excess else 1)
+
 
 def rank_schedules(grid: Op, pin: Schedule, assumptions: Assumptions, machine: Machine) -> list[Candidate]:
     """The schedules that were tried, best first. Those that exceed a limit come last, by how far."""
     space = Space(grid, pin)
-    search = _Search(space, Profile(grid, space.on_tensor_cores, assumptions), machine)
-    for warps, (size, plan) in itertools.product(
-        space.warps, PRODUCT_STARTS if space.on_tensor_cores else PLAIN_STARTS
-    ):
-        if plan in space.plans(warps):
-            search.descend(warps, size, plan)
-    ranked = sorted(search.tried.values(), key=lambda candidate: (candidate.estimate.excess, candidate.estimate.cycles))
-    if (best := ranked[0].estimate).pressure > HOPELESS_PRESSURE:
-        message = (
-            f"this grid needs about {best.registers:,} registers per thread, and a thread has {best.register_limit}"
-        )
+    profile = Profile(grid, space.on_tensor_cores, assumptions)
+    search = _Search(space, profile, Options(profile, pin, machine), machine)
+    best = search.run()
+    ranked = sorted(
+        {c.schedule: c for c in search.tried}.values(),
+        key=lambda c: (c.estimate.excess, c is not best, c.estimate.seconds),
+    )
+    if (first := ranked[0].estimate).pressure > HOPELESS_PRESSURE:
+        over = f"{first.registers - first.register_limit:,} more than a thread has"
+        message = f"this grid needs about {first.registers:,} registers per thread, {over}"
         raise CompileError(message, grid.location, "use smaller tiles, or walk whole axes with `tk.tiles`")
     return ranked
 
@@ -57,45 +65,76 @@ class _Point:
     warps: int
     tiles: dict[str, int]  # the open ones
     plans: tuple[Plan, ...]  # one for each family of products
+    stagger: bool
+    cluster: int
 
 
 class _Search:
-    def __init__(self, space: Space, profile: Profile, machine: Machine) -> None:
-        self.space, self.profile, self.machine = space, profile, machine
-        self.tried: dict[Schedule, Candidate] = {}
+    def __init__(self, space: Space, profile: Profile, options: Options, machine: Machine) -> None:
+        self.space, self.profile, self.options, self.machine = space, profile, options, machine
+        self._known: dict[Schedule, tuple[Candidate, Footprint]] = {}
+        self.tried: list[Candidate] = []
 
-    def descend(self, warps: int, size: int, plan: Plan) -> None:
-        tiles = {name: min(choices, key=lambda n: abs(n - size)) for name, choices in self.space.tiles.items()}
-        families = 0 if self.space.pinned_plans else len(self.profile.orientations.families)
-        point = _Point(warps, tiles, (plan,) * families)
-        while (best := min([point, *self._neighbours(point)], key=self._score)) is not point:
+    def run(self) -> Candidate:
+        """Each start descends in coarse steps, and the best of them goes on in fine ones."""
+        starts = sorted(self._starts(), key=lambda point: self._evaluate(point)[0].estimate.seconds)
+        best = self._descend(starts[0], fine=False)
+        for start in starts[1:]:
+            if not self.space.on_tensor_cores or self._evaluate(start)[0].estimate.seconds < FAR_BEHIND * self._score(
+                best
+            ):
+                best = min(best, self._descend(start, fine=False), key=self._score)
+        candidate, tiles = self._evaluate(self._descend(best, fine=True))
+        for other in self.options.variations(candidate.schedule):
+            self.tried.append(Candidate(other, estimate(tiles, other, self.machine)))
+        return candidate
+
+    def _starts(self) -> Iterator[_Point]:
+        space, options = self.space, self.options
+        families = 0 if space.pinned_plans else len(self.profile.orientations.families)
+        counts = [n for n in space.warps if not options.has_producer or options.admits_registers(n * WARP // WARPGROUP)]
+        if not counts:
+            raise options.register_fault(space.warps[0] * WARP // WARPGROUP)
+        for warps, (size, plan) in itertools.product(counts, PRODUCT_STARTS if space.on_tensor_cores else PLAIN_STARTS):
+            if plan in space.plans(warps) and (warps != 12 or len(counts) == 1 or plan == Plan("rows")):
+                tiles = {name: min(sizes, key=lambda n: abs(n - size)) for name, sizes in space.tiles.items()}
+                yield _Point(
+                    warps, tiles, (plan,) * families, options.choices("stagger")[0], options.choices("cluster")[0]
+                )
+
+    def _descend(self, point: _Point, fine: bool) -> _Point:
+        while self._score(best := min(self._neighbours(point, fine), key=self._score)) < WORTH_A_STEP * self._score(
+            point
+        ):
             point = best
+        return point
 
-    def _neighbours(self, point: _Point) -> Iterator[_Point]:
+    def _neighbours(self, point: _Point, fine: bool) -> Iterator[_Point]:
         choices, tiles = self.space.tiles, point.tiles
+        yield from (replace(point, stagger=stagger) for stagger in self.options.choices("stagger"))
+        yield from (replace(point, cluster=cluster) for cluster in self.options.choices("cluster"))
         for family, plan in itertools.product(range(len(point.plans)), self.space.plans(point.warps)):
             yield replace(point, plans=(*point.plans[:family], plan, *point.plans[family + 1 :]))
         for name in choices:
-            yield from (replace(point, tiles=tiles | {name: size}) for size in choices[name])
+            sizes = [n for n in choices[name] if not self.space.on_tensor_cores or 1 / 2 <= n / tiles[name] <= 2]
+            sizes += self.space.fine_tiles(name, tiles[name]) if fine else []
+            yield from (replace(point, tiles=tiles | {name: size}) for size in sizes)
         for grown, shrunk in itertools.permutations(choices, 2):  # keeps the footprint, which no single change does
             if tiles[grown] * 2 in choices[grown] and tiles[shrunk] // 2 in choices[shrunk]:
                 yield replace(point, tiles=tiles | {grown: tiles[grown] * 2, shrunk: tiles[shrunk] // 2})
 
     def _score(self, point: _Point) -> float:
-        """Schedules over a limit are priced so that the descent finds its way back."""
-        found = self._candidate(point).estimate
-        return found.cycles * (5 + 100 * found.excess if found.excess else 1)
+        return self._evaluate(point)[0].score
 
-    def _candidate(self, point: _Point) -> Candidate:
+    def _evaluate(self, point: _Point) -> tuple[Candidate, Footprint]:
         space, profile = self.space, self.profile
         plans = space.pinned_plans or [profile.orientations.plan(dot, point.plans) for dot in space.products]
-        tiles = space.rounded(point.tiles, plans, point.warps)
-        schedule = Schedule(tiles=tiles, warps=point.warps, products=tuple(map(str, plans)))
-        if schedule not in self.tried:
-            steps: dict[Symbol, int] = {tile_symbol(space.axes[name]): size for name, size in tiles.items()}
-            found = estimate(Footprint(profile, point.warps, steps, plans), self.machine, space.pin.depth)
-            self.tried[schedule] = Candidate(schedule, found).changed(
-                depth=found.depth if profile.received else None,
-                overlap=space.pin.overlap is not False if space.on_tensor_cores and self.machine.wgmma else None,
-            )
-        return self.tried[schedule]
+        sizes, products = space.rounded(point.tiles, plans, point.warps), tuple(map(str, plans))
+        key = Schedule(tiles=sizes, warps=point.warps, products=products, stagger=point.stagger, cluster=point.cluster)
+        if key not in self._known:
+            steps: dict[Symbol, int] = {tile_symbol(space.axes[name]): size for name, size in sizes.items()}
+            tiles = Footprint(profile, point.warps, steps, plans)
+            schedule = self.options.complete(tiles, key)
+            self.tried.append(Candidate(schedule, estimate(tiles, schedule, self.machine)))
+            self._known[key] = self.tried[-1], tiles
+        return self._known[key]

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from tkdsl.errors import ArgumentError
 from tkdsl.ir.core import LoopAxis, Op
 from tkdsl.ir.dtypes import float32
-from tkdsl.ir.sizes import as_symbol, bounds
+from tkdsl.ir.sizes import Size, as_symbol, bounds
 from tkdsl.lowering.cliffs import note_cliff
 from tkdsl.lowering.gpu.products import COLUMNS, Plan, suits_tensor_cores
+from tkdsl.lowering.gpu.runs import VECTOR_BYTES
 from tkdsl.lowering.gpu.views import View
 from tkdsl.lowering.schedule.schedule import Schedule, named_tiles, tile_symbol
 from tkdsl.lowering.schedule.shapes import product_granules, products_of
@@ -29,6 +30,9 @@ class Space:
         self.products = products_of(grid)
         self.pinned_plans = None if pin.products is None else list(map(Plan.named, pin.products))
         self.on_tensor_cores = self._tensor_core_products()
+        self._packed: dict[Size | None, list[int]] = {}  # the widths of the fields along each axis
+        for load in (op for op in grid.walk() if op.name == "load" and "bits" in op.attributes):
+            self._packed.setdefault(load["extent"][-1], []).append(load["bits"])
         self.tiles = {name: self._tile_choices(axis) for name, axis in self.axes.items() if name not in self.fixed}
 
     def _tensor_core_products(self) -> list[Op]:
@@ -46,7 +50,7 @@ class Space:
         return chosen
 
     def _can_use_tensor_cores(self, dot: Op) -> bool:
-        """They take one matrix of 16-bit floats at a time, so each batch axis must be able to have tiles of 1."""
+        """They take one matrix at a time, so each batch axis must be able to have tiles of 1."""
         matrix_sizes = {size for other in self.products for x in other.operands for size in x.shape[-2:]}
         free = {tile_symbol(a) for name, a in self.axes.items() if self.fixed.get(name, a.range.multiple_of) == 1}
         batch = [size for size in dot.result.shape[:-2] if size != 1]
@@ -64,13 +68,20 @@ class Space:
         covering = math.ceil(length / COLUMNS) * COLUMNS if multiplied else min(n for n in choices if n >= length)
         return [*(n for n in choices if n < length), covering]
 
+    def fine_tiles(self, name: str, size: int) -> list[int]:
+        """The sizes between the coarse ones that lie round `size`. Only the tensor cores take them without padding."""
+        sizes, symbol = self.tiles[name], tile_symbol(self.axes[name]).size
+        if not any(symbol in x.shape[-2:] for dot in self.on_tensor_cores for x in dot.operands):
+            return []
+        return [n for n in range(sizes[0], sizes[-1], COLUMNS) if size / 2 < n < 2 * size]
+
     @property
     def warps(self) -> Sequence[int]:
-        legal, usual = ((4, 8, 12), (8, 4)) if self.on_tensor_cores else ((1, 2, 4, 8, 16, 32), (4, 8, 16, 32))
+        legal, usual = ((4, 8, 12), (8, 4, 12)) if self.on_tensor_cores else ((1, 2, 4, 8, 16, 32), (4, 8, 16, 32))
         if self.pin.warps not in (None, *legal):
             hint = f"this grid can use {', '.join(map(str, legal))}"
             raise ArgumentError(f"the schedule asks for {self.pin.warps} warps", self.grid.location, hint)
-        return [self.pin.warps] if self.pin.warps else usual
+        return [self.pin.warps] if self.pin.warps else [n for n in usual if n > 4 or not self.pin.pingpong]
 
     @staticmethod
     def plans(warps: int) -> list[Plan]:
@@ -81,6 +92,12 @@ class Space:
         """Every tile's size: an open one grows to fill the padding that the plans would give it."""
         granules = product_granules(self.products, plans, warps)
         units = {n: math.lcm(granules.get(tile_symbol(a).size, 1), a.range.multiple_of) for n, a in self.axes.items()}
+        for name, axis in self.axes.items():  # packed rows have to start on a vector's boundary
+            fields = (
+                8 * VECTOR_BYTES // math.gcd(8 * VECTOR_BYTES, bits)
+                for bits in self._packed.get(tile_symbol(axis).size, ())
+            )
+            units[name] = math.lcm(units[name], *fields)
         return {name: self.fixed.get(name) or math.ceil(wanted[name] / unit) * unit for name, unit in units.items()}
 
 

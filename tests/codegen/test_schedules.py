@@ -57,7 +57,7 @@ def test_the_reported_schedule_builds_the_same_source():
         (
             {"tiles": {"m": 128, "n": 128, "k": 256}, "depth": 4},
             tk.CompileError,
-            "needs 524,416 bytes of shared memory",
+            "524,352 bytes of shared memory, 291,904 more",
         ),
         ({"tiles": {"m": 2048, "n": 2048}}, tk.CompileError, "registers per thread"),
         ({"tiles": {"z": 64}}, tk.ArgumentError, "its tiles: m, n, k"),

@@ -23,7 +23,7 @@ def without_nvrtc(monkeypatch):
 def consumer_loops(kernel, **options):
     function = from_text(kernel.compile(**options).ir)
     (roles,) = function.grids()[0].body.ops
-    return [[op.name for op in loop.body.walk()] for loop in roles.regions[1].ops if loop.name == "for"]
+    return [[op.name for op in loop.body.walk()] for loop in roles.regions[1].walk() if loop.name == "for"]
 
 
 def test_a_product_of_loads_needs_no_mask_and_stays_in_flight():
@@ -35,8 +35,8 @@ def test_a_product_of_loads_needs_no_mask_and_stays_in_flight():
 @pytest.mark.parametrize("causal", [False, True])
 def test_interior_tiles_run_without_masks_and_weights_stay_in_registers(causal):
     interior, edge = consumer_loops(attention_tiled.attention_tiled, constants={"causal": causal})
-    assert not {"mask", "where", "stash", "barrier"} & set(interior)
-    assert "mask" in edge and ("where" in edge) == causal
+    assert not {"mask", "iota", "stash", "barrier"} & set(interior)
+    assert "mask" in edge and ("iota" in edge) == causal
 
 
 @tk.kernel(example="f16[N, 64]")
@@ -92,11 +92,15 @@ def test_the_scheduled_interpreter_catches_overlapping_stashes(monkeypatch):
 
 def test_the_verifier_refuses_an_operand_in_the_wrong_layout():
     function = from_text(attention_tiled.attention_tiled.compile().ir)
-    value = next(op.result for op in function.body.walk() if op.name == "exp")
+    value = next(
+        op.result
+        for op in function.body.walk()
+        if op.name == "exp2" and op.result.rank == 2 and 1 not in op.result.shape
+    )
     value.type = type(value.type)(
         value.dtype, value.shape, Layout.of([Digit(0, 64, 2)], [Digit(0, 2, 1), Digit(1, 128, 1)])
     )
-    with pytest.raises(tk.CompileError, match="`exp` has an operand in the wrong layout"):
+    with pytest.raises(tk.CompileError, match="`exp2` has an operand in the wrong layout"):
         verify(function)
 
 

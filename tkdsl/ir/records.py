@@ -11,6 +11,7 @@ from tkdsl.ir.sizes import Expr, Size
 T = TypeVar("T")
 RECORDS: dict[str, type] = {}
 _FIELDS: dict[type, tuple[str, ...]] = {}
+_PLAIN = frozenset({int, str, bool, float, type(None)})
 
 
 def record(cls: type[T]) -> type[T]:
@@ -29,10 +30,13 @@ def sizes_in(item: Any) -> Iterator[Expr]:
         yield item
     else:
         for part in item if isinstance(item, tuple) else fields_of(item) or ():
-            yield from sizes_in(part)
+            if type(part) not in _PLAIN:
+                yield from sizes_in(part)
 
 
 def map_sizes(item: T, change: Callable[[Size], Size]) -> T:
+    if type(item) in _PLAIN:
+        return item
     parts = fields_of(item)
     mapped: Any = item
     if isinstance(item, Expr):

@@ -37,7 +37,7 @@ class Rewriter(Builder):
         return map_sizes(item, lambda size: substitute(size, self.sizes))
 
     def type_of(self, old: Value) -> Type:
-        return self.mapped(old.type)
+        return old.type if all(type(size) is int for size in old.shape) else self.mapped(old.type)
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         """Emit what replaces `op`, and return what replaces its results."""

@@ -1,12 +1,12 @@
 """The ops of the scheduled stage, where a GPU block's threads, shared memory and waits are explicit.
 
-A scheduled `grid` also has the attributes `threads`, `shared_bytes` and `channels`.
+A scheduled `grid` also has the attributes `threads`, `shared_bytes`, `channels` and `walk`.
 """
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -32,22 +32,54 @@ class Role:
 
 @record
 @dataclass(frozen=True)
+class Walk:
+    """How a grid's iterations are dealt out to blocks.
+
+    With `blocks`, at most that many start, and each takes one iteration after another. The blocks of a `cluster` take
+    neighbouring ones along `cluster_axis`. Iterations are numbered with the last axis fastest, except that a `group` of
+    positions of the other axes moves along it together. The axes in `backwards` are walked from their far end.
+    """
+
+    blocks: int = 0
+    cluster: int = 1
+    cluster_axis: int = 0
+    group: int = 1
+    backwards: tuple[int, ...] = ()
+
+
+def aligned(offset: int, alignment: int) -> int:
+    return -(-offset // alignment) * alignment
+
+
+def alignment_of(tile: Shared) -> int:
+    return max(8 * tile.layout.swizzle, 128)
+
+
+@record
+@dataclass(frozen=True)
 class Channel:
-    """A ring of tiles that are loaded ahead, at `offset`, with its barriers at `barriers` if it has any."""
+    """A ring of slots that are loaded ahead, at `offset`, with its barriers at `barriers` if it has any.
+
+    Each slot holds one of each of `tiles`. That many `peers` of a cluster write to it, and so wait for it to be free.
+    """
 
     name: str
-    tile: Shared
+    tiles: tuple[Shared, ...]
     depth: int
     offset: int = 0
     barriers: int | None = None
-
-    @property
-    def slot_bytes(self) -> int:
-        return -(-self.tile.nbytes // self.alignment) * self.alignment
+    peers: int = 1
 
     @property
     def alignment(self) -> int:
-        return max(8 * self.tile.layout.swizzle, 128)
+        return max(map(alignment_of, self.tiles))
+
+    def start_of(self, part: int) -> int:
+        return sum(aligned(tile.nbytes, self.alignment) for tile in self.tiles[:part])
+
+    @property
+    def slot_bytes(self) -> int:
+        return self.start_of(len(self.tiles))
 
 
 def _partial(op: Op, _: Measure, x: Any) -> Any:
@@ -80,6 +112,10 @@ def _join_stretches(op: Op, _: Measure, *arrays: Any) -> list[Any]:
     return [np.where(stretch > 0, new, old) for new, old in zip(op["combine"].apply(earlier, own, in_numpy), own)]
 
 
+def _fma(op: Op, _: Measure, a: Any, b: Any, c: Any) -> Any:
+    return (a.astype(np.float64) * b + c).astype(op.result.dtype)
+
+
 def _moves(op: Op, source: type, target: type) -> bool:
     before, after = op.operands[0].type, op.result.type
     return (type(before), type(after), before.dtype, before.shape) == (source, target, after.dtype, after.shape)
@@ -92,23 +128,31 @@ def _mma_fits(op: Op) -> bool:
 _OPS = {
     # {roles}: one region for each, all running at once
     "roles": OpDef(lambda op: len(op.regions) == len(op["roles"]), Effect.ORDERED),
-    # {channel, origin, extent, zeroed, tma, overhang}: wait for a free slot, copy a window into it, and publish it.
-    # The producer's threads do the copy themselves if `tma` is false, or if any size in `overhang` is positive.
+    # {channel, part, origin, extent, zeroed, tma, overhang, peers}: copy a window into a slot. Part 0 waits for a
+    # free one, and the last part publishes it. The producer's threads do the copy themselves if `tma` is false, or if
+    # any size in `overhang` is positive. Each of several `peers` copies some rows for all.
     "send": OpDef(lambda op: isinstance(op.operands[0].type, Memory), Effect.ORDERED),
-    # {channel, origin, extent, zeroed}: with no producer, start copying this thread's share into the next slot
+    # {channel, part, origin, extent, zeroed}: with no producer, start copying this thread's share into the next slot
     "copy": OpDef(lambda op: isinstance(op.operands[0].type, Memory), Effect.ORDERED),
     # close a group of copies
     "copy_commit": OpDef(lambda op: not op.operands, Effect.ORDERED),
     # {pending}: wait until at most that many of this thread's groups are in flight
     "copy_wait": OpDef(lambda op: op["pending"] >= 0, Effect.ORDERED),
-    # {channel}: the next full slot; with a producer, wait for it
+    # {channel, part, kept}: a tile of the next full slot, which part 0 waits for. A `kept` one is recalled later.
     "receive": OpDef(lambda op: isinstance(op.result.type, Shared), Effect.ORDERED),
-    # {channel}: hand back the oldest slot that is held
+    # {channel, part}: a tile of the oldest slot that is held
+    "recall": OpDef(lambda op: isinstance(op.result.type, Shared), Effect.ORDERED),
+    # {channel, by_threads}: hand back the oldest slot that is held, which threads may have read for themselves
     "release": OpDef(lambda op: not op.operands, Effect.ORDERED),
     # {offset}: registers to shared memory
     "stash": OpDef(lambda op: _moves(op, Tensor, Shared), Effect.ORDERED),
     # shared memory to registers
     "fetch": OpDef(lambda op: _moves(op, Shared, Tensor), Effect.ORDERED),
+    # {origin, extent, panel, buffers, offset}: a `store` that each warp hands to TMA, `panel` bytes of its rows at once
+    "staged_store": OPS["store"],
+    # {kind, lanes}: finish a `reduce` or `partial`, of which each lane holds only its own part until then. `lanes` are
+    # the bits that tell those lanes apart.
+    "across_lanes": OpDef(lambda op: op.operands[0].type == op.result.type, meaning=lambda op, _, x: x),
     # {kind, axis, kept}: reduce within each warp; the axis shrinks to the digits that tell the warps apart
     "partial": OpDef(lambda op: op.result.rank == op.operands[0].rank, meaning=_partial),
     # {bits}: the fields of the bytes along the last axis, low bits first
@@ -123,6 +167,14 @@ _OPS = {
     "warp_mma": OpDef(_mma_fits, meaning=dot),
     # {pending}: wait until at most that many are in flight. The operands are what the finished ones wrote and read.
     "mma_wait": OpDef(lambda op: op["pending"] >= 0, Effect.ORDERED),
+    # wait for the warpgroup before this one to pass the turn, and pass it to the next
+    "take_turn": OpDef(lambda op: not op.operands, Effect.ORDERED),
+    "pass_turn": OpDef(lambda op: not op.operands, Effect.ORDERED),
+    # a * b + c, rounded once; and a product that is never made part of one
+    "fma": replace(OPS["where"], well_typed=lambda op: len(op.operands) == 3, meaning=_fma),
+    "rounded_mul": OPS["mul"],
+    # a `mul` that a warp skips when all its factors are 1
+    "rescale": OPS["mul"],
     # all threads of the role meet
     "barrier": OpDef(lambda op: not op.operands, Effect.ORDERED),
     # make this thread's writes to shared memory visible to the tensor cores

@@ -1,0 +1,110 @@
+"""Chooses the loads that are made ahead, and gives them rings of shared memory.
+
+They are those that feed a tensor-core product, provided that scalars alone say where and whether to load, and that
+nothing in the grid writes that memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from tkdsl.ir.core import Block, Op, Shared, Value
+from tkdsl.ir.ops import OPS, is_guarded, written_memory
+from tkdsl.ir.scheduled import Channel
+from tkdsl.lowering.gpu.coalescing import contiguous_axis, swizzled
+from tkdsl.lowering.gpu.runs import VECTOR_BYTES
+
+LONGEST_BOX = 256
+
+
+def producer_loads(body: Block, products: Sequence[Op]) -> dict[Op, list[Op]]:
+    """Each with the loops round it. If no load feeds a product directly, the producer takes any matrices there are."""
+    reachable = _within_reach(body) if products else {}
+    matrices = {op: loops for op, loops in reachable.items() if sum(size != 1 for size in op.result.shape) >= 2}
+    feeding = set[Op]().union(*map(_feeding, products))
+    return {op: loops for op, loops in matrices.items() if op in feeding} or matrices
+
+
+def _feeding(dot: Op) -> set[Op]:
+    """The ops that reach an operand of this product through views and elementwise ops."""
+    seen, pending = set(), dot.operands[:2]
+    while pending:
+        op = pending.pop().producer
+        if op and op not in seen:
+            seen.add(op)
+            if op.name in ("arrange", "unpack", "take") or OPS[op.name].elementwise:
+                pending += op.operands
+    return seen
+
+
+def _within_reach(body: Block) -> dict[Op, list[Op]]:
+    """The loads that a producer could issue, each with the loops round it."""
+    written = written_memory(body)
+    unknown: set[Value] = set()  # to the producer
+    found: dict[Op, list[Op]] = {}
+
+    def scan(block: Block, loops: list[Op], reachable: bool) -> None:
+        for op in block.ops:
+            steering = op.symbols() + op.carried[: is_guarded(op)] if op.name == "for" else op.inputs()
+            known = reachable and unknown.isdisjoint(steering) and written.isdisjoint(op.operands)
+            if op.name == "load" and known:
+                found[op] = loops
+            for region in op.regions:
+                scan(region, loops + [op] * (op.name == "for"), known)
+            for i, result in enumerate(op.results):
+                sources = [region.yielded[i] for region in op.regions] + op.operands[i : i + 1] * (op.name == "for")
+                if result.rank or not known or not unknown.isdisjoint(sources):
+                    unknown.update([result, *op.carried[i : i + 1]] if op.name == "for" else [result])
+
+    while True:  # a carried scalar may turn out to depend on tiles
+        count = len(unknown)
+        found.clear()
+        scan(body, [], True)
+        if len(unknown) == count:
+            return found
+
+
+def loads_ahead(body: Block, loops: Sequence[Op]) -> bool:
+    """Only the innermost level needs a deep ring; a tile from further out is in use for long enough."""
+    return not any(op.name == "for" for op in (loops[-1].body if loops else body).walk())
+
+
+def _tile_for(load: Op, is_packed: bool, pieces: Mapping[int, int]) -> Shared | None:
+    shape, dtype = load.result.type.static_shape, load.result.dtype
+    long_axes = [axis for axis, size in enumerate(shape) if size > 1]
+    if len(long_axes) != 2:
+        return None
+    inner = axis if (axis := contiguous_axis(load)) in long_axes else long_axes[-1]
+    assert inner is not None
+    layout = swizzled(shape, inner, dtype.itemsize, [pieces[shape[inner]]] if shape[inner] in pieces else [])
+    # Packed rows have awkward lengths, and only threads read them, so they may do without a swizzle.
+    dense = is_packed and shape[inner] % VECTOR_BYTES == 0 and shape[inner] <= LONGEST_BOX
+    return Shared(dtype, shape, layout) if layout.swizzle or (dense and shape[layout.order[0]] % 8 == 0) else None
+
+
+def open_channels(
+    body: Block, products: Sequence[Op], depth: int, pieces: Mapping[int, int], grouped: bool
+) -> dict[str, Channel]:
+    """Marks each such load with its `channel`, and its `part` of a slot.
+
+    If `grouped`, loads that follow each other and feed one product share a channel, and so its barriers.
+    """
+    channels: dict[str, Channel] = {}
+    packed = {op.operands[0] for op in body.walk() if op.name == "unpack"}
+    feeds = [_feeding(dot) for dot in products]
+    homes = {op: block for block in (body, *(r for op in body.walk() for r in op.regions)) for op in block.ops}
+    last: Op | None = None
+    for load, loops in producer_loads(body, products).items():
+        if not (tile := _tile_for(load, load.result in packed, pieces)):
+            continue
+        if grouped and last and homes[last] is homes[load] and any({last, load} <= fed for fed in feeds):
+            name = last["channel"]
+            channels[name] = replace(channels[name], tiles=(*channels[name].tiles, tile))
+        else:
+            stem = load.operands[0].name or "tile"
+            name = stem if stem not in channels else f"{stem}.{len(channels)}"
+            channels[name] = Channel(name, (tile,), depth if loads_ahead(body, loops) else 1)
+        load.attributes.update(channel=name, part=len(channels[name].tiles) - 1)
+        last = load
+    return channels

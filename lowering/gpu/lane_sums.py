@@ -1,0 +1,35 @@
+"""Lets each lane keep its own part of a running sum, so that the lanes meet once, after the loop."""
+
+from __future__ import annotations
+
+from tkdsl.ir.core import Op, Value
+from tkdsl.lowering.gpu.views import View
+from tkdsl.lowering.sinking import NEUTRAL, Debt, Sinker, join
+
+
+class LaneSumSinker(Sinker):
+    """For placed tiles. A debt is the lanes that have yet to add their parts."""
+
+    def debt_of(self, op: Op) -> Debt:
+        debts = [self.debt(value) for value in op.operands]
+        if op.name == "across_lanes" and op["kind"] == "sum" and not op.result.dtype.is_narrow_float:
+            lanes: tuple[int, ...] = op["lanes"]
+            return lanes
+        if op.name != "arrange" and any(self.owes(x) and x.rank != op.result.rank for x in op.operands):
+            return None  # a sum that is spread over a tile meets other values in each lane
+        if op.name == "add" or (op.name == "arrange" and not View.of(op.result).broadcasts):
+            return join(debts)
+        if op.name == "where":
+            return join(debts[1:])
+        if op.name == "mul" and NEUTRAL in debts:
+            return NEUTRAL
+        owing = [debt for debt, value in zip(debts, op.operands) if self.owes(value)]
+        return owing[0] if op.name == "mul" and len(owing) == 1 else None
+
+    def without(self, op: Op) -> Value:
+        if op.name == "across_lanes":
+            return self[op.operands[0]]
+        return self.copy(op, list(map(self.raw, op.operands)))[0]
+
+    def pay(self, raw: Value, debt: Debt) -> Value:
+        return self.value("across_lanes", [raw], raw.type, kind="sum", lanes=debt)

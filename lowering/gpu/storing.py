@@ -1,0 +1,63 @@
+"""Hands accumulators to TMA to store. Each warp stages its own rows, so that no warp waits for another."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+
+from tkdsl.ir.core import Block, Memory, Op
+from tkdsl.ir.layouts import Digit
+from tkdsl.ir.ops import OPS, Effect, window_axes
+from tkdsl.ir.sizes import at_most, minimum
+from tkdsl.lowering.gpu.coalescing import SWIZZLES, contiguous_axis
+from tkdsl.lowering.gpu.placement import layout_of
+from tkdsl.lowering.gpu.roles import suits_tma
+
+WARP_ROWS = 16
+STAGE_BYTES = WARP_ROWS * max(SWIZZLES)  # one buffer of one warp
+
+
+def lone_stores(body: Block) -> list[Op]:
+    """The stores that nothing else in the grid has to be ordered with."""
+    touches = Counter(op.operands[0] for op in body.walk() if OPS[op.name].effect in (Effect.READ, Effect.WRITE))
+
+    def outside_loops(block: Block) -> list[Op]:
+        nested = [op for outer in block.ops if outer.name != "for" for r in outer.regions for op in outside_loops(r)]
+        return block.ops + nested
+
+    return [op for op in outside_loops(body) if op.name == "store" and touches[op.operands[0]] == 1]
+
+
+def _panel_bytes(store: Op) -> int | None:
+    """How wide a piece of its rows a warp stores at a time. None unless the tile lies as an accumulator does."""
+    tile, inner, memory = store.operands[1], contiguous_axis(store), store.operands[0].type
+    assert isinstance(memory, Memory)
+    long_axes = [axis for axis, size in enumerate(tile.shape) if size != 1]
+    if (
+        inner not in long_axes
+        or len(long_axes) != 2
+        or not suits_tma(memory, store["origin"], window_axes(store)[inner])
+    ):
+        return None
+    (row,), layout = set(long_axes) - {inner}, layout_of(tile)
+    lengths = iter(tile.shape)
+    # TMA clips only at the array's edge, and takes no negative position.
+    clipped = all(
+        at_most(0, start) and (extent is None or at_most(minimum(next(lengths), size - start), extent))
+        for start, extent, size in zip(store["origin"], store["extent"], memory.shape)
+    )
+    pairs, rest = layout.registers[:2], layout.registers[2:]
+    lanes = [Digit(inner, 4, 2), Digit(row, 8, 1)]
+    if not clipped or pairs != (Digit(inner, 2, 1), Digit(row, 2, 8)) or layout.lanes_and_warps()[0] != lanes:
+        return None
+    if not rest or (rest[0].axis, rest[0].stride) != (inner, 8) or any(digit.axis != row for digit in rest[1:]):
+        return None
+    width = math.gcd(8 * rest[0].size * tile.dtype.itemsize, max(SWIZZLES))
+    return width if width in SWIZZLES else None
+
+
+def stage_stores(consumer: Block, buffers: int) -> None:
+    for store in lone_stores(consumer):
+        if store.operands[1].rank and (width := _panel_bytes(store)):
+            store.name = "staged_store"
+            store.attributes.update(panel=width, buffers=buffers, offset=0)

@@ -1,0 +1,101 @@
+"""What a grid's iterations have in common, which decides their order and the loads that they can share."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+
+from tkdsl.ir.core import Block, Op, Value
+from tkdsl.ir.ops import is_guarded, reads_memory, written_memory
+from tkdsl.ir.sizes import Size, evaluate, symbols
+
+Axes = frozenset[int]
+
+
+class Dependence:
+    """Which of the grid's axes each op depends on, through its operands or the loops and branches round it."""
+
+    def __init__(self, grid: Op) -> None:
+        self.grid = grid
+        self.of_value: dict[Value, Axes] = {
+            value: frozenset({i})
+            for i, axis in enumerate(grid.axes)
+            for value in (axis.position, axis.tile_size)
+            if value
+        }
+        self.of_op: dict[Op, Axes] = {}
+        while True:  # a carried value may depend on more than it starts with
+            before = dict(self.of_value)
+            self._visit(grid.body, frozenset())
+            if before == self.of_value:
+                break
+
+    def _visit(self, block: Block, path: Axes) -> None:
+        def axes(values: Collection[Value]) -> Axes:
+            return path.union(*(self.of_value.get(value, ()) for value in values))
+
+        for op in block.ops:
+            own = self.of_op[op] = axes(_steering(op) if op.name == "for" else op.inputs())
+            self.of_value.update((x, own) for axis in op.axes for x in (axis.position, axis.tile_size) if x)
+            for region in op.regions:
+                self._visit(region, own)
+            self.of_value.update(dict.fromkeys(op.results, own))
+            for i, result in enumerate(op.results if op.regions else ()):
+                self.of_value[result] |= axes([region.yielded[i] for region in op.regions])
+                if op.name == "for":
+                    self.of_value[result] = self.of_value[op.carried[i]] = axes([result, op.operands[i]])
+
+    def place_of(self, access: Op) -> Axes:
+        """The axes that move an access, whatever they do to the number of times that it is made."""
+        places = [s for size in access.attributes.get("origin", ()) for s in symbols(size)] or access.operands[1:]
+        return frozenset[int]().union(*(self._moved_by(value) for value in places if isinstance(value, Value)))
+
+    def _moved_by(self, value: Value) -> Axes:
+        if value.producer or value in self.grid.body.arguments or value.low is None:
+            return self.of_value.get(value, frozenset())
+        return frozenset[int]().union(*(self._moved_by(s) for s in symbols(value.low) if isinstance(s, Value)))
+
+    def shared_along(self, loads: Collection[Op]) -> dict[int, list[Op]]:
+        """For each axis, the loads that its neighbouring iterations make alike and in step."""
+        written = written_memory(self.grid)
+        if any(reads_memory(op) and op.operands[0] in written for op in self.grid.walk()):
+            return {}  # the spare block of a last cluster repeats its neighbour's work, and would race with it
+        shared = {i: [op for op in loads if i not in self.of_op[op]] for i in range(len(self.grid.axes))}
+        return {i: ops for i, ops in shared.items() if ops}
+
+
+def _steering(loop: Op) -> list[Value]:
+    span = loop.axes[0].range
+    bounds = [symbol for size in (span.start, span.stop) for symbol in symbols(size) if isinstance(symbol, Value)]
+    return bounds + loop.carried[: is_guarded(loop)]
+
+
+def _loop_lengths(grid: Op) -> Iterator[Size]:
+    return (op.axes[0].range.stop - op.axes[0].range.start for op in grid.walk() if op.name == "for")
+
+
+def growing_axes(grid: Op) -> tuple[int, ...]:
+    """The axes along which iterations get longer, as a causal mask makes them."""
+
+    def length_at(position: Value, at: int) -> int:
+        far = 1 << 20
+        lengths = (size for size in _loop_lengths(grid) if position in symbols(size))
+        return sum(evaluate(n, {x: at if x is position else _middling(x, far) for x in symbols(n)}) for n in lengths)
+
+    return tuple(
+        i for i, a in enumerate(grid.axes) if length_at(a.position, 1 << 19) > 2 * length_at(a.position, 1 << 10) > 0
+    )
+
+
+def _middling(symbol: object, far: int) -> int:
+    return 64 if isinstance(symbol, Value) and symbol.low == 1 else far  # a tile's size, or an array's
+
+
+def follows_data(grid: Op) -> bool:
+    """Whether how long an iteration takes depends on what the arrays hold."""
+    loaded: set[Value] = set()
+    for op in grid.walk():
+        steering = _steering(op) if op.name == "for" else op.inputs()
+        if op.regions and (is_guarded(op) or not loaded.isdisjoint(steering)):
+            return True
+        loaded.update(op.results if reads_memory(op) or not loaded.isdisjoint(steering) else ())
+    return False

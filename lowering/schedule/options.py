@@ -1,0 +1,140 @@
+"""The decisions that follow once tiles and plans are chosen: which values are legal, and the likeliest best of each."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from tkdsl.errors import ArgumentError
+from tkdsl.lowering.gpu.machine import LEAN_PRODUCER, ROOMY_PRODUCER, Machine, consumer_registers
+from tkdsl.lowering.gpu.turns import rescalings
+from tkdsl.lowering.schedule.estimate import LONG_LOOP
+from tkdsl.lowering.schedule.footprint import Footprint
+from tkdsl.lowering.schedule.profile import Profile
+from tkdsl.lowering.schedule.schedule import Schedule
+from tkdsl.lowering.schedule.traffic import USABLE_L2, dram_bytes
+
+CLUSTERS = (1, 2, 4, 8)
+GROUPS = (1, 2, 4, 8, 16)
+LEAST_CONSUMER = {1: 240, 2: 168, 3: 128}  # `setmaxnreg` only raises the count that a block starts with
+
+
+class Options:
+    def __init__(self, profile: Profile, pin: Schedule, machine: Machine) -> None:
+        self.profile, self.pin, self.machine = profile, pin, machine
+        self.has_producer = machine.tma and bool(profile.received)
+        asynchronous = machine.wgmma and profile.uses_tensor_cores
+        no_wgmma = None if asynchronous else f"it has no asynchronous products on {machine.arch}"
+        no_overlap = "that needs overlap, and rings of at least 2" if pin.overlap is False or pin.depth == 1 else None
+        no_sharing = "no axis has neighbours that load the same tiles in step, and write nothing that they read"
+        # Why each of these decisions can only be left off, if that is so.
+        self.obstacles = {
+            "stagger": no_wgmma or no_overlap or _unless(profile.can_stagger, "no loop feeds one product from another"),
+            "pingpong": no_wgmma or _unless(pin.warps != 4, "one warpgroup has no other to take turns with"),
+            "lazy_rescale": _unless(bool(rescalings(profile.grid.body)), "no loop rescales an accumulator"),
+            "cluster": _unless(machine.multicast, f"{machine.arch} has no multicast")
+            or _unless(bool(profile.shared), no_sharing),
+            "staging": _unless(machine.tma, f"{machine.arch} has no TMA")
+            or _unless(bool(profile.stores), "it stores no product once"),
+            "registers": _unless(self.has_producer, "it has no producer to take registers from"),
+        }
+        self._check_pin()
+
+    def _check_pin(self) -> None:
+        pin = self.pin
+
+        def refuse(name: str, reason: str, hint: str) -> None:
+            message = f"the schedule cannot set `{name}` to {getattr(pin, name)} for this grid: {reason}"
+            raise ArgumentError(message, self.profile.grid.location, hint)
+
+        for name, reason in self.obstacles.items():
+            if reason and (getattr(pin, name) or 0) > (name == "cluster"):
+                refuse(name, reason, "leave it out")
+        if pin.cluster not in (None, *CLUSTERS):
+            refuse("cluster", f"a cluster has {', '.join(map(str, CLUSTERS))} blocks", "give one of those")
+        if (pin.blocks or 0) % (pin.cluster or 1):
+            refuse(
+                "blocks",
+                f"that leaves {(pin.blocks or 0) % (pin.cluster or 1)} over",
+                f"give a multiple of {pin.cluster}",
+            )
+
+    def admits_registers(self, warpgroups: int) -> bool:
+        least, most = LEAST_CONSUMER[warpgroups], consumer_registers(warpgroups, LEAN_PRODUCER)
+        return self.pin.registers in (None, *range(least, most + 1, 8))
+
+    def register_fault(self, warpgroups: int) -> ArgumentError:
+        least, most = LEAST_CONSUMER[warpgroups], consumer_registers(warpgroups, LEAN_PRODUCER)
+        asked = self.pin.registers or 0
+        by = f", {asked - most} more than there are" if asked > most else ""
+        hint = f"with {4 * warpgroups} warps, give a multiple of 8 from {least} to {most}"
+        return ArgumentError(
+            f"the schedule asks for {asked} registers per thread{by}", self.profile.grid.location, hint
+        )
+
+    def choices(self, name: str) -> tuple[Any, ...]:
+        """For the two decisions that are searched along with the tiles."""
+        if (pinned := getattr(self.pin, name)) is not None:
+            return (pinned,)
+        off, on = (1, 2) if name == "cluster" else (False, True)
+        return (off,) if self.obstacles[name] or (name == "cluster" and (self.pin.blocks or 0) % on) else (on, off)
+
+    def complete(self, tiles: Footprint, schedule: Schedule) -> Schedule:
+        """`schedule` has the tiles, warps, products, `stagger` and `cluster`."""
+        profile, machine, cluster = self.profile, self.machine, schedule.cluster or 1
+        main = max(profile.levels, key=lambda level: (len(level.products), len(level.loops)))
+        roomy = consumer_registers(tiles.warpgroups, ROOMY_PRODUCER) if tiles.warpgroups > 1 else LEAST_CONSUMER[1]
+        is_tight = tiles.registers(bool(schedule.stagger), machine) > roomy
+        wanted = {
+            "overlap": machine.wgmma and profile.uses_tensor_cores,
+            "pingpong": schedule.stagger and tiles.warpgroups > 1,
+            "lazy_rescale": bool(main.loops) and tiles.trips(main.loops[-1]) > LONG_LOOP,
+            "registers": consumer_registers(tiles.warpgroups, LEAN_PRODUCER) if is_tight else roomy,
+            "blocks": machine.multiprocessors // cluster * cluster * (self.has_producer and not profile.follows_data),
+            "longest_first": bool(profile.growing),
+        }
+        decided = {name: self._pinned_or(name, value) for name, value in wanted.items()}
+        decided["pingpong"] &= tiles.warpgroups > 1
+        decided["overlap"] = decided["overlap"] if wanted["overlap"] else None
+        decided["registers"] = decided["registers"] or None
+        schedule = replace(schedule, **decided)
+        fitting = (each for each in self._rings(schedule) if tiles.shared_bytes(each) <= machine.shared_bytes)
+        schedule = next(fitting, None) or list(self._rings(schedule))[-1]
+        return replace(schedule, group=self.pin.group or self._group(tiles, schedule))
+
+    def _pinned_or(self, name: str, wanted: Any) -> Any:
+        pinned = getattr(self.pin, name)
+        return pinned if pinned is not None else type(wanted)() if self.obstacles.get(name) else wanted
+
+    def _rings(self, schedule: Schedule) -> Iterator[Schedule]:
+        """Depths and staging, from the best to the smallest. A first buffer is worth more than a further slot."""
+        pairs = [(4, 2), (4, 1), (3, 2), (3, 1), (2, 2), (2, 1), (3, 0), (2, 0), *[(1, 0)] * (not schedule.stagger)]
+        for depth, staging in dict.fromkeys((self.pin.depth or d, self._pinned_or("staging", s)) for d, s in pairs):
+            yield replace(schedule, depth=depth if self.profile.received else None, staging=staging)
+
+    def _group(self, tiles: Footprint, schedule: Schedule) -> int:
+        last = len(self.profile.grid.axes) - 1
+        if last < 1 or not self.profile.uses_tensor_cores:
+            return 1
+        if schedule.longest_first:  # sorted over as much of the grid as L2 can hold
+            reused = 2 * sum(size for varies, size in tiles.accessed.items() if last not in varies)
+            return max(group for group in GROUPS if group == 1 or group * reused <= USABLE_L2 * self.machine.l2_bytes)
+        return min(GROUPS, key=lambda group: round(dram_bytes(tiles, replace(schedule, group=group), self.machine)))
+
+    def variations(self, schedule: Schedule) -> Iterator[Schedule]:
+        """With one decision changed, of those whose worth only a GPU can settle."""
+        cluster = schedule.cluster or 1
+        changes = {
+            "pingpong": not schedule.pingpong and (schedule.warps or 0) > 4,
+            "lazy_rescale": not schedule.lazy_rescale,
+            "blocks": 0 if schedule.blocks else self.machine.multiprocessors // cluster * cluster * self.has_producer,
+            "staging": 0,
+        }
+        for name, value in changes.items():
+            if getattr(self.pin, name) is None and not self.obstacles.get(name):
+                yield replace(schedule, **{name: value})  # type: ignore[arg-type]
+
+
+def _unless(possible: bool, reason: str) -> str | None:
+    return None if possible else reason
