@@ -8,7 +8,7 @@ from typing import Any
 
 from tkdsl.backends.cpu.conversions import narrow, widen
 from tkdsl.backends.cpu.elementary import POLYNOMIALS, from_c_library
-from tkdsl.backends.cpu.llvm_ir import Register
+from tkdsl.backends.cpu.registers import Register
 from tkdsl.ir.dtypes import DType
 from tkdsl.ir.elementwise import ELEMENTWISE
 

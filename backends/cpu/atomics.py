@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 
 from tkdsl.backends.cpu.arithmetic import apply
 from tkdsl.backends.cpu.conversions import constant
-from tkdsl.backends.cpu.llvm_ir import Index, Register, Variable
+from tkdsl.backends.cpu.registers import Index, Register, Variable
 from tkdsl.backends.cpu.windows import Window, dense_strides
 from tkdsl.ir.core import Op, Value
 from tkdsl.ir.dtypes import DType
@@ -19,17 +19,34 @@ TALLY_BYTES = 1 << 20
 TRIPS_PRESUMED = 16  # of a loop round an update
 
 
-def combine_atomically(combine: str, dtype: DType, address: Register, value: Register) -> None:
-    code, size = address.code, dtype.itemsize
-    if combine == "add" and not dtype.is_float:
-        code.value(value.element, 0, f"atomicrmw add {address}, {value} monotonic, align {size}")
+def accumulate(combine: str, dtype: DType, address: Register, value: Register, is_shared: Register) -> None:
+    """Into one element, or into neighbours: those are swapped several at a time, where they are aligned for it."""
+    code, lanes = address.code, value.lanes
+    with code.when(is_shared) as otherwise:
+        if lanes:
+            count = min((16 if code.machine.is_arm or code.machine.has("cx16") else 8) // dtype.itemsize, lanes)
+            is_aligned = (address.convert("ptrtoint", "i64") & count * dtype.itemsize - 1).compare("eq", 0)
+            parts = Variable(value).address
+            done = code.select(is_aligned, lanes, 0)
+            for start, stop, step in ((0, done, count), (done, lanes, 1)):
+                with code.count(start, stop, step) as at:
+                    part = code.load(parts.offset(at, value.element), value.element, step)
+                    _atomically(combine, dtype, address.offset(at, value.element), part)
+        else:
+            _atomically(combine, dtype, address, value)
+        otherwise()
+        code.store(apply(combine, dtype, code.load(address, value.element, lanes), value), address)
+
+
+def _atomically(combine: str, dtype: DType, address: Register, value: Register) -> None:
+    code, word = address.code, f"i{8 * dtype.itemsize * (value.lanes or 1)}"
+    if combine == "add" and value.type == word and not dtype.is_float:
+        code.value(word, 0, f"atomicrmw add {address}, {value} monotonic")
         return
-    word = f"i{8 * size}"
-    seen = Variable(code.value(word, 0, f"load atomic {word}, {address} monotonic, align {size}"))
-    is_pending = Variable(code.constant("i1", 1))
+    seen, is_pending = Variable(code.load(address, word)), Variable(code.constant("i1", 1))
     with code.repeat_while(is_pending.get):
         old = seen.get()
-        new = apply(combine, dtype, old.bitcast(value.element), value).bitcast(word)
+        new = apply(combine, dtype, old.bitcast(value.element, value.lanes), value).bitcast(word, 0)
         is_pending.set(new.compare("ne", old))
         with code.when(is_pending.get()):
             outcome = code.value(f"{{{word}, i1}}", 0, f"cmpxchg {address}, {old}, {new} monotonic monotonic")
@@ -68,4 +85,4 @@ def tally(
         position = [loops.enter_context(code.count(0, length)) for length in shape]
         total, word = totals.read(position), f"i{8 * dtype.itemsize}"
         with code.when(total.bitcast(word).compare("ne", identity.bitcast(word))):
-            combine_atomically(combine, dtype, array.address(position), total)
+            _atomically(combine, dtype, array.address(position), total)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from tkdsl.backends.cpu.llvm_ir import Code, Register
+from tkdsl.backends.cpu.llvm_ir import Code
+from tkdsl.backends.cpu.registers import Register
 from tkdsl.ir.dtypes import DType, Kind, bfloat16, bool_, float8_e4m3fn, float8_e5m2, float16, float32, float64
 
 # The bits of the fraction, the exponent's bias, and the patterns that an overflow and a NaN round to.

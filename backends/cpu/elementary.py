@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from tkdsl.backends.cpu.llvm_ir import Operand, Register, Variable
+from tkdsl.backends.cpu.registers import Operand, Register, Variable
 
 LN2 = math.log(2)
 PI_PARTS = (3.1415927410125732, -8.742277657347586e-08, -3.4302490200117637e-15)

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import NamedTuple
 
 from tkdsl.backends.cpu.arithmetic import apply, is_power_of_two
 from tkdsl.backends.cpu.conversions import bitcast, cast, constant, narrow, widen
 from tkdsl.backends.cpu.fields import Fields
-from tkdsl.backends.cpu.llvm_ir import Index, Register
 from tkdsl.backends.cpu.picks import Picks
+from tkdsl.backends.cpu.registers import Index, Register, Variable
 from tkdsl.backends.cpu.scope import Scope
 from tkdsl.backends.cpu.windows import Lanes
 from tkdsl.ir.builder import constant_of
@@ -19,6 +19,7 @@ from tkdsl.ir.dtypes import float32, int64, widened
 from tkdsl.ir.indexed import indices_of
 from tkdsl.lowering.cpu.runs import Run, index_runs
 
+ROWS_AHEAD = 8
 ROUNDING = ("add", "sub", "mul", "div")
 
 
@@ -42,11 +43,15 @@ class Elements:
     """A result is a scalar wherever all its lanes agree. `unrounded` values have one reader, which may keep their
     extra precision: a product joins the sum that it feeds, and arithmetic on narrow floats stays in float32."""
 
-    def __init__(self, scope: Scope, lanes: Lanes, unrounded: Collection[Value] = ()) -> None:
+    def __init__(
+        self, scope: Scope, lanes: Lanes, unrounded: Collection[Value] = (), rows: Mapping[Index, Index] = {}
+    ) -> None:
+        """`rows` gives the end of each enclosing loop's counter, for looking ahead."""
         self.scope = scope
         self.code = scope.code
         self.lanes = lanes
         self.unrounded = unrounded
+        self.rows = rows
         self.known: dict[tuple[Value, Place], Register] = {}
 
     def __call__(self, value: Value, place: Place) -> Register:
@@ -80,7 +85,8 @@ class Elements:
         source, scope = op.operands[0], self.scope
         shape = scope.extents(op["limits"], source.shape) if op.name == "take" else list(map(scope.size, source.shape))
         runs = index_runs(op, place.axis, self.lanes.width or 1)
-        indices = [self(x, Place(place.position) if run else place) for x, run in zip(indices_of(op), runs)]
+        places = (Place(place.position) if run else place for run in runs)
+        indices = [cast(self(x, at), x.dtype, int64) for x, at in zip(indices_of(op), places)]
         runs = [Run((0,)) if run is None and not x.lanes else run for x, run in zip(indices, runs)]
         return Picks(scope.window(source), shape, indices, runs, self.lanes)
 
@@ -108,6 +114,8 @@ class Elements:
                 return self._widened(op.operands[0], _in_source(op, place))
             if value in self.unrounded:
                 return self._exactly(op, place)
+            if op.name == "take":
+                return self._picks(op, place).read(widens=True)
             if op.name == "cast" and op.operands[0].dtype.itemsize == 1 < value.dtype.itemsize:  # which is exact
                 return cast(self(op.operands[0], place), op.operands[0].dtype, float32)
         return widen(self(value, place), value.dtype)
@@ -132,9 +140,15 @@ class Elements:
         return bitcast(self(op.operands[0], place), op.result.dtype)
 
     def _gather(self, op: Op, place: Place) -> Register:
-        return self._picks(op, place).read()
+        """Rows that are picked by data are beyond the hardware's prefetcher."""
+        picks, rows = self._picks(op, place), [axis for axis, at in enumerate(place.position) if at in self.rows]
+        if rows and picks.dense_axis() is not None:
+            at = place.position[rows[-1]]
+            self._picks(op, place.moved(rows[-1], self.code.least(at + ROWS_AHEAD, self.rows[at] - 1))).prefetch()
+        return picks.read()
 
-    _take = _gather
+    def _take(self, op: Op, place: Place) -> Register:
+        return self._picks(op, place).read()
 
     def _unpack(self, op: Op, place: Place) -> Register:
         packed, phase = self.scope.window(op.operands[0]), self.scope.size(op["phase"])
@@ -157,9 +171,14 @@ class Elements:
         count, (depth,) = 4 // source.dtype.itemsize, self.scope.extents(op["depth"], [source.shape[axis]])
         first = code.index(place.position[axis] * count)
         if place.axis == axis:
-            lanes = Lanes(self.lanes.width * count, depth - first)
-            parts = Elements(self.scope, lanes)(source, place.moved(axis, first))
-            return code.select(lanes.mask(code), parts, 0).bitcast("i32", self.lanes.width)
+            width, start = self.lanes.width * count, place.moved(axis, first)
+            parts = Variable(constant(code, 0, source.dtype).splat(width))
+            with code.when(first + width <= depth, is_likely=True) as otherwise:
+                parts.set(Elements(self.scope, Lanes(width))(source, start))
+                otherwise()
+                lanes = Lanes(width, depth - first)
+                parts.set(code.select(lanes.mask(code), Elements(self.scope, lanes)(source, start), 0))
+            return parts.get().bitcast("i32", self.lanes.width)
         word = code.constant("i32", 0)
         for i in range(count):
             part = self(source, place.moved(axis, code.least(first + i, depth - 1)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tkdsl.backends.cpu.llvm_ir import Index, Register
+from tkdsl.backends.cpu.registers import Index, Register
 from tkdsl.backends.cpu.windows import Lanes, Window, is_one
 
 
@@ -53,7 +53,7 @@ class Fields:
         total = width * bits // 8
         is_aligned = isinstance(self.phase, int) and self.phase == 0 and width * bits % 8 == 0
         start = self.packed.address([*outer, bit >> 3])
-        self.packed.fetch_ahead(start, total)
+        self.packed.fetch_ahead([*outer, bit >> 3], len(outer), total)
         words: list[Register] = []
         shifts: list[int] = []
         for first in range(0, width * bits, count * bits):

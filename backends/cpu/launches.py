@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tkdsl.backends.cpu.blocks import BlockWriter, GridWriter
-from tkdsl.backends.cpu.llvm_ir import Code, Index, Module, Register, Variable
+from tkdsl.backends.cpu.blocks import BlockWriter
+from tkdsl.backends.cpu.grids import GridWriter
+from tkdsl.backends.cpu.llvm_ir import Code, Module
 from tkdsl.backends.cpu.printing import FLUSH, PRINT
 from tkdsl.backends.cpu.program import ENTRY, MEASURE, Slots
+from tkdsl.backends.cpu.registers import Index, Register, Variable
 from tkdsl.backends.cpu.scope import Scope
 from tkdsl.backends.cpu.sharing import Axis, estimate_work, is_worth_sharing, share_out
 from tkdsl.backends.cpu.windows import Window

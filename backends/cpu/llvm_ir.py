@@ -1,159 +1,23 @@
-"""Writes LLVM's text form, with Python operators for arithmetic and `with` blocks for control flow."""
+"""Writes LLVM's text form, with `with` blocks for control flow."""
 
 from __future__ import annotations
 
 import itertools
+import re
 import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any
 
+from tkdsl.backends.cpu.registers import FLOATS, Index, Operand, Register, Variable, type_name
 from tkdsl.lowering.cpu.machine import Machine
 
-FLOATS = {"half": "f16", "bfloat": "bf16", "float": "f32", "double": "f64"}
-
-
-def type_name(element: str, lanes: int) -> str:
-    return f"<{lanes} x {element}>" if lanes else element
-
-
-class Register:
-    """A value or constant. It is a scalar if `lanes` is 0; scalars and Python numbers widen to meet a vector."""
-
-    __slots__ = ("code", "element", "lanes", "text")
-
-    def __init__(self, code: Code, element: str, lanes: int, text: str) -> None:
-        self.code = code
-        self.element = element
-        self.lanes = lanes
-        self.text = text
-
-    @property
-    def type(self) -> str:
-        return type_name(self.element, self.lanes)
-
-    @property
-    def suffix(self) -> str:
-        """How an intrinsic's name spells this type."""
-        return (f"v{self.lanes}" if self.lanes else "") + FLOATS.get(self.element, self.element)
-
-    def __str__(self) -> str:
-        return f"{self.type} {self.text}"
-
-    def binary(self, name: str, other: Operand, reverse: bool = False) -> Register:
-        a, b = self.code.match(*((other, self) if reverse else (self, other)))
-        return self.code.value(a.element, a.lanes, f"{'f' * (a.element in FLOATS)}{name} {a}, {b.text}")
-
-    def compare(self, predicate: str, other: Operand) -> Register:
-        a, b = self.code.match(self, other)
-        return self.code.value("i1", a.lanes, f"{'f' if a.element in FLOATS else 'i'}cmp {predicate} {a}, {b.text}")
-
-    def _order(self, relation: str, other: Operand) -> Register:
-        return self.compare(("o" if self.element in FLOATS else "s") + relation, other)
-
-    def convert(self, how: str, element: str) -> Register:
-        return self.code.value(element, self.lanes, f"{how} {self} to {type_name(element, self.lanes)}")
-
-    def bitcast(self, element: str, lanes: int | None = None) -> Register:
-        lanes = self.lanes if lanes is None else lanes
-        return self.code.value(element, lanes, f"bitcast {self} to {type_name(element, lanes)}")
-
-    def splat(self, lanes: int) -> Register:
-        if self.lanes or not lanes:
-            return self
-        if not self.text.startswith("%"):
-            return Register(self.code, self.element, lanes, f"splat ({self})")
-        one = self.code.value(self.element, 1, f"insertelement <1 x {self.element}> poison, {self}, i32 0")
-        text = f"shufflevector {one}, {one.type} poison, <{lanes} x i32> zeroinitializer"
-        return self.code.value(self.element, lanes, text)
-
-    def shuffle(self, picks: Sequence[int], other: Register | None = None) -> Register:
-        mask = self.code.numbers("i32", picks)
-        return self.code.value(self.element, len(picks), f"shufflevector {self}, {other or self}, {mask}")
-
-    def lane(self, index: int) -> Register:
-        return self.code.value(self.element, 0, f"extractelement {self}, i32 {index}")
-
-    def offset(self, count: Index, element: str = "i8") -> Register:
-        """This pointer, `count` elements on."""
-        if isinstance(count, int) and count == 0:
-            return self
-        count = self.code.index(count)
-        return self.code.value("ptr", self.lanes or count.lanes, f"getelementptr {element}, {self}, {count}")
-
-    def __add__(self, other: Operand) -> Register:
-        return self if type(other) is int and other == 0 else self.binary("add", other)
-
-    def __mul__(self, other: Operand) -> Register:
-        return self if type(other) is int and other == 1 else self.binary("mul", other)
-
-    def __sub__(self, other: Operand) -> Register:
-        return self.binary("sub", other)
-
-    def __rsub__(self, other: Operand) -> Register:
-        return self.binary("sub", other, reverse=True)
-
-    def __truediv__(self, other: Operand) -> Register:
-        return self.binary("div", other)
-
-    def __rtruediv__(self, other: Operand) -> Register:
-        return self.binary("div", other, reverse=True)
-
-    def __neg__(self) -> Register:
-        return self.code.value(self.element, self.lanes, f"fneg {self}") if self.element in FLOATS else 0 - self
-
-    def __and__(self, other: Operand) -> Register:
-        return self.binary("and", other)
-
-    def __or__(self, other: Operand) -> Register:
-        return self.binary("or", other)
-
-    def __xor__(self, other: Operand) -> Register:
-        return self.binary("xor", other)
-
-    def __invert__(self) -> Register:
-        return self ^ -1
-
-    def __lshift__(self, other: Operand) -> Register:
-        return self.binary("shl", other)
-
-    def __rshift__(self, other: Operand) -> Register:
-        return self.binary("ashr", other)
-
-    def __lt__(self, other: Operand) -> Register:
-        return self._order("lt", other)
-
-    def __le__(self, other: Operand) -> Register:
-        return self._order("le", other)
-
-    def __gt__(self, other: Operand) -> Register:
-        return self._order("gt", other)
-
-    def __ge__(self, other: Operand) -> Register:
-        return self._order("ge", other)
-
-    __radd__ = __add__
-    __rmul__ = __mul__
-
-
-Operand: TypeAlias = Register | int | float
-Index: TypeAlias = Register | int  # 64 bits
-
-
-class Variable:
-    """A mutable local, which LLVM keeps in registers."""
-
-    def __init__(self, initial: Register) -> None:
-        self.model = initial
-        self.address = initial.code.stack(initial.type)
-        self.set(initial)
-
-    def get(self) -> Register:
-        model = self.model
-        return model.code.value(model.element, model.lanes, f"load {model.type}, {self.address}")
-
-    def set(self, new: Operand) -> None:
-        self.model.code.do(f"store {self.model.code.match(self.model, new)[1]}, {self.address}")
+_REGISTER = re.compile(r"%v\d+")
+_HARMLESS = (  # instructions that cannot trap
+    *("add", "sub", "mul", "and", "or", "xor", "shl", "ashr", "lshr", "icmp", "select", "getelementptr"),
+    *("fadd", "fsub", "fmul", "fneg", "fcmp", "zext", "sext", "trunc", "fpext", "fptrunc", "sitofp", "uitofp"),
+    *("bitcast", "insertelement", "shufflevector"),
+)
 
 
 class Code:
@@ -166,14 +30,39 @@ class Code:
         self.frame: list[str] = []
         self.lines: list[str] = []
         self._serial = itertools.count()
+        self._outer: list[list[str]] = []  # the lines before each open `hoisting`
+        self._hoisted: list[dict[str, str]] = []  # the register of each instruction that has moved there
+        self._depths: dict[str, int] = {}  # how many of those each register is inside
+        self._floor = 0  # the depth of the innermost branch, which nothing leaves
 
     def do(self, instruction: str) -> None:
         self.lines.append(f"  {instruction}")
 
-    def value(self, element: str, lanes: int, instruction: str) -> Register:
-        result = Register(self, element, lanes, f"%v{next(self._serial)}")
-        self.do(f"{result.text} = {instruction}")
-        return result
+    def value(self, element: str, lanes: int, instruction: str, may_move: bool = False) -> Register:
+        lines, depth = self._home(instruction, may_move or instruction.startswith(_HARMLESS))
+        hoisted = self._hoisted[depth] if lines is not self.lines else {}
+        if instruction not in hoisted:
+            name = hoisted[instruction] = f"%v{next(self._serial)}"
+            self._depths[name] = depth
+            lines.append(f"  {name} = {instruction}")
+        return Register(self, element, lanes, hoisted[instruction])
+
+    def _home(self, instruction: str, may_move: bool) -> tuple[list[str], int]:
+        depth = len(self._outer)
+        if may_move and depth > self._floor:
+            depth = max([self._floor, *(self._depths.get(name, 0) for name in _REGISTER.findall(instruction))])
+        return (self._outer[depth], depth) if depth < len(self._outer) else (self.lines, len(self._outer))
+
+    @contextmanager
+    def hoisting(self) -> Iterator[None]:
+        """Round a loop: what it does not change is written before it. LLVM's back end gives up on that too soon."""
+        self._outer.append(self.lines)
+        self._hoisted.append({})
+        self.lines = []
+        yield
+        self._hoisted.pop()
+        self._outer[-1] += self.lines
+        self.lines = self._outer.pop()
 
     def stack(self, type: str) -> Register:
         address = Register(self, "ptr", 0, f"%v{next(self._serial)}")
@@ -233,8 +122,8 @@ class Code:
     def greatest(self, a: Index, b: Index) -> Index:
         return max(a, b) if isinstance(a, int) and isinstance(b, int) else self.intrinsic("smax", a, b)
 
-    def load(self, address: Register, element: str, lanes: int = 0) -> Register:
-        return self.value(element, lanes, f"load {type_name(element, lanes)}, {address}, align 1")
+    def load(self, address: Register, element: str, lanes: int = 0, may_move: bool = False) -> Register:
+        return self.value(element, lanes, f"load {type_name(element, lanes)}, {address}, align 1", may_move)
 
     def store(self, value: Index, address: Register) -> None:
         self.do(f"store {self.index(value)}, {address}, align 1")
@@ -244,6 +133,12 @@ class Code:
         name = f"llvm.masked.gather.{zero.suffix}.v{zero.lanes}p0"
         return self.call(name, addresses, self.constant("i32", 1), every, zero, returns=element, lanes=zero.lanes)
 
+    def vector(self, scalars: Sequence[Register]) -> Register:
+        whole = Register(self, scalars[0].element, len(scalars), "poison")
+        for lane, scalar in enumerate(scalars):
+            whole = self.value(whole.element, whole.lanes, f"insertelement {whole}, {scalar}, i32 {lane}")
+        return whole
+
     def join(self, vectors: Sequence[Register]) -> Register:
         """A power of two of them, end to end."""
         while len(vectors) > 1:
@@ -252,7 +147,9 @@ class Code:
 
     def prefetch(self, address: Register, level: int = 1) -> None:
         """A hint, which never faults."""
-        self.call("llvm.prefetch.p0", address, *(self.constant("i32", n) for n in (0, 4 - level, 1)))
+        self.module.declare("llvm.prefetch.p0", "void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+        lines, _ = self._home(address.text, may_move=True)
+        lines.append(f"  call void @llvm.prefetch.p0({address}, i32 0, i32 {4 - level}, i32 1)")
 
     def copy_bytes(self, destination: Register, source: Register, count: Index) -> None:
         self.call("llvm.memcpy.p0.p0.i64", destination, source, count, self.constant("i1", 0))
@@ -272,7 +169,9 @@ class Code:
         """Calling what this yields starts the `else` part."""
         taken, end, *pending = self._labels(3)
         self._branch(condition, taken, pending[0], is_likely)
+        floor, self._floor = self._floor, len(self._outer)
         yield lambda: self._jump(end, pending.pop())
+        self._floor = floor
         for label in (*pending, end):
             self._jump(end, label)
 

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import partial, reduce
 
 from tkdsl.backends.cpu.arithmetic import apply
 from tkdsl.backends.cpu.conversions import constant
 from tkdsl.backends.cpu.elements import Elements, Place
-from tkdsl.backends.cpu.llvm_ir import Index, Register, Variable
+from tkdsl.backends.cpu.registers import Index, Register, Variable
 from tkdsl.backends.cpu.scans import scan_step
 from tkdsl.backends.cpu.scope import Scope
 from tkdsl.backends.cpu.windows import SCALAR, Lanes, Window
@@ -18,6 +17,8 @@ from tkdsl.ir.core import Op, Value
 from tkdsl.ir.elementwise import REDUCTIONS
 from tkdsl.ir.sizes import at_most, divisor
 from tkdsl.lowering.cpu.nests import STREAMS, Nest
+
+NEIGHBOURS = 8  # rows, each of which needs a register for its address
 
 Totals = Mapping[Op, Variable]
 
@@ -46,9 +47,9 @@ class NestWriter:
         outer, inner = ([axis for axis in axes if (axis in nest.reduced) == side] for side in (False, True))
         with self._loops(outer):
             if nest.interleaved is not None:
-                self._reduce_streams(nest.interleaved)
+                (self._reduce_neighbours if nest.takes_neighbours else self._reduce_streams)(nest.interleaved)
             elif nest.axis in nest.reduced:
-                self._reduce_along_vectors(inner, [self.position])
+                self._reduce_rows(inner, [self.position])
             else:
                 self._reduce_across_vectors(inner)
 
@@ -58,35 +59,62 @@ class NestWriter:
             with self._vectors(part) as lanes:
                 totals = self._identities(lanes.width)
                 self._start_scans(lanes.width)
-                with self._loops(inner):
+                with self.code.hoisting(), self._loops(inner):
                     self._body(self._elements(lanes), self.position, totals)
                 for op in self.reductions:
                     self._finish(op, totals[op].get(), self.position, lanes)
 
-    def _reduce_along_vectors(self, inner: Sequence[int], rows: Sequence[list[Index]]) -> None:
-        """The rows go side by side, and share what they have in common."""
-        totals = {(width, is_end): [self._identities(width) for _ in rows] for width, is_end in self._parts()}
+    def _reduce_along_vectors(self, inner: Sequence[int], rows: Sequence[list[Index]]) -> dict[Op, list[Register]]:
+        """A vector of partial results for each row. The rows go side by side, and share what they have in common."""
+        totals = {width: [self._identities(width) for _ in rows] for width in dict(self._parts())}
         self._start_scans(0)
         with self._loops(inner):
-            for part in totals:
+            for part in self._parts():
                 with self._vectors(part) as lanes:
                     elements = self._elements(lanes)
-                    for row, its_totals in zip(rows, totals[part]):
+                    for row, its_totals in zip(rows, totals[lanes.width]):
                         row[self.nest.axis] = self.position[self.nest.axis]
                         self._body(elements, row, its_totals)
-        for (number, row), op in itertools.product(enumerate(rows), self.reductions):
-            first, *others = (self._fold(op, each[number][op].get(), self.narrow) for each in totals.values())
-            total = self._fold(op, self._combine(op, first, *others) if others else first, 1)
-            self._finish(op, total.lane(0), row, SCALAR)
+
+        def merged(op: Op, parts: Sequence[Totals]) -> Register:
+            return reduce(partial(self._combine, op), (self._fold(op, part[op].get(), self.narrow) for part in parts))
+
+        return {op: [merged(op, parts) for parts in zip(*totals.values())] for op in self.reductions}
+
+    def _reduce_rows(self, inner: Sequence[int], rows: Sequence[list[Index]]) -> None:
+        for op, vectors in self._reduce_along_vectors(inner, rows).items():
+            for row, vector in zip(rows, vectors):
+                self._finish(op, self._fold(op, vector, 1).lane(0), row, SCALAR)
+
+    def _rows_at(self, axis: int, numbers: Sequence[Index]) -> list[list[Index]]:
+        """Where rows run out, the last is done again."""
+        clamped = (self.code.least(number, self.extents[axis] - 1) for number in numbers)
+        return [[*self.position[:axis], at, *self.position[axis + 1 :]] for at in clamped]
+
+    def _reduce_neighbours(self, axis: int) -> None:
+        """The lanes of all the rows are added up together, into one vector of results."""
+        code, width, count = self.code, self.narrow, min(self.narrow, NEIGHBOURS)
+        pairs = [half + at + i for at in range(0, width, 4) for half in (0, width) for i in (0, 2)]
+        with code.count(0, self.extents[axis], count) as first:
+            rows = self._rows_at(axis, [first + i for i in range(count)])
+            ((op, vectors),) = self._reduce_along_vectors([], rows).items()
+            for _ in range(2):  # within each four lanes, where shuffles are cheap
+                halves = [
+                    [a.shuffle([i + odd for i in pairs], b) for odd in (0, 1)]
+                    for a, b in zip(vectors[::2], vectors[1::2])
+                ]
+                vectors = [self._combine(op, *pair) for pair in halves]
+            self.position[axis], lanes = first, Lanes(count, code.index(self.extents[axis] - first))
+            place = self._reduced(self.position, axis)
+            self.buffers[op.result].write(code.join([self._fold(op, vector, 4) for vector in vectors]), *place, lanes)
 
     def _reduce_streams(self, axis: int) -> None:
         """Cuts the rows along `axis` into stretches, and takes one from each at a time."""
         code, (op,), count = self.code, self.reductions, self.code.index(self.extents[axis])
         if axis not in self.nest.reduced:
             stretch = (count + (STREAMS - 1)).binary("udiv", STREAMS)
-            with code.count(0, stretch) as first:  # where rows run out, the last is done again
-                rows = (code.least(first + stretch * i, count - 1) for i in range(STREAMS))
-                self._reduce_along_vectors([], [[*self.position[:axis], at, *self.position[axis + 1 :]] for at in rows])
+            with code.count(0, stretch) as first:
+                self._reduce_rows([], self._rows_at(axis, [first + stretch * i for i in range(STREAMS)]))
             return
         stretch = code.greatest((count + (2 * STREAMS - 1)).binary("udiv", 2 * STREAMS), 1)
         with code.count(0, stretch) as first:
@@ -94,8 +122,11 @@ class NestWriter:
                 with self._vectors(part) as lanes:
                     totals = self._identities(lanes.width)
                     with code.when(code.index(first) > 0):
-                        totals[op].set(self.buffers[op.result].read(*self._reduced(self.position, lanes), lanes))
-                    with code.count(first, count, stretch) as self.position[axis]:
+                        totals[op].set(
+                            self.buffers[op.result].read(*self._reduced(self.position, self.nest.axis), lanes)
+                        )
+                    with code.hoisting(), code.count(first, count, stretch) as row:
+                        self.position[axis] = row
                         self._body(self._elements(lanes), self.position, totals)
                     self._finish(op, totals[op].get(), self.position, lanes)
 
@@ -120,7 +151,7 @@ class NestWriter:
         (width, is_end), axis = part, self.nest.axis
         extent = self.extents[axis]
         start, stop = (extent & -self.wide, extent) if is_end else (0, extent if self.may_overrun else extent & -width)
-        with self.code.count(start, stop, width) as at:
+        with self.code.hoisting(), self.code.count(start, stop, width) as at:
             self.position[axis] = at
             yield Lanes(width, self.code.index(extent - at) if is_end else None)
 
@@ -135,7 +166,8 @@ class NestWriter:
         return constant(self.code, REDUCTIONS[op["kind"]].identity(op.result.dtype), op.result.dtype)
 
     def _elements(self, lanes: Lanes) -> Elements:
-        return Elements(self.scope, lanes, self.unrounded)
+        rows = [(at, n) for axis, (at, n) in enumerate(zip(self.position, self.extents)) if axis != self.nest.axis]
+        return Elements(self.scope, lanes, self.unrounded, {at: n for at, n in rows if isinstance(at, Register)})
 
     def _body(self, elements: Elements, position: Sequence[Index], totals: Totals) -> None:
         """Everything is read before anything is written, so that a result may take the place of an operand."""
@@ -177,12 +209,12 @@ class NestWriter:
             vector = self._combine(op, vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
         return vector
 
-    def _reduced(self, position: Sequence[Index], lanes: Lanes) -> Place:
+    def _reduced(self, position: Sequence[Index], along: int) -> Place:
         kept = [axis for axis in range(len(position)) if axis not in self.nest.reduced]
-        return Place(tuple(position[axis] for axis in kept), kept.index(self.nest.axis) if lanes.width else None)
+        return Place(tuple(position[axis] for axis in kept), kept.index(along) if along in kept else None)
 
     def _finish(self, op: Op, total: Register, position: Sequence[Index], lanes: Lanes) -> None:
         if op.result.rank:
-            self.buffers[op.result].write(total, *self._reduced(position, lanes), lanes)
+            self.buffers[op.result].write(total, *self._reduced(position, self.nest.axis), lanes)
         else:
             self.scope.scalars[op.result] = total

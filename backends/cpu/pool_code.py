@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from tkdsl.backends.cpu.llvm_ir import Code, Index, Module, Register, Variable
+from tkdsl.backends.cpu.llvm_ir import Code, Module
 from tkdsl.backends.cpu.native import assemble
+from tkdsl.backends.cpu.registers import Index, Register, Variable
 from tkdsl.lowering.cpu.machine import Machine
 
 # A pool's 8-byte slots. Slot 0 holds the address of `launch`. The counters that threads fight over lie apart.

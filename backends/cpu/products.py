@@ -10,7 +10,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
-from tkdsl.backends.cpu.llvm_ir import Code, Index, Register, Variable
+from tkdsl.backends.cpu.llvm_ir import Code
+from tkdsl.backends.cpu.registers import Index, Register, Variable
 from tkdsl.backends.cpu.windows import Lanes, Window, is_one
 from tkdsl.ir.dtypes import DType
 from tkdsl.lowering.cpu.machine import CACHE_LINE, DotInstruction

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from tkdsl.backends.cpu.arithmetic import apply
 from tkdsl.backends.cpu.conversions import bitcast, cast, constant
 from tkdsl.backends.cpu.elements import Place
-from tkdsl.backends.cpu.llvm_ir import Register, Variable
+from tkdsl.backends.cpu.registers import Register, Variable
 from tkdsl.ir.core import Op
 from tkdsl.ir.dtypes import DType
 from tkdsl.ir.scans import Step

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from functools import reduce
 
 from tkdsl.backends.cpu.arithmetic import floor_divide, is_power_of_two
-from tkdsl.backends.cpu.llvm_ir import Code, Index, Register
+from tkdsl.backends.cpu.llvm_ir import Code
+from tkdsl.backends.cpu.registers import Index, Register
 from tkdsl.backends.cpu.windows import Window
 from tkdsl.ir import sizes
 from tkdsl.ir.core import Value

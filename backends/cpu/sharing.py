@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from tkdsl.backends.cpu.llvm_ir import Index, Register, Variable
+from tkdsl.backends.cpu.registers import Index, Register, Variable
 from tkdsl.backends.cpu.scope import Scope
 from tkdsl.ir.core import Block, Op
 from tkdsl.ir.ops import is_guarded

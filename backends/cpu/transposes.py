@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from tkdsl.backends.cpu.llvm_ir import Code, Index
+from tkdsl.backends.cpu.llvm_ir import Code
+from tkdsl.backends.cpu.registers import Index
 from tkdsl.backends.cpu.windows import Window, is_one
 
 LARGEST_SQUARE = 16

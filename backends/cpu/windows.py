@@ -10,7 +10,8 @@ from functools import reduce
 from typing import NamedTuple
 
 from tkdsl.backends.cpu.conversions import stored_element_of
-from tkdsl.backends.cpu.llvm_ir import Code, Index, Register
+from tkdsl.backends.cpu.llvm_ir import Code
+from tkdsl.backends.cpu.registers import Index, Register
 from tkdsl.ir.dtypes import DType, bool_
 from tkdsl.lowering.cpu.machine import CACHE_LINE
 
@@ -54,21 +55,23 @@ class Window:
     in_scratch: bool = False
     panel_width: int = 0  # see `Form`
     panel_stride: int = 0
-    lead: Index = 0  # how far ahead of each whole vector to prefetch
+    ahead: Window | None = None  # what to prefetch, position for position
+    short_row: int = 0  # the length of the rows, if each is to be prefetched all at once
 
     @property
     def element(self) -> str:
         return stored_element_of(self.dtype)
 
     def address(self, position: Sequence[Index]) -> Register:
-        offset: Index = 0
-        for at, stride in zip(position, self.strides, strict=True):
+        """The contiguous axis comes last, so that a loop along it can leave the rest outside."""
+        address = self.pointer
+        for at, stride in sorted(zip(position, self.strides, strict=True), key=lambda pair: is_one(pair[1])):
             if self.panel_width and is_one(stride):
                 shift = self.panel_width.bit_length() - 1
-                offset += (at >> shift) * self.panel_stride + (at & self.panel_width - 1)
-            elif not (isinstance(at, int) and at == 0):
-                offset += at * stride
-        return self.pointer.offset(offset, self.element)
+                address = address.offset((at >> shift) * self.panel_stride + (at & self.panel_width - 1), self.element)
+            elif not any(isinstance(factor, int) and factor == 0 for factor in (at, stride)):
+                address = address.offset(at * stride, self.element)
+        return address
 
     def arranged(self, axes: Sequence[int | None]) -> Window:
         return replace(self, strides=tuple(0 if axis is None else self.strides[axis] for axis in axes))
@@ -77,8 +80,11 @@ class Window:
         """A vector along `axis`, or a scalar."""
         code, address = self.pointer.code, self.address(position)
         if axis is None or self._is_plain(axis, lanes):
-            stored = code.load(address, self.element, 0 if axis is None else lanes.width)
-            self.fetch_ahead(address, stored.lanes)
+            stored = code.load(address, self.element, 0 if axis is None else lanes.width, may_move=axis is None)
+            self.fetch_ahead(position, axis, stored.lanes)
+        elif lanes.left is None and (self.dtype.itemsize < 4 or not code.machine.has("avx512bw")):
+            steps = itertools.accumulate([self.strides[axis]] * (lanes.width - 1), self._step, initial=address)
+            stored = code.vector([code.load(step, self.element) for step in steps])
         else:
             zero = code.constant(self.element, 0).splat(lanes.width)
             name, place = self._masked(("load", "gather"), zero, address, axis)
@@ -92,7 +98,7 @@ class Window:
         stored = self.to_stored(value).splat(lanes.width)
         if axis is None or self._is_plain(axis, lanes):
             code.store(stored, address)
-            self.fetch_ahead(address, stored.lanes)
+            self.fetch_ahead(position, axis, stored.lanes)
         else:
             name, place = self._masked(("store", "scatter"), stored, address, axis)
             code.call(name, stored, place, code.constant("i32", 1), lanes.mask(code))
@@ -111,9 +117,18 @@ class Window:
         )
         return Window(select(condition, self.pointer, other.pointer), self.dtype, tuple(strides))
 
-    def fetch_ahead(self, address: Register, lanes: int) -> None:
-        for offset in range(0, lanes if self.lead else 0, CACHE_LINE // self.dtype.itemsize):
-            address.code.prefetch(address.offset(self.lead + offset, self.element), 2)
+    def fetch_ahead(self, position: Sequence[Index], axis: int | None, count: int) -> None:
+        if self.ahead and count:
+            start = [0 if self.short_row and i == axis else at for i, at in enumerate(position)]
+            self.ahead.prefetch(start, self.short_row or count)
+
+    def prefetch(self, position: Sequence[Index], count: int) -> None:
+        address = self.address(position)
+        for offset in range(0, count, CACHE_LINE // self.dtype.itemsize):
+            address.code.prefetch(address.offset(offset, self.element), 2)
+
+    def _step(self, address: Register, stride: Index) -> Register:
+        return address.offset(stride, self.element)
 
     def _is_plain(self, axis: int, lanes: Lanes) -> bool:
         is_padded = self.in_scratch and lanes.width <= self.pointer.code.machine.lanes

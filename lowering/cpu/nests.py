@@ -17,6 +17,7 @@ from tkdsl.lowering.cpu.staging import Staging, instructions
 Reads = dict[Value, bool]  # each value that is read, and whether only at the position that is being computed
 LONGEST_UNROLLED = 64  # instructions
 STREAMS = 4
+SHORT_ROW = 256  # elements, over which adding up a vector's lanes is a good part of the work
 LONG_ROW_BYTES = 1024  # the hardware prefetches such a stream better than we do
 CHAINS = 4  # that keep the adders busy
 FURTHEST_FUSION = 24  # steps to look back, which keeps planning linear
@@ -37,7 +38,8 @@ class Nest:
     reads: Reads = field(default_factory=dict)
     unroll: int = 1  # vectors at a time
     may_overrun: bool = False  # into the padding at the end of a row, which spares a loop for that end
-    interleaved: int | None = None  # an axis whose rows are taken `STREAMS` at a time, from far apart
+    interleaved: int | None = None  # an axis whose rows are taken several at a time
+    takes_neighbours: bool = False  # rather than one from each of `STREAMS` stretches
     prefetches: dict[Value, int] = field(default_factory=dict)  # loads to run ahead of, and by how many rows at least
 
     @property
@@ -68,7 +70,7 @@ class Fuser:
             ops = [op for op in self.computed(nest) if is_pointwise(op) and op.result.rank]
             nest.unroll = _unroll(ops, self._most_vectors(nest, machine))
             nest.may_overrun = _may_overrun(nest, nest.unroll * machine.lanes)
-            _interleave_rows(nest, sum(map(instructions, ops)), machine)
+            _interleave_rows(nest, ops, machine)
             for value in (value for value in nest.reads if is_tile(value) and value.made_by("load")):
                 if nest.interleaved is None or _row_bytes(value, staging) < LONG_ROW_BYTES:
                     readers[value].append((sum(map(instructions, ops)), nest))
@@ -179,14 +181,17 @@ def _row_bytes(value: Value, staging: Staging) -> int:
     return value.type.static_shape[staging.layouts[value]] * value.dtype.itemsize
 
 
-def _interleave_rows(nest: Nest, length: int, machine: Machine) -> None:
+def _interleave_rows(nest: Nest, ops: list[Op], machine: Machine) -> None:
     """For a nest that only reduces an array. Memory serves a few long streams faster than one, or than many."""
-    reads_rows = any(value.made_by("load") and sum(n != 1 for n in value.shape) > 1 for value in nest.reads)
+    tiles = [*nest.reads, *(op.result for op in ops)]
+    reads_rows = any(value.made_by("load", "gather") and sum(n != 1 for n in value.shape) > 1 for value in tiles)
+    length = sum(map(instructions, ops))
     rows = [axis for axis, size in enumerate(nest.capacity) if axis != nest.axis and at_most(STREAMS, size)]
     if len(nest.ops) > 1 or nest.ops[0].name != "reduce" or not (reads_rows and rows) or length > LONGEST_UNROLLED // 2:
         return
     if nest.reduced == (nest.axis,):
-        nest.interleaved, nest.unroll = rows[-1], machine.unroll // 2
+        nest.interleaved, nest.takes_neighbours = rows[-1], at_most(nest.capacity[nest.axis], SHORT_ROW)
+        nest.unroll = 1 if nest.takes_neighbours else machine.unroll // 2
     elif nest.reduced == (rows[-1],):
         nest.interleaved, nest.unroll, nest.may_overrun = rows[-1], CHAINS, False
 

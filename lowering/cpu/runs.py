@@ -26,6 +26,11 @@ class Run(NamedTuple):
         return not any(self.offsets)
 
     @property
+    def is_contiguous(self) -> bool:
+        """In any order."""
+        return len(set(self.offsets)) == len(self.offsets) == self.span
+
+    @property
     def span(self) -> int:
         return max(self.offsets) - min(self.offsets) + 1
 

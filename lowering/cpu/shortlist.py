@@ -24,7 +24,7 @@ PER_DOUBLING = 0.05  # a handicap for straying from the choice, which knows thin
 
 def shortlist(function: Function, assumptions: Assumptions, machine: Machine, pins: Pins, count: int) -> list[Pins]:
     """Entry `i` has each grid's `i`th best, or its best if it has fewer."""
-    function, known = prepare_for_cpu(function, assumptions, machine)
+    function, known = prepare_for_cpu(function, assumptions, machine, pins)
     grids = zip(function.grids(), pins_for(function, pins))
     ranked = [_ranked(grid, pin, known, assumptions, machine)[:count] for grid, pin in grids]
     return [tuple(each[i if i < len(each) else 0] for each in ranked) for i in range(max(map(len, ranked), default=1))]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from tkdsl.errors import ArgumentError
 from tkdsl.ir.assumptions import Assumptions
@@ -28,17 +28,33 @@ Steps = dict[Symbol, int]
 
 
 def classify_sizes(function: Function, assumptions: Assumptions) -> Steps:
-    """A bound for each size that a product is tiled along, where it is short enough to change the plan."""
+    """A bound for each size that a product or a row is tiled along, where it is short enough to change the plan."""
     known: Steps = {}
-    for grid in function.grids():
-        dots = [op for op in grid.walk() if op.name == "dot"]
-        multiplied = {s for op in dots for value in op.operands for size in value.shape for s in symbols(size)}
+
+    def classify(grid: Op, tile_sizes: Collection[Symbol], limits: Sequence[int]) -> None:
         for axis in named_tiles(grid).values():
-            for size in symbols(axis.range.stop) if axis.tile_size in multiplied else ():
+            for size in symbols(axis.range.stop) if axis.tile_size in tile_sizes else ():
                 if size in function.sizes and size not in known:
-                    fitting = (limit for limit in SIZE_CLASSES if assumptions.is_at_most(size.size, limit))
+                    fitting = (limit for limit in limits if assumptions.is_at_most(size.size, limit))
                     known[size] = next(fitting, TYPICAL_LENGTH)
+
+    for grid in function.grids():
+        operands = [value for op in grid.walk() if op.name == "dot" for value in op.operands]
+        classify(grid, {s for value in operands for size in value.shape for s in symbols(size)}, SIZE_CLASSES)
+    for grid in (grid for grid in function.grids() if len(named_tiles(grid)) > 1):
+        classify(grid, _along_memory(grid), SIZE_CLASSES[-1:])
     return known
+
+
+def _along_memory(grid: Op) -> set[Symbol]:
+    """The tile sizes along which the largest accesses are contiguous. The others move little."""
+    ranks = {op: _long_axes(accessed_tile(op)) for op in grid.walk() if op.name in ACCESSES}
+    return {
+        symbol
+        for op, rank in ranks.items()
+        if rank == max(ranks.values()) and (axis := contiguous_tile_axis(op)) is not None
+        for symbol in symbols(accessed_tile(op).shape[axis])
+    }
 
 
 def free_axes(grid: Op, pin: Schedule) -> list[LoopAxis]:
@@ -63,7 +79,7 @@ def choose_steps(grid: Op, pin: Schedule, known: Mapping[Symbol, int], machine: 
     }
     if any(op.name == "dot" for op in grid.walk()):
         return _for_products(grid, free_axes(grid, pin), steps, known, machine)
-    return _for_streaming(grid, free_axes(grid, pin), steps, machine)
+    return _for_streaming(grid, free_axes(grid, pin), steps, known, machine)
 
 
 def longest_tile(axis: LoopAxis, known: Mapping[Symbol, int]) -> float:
@@ -108,16 +124,11 @@ def _long_axes(value: Value) -> int:
     return sum(is_long(value, axis) for axis in range(value.rank))
 
 
-def _for_streaming(grid: Op, free: list[LoopAxis], steps: Steps, machine: Machine) -> Steps:
+def _for_streaming(
+    grid: Op, free: list[LoopAxis], steps: Steps, known: Mapping[Symbol, int], machine: Machine
+) -> Steps:
     """Grows the tiles that run along memory, then the others, while the largest value fits the first-level cache."""
-    ranks = {op: _long_axes(accessed_tile(op)) for op in grid.walk() if op.name in ACCESSES}
-    accesses = [op for op, rank in ranks.items() if rank == max(ranks.values())]  # those of lower rank move little
-    along_memory = {
-        symbol
-        for op in accesses
-        if (axis := contiguous_tile_axis(op)) is not None
-        for symbol in symbols(accessed_tile(op).shape[axis])
-    }
+    along_memory = _along_memory(grid)
     shapes = {value.shape for op in grid.walk() for value in op.results if is_tile(value)}
     budget = machine.l1_bytes // 4
 
@@ -128,12 +139,12 @@ def _for_streaming(grid: Op, free: list[LoopAxis], steps: Steps, machine: Machin
             doubled = Tiling(steps | {symbol: 2 * steps[symbol]})
             affected = (shape for shape in shapes if any(symbol in symbols(size) for size in shape))
             largest = max((math.prod(map(doubled.longest, shape)) for shape in affected), default=0)
-            if steps[symbol] < min(most, longest_tile(axis, {})) and (largest <= budget or steps[symbol] < least):
+            if steps[symbol] < min(most, longest_tile(axis, known)) and (largest <= budget or steps[symbol] < least):
                 steps[symbol] *= 2
                 axes.append(axis)
 
-    longest, rows = (budget, ROWS_REDUCED) if _only_reduces(grid) else (LONGEST_RUN, 1)
-    grow([axis for axis in reversed(free) if axis.tile_size in along_memory], machine.lanes, longest)
+    least, longest, rows = (budget, budget, ROWS_REDUCED) if _only_reduces(grid) else (machine.lanes, LONGEST_RUN, 1)
+    grow([axis for axis in reversed(free) if axis.tile_size in along_memory], least, longest)
     grow([axis for axis in reversed(free) if axis.tile_size not in along_memory], rows, budget)
     return steps
 

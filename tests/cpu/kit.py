@@ -69,7 +69,7 @@ def disassembled(folder, function, *args):
         assemble, path = compiler.assemble, folder / "kernel.o"
         patch.setenv("TKDSL_CACHE_DIR", str(folder))
         patch.setattr(compiler, "assemble", lambda *given: path.write_bytes(assemble(*given)) and path.read_bytes())
-        tk.kernel(function)(*args)
+        tk.kernel(getattr(function, "__wrapped__", function))(*args)
     return subprocess.check_output([require_program("objdump"), "-d", path], text=True)
 
 

@@ -5,7 +5,7 @@ import os
 
 import numpy as np
 import pytest
-from cpu.kit import ARCHES
+from cpu.kit import ARCHES, sample
 
 import tkdsl as tk
 
@@ -35,7 +35,7 @@ def batches():
         yield np.arange(start, min(start + BATCH * STRIDE, 1 << 32), STRIDE).astype(np.uint32).view(np.float32)
 
 
-@pytest.mark.parametrize("arch", ARCHES)
+@pytest.mark.parametrize("arch", sample([None], ARCHES))
 @pytest.mark.parametrize("name", [*REFERENCES, "erf"])
 def test_is_accurate_everywhere(name, arch):
     """The language promises 1e-5 of max(1, |result|). All but the sinusoids keep that relative to the result itself."""

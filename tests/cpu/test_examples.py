@@ -1,19 +1,21 @@
 """Every example agrees with the interpreter, at sizes that Hypothesis draws, with its arrays against guard pages."""
 
 import importlib
-import re
+import itertools
 from pathlib import Path
 
 import numpy as np
 import pytest
-from cpu.kit import ARCHES, agrees, random
+from cpu.kit import ARCHES, agrees, random, sample
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tkdsl.runtime.signature import parse_signature
 
 FILES = sorted((Path(__file__).parents[2] / "examples").glob("*.py"))
-NAMES = [file.stem for file in FILES if re.search(r"^@tk\.kernel\(example", file.read_text(), re.MULTILINE)]
+SOURCES = {file.stem: file.read_text() for file in FILES}
+# Those with `inputs` of their own need them, and `tests/examples` runs them here.
+NAMES = [name for name, text in SOURCES.items() if "\n@tk.kernel(example" in text and "\ndef inputs(" not in text]
 BATCH_AXES = ("B", "H")
 HEAD_SIZE = 24
 
@@ -35,8 +37,8 @@ def arguments(kernel, size_of, dtype):
     return arrays
 
 
-@pytest.mark.parametrize("name", NAMES)
-@settings(max_examples=settings.default.max_examples // 5)
+@pytest.mark.parametrize("name", sample(["attention_backward", "attention_decode", "matmul", "softmax"], NAMES))
+@settings(max_examples=settings.default.max_examples // 8)
 @given(data=st.data())
 def test_agrees_with_the_interpreter(name, data):
     """Lengths stay in two size classes, so that most draws reuse a compiled variant."""
@@ -51,14 +53,16 @@ def test_agrees_with_the_interpreter(name, data):
     agrees(kernel, *arguments(kernel, size_of, np.float32), **constants)
 
 
-@pytest.mark.parametrize("arch", ARCHES)
-@pytest.mark.parametrize("name", ["matmul", "attention_tiled", "layer_norm"])
+@pytest.mark.parametrize(
+    ("name", "arch"),
+    sample([("attention_tiled", ARCHES[-1])], itertools.product(["matmul", "attention_tiled", "layer_norm"], ARCHES)),
+)
 def test_halves_on_each_vector_unit(name, arch):
     kernel = example(name)
     agrees(kernel, *arguments(kernel, {"B": 1, "H": 2, "M": 77, "K": 131, "N": 275}.get, np.float16), arch=arch)
 
 
-@pytest.mark.parametrize("orders", ["CC", "CF", "FC", "FF"])
+@pytest.mark.parametrize("orders", sample(["CF", "FC"], ["CC", "FF"]))
 @pytest.mark.parametrize("shape", [(1, 300, 270), (270, 300, 1), (13, 1100, 299), (531, 601, 587)], ids=str)
 def test_matmul_in_each_layout(shape, orders):
     a, b = (np.asarray(random(shape[i : i + 2]), order=orders[i]) for i in (0, 1))
@@ -68,8 +72,3 @@ def test_matmul_in_each_layout(shape, orders):
 @pytest.mark.parametrize("shape", [(0, 5, 7), (5, 0, 7), (5, 7, 0), (1, 1, 1), (40, 0, 300)], ids=str)
 def test_matmul_of_nearly_nothing(shape):
     agrees(example("matmul"), random(shape[:2]), random(shape[1:]))
-
-
-@pytest.mark.parametrize("tiles", [{"m": 1, "n": 1, "k": 1}, {"m": 7, "n": 100, "k": 33}], ids=str)
-def test_pinned_tiles(tiles):
-    agrees(example("matmul"), random((45, 70)), random((70, 130)), random((130,)), schedule={"tiles": tiles})

@@ -59,13 +59,14 @@ def test_scatters_drop_what_falls_outside_the_array():
             out[0, n.index + starts[0]] = n.index + 1
             out[1, starts[0] - 2 * n.index] = n.index + 1
             tk.atomic_add(out[2, n.index + starts[0]], n.index + 1)
+            out[3, starts[0] - n.index] = n.index + 1
             out[rows[n], 0] = -1
 
     for start in WILD:
-        out, expected = guarded(np.zeros((3, 100), np.int16)), np.zeros((3, 100), np.int16)
-        place(out, np.resize([3, -1, 2**63 - 1, -(2**63)], 75), np.array([start]))
+        out, expected = guarded(np.zeros((4, 100), np.int16)), np.zeros((4, 100), np.int16)
+        place(out, np.resize([4, -1, 2**63 - 1, -(2**63)], 75), np.array([start]))
         for i in range(75):
-            for row, column in enumerate((start + i, start - 2 * i, start + i)):
+            for row, column in enumerate((start + i, start - 2 * i, start + i, start - i)):
                 if 0 <= column < 100:
                     expected[row, column] = i + 1
         np.testing.assert_array_equal(out, expected)
@@ -150,6 +151,13 @@ def update_three(a, b, c, index, x):
     for m in tk.grid(tk.tiles(len(x))):
         for out, atomic in tuple(zip((a, b, c), ATOMICS)):
             atomic(out[index[m]], x[m])
+
+
+def test_rows_are_added_to_a_large_array_at_any_alignment(monkeypatch):
+    monkeypatch.setenv("TKDSL_NUM_THREADS", "3")
+    out, rows = np.zeros((4000, 101), np.float32), random((20_000,), np.uint8) % 4
+    tk.kernel(lambda out, rows, x: tk.atomic_add(out[rows], x))(out, rows, np.ones((len(rows), 1), np.float32))
+    np.testing.assert_array_equal(out.T, np.broadcast_to(np.bincount(rows, minlength=4000), out.T.shape))
 
 
 def test_atomics_on_windows_and_scalars():

@@ -1,13 +1,16 @@
 """Every elementwise op, cast, reduction and product, in every dtype, against the interpreter."""
 
+import itertools
+
 import numpy as np
 import pytest
-from cpu.kit import ARCHES, agrees, random
+from cpu.kit import ARCHES, agrees, random, sample
 
 import tkdsl as tk
 from tkdsl.ir.dtypes import DTYPES, Kind, convert
 
 NUMBERS = [dtype for dtype in DTYPES if dtype is not tk.bool]
+USUAL = [tk.float32, tk.float16, tk.int8, tk.uint32, tk.int64]
 EXACT = {
     Kind.BOOL: (lambda a, b: a & b, lambda a, b: a | ~b, lambda a, b: a ^ b, lambda a, b: a == b),
     Kind.INTEGER: (
@@ -49,11 +52,11 @@ def assert_identical(got, expected):
         np.testing.assert_array_equal(x.astype(wide), y.astype(wide), err_msg=f"result {i}")
 
 
-@pytest.mark.parametrize("dtype", [dtype for dtype in DTYPES if not dtype.is_float8], ids=str)
+@pytest.mark.parametrize("dtype", sample([*USUAL, tk.bool], [d for d in DTYPES if not d.is_float8]), ids=str)
 def test_arithmetic_is_exact(dtype):
     a, b = (grid.ravel() for grid in np.meshgrid(awkward(dtype), awkward(dtype)))
     expected = each.on("interpreter")(a, b, functions=EXACT[dtype.kind])
-    for arch in ARCHES if dtype in (tk.float16, tk.float32, tk.int8) else [None]:
+    for arch in {None, ARCHES[-1]} if dtype is tk.float16 else [None]:
         assert_identical(each.on("cpu", arch=arch)(a, b, functions=EXACT[dtype.kind]), expected)
 
 
@@ -62,7 +65,7 @@ def to_every_dtype(x):
     return [x.astype(dtype) for dtype in DTYPES]
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", sample([*USUAL, tk.float64, tk.float8_e5m2], DTYPES), ids=str)
 def test_casts_are_exact(dtype):
     x = np.concatenate([awkward(dtype), random((100,), dtype)])
     assert_identical(to_every_dtype(x), to_every_dtype.on("interpreter")(x))
@@ -97,7 +100,7 @@ def test_bitcasts_keep_every_bit():
     assert (floats.tobytes(), halves.tobytes()) == (x.tobytes(), x.astype(np.int16).tobytes())
 
 
-@pytest.mark.parametrize("dtype", [tk.float64, tk.float32, tk.float16, tk.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", sample([tk.float64, tk.bfloat16], [tk.float32, tk.float16]), ids=str)
 def test_functions_of_each_float(dtype):
     def functions(x):
         return tk.exp(x), tk.log1p(abs(x)), tk.sin(x) + tk.cos(x) / 8, tk.erf(x), tk.rsqrt(abs(x)), abs(x) ** x
@@ -105,8 +108,14 @@ def test_functions_of_each_float(dtype):
     agrees(functions, random((75,), dtype))
 
 
-@pytest.mark.parametrize("dtype", [tk.float64, tk.float32, tk.int8, tk.uint32, tk.int64, tk.bool], ids=str)
-@pytest.mark.parametrize("axis", [0, 2, (0, 2)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "axis"),
+    sample(
+        [(tk.float64, 0), (tk.float32, (0, 2)), (tk.int8, 2), (tk.bool, 0)],
+        itertools.product([tk.float64, tk.float32, tk.int8, tk.uint32, tk.int64, tk.bool], [0, 2, (0, 2)]),
+    ),
+    ids=str,
+)
 def test_reductions(dtype, axis):
     def reductions(x):
         out = [tk.empty_like(y) for y in (x.max(axis), x.min(axis), x.sum(axis), x.prod(axis))]
@@ -126,7 +135,7 @@ def test_extremes_propagate_nan_from_any_position():
         assert np.isnan(result).all()
 
 
-@pytest.mark.parametrize("dtype", NUMBERS, ids=str)
+@pytest.mark.parametrize("dtype", sample([tk.float64, tk.bfloat16, tk.int32], NUMBERS), ids=str)
 def test_products(dtype):
     agrees(lambda a, b: a @ b, random((37, 45), dtype), random((45, 83), dtype))
 
@@ -136,8 +145,9 @@ def test_products_of_unlike_bytes(dtypes):
     agrees(lambda a, b: (a @ b, a[0] @ b), random((37, 45), dtypes[0]), random((45, 83), dtypes[1]))
 
 
-@pytest.mark.parametrize("arch", ARCHES)
-@pytest.mark.parametrize("orders", ["CF", "FC"])
+@pytest.mark.parametrize(
+    ("arch", "orders"), sample([(None, "CF"), (ARCHES[-1], "FC")], itertools.product(ARCHES, ["CF", "FC"]))
+)
 def test_products_of_bytes_in_each_layout(arch, orders):
     a, b = (np.asarray(random(shape, np.int8), order=order) for shape, order in zip([(70, 301), (301, 50)], orders))
     agrees(lambda a, b: a @ b, a, b, arch=arch)

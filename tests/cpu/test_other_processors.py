@@ -10,7 +10,7 @@ import layer_norm
 import matmul
 import numpy as np
 import pytest
-from cpu.kit import assert_close, random
+from cpu.kit import assert_close, random, sample
 from support import require_program
 
 import tkdsl as tk
@@ -101,25 +101,35 @@ def functions(x):
     return tk.exp(x), tk.log(abs(x)), tk.tanh(x), tk.erf(x), tk.sin(x * 1e5), tk.cos(x), (x * 99).astype(tk.int8) // 3
 
 
+@tk.kernel
+def indexing(x):
+    codes, totals = tk.unpack((x * 99).astype(tk.uint8), tk.uint3).astype(tk.int32), tk.zeros((8, x.shape[1]))
+    tk.atomic_add(totals[codes[:, 0]], x.cumsum(1))
+    return totals, x[:, ::-2] + x[0, codes[:, : x.shape[1] // 2]]
+
+
 CASES = {
     "matmul": (matmul.matmul, [(45, 70), (70, 83)], np.float32, {}),
     "matmul of doubles": (tk.kernel(lambda a, b: a @ b.T), [(45, 70), (83, 70)], np.float64, {}),
     "attention": (attention_tiled.attention_tiled, [(1, 2, 150, 24)] * 3, np.float16, {"causal": True}),
     "layer norm": (layer_norm.layer_norm, [(5, 333), (333,), (333,)], np.float32, {}),
     "functions": (functions, [(999,)], np.float32, {}),
+    "indexing": (indexing, [(9, 70)], np.float32, {}),
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", sample(["attention", "functions", "indexing"], CASES))
 def test_neon(name, run_on, tmp_path):
     kernel, shapes, dtype, constants = CASES[name]
     arrays = [random(shape, dtype, seed) for seed, shape in enumerate(shapes)]
     assert_close(run_on(NEON, kernel, *arrays, **constants), kernel.on("interpreter")(*arrays, **constants))
-    assert "fmla\tv" in disassembly(tmp_path, "aarch64-linux-gnu-objdump")
+    assert ("fadd\tv" if name == "indexing" else "fmla\tv") in disassembly(tmp_path, "aarch64-linux-gnu-objdump")
 
 
-@pytest.mark.parametrize("orders", ["CC", "FF"])
-@pytest.mark.parametrize(("dtype", "instruction"), [(tk.bfloat16, "bfdot"), (tk.int8, "sdot"), (tk.uint8, "udot")])
+@pytest.mark.parametrize("orders", sample(["CC"], ["FF"]))
+@pytest.mark.parametrize(
+    ("dtype", "instruction"), sample([(tk.bfloat16, "bfdot"), (tk.int8, "sdot")], [(tk.uint8, "udot")])
+)
 def test_arm_dot_instructions(dtype, instruction, orders, run_on, tmp_path):
     kernel = tk.kernel(lambda a, b: a @ b)
     a, b = (np.asarray(random(shape, dtype), order=order) for shape, order in zip([(37, 45), (45, 83)], orders))

@@ -1,10 +1,16 @@
 """Packed fields of every width, from any origin, in arrays that lie against guard pages."""
 
+import itertools
+import re
+
+import demo
+import matmul_w4a16
 import numpy as np
 import pytest
-from cpu.kit import ARCHES, WILD, agrees, guarded, random, sample
+from cpu.kit import ARCHES, WILD, agrees, assert_close, disassembled, guarded, random, sample
 
 import tkdsl as tk
+from tkdsl.backends.cpu.native import host
 
 INTEGERS = [getattr(tk, f"{kind}{bits}") for kind, least in (("uint", 1), ("int", 2)) for bits in range(least, 8)]
 
@@ -48,10 +54,11 @@ def test_fields_from_any_origin(dtype, arch, order):
             np.testing.assert_array_equal(whole, fields)
 
 
-@pytest.mark.parametrize("rows", [1, 20])
 @pytest.mark.parametrize(
-    ("dtype", "along"),
-    sample([(tk.int4, "depth"), (tk.uint6, "columns")], [(d, a) for d in INTEGERS for a in ("depth", "columns")]),
+    ("dtype", "along", "rows"),
+    sample(
+        [(tk.int4, "depth", 20), (tk.uint6, "columns", 1)], itertools.product(INTEGERS, ["depth", "columns"], [1, 20])
+    ),
     ids=str,
 )
 def test_products_of_packed_weights(dtype, along, rows):
@@ -64,3 +71,36 @@ def test_products_of_packed_weights(dtype, along, rows):
 
     shape = (72, 25 * dtype.bits) if along == "depth" else (200, 9 * dtype.bits)
     agrees(multiply, random((rows, 200)), random(shape, np.uint8), random((7, 72)))
+
+
+LEVELS = tuple(np.linspace(-1, 1, 16) ** 3)
+DECODINGS = {
+    "repeated scales": lambda w, s: tk.unpack(w, tk.int4).astype(tk.float16) * s.repeat(64, axis=1),
+    "indexed scales": lambda w, s: (tk.unpack(w, tk.uint4).astype(tk.float32) - 8) * s[:, tk.arange(320) // 64],
+    "levels": lambda w, s: (LEVELS[tk.unpack(w, tk.uint4)] * s.repeat(64, axis=1)).astype(tk.float16),
+    "small floats": lambda w, s: tk.unpack(w, tk.float4_e2m1fn).astype(tk.float16) * s[:, :1],
+}
+
+
+@pytest.mark.parametrize("name", DECODINGS)
+def test_one_row_times_scaled_weights(name):
+    kernel = tk.kernel(lambda x, w, s: x @ DECODINGS[name](w, s).T)
+    args = guarded(random((1, 320), np.float16)), guarded(random((77, 160), np.uint8)), guarded(random((77, 5), "f2"))
+    assert_close(kernel(*args), kernel.on("interpreter")(*args), "float16")
+
+
+def test_a_scale_stays_inside_a_sum_that_would_overflow_without_it():
+    x, w, scales = np.full((1, 40), 1e20, "f4"), np.full((9, 40), 1e20, "f4"), np.full((9, 1), 1e-20, "f4")
+    agrees(lambda x, w, scales: x @ (w * scales).T, x, w, scales)
+
+
+@pytest.mark.skipif(host().vector_bytes < 32, reason="counts x86 instructions")
+def test_weights_go_from_their_array_to_the_sum_in_registers(tmp_path):
+    """So each is read once, and takes one multiply-add: its group's scale multiplies the sum."""
+    lines = disassembled(tmp_path, matmul_w4a16.matmul_w4a16, *matmul_w4a16.inputs(demo.Draw(), M=1)).splitlines()
+    addresses = [line.split(":")[0].strip() for line in lines]
+    jumps = [(match[1], end) for end, line in enumerate(lines) if (match := re.search(r"\tj\w+ +(\w+) <", line))]
+    loops = ["\n".join(lines[addresses.index(target) : end]) for target, end in jumps]
+    loop = min((loop for loop in loops if loop.count("vfmadd") >= 4 and "vcvtdq2ps" in loop), key=len)
+    assert loop.count("vcvtdq2ps") == loop.count("vfmadd") and "vmulps" not in loop
+    assert not re.search(r"vmov\w+ +%[xyz]mm\d+,\S*\(", loop)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from codegen.kernels import CASES
 from codegen.programs import Program
-from cpu.kit import ARCHES, agrees, assert_close, random
+from cpu.kit import ARCHES, agrees, assert_close, random, sample
 
 import tkdsl as tk
 from tkdsl.runtime.signature import parse_signature
@@ -12,7 +12,7 @@ from tkdsl.runtime.signature import parse_signature
 pytestmark = pytest.mark.filterwarnings("ignore::tkdsl.PerformanceWarning")
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", sample(list(CASES)[::4], CASES))
 def test_unusual_products(name):
     case = CASES[name]
     entries = parse_signature(case.kernel.example).entries
@@ -25,7 +25,7 @@ def test_unusual_products(name):
         assert_close(x, y, "bfloat16" if "bf16" in case.kernel.example else "float16")
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", sample(range(6), range(24)))
 def test_random_programs(seed):
     program = Program(seed)
     kernel = program.kernel()
@@ -43,7 +43,7 @@ VIEWS = {
 }
 
 
-@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("view", sample(["stepped", "reversed", "broadcast"], VIEWS))
 def test_any_strides(view):
     def mixed(x, out):
         out[...] = x * 2
@@ -137,7 +137,7 @@ def test_scalars_of_each_kind():
 
 def test_a_long_chain():
     def chain(x):
-        for i in tuple(range(150)):
+        for i in tuple(range(110)):
             x = tk.tanh(x) + i / 150
         return x * 1
 

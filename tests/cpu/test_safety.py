@@ -1,17 +1,20 @@
 """No input crashes the process. Arrays lie against guard pages, so a stray access would."""
 
+import itertools
+
 import numpy as np
 import pytest
-from cpu.kit import ARCHES, WILD, guarded, random
+from cpu.kit import ARCHES, WILD, guarded, random, sample
 
 import tkdsl as tk
 
 
-@pytest.mark.parametrize("arch", ARCHES)
-@pytest.mark.parametrize("dtype", [np.int8, np.float32])
+@pytest.mark.parametrize(
+    ("dtype", "arch"), sample([(np.float32, None)], itertools.product([np.int8, np.float32], ARCHES))
+)
 def test_every_ragged_length(arch, dtype):
     kernel = tk.kernel(lambda x, y: (x + x, x.max(1), x.T @ x, y.T + 1)).on("cpu", arch=arch)
-    for length in range(33, 100):
+    for length in range(65, 129):
         for at_start in (False, True):
             x = guarded((random((35, length)) * 3).astype(dtype), at_start)
             doubled, top, gram, moved = kernel(x, x)
@@ -105,6 +108,6 @@ def test_scratch_memory_is_bounded():
             out[m, n] = weights / weights.sum()
         return out
 
-    with pytest.raises(tk.CompileError, match="scratch memory") as caught:
+    with pytest.raises(tk.CompileError, match=r"scratch memory .* \d+ MiB over the limit of 256 MiB") as caught:
         giant_tile(random((4, 4)))
     assert "tk.grid" in caught.value.location.text

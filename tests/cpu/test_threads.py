@@ -12,6 +12,7 @@ import matmul
 import numpy as np
 import pytest
 from cpu.kit import random
+from support import require
 
 import tkdsl as tk
 
@@ -64,6 +65,23 @@ def test_affinity_sets_the_number_of_threads(run):
         assert started_by(LARGE) == 0
         os.sched_setaffinity(0, sorted(allowed)[:2])
         assert started_by(LARGE) == min(len(allowed), 2) - 1
+    """)
+
+
+@needs_proc
+@pytest.mark.thorough
+def test_tensors_run_on_the_threads_of_torch_except_in_a_forked_child(run):
+    require("torch")
+    run("""
+        import torch
+        torch.set_num_threads(2)
+        x = torch.ones(LARGE) + 1
+        if (child := os.fork()) == 0:
+            os._exit(int(twice(x).numpy().min()))
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 4
+        before = os.listdir("/proc/self/task")
+        assert (twice(x) == 4).all()
+        assert os.listdir("/proc/self/task") == before
     """)
 
 

@@ -1,0 +1,51 @@
+"""Leaves the sizes of a grid's tiles open until its launch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from tkdsl.ir.builder import new_axis
+from tkdsl.ir.core import INDEX, Function, LoopAxis, Op, Range, Value
+from tkdsl.ir.rewrite import Rewriter
+from tkdsl.ir.sizes import Size, Symbol, minimum
+
+
+def make_elastic(function: Function, longest: Mapping[Symbol, int], granule: int) -> Function:
+    """Let the launch choose these tiles' sizes, up to `longest`, so that threads get equal shares of any array.
+
+    Such an axis of a grid ranges over multiples of the granule, and the grid's `spans` give the symbol of its step.
+    """
+    rewriter = _Elastic(longest, granule)
+    function = rewriter.run(function)
+    return replace(function, sizes=[*function.sizes, *rewriter.spans.values()])
+
+
+class _Elastic(Rewriter):
+    def __init__(self, longest: Mapping[Symbol, int], granule: int) -> None:
+        super().__init__()
+        self.longest = longest
+        self.granule = granule
+        self.spans: dict[Symbol, Value] = {}
+
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        if op.name != "grid":
+            return self.copy(op)
+        spans: list[Size | None] = []
+        for axis in op.axes:
+            if axis.tile_size and axis.tile_size in self.longest:
+                span = self.spans[axis.tile_size] = Value(INDEX, f"{axis.position.name}_span")
+                span.low, span.high, span.divisor = self.granule, self.longest[axis.tile_size], self.granule
+            spans.append(self.spans[axis.tile_size].size if axis.tile_size in self.spans else None)
+        return self.copy(op, spans=tuple(spans))
+
+    def copy_axis(self, old: LoopAxis) -> LoopAxis:
+        if old.tile_size not in self.spans:
+            return super().copy_axis(old)
+        span = self.spans[old.tile_size]
+        new = new_axis(
+            Range(self.mapped(old.range.start), self.mapped(old.range.stop), span.divisor), old.position.name
+        )
+        self.bind(old.position, new.position)
+        self.sizes[old.tile_size] = minimum(span.size, new.range.stop - new.position.size)
+        return new
