@@ -94,9 +94,9 @@ class Instruction:
     def address(self, text: str, space: str | None = None) -> Address:
         space = space or self.opcode.space
         match = _BASE_AND_OFFSET.fullmatch(text[1:-1])
-        if not match or text[0] + text[-1] != "[]":
+        if not match or text[:1] + text[-1:] != "[]":
             raise BackendError(f"expected an address in brackets, but found {text!r}")
-        name, offset = match[1], integer(match[2] or "0")
+        name, offset = match[1], (integer(match[2] or "0") + 2**63) % 2**64 - 2**63
         variable = self.scope.find(name) if name else None
         if variable and variable.space != "reg":
             if space not in ("generic", variable.space) and not space.startswith(variable.space):

@@ -150,12 +150,12 @@ class Symbols:
 
     def contents(self, table: Variable, scope: Scope) -> bytes:
         """A table's initial bytes. Naming another table brings that one into use."""
-        values = [
-            WINDOWS[other.space] + self.fixed_address(other)
-            if (other := scope.find(text))
-            else literal_bits(text, table.type)
-            for text in table.initial
-        ]
+        values = []
+        for text in table.initial:
+            other = scope.find(text)
+            if other and (other.space not in ("global", "const") or BITS[table.type] != 64):
+                raise BackendError(f"{table.name} cannot hold the address of {text}")
+            values.append(WINDOWS[other.space] + self.fixed_address(other) if other else literal_bits(text, table.type))
         return np.array(values, UNITS[DTYPES[table.type].itemsize]).tobytes().ljust(table.size, b"\0")
 
     def _shared_address(self, variable: Variable, offset: int, bits: int) -> int:

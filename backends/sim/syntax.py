@@ -25,7 +25,13 @@ _BODY_ITEM = re.compile(
 _OPERAND = re.compile(r"\{[^}]*\}|\[[^\]]*\]|\([^)]*\)|[^,\s][^,]*")
 _ATTRIBUTES = re.compile(r"(?:\s*\.(?:align\s+\d+|[\w:]+))+")
 _DECLARATOR = re.compile(rf"\s*({_NAME})\s*(?:<\s*(\d+)\s*>|((?:\[\s*\d*\s*\]\s*)*))\s*")
-_SPACES = ("reg", "param", "local", "shared", "const", "global")
+_UNREADABLE = re.compile(r"[^\t-\r -~]|\d{400}")  # longer than any number needs, and too long for Python
+_DEEPEST_SCOPE = 64
+_LARGEST = {"param": 32764, "local": 512 << 10, "shared": 1 << 20, "const": 64 << 10, "global": 1 << 28, "reg": 1 << 28}
+_DIRECTIVE_LENGTHS = {
+    **dict.fromkeys(("maxntid", "reqntid", "reqnctapercluster"), (1, 2, 3)),
+    **dict.fromkeys(("maxnreg", "minnctapersm", "maxclusterrank"), (1,)),
+}
 
 
 @dataclass(eq=False)
@@ -137,6 +143,9 @@ class _Parser:
 
     def module(self) -> Module:
         module = Module()
+        if unreadable := _UNREADABLE.search(self.text):
+            self.line += self.text.count("\n", 0, unreadable.start())
+            raise self.error(f"cannot parse {unreadable[0][:20]!r}")
         while self.position < len(self.text):
             item = self.take(_MODULE_ITEM)
             if item["setting"] == "target" and (target := re.search(r"sm_(\d+)", item["value"])):
@@ -160,6 +169,9 @@ class _Parser:
             name: tuple(map(int, re.findall(r"\d+", numbers)))
             for name, numbers in re.findall(r"\.(\w+)([\s\d,]*)", header["directives"])
         }
+        for name, numbers in directives.items():
+            if name in _DIRECTIVE_LENGTHS and (len(numbers) not in _DIRECTIVE_LENGTHS[name] or 0 in numbers):
+                raise self.error(f"the numbers after .{name} are not valid")
         function = Function(header["name"], header["kind"] == "entry", parameters, results, directives)
         scope = Scope(outer)
         scope.declare(parameters + results)
@@ -168,12 +180,16 @@ class _Parser:
         return function
 
     def body(self, statements: list[Statement], scope: Scope) -> None:
+        if len(scope.outwards()) > _DEEPEST_SCOPE:
+            raise self.error(f"braces nest more than {_DEEPEST_SCOPE} deep")
         latest_label = ""
         while True:
             label, guard, opcode, operands, brace, directive = self.take(_BODY_ITEM).groups()
             if opcode:
                 guard = guard and guard.replace(" ", "")
                 statements.append(Statement(opcode, split_operands(operands), guard, self.line, scope))
+                if "" in statements[-1].operands:
+                    raise self.error("an operand is missing")
             elif label:
                 if label in scope.labels:
                     raise self.error(f"the label {label} is defined twice")
@@ -195,13 +211,15 @@ class _Parser:
             return []
         attributes = _ATTRIBUTES.match(declaration)
         words = attributes[0].replace(".", " ").split() if attributes else []
-        space = next((word for word in words if word in _SPACES), None)
+        space = next((word for word in words if word in _LARGEST), None)
         type_name = next((word for word in words if word in DTYPES), None)
         if not attributes or not space or not type_name or {"v2", "v4"}.intersection(words):
             raise self.error("this declaration is not one that the simulator knows")
         # After .ptr, an alignment describes what the parameter points to.
-        is_aligned = "align" in words and "ptr" not in words
-        alignment = int(words[words.index("align") + 1]) if is_aligned else DTYPES[type_name].itemsize
+        aligned = "ptr" not in words and re.search(r"\.align\s+(\d+)", attributes[0])
+        alignment = int(aligned[1]) if aligned else DTYPES[type_name].itemsize
+        if alignment.bit_count() != 1 or alignment > 1 << 16:
+            raise self.error(f"{alignment} is not a valid alignment")
         initial = split_operands(initialiser.replace("{", "").replace("}", "").replace("generic(", "").replace(")", ""))
         variables = []
         for text in declaration[attributes.end() :].split(","):
@@ -211,4 +229,6 @@ class _Parser:
             sizes = [int(size or len(initial)) for size in re.findall(r"\[\s*(\d*)", extents or "")]
             count = int(numbered or 0) if space == "reg" else math.prod(sizes)
             variables.append(Variable(name, space, type_name, count, alignment, initial, self.line))
+            if variables[-1].size > _LARGEST[space] or len(initial) > count:
+                raise self.error(f"{name} is too large for .{space} memory, or for its initialiser to fit")
         return variables
