@@ -42,7 +42,7 @@ def test_every_tile_of_a_ragged_grid_runs_once(backend):
         for m, n in tk.grid(tk.tiles(len(x), size=16), tk.tiles(x.shape[1], size=16)):
             x[m, n] += 1
 
-    count.on(backend)(x := np.zeros((3 * 16, 11 * 16), np.int32))
+    count.on(backend, schedule={"group": 8} if backend == "sim" else None)(x := np.zeros((3 * 16, 11 * 16), np.int32))
     assert_array_equal(x, 1)
 
 

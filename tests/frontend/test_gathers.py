@@ -161,7 +161,7 @@ def test_padding_reads_the_fill_on_both_sides(fill):
 def test_atomics_accumulate_across_repeats_and_iterations(name, ufunc):
     def update(x, bins, out, total):
         atomic = getattr(tk, name)
-        for m in tk.grid(tk.tiles(len(x))):
+        for m in tk.grid(tk.tiles(len(x), size=2)):
             atomic(out[bins[m], 0], x[m])
             atomic(out[:, 1:], 1)
             atomic(total, x[m.start])
@@ -186,3 +186,12 @@ def test_take_along_axis_reports_a_stray_index(computed, label):
     assert run(pick, counting(2, 3), np.array([2, 0])).tolist() == [[2], [3]]
     error = refusal(pick, counting(2, 3), np.array([0, label]), error=tk.BoundsError)
     assert f"index {label} is outside axis 1" in error.message and "take_along_axis" in underlined(error)
+
+
+def test_sizes_that_come_from_data_are_compared_at_run_time():
+    def weigh(x, at):
+        block = x[at[0] * 2 : (at[0] + 1) * 2] * tk.arange(1, 3)
+        return block.sum() + (x[at[1] : at[2]] * tk.arange(at[1], at[2])).sum()
+
+    assert run(weigh, counting(6), np.int32([1, 3, 5])) == 2 + 6 + 9 + 16
+    assert "sizes 3 and 4" in refusal(weigh, counting(6), np.int32([1, 3, 7]), error=tk.BoundsError).message

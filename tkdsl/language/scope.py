@@ -144,6 +144,8 @@ class Scope(Builder):
             return f"{self.tile_names[symbol]}.size" if symbol in self.tile_names else symbol.name
 
         def one(size: Size) -> str:
+            if not all(map(name, symbols(size))):
+                return "?"
             text = spell(size, name).removesuffix(".size" if as_symbol(size) else "")
             value = self.assumptions.peek(size) if self.assumptions.for_call else None
             return text if value is None else str(value)
@@ -215,7 +217,18 @@ class Scope(Builder):
         """Slices such as `x[i : i + 64]` of two arrays match if the arrays' lengths do."""
         ours, theirs = ([s for s in symbols(x) if s in self.sizes and s not in symbols(y)] for x, y in ((a, b), (b, a)))
         pairs = ((s, t) for s in ours for t in theirs if substitute(a, {s: t.size}) == b)
-        return any(self.equate(s.size, t.size) for s, t in pairs)
+        return any(self.equate(s.size, t.size) for s, t in pairs) or self._equate_from_data(a, b)
+
+    def _equate_from_data(self, a: Size, b: Size) -> bool:
+        """Only the data can tell whether `x[lo:hi]`, which clamps, is as long as `arange(lo, hi)`, or as 64."""
+        is_loaded = any(getattr(s, "producer", None) and not self.follows_from_arguments(s) for s in symbols(a - b))
+        if not is_loaded or any(as_symbol(size) in self.tile_names or self.is_one(size) for size in (a, b)):
+            return False
+        sizes = [self.index(a), self.index(b)]
+        if constant_of(equal := self.elementwise("eq", *sizes)) is False:
+            return False
+        self.expect(equal, "these axes must match, but have the sizes {} and {}", sizes, "check the loaded bounds")
+        return True
 
     def mismatch(self, a: Size, b: Size, message: str) -> Exception:
         """The error for two axes that had to match."""
