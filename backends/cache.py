@@ -134,8 +134,9 @@ def discard(kind: str, key: str) -> None:
 
 
 def clear() -> int:
-    """Remove every entry, and say how many went."""
-    return sum(_remove(entry.path) for entry in entries())
+    """Remove every entry, with the reproducers of internal failures, and say how many went."""
+    reproducers = directory().glob(f"failures/{'[0-9a-f]' * 12}.py")
+    return sum(map(_remove, [*(entry.path for entry in entries()), *reproducers]))
 
 
 def _trim() -> None:

@@ -81,7 +81,9 @@ def test_entries_are_private_and_clearing_spares_other_files(folder):
     cache.save("test", cache.key_of(1), b"content")
     assert [stat.S_IMODE(path.stat().st_mode) for path in (folder, *entry_paths())] == [0o700, 0o600]
     (folder / "notes.txt").touch()
-    assert (cache.clear(), os.listdir(folder)) == (1, ["notes.txt"])
+    (folder / "failures").mkdir()
+    (folder / "failures" / f"{'a' * 12}.py").touch()
+    assert (cache.clear(), [path.name for path in folder.rglob("*.*")]) == (2, ["notes.txt"])
 
 
 def test_failing_to_publish_is_harmless(monkeypatch, folder):

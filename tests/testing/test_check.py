@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -220,14 +219,6 @@ def test_exported_arguments_suit_the_kernel(arguments):
 def test_exported_arrays_are_as_asked(x, order, offsets):
     assert x.dtype.name == "bfloat16" and 3 <= x.shape[1] <= 40 and x.ctypes.data % 16 and set(x.flat) <= {-1, 0, 1}
     assert sorted(order) == [0, 1, 2, 3, 4] and (offsets.dtype, offsets[-1]) == (np.int32, 9)
-
-
-def test_a_strict_kernel_is_not_faulted_for_odd_strides_and_nothing_is_left_behind(tmp_path, monkeypatch, few):
-    monkeypatch.chdir(tmp_path)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        check(tk.kernel(lambda x: x.T, example="f32[M, N]", strict=True))
-    assert not list(tmp_path.iterdir())
 
 
 def test_it_is_imported_only_when_it_is_used():

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import os
 import shlex
 import sys
 from typing import Any
 
+from tkdsl.backends import cache
 from tkdsl.cli.inputs import seconds, whole_number
 from tkdsl.cli.target import Target, add_target_arguments, load_target
 from tkdsl.errors import ArgumentError
@@ -26,6 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(cache.directory() / "hypothesis"))  # or it is made here
     from tkdsl.testing import CheckFailure, check
 
     target = load_target(options)

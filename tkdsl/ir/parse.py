@@ -12,8 +12,8 @@ import lark
 
 from tkdsl.errors import CompileError
 from tkdsl.ir import sizes
-from tkdsl.ir.core import INDEX, Block, Function, LoopAxis, Op, Stage, Tensor, Value
-from tkdsl.ir.dtypes import find_dtype
+from tkdsl.ir.core import INDEX, Block, Function, LoopAxis, Op, Stage, Tensor, Type, Value
+from tkdsl.ir.dtypes import DType, find_dtype
 from tkdsl.ir.records import RECORDS
 from tkdsl.ir.verify import verify
 
@@ -52,14 +52,15 @@ def _parser() -> lark.Lark:
 
 def from_text(text: str) -> Function:
     try:
-        function = _Reader().function(_parser().parse(text))
+        verify(function := _Reader().function(_parser().parse(text)))
     except lark.UnexpectedInput as fault:
         raise CompileError(f"cannot read the IR text at line {fault.line}, column {fault.column}") from None
     except KeyError as fault:
         raise CompileError(f"cannot read the IR text: `{fault.args[0]}` is not defined") from None
-    except (ValueError, TypeError, AttributeError, IndexError, StopIteration) as fault:
+    except RecursionError:
+        raise CompileError("cannot read the IR text: it nests too deeply") from None
+    except (ValueError, TypeError, AttributeError, IndexError, ArithmeticError, AssertionError, StopIteration) as fault:
         raise CompileError(f"cannot read the IR text: {str(fault) or 'a loop lacks its variables'}") from None
-    verify(function)
     return function
 
 
@@ -70,6 +71,9 @@ class _Reader:
         self.values: dict[str, Value] = {}
 
     def define(self, token: str, type: Any) -> Value:
+        is_type = isinstance(type, Type) and isinstance(type.dtype, DType) and isinstance(type.shape, tuple)
+        if not (is_type and all(isinstance(size, int | sizes.Expr) for size in type.shape)):
+            raise ValueError(f"`{token}` has no valid type")
         value = self.values[token] = Value(type, token[1:].partition(".")[0])
         return value
 
@@ -93,7 +97,10 @@ class _Reader:
                 return (sizes.minimum if head == "min" else RECORDS[head])(*map(self.item, rest))
             case "list":
                 return tuple(map(self.item, tree.children))
-        return _OPERATORS[tree.data](*map(self.item, tree.children))
+        operands = list(map(self.item, tree.children))
+        if not all(isinstance(operand, int | float | sizes.Expr) for operand in operands):
+            raise ValueError("arithmetic needs numbers or sizes")
+        return _OPERATORS[tree.data](*operands)
 
     def block(self, tree: Any, ranges: tuple[Any, ...] = ()) -> Block:
         heading, *ops = tree.children

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from tkdsl.errors import ArgumentError, CompileError, Error
+from tkdsl.errors import ArgumentError, CompileError, Error, InternalError
 from tkdsl.lowering.cliffs import collect_cliffs
+from tkdsl.lowering.schedule.schedule import Pins
 from tkdsl.runtime.arguments import describe
 from tkdsl.runtime.backends import find_backend
 from tkdsl.runtime.dispatch import Compiling
@@ -166,20 +167,21 @@ class Trials:
     def _call(self, args: list[Any], case: Case, backend: str) -> Any:
         kernel, constants = self.subject.kernel, self.subject.constants
         arch = self.arch if self.arch and self.arch.startswith("sm_") == (backend != "cpu") else None
-        if case.schedule:
-            with contextlib.suppress(ArgumentError, CompileError):
-                with Compiling.lock, collect_cliffs(strict=False):
-                    variant, _, chosen = kernel._prepare(args, constants, find_backend(backend, arch))
-                    shortlist = chosen.shortlist(variant.function, variant.formals.assumptions, 4 * case.schedule)  # type: ignore[attr-defined]
-                self.schedule = shortlist[-1]
+        for place in dict.fromkeys([case.schedule, 0]):  # a runner-up need not fit, so the first choice follows it
+            try:
+                self.schedule = self._runner_up(args, find_backend(backend, arch), place) if place else None
                 return kernel.on(backend, arch=arch, schedule=self.schedule)(*args, **constants)
-        self.schedule = None
-        try:
-            return kernel.on(backend, arch=arch)(*args, **constants)
-        except CompileError as error:
-            if "please report it" in (error.hint or ""):
+            except InternalError:
                 raise
-            raise Refused(error) from None
+            except (ArgumentError, CompileError) as error:
+                refusal = Refused(error)
+        raise refusal
+
+    def _runner_up(self, args: list[Any], backend: Any, place: int) -> Pins:
+        with Compiling.lock, collect_cliffs(strict=False):
+            variant, _, backend = self.subject.kernel._prepare(args, self.subject.constants, backend)
+            shortlist: list[Pins] = backend.shortlist(variant.function, variant.formals.assumptions, 4 * place)
+        return shortlist[-1]
 
 
 @contextlib.contextmanager
