@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-GROUPS = ("matmul", "bfloat16", "attention", "rows", "threads", "latency", "fused")
+GROUPS = ("matmul", "bfloat16", "int4", "attention", "rows", "threads", "latency", "fused")
 THREAD_SETTINGS = ("TKDSL", "OPENBLAS", "OMP", "MKL", "NUMBA")
 HANDICAPS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")  # they would keep NumPy from its best code
 

@@ -21,11 +21,18 @@ MATMULS = [
     (1000, 1237, 1111, ""),
     *((2048, 2048, 2048, transposed) for transposed in ("A", "B", "AB")),
     (16, 4096, 4096, ""),
+    (512, 3072, 768, ""),
+    *((1, 4096, 14336, transposed) for transposed in ("", "B")),
 ]
 
 
 def normal(*shape):
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def quantised(k, n):
+    """One row of activations, int4 weights, and a scale for each 128 of those."""
+    return importlib.import_module("matmul_w4a16").inputs(importlib.import_module("demo").Draw(), M=1, K=k, N=n)
 
 
 def example(name):
@@ -71,6 +78,26 @@ def bfloat16_row(seconds):
     times = race({"tkdsl": lambda: matmul(a, a), "torch": lambda: a @ a}, seconds, tolerance=1e-2)
     has_instruction = host().has("avx512bf16") or host().has("bf16")
     return {"times": times, "flops": 2 * 1024**3, "targets": {"torch": 0.85} if has_instruction else {}}
+
+
+def w4a16_row(loop_free, seconds):
+    """NumPy has the decoded weights in float32, and is timed in both layouts."""
+    import tkdsl as tk
+
+    @tk.kernel
+    def plain(x, w, scales):
+        return (x @ (tk.unpack(w, tk.int4).astype(x.dtype) * scales.repeat(128, axis=1)).T).astype(x.dtype)
+
+    x, w, scales = quantised(4096, 14336)
+    codes = np.stack([w << 4, w], axis=-1).view(np.int8).reshape(len(w), -1) >> 4
+    row, by_column = x.astype(np.float32), (codes * scales.astype(np.float32).repeat(128, axis=1)).T
+    by_row, kernel = np.ascontiguousarray(by_column), plain if loop_free else example("matmul_w4a16")
+    contestants = {
+        "tkdsl": lambda: kernel(x, w, scales),
+        "NumPy": lambda: row @ by_row,
+        "NumPy, B transposed": lambda: row @ by_column,
+    }
+    return {"times": race(contestants, seconds, tolerance=2e-3), "targets": dict.fromkeys(list(contestants)[1:], 3)}
 
 
 def attention_row(head, causal, seconds):
@@ -177,6 +204,10 @@ def rows_of(group):
             for m, k, n, t in MATMULS
         },
         "bfloat16": {"bfloat16 matmul 1024 x 1024 x 1024": bfloat16_row},
+        "int4": {
+            "W4A16 1 x 4096 x 14336, " + ("loop-free" if loop_free else "tile loops"): row(w4a16_row, loop_free)
+            for loop_free in (False, True)
+        },
         "attention": {
             f"Attention 8 x 2048 x {head}" + ", causal" * causal: row(attention_row, head, causal)
             for head in (64, 128)

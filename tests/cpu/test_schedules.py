@@ -9,20 +9,13 @@ import softmax
 from cpu.kit import agrees, random, sample
 
 import tkdsl as tk
-from tkdsl.backends.cpu.backend import Cpu
+from tkdsl.runtime.backends import find_backend
 
 
 def shortlist_of(kernel, args, count, schedule=None):
-    class ShortlistedError(BaseException):
-        pass
-
-    def build(backend, function, assumptions):
-        raise ShortlistedError(backend.shortlist(function, assumptions, count))
-
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(ShortlistedError) as caught:
-        patch.setattr(Cpu, "build", build)
-        tk.kernel(kernel.__wrapped__).on("cpu", schedule=schedule)(*args)
-    return caught.value.args[0]
+    backend = find_backend("cpu", schedule=schedule)
+    variant = kernel._prepare(args, {}, backend)[0]
+    return backend.shortlist(variant.function, variant.formals.assumptions, count)
 
 
 @pytest.mark.parametrize(
