@@ -30,7 +30,7 @@ def is_fusible(op: Op) -> bool:
     return is_elementwise(op) or op.name in (*FOLDS, *INDEX_MAPS, *MOVES, "load", "iota")
 
 
-def _counted_axis(index: Value, length: Size, sizing: Sizing) -> int | None:
+def counted_axis(index: Value, length: Size, sizing: Sizing) -> int | None:
     """The axis along which `index` is 0, 1, ... up to `length`, if that is all that it is."""
     spread = index.made_by("arrange")
     iota = (spread.operands[0] if spread else index).made_by("iota")
@@ -195,7 +195,7 @@ class Arrays:
             source, operands = op.operands[0], indices_of(op)
             for axis, (old, index) in enumerate(zip(self.dimensions(source), operands)):
                 old = old._replace(source=(source, axis)) if op.name == "gather" else old
-                yield old, _counted_axis(index, source.shape[axis], self.sizing)
+                yield old, counted_axis(index, source.shape[axis], self.sizing)
         has_map = op.name in OPS and OPS[op.name].axes
         for operand, targets in zip(operands, axis_map(op) if has_map else [range(x.rank) for x in operands]):
             yield from zip(self.dimensions(operand), targets)

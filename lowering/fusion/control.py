@@ -17,6 +17,7 @@ from tkdsl.ir.sizes import Size, minimum
 from tkdsl.lowering.cliffs import note_cliff
 from tkdsl.lowering.fusion.buffers import Scratch
 from tkdsl.lowering.fusion.indices import reshape_groups
+from tkdsl.lowering.fusion.long_scans import shared_out
 from tkdsl.lowering.fusion.nests import UserGrid
 from tkdsl.lowering.fusion.notes import StoredNote, label
 from tkdsl.lowering.fusion.partial_sums import split_sums
@@ -72,6 +73,8 @@ class Control:
                 grids, note = split_sums(flattened(op, self.sizing), self.scratch, self.sizing)
                 ops += map(self._user_grid, grids)
                 self.notes += filter(None, [note])
+            elif op.name == "scan":
+                ops += shared_out(op, self.scratch, self.sizing)
             elif op.name == "topk":
                 launches, streaming = select_by_launches(op, self.scratch, self.sizing)
                 ops += launches

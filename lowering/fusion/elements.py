@@ -13,7 +13,7 @@ from tkdsl.ir.elementwise import REDUCTIONS
 from tkdsl.ir.indexed import indices_of
 from tkdsl.ir.ops import OPS, axis_map
 from tkdsl.ir.sizes import Size, as_symbol, at_most
-from tkdsl.lowering.fusion.arrays import FOLDS, Arrays
+from tkdsl.lowering.fusion.arrays import FOLDS, Arrays, counted_axis
 from tkdsl.lowering.fusion.buffers import Window
 from tkdsl.lowering.fusion.indices import TINY, as_index, flatten, is_window, unflatten
 from tkdsl.lowering.fusion.nodes import Access, Axis, Graph, Loop, Node, Scan, axes_in, in_order, lookups_in
@@ -152,8 +152,8 @@ class Elements:
             return graph.access("read", Access(source, picks, op["padded"]))
         node = self.at(source, picks)
         graph.location = op.location
-        for pick, limit in zip(picks, op["limits"]):
-            if not _is_zero_outside(node, pick, limit):
+        for array, pick, limit in zip(indices_of(op), picks, op["limits"]):
+            if counted_axis(array, limit, self.arrays.sizing) is None and not _is_zero_outside(node, pick, limit):
                 for low, high in (
                     (low, high) for low, high in ((0, pick), (pick, limit - 1)) if not at_most(low, high)
                 ):

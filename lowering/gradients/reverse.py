@@ -35,7 +35,9 @@ class Reverse(Mover):
 
     def send(self, value: Value, cotangent: Value) -> None:
         if value in self.active:
-            self.parts.setdefault(value, []).append(self.cast(cotangent, widened(value.dtype)))
+            cotangent = self.cast(cotangent, widened(value.dtype))
+            cotangent.name = cotangent.name or (value.name and f"d_{value.name}")
+            self.parts.setdefault(value, []).append(cotangent)
 
     def total(self, value: Value) -> Value | None:
         if value in self.parts and (value not in self.totals or len(self.parts[value]) > 1):
@@ -163,13 +165,17 @@ class Reverse(Mover):
         """The cotangent is rounded to the operands' type, so that these products run where the first one did."""
         a, b = op.operands
         dtype = bfloat16 if a.dtype.is_float8 else a.dtype
-        g = self.cast(self.of(op.result), dtype)
+        g, scale = self.of(op.result), None
+        if dtype.is_narrow_float and (scaled := g.made_by("mul")) and not scaled.operands[1].rank:
+            g, scale = scaled.operands  # applied afterwards, where it costs less and cannot underflow
+        g = self.cast(g, dtype)
 
         def flipped(x: Value) -> Value:
             return self.arrange(self.cast(x, dtype), [*range(x.rank - 2), x.rank - 1, x.rank - 2])
 
         for operand, factors in ((a, [g, flipped(b)]), (b, [flipped(a), g])):
-            yield operand, self.value("dot", factors, Tensor(product_dtype(g), operand.shape), **op.attributes)
+            product = self.value("dot", factors, Tensor(product_dtype(g), operand.shape), **op.attributes)
+            yield operand, self.elementwise("mul", product, scale) if scale else product
 
     def _reshape(self, op: Op) -> Cotangents:
         yield op.operands[0], self.reshaped(self.of(op.result), op.operands[0].shape)

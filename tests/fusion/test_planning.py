@@ -1,7 +1,6 @@
 """What shares a launch, what is stored, what is skipped or split, and what that costs to work out."""
 
 import cProfile
-import functools
 import json
 import pstats
 from unittest import mock
@@ -11,7 +10,7 @@ import linear_cross_entropy
 import numpy as np
 import pytest
 from fusion import math_kernels as m
-from fusion.tools import ONE_CORE, Fused, assert_agree, effects, kernel_from, normal
+from fusion.tools import Fused, assert_agree, kernel_from, normal, planned
 
 import tkdsl as tk
 from tkdsl.backends.interpreter import backend
@@ -27,14 +26,6 @@ X, W = normal(40, 90), normal(90, 90) / 8
 
 class Planned(BaseException):
     """Ends a call once its plan has been measured."""
-
-
-def planned(program, *arguments, chip=ONE_CORE, tolerance=3e-5):
-    """Checked against the unfused program."""
-    fused = Fused(chip)
-    want = effects(tk.kernel(program).on("interpreter"), arguments)
-    assert_agree(effects(functools.partial(fused, program), arguments), want, tolerance)
-    return fused
 
 
 def test_results_that_share_inputs_share_a_launch():

@@ -1,5 +1,6 @@
 """Runs kernels through fusion, and tells what it made of them."""
 
+import functools
 import itertools
 import linecache
 from dataclasses import dataclass, field
@@ -101,3 +102,11 @@ def effects(run, arguments, **constants):
     """What a call returns, and its arguments afterwards."""
     copies = [x.copy() if isinstance(x, np.ndarray) else x for x in arguments]
     return (*as_tuple(run(*copies, **constants)), *(x for x in copies if isinstance(x, np.ndarray)))
+
+
+def planned(program, *arguments, chip=ONE_CORE, tolerance=3e-5):
+    """Checked against the unfused program."""
+    fused = Fused(chip)
+    want = effects(tk.kernel(program).on("interpreter"), arguments)
+    assert_agree(effects(functools.partial(fused, program), arguments), want, tolerance)
+    return fused

@@ -1,0 +1,121 @@
+"""The gradients of well-known programs are right, and are fused as one would write them by hand."""
+
+import numpy as np
+import pytest
+from fusion import math_kernels as m
+from fusion.random_programs import any_program
+from fusion.tools import ONE_CORE, TINY_CHIP, Fused, assert_agree, kernel_from, normal, widened
+from gradients.derived import Derived, assert_matches_differences, gradients
+from hypothesis import given, note
+from hypothesis import strategies as st
+
+import tkdsl as tk
+from tkdsl.lowering.chip import HOPPER, Chip
+from tkdsl.lowering.fusion.notes import FusedNote, StripNote
+from tkdsl.lowering.fusion.sizing import byte_count
+from tkdsl.lowering.prepare import prepare
+
+CPU = Chip(workers=2, longest_row=32768, longest_product_axis=512)
+QKV = [normal(2, 70, 8, dtype=np.float64, seed=seed) for seed in range(3)]
+X, GAIN, W = (normal(*shape, dtype=np.float64) for shape in [(9, 70), (70,), (70, 40)])
+LABELS = np.arange(9) * 4
+
+
+def blank(*shape, dtype=np.float32):
+    return np.broadcast_to(np.zeros((), dtype), shape)
+
+
+def backward_plan(program, arguments, chip):
+    """The fused backward function, and the bytes that it and the forward one keep beyond results and gradients."""
+    derived = Derived(program, arguments)
+    gradient = derived.gradient
+    backward = prepare(gradient.backward, derived.assumptions, chip)
+    scratch = [
+        op.result for op in backward.body.walk() if op.name == "alloc" and op.result not in backward.body.yielded
+    ]
+    saved = gradient.forward.body.yielded[len(gradient.forward.body.yielded) - gradient.saved :]
+    return backward, sum(derived.assumptions.peek(byte_count(memory)) for memory in (*scratch, *saved))
+
+
+def dots(function):
+    return [op for op in function.body.walk() if op.name == "dot"]
+
+
+def by_hand(q, k, v):
+    """With its own softmax, which guards against rows that are wholly masked."""
+    scores = tk.where(m.age(q, k) > 0, q @ k.mT, -tk.inf)
+    top = scores.max(-1, keepdims=True)
+    weights = tk.exp((scores - tk.where(top == -tk.inf, 0, top)) * q.shape[-1] ** -0.5)
+    total = weights.sum(-1, keepdims=True)
+    return (weights / tk.where(total > 0, total, 1)).astype(v.dtype) @ v
+
+
+ATTENTIONS = [m.attention, m.causal, m.window, m.alibi, m.softcap, m.grouped, by_hand]
+CASES = {
+    **dict.fromkeys([*ATTENTIONS, m.sigmoid_attention], QKV),
+    m.grouped: [QKV[0], QKV[1][:1], QKV[2][:1]],
+    m.differential: [normal(1, 40, 32, dtype=np.float64, seed=seed) for seed in range(3)],
+    m.sinks: [*QKV, np.array([1.0, 6.0])],
+    m.layer_norm_matmul: [X, GAIN, W],
+    m.rms_norm_swiglu: [X, GAIN, W / 8, W[::-1] / 8],
+    m.linear_cross_entropy: [X, W, LABELS],
+    m.cross_entropy: [X, LABELS],
+    m.divergence: [X, X[::-1].copy()],
+}
+
+
+@pytest.mark.parametrize("program", CASES, ids=lambda program: program.__name__)
+def test_matches_differences(program):
+    with Fused(ONE_CORE).planning():
+        assert_matches_differences(program, CASES[program], stage="tile")
+
+
+@given(st.randoms(note_method_calls=False), st.sampled_from([ONE_CORE, TINY_CHIP, HOPPER]))
+@pytest.mark.filterwarnings("ignore::tkdsl.PerformanceWarning")
+def test_any_program_matches_differences(random, chip):
+    source, arguments = any_program(random, differentiable=True)
+    note(source)
+    with Fused(chip).planning():
+        assert_matches_differences(kernel_from(source), arguments, stage="tile")
+
+
+@pytest.mark.parametrize(("backend", "dtype", "tolerance"), [("cpu", np.float32, 1e-5), ("sim", np.float16, 3e-3)])
+def test_causal_attention_is_right_when_compiled(backend, dtype, tolerance):
+    arguments, g = [normal(2, 70, 16, dtype=dtype, seed=seed) for seed in range(3)], normal(2, 70, 16, seed=3)
+    q, k, v = widened(arguments)
+    p = m.reference(m.softmax)(np.where(np.tri(70, dtype=bool), q @ k.mT / 4, -np.inf))
+    ds = p * (g @ v.mT - (p * (g @ v.mT)).sum(-1, keepdims=True)) / 4
+    got = gradients(m.causal, arguments, [g], backend=backend)
+    assert_agree(tuple(got), (ds @ k, ds.mT @ q, p.mT @ g), tolerance)
+
+
+@pytest.mark.parametrize("program", ATTENTIONS, ids=lambda program: program.__name__)
+def test_attention_takes_two_sweeps_on_the_tensor_cores(program):
+    heads = 2 if program is m.grouped else 8
+    arguments = [blank(n, 16384, 64, dtype=np.float16) for n in (8, heads, heads)]
+    backward, nbytes = backward_plan(lambda q, k, v: program(q, k, v).astype(q.dtype), arguments, HOPPER)
+    assert (len(backward.grids()), nbytes) == (2, 3 * 8 * 16384 * 4)
+    assert [dot.operands[0].dtype for dot in dots(backward)] == [tk.float16] * 7
+    skips = [any(sweep.masks for sweep in x.sweeps) for x in backward.notes if isinstance(x, FusedNote)]
+    assert skips == [program in (m.causal, m.window, by_hand)] * 2
+
+
+def test_on_a_cpu_attention_computes_its_scores_once():
+    backward, nbytes = backward_plan(m.causal, [blank(8, 16384, 64)] * 3, CPU)
+    assert (len(dots(backward)), nbytes) == (5, 3 * 8 * 16384 * 4)
+    assert any(sweep.masks for x in backward.notes if isinstance(x, FusedNote) for sweep in x.sweeps)
+
+
+@pytest.mark.parametrize(("width", "products"), [(256, 4), (1024, 3)])
+def test_cross_entropy_never_stores_its_logits(width, products):
+    arguments = [blank(8192, width), blank(width, 128000), blank(8192, dtype=np.int64)]
+    backward, nbytes = backward_plan(m.linear_cross_entropy, arguments, HOPPER)
+    assert len(dots(backward)) == products and nbytes < 40 << 20
+
+
+def test_strips_add_up_to_the_whole():
+    x, w, bias = (normal(*shape, dtype=np.float64) / 4 for shape in [(450, 20), (20, 500), (500,)])
+    fused = Fused(ONE_CORE, step=128)
+    with fused.planning():
+        assert_matches_differences(lambda x, w, bias: tk.logsumexp(x @ w + bias, 1), [x, w, bias], stage="tile")
+    assert any(isinstance(x, StripNote) for x in fused.functions[-1].notes)
