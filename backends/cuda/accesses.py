@@ -123,13 +123,15 @@ def load_or_store(out: Emitter, op: Op) -> None:
         out.each(register_count(tile), statement, vector)
 
 
+def shared_place(tile: Shared, *parts: Sequence[str | Number]) -> str:
+    """The offset of the element whose coordinates are the sums of `parts`: the thread's, then the register's."""
+    offsets, width = [shared_offset(tile, part) for part in parts], tile.layout.swizzle
+    return f"swizzled<{width}>({', '.join(offsets)})" if width else total(offsets)
+
+
 def shared_address(out: Emitter, tile: Value, *parts: Sequence[str | Number]) -> str:
-    """A pointer to the element whose coordinates are the sums of `parts`: the thread's, then the register's."""
     assert isinstance(tile.type, Shared)
-    offsets, width = [shared_offset(tile.type, part) for part in parts], tile.type.layout.swizzle
-    return total(
-        ["shared", out.variables[tile], f"swizzled<{width}>({', '.join(offsets)})" if width else total(offsets)]
-    )
+    return total(["shared", out.variables[tile], shared_place(tile.type, *parts)])
 
 
 def stash_or_fetch(out: Emitter, op: Op) -> None:

@@ -19,20 +19,10 @@ from tkdsl.ir.scheduled import Role
 from tkdsl.ir.sizes import Size, Symbol
 from tkdsl.lowering.gpu.views import View
 
+MOST_THREADS = 1024
 LONGEST_INLINE = 6  # ops in one expression
-_ABSORBING = (
-    "reduce",
-    "partial",
-    "mma",
-    "warp_mma",
-    "store",
-    "staged_store",
-    "stash",
-    "if",
-    "gather",
-    "take",
-    "scatter",
-)
+_ABSORBING = {"reduce", "partial", "mma", "warp_mma", "stash", "if", "store", "staged_store"}
+_ABSORBING |= {"gather", "take", "scatter", "send", "copy"}
 
 
 def layout_of(value: Value) -> Layout:
@@ -144,7 +134,13 @@ class Emitter(Lines):
         self._thread_parts, self._thread_parts_at = {}, (len(self.lines), self.depth)
 
     def thread_part(self, layout: Layout, axis: int | None) -> str:
-        code = str(digits.coordinate(Number.counter("tid", layout.thread_count), layout.threads, axis))
+        code = str(
+            digits.coordinate(
+                Number.counter("tid", MOST_THREADS if self.role and self.role.first_thread else layout.thread_count),
+                layout.threads,
+                axis,
+            )
+        )
         if code not in ("0", "tid") and code not in self._thread_parts:
             name = self._thread_parts[code] = self.names.fresh("thread_copy" if axis is None else "thread_at", True)
             position, depth = self._thread_parts_at

@@ -5,15 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from tkdsl.backends.cuda.accesses import load_statement, shared_address, store_statement
+from tkdsl.backends.cuda.accesses import load_statement, shared_address, shared_place, store_statement
 from tkdsl.backends.cuda.digits import FIRST, Number, coordinate, spread, total
 from tkdsl.backends.cuda.emitter import Emitter, layout_of, register_count
 from tkdsl.backends.cuda.scalars import C_TYPES, elementwise, grouped
-from tkdsl.ir.core import Memory, Op, Value
+from tkdsl.ir.core import Memory, Op, Shared, Value
 from tkdsl.ir.dtypes import DType
 from tkdsl.ir.indexed import indices_of
 from tkdsl.ir.layouts import Digit
-from tkdsl.ir.sizes import at_most, divisor
+from tkdsl.ir.sizes import Size, at_most, divisor
 from tkdsl.lowering.gpu.unpacking import WORD_BITS
 
 
@@ -92,29 +92,45 @@ def _atomic(combine: str, dtype: DType, address: str, element: str) -> str:
     return f"atomic_update({address}, [&]({C_TYPES[dtype]} folded) {{ return {changed}; }});"
 
 
+def _clipped(
+    out: Emitter, op: Op, tile: Value, lengths: Sequence[Size], i: Number, vector: int
+) -> tuple[str, list[str], str | None]:
+    """The same as `_element`, for a tile whose padding lies past `lengths`."""
+    layout, (address, tests, inside) = layout_of(tile), _element(out, op, i, vector)
+    for axis in (axis for axis, length in enumerate(lengths) if not at_most(tile.shape[axis], length)):
+        room = f"{out.room(lengths[axis], layout, axis)} - {grouped(str(coordinate(i, layout.registers, axis)))}"
+        if axis == op["along"] and vector > 1:
+            inside = f"least({inside}, {room})" if inside else room
+        else:
+            tests.append(f"{room} > 0")
+    return address, tests, inside
+
+
 def scatter(out: Emitter, op: Op) -> None:
     tile = op.operands[1]
-    layout, variable = layout_of(tile), out.array(tile, f"{op.operands[0].name}_tile")
-    ragged = [axis for axis, extent in enumerate(op["extent"]) if not at_most(tile.shape[axis], extent)]
-    vector = 1 if op["combine"] else _vector(op, tile)
-    copy = out.thread_part(layout, None) if tile.rank else "tid"
+    variable, vector = out.array(tile, f"{op.operands[0].name}_tile"), 1 if op["combine"] else _vector(op, tile)
+    copy = out.thread_part(layout_of(tile), None) if tile.rank else "tid"
     with out.repeated(register_count(tile), vector) as i:
-        address, tests, inside = _element(out, op, i, vector)
-        tests += [f"{copy} == 0"] * (copy != "0") + out.guards
-        for axis in ragged:
-            room = (
-                f"{out.room(op['extent'][axis], layout, axis)} - {grouped(str(coordinate(i, layout.registers, axis)))}"
-            )
-            if axis == op["along"] and vector > 1:
-                inside = f"least({inside}, {room})" if inside else room
-            else:
-                tests.append(f"{room} > 0")
-        condition, source = " && ".join(tests), total([variable, i]) if tile.rank else f"&{variable}"
+        address, tests, inside = _clipped(out, op, tile, op["extent"], i, vector)
+        condition = " && ".join(tests + [f"{copy} == 0"] * (copy != "0") + out.guards)
         if op["combine"]:
             update = _atomic(op["combine"], tile.dtype, address, f"{variable}[{i}]" if tile.rank else variable)
             out.line(f"if ({condition}) {update}" if condition else update)
         else:
+            source = total([variable, i]) if tile.rank else f"&{variable}"
             out.line(store_statement(source, vector, address, condition, inside))
+
+
+def gather_rows(out: Emitter, op: Op, tile: Shared) -> None:
+    """Starts copying into the slot at `tile`."""
+    index = max(indices_of(op), key=lambda index: index.rank)
+    layout, vector = layout_of(index), op["vector"]
+    own, copy = [out.thread_part(layout, axis) for axis in range(tile.rank)], out.thread_part(layout, None)
+    with out.repeated(layout.register_count, vector) as i:
+        address, tests, inside = _clipped(out, op, index, op["lengths"], i, vector)
+        place = shared_place(tile, own, [coordinate(i, layout.registers, axis) for axis in range(tile.rank)])
+        arguments = [f"tile + {place}", address, f"{' && '.join(tests)} ? {inside or vector} : 0"]
+        out.call(f"if ({copy} == 0) " * (copy != "0") + "copy_async", arguments)
 
 
 def unpack(out: Emitter, op: Op) -> None:

@@ -267,8 +267,8 @@ template <int Offset, int SlotBytes, int Depth, int Barriers, int Peers> struct 
 
   DEVICE unsigned full(int slot) const { return address(Barriers + 8 * slot); }
   DEVICE unsigned empty(int slot) const { return address(Barriers + 8 * (Depth + slot)); }
-  DEVICE void init(int tiles, int warps) const {
-    UNROLLED for (int at = 0; at < Depth; ++at) mbarrier_init(full(at), tiles), mbarrier_init(empty(at), warps * Peers);
+  DEVICE void init(int senders, int warps) const {
+    UNROLLED for (int at = 0; at < Depth; ++at) mbarrier_init(full(at), senders), mbarrier_init(empty(at), warps * Peers);
   }
   DEVICE int tile() const { return Offset + next.slot() * SlotBytes; }
   DEVICE unsigned filled() const { return full(next.slot()); }
@@ -340,6 +340,10 @@ template <int Offset, int SlotBytes, int Depth> struct Slots {
 template <class T> DEVICE void copy_async(int offset, const T* from, int inside) {
   const int bytes = least(greatest(inside, 0), int(16 / sizeof(T))) * sizeof(T);
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address(offset)), "l"(from), "r"(bytes) : "memory");
+}
+//: arrive_when_copied
+DEVICE void arrive_when_copied(unsigned barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 //: copy_commit
 DEVICE void copy_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }

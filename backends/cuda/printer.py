@@ -69,6 +69,8 @@ def _program(out: Emitter, body: Block, threads: int) -> None:
     out.point_at(None)
     if "take_turn" in uses:
         out.line("turns.finish();")
+    if "send" in uses and any(channel.gathered for channel in out.grid["channels"]):
+        out.line("copy_commit(); copy_wait<0>();")
     if "staged_store" in uses:
         out.line("finish_stores();")
     if out.grid["walk"].cluster > 1:
@@ -89,7 +91,8 @@ def _roles(out: Emitter, op: Op) -> None:
     out.line("")
     with out.braces("if (tid == 0)"):
         for channel in out.grid["channels"]:
-            out.line(f"{out.rings[channel.name]}.init({len(channel.tiles)}, {roles[-1].threads // WARP});")
+            arrivals = len(channel.tiles) + (WARPGROUP - 1) * len(channel.gathered)
+            out.line(f"{out.rings[channel.name]}.init({arrivals}, {roles[-1].threads // WARP});")
         out.line("fence_async_proxy();")
         if out.grid["walk"].cluster > 1:
             out.line("publish_barriers();")

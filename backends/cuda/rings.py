@@ -8,6 +8,7 @@ from tkdsl.backends.cuda import plan, prelude
 from tkdsl.backends.cuda.accesses import Window, load_statement
 from tkdsl.backends.cuda.digits import Number, times, total
 from tkdsl.backends.cuda.emitter import Emitter
+from tkdsl.backends.cuda.indexed import gather_rows
 from tkdsl.backends.cuda.scalars import C_TYPES
 from tkdsl.backends.interface import VECTOR_BYTES
 from tkdsl.ir.core import Op, Shared, Value
@@ -56,7 +57,10 @@ def release(out: Emitter, op: Op) -> None:
 def copy(out: Emitter, op: Op) -> None:
     with out.braces():
         out.line(f"const int tile = {out.rings[op['channel']]}.acquire();")
-        _copy_by_threads(out, op, 0, out.grid["threads"], asynchronous=True)
+        if op.operands[1:]:
+            gather_rows(out, op, _tile(out, op))
+        else:
+            _copy_by_threads(out, op, 0, out.grid["threads"], asynchronous=True)
 
 
 def send(out: Emitter, op: Op) -> None:
@@ -84,7 +88,10 @@ def send(out: Emitter, op: Op) -> None:
             if op["part"]
             else f"const int tile = {ring}.acquire();"
         )
-        if op["overhang"]:
+        if op.operands[1:]:
+            gather_rows(out, op, _tile(out, op))
+            out.line(f"arrive_when_copied({ring}.filled());")
+        elif op["overhang"]:
             with out.braces(f"if ({out.size(maximum(*op['overhang']))} > 0)"):
                 by_hand()
             with out.braces("else"):

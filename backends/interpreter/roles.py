@@ -10,12 +10,15 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from tkdsl.backends.interface import Call, Executable, View
 from tkdsl.backends.interpreter.arrays import ArrayInterpreter
 from tkdsl.backends.interpreter.evaluator import Steps
 from tkdsl.errors import DeadlockError, RaceError
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import Function, Op, Shared, Value
+from tkdsl.ir.indexed import inside, picked
 from tkdsl.ir.ops import OPS, dot
 from tkdsl.ir.scheduled import Channel
 from tkdsl.lowering.gpu.machine import find_machine
@@ -67,13 +70,21 @@ class ScheduledInterpreter(ArrayInterpreter):
                 raise DeadlockError(f"no role can advance: {stuck}", next(iter(waiting.values())).location)
             running = {name: running[name] for name in waiting}
 
+    def _fetched(self, op: Op, tile: Shared) -> Any:
+        if not op.operands[1:]:
+            return self.gather(op, tile)
+        array, shape = self.values[op.operands[0]].array, tile.static_shape
+        rows = picked(array, [self.values[index] for index in op.operands[1:]], array.shape, shape)
+        rows[~inside(list(np.indices(shape)), list(map(self.measure, op["lengths"])), shape)] = 0
+        return rows
+
     def do_send(self, op: Op) -> Steps:
         ring = self.rings[op["channel"]]
         if op["part"] == 0:
             while len(ring.full) + len(ring.held) == ring.channel.depth:
                 yield op
             ring.full.append([])
-        ring.full[-1].append(_Guarded(self.gather(op, ring.channel.tiles[op["part"]])))
+        ring.full[-1].append(_Guarded(self._fetched(op, ring.channel.tiles[op["part"]])))
         self.moves += 1
 
     def do_receive(self, op: Op) -> Steps:
@@ -92,7 +103,7 @@ class ScheduledInterpreter(ArrayInterpreter):
         ring = self.rings[op["channel"]]
         if len(ring.full) + len(ring.held) == ring.channel.depth:
             (ring.held or ring.full).popleft()[0].fault = "a tile that has been overwritten"
-        ring.full.append([_Guarded(self.gather(op, ring.channel.tiles[0]), _COPYING)])
+        ring.full.append([_Guarded(self._fetched(op, ring.channel.tiles[0]), _COPYING)])
         self.copies[-1] += ring.full[-1]
 
     def do_copy_commit(self, op: Op) -> None:

@@ -13,14 +13,18 @@ from tkdsl.lowering.gpu.runs import VECTOR_BYTES
 
 
 def describe_allocations(function: Function, assumptions: Assumptions) -> Function:
-    """An allocation is contiguous; whether its rows are aligned depends on its last size."""
-    return _Describer(assumptions).run(function)
+    """An allocation is contiguous; whether its rows are aligned depends on its last size.
+
+    A signature that assumes nothing of an argument is meant for any sizes, and so assumes nothing of them either.
+    """
+    memories = [value.type for value in function.parameters if isinstance(value.type, Memory) and value.rank]
+    return _Describer(assumptions, assumptions.for_call or all(type.aligned for type in memories)).run(function)
 
 
 class _Describer(Rewriter):
-    def __init__(self, assumptions: Assumptions) -> None:
+    def __init__(self, assumptions: Assumptions, may_assume: bool) -> None:
         super().__init__()
-        self.assumptions = assumptions
+        self.assumptions, self.may_assume = assumptions, may_assume
 
     def type_of(self, old: Value) -> Type:
         type = super().type_of(old)
@@ -29,7 +33,11 @@ class _Describer(Rewriter):
         unit = VECTOR_BYTES // type.dtype.itemsize
         last = type.shape[-1]
         one_row = all(size == 1 for size in type.shape[:-1])
-        aligned = (one_row or self._likely_zero(last % unit)) and not self._likely_zero(minimum(*type.shape))
+        aligned = (
+            self.may_assume
+            and (one_row or self._likely_zero(last % unit))
+            and not self._likely_zero(minimum(*type.shape))
+        )
         return replace(type, contiguous=type.rank - 1, aligned=aligned)
 
     def _likely_zero(self, size: Size) -> bool:

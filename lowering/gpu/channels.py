@@ -1,7 +1,7 @@
 """Chooses the loads that are made ahead, and gives them rings of shared memory.
 
-They are those that feed a tensor-core product, provided that scalars alone say where and whether to load, and that
-nothing in the grid writes that memory.
+They are those that feed a tensor-core product, provided that nothing in the grid writes that memory, and that
+finding where and whether to load takes no products or reductions. A gather of whole rows counts as a load.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from tkdsl.ir.core import Block, Op, Shared, Value
+from tkdsl.ir.core import Block, Memory, Op, Shared, Value
 from tkdsl.ir.ops import OPS, is_guarded, written_memory
 from tkdsl.ir.scheduled import Channel
 from tkdsl.lowering.gpu.coalescing import contiguous_axis, swizzled
@@ -38,6 +38,11 @@ def _feeding(dot: Op) -> set[Op]:
     return seen
 
 
+def _gathers_rows(op: Op) -> bool:
+    memory = op.operands[0].type
+    return op["along"] is not None and isinstance(memory, Memory) and memory.aligned
+
+
 def _within_reach(body: Block) -> dict[Op, list[Op]]:
     """The loads that a producer could issue, each with the loops round it."""
     written = written_memory(body)
@@ -48,13 +53,22 @@ def _within_reach(body: Block) -> dict[Op, list[Op]]:
         for op in block.ops:
             steering = op.symbols() + op.carried[: is_guarded(op)] if op.name == "for" else op.inputs()
             known = reachable and unknown.isdisjoint(steering) and written.isdisjoint(op.operands)
-            if op.name == "load" and known:
+            if known and (op.name == "load" or (op.name == "gather" and _gathers_rows(op))):
                 found[op] = loops
             for region in op.regions:
                 scan(region, loops + [op] * (op.name == "for"), known)
             for i, result in enumerate(op.results):
                 sources = [region.yielded[i] for region in op.regions] + op.operands[i : i + 1] * (op.name == "for")
-                if result.rank or not known or not unknown.isdisjoint(sources):
+                addresses = (
+                    OPS[op.name].elementwise
+                    or op.name in ("iota", "load", "gather")
+                    or (op.name == "arrange" and result.rank)
+                )
+                if (
+                    (not addresses and any(x.rank for x in (result, *op.operands[: not op.regions])))
+                    or not known
+                    or not unknown.isdisjoint(sources)
+                ):
                     unknown.update([result, *op.carried[i : i + 1]] if op.name == "for" else [result])
 
     while True:  # a carried scalar may turn out to depend on tiles
@@ -73,7 +87,7 @@ def loads_ahead(body: Block, loops: Sequence[Op]) -> bool:
 def _tile_for(load: Op, is_packed: bool, pieces: Mapping[int, int]) -> Shared | None:
     shape, dtype = load.result.type.static_shape, load.result.dtype
     long_axes = [axis for axis, size in enumerate(shape) if size > 1]
-    if len(long_axes) != 2:
+    if len(long_axes) != 2 or (load.name == "gather" and load["vector"] * dtype.itemsize != VECTOR_BYTES):
         return None
     inner = axis if (axis := contiguous_axis(load)) in long_axes else long_axes[-1]
     assert inner is not None
@@ -106,5 +120,17 @@ def open_channels(
             name = stem if stem not in channels else f"{stem}.{len(channels)}"
             channels[name] = Channel(name, (tile,), depth if loads_ahead(body, loops) else 1)
         load.attributes.update(channel=name, part=len(channels[name].tiles) - 1)
+        if load.name == "gather":
+            channels[name] = replace(channels[name], gathered=(*channels[name].gathered, load["part"]))
+            _absorb_masks(load, body)
         last = load
     return channels
+
+
+def _absorb_masks(gather: Op, body: Block) -> None:
+    """Gives it `lengths`, past which it reads zeros, in place of the masks that would make them."""
+    lengths = list(gather.result.shape)
+    for op in body.walk():
+        if op.name == "mask" and op["fill"] == 0 and op.operands[0] is gather.result:
+            lengths[op["axis"]], op.attributes["extent"] = op["extent"], op.result.shape[op["axis"]]
+    gather.attributes["lengths"] = tuple(lengths)

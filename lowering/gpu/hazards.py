@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from tkdsl.ir.core import Block, Op, Shared, Value
 from tkdsl.ir.ops import OPS, Effect, written_memory
+from tkdsl.ir.scheduled import Channel
 from tkdsl.lowering.gpu.views import View
 
 
@@ -23,9 +24,13 @@ class _Access:
         return overlap and (self.writes or other.writes) and not (self.combine and self.combine == other.combine)
 
 
-def insert_barriers(consumer: Block, repeats: bool) -> None:
+def insert_barriers(consumer: Block, channels: Mapping[str, Channel], repeats: bool) -> None:
     """A block that `repeats` goes on to another iteration, which has other elements but the same shared memory."""
     multiplied = {View.of(value).source for op in consumer.walk() if op.name == "mma" for value in op.operands}
+    copied = {op["channel"] for value in multiplied if (op := value.made_by("receive", "recall"))}
+    for op in (op for op in consumer.walk() if op.name == "receive"):
+        is_gathered = op["channel"] in copied and op["part"] in channels[op["channel"]].gathered
+        multiplied = multiplied | {op.result} if is_gathered else multiplied - {op.result}
     _insert_fences(consumer, multiplied)
     hazards = _Hazards(written_memory(consumer))
     left = hazards.order(consumer, frozenset())
@@ -40,7 +45,7 @@ def _insert_fences(block: Block, multiplied: set[Value]) -> None:
         for region in op.regions:
             _insert_fences(region, multiplied)
         block.ops.append(op)
-        if op.name == "stash" and op.result in multiplied:
+        if op.name in ("stash", "receive") and op.result in multiplied:
             block.ops.append(Op("fence", [], {}, [], location=op.location))
 
 

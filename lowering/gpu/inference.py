@@ -15,7 +15,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from tkdsl.ir.core import Block, Memory, Op, Value
+from tkdsl.ir.core import Block, Memory, Op, Tensor, Value
 from tkdsl.ir.indexed import indices_of
 from tkdsl.ir.layouts import WARPGROUP, Layout
 from tkdsl.ir.ops import OPS, Effect, axis_map
@@ -42,6 +42,14 @@ def index_functions(block: Block) -> set[Value]:
     return found
 
 
+def _addresses(block: Block) -> set[Value]:
+    """The tiles that say what to gather into a channel. They are small, and are loaded again for each layout."""
+    found = {index for op in block.walk() if op.name in ("send", "copy") for index in op.operands[1:]}
+    for op in reversed(list(block.walk())):
+        found.update(op.operands if not found.isdisjoint(op.results) and not op.regions else ())
+    return {value for value in found if value.rank and isinstance(value.type, Tensor)}
+
+
 def register_operand_layout(dot: Op, warpgroups: int) -> tuple[Value, Layout]:
     """The operand that the tensor cores take as A, and the layout in which they can take it from registers."""
     plan = plan_of(dot)
@@ -60,6 +68,7 @@ class Layouts:
     def __init__(self, block: Block, threads: int) -> None:
         self.threads = threads
         self.index_functions = index_functions(block)
+        self.addresses = _addresses(block) - self.index_functions
         self.stored: dict[Op, Value] = {}  # stands for the tile as each store wants it
         self._groups: UnionFind[Value] = UnionFind()
         self._chosen: dict[Value, Layout] = {}
@@ -80,6 +89,7 @@ class Layouts:
         return (
             not value.rank
             or value in self.index_functions
+            or value in self.addresses
             or bool(value.made_by("receive", "recall", "arrange", "unpack"))
         )
 
@@ -110,7 +120,7 @@ class Layouts:
             self.stored[op] = Value(op.operands[1].type)
             for operand in op.operands[1:]:
                 self._join(self.stored[op], operand)
-        elif op.name in ("gather", "take"):
+        elif op.name in ("gather", "take") and not self.is_flexible(op.result):
             for index in indices_of(op):
                 self._join(op.result, index)
         elif op.name == "scan":

@@ -77,18 +77,18 @@ def find_machine(arch: str) -> Machine:
     return found
 
 
-# A producer's registers per thread: the least there can be, enough to walk a grid, and enough to copy by hand.
-LEAN_PRODUCER, ROOMY_PRODUCER, COPYING_PRODUCER = 24, 40, 56
+# A producer's registers per thread: the least there can be, and enough to walk a grid, to copy, and to gather.
+LEAN_PRODUCER, ROOMY_PRODUCER, COPYING_PRODUCER, GATHERING_PRODUCER = 24, 40, 56, 104
 
 
 def _register_pool(consumers: int) -> int:
     """What the warpgroups' counts may total. With more, the consumers' `setmaxnreg` would wait forever."""
-    return 512 if consumers == 3 else 504
+    return {1: 480, 2: 504, 3: 512}[consumers]
 
 
 def consumer_registers(consumers: int, producer: int) -> int:
-    return (_register_pool(consumers) - producer) // max(consumers, 2) // 8 * 8
+    return min((_register_pool(consumers) - producer) // consumers // 8 * 8, 240)
 
 
 def producer_registers(consumers: int, each: int) -> int:
-    return min(_register_pool(consumers) - max(consumers, 2) * each, COPYING_PRODUCER)
+    return min(_register_pool(consumers) - consumers * each, GATHERING_PRODUCER)

@@ -32,7 +32,7 @@ from tkdsl.lowering.gpu.staggering import Staggerer
 from tkdsl.lowering.gpu.storing import stage_stores
 from tkdsl.lowering.gpu.turns import rescale_lazily, take_turns
 from tkdsl.lowering.gpu.unpacking import PackedLoadSplitter
-from tkdsl.lowering.gpu.waits import insert_releases, insert_waits, overlap_iterations
+from tkdsl.lowering.gpu.waits import hoist_small_loads, insert_releases, insert_waits, overlap_iterations
 from tkdsl.lowering.gpu.walking import Dependence, growing_axes
 from tkdsl.lowering.indices import IndexNarrower
 from tkdsl.lowering.prepare import prepare
@@ -107,14 +107,16 @@ def _schedule_block(grid: Op, schedule: Schedule, machine: Machine) -> None:
 
     consumer = _consumers(body, schedule, machine, channels, pieces)
     placed, shared_bytes = allocate_shared(consumer, channels.values(), schedule.warps, barriers=machine.tma)
-    insert_barriers(consumer, repeats=bool(walk.blocks))
+    insert_barriers(consumer, channels, repeats=bool(walk.blocks))
     if schedule.pingpong:
         take_turns(consumer)
 
     grid.body.ops = consumer.ops
     if channels and machine.tma:
         producer = producer_program(body, channels, shared, walk.cluster)
-        multicast = {op["channel"] for op in producer.walk() if op.name == "send" and op["peers"] > 1}
+        if any(channel.gathered for channel in placed):
+            producer = place_tiles(_rewritten(producer, IndexNarrower()), WARPGROUP, channels, pieces, "mma")
+        multicast = {op["channel"] for op in producer.walk() if op.attributes.get("peers", 1) > 1}
         placed = tuple(replace(c, peers=walk.cluster) if c.name in multicast else c for c in placed)
         grid.body.ops = [
             Op("roles", [], {"roles": _roles(producer, schedule)}, [], [producer, consumer], grid.location)
@@ -125,7 +127,7 @@ def _schedule_block(grid: Op, schedule: Schedule, machine: Machine) -> None:
 
 def _walk(grid: Op, schedule: Schedule) -> tuple[Walk, list[Op]]:
     """With the loads that a cluster shares. It lies along the axis where they are largest."""
-    loads = [op for op in grid.walk() if "channel" in op.attributes]
+    loads = [op for op in grid.walk() if op.name == "load" and "channel" in op.attributes]
     shared = Dependence(grid).shared_along(loads) if (schedule.cluster or 1) > 1 else {}
     axis = max(shared, key=lambda i: sum(load.result.type.nbytes for load in shared[i]), default=0)
     backwards = growing_axes(grid) if schedule.longest_first else ()
@@ -137,9 +139,8 @@ def _consumers(
     body: Block, schedule: Schedule, machine: Machine, channels: dict[str, Channel], pieces: dict[int, int]
 ) -> Block:
     program = consumer_program(body) if machine.tma else prefetching_program(body, channels)
-    program = _rewritten(program, ExponentFolder(program))
+    program = _rewritten(_rewritten(program, ExponentFolder(program)), Simplifier(written_memory(body)))
     if schedule.stagger:
-        program = _rewritten(program, Simplifier(written_memory(body)))
         program = _rewritten(program, Staggerer(_on_tensor_cores(program)))
     for rewriter in (RangeSplitter(), Simplifier(written_memory(body)), IndexNarrower()):
         program = _rewritten(program, rewriter)
@@ -151,6 +152,7 @@ def _consumers(
         rescale_lazily(program)
     if schedule.staging:
         stage_stores(program, schedule.staging)
+    hoist_small_loads(program, written_memory(body))
     insert_waits(program, bool(schedule.overlap))
     if machine.tma:
         insert_releases(program)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from tkdsl.ir.layouts import WARPGROUP, Digit, Layout, places
 from tkdsl.ir.ops import OPS, Effect, axis_map
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.scheduled import Channel
-from tkdsl.lowering.gpu.coalescing import swizzled, transposing, within_warps
+from tkdsl.lowering.gpu.coalescing import coalesced, swizzled, transposing, within_warps
 from tkdsl.lowering.gpu.inference import Layouts, is_received, register_operand_layout
 from tkdsl.lowering.gpu.products import can_transpose, plan_of
 from tkdsl.lowering.gpu.views import View
@@ -87,6 +87,11 @@ class _Placer(Rewriter):
             source, *indices = op.operands
             source = self.in_shared(source) if op.name == "take" and source.rank else self[source]
             return self.copy(op, [source, *self._matching(indices, op.results * len(indices))])
+        if op.name in ("send", "copy") and op.operands[1:]:
+            memory, *indices = op.operands
+            tile = self.channels[op["channel"]].tiles[op["part"]]
+            layout = coalesced(tile.static_shape, self.layouts.threads, op["along"], tile.dtype.itemsize)
+            return self.copy(op, [memory, *(self.in_registers(x, layout) if x.rank else self[x] for x in indices)])
         if op.name == "scan":
             return self._scan(op, self._matching(op.operands, op.results))
         if op.name in ("reduce", "dot"):
@@ -119,9 +124,10 @@ class _Placer(Rewriter):
         return self.layouts.plain(old, None if inner is None else view.outer_axis(inner), old.dtype.itemsize)
 
     def in_registers(self, old: Value, layout: Layout) -> Value:
-        if (old, layout) not in self.made:
-            self.made[old, layout] = self._make(old, layout)
-        return self.made[old, layout]
+        with self.at_home(old) if old in self.layouts.addresses else nullcontext():
+            if (old, layout) not in self.made:
+                self.made[old, layout] = self._make(old, layout)
+            return self.made[old, layout]
 
     def _make(self, old: Value, layout: Layout) -> Value:
         type, op = Tensor(old.dtype, old.shape, layout), old.producer
@@ -136,7 +142,8 @@ class _Placer(Rewriter):
             made = self.value("unpack", [self.in_shared(op.operands[0], old.rank - 1)], type, **op.attributes)
         else:
             wanted = View.of(old).inward(layout)
-            operands = [self.in_registers(x, wanted) if x.rank else self[x] for x in op.operands]
+            tiles = [x.rank and isinstance(x.type, Tensor) for x in op.operands]
+            operands = [self.in_registers(x, wanted) if tile else self[x] for x, tile in zip(op.operands, tiles)]
             made = self.value(op.name, operands, type, **{k: self.mapped(item) for k, item in op.attributes.items()})
         made.name = old.name
         return made

@@ -10,11 +10,11 @@ from collections.abc import Mapping, Sequence
 
 from tkdsl.ir.builder import loop_body
 from tkdsl.ir.core import Block, Op, Value
-from tkdsl.ir.ops import is_guarded, is_pure
+from tkdsl.ir.ops import is_guarded, is_pure, reads_memory
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.scheduled import Channel
 from tkdsl.ir.sizes import Size
-from tkdsl.lowering.gpu.roles import receive
+from tkdsl.lowering.gpu.roles import receive, start_copy
 
 
 def prefetching_program(body: Block, channels: Mapping[str, Channel]) -> Block:
@@ -24,24 +24,19 @@ def prefetching_program(body: Block, channels: Mapping[str, Channel]) -> Block:
 
 
 def _is_channel(op: Op) -> bool:
-    return op.name == "load" and "channel" in op.attributes
+    return "channel" in op.attributes
 
 
 def _address_ops(load: Op, loop: Op) -> set[Op] | None:
     """The ops of the loop that the load's address needs, or None if it depends on an earlier trip."""
-    needed, wanted = set(), set(load.symbols())
+    needed, wanted = set(), set(load.inputs())
     for op in reversed(loop.body.ops):
         if not wanted.isdisjoint(op.results):
-            if not (is_pure(op) or op.name == "load"):
+            if not (is_pure(op) or reads_memory(op)):
                 return None
             needed.add(op)
             wanted.update(op.inputs())
     return needed if wanted.isdisjoint(loop.carried) else None
-
-
-def _start_copy(builder: Rewriter, load: Op) -> None:
-    builder.location = load.location
-    builder.add("copy", load.operands, **{name: builder.mapped(item) for name, item in load.attributes.items()})
 
 
 class _Prefetcher(Rewriter):
@@ -59,7 +54,7 @@ class _Prefetcher(Rewriter):
             return self.copy(op)
         if op not in self.prefetched:
             self.add("barrier")
-            _start_copy(self, op)
+            start_copy(self, "copy", op)
             self.add("copy_commit")
             self._await(0)
         return [receive(self, op)]
@@ -93,8 +88,8 @@ class _Prefetcher(Rewriter):
         copier.values = dict(self.values)
         for op in loop.body.ops:
             if op in ahead:
-                _start_copy(copier, op)
-            elif any(op in needed for needed in ahead.values()):
+                start_copy(copier, "copy", op)
+            if any(op in needed for needed in ahead.values()):
                 copier.visit(op)
         exists = self.elementwise("lt", self.index(position), self.index(self.mapped(loop.axes[0].range.stop)))
         self.when(exists, copier.block.ops)

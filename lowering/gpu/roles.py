@@ -49,13 +49,19 @@ def receive(builder: Rewriter, load: Op) -> Value:
     return builder.value("receive", [], load.result.type, channel=load["channel"], part=load["part"], kept=False)
 
 
+def start_copy(builder: Rewriter, name: str, load: Op) -> None:
+    builder.location = load.location
+    attributes = {name: builder.mapped(item) for name, item in load.attributes.items()}
+    builder.add(name, [builder[value] for value in load.operands], **attributes)
+
+
 def copies_by_hand(producer: Block) -> bool:
-    return any(op.name == "send" and (not op["tma"] or op["overhang"]) for op in producer.walk())
+    return any(op.name == "send" and (not op.attributes.get("tma") or op["overhang"]) for op in producer.walk())
 
 
 class _Consumer(Rewriter):
     def rewrite(self, op: Op) -> Sequence[Value]:
-        return [receive(self, op)] if op.name == "load" and "channel" in op.attributes else self.copy(op)
+        return [receive(self, op)] if "channel" in op.attributes else self.copy(op)
 
 
 class _Producer(Rewriter):
@@ -68,6 +74,8 @@ class _Producer(Rewriter):
             return []
         if op.name == "load" and "channel" in op.attributes:
             self._send(op)
+        elif "channel" in op.attributes:
+            start_copy(self, "send", op)
         return self.copy(op)
 
     def _send(self, load: Op) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from tkdsl.ir.builder import Builder
 from tkdsl.ir.core import Block, Op, Shared, Value, use_counts
-from tkdsl.ir.ops import is_guarded
+from tkdsl.ir.ops import is_guarded, is_pure, reads_memory
 from tkdsl.ir.scheduled import Channel
 from tkdsl.ir.sizes import Size
 from tkdsl.lowering.gpu.views import View
@@ -27,6 +27,27 @@ def _wait(builder: Builder, finished: list[Op], in_flight: list[Op]) -> None:
     chained = {op.operands[2] for op in (*finished, *in_flight) if op.operands[2:]}
     values = [value for op in finished for value in (op.result, *op.operands[:2]) if value not in chained]
     builder.add("mma_wait", values, pending=len(in_flight))
+
+
+def hoist_small_loads(block: Block, written: set[Value]) -> None:
+    """Moves loads of vectors, such as scales, up before a block's products, which then hide their latency."""
+    for region in (region for op in block.ops for region in op.regions):
+        hoist_small_loads(region, written)
+    first = next((i for i, op in enumerate(block.ops) if op.name in ("receive", "mma") or op.regions), len(block.ops))
+    stop = next((i for i, op in enumerate(block.ops) if op.regions), len(block.ops))
+    blocked, movable = set[Value](), []
+    for op in block.ops[first:stop]:
+        is_small = reads_memory(op) and op.operands[0] not in written and sum(size != 1 for size in op.result.shape) < 2
+        if (is_small or is_pure(op)) and blocked.isdisjoint(op.inputs()):
+            movable.append(op)
+        else:
+            blocked.update(op.results)
+    needed, moved = set[Value](), list[Op]()
+    for op in reversed(movable):
+        if reads_memory(op) or op.result in needed:
+            needed.update(op.inputs())
+            moved.insert(0, op)
+    block.ops[first:] = moved + [op for op in block.ops[first:] if op not in moved]
 
 
 def insert_waits(block: Block, overlap: bool, uses: Counter[Value] | None = None) -> None:

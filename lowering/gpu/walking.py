@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
+from functools import cache
 
 from tkdsl.ir.core import Block, Op, Value
+from tkdsl.ir.indexed import indices_of
 from tkdsl.ir.ops import is_guarded, reads_memory, written_memory
-from tkdsl.ir.sizes import Size, evaluate, symbols
+from tkdsl.ir.sizes import Size, Symbol, evaluate, symbols
 
 Axes = frozenset[int]
 
@@ -22,6 +24,7 @@ class Dependence:
             for value in (axis.position, axis.tile_size)
             if value
         }
+        self.place_of = cache(self._place_of)
         self.of_op: dict[Op, Axes] = {}
         while True:  # a carried value may depend on more than it starts with
             before = dict(self.of_value)
@@ -44,15 +47,16 @@ class Dependence:
                 if op.name == "for":
                     self.of_value[result] = self.of_value[op.carried[i]] = axes([result, op.operands[i]])
 
-    def place_of(self, access: Op) -> Axes:
-        """The axes that move an access, whatever they do to the number of times that it is made."""
-        places = [s for size in access.attributes.get("origin", ()) for s in symbols(size)] or access.operands[1:]
-        return frozenset[int]().union(*(self._moved_by(value) for value in places if isinstance(value, Value)))
-
-    def _moved_by(self, value: Value) -> Axes:
-        if value.producer or value in self.grid.body.arguments or value.low is None:
-            return self.of_value.get(value, frozenset())
-        return frozenset[int]().union(*(self._moved_by(s) for s in symbols(value.low) if isinstance(s, Value)))
+    def _place_of(self, access: Op) -> tuple[Axes, set[Value]]:
+        """The grid's axes that move an access, whatever they do to how often it is made; and all the values that do."""
+        pending = [s for size in access.attributes.get("origin", ()) for s in symbols(size)]
+        pending += indices_of(access) if access.name in ("gather", "scatter") else []
+        found = set[Value]()
+        while pending:
+            if isinstance(value := pending.pop(), Value) and value not in found:
+                found.add(value)
+                pending += _place_inputs(value.producer) if value.producer else symbols(value.low or 0)
+        return frozenset(i for i, axis in enumerate(self.grid.axes) if axis.position in found), found
 
     def shared_along(self, loads: Collection[Op]) -> dict[int, list[Op]]:
         """For each axis, the loads that its neighbouring iterations make alike and in step."""
@@ -61,6 +65,11 @@ class Dependence:
             return {}  # the spare block of a last cluster repeats its neighbour's work, and would race with it
         shared = {i: [op for op in loads if i not in self.of_op[op]] for i in range(len(self.grid.axes))}
         return {i: ops for i, ops in shared.items() if ops}
+
+
+def _place_inputs(op: Op) -> list[Symbol]:
+    starts = (*op.attributes.get("origin", ()), op.attributes.get("start", 0), op.attributes.get("size", 0))
+    return [*op.operands, *(symbol for size in starts for symbol in symbols(size))]
 
 
 def _steering(loop: Op) -> list[Value]:

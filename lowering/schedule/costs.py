@@ -69,7 +69,8 @@ def _access(work: Work, op: Op, tiles: Footprint, machine: Machine) -> None:
     if tile not in tiles.profile.received:
         holder = tiles.profile.holders[tile]
         waste *= CROSSWISE_COST if holder and axis != tile.rank - 1 - tiles.is_swapped(tile, holder) else 1
-        work["latency"] = max(work["latency"], machine.load_latency / 2 * bool(op.results and tile.rank))
+        if op.results and sum(size != 1 for size in tile.shape) > 1:  # a vector is loaded early
+            work["latency"] = max(work["latency"], machine.load_latency)
     work["l2"] += tiles.bytes(tile) * waste / machine.l2_rate
 
 

@@ -20,8 +20,9 @@ TRIP_INSTRUCTIONS = 50  # a warpgroup's counters, descriptors and barriers
 PRODUCT_LATENCY = 60
 BLOCK_CYCLES = 200  # to start a warpgroup
 PIPELINE_CYCLES = 1500  # to set up barriers and fetch tensor maps, with no other block to hide that
-CLUSTER_CYCLES = 8  # in each trip, for the slower block of a cluster
 
+CLUSTER_COST = 0.01  # of the time, for each block that another has to keep pace with
+UNEVEN_SHARES = 0.2  # of the time, when persistent blocks cannot know how long their iterations are
 LIGHT_REGISTERS = 32  # of data; with more, fewer plain blocks share a multiprocessor
 IMPERFECT_OVERLAP = 0.06  # of the time that the units other than the busiest take
 UNORDERED_WARPGROUPS = 0.05  # of their ordinary work, which collides when they do not take turns
@@ -70,6 +71,7 @@ def estimate(tiles: Footprint, schedule: Schedule, machine: Machine) -> Estimate
         waves = max(iterations / min(machine.multiprocessors * resident, schedule.blocks or math.inf), 1)
         waves = math.ceil(waves) if profile.has_known_extent and not profile.growing else waves
         waves += (0.2 if schedule.longest_first else 1) * bool(profile.growing)  # the last blocks finish unevenly
+        waves *= 1 + UNEVEN_SHARES * bool(schedule.blocks and profile.follows_data)
         cycles = cycles * waves + PIPELINE_CYCLES * (1 if schedule.blocks else waves / resident)
         cycles *= 1 + 0.01 * registers / limit  # ptxas has less freedom
     else:
@@ -82,7 +84,7 @@ def estimate(tiles: Footprint, schedule: Schedule, machine: Machine) -> Estimate
         "dram": moved / machine.dram_bytes_per_second
     }
     running, waiting = sorted((cycles / hertz, times["dram"]), reverse=True)
-    seconds = running + IMPERFECT_OVERLAP * waiting + machine.launch_seconds
+    seconds = (running + IMPERFECT_OVERLAP * waiting) * (1 + CLUSTER_COST * (cluster - 1)) + machine.launch_seconds
     utilisation = {unit: time / seconds for unit, time in times.items() if unit != "latency"}
     bound = max(utilisation, key=utilisation.__getitem__) if max(utilisation.values()) > 0.5 else "latency"
     sizes = registers, limit, shared, machine.shared_bytes
@@ -124,9 +126,7 @@ def _pipelined_cycles(
 
 def _trip_cycles(level: Level, timeline: Timeline, tiles: Footprint, schedule: Schedule) -> float:
     busy, ordinary = timeline.busy.values(), max(timeline.busy["alu"], timeline.busy["special"])
-    cycles = (
-        timeline.period + IMPERFECT_OVERLAP * (sum(busy) - max(busy)) + CLUSTER_CYCLES * ((schedule.cluster or 1) - 1)
-    )
+    cycles = timeline.period + IMPERFECT_OVERLAP * (sum(busy) - max(busy))
     if level.loops and timeline.drains:
         cycles += ordinary * UNORDERED_WARPGROUPS * (tiles.warpgroups > 1 and not schedule.pingpong)
         is_long = tiles.trips(level.loops[-1]) > LONG_LOOP

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cache, cached_property
+from typing import NamedTuple
 
 from tkdsl.ir.core import LoopAxis, Op, Value
 from tkdsl.ir.layouts import WARP, WARPGROUP
@@ -25,6 +25,15 @@ SPARE_SHARED_BYTES = 2048  # for barriers, alignment and reductions
 SPARE_REGISTERS = 44  # for addresses, counters and temporaries
 FRAGMENT_REGISTERS = 24  # operands on their way to `mma.sync`
 COPY_REGISTERS = 24  # addresses for `cp.async`
+
+
+class Access(NamedTuple):
+    """What one op touches in one iteration of the grid."""
+
+    axes: frozenset[int]  # of the grid, that move it
+    bytes: float
+    times: float
+    array_bytes: int
 
 
 class Footprint:
@@ -81,13 +90,14 @@ class Footprint:
         )
 
     @cached_property
-    def accessed(self) -> dict[frozenset[int], float]:
-        """The bytes that one iteration reads and writes, by the grid's axes that their place varies with."""
-        found: dict[frozenset[int], float] = defaultdict(float)
+    def accesses(self) -> list[Access]:
+        found = []
         for level in self.profile.levels:
             for op in (op for op in level.ops if OPS[op.name].effect in (Effect.READ, Effect.WRITE)):
-                tile = op.result if op.results else op.operands[1]
-                found[self.profile.dependence.place_of(op)] += self.bytes(tile) * self.repeats(level)
+                tile, (axes, loops) = op.result if op.results else op.operands[1], self.profile.dependence.place_of(op)
+                moved = math.prod(self.trips(loop) for loop in level.loops if loop.position in loops)
+                whole = self.profile.array_bytes[op.operands[0]]
+                found.append(Access(axes, self.bytes(tile) * moved, self.repeats(level) / moved, whole))
         return found
 
     @cached_property

@@ -5,23 +5,27 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
-from tkdsl.ir.core import Block, Op, Tensor, Value
-from tkdsl.ir.dtypes import int64
+from tkdsl.ir.core import Block, Op, Tensor, Value, use_counts
 from tkdsl.ir.ops import OPS
 from tkdsl.lowering.gpu.staggering import Stages
 from tkdsl.lowering.gpu.views import View
 
 
+def _passing(body: Block) -> set[Value]:
+    """The tiles that never exist whole, because their one user takes each element as it is made."""
+    uses, found = use_counts(body), set[Value]()
+    for block in (body, *(region for op in body.walk() for region in op.regions)):
+        made = {op.result for op in block.ops if OPS[op.name].elementwise or op.name == "take"}
+        for op in (op for op in block.ops if OPS[op.name].elementwise or op.name in ("reduce", "take", "gather")):
+            found.update(value for value in op.operands[op.name == "take" :] if value in made and uses[value] == 1)
+        found.update(x for op in block.ops if op.name == "scatter" for x in op.operands[2:] if x in made)
+    return found
+
+
 class Liveness:
     def __init__(self, body: Block, positions: set[Value], received: set[Value], staggered: Collection[Stages]) -> None:
         self.received = received
-        self.weightless = positions | received
-        for op in body.walk():  # an address is worked out just before its access
-            if OPS[op.name].elementwise and op.result.dtype is int64:
-                views = (View.of(value) for value in op.operands if value.rank)
-                self.weightless |= (
-                    {op.result} if all(v.broadcasts or v.source in self.weightless for v in views) else set()
-                )
+        self.weightless, self.passing = positions | received, _passing(body)
         # The operands of a late product stay in flight while the next trip's are made.
         self.in_flight = {
             op: frozenset(Value(x.type) for x in stages.crossing if x not in received and x.rank)
@@ -33,12 +37,22 @@ class Liveness:
         }
         self.sets = set(alike.values())
 
+    def _sources(self, value: Value) -> list[Value]:
+        found, pending = [], [value]
+        while pending:
+            source = View.of(pending.pop()).source
+            if source in self.passing and source.producer:
+                pending += source.producer.operands
+            else:
+                found.append(source)
+        return found
+
     def _held(self, op: Op) -> set[Value]:
         """The tiles that must be in registers until `op`. Operands of products from outside a loop are stashed."""
         held: set[Value] = set()
         for inner in (inner for inner in op.walk() if inner.name != "arrange"):
             in_shared = (2 if inner.name == "dot" else inner.name == "take") * (inner is not op)
-            held.update(View.of(value).source for value in inner.operands[in_shared:])
+            held.update(source for value in inner.operands[in_shared:] for source in self._sources(value))
         held -= {value for inner in op.walk() for region in inner.regions for value in region.defined()}
         return {value for value in held - self.weightless if value.rank and isinstance(value.type, Tensor)}
 
@@ -52,12 +66,14 @@ class Liveness:
 
     def _sets(self, ops: Sequence[Op], live: frozenset[Value]) -> Iterator[frozenset[Value]]:
         """An elementwise op works in place; a product keeps its operands."""
-        for op in reversed(ops):
+        for op in (op for op in reversed(ops) if self.passing.isdisjoint(op.results)):
             yield live | self.in_flight.get(op, frozenset())
             held, after = self._held(op), live.difference(op.results)
             if op.name == "dot":
                 yield live | (held - set(op.operands[2:]))
-            if op.name in ("store", "scatter", "reduce", "scan", "dot"):
+            if op.name in ("store", "scatter", "scan", "dot") or (
+                op.name == "reduce" and op.operands[0] not in self.passing
+            ):
                 yield live | self._made_for(op)
             for region in op.regions:
                 yield from self._sets(region.ops, after | (held - set(op.operands)))

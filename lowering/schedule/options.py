@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from tkdsl.errors import ArgumentError
-from tkdsl.lowering.gpu.machine import LEAN_PRODUCER, ROOMY_PRODUCER, Machine, consumer_registers
+from tkdsl.lowering.gpu.machine import GATHERING_PRODUCER, LEAN_PRODUCER, ROOMY_PRODUCER, Machine, consumer_registers
 from tkdsl.lowering.gpu.turns import rescalings
 from tkdsl.lowering.schedule.estimate import LONG_LOOP
 from tkdsl.lowering.schedule.footprint import Footprint
@@ -74,23 +74,23 @@ class Options:
         )
 
     def choices(self, name: str) -> tuple[Any, ...]:
-        """For the two decisions that are searched along with the tiles."""
+        """For the decisions that are searched along with the tiles. None leaves one to `complete`."""
         if (pinned := getattr(self.pin, name)) is not None:
             return (pinned,)
-        off, on = (1, 2) if name == "cluster" else (False, True)
-        return (off,) if self.obstacles[name] or (name == "cluster" and (self.pin.blocks or 0) % on) else (on, off)
+        off, on = {"stagger": (False, True), "cluster": (1, 2), "staging": (0, None)}[name]
+        return (off,) if self.obstacles[name] or (name == "cluster" and (self.pin.blocks or 0) % 2) else (on, off)
 
     def complete(self, tiles: Footprint, schedule: Schedule) -> Schedule:
-        """`schedule` has the tiles, warps, products, `stagger` and `cluster`."""
+        """`schedule` has the tiles, warps, products, and the decisions that have `choices`."""
         profile, machine, cluster = self.profile, self.machine, schedule.cluster or 1
         main = max(profile.levels, key=lambda level: (len(level.products), len(level.loops)))
-        roomy = consumer_registers(tiles.warpgroups, ROOMY_PRODUCER) if tiles.warpgroups > 1 else LEAST_CONSUMER[1]
-        is_tight = tiles.registers(bool(schedule.stagger), machine) > roomy
+        producer = (GATHERING_PRODUCER,) if profile.gathers else (ROOMY_PRODUCER, LEAN_PRODUCER)
+        limits = [consumer_registers(min(tiles.warpgroups, 3), each) for each in producer]
         wanted = {
             "overlap": machine.wgmma and profile.uses_tensor_cores,
             "pingpong": schedule.stagger and tiles.warpgroups > 1,
             "lazy_rescale": bool(main.loops) and tiles.trips(main.loops[-1]) > LONG_LOOP,
-            "registers": consumer_registers(tiles.warpgroups, LEAN_PRODUCER) if is_tight else roomy,
+            "registers": next((n for n in limits if n >= tiles.registers(bool(schedule.stagger), machine)), limits[-1]),
             "blocks": machine.multiprocessors // cluster * cluster * (self.has_producer and not profile.follows_data),
             "longest_first": bool(profile.growing),
         }
@@ -108,9 +108,10 @@ class Options:
         return pinned if pinned is not None else type(wanted)() if self.obstacles.get(name) else wanted
 
     def _rings(self, schedule: Schedule) -> Iterator[Schedule]:
-        """Depths and staging, from the best to the smallest. A first buffer is worth more than a further slot."""
-        pairs = [(4, 2), (4, 1), (3, 2), (3, 1), (2, 2), (2, 1), (3, 0), (2, 0), *[(1, 0)] * (not schedule.stagger)]
-        for depth, staging in dict.fromkeys((self.pin.depth or d, self._pinned_or("staging", s)) for d, s in pairs):
+        """Depths and staging, from the largest down."""
+        pairs = [(4, 2), (4, 1), (3, 2), (3, 1), (2, 2), (2, 1), (2, 0), *[(1, 0)] * (not schedule.stagger)]
+        fixed = schedule.staging
+        for depth, staging in dict.fromkeys((self.pin.depth or d, s if fixed is None else fixed) for d, s in pairs):
             yield replace(schedule, depth=depth if self.profile.received else None, staging=staging)
 
     def _group(self, tiles: Footprint, schedule: Schedule) -> int:
@@ -118,7 +119,7 @@ class Options:
         if last < 1 or not self.profile.uses_tensor_cores:
             return 1
         if schedule.longest_first:  # sorted over as much of the grid as L2 can hold
-            reused = 2 * sum(size for varies, size in tiles.accessed.items() if last not in varies)
+            reused = 2 * sum(access.bytes for access in tiles.accesses if last not in access.axes)
             return max(group for group in GROUPS if group == 1 or group * reused <= USABLE_L2 * self.machine.l2_bytes)
         return min(GROUPS, key=lambda group: round(dram_bytes(tiles, replace(schedule, group=group), self.machine)))
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from tkdsl.ir.assumptions import TYPICAL_SIZE, Assumptions
 from tkdsl.ir.builder import constant_of
 from tkdsl.ir.core import Block, LoopAxis, Op, Value
-from tkdsl.ir.ops import ENDLESS
+from tkdsl.ir.ops import ENDLESS, OPS, Effect
 from tkdsl.ir.sizes import Size, symbols
 from tkdsl.lowering.gpu.channels import producer_loads
 from tkdsl.lowering.gpu.exponents import constant_factor, from_products
@@ -55,12 +56,16 @@ class Profile:
         self.homes = {value: block for op in grid.walk() for block in op.regions for value in block.defined()}
 
         self.dependence = Dependence(grid)
-        self.shared = self.dependence.shared_along([load for level in self.levels for load in level.loads])
+        loads = [load for level in self.levels for load in level.loads]
+        self.gathers = any(load.name == "gather" for load in loads)
+        self.shared = self.dependence.shared_along([load for load in loads if load.name == "load"])
         self.growing, self.follows_data = growing_axes(grid), follows_data(grid)
         self.stores = [op for op in lone_stores(grid.body) if self.holders[op.operands[1]]]
 
         axes = [axis for op in grid.walk() for axis in op.axes]
         self.lengths = {axis: self._planned_length(axis, assumptions) for axis in axes}
+        accessed = {op.operands[0] for op in grid.walk() if OPS[op.name].effect in (Effect.READ, Effect.WRITE)}
+        self.array_bytes = {x: max(assumptions.typical(math.prod(x.shape)), 1) * x.dtype.itemsize for x in accessed}
         self.followed = {axis: _followed_tiles(axis, axes) for axis in axes}
         tuned = assumptions.known if not assumptions.for_call else {}
         self.has_known_extent = all(symbol in tuned for axis in grid.axes for symbol in symbols(_length(axis)))
@@ -76,7 +81,7 @@ class Profile:
 
     def _levels(self, owner: Op, loops: tuple[LoopAxis, ...]) -> Iterator[Level]:
         ops = list(_outside_loops(owner.body))
-        loads = [op for op in ops if op.name == "load" and op.result in self.received]
+        loads = [op for op in ops if op.results and op.results[0] in self.received]
         stages = find_stages(owner, self.on_tensor_cores, self.received)
         plain = cut_into_phases(ops, loads, self.on_tensor_cores, ())
         staggered = cut_into_phases(stages.order, loads, self.on_tensor_cores, stages.late) if stages else plain

@@ -24,6 +24,7 @@ from tkdsl.lowering.schedule.space import Space
 # Where to start from: a size for every tile, and a plan for every family of products.
 PRODUCT_STARTS = ((128, Plan("rows")), (64, Plan("rows", swapped=True)), (32, Plan("columns")))
 PLAIN_STARTS = ((64, Plan("rows")), (1, Plan("rows")))
+SEARCHED = ("stagger", "cluster", "staging")
 HOPELESS_PRESSURE = 8  # beyond this, even compiling takes minutes
 FAR_BEHIND = 1.6  # a start that takes this many times as long as a finished descent is not followed
 WORTH_A_STEP = 0.995  # of the time; the model cannot tell smaller gains from none
@@ -65,8 +66,7 @@ class _Point:
     warps: int
     tiles: dict[str, int]  # the open ones
     plans: tuple[Plan, ...]  # one for each family of products
-    stagger: bool
-    cluster: int
+    others: dict[str, Any]
 
 
 class _Search:
@@ -98,9 +98,7 @@ class _Search:
         for warps, (size, plan) in itertools.product(counts, PRODUCT_STARTS if space.on_tensor_cores else PLAIN_STARTS):
             if plan in space.plans(warps) and (warps != 12 or len(counts) == 1 or plan == Plan("rows")):
                 tiles = {name: min(sizes, key=lambda n: abs(n - size)) for name, sizes in space.tiles.items()}
-                yield _Point(
-                    warps, tiles, (plan,) * families, options.choices("stagger")[0], options.choices("cluster")[0]
-                )
+                yield _Point(warps, tiles, (plan,) * families, {name: options.choices(name)[0] for name in SEARCHED})
 
     def _descend(self, point: _Point, fine: bool) -> _Point:
         while self._score(best := min(self._neighbours(point, fine), key=self._score)) < WORTH_A_STEP * self._score(
@@ -111,8 +109,8 @@ class _Search:
 
     def _neighbours(self, point: _Point, fine: bool) -> Iterator[_Point]:
         choices, tiles = self.space.tiles, point.tiles
-        yield from (replace(point, stagger=stagger) for stagger in self.options.choices("stagger"))
-        yield from (replace(point, cluster=cluster) for cluster in self.options.choices("cluster"))
+        for name in SEARCHED:
+            yield from (replace(point, others=point.others | {name: value}) for value in self.options.choices(name))
         for family, plan in itertools.product(range(len(point.plans)), self.space.plans(point.warps)):
             yield replace(point, plans=(*point.plans[:family], plan, *point.plans[family + 1 :]))
         for name in choices:
@@ -130,7 +128,7 @@ class _Search:
         space, profile = self.space, self.profile
         plans = space.pinned_plans or [profile.orientations.plan(dot, point.plans) for dot in space.products]
         sizes, products = space.rounded(point.tiles, plans, point.warps), tuple(map(str, plans))
-        key = Schedule(tiles=sizes, warps=point.warps, products=products, stagger=point.stagger, cluster=point.cluster)
+        key = Schedule(tiles=sizes, warps=point.warps, products=products, **point.others)
         if key not in self._known:
             steps: dict[Symbol, int] = {tile_symbol(space.axes[name]): size for name, size in sizes.items()}
             tiles = Footprint(profile, point.warps, steps, plans)

@@ -97,8 +97,10 @@ class Timeline:
                     issued = max(issued, arrived[i, trip - lag])
                 end = issued
                 for unit, cycles in step.work.items():
-                    start = max(issued, free[unit]) if unit != "l2" else issued  # the producer books L2 far ahead
-                    free[unit] = max(free[unit], start) + cycles
+                    start = issued
+                    if unit != "l2":  # the producer has booked it far ahead, and these requests slip in between
+                        start = max(issued, free[unit])
+                        free[unit] = start + cycles
                     end = max(end, start + cycles / (1 if step.asynchronous or unit == "tensor" else ONE_WARP_RATE))
                     if events is not None:
                         events.append(Event(f"warpgroup {group}", unit, step.label, trip, start, start + cycles))

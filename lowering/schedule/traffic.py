@@ -19,9 +19,14 @@ def dram_bytes(tiles: Footprint, schedule: Schedule, machine: Machine) -> float:
         grouped = min(schedule.group or 1, math.prod(counts[:-1])) if i == len(counts) - 1 else 1
         covered[i] = max(min(counts[i], left / grouped), 1)
         left /= covered[i]
+
+    def missed(working_set: float) -> float:
+        return max(1 - USABLE_L2 * machine.l2_bytes / working_set, 0)
+
     total = 0.0
-    for varies, each in tiles.accessed.items():
-        distinct = each * math.prod(count for i, count in enumerate(counts) if i in varies)
-        again = math.prod(count / covered[i] for i, count in enumerate(counts) if i not in varies)
-        total += distinct * (1 + (again - 1) * min(distinct / (USABLE_L2 * machine.l2_bytes), 1))
+    for access in tiles.accesses:
+        distinct = min(access.bytes * math.prod(counts[i] for i in access.axes), access.array_bytes)
+        in_a_wave = min(access.bytes * math.prod(covered[i] for i in access.axes), access.array_bytes)
+        waves = math.prod(count / covered[i] for i, count in enumerate(counts) if i not in access.axes)
+        total += distinct * (1 + (waves - 1) * missed(2 * distinct) + waves * (access.times - 1) * missed(in_a_wave))
     return total

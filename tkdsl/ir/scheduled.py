@@ -61,6 +61,7 @@ class Channel:
     """A ring of slots that are loaded ahead, at `offset`, with its barriers at `barriers` if it has any.
 
     Each slot holds one of each of `tiles`. That many `peers` of a cluster write to it, and so wait for it to be free.
+    The `gathered` parts are copied row by row, by all the producer's threads.
     """
 
     name: str
@@ -69,6 +70,7 @@ class Channel:
     offset: int = 0
     barriers: int | None = None
     peers: int = 1
+    gathered: tuple[int, ...] = ()
 
     @property
     def alignment(self) -> int:
@@ -131,6 +133,7 @@ _OPS = {
     # {channel, part, origin, extent, zeroed, tma, overhang, peers}: copy a window into a slot. Part 0 waits for a
     # free one, and the last part publishes it. The producer's threads do the copy themselves if `tma` is false, or if
     # any size in `overhang` is positive. Each of several `peers` copies some rows for all.
+    # With a gather's indices, it has {lengths} in place of a window, and reads zeros past them. So may `copy`.
     "send": OpDef(lambda op: isinstance(op.operands[0].type, Memory), Effect.ORDERED),
     # {channel, part, origin, extent, zeroed}: with no producer, start copying this thread's share into the next slot
     "copy": OpDef(lambda op: isinstance(op.operands[0].type, Memory), Effect.ORDERED),
