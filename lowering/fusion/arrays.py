@@ -75,7 +75,7 @@ class Arrays:
         self.position: dict[Value, int] = {}
         self.stored: dict[Value, Window] = {}
         self.deferred: dict[Value, bool] = {}  # true of values that no emitted op defines
-        self.positional: set[Value] = set()  # integers and masks that are formulas in the positions
+        self.positional: set[Value] = set()  # formulas in the positions
         self.volatile: set[Value] = set()  # computed from memory that may have changed since
         self._groups: dict[Op, Groups] = {}
         self._dimensions: dict[Value, tuple[Dimension, ...]] = {}
@@ -97,7 +97,7 @@ class Arrays:
         arrays = [operand for operand in op.operands if operand.rank or isinstance(operand.type, Memory)]
         if any(operand in self.volatile or operand in self.written for operand in arrays):
             self.volatile.add(value)
-        elif not (value.dtype.is_float or op.name in FOLDS) and self.positional.issuperset(arrays):
+        elif op.name not in FOLDS and self.positional.issuperset(arrays):
             self.positional.add(value)
 
     def is_deferred(self, value: Value) -> bool:

@@ -19,6 +19,7 @@ from tkdsl.lowering.fusion.indices import TINY, as_index, flatten, is_window, un
 from tkdsl.lowering.fusion.nodes import Access, Axis, Graph, Loop, Node, Scan, axes_in, in_order, lookups_in
 
 DEEPEST_NEST = 3
+LONGEST_TABLE = 256
 Lengths = tuple[Size, ...]
 
 
@@ -95,7 +96,7 @@ class Elements:
         value = op.result
         if op.name == "arrange" and not (value in self.arrays.volatile and self.arrays.is_deferred(op.operands[0])):
             return True
-        if value in self.arrays.positional:
+        if value in self.arrays.positional and not value.dtype.is_float:
             return True
         if value in self.arrays.volatile or is_all_of(indices, value.shape) or op.name == "scan":
             return False
@@ -150,6 +151,9 @@ class Elements:
         if op.name == "gather":
             graph.location = op.location
             return graph.access("read", Access(source, picks, op["padded"]))
+        if self._is_table(source) and lookups_in(*picks) and axes_in(*picks):
+            (axis,) = self.whole_axes(source.shape, ())
+            return graph.entry(self.at(source, [axis.size]), axis, graph.index(picks[0]))
         node = self.at(source, picks)
         graph.location = op.location
         for array, pick, limit in zip(indices_of(op), picks, op["limits"]):
@@ -159,6 +163,11 @@ class Elements:
                 ):
                     node = graph.index(low).apply("le", graph.index(high)).select(node, 0)
         return node
+
+    def _is_table(self, value: Value) -> bool:
+        """Whether it is a few constants, which are better worked out once than for every element that picks one."""
+        length = value.shape[0] if value.rank == 1 else None
+        return value in self.arrays.positional and isinstance(length, int) and 1 < length <= LONGEST_TABLE
 
     def _scanned(self, op: Op, indices: Lengths) -> Node:
         graph, value, along = self.graph, op.result, op["axis"]

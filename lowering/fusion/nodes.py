@@ -105,6 +105,7 @@ class Node:
     const: a number. scalar: a `Value`. index: a `Size`. read, held: an `Access` to memory or to a tile.
     product: the widening `Multiply` of a matrix product. fold: a `Fold` of the operand. partial: the same, of one tile.
     scan: a `Scan` of the operands. scanned: the number of one of its results, and the `Access` to the user's array.
+    entry: of the first operand, a table along a whole `Axis`, at the second; 0 outside it.
     placed: the first operand, to be scattered once for each position of some axes, with the lookups that say where.
     carried, final: a state of a recurrence, before a step and after the last.
     """
@@ -160,6 +161,8 @@ class Node:
             return self if dtype is self.dtype else source
         if source.op == "const":
             return self.graph.const(np.asarray(source.detail, source.dtype), dtype)
+        if source.op == "entry":
+            return self.graph.entry(source.operands[0].cast(dtype), source.detail, source.operands[1])
         return self.graph.node("cast", (source,), None, dtype)
 
     def unwidened(self) -> Node:
@@ -228,6 +231,9 @@ class Graph:
     def access(self, op: str, place: Access, dtype: DType | None = None) -> Node:
         operands = tuple(lookup.node for lookup in lookups_in(*place.indices))
         return self.node(op, operands, place, dtype or place.source.dtype, axes_in(*place.indices))
+
+    def entry(self, table: Node, axis: Axis, index: Node) -> Node:
+        return self.node("entry", (table, index), axis, table.dtype, index.axes)
 
     def fold(self, kind: str, body: Node, axes: Sequence[Axis], array: Access | None = None) -> Node:
         if not axes:

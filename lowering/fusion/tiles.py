@@ -128,6 +128,9 @@ class TileWriter(Builder):
             return self._read(node, order)
         if node.op in ("fold", "partial"):
             return self._reduced(node, order)
+        if node.op == "entry":
+            table, index = self.spread(node.operands[0], [node.detail]), self.operand(node.operands[1], order)
+            return gather(self, table, [index], self.shape(order), padded=True)
         if node.op == "scanned":
             return self.arranged(self.scanned(node.operands[0], order)[node.detail[0]], order)
         operands = [self.operand(operand, order) for operand in node.operands]

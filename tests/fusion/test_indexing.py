@@ -133,3 +133,16 @@ def test_products_keep_their_operands_and_precision(left, right, precision):
     arguments = (X * 4).astype(left), (W * 4).astype(right)
     (dot,) = planned(lambda x, w: tk.matmul(x, w, precision=precision).max(1), *arguments).ops("dot")
     assert ([x.dtype for x in dot.operands], dot.attributes.get("precision")) == ([left, right], precision)
+
+
+LEVELS = np.linspace(-1, 1, 16) ** 3
+
+
+def test_a_constant_table_is_worked_out_once_in_the_dtype_that_is_wanted():
+    fused = planned(lambda x, w: x @ LEVELS[tk.unpack(w, tk.uint4)].astype(x.dtype).T, X, BYTES)
+    (take,) = fused.ops("take")
+    assert (take["limits"], take.result.dtype, max(op.result.rank for op in fused.ops("where"))) == (
+        (16,),
+        tk.float32,
+        1,
+    )

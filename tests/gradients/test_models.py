@@ -79,7 +79,10 @@ def test_any_program_matches_differences(random, chip):
         assert_matches_differences(kernel_from(source), arguments, stage="tile")
 
 
-@pytest.mark.parametrize(("backend", "dtype", "tolerance"), [("cpu", np.float32, 1e-5), ("sim", np.float16, 3e-3)])
+@pytest.mark.parametrize(
+    ("backend", "dtype", "tolerance"),
+    [("cpu", np.float32, 1e-5), pytest.param("sim", np.float16, 3e-3, marks=pytest.mark.thorough)],
+)
 def test_causal_attention_is_right_when_compiled(backend, dtype, tolerance):
     arguments, g = [normal(2, 70, 16, dtype=dtype, seed=seed) for seed in range(3)], normal(2, 70, 16, seed=3)
     q, k, v = widened(arguments)
