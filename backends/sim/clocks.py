@@ -46,7 +46,7 @@ class Clocks:
         self.warps_per_block = warps_per_block
         self.warps = warps = blocks * warps_per_block
         # Threads come first. Each of the next five is a first agent, to which a warp adds its number.
-        self.whole_warps = WARP * warps  # ldmatrix and stmatrix
+        self.whole_warps = WARP * warps  # ldmatrix, which has read for all before any thread goes on
         self.products = self.whole_warps + warps
         self.bulk_reads = self.products + warps  # the shared side of bulk stores
         self.bulk_writes = self.bulk_reads + warps  # their global side

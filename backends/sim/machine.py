@@ -83,6 +83,7 @@ class Cluster:
         self.blocks = [Block(self, index, rank) for rank, index in enumerate(indices)]
         self.gathering: Gathering | None = None
         self.progress = Progress()
+        self.delays_laggards = False
         self.arrivals = 0  # at barriers of any kind: the measure of progress while threads poll
 
     @cached_property
@@ -172,6 +173,7 @@ class Warpgroup:
         self.live = lanes_of(self.first_thread + THREAD < math.prod(launch.block))
         self.paths = [Path(0, self.live)]
         self.paths_run = 0
+        self.lagging_warp: int | None = None  # which a seed makes slow to see an mbarrier's phase end
         self.register_count = launch.entry_registers or 0
 
         self.recent_stores: deque[tuple[Memory, Lanes, Array, Array]] = deque(maxlen=64)  # offsets and values

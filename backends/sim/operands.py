@@ -28,7 +28,19 @@ class Address(NamedTuple):
 
 
 class Instruction:
-    __slots__ = ("function", "line", "opcode", "operands", "pc", "program", "scope", "symbols", "targets", "writes")
+    __slots__ = (
+        "function",
+        "line",
+        "opcode",
+        "operands",
+        "pc",
+        "program",
+        "reads",
+        "scope",
+        "symbols",
+        "targets",
+        "writes",
+    )
 
     def __init__(self, program: Program, function: Function, statement: Statement, opcode: Opcode, pc: int) -> None:
         self.program = program
@@ -39,6 +51,7 @@ class Instruction:
         self.scope = statement.scope
         self.line = statement.line
         self.pc = pc
+        self.reads: list[int] = []  # the slots whose values it uses
         self.writes: list[int] = []  # the slots to which it gives new values
         self.targets: list[int] = []  # where it may branch
 
@@ -60,6 +73,7 @@ class Instruction:
         slot = self.symbols.register(text, self.scope)
         if slot is None:
             slot = self._non_register(text, type_name)
+        self.reads.append(slot)
         return self._sized(slot, text, type_name, wider)
 
     def destination(self, text: str, type_name: str, wider: bool = False) -> int:

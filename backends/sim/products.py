@@ -47,6 +47,7 @@ class ProductQueue:
         self.busy: dict[int, tuple[int, int]] = {}  # by slot: the group and line of the latest wgmma to use it
         self.finished_group = 0
         self.fenced: dict[int, Any] | None = None  # by identity, the values that existed at the last wgmma.fence
+        self.untouched: dict[int, Any] = {}  # and the results since, which need no fence until something reads them
 
     def finish(self, keep_groups: int, registers: list[Any]) -> None:
         self.finished_group = max(self.finished_group, self.open_group - 1 - keep_groups)
@@ -57,8 +58,7 @@ class ProductQueue:
                 if registers[slot] is placeholder:
                     registers[slot] = value
             accumulator.placeholders = []
-            if self.fenced is not None:
-                self.fenced.update(zip(map(id, accumulator.values), accumulator.values))
+            self.untouched.update(zip(map(id, accumulator.values), accumulator.values))
 
     def check_writable(self, slot: int) -> None:
         group_number, line = self.busy.get(slot, (0, 0))

@@ -100,7 +100,7 @@ class Program:
         return start is goal or any(self._reaches(callee, goal) for callee in self._callees[start])
 
     def _decode(self) -> None:
-        writes: list[list[int]] = []
+        instructions = []
         for depth, function in enumerate(self._functions):
             start = len(self.steps)
             branches = self._branches[function] = {}
@@ -109,17 +109,16 @@ class Program:
                 if statement.opcode == LABEL:
                     self.steps.append(meeting_point(start + index))
                     branches[index] = [index + 1]
-                    writes.append([])
                     self.units.append("")
                     continue
                 instruction = self._decode_statement(function, statement)
-                writes.append(instruction.writes)
+                instructions.append(instruction)
                 self.units.append(unit_of(instruction.opcode))
                 if instruction.opcode.name in _NEVER_FALL_THROUGH:
                     branches[index] = [pc - start for pc in instruction.targets] + [index + 1] * bool(statement.guard)
             # Threads inside a call finish it before those that skipped it go on.
             self.ranks += [rank - depth * 2**32 for rank in schedule_order(len(function.body), branches)]
-        guard_product_registers(self, writes)
+        guard_product_registers(self, instructions)
 
     def _decode_statement(self, function: Function, statement: Statement) -> Instruction:
         try:

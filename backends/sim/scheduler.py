@@ -9,6 +9,7 @@ from random import Random
 
 from tkdsl.errors import DeadlockError, Error, Location
 
+from .lanes import WARPS
 from .machine import Cluster, Path, Warpgroup
 
 _TURN = 512  # branches and waits before the next warpgroup runs, so that loops which poll memory starve nobody
@@ -43,7 +44,10 @@ def _advance(cluster: Cluster, max_steps: int, random: Random | None) -> bool:
     """Run a cluster until it ends or idles for too long, and say whether it has ended."""
     cluster.launch.clocks.begin_turn(cluster.index)
     groups, progress = [group for block in cluster.blocks for group in block.groups], cluster.progress
-    timeouts, arrivals, start = 0, 0, progress.steps
+    timeouts, arrivals, start, has_advanced = 0, 0, progress.steps, True
+
+    for group in groups:
+        group.lagging_warp = random.choice((None, *range(WARPS))) if random else None
 
     def is_stalled(since: int) -> bool:
         idle = min(progress.idle_steps, progress.steps - since)
@@ -55,13 +59,16 @@ def _advance(cluster: Cluster, max_steps: int, random: Random | None) -> bool:
         before = progress.steps
         if random:
             random.shuffle(groups)
+            # Laggards go on when nobody else can, and now and then besides, in case the others are spinning.
+            cluster.delays_laggards = has_advanced and random.random() > 0.02
             _land_early(cluster, random)
         for group in groups:
             turn_start = progress.steps
             for _ in range(random.choice((1, 2, 8, _TURN)) if random else _TURN):
                 if not _run_a_path(group) or is_stalled(turn_start):
                     break
-        if progress.steps == before:
+        has_advanced = progress.steps > before
+        if not has_advanced and not cluster.delays_laggards:
             timeouts, arrivals = (timeouts + 1 if cluster.arrivals == arrivals else 1), cluster.arrivals
             if timeouts > _TIMEOUTS or not _time_out(groups):
                 raise DeadlockError(f"no thread can advance:\n{_whereabouts(cluster)}")

@@ -10,7 +10,10 @@ from tests.random.cases import Case
 from tests.random.expressions import condition, expression, multiplied
 
 ARCHITECTURES = ["sm_90a"] * 4 + ["sm_80", "sm_80", "sm_86", "sm_89", "sm_100", "sm_120"]
-SCHEDULES = {"warps": [4, 8, 12], "depth": [1, 2, 3, 5], "overlap": [False, True]}
+SCHEDULES = {
+    **dict.fromkeys(("overlap", "stagger", "pingpong", "lazy_rescale", "longest_first"), (False, True)),
+    "warps": (4, 8, 12), "depth": (1, 2, 3, 5), "blocks": (1, 2, 3), "cluster": (1, 2), "group": (1, 2, 8),
+}
 
 
 class Program(Builder):
@@ -35,7 +38,7 @@ class Program(Builder):
         self.results += [value for value in self.values if value.code not in self.used and value not in self.results]
 
         self.arch, self.seed = self.choose(*ARCHITECTURES), self.choose(None, seed)
-        self.schedule = {key: self.choose(*options) for key, options in SCHEDULES.items() if self.chance(0.2)}
+        self.schedule = {key: self.choose(*options) for key, options in SCHEDULES.items() if self.chance(0.1)}
         if sizes := {name: self.choose(8, 16, 24, 64, 100, 128) for name in self.free_tiles if self.chance(0.4)}:
             self.schedule["tiles"] = sizes
 

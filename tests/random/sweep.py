@@ -5,6 +5,7 @@ python -m tests.random.sweep 0 5000 tile scheduled
 
 import argparse
 import copy
+import gc
 import os
 import re
 import signal
@@ -59,13 +60,16 @@ class Worker:
     """A process of its own, so that a crash or an endless compile loses only one program."""
 
     def __init__(self):
-        self.pool = ProcessPoolExecutor(1)
+        self.start()
+
+    def start(self):
+        self.pool = ProcessPoolExecutor(1, initializer=gc.set_threshold, initargs=(100_000, 50, 50))
 
     def attempt(self, case, targets):
         try:
             return self.pool.submit(attempt, case, targets).result()
         except BrokenProcessPool:
-            self.pool = ProcessPoolExecutor(1)
+            self.start()
             return {" or ".join(targets): (LOST, "")}
 
 
@@ -115,6 +119,8 @@ def sweep(seeds, targets, shrinks, seconds):
     counts, worker, deadline = Counter(), Worker(), time.monotonic() + seconds
     for seed in takewhile(lambda _: time.monotonic() < deadline, seeds):
         program = Program(seed)
+        if seed % 100 == 0:
+            print(f"# at seed {seed}: {dict(counts)}", flush=True)
         counts["loop-free" if program.is_loop_free else "with grids"] += 1
         outcomes = worker.attempt(program.case(), targets)
         counts.update(f"{target}: {kind}" for target, (kind, _) in outcomes.items())

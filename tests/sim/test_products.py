@@ -93,6 +93,15 @@ def test_an_accumulator_may_be_renamed_in_flight():
     np.testing.assert_array_equal(*multiply(during="mov.f32 %f9, %f0; mov.f32 %f0, %f10; mov.f32 %f0, %f9;"))
 
 
+def test_a_finished_accumulator_needs_a_new_fence_only_if_it_was_read():
+    again = """wgmma.wait_group.sync.aligned 0; {}
+        wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {{%f0, %f1, %f2, %f3}}, %d0, %d1, 0, 1, 1, 0, 0;
+        wgmma.commit_group.sync.aligned;""".format
+    np.testing.assert_array_equal(*multiply(during=again("")))
+    with pytest.raises(RaceError, match=r"no wgmma\.fence"):
+        multiply(during=again("neg.f32 %f9, %f2;"))
+
+
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [

@@ -55,6 +55,20 @@ def test_seeds_land_copies_in_either_order():
     assert messages == {False, True}
 
 
+def test_some_seed_has_a_warp_miss_a_phase_that_nothing_holds_for_it():
+    def launch(hold, seed):
+        trip = """@%p0 mbarrier.arrive.shared.b64 _, [%s];
+            {{ again: mbarrier.try_wait.parity.shared.b64 %p1, [%s], {}; @!%p1 bra again; }}""".format
+        start = "setp.eq.u32 %p0, %t, 0; @%p0 mbarrier.init.shared.b64 [%s], 1; bar.sync 0;"
+        run(f"{start} {trip(0)} {hold} {trip(1)}", threads=128, shared=8, seed=seed)
+
+    with pytest.raises(DeadlockError, match="waiting for parity 0"):
+        for seed in range(4):
+            launch("", seed)
+    for seed in range(4):
+        launch("bar.sync 0;", seed)
+
+
 @pytest.mark.parametrize("seed", [None, 1])
 def test_a_block_may_wait_for_a_later_one(seed):
     flags = np.array([0, 0, 0, 1], "i4")

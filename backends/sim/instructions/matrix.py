@@ -60,7 +60,7 @@ def store_matrices(ins: Instruction) -> Step:
     def step(group: Warpgroup, lanes: Lanes) -> None:
         rows = np.zeros((WARPS, 4, 8, 8), U16)
         rows[:, :count] = fragments.gather(group.registers, slots).view(U16).reshape(count, WARPS, 8, 8).transpose(axes)
-        access = Access(group, lanes.where(gives_address), line, by_whole_warps=True)
+        access = Access(group, lanes.where(gives_address), line)
         store(access, space, address(group.registers), rows.ravel().view(UNITS[_ROW_BYTES]))
 
     return _across_full_warp(ins, step)

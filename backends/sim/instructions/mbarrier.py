@@ -10,7 +10,7 @@ from tkdsl.errors import BackendError, BoundsError, RaceError
 
 from ..barriers import MBARRIER_LIMIT, MBarrier
 from ..clocks import make_stamp
-from ..lanes import WIDTH, Lanes
+from ..lanes import THREAD, WARP, WIDTH, Lanes
 from ..machine import Block, Path, Step, Wait, Warpgroup
 from ..memory import Access
 from ..opcodes import instruction
@@ -123,9 +123,9 @@ def wait(ins: Instruction) -> Step:
     d, address, following, line = ins.destination(target, "pred"), ins.address(location), ins.pc + 1, ins.line
     read_phase = ins.reader(phase, "u32" if "parity" in ins.opcode else "b64")
 
-    def wait_for(group: Warpgroup, lanes: Lanes, barrier: MBarrier, parity: int) -> Wait:
+    def wait_for(group: Warpgroup, lanes: Lanes, barrier: MBarrier, parity: int, lags: int) -> Wait:
         def poll() -> bool:
-            if not barrier.has_passed(parity):
+            if (lags and group.block.cluster.delays_laggards) or not barrier.has_passed(parity):
                 return False
             group.knowledge.acquire(lanes, barrier.published)
             group.write(d, _TRUE, lanes)
@@ -135,10 +135,12 @@ def wait(ins: Instruction) -> Step:
 
     def step(group: Warpgroup, lanes: Lanes) -> list[Path]:
         parities: Array = read_phase(group.registers) & 1
+        if group.lagging_warp is not None and group.products.fenced is None:  # wgmma keeps its warps together
+            parities = parities + 2 * (group.lagging_warp == THREAD // WARP)
         return [
-            Path(following, waiters, wait_for(group, waiters, barrier, parity))
+            Path(following, waiters, wait_for(group, waiters, barrier, key % 2, key // 2))
             for barrier, together in mbarriers_at(Access(group, lanes, line), address, own_only=True)
-            for parity, waiters in together.split_by(parities)
+            for key, waiters in together.split_by(parities)
         ]
 
     return step

@@ -65,11 +65,13 @@ def _register_operand(slots: list[int], type_name: str) -> Callable[[Warpgroup],
 
 
 def _check_fenced(group: Warpgroup, values: list[Any]) -> None:
-    fenced = group.products.fenced
-    if fenced is None or not all(id(value) in fenced or type(value) is Placeholder for value in values):
+    fenced, untouched = group.products.fenced, group.products.untouched
+    if fenced is None or not all(
+        id(each) in fenced or id(each) in untouched or type(each) is Placeholder for each in values
+    ):
         raise RaceError(
-            "no wgmma.fence separates this wgmma from the instructions that wrote its registers",
-            hint="put wgmma.fence after the last write to the accumulator and the A registers",
+            "no wgmma.fence separates this wgmma from the instructions that used its registers",
+            hint="put wgmma.fence after the last use of the accumulator and the A registers",
         )
 
 
@@ -115,6 +117,7 @@ def multiply(ins: Instruction) -> Step:
     fetch_b, accumulates = _shared_operand(ins, b_text, b_type, width, trans_b), ins.reader(scale, "pred")
     used, flops = d + a, 2 * _ROWS * width * 256 // BITS[a_type]
     ins.program.product_slots.update(used)
+    ins.reads.clear()
 
     def step(group: Warpgroup, lanes: Lanes) -> None:
         products, keeps = group.products, np.count_nonzero(accumulates(group.registers))
@@ -140,6 +143,7 @@ def fence(ins: Instruction) -> Step:
     def step(group: Warpgroup, lanes: Lanes) -> None:
         values = [group.registers[slot] for slot in program.product_sources]
         group.products.fenced = dict(zip(map(id, values), values))
+        group.products.untouched.clear()
 
     return across_warpgroup(ins, step)
 
@@ -164,11 +168,12 @@ def wait(ins: Instruction) -> Step:
     return across_warpgroup(ins, step)
 
 
-def guard_product_registers(program: Program, writes: list[list[int]]) -> None:
-    """Once all wgmmas are decoded, make the instructions that write their registers check that none is in flight."""
-    for pc, slots in enumerate(writes):
-        if shared_slots := program.product_slots.intersection(slots):
-            program.steps[pc] = _when_writable(shared_slots, program.steps[pc])
+def guard_product_registers(program: Program, instructions: list[Instruction]) -> None:
+    """Once all wgmmas are decoded, watch the other instructions that write or read their registers."""
+    for ins in instructions if program.product_slots else ():
+        writes, reads = program.product_slots.intersection(ins.writes), program.product_slots.intersection(ins.reads)
+        if writes or reads:
+            program.steps[ins.pc] = _watched(writes, reads, program.steps[ins.pc])
     seen = set(program.product_slots)
     program.product_sources = list(seen)
     for slot in program.product_sources:
@@ -176,10 +181,12 @@ def guard_product_registers(program: Program, writes: list[list[int]]) -> None:
         seen.update(program.copied_from[slot])
 
 
-def _when_writable(slots: set[int], step: Step) -> Step:
+def _watched(writes: set[int], reads: set[int], step: Step) -> Step:
     def checked(group: Warpgroup, lanes: Lanes) -> Any:
-        for slot in slots:
+        for slot in writes:
             group.products.check_writable(slot)
+        for slot in reads:
+            group.products.untouched.pop(id(group.registers[slot]), None)
         return step(group, lanes)
 
     return checked
