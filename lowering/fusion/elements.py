@@ -238,6 +238,8 @@ class Elements:
             return functools.reduce(combine, map(body, itertools.product(*map(range, counts))))
         looped, whole = self._fold_axes(op, lengths, indices)
         node, array = body([axis.size for axis in (*looped, *whole)]), Access(op.result, indices)
+        if kind == "sum" and len(lengths) == 1 and (chosen := _only_term(node, *looped, *whole)):
+            return chosen
         return graph.fold(kind, graph.fold(kind, node, whole, array), looped, array)
 
     def _unrolled(self, source: Value, lengths: Lengths) -> list[int]:
@@ -263,6 +265,21 @@ def is_all_of(indices: Lengths, shape: Lengths) -> bool:
     """Whether `indices` ask for a whole tile of this shape, as it is."""
     axes = [(as_symbol(index), length) for index, length in zip(indices, shape) if (index, length) != (0, 1)]
     return len(dict(axes)) == len(axes) and all(isinstance(a, Axis) and a.whole and a.length == n for a, n in axes)
+
+
+def _only_term(body: Node, axis: Axis) -> Node | None:
+    """The sum along `axis` of something that does not vary along it, and counts at just one position."""
+    if body.op != "where" or body.operands[2].number != 0:
+        return None
+    (test, term, _), position = body.operands, body.graph.index(axis.size)
+    if axis not in test.axes:
+        inner = _only_term(term, axis)
+        return inner and test.select(inner, 0)
+    others = [operand for operand in test.operands if operand is not position]
+    if test.op != "eq" or len(others) != 1 or axis in others[0].axes | term.axes:
+        return None
+    inside = others[0].apply("lt", 0).apply("not").apply("and", others[0].apply("lt", body.graph.index(axis.length)))
+    return inside.select(term, 0)
 
 
 def _is_zero_outside(node: Node, index: Size, limit: Size) -> bool:

@@ -7,8 +7,12 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tkdsl.ir.core import Op, Value
-from tkdsl.ir.ops import OPS, Effect, axis_map
+from tkdsl.ir.indexed import indices_of
+from tkdsl.ir.ops import OPS, Effect, axis_map, window_axes
 from tkdsl.ir.sizes import Size
+from tkdsl.lowering.fusion.arrays import counted_axis
+from tkdsl.lowering.fusion.indices import reshape_groups
+from tkdsl.lowering.fusion.sizing import Sizing
 
 Cut = tuple[int | None, ...]  # for each axis that the parts divide, where an array has it; None if it is summed
 
@@ -19,16 +23,11 @@ class Region(NamedTuple):
     product: Value
     cuts: Mapping[Value, Cut]
     exits: Mapping[Value, Op | None]
+    widths: Mapping[Value, Size]  # of the later products, along the axis that they do not share with the large one
 
     @property
     def lengths(self) -> list[Size]:
         return [self.product.shape[axis or 0] for axis in self.cuts[self.product]]
-
-    @property
-    def widths(self) -> dict[Value, Size]:
-        """Of the products that end it, along the axis that they do not share with the large one."""
-        dots = [op for value in self.cuts if (op := value.made_by("dot")) and value is not self.product]
-        return {op.result: op.result.shape[-1 if op.operands[0] in self.cuts else -2] for op in dots}
 
     def is_summed(self, value: Value) -> bool:
         return None in self.cuts[value]
@@ -38,7 +37,7 @@ def volume(value: Value) -> Size:
     return math.prod(value.shape)
 
 
-def find_region(product: Op, axes: Cut, ops: Sequence[Op]) -> Region | None:
+def find_region(product: Op, axes: Cut, ops: Sequence[Op], sizing: Sizing) -> Region | None:
     """Follows `axes` through all that is as large as the product, and through the statistics that feed that."""
     large, reached, users = {product.result}, {product.result}, dict[Value, list[Op]]()
     after = []
@@ -46,7 +45,8 @@ def find_region(product: Op, axes: Cut, ops: Sequence[Op]) -> Region | None:
         if used := reached.intersection(op.free_values() if op.regions else op.operands):
             after.append(op)
             reached.update(op.results)
-            large.update(x for x in op.results if volume(x) == volume(product.result) and op.name != "dot")
+            if op.name != "dot" and not large.isdisjoint(used):
+                large.update(x for x in op.results if op.name != "reduce" or volume(x) == volume(op.operands[0]))
             for value in used:
                 users.setdefault(value, []).append(op)
     inside: list[Op] = []
@@ -57,28 +57,47 @@ def find_region(product: Op, axes: Cut, ops: Sequence[Op]) -> Region | None:
             needed.update(op.operands)
     cuts = {product.result: axes}
     for op in inside:
-        if (cut := _cut_of(op, cuts)) is None:
+        if (cut := _cut_of(op, cuts, sizing)) is None:
             return None
         cuts[op.result] = cut
     exits: dict[Value, Op | None] = {}
     for value in (op.result for op in inside if any(user not in inside for user in users[op.result])):
         steps, store = _way_to_store(value, users, reached, ops)
-        if steps and None in cuts[value]:
+        if None in cuts[value] and any(op.name != "arrange" for op in steps):
             steps, store = [], None
         for op in steps:
-            cuts[op.result] = _cut_of(op, cuts) or ()
+            cuts[op.result] = _cut_of(op, cuts, sizing) or ()
         exits[steps[-1].result if steps else value] = store
-    return Region(product.result, cuts, exits)
+    widths = {op.result: op.result.shape[-1 if op.operands[0] in cuts else -2] for op in inside if op.name == "dot"}
+    return Region(product.result, cuts, exits, widths)
 
 
-def _cut_of(op: Op, cuts: Mapping[Value, Cut]) -> Cut | None:
-    known = [(i, cuts[operand]) for i, operand in enumerate(op.operands) if operand in cuts]
-    if not OPS[op.name].axes or any(None in cut for _, cut in known):
-        return None
-    found = {tuple(axis_map(op)[i][axis or 0] for axis in cut) for i, cut in known}
-    cut = found.pop()
-    adds = op.name == "dot" or op.attributes.get("kind") == "sum"
-    return None if found or (None in cut and not adds) else cut
+def kept_axes(op: Op, i: int, sizing: Sizing) -> dict[int, int | None]:
+    """The axes of an operand along which `op` can work in parts: where each goes, or None if it is summed."""
+    shape = op.operands[i].shape
+    if OPS[op.name].axes:
+        adds = op.name == "dot" or op.attributes.get("kind") == "sum"
+        return {axis: target for axis, target in enumerate(axis_map(op)[i]) if target is not None or adds}
+    if op.name == "slice":
+        axes = ((axis, target) for target, axis in enumerate(window_axes(op)) if op["origin"][axis] == 0)
+        return {axis: target for axis, target in axes if sizing.equal(op["extent"][axis], shape[axis])}
+    if op.name == "reshape":
+        groups = reshape_groups(shape, op.result.shape, sizing.equal)
+        return {before[0]: after[0] for before, after in groups if len(before) == len(after) == 1}
+    if op.name == "take" and i == 0:
+        targets = (counted_axis(index, size, sizing) for index, size in zip(indices_of(op), shape))
+        return {axis: target for axis, target in enumerate(targets) if target is not None}
+    return {axis: axis for axis in range(len(shape)) if op.name == "take"}
+
+
+def _cut_of(op: Op, cuts: Mapping[Value, Cut], sizing: Sizing) -> Cut | None:
+    found: set[Cut] = set()
+    for i, cut in ((i, cuts[operand]) for i, operand in enumerate(op.operands) if operand in cuts):
+        targets = kept_axes(op, i, sizing) if len(op.results) == 1 else {}
+        if not all(axis in targets or (axis is None and op.name == "arrange") for axis in cut):
+            return None
+        found.add(tuple(None if axis is None else targets[axis] for axis in cut))
+    return found.pop() if len(found) == 1 else None
 
 
 def _way_to_store(

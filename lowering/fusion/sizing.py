@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
-from tkdsl.ir.assumptions import Assumptions, Guard
+from tkdsl.ir.assumptions import TYPICAL_SIZE, Assumptions, Guard
 from tkdsl.ir.core import Function, Memory, Op, Value
 from tkdsl.ir.sizes import Size, bounds, substitute, symbols
 from tkdsl.lowering.chip import Chip
@@ -64,7 +64,9 @@ class Sizing:
     def is_huge(self, nbytes: Size) -> bool:
         """Whether an intermediate is far larger than the kernel's arguments and results."""
         if nbytes not in self._huge:
-            excess = nbytes - self.given_bytes * FAR_LARGER
+            tops = {symbol: bounds(symbol.size)[1] for symbol in symbols(nbytes) if not self.is_known(symbol.size)}
+            longest = substitute(nbytes, {symbol: int(top) for symbol, top in tops.items() if top <= TYPICAL_SIZE})
+            excess = longest - self.given_bytes * FAR_LARGER
             self._huge[nbytes] = not self.assumptions.is_at_most(excess, NEGLIGIBLE_BYTES)
         return self._huge[nbytes]
 

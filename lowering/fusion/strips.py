@@ -10,14 +10,14 @@ import math
 from collections.abc import Sequence
 
 from tkdsl.ir.builder import Builder, loop_body, new_axis
-from tkdsl.ir.core import Block, LoopAxis, Op, Range, Shape, Tensor, Value
-from tkdsl.ir.ops import OPS, Effect, axis_map
+from tkdsl.ir.core import Block, LoopAxis, Memory, Op, Range, Shape, Tensor, Value
+from tkdsl.ir.ops import OPS, Effect
 from tkdsl.ir.sizes import Size, symbols
 from tkdsl.lowering.dead_code import remove_dead_code
 from tkdsl.lowering.fusion.buffers import Scratch, Window
 from tkdsl.lowering.fusion.nests import TYPICAL_TILE, UserGrid
 from tkdsl.lowering.fusion.notes import StripNote, label
-from tkdsl.lowering.fusion.regions import Cut, Region, find_region, volume
+from tkdsl.lowering.fusion.regions import Cut, Region, find_region, kept_axes, volume
 from tkdsl.lowering.fusion.sizing import Sizing, byte_count
 
 LONGEST_STRIP = 1024
@@ -41,7 +41,7 @@ class Strips:
 
     def _regions(self, product: Op, choices: Sequence[Cut], block: Block) -> list[Region]:
         """Those that add up least come first."""
-        regions = [region for axes in choices if (region := find_region(product, axes, block.ops))]
+        regions = [region for axes in choices if (region := find_region(product, axes, block.ops, self.sizing))]
         return sorted(regions, key=lambda x: sum(self.sizing.rounded_up(volume(v)) for v in x.exits if x.is_summed(v)))
 
     def _in_launches(self, product: Op, block: Block) -> bool:
@@ -50,7 +50,9 @@ class Strips:
             (length,) = region.lengths
             narrow = all(sizing.likely_at_most(n, sizing.chip.longest_product_axis) for n in region.widths.values())
             if not (narrow or sizing.likely_at_most(length, self.step)) and (around := _rest(region, block.ops)):
-                writer = _Writer(region, [new_axis(Range(0, length, self.step, True), "strip")], self.scratch)
+                writer = _Writer(
+                    region, [new_axis(Range(0, length, self.step, True), "strip")], self.scratch, self.sizing
+                )
                 writer.write_loop()
                 self._replace(block, around, writer, "it is too large to store")
                 return True
@@ -64,7 +66,9 @@ class Strips:
         for region in self._regions(product, [(*range(len(batch)), len(batch) + side) for side in (1, 0)], block):
             if self._pays_in_blocks(region, depth) and (around := _rest(region, block.ops)):
                 axes = [new_axis(Range(0, length), "b") for length in batch]
-                writer = _Writer(region, [*axes, new_axis(Range(0, region.lengths[-1], None, True), "n")], self.scratch)
+                writer = _Writer(
+                    region, [*axes, new_axis(Range(0, region.lengths[-1], None, True), "n")], self.scratch, self.sizing
+                )
                 with writer.inside(loop_body(axes)) as body:
                     writer.write_loop()
                 held = {depth, *region.widths.values(), *writer.sizes}
@@ -89,7 +93,7 @@ class Strips:
         block.ops = [*around[0], *writer.block.ops, *writer.loads, *around[1]]
         remove_dead_code(block)
         product = writer.region.product
-        location = product.producer and product.producer.location
+        location = product.producer.location if product.producer else None
         self.notes.append(StripNote(label(product, location), location, reason))
 
 
@@ -102,14 +106,14 @@ def _rest(region: Region, ops: Sequence[Op]) -> tuple[list[Op], list[Op]] | None
     for op in ops[: last + 1]:
         waits = late.intersection(op.free_values())
         if op in replaced or any(result in region.cuts for result in op.results):
-            if any(value not in region.cuts and value.producer and value.producer.name != "alloc" for value in waits):
+            if any(value not in region.cuts for value in waits - {*op.operands[: op.name == "store"]}):
                 return None
             before += [] if op in replaced else [op]
         elif not waits:
             before.append(op)
-        elif OPS[op.name].effect is Effect.PURE:
+        elif OPS[op.name].effect in (Effect.PURE, Effect.READ, Effect.WRITE):
             moved.append(op)
-            late.update(op.results)
+            late.update(op.results, (value for value in op.operands if isinstance(value.type, Memory)))
         else:
             return None
     return before, [*moved, *ops[last + 1 :]]
@@ -118,15 +122,16 @@ def _rest(region: Region, ops: Sequence[Op]) -> tuple[list[Op], list[Op]] | None
 class _Writer(Builder):
     """The last of `axes` is the loop over the strips."""
 
-    def __init__(self, region: Region, axes: Sequence[LoopAxis], scratch: Scratch) -> None:
+    def __init__(self, region: Region, axes: Sequence[LoopAxis], scratch: Scratch, sizing: Sizing) -> None:
         super().__init__()
-        self.region, self.axes = region, axes
+        self.region, self.axes, self.sizing = region, axes, sizing
+        self.large: dict[Value, bool] = {}
         self.sizes = [axis.tile_size.size if axis.tile_size else 1 for axis in axes]
         self.strips: dict[tuple[Value, Cut], Value] = {}
         self.homes: dict[Value, Value] = {}
         self.loads: list[Op] = []
         for value, store in region.exits.items():
-            self.location = value.producer and value.producer.location
+            self.location = value.producer.location if value.producer else None
             if store:
                 self.homes[value] = store.operands[0]
             else:
@@ -155,23 +160,42 @@ class _Writer(Builder):
         return tuple(starts.get(i, 0) for i in range(len(shape))), tuple(sizes.get(*item) for item in enumerate(shape))
 
     def _strip(self, value: Value, cut: Cut) -> Value:
-        """Computed from strips in turn, if the whole is as large as the product."""
+        if all(axis is None for axis in cut) and value not in self.region.cuts:
+            return value
         if (value, cut) not in self.strips:
-            op, (origin, shape) = value.producer, self._window(value.shape, cut)
-            if all(axis is None for axis in cut) and value not in self.region.cuts:
-                return value
-            if op and OPS[op.name].axes and (value in self.region.cuts or volume(value) == volume(self.region.product)):
-                operands = [self._strip(x, self._cut_in(op, i, cut)) for i, x in enumerate(op.operands)]
-                self.location = op.location
-                strip = self.value(op.name, operands, Tensor(value.dtype, shape), **op.attributes)
-            else:
-                strip = self.load(value, origin, shape)
+            strip = self._computed(value, cut) or self.load(value, *self._window(value.shape, cut))
             self.strips[value, cut], strip.name = strip, value.name
         return self.strips[value, cut]
 
-    def _cut_in(self, op: Op, i: int, cut: Cut) -> Cut:
-        """The axes of an operand that become those of the result, or that are summed."""
-        if op.operands[i] in self.region.cuts and op.result in self.region.cuts:
-            return self.region.cuts[op.operands[i]]
-        targets, sums = axis_map(op)[i], op.name == "dot" and op.result in self.region.cuts
-        return tuple(targets.index(axis) if axis in targets and (axis is not None or sums) else None for axis in cut)
+    def _computed(self, value: Value, cut: Cut) -> Value | None:
+        """From strips of its operands, if the whole has the axes of the large product, or is made from that."""
+        op, cuts, shape = value.producer, self.region.cuts, self._window(value.shape, cut)[1]
+        if not op or len(op.results) > 1 or not (value in cuts or self._is_large(value)):
+            return None
+        sources = []
+        for i, operand in enumerate(op.operands):
+            axes = {target: axis for axis, target in kept_axes(op, i, self.sizing).items()}
+            sums = op.name == "dot" and value in cuts
+            own = tuple(axes.get(axis) if axis is not None or sums else None for axis in cut)
+            sources.append(cuts[operand] if operand in cuts and value in cuts else own)
+        if not OPS[op.name].axes and (not sources or sources[0].count(None) > cut.count(None)):
+            return None
+        operands, attributes = list(map(self._strip, op.operands, sources)), dict(op.attributes)
+        self.location = op.location
+        if op.name == "slice":
+            attributes["extent"] = tuple(dict(zip(sources[0], self.sizes)).get(*x) for x in enumerate(op["extent"]))
+        if op.name == "take":
+            attributes["limits"] = operands[0].shape
+            for source, axis in zip(sources[0], cut):
+                spread = [0 if i == axis else None for i in range(value.rank)]
+                operands[1 + (source or 0)] = self.arrange(self.iota(0, shape[axis or 0]), spread, shape)
+        return self.value(op.name, operands, Tensor(value.dtype, shape), **attributes)
+
+    def _is_large(self, value: Value) -> bool:
+        """Whether it is on the way to a product as large as the region's own."""
+        op = value.producer
+        if op is None or op.name == "dot":
+            return volume(value) == volume(self.region.product)
+        if value not in self.large:
+            self.large[value] = op.name != "reduce" and any(map(self._is_large, op.operands))
+        return self.large[value]

@@ -98,7 +98,7 @@ class _Keep(NamedTuple):
 
 
 def _keep(value: Value, primal: Primal, function: Function) -> _Keep | None:
-    """Worth keeping is a reduction or product no larger than its operands, nor than the kernel's own arrays."""
+    """Worth keeping is a reduction or product no larger than the kernel's own arrays, or that shrinks a large one."""
     op = value.made_by("reduce", "dot", "topk")
     known = {*function.sizes, *function.parameters}
     if not op or not known.issuperset(symbol for size in value.shape for symbol in symbols(size)):
@@ -114,8 +114,11 @@ def _keep(value: Value, primal: Primal, function: Function) -> _Keep | None:
             break
         keep = _Keep(users[0].result, (*keep.steps, users[0]))
         own = keep if users[0].name == "cast" and keep.value.dtype.is_narrow_float else own
-    shrinks = op.name != "dot" or not all(primal.bulk(value) > primal.bulk(operand) for operand in op.operands)
-    return own if shrinks and primal.is_small(value) else None
+    if op.name != "dot":
+        return own if primal.is_small(value) else None
+    larger = [operand for operand in op.operands if primal.bulk(operand) >= primal.bulk(value)]
+    contracts = any(primal.bulk(operand) > primal.bulk(value) and not primal.is_small(operand) for operand in larger)
+    return own if contracts or (larger and primal.is_small(value)) else None
 
 
 def _can_be_undone(op: Op) -> bool:

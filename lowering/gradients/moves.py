@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from tkdsl.ir.builder import Builder, as_size
 from tkdsl.ir.core import Memory, Op, Shape, Tensor, Value
 from tkdsl.ir.dtypes import DType, int64
 from tkdsl.ir.indexed import gather, scatter
+from tkdsl.ir.joining import concatenate
 from tkdsl.ir.ops import axis_map, window_axes
 from tkdsl.ir.sizes import Size
 from tkdsl.lowering.gradients.formulas import Term
@@ -28,6 +29,11 @@ class Line(NamedTuple):
 def window_lines(op: Op) -> list[Line]:
     axes = window_axes(op)
     return [Line(start, 1, axes.index(i)) if i in axes else Line(start) for i, start in enumerate(op["origin"])]
+
+
+def _spans_all_but(op: Op, axis: int) -> bool:
+    windows = zip(op["origin"], op["extent"], op.operands[0].shape)
+    return all(i == axis or (start, length) == (0, size) for i, (start, length, size) in enumerate(windows))
 
 
 def as_line(index: Value) -> Line | None:
@@ -90,6 +96,26 @@ class Mover(Builder):
         indices = [self.positions(value.shape, i) for i in range(value.rank)]
         indices[axis] = indices[axis] * step + self.term(self.index(start))
         return gather(self, value, [index.value for index in indices], value.shape, padded=True)
+
+    def assembled(self, windows: Sequence[tuple[Op, Value]], source: Value) -> list[Value]:
+        """Arrays that add up to the cotangent of `source`, from those of its windows.
+
+        Where it was split into parts, theirs are laid end to end in memory, so that each is computed just once.
+        """
+        for axis in range(source.rank if len(windows) > 1 else 0):
+            parts = {op["origin"][axis]: (op, g) for op, g in windows if _spans_all_but(op, axis)}
+            pieces, end = [], cast(Size, 0)
+            while end in parts:
+                op, g = parts.pop(end)
+                kept = window_axes(op)
+                pieces.append(self.arrange(g, [kept.index(i) if i in kept else None for i in range(source.rank)]))
+                end += pieces[-1].shape[axis]
+            if len(pieces) == len(windows):
+                rest = (*source.shape[:axis], source.shape[axis] - end, *source.shape[axis + 1 :])
+                pieces += [self.zeros(rest, pieces[0].dtype)] * (rest[axis] != 0)
+                joined = concatenate(self, pieces, axis)
+                return [joined if isinstance(source.type, Memory) else self.contents(self.in_memory(joined))]
+        return [self.put_back(g, window_lines(op), source.shape) for op, g in windows]
 
     def put_back(self, picked: Value, indices: Sequence[Line | Value], shape: Shape) -> Value:
         """The array of this shape that sums the elements of `picked` where `indices` say. It is an index map too,

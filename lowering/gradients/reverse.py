@@ -30,6 +30,7 @@ class Reverse(Mover):
         idle, self.weights = idle_maxima(primal)
         self.active = primal.active - idle
         self.parts: dict[Value, list[Value]] = {}  # that add up to each cotangent
+        self.windows: dict[Value, list[tuple[Op, Value]]] = {}  # further parts, each of what a load or slice took
         self.totals: dict[Value, Value] = {}
         self.weighted: dict[Value, Value] = {}  # the values that are a cotangent times its own primal, with the primal
 
@@ -40,6 +41,9 @@ class Reverse(Mover):
             self.parts.setdefault(value, []).append(cotangent)
 
     def total(self, value: Value) -> Value | None:
+        if windows := self.windows.pop(value, None):
+            self.parts[value] += self.assembled(windows[::-1], value)
+            self.totals.pop(value, None)
         if value in self.parts and (value not in self.totals or len(self.parts[value]) > 1):
             self.totals[value] = functools.reduce(functools.partial(self.elementwise, "add"), self.parts[value])
             self.parts[value] = [self.totals[value]]
@@ -81,7 +85,7 @@ class Reverse(Mover):
         source, copied = op.operands[0], [i for i, axis in enumerate(op["axes"]) if axis is None]
         kept = [axis for axis in op["axes"] if axis is not None]
         axes = [kept.index(axis) if axis in kept else None for axis in range(source.rank)]
-        for part in self.parts[op.result] if copied else [self.of(op.result)]:
+        for part in self.parts[op.result] if copied and op.result not in self.windows else [self.of(op.result)]:
             yield source, self.arrange(self.summed(part, copied), axes, source.shape)
 
     def summed(self, value: Value, axes: Sequence[int]) -> Value:
@@ -188,7 +192,11 @@ class Reverse(Mover):
 
     def _load(self, op: Op) -> Cotangents:
         source, g = op.operands[0], self.of(op.result)
-        yield source, g if is_whole(op) else self.put_back(g, window_lines(op), source.shape)
+        if is_whole(op):
+            yield source, g
+        else:
+            self.parts.setdefault(source, [])
+            self.windows.setdefault(source, []).append((op, g))
 
     _slice = _load
 

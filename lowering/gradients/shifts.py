@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from tkdsl.ir.builder import constant_of
 from tkdsl.ir.core import Op, Value
 from tkdsl.ir.ops import OPS, axis_map
+from tkdsl.lowering.gradients.moves import as_line, window_lines
 from tkdsl.lowering.gradients.primal import Primal
 
 _BASES = {"exp": 1, "exp2": math.log(2), "log": 1, "log2": math.log(2)}
@@ -24,7 +25,7 @@ class _Depends(Exception):
 
 @dataclass(frozen=True)
 class _Change:
-    kind: str  # "moves" by rate * δ, "scales" by its exponential, or just stays "finite" if it was
+    kind: str  # "moves" by rate * δ, or its "picked" element does; "scales" by the exponential; or stays "finite"
     along: tuple[int | None, ...]  # for each axis of the value, the axis of δ that runs along it
     rate: float = 1
     factors: tuple[tuple[str, Value], ...] = ()  # run-time scalars that the rate is multiplied or divided by
@@ -81,19 +82,23 @@ class _Perturbation:
         return self.changes
 
     def _change(self, op: Op) -> _Change | None:
-        if not OPS[op.name].axes:
+        if not (OPS[op.name].axes or op.name in ("take", "slice")):
             raise _Depends
         changes = [self._placed(op, i) for i in range(len(op.operands))]
         numbers = [constant_of(operand) for operand in op.operands]
         if op.name == "where" and not changes[0]:
             if (usual := self.usual.get(op.operands[0])) is not None:
                 return changes[1 if usual else 2]
+            if changes[1] and changes[1].kind == "moves" and numbers[2] == 0 and _named_axis(op) is not None:
+                return replace(changes[1], kind="picked")
             return _common(changes[1:], numbers[1:])
         change = next(filter(None, changes))
         kinds = {other.kind for other in changes if other}
         match op.name, *kinds:
-            case "arrange", _:
+            case "arrange" | "take" | "slice", "moves" | "scales" | "finite":
                 return change
+            case "reduce", "picked" if op["kind"] == "sum" and op["axes"] == (_named_axis(op.operands[0].producer),):
+                return replace(change, kind="moves")
             case "cast", _ if op.result.dtype.is_float:
                 return change
             case "neg", "moves":
@@ -129,12 +134,27 @@ class _Perturbation:
         if not (change := self.changes.get(op.operands[i])):
             return None
         along: list[int | None] = [None] * op.result.rank
-        for axis, target in zip(change.along, axis_map(op)[i]):
+        if op.name in ("take", "slice"):
+            lines = map(as_line, op.operands[1:]) if op.name == "take" else window_lines(op)
+            targets = tuple(line.axis if line and line[:2] == (0, 1) else None for line in lines)
+        else:
+            targets = axis_map(op)[i]
+        for axis, target in zip(change.along, targets):
             if target is not None:
                 along[target] = axis
             elif axis is not None:
                 raise _Depends
         return replace(change, along=tuple(along))
+
+
+def _named_axis(op: Op | None) -> int | None:
+    """The axis of which a `where` keeps the one position that an index names, as `take_along_axis` does."""
+    test = op.operands[0].made_by("eq") if op and op.name == "where" else None
+    for counter, index in (test.operands, test.operands[::-1]) if test else ():
+        line, spread = as_line(counter), index.made_by("arrange")
+        if line and line.axis is not None and line[:2] == (0, 1) and spread and spread["axes"][line.axis] is None:
+            return line.axis
+    return None
 
 
 def _is_unmoved(number: float | None, change: _Change) -> bool:

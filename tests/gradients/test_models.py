@@ -116,9 +116,15 @@ def test_cross_entropy_never_stores_its_logits(width, products):
     assert len(dots(backward)) == products and nbytes < 40 << 20
 
 
+def next_token_loss(x, w, bias, labels):
+    logits = (x @ w + bias)[:, :-1].reshape(-1, len(bias))
+    logits -= logits.max(1, keepdims=True)
+    return tk.log(tk.exp(logits).sum(1)) - logits[tk.arange(len(logits)), labels]
+
+
 def test_strips_add_up_to_the_whole():
-    x, w, bias = (normal(*shape, dtype=np.float64) / 4 for shape in [(450, 20), (20, 500), (500,)])
+    arguments = [normal(*shape, dtype=np.float64) / 4 for shape in [(2, 230, 20), (20, 500), (500,)]]
     fused = Fused(ONE_CORE, step=128)
     with fused.planning():
-        assert_matches_differences(lambda x, w, bias: tk.logsumexp(x @ w + bias, 1), [x, w, bias], stage="tile")
+        assert_matches_differences(next_token_loss, [*arguments, np.arange(458)], stage="tile")
     assert any(isinstance(x, StripNote) for x in fused.functions[-1].notes)

@@ -25,6 +25,8 @@ LINES = [
     "return x.reshape(3, 2, 20) @ w, x.T.reshape(-1), tk.repeat(y, 3, 0), tk.broadcast_to(x[0], (2, 20))",
     "return x[1:4, 3], tk.tanh(y)[:, ::3], x[::-1, 17:2:-2], (x @ w)[2:, :3]",
     "return tk.concatenate([x, y[:, :4] * 2], 1), tk.stack([x[:, ::2], -x[:, 1::2]], -1).reshape(6, 20)",
+    "z = tk.tanh(x); s = y.reshape(2, 3, 20); return z[:, :7] @ w[:7], z[:, 7:15], s[0] * s[1]",
+    "z = x - x.max(1, keepdims=True); return tk.log(tk.exp(z).sum(1)) - z[tk.arange(6), picks[:6]]",
     "return x[picks], tk.tanh(y)[picks, tk.arange(20)], y[picks[:, None], picks]",
     "return tk.take_along_axis(x * y, picks[:6, None], 1), tk.padded(x, 1.5)[tk.arange(9) - 2]",
     "return tk.cumsum(x, 1) * y, tk.cumprod(y, 0), tk.scan(tk.maximum, x, 1, reverse=True)",
