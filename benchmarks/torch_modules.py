@@ -154,10 +154,13 @@ MODULES = {
     "cosine": on_rows(lambda x, y: (1 - F.cosine_similarity(x, y)).mean(), 2),
     "triplet": on_rows(F.triplet_margin_loss, 3),
     # scans
-    "masked cumsum": on_rows(lambda x, y: (x * (y > 0)).cumsum(1), 2),
+    "masked cumsum": on_rows(lambda x, y: (x * (y > 0) + y).cumsum(1), 2),
     "reverse cumsum": on_rows(lambda x: x.flip(1).cumsum(1).flip(1)),
     "cumprod": on_rows(lambda x: (1 + x / 100).cumprod(1)),
     # convolutions and pooling
+    "max pool": lambda n: (nn.MaxPool2d(3, 2, 1, ceil_mode=True), images(n)),
+    "max pool 1d, dilated": lambda n: (nn.MaxPool1d(3, 1, 1, 2), tokens(n)[:1]),
+    "average pool 3d": lambda n: (nn.AvgPool3d(3, 2, 1), images(n)[None]),
     "conv, relu, bias": lambda n: convolved(n, lambda bias, x: x.relu() + bias, randn(8 * n, 1, 1)),
     "conv, mish, mish": lambda n: convolved(n, lambda x: F.mish(F.mish(x))),
     "conv, group norm, tanh, logsumexp": lambda n: convolved(

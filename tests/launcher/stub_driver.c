@@ -2,6 +2,7 @@
 // It includes NVIDIA's own header, so the compiler holds these names and parameters to the real ones.
 #include <cuda.h>
 #include <stdio.h>
+#include <string.h>
 
 typedef unsigned long long word;
 int (*handler)(const char *function, const word *arguments);
@@ -10,6 +11,17 @@ static CUresult forward(const char *function, const word *arguments) {
   if (handler) return handler(function, arguments);
   fprintf(stderr, "stub driver: %s\n", function);
   return CUDA_ERROR_NO_DEVICE;
+}
+
+// A handler for timing the launcher: an H100 that has a current context, and does nothing.
+int idle(const char *function, const word *arguments) {
+  if (!strcmp(function, "cuCtxGetCurrent")) *(word *)arguments[0] = 1;
+  if (!strcmp(function, "cuDeviceGetAttribute"))
+    *(int *)arguments[0] = arguments[1] == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 9
+                           : arguments[1] == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR ? 0
+                           : arguments[1] == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT     ? 132
+                                                                                          : 227 * 1024;
+  return CUDA_SUCCESS;
 }
 
 #define W (word)

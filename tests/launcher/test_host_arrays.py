@@ -78,6 +78,23 @@ def test_torch_bfloat16_is_updated_in_place(wrap):
     assert "bfloat16" in str(out.dtype) and isinstance(out, torch.Tensor) == (wrap is not Lent)
 
 
+@pytest.mark.parametrize("backend", ["cpu", "interpreter"])
+def test_an_unaligned_array_is_read_where_it_lies(backend):
+    x = np.zeros(801, np.uint8)[1:].view(np.float32).reshape(10, 20)
+    x[...] = np.arange(200).reshape(10, 20)
+    np.testing.assert_array_equal(tk.kernel(lambda x: x @ x.T + x[:, ::2]).on(backend)(x), x @ x.T + x[:, ::2])
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2"])
+@pytest.mark.parametrize("wrap", ["numpy", "tensor", "dlpack"])
+def test_fp8_passes_in_and_out(wrap, name):
+    torch, double = require("torch"), tk.kernel(lambda x: (x.astype(tk.float32) * 2).astype(x.dtype))
+    tensor = torch.tensor([0.5, -3, 96]).to(getattr(torch, name))
+    x = {"numpy": np.array([0.5, -3, 96], getattr(tk, name).dtype), "tensor": tensor, "dlpack": Lent(tensor)}[wrap]
+    for out in (double(x), double(x)):
+        assert out.tolist() == [1, -6, 192] and name in str(out.dtype)
+
+
 def test_autograd_notices_a_store_into_a_saved_tensor():
     torch = require("torch")
     x = torch.nn.Parameter(torch.ones(3))

@@ -37,7 +37,7 @@ def view_of(item: Any, name: str) -> View | None:
         view = _from_numpy(np.asarray(item), name)
     else:
         return None
-    return aligned(view, name)
+    return view if view.device is None else aligned(view, name)  # the host reads any address, as in a mapped file
 
 
 def _from_numpy(array: Any, name: str) -> View:
@@ -102,11 +102,12 @@ def allocator(model: View | None, shape: tuple[int, ...], dtype: DType) -> Calla
     Libraries other than torch get memory from NumPy or CuPy, which `as_result` then lends them.
     """
     if model and is_torch(model.owner):
-        theirs, nbytes = getattr(sys.modules["torch"], dtype.name), math.prod(shape) * dtype.itemsize
+        options = {} if dtype is model.dtype else {"dtype": getattr(sys.modules["torch"], dtype.name)}
+        nbytes = math.prod(shape) * dtype.itemsize
         is_large = model.device is None and nbytes >= tensors.HUGE_PAGES_FROM
 
         def in_torch(like: Any) -> tuple[Any, int]:
-            tensor = like.new_empty(shape, dtype=theirs)
+            tensor = like.new_empty(shape, **options)
             if is_large:
                 tensors.ask_for_huge_pages(tensor.data_ptr(), nbytes)
             return tensor, tensor.data_ptr()

@@ -1,4 +1,4 @@
-"""Checks the arguments that a kernel writes: they must be writable, and overlap no other except exactly."""
+"""Checks the arguments that a kernel writes: writable, aligned, and overlapping no other except exactly."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import numpy as np
 from tkdsl.backends.interface import View
 from tkdsl.errors import ArgumentError
 from tkdsl.runtime.arguments import Given
+from tkdsl.runtime.describing import aligned
 
 _SEARCH_EFFORT = 100_000
 
@@ -51,6 +52,7 @@ def find_twins(names: Sequence[str], given: Sequence[Given], written: Collection
         if not views[i].writable or _repeats_elements(views[i]):
             reason = "repeats its elements (it is broadcast)" if views[i].writable else "is read-only"
             raise ArgumentError(f"the kernel writes `{names[i]}`, which {reason}", hint="pass a copy")
+        aligned(views[i], names[i])
         same = [j for j, other in views.items() if _identity(other) == _identity(views[i])]
         twins |= dict.fromkeys(same[1:], same[0])
         for j in (j for j, other in views.items() if j not in same and _overlap(views[i], other)):

@@ -8,9 +8,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch.utils.checkpoint import CheckpointPolicy
 
-from tkdsl.torch.backend.formulas import Formula, Kind
+from tkdsl.torch.backend.formulas import Formula, Kind, made_from_nothing
 from tkdsl.torch.backend.sizes import Node, elements, hint_of, symbols_in, value_of
 from tkdsl.torch.backend.translation import translate_all
 
@@ -31,7 +32,7 @@ def _chain_from(first: Node, formulas: Mapping[Node, Formula], counts: Callable[
     between: list[Node] = [first]
     seconds: list[Node] = []
     for user in (user for node in between for user in node.users if counts(user)):
-        if user not in formulas or len(between) > MOST_OPS:
+        if user not in formulas or formulas[user].kind is Kind.WINDOW or len(between) > MOST_OPS:
             return None
         if user not in between and user not in seconds:
             (seconds if formulas[user].kind is Kind.PRODUCT else between).append(user)
@@ -52,6 +53,13 @@ def recompute_chains(joint: Any) -> None:
     """Has the backward pass work out again what lies between the products, so that the forward need not store it."""
     symbols = {symbol for node in joint.find_nodes(op="placeholder") for symbol in symbols_in(node)}
     formulas, _ = translate_all(joint, symbols)
+    cheap = made_from_nothing(formulas)
+    cheap |= {
+        node for node, formula in formulas.items() if formula.is_view or node.target is torch.ops.aten.clone.default
+    }
     for chain in find_chains(formulas, lambda node: node.meta.get("partitioner_tag") != "is_backward"):
-        for node in chain[:-1]:
-            node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
+        second = chain[-1]
+        for node in chain:
+            chain += [item for item in formulas[node].operands if item in cheap and item not in chain]
+            if node is not second:
+                node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)

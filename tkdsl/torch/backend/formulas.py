@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from tkdsl.torch.backend.sizes import Node
+from tkdsl.torch.backend.sizes import Node, is_tensor
 
 AxisMap = Sequence[int | None]  # for each axis of an operand, the result's axis that it becomes; None if it is reduced
 
@@ -15,6 +15,7 @@ class Kind(Enum):
     POINTWISE = auto()
     REDUCTION = auto()  # and scans
     PRODUCT = auto()  # whose first two operands are its factors
+    WINDOW = auto()  # reads each element several times
     VIEW = auto()
     RESHAPE = auto()
     BROADCAST = auto()
@@ -36,6 +37,16 @@ class Formula:
     @property
     def is_view(self) -> bool:
         return self.kind in (Kind.VIEW, Kind.RESHAPE, Kind.BROADCAST)
+
+
+def made_from_nothing(formulas: Mapping[Node, Formula]) -> set[Node]:
+    """The ops that read no tensor, such as those of a causal mask."""
+    found: set[Node] = set()
+    for node, formula in formulas.items():
+        is_cheap = formula.is_view or formula.kind is Kind.POINTWISE
+        if is_cheap and all(operand in found or not is_tensor(operand) for operand in formula.operands):
+            found.add(node)
+    return found
 
 
 class Untranslatable(Exception):

@@ -19,31 +19,26 @@ from tkdsl.runtime.arguments import Given
 from tkdsl.runtime.dispatch import Found
 from tkdsl.runtime.kernel import Kernel
 from tkdsl.torch.backend.formulas import Formula
-from tkdsl.torch.backend.sizes import Node, formula_of, spell
+from tkdsl.torch.backend.pooling import add, pool
+from tkdsl.torch.backend.sizes import Node, evaluate, formula_of, spell
 from tkdsl.torch.backend.sources import Sources, declare
 from tkdsl.torch.report import Fused
 
+_GLOBALS = {"tk": tkdsl, "math": math, "inf": math.inf, "nan": math.nan, "declare": declare, "pool": pool, "add": add}
 _log = logging.getLogger("tkdsl.torch")
-
-
-class _NotBuilt(Exception):
-    pass
 
 
 class _RegionKernel(Kernel):
     def _build(self, given: Sequence[Given], constants: dict[str, Any], backend: Backend) -> Found:
-        try:
-            with collect_cliffs(strict=False):  # nobody could act on a warning, and eager stores every intermediate
-                return super()._build(given, constants, backend)
-        except Exception as error:
-            raise _NotBuilt(f"{type(error).__name__}: {error}") from error
+        with collect_cliffs(strict=False):  # nobody could act on a warning, and eager stores every intermediate
+            return super()._build(given, constants, backend)
 
 
 def _defined(source: str, name: str) -> Any:
     """Kernels are parsed from their source, so it is kept where Python looks for that."""
     file = f"<tkdsl region {hashlib.sha256(source.encode()).hexdigest()[:12]}>"
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
-    names = {"tk": tkdsl, "math": math, "inf": math.inf, "nan": math.nan, "declare": declare}
+    names = _GLOBALS.copy()
     exec(compile(source, file, "exec"), names)
     return names[name]
 
@@ -68,17 +63,17 @@ class RegionCall:
     def __call__(self, *args: Any) -> Any:
         try:
             return self.call(*args)
-        except _NotBuilt as failure:
+        except tkdsl.Error as failure:
             _log.warning("leaving to torch a region that did not compile:\n%s%s", self.record.source, failure)
             self.record.failure, self.call = str(failure), self._in_torch  # type: ignore[assignment]
         return self._in_torch(*args)
 
     def _in_torch(self, *args: Any) -> tuple[Any, ...]:
-        sizes = dict(zip(map(spell, self.symbols), args))
+        symbols, sizes = tuple(map(spell, self.symbols)), args[: len(self.symbols)]
         values = dict(zip(self.inputs, args[len(sizes) :]))
 
         def value(node: Node) -> Any:
-            return values[node] if node in values else eval(spell(formula_of(node)), {"math": math}, sizes)
+            return values[node] if node in values else evaluate(spell(formula_of(node)), symbols, *sizes)
 
         for node in self.nodes:
             positional, named = torch.fx.map_arg((node.args, node.kwargs), value)
@@ -87,4 +82,4 @@ class RegionCall:
 
 
 def op_name(node: Node) -> str:
-    return str(getattr(node.target, "overloadpacket", None) or getattr(node.target, "__name__", node.target))
+    return str(getattr(node.target, "overloadpacket", None) or node.target)

@@ -9,13 +9,13 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
 from tkdsl.torch.backend.chains import MOST_OPS, find_chains
-from tkdsl.torch.backend.formulas import Formula, Kind
+from tkdsl.torch.backend.formulas import Formula, Kind, made_from_nothing
 from tkdsl.torch.backend.sizes import Node, elements, hint_of, is_tensor, value_of
 
 LONGEST_SUM = 1024  # past this, fusing what follows a product saves less than torch's own product does
@@ -35,7 +35,7 @@ class Regions:
     def __init__(self, graph: Any, formulas: dict[Node, Formula], reasons: dict[Node, str]) -> None:
         self.formulas, self.reasons = formulas, reasons
         self.position = {node: i for i, node in enumerate(graph.nodes)}
-        self.made_up = _made_from_nothing(formulas)
+        self.made_up = made_from_nothing(formulas)
         chains = list(find_chains(formulas))
         chained = {node for chain in chains for node in chain}
         for node in [node for node in self._products(formulas) if node not in chained and _is_faster_in_torch(node)]:
@@ -104,8 +104,12 @@ class Regions:
         if earlier is later or len(both) > MOST_OPS or len(products) > MOST_PRODUCTS:
             return False
         for ours, theirs in ((earlier, later), (later, earlier)):
-            if any(source in theirs for product in self._products(ours) for source in self._sources(product)):
+            rereading = [member for member in ours if self.formulas[member].kind in (Kind.PRODUCT, Kind.WINDOW)]
+            if any(source in theirs for member in rereading for source in self._sources(member)):
                 return False
+        is_shared = any(len(self.users[source]) > 1 for source in self._sources(node))
+        if products and self.formulas[node].kind is Kind.REDUCTION and is_shared:
+            return False  # the product would be needed in a second pass
         # What a product's results are broadcast over would work them out again, or wait for them in memory.
         return not products or max(map(elements, both)) <= max(map(elements, products))
 
@@ -124,15 +128,6 @@ class Regions:
                     seen.add(user)
                     pending.append(user)
         return False
-
-
-def _made_from_nothing(formulas: Mapping[Node, Formula]) -> set[Node]:
-    found: set[Node] = set()
-    for node, formula in formulas.items():
-        is_cheap = formula.is_view or formula.kind is Kind.POINTWISE
-        if is_cheap and all(operand in found or not is_tensor(operand) for operand in formula.operands):
-            found.add(node)
-    return found
 
 
 def _is_faster_in_torch(product: Node) -> bool:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable
 from typing import Any
 
-import sympy
+import sympy  # type: ignore[import-untyped]
 import torch
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -44,7 +45,7 @@ def strides_of(node: Node) -> list[Any]:
 
 
 def elements(node: Node) -> int:
-    return math.prod(map(hint_of, value_of(node).shape))  # type: ignore[no-any-return]
+    return math.prod(map(hint_of, value_of(node).shape))
 
 
 def spell(formula: Any) -> str:
@@ -54,6 +55,15 @@ def spell(formula: Any) -> str:
 def spell_all(formulas: Iterable[Any]) -> str:
     parts = list(map(spell, formulas))
     return f"({', '.join(parts)}{',' * (len(parts) == 1)})"
+
+
+def evaluate(formula: str, symbols: tuple[str, ...], *values: int) -> Any:
+    return _as_function(formula, symbols)(*values)
+
+
+@functools.cache
+def _as_function(formula: str, symbols: tuple[str, ...]) -> Any:
+    return eval(f"lambda {', '.join(symbols)}: {formula}", {"math": math})
 
 
 def symbols_in(node: Node) -> set[Any]:
@@ -76,8 +86,8 @@ def name_symbols(graph: Any) -> dict[Any, Node]:
         for node in measuring:
             if any(map(is_tensor, node.all_input_nodes)) and symbols_in(node) <= named.keys():
                 symbols = sorted(symbols_in(node), key=str)
-                evaluate = eval(f"lambda {', '.join(map(str, symbols))}: {spell(formula_of(node))}", {"math": math})
-                node.replace_all_uses_with(_new_size(graph, evaluate, tuple(map(named.get, symbols)), value_of(node)))
+                args = spell(formula_of(node)), tuple(map(spell, symbols)), *map(named.get, symbols)
+                node.replace_all_uses_with(_new_size(graph, evaluate, args, value_of(node)))
                 graph.erase_node(node)
     return named
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from tkdsl.ir.dtypes import find_dtype
+from tkdsl.torch.backend import pooling
 from tkdsl.torch.backend.formulas import AxisMap, Formula, Kind, Untranslatable
 from tkdsl.torch.backend.sizes import Node, formula_of, hint_of, is_tensor, shape_of, spell, symbols_in, value_of
 
@@ -76,7 +77,7 @@ def _size(size: Any) -> str:
 
 
 def _rank(node: Node) -> int:
-    return value_of(node).dim() if is_tensor(node) else 0  # type: ignore[no-any-return]
+    return value_of(node).dim() if is_tensor(node) else 0
 
 
 def _broadcasting(operand: Node, result: Node) -> AxisMap:
@@ -290,7 +291,8 @@ _RULES: dict[Any, Callable[..., Formula]] = {
     **{getattr(aten, f"logical_{name}"): _predicate(text, is_logical=True) for name, text in _LOGIC.items()},
     aten.add: _scaled("{0} + {1}"),
     aten.sub: _scaled("{0} - {1}"),
-    aten.div: _divide,
+    **pooling.RULES,
+    **dict.fromkeys((aten.div, aten.true_divide), _divide),
     aten.pow.Tensor_Scalar: _power,
     aten.clamp: _clamp,
     aten.where.self: _where,

@@ -1,0 +1,287 @@
+"""`torch.compile(backend="tkdsl")` gives eager's values, dtypes, strides and aliasing."""
+
+import copy
+import logging
+
+import pytest
+import torch
+from torch import nn, randn
+from torch.nn import functional as F
+from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import tkdsl as tk
+import tkdsl.torch
+from benchmarks.torch_modules import MODULES, Lambda, attention, heads
+from tkdsl.backends.cpu.backend import Cpu
+
+
+class Compiled:
+    def __init__(self, function, **options):
+        self.reports = []
+        self.run = torch.compile(
+            function, backend="tkdsl", fullgraph=True, options={"report": self.reports.append}, **options
+        )
+
+    def __call__(self, *args):
+        results = self.run(*args)
+        assert "a whole graph" not in self.left and not any(kernel.failure for kernel in self.kernels)
+        return results
+
+    @property
+    def kernels(self):
+        return [kernel for report in self.reports for kernel in report.kernels]
+
+    @property
+    def left(self):
+        return {op.removeprefix("aten.") for report in self.reports for op, _ in report.left}
+
+
+def layouts(tensors):
+    """The strides that matter, and which tensors share memory."""
+    tensors = [x for x in tree_leaves(tensors) if isinstance(x, torch.Tensor) and x.numel()]
+    storages = [x.untyped_storage().data_ptr() for x in tensors]
+    return [([s for s, n in zip(x.stride(), x.shape) if n > 1], storages.index(at)) for x, at in zip(tensors, storages)]
+
+
+def assert_like_eager(function, *args, compiled=None, tolerance=1e-4, **options):
+    compiled, theirs = compiled or Compiled(function, **options), tree_map_only(torch.Tensor, torch.clone, args)
+    ours = copy.deepcopy(theirs)
+    with torch.no_grad():
+        torch.manual_seed(1)
+        wanted = theirs, function(*theirs)
+        torch.manual_seed(1)
+        found = ours, compiled(*ours)
+    assert_close(found, wanted, rtol=tolerance, atol=tolerance, equal_nan=True)
+    assert layouts(found) == layouts(wanted)
+    return compiled
+
+
+def sample(*names):
+    return [name if name in names else pytest.param(name, marks=pytest.mark.thorough) for name in MODULES]
+
+
+@pytest.mark.parametrize(
+    "name",
+    sample(
+        "linear, group norm, hardtanh",
+        "cross entropy",
+        "reverse cumsum",
+        "conv, softmax, max pool",
+        "residual block, channels last",
+        "scaled_dot_product_attention",
+    ),
+)
+def test_inference(name):
+    module, *inputs = MODULES[name](1)
+    compiled = assert_like_eager(module.eval(), *inputs)
+    assert compiled.left <= {"mm", "addmm", "convolution", "cat", "clone", "full", "index_select"}
+
+
+@pytest.mark.parametrize("name", sample("batch norm", "cross entropy"))
+def test_training(name):
+    module, *inputs = MODULES[name](1)
+    twin, outcomes = copy.deepcopy(module), []
+    leaves = [x.requires_grad_() for x in inputs if x.is_floating_point()]
+    for model, run in ((module, module), (twin, compiled := Compiled(twin))):
+        result = tree_leaves(run(*inputs))[0]
+        weights = torch.linspace(-1, 2, result.numel()).view(result.shape)
+        outcomes.append(
+            (result, torch.autograd.grad(result, [*leaves, *model.parameters()], weights), *model.buffers())
+        )
+    assert_close(*outcomes, rtol=1e-4, atol=1e-4)
+    assert len(compiled.reports) == 2 and not any(kernel.failure for kernel in compiled.kernels)
+
+
+@pytest.mark.parametrize("name", sample("attention by hand"))
+def test_dynamic_shapes(name):
+    module, *inputs = MODULES[name](1)
+    assert_like_eager(module.eval(), *inputs, dynamic=True)
+
+
+def test_new_sizes_reuse_the_graph():
+    def program(x, scale):
+        halves = (x * x.shape[1] ** -0.5).view(x.shape[0], 2, -1).softmax(-1)
+        return (halves[:, :, 1:-1] * scale + torch.arange(x.shape[0])[:, None, None]).flatten(1)
+
+    compiled = Compiled(program, dynamic=True)
+    for rows, columns, scale in ((3, 14, 2), (5, 40, 3), (17, 22, 7)):
+        assert_like_eager(program, randn(rows, columns), scale, compiled=compiled)
+    assert len(compiled.reports) == len(compiled.kernels) == 1
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_attention_by_hand_is_one_launch_that_stores_no_scores(trains, monkeypatch):
+    built, build = [], Cpu.build
+    monkeypatch.setattr(Cpu, "build", lambda *args: built.append(build(*args)) or built[-1])
+    q, k, v = (randn(2, 300 + trains, 3, 24, requires_grad=trains).transpose(1, 2) for _ in range(3))
+    report = tkdsl.torch.explain(attention, q, k, v)
+    assert len(report.kernels) == 1 and not report.left
+    assert [len(executable.program.allocations) for executable in built] == [1]
+
+
+def special(*shape):
+    x = randn(shape)
+    x.view(-1)[:6] = torch.tensor([torch.nan, torch.inf, -torch.inf, 0, -0.0, 2.5])
+    return x
+
+
+def integers(*shape, dtype=torch.int32):
+    return torch.randint(-9, 9, shape).to(dtype)
+
+
+def mutate(x, y):
+    x[1:].mul_(2).add_(y)
+    return x, x[0], y.t(), y.clone(), x.relu_() + 1
+
+
+def alias(x):
+    y = x.exp()
+    return y, y.t(), y.split(2), y[:, None].expand(-1, 3, -1), y.t().contiguous(), y.t() * 2, y.sum()
+
+
+def draw(x):
+    noisy = F.dropout(x.sin(), 0.3) + 1
+    return noisy * torch.rand_like(x) + x.cos() * randn(x.shape[1])
+
+
+def roundabout(x):
+    y = x * 2
+    return y + y.sort().values, y[y.sum(1).argsort()] * y
+
+
+def masked_attention(q, k, v):
+    mask = torch.arange(q.shape[2])[:, None] > torch.arange(k.shape[2])  # the first row sees nothing
+    return F.scaled_dot_product_attention(q, k, v, mask), F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
+CASES = {
+    "special values": lambda: (
+        lambda x: (x.sign(), x.relu(), x.clamp(max=1), x.round(), x.nan_to_num(), x.amax(1), x.argmin(0), x.isinf()),
+        special(4, 5),
+    ),
+    "promotion": lambda: (
+        lambda i, b, h: (
+            i / 2 + b,
+            i * 2.5 > h,
+            b + b,
+            (i + 300).byte() > 200,
+            h * i,
+            b.sum(),
+            i.cumsum(0),
+            ~b | (i < 0),
+        ),
+        integers(4, 5),
+        integers(5) > 0,
+        randn(4, 1).half(),
+    ),
+    "stores": lambda: (mutate, randn(3, 4), randn(2, 4)),
+    "aliases": lambda: (alias, randn(5, 4)),
+    "random numbers": lambda: (draw, randn(6, 7)),
+    "a way round through torch": lambda: (roundabout, randn(6, 7)),
+    "what only torch has": lambda: (
+        lambda x, empty: (torch.fft.fft(x + 1).abs() * 2, empty.softmax(0) + 1, F.gelu(x.double()), x // 0.3, x**1.7),
+        randn(4, 6),
+        randn(0, 3),
+    ),
+}
+WIDER_CASES = {
+    "masked attention": lambda: (
+        masked_attention,
+        *(heads(1).transpose(1, 2).contiguous().transpose(1, 2) for _ in "qkv"),
+    ),
+    "scalars": lambda: (
+        lambda x, s: (x * s + s.exp(), s.sum(), s.softmax(0), x.add(s, alpha=-2), 1 - x),
+        randn(3),
+        randn(()),
+    ),
+    "sizes of one": lambda: (
+        lambda x: (F.group_norm(x, 1), x.var(0, correction=0), x.squeeze() * 2, x.mean((0, 2))),
+        randn(1, 3, 1),
+    ),
+    "strided inputs": lambda: (
+        lambda x: (x[::2, 1:].t() + 1, x.permute(1, 0)[1] * x[:, 0], x.unfold(1, 2, 2).sum(2)),
+        randn(5, 6),
+    ),
+    "slices inside": lambda: (lambda x: (y := x.exp())[-3:, ::2] * y[1, -3:] + y[:3, :99][:, 1::2], randn(5, 6)),
+    "reductions": lambda: (
+        lambda x: (
+            x.prod(1),
+            x.any(0),
+            x.all(),
+            x.argmax(),
+            x.sum((), dtype=torch.float64),
+            torch.std_mean(x, 1),
+            x.min(),
+            x.norm(1),
+        ),
+        randn(4, 5),
+    ),
+    "products": lambda: (
+        lambda a, b: (
+            torch.baddbmm(a[0, :, :1], a, b, beta=2, alpha=0.5).relu(),
+            torch.einsum("bij,bjk->ik", a, b) + 1,
+        ),
+        randn(2, 3, 4),
+        randn(2, 4, 5),
+    ),
+    "losses": lambda: (
+        lambda x, labels: (
+            F.cross_entropy(x, labels, x[0].abs(), ignore_index=1, label_smoothing=0.1),
+            F.nll_loss(x, labels, reduction="none"),
+            F.binary_cross_entropy_with_logits(x, x.sigmoid(), reduction="sum"),
+        ),
+        randn(4, 5),
+        torch.tensor([0, 1, 4, 2]),
+    ),
+    "pooling": lambda: (
+        lambda x: (
+            F.max_pool2d(x, 2, return_indices=True),
+            F.max_pool2d(x, (3, 2), 1, 1, (2, 1)),
+            F.avg_pool2d(x, 3, 2, 1, count_include_pad=False),
+            F.avg_pool2d(x, 2, divisor_override=3),
+            F.avg_pool2d(x, 7),
+        ),
+        special(1, 3, 7, 8).to(memory_format=torch.channels_last),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", [*CASES, *(pytest.param(name, marks=pytest.mark.thorough) for name in WIDER_CASES)])
+def test_corners(name):
+    assert assert_like_eager(*(CASES | WIDER_CASES)[name]()).kernels
+
+
+def test_bfloat16():
+    module = nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.LayerNorm(16)).bfloat16()
+    assert_like_eager(module, randn(5, 8).bfloat16(), tolerance=torch.finfo(torch.bfloat16).eps * 2)
+
+
+def test_a_bad_label_is_refused_as_in_eager():
+    with pytest.raises(IndexError):
+        Compiled(F.cross_entropy)(randn(2, 3), torch.tensor([0, 3]))
+
+
+def test_a_kernel_of_the_users_runs_between_regions():
+    double = tk.kernel(lambda x: x * 2)
+    compiled = assert_like_eager(lambda x: double(x.sin()).cos(), randn(5))
+    assert [op.startswith("tkdsl.lambda") for op in compiled.left] == [True]
+
+
+def test_the_report_says_what_was_left_and_why():
+    report = tkdsl.torch.explain(Lambda(lambda x: (x + 1).relu().sort().values), randn(3, 4))
+    assert str(report) == "kernels: 1\n  1 x add relu\nleft to torch: 1\n  1 x aten.sort: the language has no such op"
+    with pytest.raises(Exception, match="no option 'tiles'"):
+        torch.compile(torch.sin, backend="tkdsl", options={"tiles": 1})(randn(2))
+
+
+@pytest.mark.parametrize("broken", ["tkdsl.backends.cpu.backend.Cpu.build", "tkdsl.torch.backend.rewrite"])
+def test_what_does_not_compile_is_left_to_torch(broken, monkeypatch, caplog):
+    def program(x):
+        return (x.view(-1, 2).cos() - 0.123).sum(0)
+
+    monkeypatch.setattr(broken, None)
+    compiled, x = Compiled(program, dynamic=True), randn(3, 6)
+    with caplog.at_level(logging.WARNING, "tkdsl.torch"):
+        assert_close(compiled.run(x), program(x))
+    assert "to torch" in caplog.text and "TypeError" in str(compiled.reports[0])

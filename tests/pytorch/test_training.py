@@ -1,0 +1,75 @@
+"""A small transformer whose layers are kernels learns as the same one does in plain torch."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from attention import attention
+from torch.nn import functional as F
+from torch.testing import assert_close
+
+import tkdsl as tk
+
+WIDTH, HEADS, WORDS = 32, 2, 50
+
+
+@tk.kernel
+def layer_norm(x, gain):
+    return (x - x.mean(-1, keepdims=True)) * tk.rsqrt(x.var(-1, keepdims=True) + 1e-5) * gain
+
+
+@tk.kernel
+def swiglu(x, gate, up):
+    return tk.silu(x @ gate) * (x @ up)
+
+
+@tk.kernel
+def linear_cross_entropy(x, weight, labels):
+    logits = x @ weight.T
+    return (tk.logsumexp(logits, 1) - tk.take_along_axis(logits, labels[:, None], 1)[:, 0]).mean()
+
+
+KERNELS = SimpleNamespace(
+    norm=layer_norm, swiglu=swiglu, loss=linear_cross_entropy, attend=lambda *x: attention(*x, causal=True)
+)
+PLAIN = SimpleNamespace(
+    norm=lambda x, gain: F.layer_norm(x, gain.shape, gain),
+    swiglu=lambda x, gate, up: F.silu(x @ gate) * (x @ up),
+    loss=lambda x, weight, labels: F.cross_entropy(x @ weight.T, labels),
+    attend=lambda *x: F.scaled_dot_product_attention(*x, is_causal=True),
+)
+
+
+def loss_of(layers, tokens, words, gains, *weights):
+    x = words[tokens[:, :-1]]
+    for gain, (project, mix, gate, up, down) in zip(gains, (weights[:5], weights[5:])):
+        heads = (layers.norm(x, gain[0] + 1) @ project).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        x = x + layers.attend(*heads).transpose(1, 2).flatten(2) @ mix
+        x = x + layers.swiglu(layers.norm(x, gain[1] + 1), gate, up) @ down
+    return layers.loss(x.flatten(0, 1), words, tokens[:, 1:].flatten())
+
+
+def curve(layers, loss_of=loss_of):
+    torch.manual_seed(0)
+    layer = [(WIDTH, 3 * WIDTH), (WIDTH, WIDTH), (WIDTH, 2 * WIDTH), (WIDTH, 2 * WIDTH), (2 * WIDTH, WIDTH)]
+    weights = [(torch.randn(shape) / 8).requires_grad_() for shape in [(WORDS, WIDTH), (2, 2, WIDTH), *layer, *layer]]
+    optimiser, losses = torch.optim.SGD(weights, lr=0.1, momentum=0.9), []
+    for _ in range(40):
+        loss = loss_of(layers, (torch.randint(WORDS, (4, 1)) + 3 * torch.arange(20)) % WORDS, *weights)
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+        losses.append(loss.item())
+    return losses
+
+
+@pytest.mark.parametrize(
+    "layers, compiles",
+    [(KERNELS, False), *(pytest.param(layers, True, marks=pytest.mark.thorough) for layers in (KERNELS, PLAIN))],
+    ids=["kernels", "kernels, compiled", "torch, compiled"],
+)
+def test_the_loss_curve_is_torchs(layers, compiles):
+    expected = curve(PLAIN)
+    assert expected[-1] < expected[0] / 2
+    found = curve(layers, torch.compile(loss_of, backend="tkdsl", fullgraph=True) if compiles else loss_of)
+    assert_close(found, expected, rtol=1e-3, atol=1e-4)
