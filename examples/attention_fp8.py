@@ -4,7 +4,7 @@ import numpy as np
 
 import tkdsl as tk
 
-TOLERANCE = 4e-2  # each weight is rounded to 3 bits of mantissa
+TOLERANCE = 2**-4  # each weight is rounded to 3 bits of mantissa
 
 
 @tk.kernel(example="e4m3[B=4, H=32, N=4096, 128], e4m3[B, H, N, 128], e4m3[B, H, N, 128], f32[B, H, 3]:any")

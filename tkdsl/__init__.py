@@ -94,9 +94,7 @@ from tkdsl.language.shaping import broadcast_to, reshape, swapaxes, transpose, t
 from tkdsl.lowering.schedule.schedule import Schedule
 from tkdsl.runtime.kernel import Kernel, kernel
 
-if TYPE_CHECKING:
-    from tkdsl import testing as testing
-else:
+if not TYPE_CHECKING:  # a type checker would take any misspelt name for an attribute
 
     def __getattr__(name):
         if name == "testing":  # on demand, because it imports Hypothesis, which is slow

@@ -75,6 +75,20 @@ def counts_then_breaks(x, n):
     return i
 
 
+def counts_too_far_to_unroll(x, n):
+    i, total = 0, x[0]
+    while i < 5000:
+        i, total = i + 1 + 40 * (i > 70), total + x[i % 6]
+    return total
+
+
+def picks_a_function_on_each_of_many_trips(x, n):
+    i, total = 0, x[0]
+    while i < 70:
+        i, total = i + 1, (abs, lambda v: v - n)[i % 2](total)
+    return total
+
+
 def breaks_out_of_constants(x, n):
     total = 0.0
     for function in (abs, lambda v: v * v, lambda v: v + 1):
@@ -112,6 +126,7 @@ def skips_and_stores(x, n):
 
 KERNELS = [collatz, bisect, stops_before_reading_past_the_end, finds, finds_in_two_loops, until_done]
 KERNELS += [counts_then_breaks, breaks_out_of_constants, returns_from_constants, drains, skips_and_stores]
+KERNELS += [counts_too_far_to_unroll, picks_a_function_on_each_of_many_trips]
 
 
 @pytest.mark.parametrize("function", KERNELS)

@@ -47,7 +47,13 @@ def counts_for_ever(x):
         i += 1
 
 
+def adds_for_ever(x):
+    while True:
+        x = x + 1
+
+
 RUNAWAYS = [
+    (adds_for_ever, "never ends"),
     (counts_for_ever, "unrolls more than 4096 times"),
     (lambda x: x + (lambda: spin())(), "unrolls more than 4096 times"),
     (lambda x: x + ping(0), "nest more than 32 deep"),

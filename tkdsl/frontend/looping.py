@@ -24,7 +24,7 @@ from tkdsl.language import loops
 from tkdsl.language.limits import MOST_UNROLLED, ROLL_UP, LimitExceeded
 from tkdsl.language.values import Array, Stored, Tile, what
 
-SHORT_LOOP = 64  # trips, up to which unrolling beats a run-time loop that looks its constants up
+SHORT_LOOP = 64  # trips, up to which a constant loop is unrolled even if a run-time one would do
 _ENDING = "<ending>"  # carried round a loop like a variable
 _KEEP_TYPE = "start it with the shape and dtype that it will have (`tk.zeros((m, n), tk.float32)`), or use `astype`"
 _LOOP_LOCAL = Unavailable("was first set inside a loop, and is unavailable after it", "give it a value before the loop")
@@ -42,24 +42,35 @@ class Looping(Branching):
 
     def execute_While(self, node: ast.While, rest: Sequence[ast.stmt] = ()) -> Exit | None:
         variables, take_back = dict(self.frame.variables), self.scope.checkpoint()
-        if (ending := self._unroll_while(node)) is None:
+
+        def start_again() -> None:
             take_back()
-            self.frame.variables = variables
-            ending = self._loop(node, loops.Loop(Range(0, ENDLESS)), self._test(node))
-            if isinstance(node.test, ast.Constant) and ending.broke is False:  # only `return` leaves `while True`
-                ending = ending._replace(returned=True)
+            self.frame.variables = dict(variables)
+
+        if (ending := self._unroll_while(node, SHORT_LOOP)) is None:
+            start_again()
+            try:
+                ending = self._loop(node, loops.Loop(Range(0, ENDLESS)), self._test(node))
+            except NeedsConstant:
+                start_again()
+                if (ending := self._unroll_while(node, MOST_UNROLLED + 1)) is None:
+                    raise
+        if isinstance(node.test, ast.Constant) and node.test.value and ending.broke is False:
+            ending = ending._replace(returned=True)  # nothing else leaves `while True`
         return self._after(node, ending, rest)
 
     def _test(self, node: ast.While) -> Any:
         with self.at(node.test):
             return condition(self.evaluate(node.test))
 
-    def _unroll_while(self, node: ast.While) -> Ending | None:
-        """None once the number of trips turns out to depend on run-time values."""
-        ending = Ending()
-        for _ in range(MOST_UNROLLED + 1):
+    def _unroll_while(self, node: ast.While, patience: int) -> Ending | None:
+        """None if the number of trips depends on run-time values, or if they emit ops and outlast `patience`."""
+        ending, emitted = Ending(), self.scope.ops_made
+        for trips in range(MOST_UNROLLED + 1):
             if (going := condition(ending.going)) is not True or (going := self._test(node)) is not True:
                 return ending if going is False else None
+            if trips >= patience and self.scope.ops_made > emitted:
+                return None
             ending = self._trip(node)
         raise _too_many_trips()
 
@@ -176,7 +187,8 @@ class Looping(Branching):
         initial = [value for name, form in forms.items() for value in merging.flatten(form, before[name])]
         guarded = isinstance(forms[_ENDING], Ending) and not isinstance(forms[_ENDING].going, Fixed)  # type: ignore[union-attr]
         op = scope.loop(axis, initial, body, guarded)
-        if isinstance(node, ast.While) and not (guarded and (ending.going is False or _may_change(op))):
+        may_leave = ending.going is False or ending.broke is not False or ending.returned is not False
+        if isinstance(node, ast.While) and not (guarded and (may_leave or _may_change(op))):
             hint = "update what the condition reads inside the loop, or leave it with `break`"
             raise CompileError("this loop never ends once it starts", self.frame.locate(node.test), hint)
         for result, inner in zip(op.results, carried):

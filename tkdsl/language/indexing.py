@@ -72,7 +72,7 @@ def padded(x: Any, fill: Any = 0) -> Padded:
 
 
 def _atomic(name: str, combine: str, meaning: str) -> Callable[..., None]:
-    def update(place: Any, value: Any, /) -> None:
+    def update(place: Any, /, value: Any) -> None:
         owner, index = (place.owner, place.index) if isinstance(place, Place) else (place, ...)
         if not isinstance(owner, Stored | Packed):
             hint = f"write `tk.{name}(out[i], v)`, where `out` is an argument or an array made outside the grid"

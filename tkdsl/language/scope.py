@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -290,8 +291,9 @@ def builtin(function: F) -> F:
     @functools.wraps(function)
     def inside_kernel(*args: Any, **kwargs: Any) -> Any:
         if _current.get() is None:
+            is_public = function.__name__ in sys.modules["tkdsl"].__all__
             raise CompileError(
-                f"`tk.{function.__name__}` works only inside a kernel",
+                f"{f'`tk.{function.__name__}`' if is_public else 'this function'} works only inside a kernel",
                 hint="decorate the function with `@tk.kernel`, or call it from one that is",
             )
         return function(*args, **kwargs)
