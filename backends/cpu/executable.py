@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from tkdsl.backends.cpu import native, threads
+from tkdsl.backends.cpu import native, printing, threads
 from tkdsl.backends.cpu.program import ENTRY, MEASURE, Program
 from tkdsl.backends.interface import Call, Replay, View
 from tkdsl.ir.core import Function
@@ -80,3 +80,5 @@ class _Launch:
             slots += [scratch + scratch_bytes + offset for offset in self.temporaries]
         arguments = self.pack(scratch, pool, count, self.fixed, *slots)
         self.wants_threads = bool(executable.entry(arguments) & 1)
+        if printing.faults:
+            printing.raise_fault()

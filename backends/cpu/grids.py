@@ -21,7 +21,7 @@ from tkdsl.ir.ops import window_axes
 from tkdsl.ir.sizes import Size, at_most, bounds, symbols
 from tkdsl.lowering.cpu.graph import accessed_tile, contiguous_axis, stored_extents
 from tkdsl.lowering.cpu.machine import CACHE_LINE
-from tkdsl.lowering.cpu.nests import Nest, Step
+from tkdsl.lowering.cpu.nests import BYTES_AHEAD, Nest, Step
 from tkdsl.lowering.cpu.plan import GridPlan
 from tkdsl.lowering.cpu.scratch import round_up
 
@@ -79,14 +79,14 @@ class GridWriter(BlockWriter):
         windows = self.scope.windows
         stores = {}
         plain = {value: windows[value] for value in nest.prefetches}
-        for value, rows in nest.prefetches.items():
+        for value, nbytes in nest.prefetches.items():
             walks = nest.takes_neighbours and value.producer not in self.outermost
-            windows[value] = looking_ahead(plain[value], value, rows, next_rows(self.scope, value) if walks else None)
+            windows[value] = looking_ahead(plain[value], value, nbytes, next_rows(self.scope, value) if walks else None)
         with ExitStack() as context:
             for loop in (loop for loop, zeroing in self.plan.sums_from_zero.values() if zeroing is first):
                 context.enter_context(self.code.when(self.is_empty(loop.axes[0].range)))
             for op in (op for op in nest.ops if op.name == "store"):
-                stores[op] = looking_ahead(context.enter_context(self._storing(op)), op.operands[1], 1)
+                stores[op] = looking_ahead(context.enter_context(self._storing(op)), op.operands[1], BYTES_AHEAD)
             NestWriter(self.scope, nest, stores, self.unrounded).write()
         windows.update(plain)
 

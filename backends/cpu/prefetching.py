@@ -12,18 +12,16 @@ from tkdsl.lowering.cpu.graph import contiguous_tile_axis
 from tkdsl.lowering.cpu.layouts import is_long
 from tkdsl.lowering.cpu.machine import CACHE_LINE
 
-BYTES_AHEAD = 4096
 
-
-def looking_ahead(window: Window, tile: Value, least_rows: int, ahead: Window | None = None) -> Window:
-    """The window of a tile, prefetching `ahead`, or else some rows on."""
+def looking_ahead(window: Window, tile: Value, nbytes: int, ahead: Window | None = None) -> Window:
+    """The window of a tile, prefetching `ahead`, or else as many rows on as hold `nbytes`."""
     along = next((axis for axis, stride in enumerate(window.strides) if is_one(stride)), None)
     others = [axis for axis in range(tile.rank) if axis != along]
     if along is None or not others:
         return window
     row = tile.type.static_shape[along]
     row_bytes = row * tile.dtype.itemsize
-    lead = window.strides[others[-1]] * max(-(-BYTES_AHEAD // row_bytes), least_rows)
+    lead = window.strides[others[-1]] * -(-nbytes // row_bytes)
     ahead = ahead or replace(window, pointer=window.pointer.offset(lead, window.element))
     return replace(window, ahead=ahead, short_row=row if row_bytes <= 2 * CACHE_LINE else 0)
 

@@ -20,10 +20,23 @@ class _Line(threading.local):
 
 
 _line = _Line()
+faults: dict[int, BaseException] = {}  # by thread: what printing raised, which cannot pass through compiled code
+
+
+def raise_fault() -> None:
+    if fault := faults.pop(threading.get_ident(), None):
+        raise fault
 
 
 def _receive(address: int, count: int, kind: int) -> None:
-    content = ctypes.string_at(address, count)
+    try:
+        if threading.get_ident() not in faults:
+            _add(ctypes.string_at(address, count), kind)
+    except BaseException as fault:
+        faults[threading.get_ident()], _line.pieces = fault, []
+
+
+def _add(content: bytes, kind: int) -> None:
     if kind in (TEXT, FLUSH):
         piece = content.decode(errors="surrogatepass")
     else:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -16,6 +15,7 @@ from tkdsl.lowering.cpu.staging import Staging, instructions
 
 Reads = dict[Value, bool]  # each value that is read, and whether only at the position that is being computed
 LONGEST_UNROLLED = 64  # instructions
+BYTES_AHEAD = 4096
 STREAMS = 4
 SHORT_ROW = 256  # elements, over which adding up a vector's lanes is a good part of the work
 LONG_ROW_BYTES = 1024  # the hardware prefetches such a stream better than we do
@@ -40,7 +40,7 @@ class Nest:
     may_overrun: bool = False  # into the padding at the end of a row, which spares a loop for that end
     interleaved: int | None = None  # an axis whose rows are taken several at a time
     takes_neighbours: bool = False  # rather than one from each of `STREAMS` stretches
-    prefetches: dict[Value, int] = field(default_factory=dict)  # loads to run ahead of, and by how many rows at least
+    prefetches: dict[Value, int] = field(default_factory=dict)  # loads to run ahead of, and by how many bytes
 
     @property
     def results(self) -> list[Value]:
@@ -75,9 +75,11 @@ class Fuser:
                 if nest.interleaved is None or _row_bytes(value, staging) < LONG_ROW_BYTES:
                     readers[value].append((sum(map(instructions, ops)), nest))
         for value, nests in readers.items():  # of several readers, the busiest has the time to fetch the next tile
-            rows = math.prod(value.type.static_shape) // value.type.static_shape[staging.layouts[value]]
             busiest = max(nests, key=lambda pair: pair[0])[1]
-            busiest.prefetches[value] = rows if len(nests) > 1 or busiest.interleaved is not None else 1
+            streams = STREAMS if busiest.interleaved is not None and not busiest.takes_neighbours else 1
+            busiest.prefetches[value] = (
+                max(value.type.nbytes, BYTES_AHEAD) if len(nests) > 1 else BYTES_AHEAD // streams
+            )
 
     def _most_vectors(self, nest: Nest, machine: Machine) -> int:
         """Along a scan, wider vectors take more steps. Along a reduction, they are separate chains of additions."""

@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 from tkdsl.ir.builder import constant_of
 from tkdsl.ir.core import Op, Value
-from tkdsl.ir.dtypes import Kind
+from tkdsl.ir.dtypes import Kind, int32, int64
 from tkdsl.ir.indexed import indices_of
 from tkdsl.ir.ops import OPS
 from tkdsl.ir.sizes import divisor
 
 DEEPEST_SEARCH = 12
+LONGEST_SPAN = 1 << 20  # beyond which the lanes are more likely a hash, that is meant to wrap round
 SPARSEST_RUN = 4  # elements that are worth loading for each one that is wanted
 
 
@@ -67,13 +68,14 @@ class _Finder:
             return Run(tuple(range(self.width)), math.gcd(divisor(op["start"]), self.width))
         if op.name == "arrange":
             return self.find(op.operands[0], None if axis is None else op["axes"][axis], left - 1)
-        if op.name == "mask" or not (OPS[op.name].elementwise if op.name in OPS else False):
+        if op.name == "mask" or op.name not in OPS or not OPS[op.name].elementwise:
             return unknown
         runs = [run for operand in op.operands if (run := self.find(operand, axis, left - 1))]
         if len(runs) < len(op.operands):
             return None
-        wraps = any(x.dtype.kind is not Kind.INTEGER or x.dtype.itemsize < 4 for x in (value, *op.operands))
-        found = None if wraps else _arithmetic(op, runs)
+        found = _arithmetic(op, runs) if all(x.dtype in (int32, int64) for x in (value, *op.operands)) else None
+        if found and found.span > LONGEST_SPAN:
+            return None
         return found or (Run(self.uniform) if all(run.is_uniform for run in runs) else None)
 
 

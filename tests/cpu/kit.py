@@ -9,8 +9,9 @@ import pytest
 from support import require_program
 
 import tkdsl as tk
-from tkdsl.backends.cpu import compiler
+from tkdsl.backends.cpu.compiler import compile_program
 from tkdsl.backends.cpu.native import X86_LEVELS, host
+from tkdsl.lowering.cpu.machine import Machine
 
 # None is the host with all its features; the others are the narrower vector units that it can stand in for.
 ARCHES = [None, *(name for name in ("avx2", "sse2") if all(map(host().has, X86_LEVELS[name][1].split())))]
@@ -64,13 +65,16 @@ def agrees(kernel, *args, arch=None, schedule=None, **constants):
     return got
 
 
-def disassembled(folder, function, *args):
-    with pytest.MonkeyPatch.context() as patch:
-        assemble, path = compiler.assemble, folder / "kernel.o"
-        patch.setenv("TKDSL_CACHE_DIR", str(folder))
-        patch.setattr(compiler, "assemble", lambda *given: path.write_bytes(assemble(*given)) and path.read_bytes())
-        tk.kernel(getattr(function, "__wrapped__", function))(*args)
-    return subprocess.check_output([require_program("objdump"), "-d", path], text=True)
+def disassembled(folder, level, kernel, *args):
+    """For one of `X86_LEVELS`, whatever the host has."""
+    cpu, features = X86_LEVELS[level]
+    features = ",".join(f"+{feature}" for feature in features.split())
+    machine = Machine("x86_64-unknown-linux-gnu", cpu, features, 32 << 10, 1 << 20, 2)
+    variant = kernel._prepare(args, {})[0]
+    (folder / "kernel.o").write_bytes(
+        compile_program(variant.function, variant.formals.assumptions, machine).machine_code
+    )
+    return subprocess.check_output([require_program("objdump"), "-d", folder / "kernel.o"], text=True)
 
 
 def guarded(array, at_start=False):

@@ -5,7 +5,6 @@ import pytest
 from cpu.kit import ARCHES, WILD, agrees, assert_close, disassembled, guarded, random, sample
 
 import tkdsl as tk
-from tkdsl.backends.cpu.native import host
 from tkdsl.ir.dtypes import DTYPES
 
 POSITIONS = {
@@ -118,9 +117,10 @@ def test_small_tables(dtype, entries):
     assert look(table, index).tobytes() == picked(table, index).tobytes()
 
 
-@pytest.mark.skipif(not host().has("avx2"), reason="needs a variable permutation of lanes")
-def test_a_small_table_is_a_permutation(tmp_path):
-    assert "vperm" in disassembled(tmp_path, lambda table, i: table[i & 15], random((16,)), random((99,), np.uint8))
+@pytest.mark.parametrize("level", ["avx2", "avx512"])
+def test_a_small_table_is_a_permutation(level, tmp_path):
+    code = disassembled(tmp_path, level, tk.kernel(lambda table, i: table[i]), random((16,)), random((99,), np.uint8))
+    assert "vperm" in code and "vgather" not in code
 
 
 ATOMICS = {tk.atomic_add: np.add, tk.atomic_max: np.maximum, tk.atomic_min: np.minimum}

@@ -10,7 +10,6 @@ import pytest
 from cpu.kit import ARCHES, WILD, agrees, assert_close, disassembled, guarded, random, sample
 
 import tkdsl as tk
-from tkdsl.backends.cpu.native import host
 
 INTEGERS = [getattr(tk, f"{kind}{bits}") for kind, least in (("uint", 1), ("int", 2)) for bits in range(least, 8)]
 
@@ -94,10 +93,11 @@ def test_a_scale_stays_inside_a_sum_that_would_overflow_without_it():
     agrees(lambda x, w, scales: x @ (w * scales).T, x, w, scales)
 
 
-@pytest.mark.skipif(host().vector_bytes < 32, reason="counts x86 instructions")
-def test_weights_go_from_their_array_to_the_sum_in_registers(tmp_path):
+@pytest.mark.parametrize("level", ["avx2", "avx512"])
+def test_weights_go_from_their_array_to_the_sum_in_registers(level, tmp_path):
     """So each is read once, and takes one multiply-add: its group's scale multiplies the sum."""
-    lines = disassembled(tmp_path, matmul_w4a16.matmul_w4a16, *matmul_w4a16.inputs(demo.Draw(), M=1)).splitlines()
+    args = matmul_w4a16.inputs(demo.Draw(), M=1)
+    lines = disassembled(tmp_path, level, matmul_w4a16.matmul_w4a16, *args).splitlines()
     addresses = [line.split(":")[0].strip() for line in lines]
     jumps = [(match[1], end) for end, line in enumerate(lines) if (match := re.search(r"\tj\w+ +(\w+) <", line))]
     loops = ["\n".join(lines[addresses.index(target) : end]) for target, end in jumps]

@@ -1,5 +1,6 @@
 """What happens in order: scans, loops that end early, and printing."""
 
+import io
 import threading
 
 import numpy as np
@@ -85,6 +86,12 @@ def test_printing_is_the_interpreters(capsys):
     assert sorted(capsys.readouterr().out.replace("|", "\n").splitlines()) == sorted(
         expected.replace("|", "\n").splitlines()
     )
+
+
+def test_a_failure_to_print_is_raised_once_the_kernel_ends(monkeypatch):
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    with pytest.raises(UnicodeEncodeError):
+        report(np.ones((2, 3), np.float32), np.ones(2, bool))
 
 
 def test_lines_from_several_callers_stay_whole(capsys):
