@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tkdsl.backends.cuda.module import generate
+from tkdsl.backends.cuda.module import Module, generate
 from tkdsl.backends.cuda.plan import Bound, BoundTensorMap, HostProgram, Launch
 from tkdsl.backends.interface import Executable, View
 from tkdsl.errors import ArgumentError, BackendError, Error
@@ -79,25 +79,28 @@ class Simulated:
         return Choice(function, assumptions, find_machine(self.arch), self.pins).shortlist(count)
 
     def build(self, function: Function, assumptions: Assumptions) -> Executable:
-        from tkdsl.backends import sim
+        return simulate(generate(function, assumptions, find_machine(self.arch), self.pins))
 
-        module = generate(function, assumptions, find_machine(self.arch), self.pins)
-        ptx, usage = module.binary.ptx, module.binary.usage
 
-        def simulated(argument: Bound) -> Any:
-            if isinstance(argument, BoundTensorMap):
-                return sim.TensorMap(argument.view.numpy(), argument.box, argument.swizzle)
-            return argument.numpy() if isinstance(argument, View) else argument
+def simulate(module: Module) -> Executable:
+    from tkdsl.backends import sim
 
-        def start(launch: Launch, blocks: int, arguments: list[Bound]) -> None:
-            shape, registers = ((blocks, 1, 1), (launch.threads, 1, 1)), usage[launch.entry].registers
-            try:
-                sim.launch(
-                    ptx, launch.entry, *shape, list(map(simulated, arguments)), launch.shared_bytes, registers=registers
-                )
-            except Error as error:
-                origins = (module.origin(site.line) for site in error.sites)
-                error.location = error.location or next(filter(None, origins), None)
-                raise
+    ptx, usage = module.binary.ptx, module.binary.usage
 
-        return lambda call: HostProgram(module.function, module.launches, call, start).results()
+    def simulated(argument: Bound) -> Any:
+        if isinstance(argument, BoundTensorMap):
+            return sim.TensorMap(argument.view.numpy(), argument.box, argument.swizzle)
+        return argument.numpy() if isinstance(argument, View) else argument
+
+    def start(launch: Launch, blocks: int, arguments: list[Bound]) -> None:
+        shape, registers = ((blocks, 1, 1), (launch.threads, 1, 1)), usage[launch.entry].registers
+        try:
+            sim.launch(
+                ptx, launch.entry, *shape, list(map(simulated, arguments)), launch.shared_bytes, registers=registers
+            )
+        except Error as error:
+            origins = (module.origin(site.line) for site in error.sites)
+            error.location = error.location or next(filter(None, origins), None)
+            raise
+
+    return lambda call: HostProgram(module.function, module.launches, call, start).results()

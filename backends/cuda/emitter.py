@@ -227,8 +227,9 @@ class Emitter(Lines):
         if user.name == "arrange" and self.uses[user.result] == 1 and not View.of(user.result).broadcasts:
             user, block = self.last_user[user.result]
         absorbs = user.name in _ABSORBING or OPS[user.name].elementwise or value in self._to_pack
+        is_packed = op.name == "cast" and (value in self._to_pack or user.name in ("mma", "warp_mma"))
         if (
-            value.name
+            (value.name and not is_packed)
             or self.uses[value] > 1
             or block is not self.home[value]
             or not absorbs

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from tkdsl.backends.cuda.accesses import load_statement, shared_address, shared_place, store_statement
-from tkdsl.backends.cuda.digits import FIRST, Number, coordinate, spread, total
+from tkdsl.backends.cuda.digits import Number, coordinate, spread, times, total
 from tkdsl.backends.cuda.emitter import Emitter, layout_of, register_count
 from tkdsl.backends.cuda.scalars import C_TYPES, elementwise, grouped
 from tkdsl.ir.core import Memory, Op, Shared, Value
@@ -139,20 +139,23 @@ def unpack(out: Emitter, op: Op) -> None:
     run = math.gcd(layout.run(last), 1 << (WORD_BITS // bits).bit_length() - 1)
     variable = out.declare(op.result)
     with out.repeated(register_count(op.result), run) as i:
-        *rows, field = (
-            total([out.thread_part(layout, a), coordinate(i, layout.registers, a)]) for a in range(last + 1)
+        rows = [total([out.thread_part(layout, axis), coordinate(i, layout.registers, axis)]) for axis in range(last)]
+        # Whole words are counted apart, so that few of the positions differ between threads.
+        ahead, bit, word = (
+            times(str(coordinate(i, layout.registers, last)), bits),
+            *map(out.names.fresh, ("bit", "word")),
         )
-        bit, word = out.names.fresh("bit"), out.names.fresh("word")
+        out.line(f"const unsigned {bit} = {total([times(out.thread_part(layout, last), bits), f'{ahead} % 32'])};")
 
-        def word_at(position: str, rows: Sequence[str] = rows) -> str:
-            return f"*(const unsigned*)({shared_address(out, op.operands[0], [*rows, f'int({position} / 32 * 4)'])})"
+        def word_at(position: str) -> str:
+            byte = f"int({ahead} / 32 + {position} / 32) * 4"
+            return f"*(const unsigned*)({shared_address(out, op.operands[0], [*rows, byte])})"
 
-        out.line(f"const unsigned {bit} = unsigned({field}) * {bits};")
         if WORD_BITS % bits:
-            low, high = word_at(bit), word_at(f"({bit} + {run * bits - 1})")
-            out.call(f"const unsigned {word} = __funnelshift_r", [low, high, bit])
+            out.call(
+                f"const unsigned {word} = __funnelshift_r", [word_at(bit), word_at(f"({bit} + {run * bits - 1})"), bit]
+            )
         else:
             out.line(f"const unsigned {word} = {word_at(bit)} >> {bit} % 32;")
         with out.repeated(run, name="j") as j:
-            shift = FIRST if run == 1 else j * bits
-            out.line(f"{variable}[{i + j}] = field<{C_TYPES[op.result.dtype]}, {bits}>({word}, {shift});")
+            out.line(f"{variable}[{i + j}] = field<{C_TYPES[op.result.dtype]}, {bits}>({word}, {j * bits});")

@@ -241,22 +241,26 @@ DEVICE void mbarrier_wait(unsigned barrier, int parity) {
 DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 //: meet_cluster
 DEVICE void meet_cluster() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
-//: mbarrier_arrive_at
-DEVICE void mbarrier_arrive_at(unsigned barrier, int peer) {
-  asm volatile(
-      "{\n.reg .b32 there;\nmapa.shared::cluster.u32 there, %0, %1;\n"
-      "mbarrier.arrive.shared::cluster.b64 _, [there];\n}" ::"r"(barrier), "r"(peer) : "memory");
+//: in_peer
+DEVICE unsigned in_peer(unsigned address, int peer) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(peer));
+  return address;
+}
+//: arrive_in_peer
+DEVICE void arrive_in_peer(unsigned barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 //: Cursor
-// A place in a ring, and how many times it has gone round. Only the last bit of that counts.
+// A place in a ring, as the offset of the slot's 8-byte barrier, and whether it has gone round an odd number of times.
 template <int Depth> struct Cursor {
   static constexpr bool masks = (Depth & (Depth - 1)) == 0;
-  unsigned count = 0, rounds = 0;
+  unsigned count = 0, odd = 0;
 
-  DEVICE int slot() const { return masks ? count % Depth : count; }
-  DEVICE int phase() const { return masks ? count / Depth % 2 : rounds; }
+  DEVICE unsigned barrier() const { return masks ? count % (8 * Depth) : count; }
+  DEVICE unsigned phase() const { return masks ? count / (8 * Depth) % 2 : odd; }
+  DEVICE int tile(int slot_bytes) const { return barrier() * (slot_bytes / 8); }
   DEVICE void advance() {
-    if (++count == Depth && !masks) count = 0, rounds ^= 1;
+    if ((count += 8) == 8 * Depth && !masks) count = 0, odd ^= 1;
   }
 };
 //: Ring
@@ -264,18 +268,19 @@ template <int Depth> struct Cursor {
 // The producers of Peers blocks all write to each slot, so it is empty only when all their consumers have done with it.
 template <int Offset, int SlotBytes, int Depth, int Barriers, int Peers> struct Ring {
   Cursor<Depth> next, oldest;
+  const unsigned full = address(Barriers), empty = full + 8 * Depth;
+  // A warp's first lanes each tell one peer. Through a shuffle, or ptxas works the address out again in every trip.
+  const unsigned told = Peers > 1 ? __shfl_sync(~0u, in_peer(empty, threadIdx.x % Peers), threadIdx.x) : empty;
 
-  DEVICE unsigned full(int slot) const { return address(Barriers + 8 * slot); }
-  DEVICE unsigned empty(int slot) const { return address(Barriers + 8 * (Depth + slot)); }
   DEVICE void init(int senders, int warps) const {
-    UNROLLED for (int at = 0; at < Depth; ++at) mbarrier_init(full(at), senders), mbarrier_init(empty(at), warps * Peers);
+    UNROLLED for (int at = 0; at < 8 * Depth; at += 8) mbarrier_init(full + at, senders), mbarrier_init(empty + at, warps * Peers);
   }
-  DEVICE int tile() const { return Offset + next.slot() * SlotBytes; }
-  DEVICE unsigned filled() const { return full(next.slot()); }
+  DEVICE int tile() const { return Offset + next.tile(SlotBytes); }
+  DEVICE unsigned filled() const { return full + next.barrier(); }
   DEVICE void advance() { next.advance(); }
   // Producer: wait for a free slot. A fresh barrier counts as having finished phase 1.
   DEVICE int acquire() const {
-    mbarrier_wait(empty(next.slot()), next.phase() ^ 1);
+    mbarrier_wait(empty + next.barrier(), next.phase() ^ 1);
     return tile();
   }
   // Consumers: wait for the next tile, look at the oldest again, and hand that back.
@@ -285,12 +290,9 @@ template <int Offset, int SlotBytes, int Depth, int Barriers, int Peers> struct 
     advance();
     return received;
   }
-  DEVICE int recall() const { return Offset + oldest.slot() * SlotBytes; }
+  DEVICE int recall() const { return Offset + oldest.tile(SlotBytes); }
   DEVICE void release() {
-    if (threadIdx.x % 32 < Peers) {
-      if constexpr (Peers == 1) mbarrier_arrive(empty(oldest.slot()));
-      else mbarrier_arrive_at(empty(oldest.slot()), threadIdx.x % 32);
-    }
+    if (threadIdx.x % 32 < Peers) Peers > 1 ? arrive_in_peer(told + oldest.barrier()) : mbarrier_arrive(told + oldest.barrier());
     oldest.advance();
   }
 };
@@ -328,7 +330,7 @@ template <int Offset, int SlotBytes, int Depth> struct Slots {
   Cursor<Depth> filling, reading;
 
   static DEVICE int advance(Cursor<Depth>& cursor) {
-    const int tile = Offset + cursor.slot() * SlotBytes;
+    const int tile = Offset + cursor.tile(SlotBytes);
     cursor.advance();
     return tile;
   }

@@ -90,7 +90,7 @@ def describe_launch(grid: Op, launch: plan.Launch, schedule: Schedule) -> Iterat
     yield from (f"  role      {role}" for role in roles(grid))
     for parameter in (p for p in launch.parameters if isinstance(p, plan.TensorMap)):
         box = f"axes {list(parameter.order)}, box {list(parameter.box)}, {parameter.swizzle}-byte swizzle"
-        yield f"  TMA map   {parameter.memory.name}: {box}"
+        yield f"  TMA map   {parameter.memory.name or 'the result'}: {box}"
     for region in memory_map(grid):
         yield f"  shared    {region['offset']:>6} + {region['bytes']:<6} {region['holds']}"
 

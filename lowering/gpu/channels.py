@@ -84,7 +84,7 @@ def loads_ahead(body: Block, loops: Sequence[Op]) -> bool:
     return not any(op.name == "for" for op in (loops[-1].body if loops else body).walk())
 
 
-def _tile_for(load: Op, is_packed: bool, pieces: Mapping[int, int]) -> Shared | None:
+def _tile_for(load: Op, bits: int | None, pieces: Mapping[int, int]) -> Shared | None:
     shape, dtype = load.result.type.static_shape, load.result.dtype
     long_axes = [axis for axis, size in enumerate(shape) if size > 1]
     if len(long_axes) != 2 or (load.name == "gather" and load["vector"] * dtype.itemsize != VECTOR_BYTES):
@@ -92,9 +92,11 @@ def _tile_for(load: Op, is_packed: bool, pieces: Mapping[int, int]) -> Shared | 
     inner = axis if (axis := contiguous_axis(load)) in long_axes else long_axes[-1]
     assert inner is not None
     layout = swizzled(shape, inner, dtype.itemsize, [pieces[shape[inner]]] if shape[inner] in pieces else [])
-    # Packed rows have awkward lengths, and only threads read them, so they may do without a swizzle.
-    dense = is_packed and shape[inner] % VECTOR_BYTES == 0 and shape[inner] <= LONGEST_BOX
-    return Shared(dtype, shape, layout) if layout.swizzle or (dense and shape[layout.order[0]] % 8 == 0) else None
+    # Only threads read packed rows, so those may be dense. If fields straddle words, that keeps their addresses simple.
+    may_be_dense = shape[inner] % VECTOR_BYTES == 0 and shape[inner] <= LONGEST_BOX and shape[long_axes[0]] % 8 == 0
+    if bits and may_be_dense and inner == long_axes[1] and (8 % bits or not layout.swizzle):
+        return Shared(dtype, shape, replace(layout, swizzle=0))
+    return Shared(dtype, shape, layout) if layout.swizzle else None
 
 
 def open_channels(
@@ -105,12 +107,12 @@ def open_channels(
     If `grouped`, loads that follow each other and feed one product share a channel, and so its barriers.
     """
     channels: dict[str, Channel] = {}
-    packed = {op.operands[0] for op in body.walk() if op.name == "unpack"}
+    packed = {op.operands[0]: op["bits"] for op in body.walk() if op.name == "unpack"}
     feeds = [_feeding(dot) for dot in products]
     homes = {op: block for block in (body, *(r for op in body.walk() for r in op.regions)) for op in block.ops}
     last: Op | None = None
     for load, loops in producer_loads(body, products).items():
-        if not (tile := _tile_for(load, load.result in packed, pieces)):
+        if not (tile := _tile_for(load, packed.get(load.result), pieces)):
             continue
         if grouped and last and homes[last] is homes[load] and any({last, load} <= fed for fed in feeds):
             name = last["channel"]

@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from tkdsl.ir.layouts import WARPGROUP
-from tkdsl.lowering.gpu.machine import Machine
+from tkdsl.lowering.gpu.machine import GATHERING_PRODUCER, LEAN_PRODUCER, Machine
 from tkdsl.lowering.schedule.costs import BARRIER_CYCLES, preparation, work_of
 from tkdsl.lowering.schedule.footprint import Footprint
 from tkdsl.lowering.schedule.profile import Level
@@ -36,6 +36,7 @@ class Estimate:
     bound: str  # the busiest unit, or "latency" if none is busy half the time
     registers: int
     register_limit: int
+    producer_pressure: float
     shared_bytes: int
     shared_limit: int
     flops: float
@@ -47,7 +48,7 @@ class Estimate:
 
     @property
     def pressure(self) -> float:
-        return self.registers / self.register_limit
+        return max(self.registers / self.register_limit, self.producer_pressure)
 
     @property
     def excess(self) -> float:
@@ -87,7 +88,10 @@ def estimate(tiles: Footprint, schedule: Schedule, machine: Machine) -> Estimate
     seconds = (running + IMPERFECT_OVERLAP * waiting) * (1 + CLUSTER_COST * (cluster - 1)) + machine.launch_seconds
     utilisation = {unit: time / seconds for unit, time in times.items() if unit != "latency"}
     bound = max(utilisation, key=utilisation.__getitem__) if max(utilisation.values()) > 0.5 else "latency"
-    sizes = registers, limit, shared, machine.shared_bytes
+    gathering = (
+        (tiles.gathering_registers(WARPGROUP) + LEAN_PRODUCER) / GATHERING_PRODUCER * machine.tma * profile.gathers
+    )
+    sizes = registers, limit, gathering, shared, machine.shared_bytes
     return Estimate(seconds, bound, *sizes, tiles.flops * iterations, moved, waves, resident, utilisation, main_loop)
 
 

@@ -8,12 +8,14 @@ from functools import cache, cached_property
 from typing import NamedTuple
 
 from tkdsl.ir.core import LoopAxis, Op, Value
+from tkdsl.ir.indexed import indices_of
 from tkdsl.ir.layouts import WARP, WARPGROUP
 from tkdsl.ir.ops import OPS, Effect
 from tkdsl.ir.sizes import Symbol
 from tkdsl.lowering.gpu.coalescing import contiguous_axis
 from tkdsl.lowering.gpu.machine import Machine
 from tkdsl.lowering.gpu.products import Plan, can_transpose
+from tkdsl.lowering.gpu.runs import VECTOR_BYTES
 from tkdsl.lowering.gpu.storing import STAGE_BYTES
 from tkdsl.lowering.gpu.views import View
 from tkdsl.lowering.schedule.profile import Level, Profile
@@ -23,8 +25,9 @@ from tkdsl.lowering.schedule.shapes import padded_tiling, product_granules
 LANES_PER_ROW = 4  # of an accumulator
 SPARE_SHARED_BYTES = 2048  # for barriers, alignment and reductions
 SPARE_REGISTERS = 44  # for addresses, counters and temporaries
-FRAGMENT_REGISTERS = 24  # operands on their way to `mma.sync`
-COPY_REGISTERS = 24  # addresses for `cp.async`
+FRAGMENT_REGISTERS = 32  # operands on their way to `mma.sync`
+COPY_REGISTERS = 44  # addresses for `cp.async`
+INDEX_REGISTERS = 3  # for each index of a gathered row: 64 bits, and its share of the arithmetic
 
 
 class Access(NamedTuple):
@@ -65,8 +68,9 @@ class Footprint:
         return math.ceil(self.elements(value) * self.stored_size(value))
 
     def copies(self, value: Value) -> int:
-        holder = self.profile.holders.get(value)
-        return self.warpgroups if holder and self.plans[holder].split == "whole" else 1
+        holder, takers = self.profile.holders.get(value), self.profile.takers.get(value, ())
+        products = [holder] if holder else [dot for dot, side in takers if side == self.plans[dot].swapped]
+        return self.warpgroups if any(self.plans[dot].split == "whole" for dot in products) else 1
 
     def _trips(self, axis: LoopAxis) -> float:
         step = self.steps[axis.tile_size] if axis.tile_size else axis.range.step or 1
@@ -164,10 +168,20 @@ class Footprint:
         each = {value: self._registers(value) for value in frozenset().union(*live_sets)}
         return max((sum(map(each.__getitem__, live)) for live in live_sets), default=0)
 
+    def gathering_registers(self, threads: int) -> int:
+        """For the indices of the rows that each of so many threads copies."""
+        rows: dict[Value, float] = {}
+        for gather in (load for level in self.profile.levels for load in level.loads if load.name == "gather"):
+            views = (View.of(index) for index in indices_of(gather) if index.rank)
+            chunks = self.bytes(gather.result) / VECTOR_BYTES / threads
+            rows |= {view.source: chunks for view in views if view.axes[gather["along"]] is None}
+        return math.ceil(INDEX_REGISTERS * sum(rows.values()))
+
     def registers(self, staggered: bool, machine: Machine) -> int:
         spare = SPARE_REGISTERS
         if self.profile.uses_tensor_cores:
             spare += FRAGMENT_REGISTERS * (not machine.wgmma) + COPY_REGISTERS * (not machine.tma)
+            spare += self.gathering_registers(self.threads) * (not machine.tma)
             fetched = (dot.operands[side] for dot, side in self.turned)
             spare += max((self.elements(x) * x.dtype.itemsize // (4 * self.threads) for x in fetched), default=0)
         return math.ceil(self.data_registers(staggered)) + spare

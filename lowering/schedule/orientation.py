@@ -24,6 +24,9 @@ class Orientations:
         for op in grid.walk():
             if OPS[op.name].elementwise or op.name == "dot":
                 self._join(op.result, op.operands[2:] if op.name == "dot" else op.operands)
+            elif op.name == "scan":
+                for result in op.results:
+                    self._join(result, op.operands)
             elif op.name == "arrange" and not (view := View.of(op.result)).broadcasts:
                 for i, axis in enumerate(view.axes):
                     if axis is not None:
@@ -58,6 +61,11 @@ class Orientations:
         """A product whose layout `matrix` takes on."""
         axes = set(self.axes(matrix)) if matrix.rank >= 2 else None
         return next((dot for dot in self._members if set(self.axes(dot.result)) == axes), None)
+
+    def takers(self, matrix: Value) -> list[tuple[Op, int]]:
+        """The products, each with a side, whose operand is laid out as `matrix` is."""
+        axes = set(self.axes(matrix)) if matrix.rank >= 2 else None
+        return [(dot, side) for dot in self._members for side in (0, 1) if set(self.axes(dot.operands[side])) == axes]
 
     def same_way_up(self, matrix: Value, dot: Op) -> bool:
         return self.axes(matrix) == self.axes(dot.result)

@@ -53,6 +53,7 @@ class Profile:
         self.received = {load.result for load in producer_loads(grid.body, on_tensor_cores)}
         self.levels = list(self._levels(grid, ()))
         self.holders = {x: self.orientations.holder(x) for op in grid.walk() for x in (*op.operands, *op.results)}
+        self.takers = {x: self.orientations.takers(x) for x, holder in self.holders.items() if not holder}
         self.homes = {value: block for op in grid.walk() for block in op.regions for value in block.defined()}
 
         self.dependence = Dependence(grid)

@@ -1,6 +1,7 @@
 """Random arguments from a signature, and comparisons with NumPy."""
 
 import numpy as np
+import pytest
 
 import tkdsl as tk
 from tkdsl.backends.cuda.sass import disassemble
@@ -51,3 +52,12 @@ def assert_on_the_fast_path(*binaries):
 
 def strictly(kernel):
     return tk.kernel(kernel, example=kernel.example, strict=True)
+
+
+def sampled(cases, default):
+    """Parameters of which only those in `default` run without `-m thorough`."""
+    assert set(default) <= set(cases)
+    return [
+        pytest.param(*case if isinstance(case, tuple) else [case], marks=[pytest.mark.thorough] * (case not in default))
+        for case in cases
+    ]

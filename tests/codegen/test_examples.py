@@ -1,6 +1,7 @@
 """The examples: right at any size, on the fast path, and built by plain nvcc too."""
 
 import importlib
+import itertools
 import re
 import subprocess
 
@@ -13,7 +14,7 @@ import matmul
 import numpy as np
 import pytest
 import softmax
-from codegen.common import arguments_for, assert_close, assert_on_the_fast_path, strictly, widened
+from codegen.common import arguments_for, assert_close, assert_on_the_fast_path, sampled, strictly, widened
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import require_program
@@ -25,7 +26,7 @@ from tkdsl.backends.cuda.sass import disassemble
 HEADS = (64, 80, 96, 128, 256)
 # Round the edges of the tiles that the scheduler picks.
 lengths = st.sampled_from([1, 2, 63, 64, 65, 127, 128, 129, 255, 257]) | st.integers(1, 300)
-few = settings(max_examples=4)
+few = settings(max_examples=max(settings().max_examples // 50, 2))
 
 
 def check(module, arguments, reference=None, dtype="float16", floor=0.0, **constants):
@@ -39,7 +40,7 @@ def heads(*rows, size, dtype="f16"):
     return arguments_for(",".join(f"{dtype}[1, 2, {n}, {size}]" for n in rows), {})
 
 
-@settings(max_examples=4)
+@few
 @given(lengths, lengths, lengths)
 @example(5, 0, 7)
 @example(130, 64, 264)
@@ -47,7 +48,7 @@ def test_matmul(M, K, N):
     check(matmul, arguments_for("f16[M, K], f16[K, N], f16[N]", {"M": M, "K": K, "N": N}), floor=1)
 
 
-@pytest.mark.parametrize("orders", ["CC", "CF", "FC", "FF"])
+@pytest.mark.parametrize("orders", sampled(["CC", "CF", "FC", "FF"], ["FF"]))
 def test_matmul_takes_either_operand_transposed(orders, binaries):
     a, b = arguments_for("bf16[136, 200], bf16[200, 264]", {})
     arguments = [np.asarray(x, order=order) for x, order in zip((a, b), orders)]
@@ -68,7 +69,7 @@ def test_a_float32_product_is_true_float32():
     check(matmul, arguments_for("f32[150, 70], f32[70, 90]", {}), dtype="float32")
 
 
-@settings(max_examples=5)
+@few
 @given(st.integers(0, 40), lengths | st.integers(1, 5000), st.sampled_from(["float16", "bfloat16", "float32"]))
 @example(1, 1, "float16")
 def test_row_kernels(M, N, dtype):
@@ -77,10 +78,9 @@ def test_row_kernels(M, N, dtype):
     check(layer_norm, [x, weight, bias], dtype=dtype, floor=1)
 
 
-@pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize("size", HEADS)
+@pytest.mark.parametrize("size, causal", sampled(list(itertools.product(HEADS, [False, True])), [(96, False)]))
 def test_attention(size, causal, binaries):
-    @settings(max_examples=3)
+    @few
     @given(lengths, lengths)
     @example(300, 300)
     def agrees(M, N):
@@ -94,10 +94,10 @@ def test_attention(size, causal, binaries):
     ("name", "constants"),
     [
         ("attention", {"causal": True}),
-        ("attention_grouped", {}),
-        ("attention_window", {"window": 70}),
-        ("attention_alibi", {}),
-        ("attention_softcap", {"cap": 2.0}),
+        pytest.param("attention_grouped", {}, marks=pytest.mark.thorough),
+        pytest.param("attention_window", {"window": 70}, marks=pytest.mark.thorough),
+        pytest.param("attention_alibi", {}, marks=pytest.mark.thorough),
+        pytest.param("attention_softcap", {"cap": 2.0}, marks=pytest.mark.thorough),
     ],
 )
 @few
@@ -127,6 +127,7 @@ def test_attention_over_no_keys_is_nan_as_in_numpy():
         assert np.isnan(attention_tiled.attention_tiled.on(backend)(*heads(3, 0, 0, size=64))).all()
 
 
+@pytest.mark.thorough
 @few
 @given(lengths.map(lambda n: n | 1), lengths)  # odd, so that few variants serve the rows of `lse`
 @example(1, 1)
@@ -154,7 +155,11 @@ def test_fused_mlp(M, H):
 
 
 @pytest.mark.parametrize(
-    "module", [matmul, attention_tiled, attention_backward, linear_attention, fused_mlp, softmax, layer_norm]
+    "module",
+    sampled(
+        [matmul, attention_tiled, attention_backward, linear_attention, fused_mlp, softmax, layer_norm],
+        [matmul, softmax],
+    ),
 )
 def test_the_example_signature_builds_well(module, tmp_path, monkeypatch, binaries):
     kernel = strictly(getattr(module, module.__name__))
@@ -179,4 +184,4 @@ def test_a_hundred_lengths_compile_few_variants(monkeypatch, binaries):
     bound = tk.kernel(attention_tiled.attention_tiled).on("sim")
     for length in [*range(1, 51), *range(100, 20000, 398)]:
         bound(*[np.empty((1, 2, length, 64), np.float16)] * 3)
-    assert len(binaries) == 1
+    assert len(binaries) == 2  # one of them for at most 32 queries

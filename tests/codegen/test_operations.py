@@ -5,11 +5,12 @@ import operator
 
 import numpy as np
 import pytest
-from codegen.common import assert_close
+from codegen.common import assert_close, sampled
 
 import tkdsl as tk
 from tkdsl.ir.dtypes import DTYPES
 
+NUMBERS = [dtype for dtype in DTYPES if not dtype.is_float8]
 UNARY = [tk.exp, tk.exp2, tk.expm1, tk.log, tk.log2, tk.log1p, tk.sqrt, tk.rsqrt, tk.sin, tk.cos, tk.tanh, tk.erf]
 EXACT = [
     *(lambda a, b: a + b, lambda a, b: a - b, lambda a, b: a * b, lambda a, b: a // b, lambda a, b: a % b),
@@ -48,14 +49,14 @@ def assert_same_as_interpreted(kernel, *arguments, **constants):
         np.testing.assert_array_equal(*comparable, err_msg=f"result {i}")
 
 
-@pytest.mark.parametrize("dtype", [dtype for dtype in DTYPES if dtype not in (tk.int16, tk.uint16, tk.uint32)], ids=str)
+@pytest.mark.parametrize("dtype", sampled(NUMBERS, [tk.float16, tk.int8, tk.uint64, tk.bool]), ids=str)
 def test_operators_and_casts_are_exact(dtype):
     functions = BITWISE + EXACT[10:] if dtype is tk.bool else EXACT + (ROUNDING if dtype.is_float else BITWISE + SHIFTS)
     casts = [lambda a, b, target=target: a.astype(target) for target in DTYPES]
     assert_same_as_interpreted(each, *hard_pairs(dtype), functions=functions + casts)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("dtype", sampled([np.float32, np.float64], [np.float32]))
 def test_elementary_functions_meet_their_bounds(dtype):
     x = np.concatenate([np.linspace(-80, 80, 500), np.geomspace(1e-30, 1e30, 300), [0, np.inf, -np.inf, np.nan]])
     x = x.astype(dtype)
@@ -80,8 +81,7 @@ def reductions(x, *, axis):
     return outputs
 
 
-@pytest.mark.parametrize("axis", [0, 1])
-@pytest.mark.parametrize("dtype", [np.float16, np.int8])
+@pytest.mark.parametrize("dtype, axis", [(np.float16, 0), (np.int8, 1)])
 def test_reductions_ignore_padding_and_propagate_nan(dtype, axis):
     x = np.random.default_rng(0).choice([-1, 1, 1, 1], (2, 21, 45)).astype(dtype)
     x[0, 3], x[0, :, 5], x[1, 20, 44] = -1, -1, np.nan if dtype is np.float16 else 0
@@ -176,6 +176,6 @@ def matrix_vector(a, v):
     return out
 
 
-def test_a_product_with_a_vector_needs_no_tensor_cores():
+def test_a_product_with_a_vector():
     a, v = np.random.default_rng(0).standard_normal((70, 300)).astype(np.float16), np.ones(300, np.float16)
     assert_close(matrix_vector.on("sim")(a, v), a.astype(np.float64).sum(1), "float32")

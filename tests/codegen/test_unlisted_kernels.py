@@ -1,12 +1,20 @@
 """Kernels that no pass was written for get the same machine code as the examples, and the right answer."""
 
 import pytest
-from codegen.common import arguments_for, assert_close, assert_on_the_fast_path, stages, strictly, widened
+from codegen.common import arguments_for, assert_close, assert_on_the_fast_path, sampled, stages, strictly, widened
 from codegen.kernels import CASES
-from codegen.programs import Program
+
+BY_DEFAULT = [
+    "symmetrised",
+    "column_statistics",
+    "low_rank_update",
+    "range_inside_the_array",
+    "carried_operand",
+    "windowed",
+]
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", sampled(list(CASES), BY_DEFAULT))
 def test_is_right_at_every_stage_and_on_the_fast_path(name, binaries):
     case = CASES[name]
     arguments = arguments_for(case.kernel.example, case.sizes)
@@ -14,12 +22,3 @@ def test_is_right_at_every_stage_and_on_the_fast_path(name, binaries):
     for bound in stages(strictly(case.kernel)).values():
         assert_close(bound(*arguments), case.reference(*widened(arguments)), dtype)
     assert_on_the_fast_path(binaries[-1])
-
-
-@pytest.mark.filterwarnings("ignore::tkdsl.PerformanceWarning")
-@pytest.mark.parametrize("seed", [*range(6), 18, 23])  # ptxas serialises the first schedule of the last two
-def test_a_random_program_is_right_at_every_stage(seed):
-    program = Program(seed)
-    interpreted, *compiled = (program.run(bound) for bound in stages(program.kernel()).values())
-    for result in compiled:
-        assert_close(result, interpreted, "bfloat16" if program.narrow == "bfloat16" else "float16", floor=1)

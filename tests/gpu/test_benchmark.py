@@ -17,19 +17,22 @@ from benchmarks.gpu_suite.baselines import GPU_ONLY
 from benchmarks.gpu_suite.workloads import WORKLOADS, Workload, relative_error
 
 
-def test_the_rehearsal_checks_every_workload_and_baseline(tmp_path):
+@pytest.mark.parametrize("prefix", ["layer_norm", pytest.param("", marks=pytest.mark.thorough)])
+def test_the_rehearsal_checks_every_workload_and_baseline(prefix, tmp_path):
     for package in ("cupy", "torch", "triton"):
         require(package)
-    command = [sys.executable, benchmark.__file__, "--rehearse", "--seconds", "1800"]
+    command = [sys.executable, benchmark.__file__, prefix, "--rehearse", "--seconds", "1800"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     report = json.loads((tmp_path / "gpu.json").read_text())
     results = [record for record in report["results"] if record["implementation"] not in GPU_ONLY]
     assert report["rehearsal"] and [record for record in results if record["status"] != "ok"] == []
-    assert [record["workload"] for record in results if record["implementation"] == "tkdsl"] == list(WORKLOADS)
-    assert {"cuBLAS", "flash SDPA", "Triton"} <= {record["implementation"] for record in results}
+    ours = [record["workload"] for record in results if record["implementation"] == "tkdsl"]
+    assert ours == [name for name in WORKLOADS if name.startswith(prefix)]
+    assert {"Triton", *["cuBLAS", "flash SDPA"] * (not prefix)} <= {record["implementation"] for record in results}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "name, arrays, constants",
     [

@@ -8,7 +8,8 @@ from support import require
 
 from benchmarks.gpu_suite.workloads import WORKLOADS
 
-SCRIPTS = sorted(path for path in Path(__file__).parents[2].glob("examples/*.py") if path.name != "demo.py")
+MODELS = ("gpt2", "ring_attention", "tensor_parallel")  # tests/pytorch runs these
+SCRIPTS = sorted(path for path in Path(__file__).parents[2].glob("examples/*.py") if path.stem not in ("demo", *MODELS))
 NO_REHEARSAL = pytest.mark.parametrize("backend", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
 
 
@@ -56,7 +57,19 @@ def test_streams_and_devices(isolated, backend, task):
     isolated(task)
 
 
-@pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "backend, script",
+    [
+        pytest.param(backend, script, marks=marks, id=f"{backend}-{script.stem}")
+        for script in SCRIPTS
+        for backend, marks in [
+            ("cuda", [pytest.mark.gpu]),
+            ("sim", [pytest.mark.thorough] * (script.stem != "dropout")),
+        ]
+    ],
+    indirect=["backend"],
+    scope="session",
+)
 def test_an_example_agrees_with_numpy(isolated, backend, script):
     assert f"on {backend}: agrees with NumPy" in isolated(tasks.run_script, str(script))
 

@@ -31,6 +31,7 @@ class Report:
             lines += _describe_predictions(candidates)
         card = module.machine.card
         lines += ["", f"Times are predicted for one {card}, not measured. An open size counts as 4,096."]
+        lines.append("`tkdsl explain --counts` adds what the simulator counts.")
         return "\n".join([*lines, *(self._binary.diagnostics if self._binary else ())])
 
     def to_dict(self) -> dict[str, Any]:

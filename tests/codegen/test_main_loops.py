@@ -1,0 +1,60 @@
+"""The machine code of the main loops is lean, and the rewrites that make it so are safe."""
+
+import attention
+import matmul
+import numpy as np
+import pytest
+from codegen.common import arguments_for, assert_close, strictly, widened
+
+import tkdsl as tk
+from benchmarks.machine_code import steady_state
+
+
+def test_matmul():
+    sass = strictly(matmul.matmul).compile().sass
+    assert steady_state(sass).per_megaflop <= 25
+    assert [name for name in ("UTMALDG.2D.MULTICAST", "STSM", "UTMASTG") if name not in sass] == []
+
+
+def test_attention_takes_its_exponentials_while_a_product_is_in_flight():
+    loop = steady_state(strictly(attention.attention).compile(constants={"causal": True}).sass)
+    assert loop.per_megaflop <= 115 and loop.hidden_exponentials > 0.9
+    assert sum("SHFL" in line for line in loop.instructions) == 4  # for two rows' maxima, and none for their sums
+
+
+@tk.kernel
+def biased(q, k, v, bias):
+    return tk.softmax(q @ k.T * 0.17 + bias).astype(v.dtype) @ v
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9, float(np.finfo(np.float32).min)])
+def test_additive_masks_stay_finite(fill):
+    q, k, v = arguments_for("f16[70, 32], f16[600, 32], f16[600, 32]", {})
+    bias = np.zeros((70, 600), np.float32)
+    bias[0], bias[1, :300], bias[2, 300:], bias[3, 1:] = fill, fill, fill, fill
+    assert_close(biased.on("sim")(q, k, v, bias), biased.on("interpreter")(q, k, v, bias))
+
+
+@pytest.mark.parametrize("size", [30, 1000, 60000])
+def test_huge_scores_pick_the_largest(size):
+    q, k, v = arguments_for("f16[1, 1, 300, 80], " * 3, {})
+    q, k = (np.clip(x, -1, 1) * np.float16(size) for x in (q, k))
+    assert_close(attention.attention.on("sim")(q, k, v), attention.reference(*widened([q, k, v])), floor=4)
+
+
+@tk.kernel
+def with_statistics(q, k, v):
+    scores = q @ k.T / 3
+    return (
+        tk.softmax(scores).astype(v.dtype) @ v,
+        tk.logsumexp(scores, axis=1),
+        scores.max(1),
+        tk.exp(-scores / 9).sum(1),
+    )
+
+
+def test_statistics_see_neither_the_folded_scale_nor_unfinished_sums():
+    arguments = arguments_for("f16[70, 32], f16[600, 32], f16[600, 32]", {})
+    (out, *statistics), (expected, *exact) = (with_statistics.on(name)(*arguments) for name in ("sim", "interpreter"))
+    assert_close(out, expected)
+    assert_close(statistics, tuple(exact), "float32")

@@ -1,0 +1,106 @@
+"""Every kind of operand reaches the tensor cores, whichever way round it lies."""
+
+import itertools
+
+import numpy as np
+import pytest
+from codegen.common import assert_close, sampled
+
+import tkdsl as tk
+from tkdsl.backends import sim
+from tkdsl.ir.dtypes import find_dtype
+
+random = np.random.default_rng(0)
+
+
+def on_tensor_cores(kernel, *arguments, arch="sm_90a", **constants):
+    """The result, after checking it at the scheduled stage too."""
+    strict = tk.kernel(kernel, strict=True)
+    with sim.recording() as records:
+        result = strict.on("sim", arch=arch)(*arguments, **constants)
+    assert records[0].flops > 0
+    assert_close(strict.on("interpreter", stage="scheduled", arch=arch)(*arguments, **constants), result)
+    return result
+
+
+@tk.kernel
+def product(a, b, *, precision=None):
+    return tk.matmul(a, b, precision=precision)
+
+
+KINDS = ["i8 i8", "u8 i8", "e4m3 e4m3", "e5m2 e4m3", "f32 f32"]
+BY_DEFAULT = [
+    ("u8 i8", "CC", "sm_90a"),
+    ("e5m2 e4m3", "FF", "sm_90a"),
+    ("f32 f32", "CF", "sm_90a"),
+    ("f32 f32", "FC", "sm_80"),
+]
+
+
+@pytest.mark.parametrize(
+    "kinds, orders, arch",
+    sampled(list(itertools.product(KINDS, ["CC", "CF", "FC", "FF"], ["sm_80", "sm_89", "sm_90a"])), BY_DEFAULT),
+)
+def test_operands_that_the_tensor_cores_cannot_transpose(kinds, orders, arch):
+    shapes, dtypes = [(80, 208), (208, 48)], [find_dtype(kind).dtype for kind in kinds.split()]
+    a, b = (random.integers(0, 5, shape).astype(dtype, order=o) for shape, dtype, o in zip(shapes, dtypes, orders))
+    result = on_tensor_cores(product, a, b, arch=arch, precision="tf32" if "f32" in kinds else None)
+    np.testing.assert_array_equal(result, a.astype(np.float64) @ b.astype(np.float64))
+
+
+@tk.kernel
+def whole_batch(a, b):
+    out = tk.empty((len(a), a.shape[1], b.shape[2]))
+    for m in tk.grid(tk.tiles(a.shape[1])):
+        out[:, m] = (a[:, m] @ b[:]).astype(a.dtype) @ b[:]
+    return out
+
+
+def test_a_batch_axis_that_a_tile_holds_whole():
+    a, b = (random.standard_normal(shape).astype(np.float16) for shape in [(3, 70, 32), (3, 32, 32)])
+    assert_close(on_tensor_cores(whole_batch, a, b), a.astype(np.float64) @ b @ b)
+
+
+@tk.kernel
+def unpacked(x, w, *, dtype, skipped):
+    out, weights = tk.empty((len(x), len(w))), tk.unpack(w, dtype)
+    for m, n in tk.grid(tk.tiles(len(x)), tk.tiles(len(w))):
+        acc = tk.zeros((m, n))
+        for k in tk.tiles(x.shape[1]):
+            acc += x[m, k] @ weights[n, k + skipped].astype(x.dtype).T
+        out[m, n] = acc
+    return out
+
+
+FORMATS = ["int2", "int3", "uint4", "int5", "uint6", "int7", "float4_e2m1fn", "float6_e3m2fn"]
+
+
+@pytest.mark.parametrize(
+    "name, skipped", sampled(list(itertools.product(FORMATS, [0, 3])), [("int3", 0), ("int5", 3), ("float4_e2m1fn", 0)])
+)
+def test_packed_weights_of_any_width_from_any_position(name, skipped):
+    x, w = random.integers(-2, 3, (8, 203)).astype(np.float16), random.integers(0, 256, (70, 192), np.uint8)
+    constants = {"dtype": getattr(tk, name), "skipped": skipped}
+    np.testing.assert_array_equal(
+        on_tensor_cores(unpacked, x, w, **constants), unpacked.on("interpreter")(x, w, **constants)
+    )
+
+
+@tk.kernel
+def gathered(x, rows, w, *, length):
+    out = tk.empty((x.shape[1], w.shape[1]))
+    for n in tk.grid(tk.tiles(w.shape[1])):
+        acc = tk.zeros((x.shape[1], n))
+        for k in tk.tiles(length):
+            acc += x[rows[k], :].T @ w[k, n]
+        out[:, n] = acc
+    return out
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+def test_gathered_rows_are_copied_ahead_and_their_padding_is_zero(arch, binaries):
+    x, w = random.integers(-2, 3, (50, 64)).astype(np.float16), random.integers(-2, 3, (400, 40)).astype(np.float16)
+    x[0], rows = np.nan, random.integers(1, 50, 400)
+    result = on_tensor_cores(gathered, x, rows, w, arch=arch, length=333)
+    np.testing.assert_array_equal(result, x[rows[:333]].astype(np.float64).T @ w[:333])
+    assert "cp.async.cg" in binaries[-1].ptx

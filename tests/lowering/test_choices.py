@@ -1,0 +1,105 @@
+"""What the scheduler chooses with no hint, and what it says of a schedule that cannot be. None of this needs NVRTC."""
+
+import json
+
+import attention
+import attention_decode
+import fused_mlp
+import matmul
+import pytest
+
+import tkdsl as tk
+from tkdsl.backends.cuda import nvrtc
+from tkdsl.ir.parse import from_text
+from tkdsl.ir.text import to_text
+from tkdsl.lowering.schedule.timeline import Load, Step, Timeline
+
+
+@pytest.fixture(autouse=True)
+def without_nvrtc(monkeypatch):
+    monkeypatch.setattr(nvrtc, "is_available", lambda: False)
+
+
+def launches(kernel, *signature, **options):
+    return json.loads(json.dumps(kernel.compile(*signature, **options).report.to_dict()))["launches"]
+
+
+def test_a_large_matmul_is_persistent_and_clustered():
+    (launch,) = launches(matmul.matmul)
+    schedule = launch["schedule"]
+    assert schedule["tiles"]["m"] * schedule["tiles"]["n"] == 128 * 256
+    assert (schedule["blocks"], schedule["cluster"]) == (132, 2) and schedule["group"] > 1 and schedule["staging"]
+    assert launch["predicted"]["bound"] == "tensor" and len(launch["runners_up"]) == 5
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_overlaps_its_softmax(causal):
+    (launch,) = launches(attention.attention, constants={"causal": causal})
+    schedule = launch["schedule"]
+    assert schedule["warps"] in (8, 12) and schedule["stagger"] and schedule["longest_first"] == causal
+    assert {"k", "v"} <= {region["holds"].partition(":")[0] for region in launch["shared_memory"]}
+
+
+@tk.kernel(example="f16[N=8192, 64], f16[N, 64], f16[N, 64]")
+def kernel_regression(x, points, values):
+    return (1 / (1 + (x @ points.T) ** 2)).astype(values.dtype) @ values
+
+
+@pytest.mark.parametrize("kernel", [kernel_regression, fused_mlp.fused_mlp])
+def test_any_chain_of_products_is_staggered(kernel):
+    assert launches(kernel)[0]["schedule"]["stagger"] and "recall(" in kernel.compile().ir
+
+
+def test_work_that_cannot_fill_the_gpu_splits_its_reduction():
+    assert len(launches(matmul.matmul, "f16[M=16, K=16384], f16[K, N=512]")) == 2
+    assert len(launches(attention_decode.attention_decode)) == 2
+
+
+def test_the_reported_schedule_builds_the_same_source():
+    built = matmul.matmul.compile(schedule=tk.Schedule(tiles={"n": 80}, depth=2))
+    (launch,) = json.loads(json.dumps(built.report.to_dict()))["launches"]
+    assert (launch["schedule"]["tiles"]["n"], launch["schedule"]["depth"]) == (80, 2)
+    assert matmul.matmul.compile(schedule=launch["schedule"]).source == built.source
+    assert "rings of 2" in str(built.report) and "predicted" in str(built.report)
+    assert to_text(from_text(built.ir)) == built.ir
+
+
+@pytest.mark.parametrize(
+    ("schedule", "error", "message"),
+    [
+        ({"tiles": {"m": 128, "n": 128, "k": 256}, "depth": 4}, tk.CompileError, "524,352 bytes .*, 291,904 more"),
+        ({"tiles": {"m": 2048, "n": 2048}}, tk.CompileError, r"registers per thread, [\d,]+ more"),
+        ({"tiles": {"z": 64}}, tk.ArgumentError, "its tiles: m, n, k"),
+        ({"warps": 6}, tk.ArgumentError, "can use 4, 8, 12"),
+        ({"warps": 8, "registers": 248}, tk.ArgumentError, "8 more than there are"),
+        ({"depth": 0}, tk.ArgumentError, "positive integer"),
+        ({"stagger": True}, tk.ArgumentError, "no loop feeds one product from another"),
+        ({"pingpong": True, "warps": 4}, tk.ArgumentError, "no other to take turns with"),
+        ({"cluster": 3}, tk.ArgumentError, "a cluster has 1, 2, 4, 8 blocks"),
+        ({"cluster": 4, "blocks": 6}, tk.ArgumentError, "leaves 2 over"),
+        ({"products": ["rows", "rows"]}, tk.ArgumentError, "plans 2 products, but this grid has 1"),
+        ({"products": ["diagonal"]}, tk.ArgumentError, "one plan for each product"),
+        ({"stages": 3}, tk.ArgumentError, "is not a schedule"),
+        ([{}, {}], tk.ArgumentError, "has 1 launches"),
+    ],
+)
+def test_an_impossible_schedule_says_why(schedule, error, message):
+    with pytest.raises(error, match=message):
+        matmul.matmul.compile(schedule=schedule)
+
+
+def test_a_target_refuses_what_it_lacks():
+    with pytest.raises(tk.ArgumentError, match="sm_80 has no multicast"):
+        matmul.matmul.compile(arch="sm_80", schedule={"cluster": 2})
+    with pytest.raises(tk.ArgumentError, match="sm_80, sm_86, sm_89, sm_90a, sm_100, sm_120"):
+        matmul.matmul.compile(arch="sm_75")
+
+
+@pytest.mark.parametrize(
+    ("warpgroups", "depth", "period"),
+    [(1, 4, 100 + 80 / 0.8), (3, 4, 300), (1, 1, 50 + 350 + 100)],
+    ids=["one warpgroup takes turns with itself", "several fill the busiest unit", "one slot exposes the load"],
+)
+def test_the_timeline_finds_what_bounds_a_loop(warpgroups, depth, period):
+    steps = [Step("product", {"tensor": 100}, 0, True, (), [(0, 0)]), Step("exp", {"alu": 80}, 0, False, (0,), [])]
+    assert Timeline(steps, [Load("load", 50, 0, 350, depth)], warpgroups).period == pytest.approx(period, rel=0.1)
