@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import re
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 
 from tkdsl.ir.dtypes import DType
 from tkdsl.lowering.gpu.products import can_transpose, instruction_depth
 
+_FILE = Path(__file__).with_suffix(".cuh")
+
 
 @cache
-def definitions() -> dict[str, str]:
-    _, *parts = re.split(r"^//: (\w+)\n", Path(__file__).with_suffix(".cuh").read_text(encoding="utf-8"), flags=re.M)
+def definitions(file: Path = _FILE) -> dict[str, str]:
+    _, *parts = re.split(r"^//: (\w+)\n", file.read_text(encoding="utf-8"), flags=re.M)
     return dict(zip(parts[::2], parts[1::2]))
 
 
@@ -22,11 +24,11 @@ def _words(code: str) -> set[str]:
     return set(re.findall(r"\w+", re.sub(r'//.*|"[^"\n]*"', "", code)))
 
 
-def prelude_for(code: str, wrappers: Iterable[str]) -> str:
+def prelude_for(code: str, wrappers: Iterable[str], available: Mapping[str, str] | None = None) -> str:
     """`wrappers` follow the fixed definitions that they or `code` need."""
     chosen = list(wrappers)
     needed = _words("".join([code, *chosen]))
-    for name, text in reversed(definitions().items()):
+    for name, text in reversed([*(available or definitions()).items()]):
         if name in needed:
             chosen.insert(0, text)
             needed |= _words(text)

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import re
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from tkdsl.backends.cuda.host.interface import Interface
+from tkdsl.backends.cuda.host.launcher import print_launcher
 from tkdsl.backends.cuda.module import generate
+from tkdsl.backends.cuda.names import identifier
 from tkdsl.backends.cuda.sass import disassemble
+from tkdsl.errors import ArgumentError
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import Function
 from tkdsl.ir.text import to_text
@@ -17,20 +23,43 @@ from tkdsl.runtime.report import Report
 
 
 class Built:
-    """One variant of a kernel, for one GPU architecture. `source`, `ir` and `report` need no NVRTC."""
+    """One variant of a kernel, for one GPU architecture. `source`, `header`, `ir` and `report` need no NVRTC."""
 
     def __init__(self, function: Function, assumptions: Assumptions, arch: str, schedule: Any) -> None:
         machine, pins = find_machine(arch), as_pins(schedule)
         check_origin(pins, function.name, machine.arch)
+        self._parsed, self._name = function, identifier(function.name)
         self._module = generate(function, assumptions, machine, pins)
 
     def __repr__(self) -> str:
         return f"<{self._module.function.name}, built for {self._module.arch}>"
 
-    @property
+    def named(self, name: str) -> Built:
+        """The same under another name in C, so that several variants of a kernel can be linked into one program."""
+        if not isinstance(name, str) or identifier(name) != name:
+            hint = "use ASCII letters and digits, with single underscores between them, and start with a letter"
+            raise ArgumentError(f"{name!r} cannot name functions in C", hint=hint)
+        source, launches = self._module.source, {}
+        for grid, launch in self._module.launches.items():
+            launches[grid] = replace(launch, entry=name + launch.entry.removeprefix(self._name))
+            source = re.sub(rf"\b{launch.entry}\b", launches[grid].entry, source)
+        twin = object.__new__(Built)
+        twin._parsed, twin._name, twin._module = (
+            self._parsed,
+            name,
+            replace(self._module, source=source, launches=launches),
+        )
+        return twin
+
+    @cached_property
     def source(self) -> str:
-        """The CUDA C."""
-        return self._module.source
+        """The CUDA C: the kernels, and then the launcher that a C or C++ program calls."""
+        return f"{self._module.source}\n{print_launcher(self._module, self._parsed, self._name)}"
+
+    @cached_property
+    def header(self) -> str:
+        """The launcher's declarations, for C and C++."""
+        return Interface(self._module, self._name).header()
 
     @property
     def ptx(self) -> str:
