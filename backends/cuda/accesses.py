@@ -121,6 +121,9 @@ def load_or_store(out: Emitter, op: Op) -> None:
             return move(registers, vector, address, *check(offsets, vector))
 
         out.each(register_count(tile), statement, vector)
+        if op.name == "load" and not tile.rank and out.multiplies_ahead and not tile.dtype.is_float:
+            # ptxas keeps products in flight only across branches that it knows a whole warp takes alike.
+            out.line(f"{variable} = __shfl_sync(~0u, {variable}, 0);")
 
 
 def shared_place(tile: Shared, *parts: Sequence[str | Number]) -> str:

@@ -100,7 +100,7 @@ def simulate(module: Module) -> Executable:
             )
         except Error as error:
             origins = (module.origin(site.line) for site in error.sites)
-            error.location = error.location or next(filter(None, origins), None)
+            error.location = next(filter(None, origins), error.location)
             raise
 
     return lambda call: HostProgram(module.function, module.launches, call, start).results()

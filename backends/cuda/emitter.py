@@ -82,6 +82,7 @@ class Emitter(Lines):
         super().__init__()
         self.grid = grid
         self.role: Role | None = None
+        self.multiplies_ahead = False
         self.wrappers: dict[str, str] = {}
         self.parameters: dict[plan.Parameter, tuple[str, str]] = {}  # each with its type and name
         self.rings: dict[str, str] = {}

@@ -11,6 +11,14 @@ using bfloat16 = __nv_bfloat16;
 #define UNROLLED _Pragma("unroll")
 //: ROLLED
 #define ROLLED _Pragma("unroll 1")
+//: ON_TARGET
+// `nvcc -arch=sm_90a` also assembles the kernel for plain sm_90, which lacks some of its instructions.
+#if defined(__CUDA_ARCH__) && !defined(__CUDACC_RTC__) && !defined(__CUDA_ARCH_FEAT_SM90_ALL) && \
+    !defined(__CUDA_ARCH_FEAT_SM100_ALL) && !defined(__CUDA_ARCH_FEAT_SM120_ALL)
+#define ON_TARGET if (true) return __trap()
+#else
+#define ON_TARGET
+#endif
 //: INF
 #define INF __int_as_float(0x7f800000)
 //: int64
@@ -132,6 +140,14 @@ DEVICE float fast_exp2(float x) {
 }
 //: fast_exp
 DEVICE float fast_exp(float x) { return fast_exp2(x * 1.44269504f); }
+//: fast_erf
+// Abramowitz and Stegun's 7.1.26, good to 1.5e-7; near 0, the series. `erff` would take more registers than there are.
+DEVICE float fast_erf(float x) {
+  float t = 1.0f + 0.3275911f * fabsf(x);
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(t));
+  const float tail = t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
+  return x * x < 0.004f ? x * (1.12837917f - 0.376126389f * x * x) : copysignf(1.0f - tail * fast_exp(-x * x), x);
+}
 //: shuffle
 template <class T> DEVICE T shuffle(T x, int lanes) { return T(__shfl_xor_sync(~0u, x, lanes)); }
 //: Word

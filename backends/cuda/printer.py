@@ -42,6 +42,7 @@ def print_kernel(grid: Op, entry: str) -> PrintedKernel:
     out, cluster = Emitter(grid), grid["walk"].cluster
     out.line("const int tid = threadIdx.x;")
     if any(op.name in ("mma", "roles") for op in grid.walk()):
+        out.line("ON_TARGET;")
         out.line("// Through a shuffle, so that ptxas knows it is the same for a whole warp.")
         out.line(f"[[maybe_unused]] const int warpgroup = __shfl_sync(~0u, tid / {WARPGROUP}, 0);")
     rings.declare_rings(out)
@@ -61,6 +62,7 @@ def print_kernel(grid: Op, entry: str) -> PrintedKernel:
 def _program(out: Emitter, body: Block, threads: int) -> None:
     """All that one role does, with what has to be set up before it and seen to after it."""
     uses = {op.name for op in body.walk()}
+    out.multiplies_ahead = "mma" in uses
     out.start_thread_parts()
     if "take_turn" in uses:
         out.line(f"Turns<{threads // WARPGROUP}> turns(warpgroup);")
@@ -136,6 +138,8 @@ def _for(out: Emitter, op: Op) -> None:
         out.point_at(initial.producer.location if initial.producer else None)
         variable = out.in_words(initial) if carried in out.packed else out.materialise(initial, carried.name)
         out.variables[carried] = out.variables[result] = variable
+        if any(inner.name == "mma" and carried in inner.operands[2:] for inner in op.body.ops):
+            out.line(f"pin({variable});")  # or a loop of no trips sets it later, while ptxas thinks it is in flight
     axis = op.axes[0]
     out.point_at(op.location)
     with out.names.scope():

@@ -91,4 +91,4 @@ def consumer_registers(consumers: int, producer: int) -> int:
 
 
 def producer_registers(consumers: int, each: int) -> int:
-    return min(_register_pool(consumers) - consumers * each, GATHERING_PRODUCER)
+    return min(_register_pool(consumers) - consumers * each, 128 if consumers == 3 else 168)  # no more than at entry

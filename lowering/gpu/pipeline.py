@@ -15,7 +15,7 @@ from tkdsl.ir.scheduled import Channel, Role, Walk
 from tkdsl.ir.verify import verify
 from tkdsl.lowering.addends import fuse_addends
 from tkdsl.lowering.dead_code import remove_dead_code
-from tkdsl.lowering.gpu.boundary import describe_allocations, hoist_scalars
+from tkdsl.lowering.gpu.boundary import describe_allocations, equate_lengths, hoist_scalars
 from tkdsl.lowering.gpu.channels import open_channels
 from tkdsl.lowering.gpu.exponents import ExponentFolder
 from tkdsl.lowering.gpu.hazards import insert_barriers
@@ -59,7 +59,8 @@ class DoesNotFit(CompileError):
 def prepare_for_gpu(function: Function, assumptions: Assumptions, machine: Machine) -> Function:
     """Everything that comes before the choice of schedules."""
     function = bound_whole_axes(prepare(function, assumptions, machine.chip), assumptions)
-    function = fuse_addends(reshape_products(describe_allocations(function, assumptions), machine))
+    function = describe_allocations(equate_lengths(function, assumptions), assumptions)
+    function = fuse_addends(reshape_products(function, machine))
     mark_runs(function.body)
     for grid in function.grids():
         hoist_invariants(grid.body, written_memory(grid))

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import Function
 from tkdsl.lowering.gpu.machine import Machine
 from tkdsl.lowering.gpu.pipeline import DoesNotFit, lower, prepare_for_gpu
-from tkdsl.lowering.schedule.schedule import Pins, Schedule, pins_for
+from tkdsl.lowering.schedule.schedule import Pins, Schedule, named_tiles, pins_for
 from tkdsl.lowering.schedule.search import Candidate, rank_schedules
 
 LIGHTER = 0.92  # a schedule that needs nearly as many registers would spill as well
@@ -15,7 +17,7 @@ ALIKE = 0.2  # tile sizes that differ by less than this would be timed alike
 
 class Choice:
     def __init__(self, function: Function, assumptions: Assumptions, machine: Machine, pins: Pins) -> None:
-        self.machine = machine
+        self.machine, self.assumptions = machine, assumptions
         self.prepared = prepare_for_gpu(function, assumptions, machine)
         self.pins = pins_for(self.prepared, pins)
         pairs = zip(self.prepared.grids(), self.pins)
@@ -60,9 +62,20 @@ class Choice:
                     smaller = [first.changed(staging=first.schedule.staging - 1), *rest]
                 elif pin.depth is None and (depth := first.schedule.depth or 0) > 2:
                     smaller = [first.changed(depth=depth - 1), *rest]
-                if not smaller:
+                if not (smaller := smaller or self._with_halved_tiles(error.grid)):
                     raise
                 self.ranked[error.grid] = smaller
+
+    def _with_halved_tiles(self, grid: int) -> list[Candidate]:
+        """A last resort, for when the estimate misses what makes a grid too large."""
+        op, pin, sizes = self.prepared.grids()[grid], self.pins[grid], self.schedules[grid].tiles
+        spans = {name: axis.range for name, axis in named_tiles(op).items() if name not in pin.tiles}
+        halved = {
+            name: max(sizes[name] // 2 // s.multiple_of, 1) * s.multiple_of for name, s in spans.items() if not s.step
+        }
+        if halved.items() <= sizes.items():
+            return []
+        return rank_schedules(op, replace(pin, tiles={**pin.tiles, **halved}), self.assumptions, self.machine)
 
     def lighten(self, grid: int) -> bool:
         """Move on to a schedule that needs fewer registers, if there is one."""

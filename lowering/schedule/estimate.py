@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from tkdsl.ir.layouts import WARPGROUP
-from tkdsl.lowering.gpu.machine import GATHERING_PRODUCER, LEAN_PRODUCER, Machine
+from tkdsl.lowering.gpu.machine import ROOMY_PRODUCER, Machine, producer_registers
 from tkdsl.lowering.schedule.costs import BARRIER_CYCLES, preparation, work_of
 from tkdsl.lowering.schedule.footprint import Footprint
 from tkdsl.lowering.schedule.profile import Level
@@ -88,9 +88,11 @@ def estimate(tiles: Footprint, schedule: Schedule, machine: Machine) -> Estimate
     seconds = (running + IMPERFECT_OVERLAP * waiting) * (1 + CLUSTER_COST * (cluster - 1)) + machine.launch_seconds
     utilisation = {unit: time / seconds for unit, time in times.items() if unit != "latency"}
     bound = max(utilisation, key=utilisation.__getitem__) if max(utilisation.values()) > 0.5 else "latency"
-    gathering = (
-        (tiles.gathering_registers(WARPGROUP) + LEAN_PRODUCER) / GATHERING_PRODUCER * machine.tma * profile.gathers
-    )
+    gathering = 0.0
+    if profile.gathers and schedule.registers:
+        gathering = (tiles.gathering_registers(WARPGROUP) + ROOMY_PRODUCER) / producer_registers(
+            tiles.warpgroups, limit
+        )
     sizes = registers, limit, gathering, shared, machine.shared_bytes
     return Estimate(seconds, bound, *sizes, tiles.flops * iterations, moved, waves, resident, utilisation, main_loop)
 

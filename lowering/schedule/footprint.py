@@ -25,9 +25,10 @@ from tkdsl.lowering.schedule.shapes import padded_tiling, product_granules
 LANES_PER_ROW = 4  # of an accumulator
 SPARE_SHARED_BYTES = 2048  # for barriers, alignment and reductions
 SPARE_REGISTERS = 44  # for addresses, counters and temporaries
+ROUTINE_REGISTERS = 16  # for a division or the like, which is many instructions or a call
 FRAGMENT_REGISTERS = 32  # operands on their way to `mma.sync`
 COPY_REGISTERS = 44  # addresses for `cp.async`
-INDEX_REGISTERS = 3  # for each index of a gathered row: 64 bits, and its share of the arithmetic
+INDEX_REGISTERS = 4  # for each index of a gathered row: 64 bits, and its share of the arithmetic
 
 
 class Access(NamedTuple):
@@ -178,7 +179,7 @@ class Footprint:
         return math.ceil(INDEX_REGISTERS * sum(rows.values()))
 
     def registers(self, staggered: bool, machine: Machine) -> int:
-        spare = SPARE_REGISTERS
+        spare = SPARE_REGISTERS + ROUTINE_REGISTERS * self.profile.calls_routines
         if self.profile.uses_tensor_cores:
             spare += FRAGMENT_REGISTERS * (not machine.wgmma) + COPY_REGISTERS * (not machine.tma)
             spare += self.gathering_registers(self.threads) * (not machine.tma)

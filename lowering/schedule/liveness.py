@@ -61,7 +61,11 @@ class Liveness:
         views = (View.of(value) for value in op.operands[:2] if isinstance(value.type, Tensor) and value.rank)
         read_in_place = self.received if op.name == "dot" else ()
         return {
-            v.value for v in views if v.broadcasts or (v.source in self.weightless and v.source not in read_in_place)
+            v.value
+            for v in views
+            if v.broadcasts
+            or v.source in self.passing
+            or (v.source in self.weightless and v.source not in read_in_place)
         }
 
     def _sets(self, ops: Sequence[Op], live: frozenset[Value]) -> Iterator[frozenset[Value]]:
@@ -71,9 +75,8 @@ class Liveness:
             held, after = self._held(op), live.difference(op.results)
             if op.name == "dot":
                 yield live | (held - set(op.operands[2:]))
-            if op.name in ("store", "scatter", "scan", "dot") or (
-                op.name == "reduce" and op.operands[0] not in self.passing
-            ):
+            streams = op.name == "reduce" and any(value.shape == op.operands[0].shape for value in held)
+            if op.name in ("store", "scatter", "scan", "dot", "reduce") and not streams:
                 yield live | self._made_for(op)
             for region in op.regions:
                 yield from self._sets(region.ops, after | (held - set(op.operands)))

@@ -84,13 +84,11 @@ class Options:
         """`schedule` has the tiles, warps, products, and the decisions that have `choices`."""
         profile, machine, cluster = self.profile, self.machine, schedule.cluster or 1
         main = max(profile.levels, key=lambda level: (len(level.products), len(level.loops)))
-        producer = (GATHERING_PRODUCER,) if profile.gathers else (ROOMY_PRODUCER, LEAN_PRODUCER)
-        limits = [consumer_registers(min(tiles.warpgroups, 3), each) for each in producer]
         wanted = {
             "overlap": machine.wgmma and profile.uses_tensor_cores,
             "pingpong": schedule.stagger and tiles.warpgroups > 1,
             "lazy_rescale": bool(main.loops) and tiles.trips(main.loops[-1]) > LONG_LOOP,
-            "registers": next((n for n in limits if n >= tiles.registers(bool(schedule.stagger), machine)), limits[-1]),
+            "registers": self._consumer_registers(tiles, schedule) if self.has_producer else 0,
             "blocks": machine.multiprocessors // cluster * cluster * (self.has_producer and not profile.follows_data),
             "longest_first": bool(profile.growing),
         }
@@ -102,6 +100,16 @@ class Options:
         fitting = (each for each in self._rings(schedule) if tiles.shared_bytes(each) <= machine.shared_bytes)
         schedule = next(fitting, None) or list(self._rings(schedule))[-1]
         return replace(schedule, group=self.pin.group or self._group(tiles, schedule))
+
+    def _consumer_registers(self, tiles: Footprint, schedule: Schedule) -> int:
+        """A producer needs more than the least if it loads indices, and takes all that is spare if it gathers."""
+        needed, groups = tiles.registers(bool(schedule.stagger), self.machine), tiles.warpgroups
+        if self.profile.gathers:
+            spare = range(LEAST_CONSUMER[groups], consumer_registers(groups, GATHERING_PRODUCER) + 1, 8)
+            return next((n for n in spare if n > needed), spare[-1])
+        roomy = consumer_registers(groups, ROOMY_PRODUCER)
+        loads_indices = any(op.name == "load" and not op.result.rank for op in self.profile.grid.walk())
+        return roomy if loads_indices and needed <= roomy else consumer_registers(groups, LEAN_PRODUCER)
 
     def _pinned_or(self, name: str, wanted: Any) -> Any:
         pinned = getattr(self.pin, name)

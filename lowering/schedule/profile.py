@@ -24,6 +24,7 @@ from tkdsl.lowering.schedule.shapes import products_of
 from tkdsl.lowering.whole_axes import axes_of
 
 WHILE_TRIPS = 8
+ROUTINES = ("div", "floordiv", "mod", "pow", "erf", "tanh", "sin", "cos", "expm1", "log1p", "sqrt")
 SKINNY, MIDDLING = 32, 1024  # a call's axes up to these lengths get schedules of their own
 
 
@@ -73,6 +74,10 @@ class Profile:
 
         positions = index_functions(grid.body)
         self.folded = set(_folded(grid, positions))
+        routines = (op for op in grid.walk() if op.name in ROUTINES and op not in self.folded)
+        self.calls_routines = any(
+            sum(size != 1 for size in op.result.shape) > self.uses_tensor_cores for op in routines
+        )
         stages = [level.stages for level in self.levels if level.stages]
         self.can_stagger = bool(stages)
         self.live_sets = {

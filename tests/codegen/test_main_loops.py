@@ -22,6 +22,13 @@ def test_attention_takes_its_exponentials_while_a_product_is_in_flight():
     assert sum("SHFL" in line for line in loop.instructions) == 4  # for two rows' maxima, and none for their sums
 
 
+def test_a_call_with_equal_lengths_needs_only_tma(binaries):
+    run, (q, k, v) = tk.kernel(attention.attention).on("sim"), arguments_for("f16[1, 1, 150, 32], " * 3, {})
+    for queries in (q, q[:, :, :70]):
+        assert_close(run(queries, k, v, causal=True), attention.reference(*widened([queries, k, v]), causal=True))
+    assert ["ld.global" in binary.ptx for binary in binaries] == [False, True]
+
+
 @tk.kernel
 def biased(q, k, v, bias):
     return tk.softmax(q @ k.T * 0.17 + bias).astype(v.dtype) @ v

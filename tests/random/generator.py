@@ -12,7 +12,11 @@ from tests.random.expressions import condition, expression, multiplied
 ARCHITECTURES = ["sm_90a"] * 4 + ["sm_80", "sm_80", "sm_86", "sm_89", "sm_100", "sm_120"]
 SCHEDULES = {
     **dict.fromkeys(("overlap", "stagger", "pingpong", "lazy_rescale", "longest_first"), (False, True)),
-    "warps": (4, 8, 12), "depth": (1, 2, 3, 5), "blocks": (1, 2, 3), "cluster": (1, 2), "group": (1, 2, 8),
+    "warps": (4, 8, 12),
+    "depth": (1, 2, 3, 5),
+    "blocks": (1, 2, 3),
+    "cluster": (1, 2),
+    "group": (1, 2, 8),
 }
 
 
