@@ -1,7 +1,7 @@
 """Times tkdsl's cpu back end beside NumPy, torch and Numba, and prints Markdown tables of the ratios.
 
 Every library gets the same number of threads, the timings of a row are interleaved, and each result is checked.
-A ratio above 1 means that tkdsl is the faster.
+A ratio above 1 means that tkdsl is the faster. With one thread, times are that thread's own, not the wall clock's.
 """
 
 import argparse

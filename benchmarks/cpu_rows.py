@@ -3,6 +3,7 @@
 import functools
 import importlib
 import json
+import os
 import subprocess
 import sys
 import time
@@ -16,6 +17,7 @@ import numpy as np  # noqa: E402
 
 LEAST_ROUNDS = 3
 SETTLING = 0.15  # seconds for one library's idle threads to stop spinning before the next is timed
+CLOCK = time.thread_time if os.environ.get("TKDSL_NUM_THREADS") == "1" else time.perf_counter
 MATMULS = [
     *((size, size, size, "") for size in (1024, 2048, 4096)),
     (1000, 1237, 1111, ""),
@@ -54,7 +56,7 @@ def race(contestants, seconds, tolerance=1e-4, unchecked=()):
             time.sleep(SETTLING)
             turn_end = time.perf_counter() + SETTLING
             while time.perf_counter() < turn_end:
-                best[name] = min(best[name], timeit.timeit(run, number=1))
+                best[name] = min(best[name], timeit.timeit(run, timer=CLOCK, number=1))
         rounds += 1
     return best
 
