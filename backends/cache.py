@@ -136,7 +136,7 @@ def discard(kind: str, key: str) -> None:
 def clear() -> int:
     """Remove every entry, with the reproducers of internal failures, and say how many went."""
     reproducers = directory().glob(f"failures/{'[0-9a-f]' * 12}.py")
-    return sum(map(_remove, [*(entry.path for entry in entries()), *reproducers]))
+    return sum(_remove(entry.path) for entry in entries()) + sum(map(_remove, reproducers))
 
 
 def _trim() -> None:

@@ -63,7 +63,7 @@ def parse_schedules(content: bytes, source: str) -> FiledPins:
     if len(content) > LARGEST_FILE:
         raise ArgumentError(f"{source} is too large to be a schedule file", hint=_REMAKE)
     try:
-        document = json.loads(content, object_pairs_hook=_without_repeats)
+        document = json.loads(content, object_pairs_hook=_without_repeats, parse_float=_number)
     except json.JSONDecodeError as fault:
         problem = f"{fault.msg} at line {fault.lineno}, column {fault.colno}" if fault.doc.strip() else "it is empty"
         hint = f"JSON has double quotes, `true` and `false`, no comments and no trailing commas; {_REMAKE}"
@@ -83,6 +83,11 @@ def check_origin(pins: Pins, kernel: str, target: str | None) -> None:
         if filed and wanted and filed != wanted:
             hint = f'tune this one, or delete the line "{label}" from the file to use it all the same'
             raise ArgumentError(f"{pins.source} is for the {label} `{filed}`, not `{wanted}`", hint=hint)
+
+
+def _number(text: str) -> float:
+    """Some tools write 128 as 128.0."""
+    return int(number) if (number := float(text)).is_integer() else number
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -176,6 +176,11 @@ def lookup_of_the_row_before(table, ids):
     return table[tk.maximum(ids - 1, 0)]
 
 
+@wrong("f32[V, D], i32[N]", "outside axis 0", "every guess")
+def lookup_past_the_table(table, ids):
+    return table[ids + len(table)]
+
+
 @wrong("f32[T], i32[S]", "grid iteration")
 def segments_that_share_an_output(x, offsets):
     out = tk.zeros(1)

@@ -11,7 +11,7 @@ from matmul import matmul
 
 import tkdsl as tk
 from tkdsl.backends.cuda import nvrtc
-from tkdsl.lowering.schedule.files import format_schedules, read_schedules
+from tkdsl.lowering.schedule.files import format_schedules, parse_schedules, read_schedules
 from tkdsl.lowering.schedule.schedule import as_pins
 from tkdsl.saving import save_file
 
@@ -45,6 +45,10 @@ def test_a_file_compiles_as_its_fields_do_and_a_complete_schedule_comes_back_who
 def test_files_saved_on_windows(encoding, tmp_path):
     (path := tmp_path / "schedule.json").write_bytes(TEXT.replace("\n", "\r\n").replace("  ", "\t").encode(encoding))
     assert read_schedules(path) == PINS
+
+
+def test_whole_numbers_may_have_a_point():
+    assert parse_schedules(TEXT.replace("8,", "8.0,").encode(), "text") == PINS
 
 
 @pytest.mark.parametrize(

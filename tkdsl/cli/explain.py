@@ -1,21 +1,57 @@
-"""Tell what the compiler makes of a kernel: what it fuses, the recurrences it derives, what it stores and why."""
+"""Tell what the compiler makes of a kernel: what it fuses and stores, its schedule, and the time that it predicts."""
 
 from __future__ import annotations
 
 import argparse
 import json
+import sys
+from typing import Any
 
-from tkdsl.cli.output import STANDARD_OUTPUT, write_output
+from tkdsl.cli.output import STANDARD_OUTPUT, refuse_own_source, write_output
 from tkdsl.cli.target import add_gpu_arguments, add_target_arguments, load_target
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_target_arguments(parser)
     add_gpu_arguments(parser)
-    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="give the report as JSON")
+    form.add_argument(
+        "--html", nargs="?", const="", metavar="OUT", help="give a page with charts, the source and the CUDA"
+    )
+    about = "run the code on the simulator at small sizes, and add what it counts (default: only with --html)"
+    parser.add_argument("--counts", action=argparse.BooleanOptionalAction, help=about)
+    about = "a file (default: standard output, or KERNEL.html for a page where that is a terminal)"
+    parser.add_argument("-o", "--output", metavar="OUT", help=about)
 
 
 def run(options: argparse.Namespace) -> None:
-    target = load_target(options)
-    report = target.kernel.compile(target.signature, options.arch, target.constants, options.schedule).report
-    write_output(STANDARD_OUTPUT, f"{json.dumps(report.to_dict(), indent=2) if options.json else report}\n")
+    target, is_page = load_target(options), options.html is not None
+    usual = f"{target.kernel.__name__}.html" if is_page and sys.stdout.isatty() else STANDARD_OUTPUT
+    refuse_own_source(destination := options.html or options.output or usual, target)
+    built = target.kernel.compile(target.signature, options.arch, target.constants, options.schedule)
+    report = built.report.to_dict()
+    if is_page if options.counts is None else options.counts:
+        from tkdsl.testing.counting import count
+
+        report["counted"] = count(built._module, target.kernel, target.signature, target.constants)
+    if is_page:
+        from tkdsl.cli.page.document import render
+
+        text = render(report, built._module)
+    else:
+        text = json.dumps(report, indent=2) if options.json else "\n".join([str(built.report), *_counted(report)])
+    write_output(destination, text + "\n")
+    if destination != STANDARD_OUTPUT:
+        print(f"wrote {destination}", file=sys.stderr)
+
+
+def _counted(report: dict[str, Any]) -> list[str]:
+    if "counted" not in report:
+        return []
+    from tkdsl.testing.counting import facts_of, heading_of
+
+    lines = ["", heading_of(report["counted"])]
+    for launch in report["counted"].get("launches", ()):
+        lines += [f"  {launch['entry']}", *(f"    {name:<17} {fact}" for name, fact in facts_of(launch))]
+    return lines

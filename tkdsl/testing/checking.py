@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import random
 import time
 import warnings
@@ -28,7 +29,8 @@ from tkdsl.testing.values import VALUES
 INTERPRETER_SHARE = 0.4  # of the time
 ORDINARY_ROUNDS = 4  # each hard kind of values gets one round, and normal values this many
 EXAMPLES = 10  # in a round
-LEAST_EXAMPLES = {INTERPRETER: 4}  # and 2 elsewhere, however slow the machine
+LEAST_EXAMPLES = {INTERPRETER: 4}  # and 1 elsewhere, however slow the machine
+WORTH_A_COMPILE = 64  # the first compiled example has a longer size than this, for it may be the only one
 MOST_DRAWS = 40  # in a round, with those that no sizes suit
 SHRINKING_SECONDS = 15
 
@@ -94,11 +96,11 @@ def _choose_backends(backends: Sequence[str] | str | None, arch: str | None, sum
     return [name for name in names if name != INTERPRETER]
 
 
-def _settings() -> hypothesis.settings:
+def _settings(examples: int) -> hypothesis.settings:
     """Whatever profile the caller's own tests have loaded."""
     return hypothesis.settings(
         hypothesis.settings.get_profile("default"),
-        max_examples=EXAMPLES,
+        max_examples=examples,
         database=None,
         deadline=None,
         verbosity=hypothesis.Verbosity.quiet,
@@ -113,6 +115,7 @@ class _Search:
         self.summary = Summary(self.subject.name)
         self.failure: CheckFailure | None = None  # the latest, and so about the smallest
         self.refusals: dict[str, Error] = {}
+        self.first_stray: CheckFailure | None = None  # that guessed indices might be to blame for
         self.outcomes: dict[tuple[str, str], CheckFailure | None] = {}
 
     def run(self, compiled: Sequence[str], seconds: float) -> None:
@@ -127,8 +130,8 @@ class _Search:
                 self._round(backend, its_kinds, deadline := deadline + seconds * its_share)
 
     def _round(self, backend: str, kinds: Sequence[str], deadline: float) -> None:
-        enough = self.summary.passed[backend] + LEAST_EXAMPLES.get(backend, 2)
-        strategy = cases(self.subject, self.supplier, kinds, self.empty, backend != INTERPRETER)
+        enough = self.summary.passed[backend] + LEAST_EXAMPLES.get(backend, 1)
+        strategy = cases(self.subject, self.supplier, kinds, self.empty, backend)
         draws = itertools.count()
 
         @st.composite
@@ -139,7 +142,8 @@ class _Search:
                 raise _Stop
             try:
                 case = draw(strategy)
-                if backend != INTERPRETER and not turn:  # the simplest of all comes first, and is not worth a compile
+                is_first = backend != INTERPRETER and not (self.summary.passed[backend] or self.failure)
+                if is_first and turn < EXAMPLES - 1 and max(case.sizes.values(), default=math.inf) <= WORTH_A_COMPILE:
                     return False
                 failure = self._try(case, backend)
             except ArgumentError as error:
@@ -150,7 +154,9 @@ class _Search:
             return failure is not None
 
         try:
-            hypothesis.find(fails(), bool, settings=_settings(), random=self.chance)
+            hypothesis.find(
+                fails(), bool, settings=_settings(EXAMPLES * (1 if backend == INTERPRETER else 2)), random=self.chance
+            )
         except (NoSuchExample, Unsatisfiable, Flaky):  # a race on a GPU need not show again
             pass
         except _Stop as stop:
@@ -172,6 +178,9 @@ class _Search:
         except Refused as refusal:
             self.summary.refused[backend] += 1
             self.refusals[backend] = refusal.error
+            if isinstance(refusal.error, BoundsError | RaceError) and not self.first_stray:
+                self.trials.arguments = self.subject.arguments(case, 0)
+                self.first_stray = self._failure(refusal.error, case, backend)
         except ArgumentError:
             raise
         except Error as error:
@@ -201,6 +210,9 @@ class _Search:
     def conclude(self, compiled: Sequence[str], insist: bool) -> None:
         """A check that could try next to nothing must not pass in silence."""
         summary, trials, reference = self.summary, self.trials, self.trials.reference
+        if not summary.passed[INTERPRETER] and self.first_stray:
+            self.first_stray.error.hint = "it fails for every guess at its indices; give valid ones with `strategies=`"
+            raise self.first_stray
         if not summary.passed[INTERPRETER]:
             error = self.refusals.get(INTERPRETER) or Error("no sizes satisfy its assertions and the strategies")
             hint = "mend the kernel or its signature, or say what is valid with `strategies=`"

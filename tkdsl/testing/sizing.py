@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -64,7 +64,9 @@ class Sizer:
         mentioned = {op["value"] for op in function.checks.ops if op.name == "const" and type(op["value"]) is int}
         self.landmarks = {n for n in (*tuned.values(), *mentioned) if 0 < n < 1 << 20}
 
-    def fit(self, wish: Sizes, fixed: Collection[str], tiles: Sequence[int], budget: float) -> Sizes | None:
+    def fit(
+        self, wish: Sizes, fixed: Collection[str], tiles: Sequence[int], is_cheap: Callable[[Sizes], bool]
+    ) -> Sizes | None:
         """Too much work halves the largest sizes, and the first in `wish` last. None if the assertions cannot hold."""
         self.tiler.set(tiles)
         wish = {name: size if name in fixed else max(size, self.floors.get(name, 0)) for name, size in wish.items()}
@@ -72,17 +74,17 @@ class Sizer:
             least = self.reach.least({self.symbols[name]: size for name, size in found.items()})
             found |= {symbol.name: size for symbol, size in least.items() if symbol.name not in fixed}
             free = [name for name, size in wish.items() if size > self.floors.get(name, 1) and name not in fixed]
-            if not free or self.cost(found) <= budget:
+            if not free or is_cheap(found):
                 break
             name = max(free, key=lambda name: wish[name] / (16 if name == free[0] else 1))
             wish[name] = (wish[name] + 1) // 2
         return found
 
-    def cost(self, sizes: Sizes) -> float:
+    def cost(self, sizes: Sizes, op_cost: int = OP_COST) -> float:
         """Of a run with the tiles that were last set, in elements."""
         known = _Guesses({self.symbols[name]: size for name, size in sizes.items()})
         arrays = (p for p in self.function.parameters if isinstance(p.type, Memory))
-        return sum(known.count(array) for array in arrays) + _cost(self.function.body, known)
+        return sum(known.count(array) for array in arrays) + _cost(self.function.body, known, op_cost)
 
     def _names_in(self, value: Any) -> frozenset[str] | None:
         """None if it also depends on a scalar argument or a branch, which only a trial can settle."""
@@ -152,11 +154,11 @@ class _Guesses(dict[Symbol, int]):
         return math.prod(max(self.measure(size), 0) for size in value.shape)
 
 
-def _cost(block: Block, known: _Guesses) -> float:
-    return sum(OP_COST + sum(map(known.count, op.results)) + sum(_inner_costs(op, known)) for op in block.ops)
+def _cost(block: Block, known: _Guesses, op_cost: int) -> float:
+    return sum(op_cost + sum(map(known.count, op.results)) + sum(_inner_costs(op, known, op_cost)) for op in block.ops)
 
 
-def _inner_costs(op: Op, known: _Guesses) -> Iterator[float]:
+def _inner_costs(op: Op, known: _Guesses, op_cost: int) -> Iterator[float]:
     trips = 1
     for span, position, tile_size in op.axes:
         start, length = known.measure(span.start), known.measure(span.stop - span.start)
@@ -166,6 +168,6 @@ def _inner_costs(op: Op, known: _Guesses) -> Iterator[float]:
         known[position] = start + length // 2
         if tile_size:
             known[tile_size] = min(span.step or 1, length)
-    yield from (trips * _cost(region, known) for region in op.regions)
+    yield from (trips * _cost(region, known, op_cost) for region in op.regions)
     if op.name == "dot":
         yield known.count(op.result) * known.measure(op.operands[0].shape[-1]) / 64

@@ -15,7 +15,7 @@ from tkdsl.testing.balls import Array
 from tkdsl.testing.cases import Case
 from tkdsl.testing.subject import Subject
 from tkdsl.testing.supplying import Supplier
-from tkdsl.testing.trials import Refused, Trials
+from tkdsl.testing.trials import INTERPRETER, Refused, Trials
 from tkdsl.testing.values import LAYOUTS, VALUES, WITH_INFINITIES, lay_out, make_indices, make_offsets, make_values
 
 USUAL_TILES = (8, 16, 32, 64, 128, 256)
@@ -81,14 +81,18 @@ def arguments(
 
 @st.composite
 def cases(
-    draw: st.DrawFn, subject: Subject, supplier: Supplier, kinds: Sequence[str], empty: bool, compiled: bool = False
+    draw: st.DrawFn, subject: Subject, supplier: Supplier, kinds: Sequence[str], empty: bool, backend: str = INTERPRETER
 ) -> Case:
     """Each draw has the same place in every case, so that shrinking one leaves the others as they are."""
-    fixed, early = supplier.first(draw)
+    (fixed, early), compiled = supplier.first(draw), backend != INTERPRETER
     tiles = [16] if compiled else [draw(st.sampled_from(INTERPRETER_TILES)) for _ in range(2)]
     wish = _draw_sizes(draw, subject, [name for name in subject.sizer.symbols if name not in fixed], empty, compiled)
     budget = USUAL_BUDGET * (4 if compiled else 1)
-    if (found := subject.sizer.fit(wish | fixed, fixed, tiles, budget)) is None:
+
+    def is_cheap(sizes: dict[str, int]) -> bool:
+        return subject.sizer.cost(sizes) <= budget and (backend != "sim" or subject.simulated_cost(sizes) <= 2 * budget)
+
+    if (found := subject.sizer.fit(wish | fixed, fixed, tiles, is_cheap)) is None:
         reject()
     while subject.sizer.cost(found) > budget and min(tiles) < 1024:
         subject.sizer.tiler.set(tiles := [2 * tile for tile in tiles])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
 import zlib
 from collections.abc import Mapping
@@ -12,13 +14,18 @@ from numpy.random import Generator
 
 from tkdsl.errors import ArgumentError, BoundsError, Error, RaceError
 from tkdsl.frontend.constants import Dependencies
+from tkdsl.ir.core import Function
 from tkdsl.ir.dtypes import Kind, convert
 from tkdsl.ir.sizes import evaluate, symbols
+from tkdsl.lowering.chip import HOPPER
+from tkdsl.lowering.prepare import prepare
+from tkdsl.runtime.arguments import Formals
+from tkdsl.runtime.dispatch import Compiling
 from tkdsl.runtime.kernel import Kernel
 from tkdsl.runtime.signature import formals_of, parse_signature
 from tkdsl.testing.balls import Array
 from tkdsl.testing.cases import Case
-from tkdsl.testing.sizing import Sizer
+from tkdsl.testing.sizing import Sizer, Sizes
 from tkdsl.testing.survey import Role, Survey
 from tkdsl.testing.values import make_indices, make_offsets, make_values
 
@@ -26,6 +33,7 @@ from tkdsl.testing.values import make_indices, make_offsets, make_values
 INDEX_SHARES = (1, 1, 1, 1 / 2, 1 / 16, 0)
 LENGTH_SHARES = (16, 4, 1, None, 1 / 16, 0)  # it may be divided before it indexes; None shares the axis out
 FLOAT_SCALARS = (0.5, 0.125, 1e-5, 1.0, 0.3, 2.5)
+GPU_TILE, SIMULATED_OP_COST = 128, 30_000
 USUAL_INTEGER = 8  # bounds a scalar that indexes nothing
 
 
@@ -37,12 +45,10 @@ class Subject:
         if (signature := getattr(kernel, "example", None) if signature is None else signature) is None:
             hint = 'pass one, such as "f32[M, N]" (`--sig`), or add `example="..."` to `@tk.kernel`'
             raise ArgumentError(f"`{self.name}` needs a signature to draw arguments from", hint=hint)
-        names, parsed = self.kernel._names, parse_signature(signature)
-        formals = formals_of(signature, [self.kernel._signature.parameters[name] for name in names])
+        parsed = parse_signature(signature)
         self.signature, self.tuned = signature, parsed.tuned
-        self.entries = dict(zip(names, parsed.entries))
-        bound = self.kernel._bind([None] * len(names), self.constants)[1]
-        function = self.kernel._parse(formals, bound, Dependencies())
+        self.entries = dict(zip(self.kernel._names, parsed.entries))
+        function, formals = self._parse()
         self.survey = Survey(function)
         roles = self.survey.roles.items()
         self.roles = {value.name: role for value, role in roles if role.limits or role.accesses or role.bounds_loops}
@@ -50,6 +56,25 @@ class Subject:
         boundaries = (self.entries[name].shape or () for name, role in self.roles.items() if role.is_offsets)
         floors = {size: 2 for shape in boundaries for size in shape if isinstance(size, str)}
         self.sizer = Sizer(function, formals, parsed.tuned, floors)
+
+    def _parse(self) -> tuple[Function, Formals]:
+        names = self.kernel._names
+        formals = formals_of(self.signature, [self.kernel._signature.parameters[name] for name in names])
+        constants = self.kernel._bind([None] * len(names), self.constants)[1]
+        with Compiling.lock:
+            return self.kernel._parse(formals, constants, Dependencies()), formals
+
+    @functools.cached_property
+    def _as_launched(self) -> Sizer:
+        function, formals = self._parse()
+        with Compiling.lock, contextlib.suppress(Error):
+            function = prepare(function, formals.assumptions, HOPPER)
+        (sizer := Sizer(function, formals, {}, {})).tiler.set([GPU_TILE])
+        return sizer
+
+    def simulated_cost(self, sizes: Sizes) -> float:
+        """The simulator pays for each block and each trip of a loop, however little of its tiles is in use."""
+        return self._as_launched.cost(sizes, SIMULATED_OP_COST)
 
     @property
     def arrays(self) -> list[str]:

@@ -165,12 +165,13 @@ class Trials:
         return outputs
 
     def _call(self, args: list[Any], case: Case, backend: str) -> Any:
-        kernel, constants = self.subject.kernel, self.subject.constants
         arch = self.arch if self.arch and self.arch.startswith("sm_") == (backend != "cpu") else None
         for place in dict.fromkeys([case.schedule, 0]):  # a runner-up need not fit, so the first choice follows it
             try:
-                self.schedule = self._runner_up(args, find_backend(backend, arch), place) if place else None
-                return kernel.on(backend, arch=arch, schedule=self.schedule)(*args, **constants)
+                self.schedule = place and (self.schedule or self._runner_up(args, find_backend(backend, arch), place))
+                bound = self.subject.kernel.on(backend, arch=arch, schedule=self.schedule or None)
+                with contextlib.redirect_stdout(None):
+                    return bound(*args, **self.subject.constants)
             except InternalError:
                 raise
             except (ArgumentError, CompileError) as error:
