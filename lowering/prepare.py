@@ -36,6 +36,7 @@ def prepare(function: Function, assumptions: Assumptions, chip: Chip) -> Functio
         strips.rewrite(function.body)
         control = Control(scratch, sizing, strips.grids)
         control.outside_grids(function.body, from_data(function.body))
+        scratch.become_results(function.body)
         launcher = Launcher(function, Arrays(function, sizing), scratch)
         fuse_block(function.body, launcher, control.grids)
         sink_loaded_scalars(function.body, sizing)

@@ -21,6 +21,11 @@ def push_slices(function: Function) -> Function:
     return pushed
 
 
+def is_whole(op: Op) -> bool:
+    """Whether a load, store or slice addresses all of its array."""
+    return op["extent"] == op.operands[0].shape and not any(op["origin"])
+
+
 def _is_plain_load(op: Op) -> bool:
     return op.name == "load" and not (op.attributes.get("padded") or op.attributes.get("bits"))
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tkdsl.errors import CompileError, Location
 from tkdsl.ir.core import Block, Function, LoopAxis, Memory, Op, Shape, Value
 from tkdsl.ir.dtypes import DType
-from tkdsl.ir.ops import window_axes
+from tkdsl.ir.ops import OPS, Effect, window_axes
 from tkdsl.ir.sizes import Size, maximum
 from tkdsl.lowering.fusion.indices import extreme
+from tkdsl.lowering.slices import is_whole
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,22 @@ class Scratch:
                 "limit the size with `min(n, ...)`, by a constant or by the size of an argument",
             )
         return tuple(maximum(length, 0) for length in room if length is not None)
+
+    def become_results(self, body: Block) -> None:
+        """A buffer that would only be copied into a fresh array is that array instead."""
+        writes = Counter(op.operands[0] for op in body.walk() if OPS[op.name].effect is Effect.WRITE)
+        for store in [op for op in body.ops if op.name == "store" and writes[op.operands[0]] == 1]:
+            memory, value = store.operands
+            load, alloc = value.made_by("load"), memory.made_by("alloc")
+            if not (load and alloc and alloc in body.ops and load in body.ops and load.operands[0] in self.allocations):
+                continue
+            buffer = load.operands[0]
+            if buffer.shape == memory.shape and is_whole(load) and is_whole(store):
+                del self.allocations[buffer]
+                self.allocations[memory] = alloc
+                body.ops = [op for op in body.ops if op not in (store, alloc)]
+                for op in body.walk():
+                    op.operands = [memory if operand is buffer else operand for operand in op.operands]
 
     def declare(self, body: Block) -> None:
         """Allocate each buffer just before the first statement that touches it."""

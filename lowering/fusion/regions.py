@@ -13,6 +13,7 @@ from tkdsl.ir.sizes import Size
 from tkdsl.lowering.fusion.arrays import counted_axis
 from tkdsl.lowering.fusion.indices import reshape_groups
 from tkdsl.lowering.fusion.sizing import Sizing
+from tkdsl.lowering.slices import is_whole
 
 Cut = tuple[int | None, ...]  # for each axis that the parts divide, where an array has it; None if it is summed
 
@@ -112,7 +113,7 @@ def _way_to_store(
             writes = [
                 x for top in ops for x in top.walk() if OPS[x.name].effect is Effect.WRITE and memory in x.operands
             ]
-            fills = memory.producer in ops and op["extent"] == memory.shape and not any(op["origin"])
+            fills = memory.producer in ops and is_whole(op)
             return (steps, op) if fills and len(writes) == 1 else ([], None)
         in_place = OPS[op.name].elementwise or (op.name == "arrange" and None not in op["axes"])
         if not in_place or op.result.rank != value.rank or reached.intersection(op.operands) != {value}:

@@ -14,12 +14,13 @@ from tkdsl.ir.sizes import Size, Symbol, as_symbol, substitute
 from tkdsl.lowering.fusion.arrays import FOLDS, MOVES, Arrays, is_elementwise
 from tkdsl.lowering.fusion.indices import unit_axes
 from tkdsl.lowering.fusion.nests import Nest, rides
-from tkdsl.lowering.fusion.nodes import Access, Node, axes_in, lookups_in, volume, walk
+from tkdsl.lowering.fusion.nodes import Access, Axis, Node, axes_in, lookups_in, volume, walk
 
 MOST_FOLDS = 12  # in one launch
 MOST_WINDOWS = 16  # each multiplies the elements of its source that are worked out
 LONGEST_CHAIN = 1500
 MOST_RECOMPUTED = 1024  # positions along which a product is recomputed, a tile at a time, to save a huge array
+HEAVY_FACTOR = 3.5  # bytes read for each byte of a product's operand
 PRODUCT_SPEEDUP = 16  # of a whole matrix product, over the same elements computed one by one
 _RECOMPUTED = "every tile along an axis that it does not have would compute it again"
 
@@ -62,7 +63,25 @@ def repeated_work(nest: Nest, arrays: Arrays) -> dict[Value, str]:
 
     costly = ("fold", "scanned")
     reached = walk((store.node for store in nest.stores), lambda node: node.op not in costly or not reason(node))
-    return {_array_of(node).source: why for node in reached if node.op in costly and (why := reason(node))}
+    found = {_array_of(node).source: why for node in reached if node.op in costly and (why := reason(node))}
+    products = (node for node in nest.nodes if node.is_product_sum)
+    return found or {value: _RECOMPUTED for node in products for value in _heavy_factors(node, nest.grid, arrays)}
+
+
+def _heavy_factors(fold: Node, grid: Sequence[Axis], arrays: Arrays) -> Iterator[Value]:
+    """The operands of a product that are quicker loaded ready-made, by the many blocks that need each element."""
+    nodes, sizing = fold.operands[0].operands, arrays.sizing
+    for node, value in zip(nodes, arrays.definitions[_array_of(fold).source].operands):
+        made_from = list(walk([node], lambda x: x.op != "fold"))
+        reads = [x.dtype for x in made_from if x.op == "read" and len(x.axes) > 1]
+        is_plain = all(x.op != "fold" for x in made_from) and all(dtype.is_float for dtype in reads)
+        if is_plain and node.loop.depth and sum(x.itemsize for x in reads) >= HEAVY_FACTOR * node.dtype.itemsize:
+            while arrays.is_pending(value) and (op := arrays.definitions[value]).name in ("arrange", "reshape"):
+                value = op.operands[0]
+            blocks = volume(fold.operands[0].axes.intersection(grid) - node.axes)
+            is_reused = not sizing.likely_at_most(blocks, sizing.chip.longest_product_axis)
+            if is_reused and arrays.is_pending(value) and not arrays.is_huge(value):
+                yield value
 
 
 def _is_picked_too_often(fold: Node, arrays: Arrays) -> bool:

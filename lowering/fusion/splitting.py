@@ -55,7 +55,7 @@ def _share_out(axis: Axis, sweep: Sweep, nest: Nest, sizing: Sizing) -> tuple[Si
     blocks = sizing.rounded_up(block_count(nest.grid, nest.nodes))
     count = max(2 * sizing.chip.workers // blocks, 2)
     whole_tiles = sizing.chip.longest_product_axis // (MANY_TILES if sweep.body.sweeps else 1)
-    granule = whole_tiles if axis in nest.tiled else 1
+    granule = max(whole_tiles, 1) if axis in nest.tiled else 1
     return minimum(count, ceil_divide(axis.length, granule)), ceil_divide(axis.length, count * granule) * granule
 
 

@@ -14,8 +14,9 @@ from tkdsl.ir.sizes import symbols
 from tkdsl.ir.verify import verify
 from tkdsl.lowering.gradients.moves import Mover
 from tkdsl.lowering.gradients.primal import Primal, refuse_control_and_updates
-from tkdsl.lowering.gradients.reverse import Reverse, is_whole
+from tkdsl.lowering.gradients.reverse import Reverse
 from tkdsl.lowering.simplify import Simplifier, simplify
+from tkdsl.lowering.slices import is_whole
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from tkdsl.lowering.gradients.moves import Mover, window_lines
 from tkdsl.lowering.gradients.primal import REMEDY, NotDifferentiable, Primal, depending_on
 from tkdsl.lowering.gradients.recurrences import adjoint_recurrence
 from tkdsl.lowering.gradients.shifts import idle_maxima
+from tkdsl.lowering.slices import is_whole
 
 Cotangents = Iterator[tuple[Value, Value]]
 
@@ -258,7 +259,3 @@ class Reverse(Mover):
             if part or i in totals:
                 start, later = (self.term(x) if x else 0 for x in (totals.get(i), part))
                 yield operand, first.select(start, later).value
-
-
-def is_whole(op: Op) -> bool:
-    return op["extent"] == op.operands[0].shape and not any(op["origin"])

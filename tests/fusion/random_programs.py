@@ -101,7 +101,8 @@ class _Program:
         if roll < 0.15 and may_store:
             target = random.choice("abc")
             index, shape = self.lookup(self.shapes[target])
-            self.lines.append(f"tk.atomic_add({target}[{index}], {self.broadcastable(shape)})")
+            if math.prod(shape) <= self.LARGEST:
+                self.lines.append(f"tk.atomic_add({target}[{index}], {self.broadcastable(shape)})")
             return
         text, shape = self.expression(x, self.shapes[x])
         if math.prod(shape) > self.LARGEST or len(shape) > 4:

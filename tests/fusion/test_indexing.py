@@ -146,3 +146,13 @@ def test_a_constant_table_is_worked_out_once_in_the_dtype_that_is_wanted():
         tk.float32,
         1,
     )
+
+
+def test_rotated_keys_are_stored_rather_than_made_again_for_each_tile_of_queries():
+    def program(q, k, cos, sin):
+        keys = k * cos + tk.concatenate([-k[:, 4:], k[:, :4]], 1) * sin
+        return tk.softmax(q @ keys.T) @ k
+
+    others = [normal(40, 8, seed=seed) for seed in range(3)]
+    assert [note.name for note in planned(program, normal(50, 8), *others).stored] == ["`keys`"]
+    assert planned(program, normal(2, 8), *others).stored == []

@@ -87,4 +87,4 @@ def test_nearest_neighbours_store_no_distances():
         return tk.topk(2 * queries @ points.T - (points * points).sum(1), 4)
 
     fused = planned(program, normal(40, 8), normal(150, 8), chip=Chip(1, 64, 16))
-    assert ([note.nbytes for note in fused.stored], len(fused.ops("dot"))) == ([150 * 4], 1)
+    assert ([note.nbytes for note in fused.stored], fused.launches) == ([150 * 4], 2)
