@@ -7,6 +7,7 @@ from attention import attention
 from attention_decode import attention_decode
 from attention_tiled import attention_tiled
 from fusion import math_kernels as m
+from fusion.tools import thorough
 from linear_cross_entropy import linear_cross_entropy
 
 import tkdsl as tk
@@ -24,7 +25,7 @@ def main_loop(sass):
     return min((loop for loop in loops if "HGMMA" in (text := " ".join(loop)) and text.count("EX2") > 16), key=len)
 
 
-@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("causal", [thorough(False), True])
 def test_the_main_loop_of_attention_is_as_short_as_the_hand_tiled_one(causal):
     fused, by_hand = (main_loop(k.compile(constants={"causal": causal}).sass) for k in (attention, attention_tiled))
     assert len(fused) <= 1.05 * len(by_hand)
@@ -33,10 +34,10 @@ def test_the_main_loop_of_attention_is_as_short_as_the_hand_tiled_one(causal):
 @pytest.mark.parametrize(
     ("program", "signature"),
     [
-        (attention_decode, attention_decode.example),
+        thorough(attention_decode, attention_decode.example),
         (linear_cross_entropy, linear_cross_entropy.example),
-        (m.rms_norm_cast_matmul, "f16[M=4096, K=4096], f16[K], f16[K, N=4096]"),
-        (m.matmul_residual_statistics, "f16[M=16384, K=4096], f16[K, N=4096], f16[M, N]"),
+        thorough(m.rms_norm_cast_matmul, "f16[M=4096, K=4096], f16[K], f16[K, N=4096]"),
+        thorough(m.matmul_residual_statistics, "f16[M=16384, K=4096], f16[K, N=4096], f16[M, N]"),
     ],
     ids=lambda item: getattr(item, "__name__", ""),
 )

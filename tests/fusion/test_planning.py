@@ -10,7 +10,7 @@ import linear_cross_entropy
 import numpy as np
 import pytest
 from fusion import math_kernels as m
-from fusion.tools import Fused, assert_agree, kernel_from, normal, planned
+from fusion.tools import Fused, assert_agree, kernel_from, normal, planned, thorough
 
 import tkdsl as tk
 from tkdsl.backends.interpreter import backend
@@ -234,7 +234,7 @@ def test_a_hundred_lengths_need_few_variants():
     assert len(fused.functions) <= 8
 
 
-@pytest.mark.parametrize("line", ["x = tk.tanh(x * w + x.T) - w", "x = tk.softmax(x * w) + x"])
+@pytest.mark.parametrize("line", ["x = tk.tanh(x * w + x.T) - w", thorough("x = tk.softmax(x * w) + x")])
 def test_planning_grows_linearly(line):
     def counted(function, assumptions, chip):
         with cProfile.Profile() as profile:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from fusion import math_kernels as m
-from fusion.tools import Fused, assert_agree, normal, widened
+from fusion.tools import Fused, assert_agree, normal, thorough, widened
 
 import tkdsl as tk
 from tkdsl.lowering.chip import Chip
@@ -67,8 +67,18 @@ def test_launches_and_passes(program):
     assert any(sweep.writes for sweep in fused.notes[0].sweeps) == writes
 
 
-@each_case
-@pytest.mark.parametrize("backend", ["interpreter", "cpu", "sim"])
+SAMPLE = {"cpu": [m.layer_norm_matmul, m.nearest_centroid, m.divergence], "sim": [m.linear_cross_entropy, m.moments]}
+
+
+@pytest.mark.parametrize(
+    ("backend", "program"),
+    [
+        (backend, program) if program in SAMPLE.get(backend, CASES) else thorough(backend, program)
+        for backend in ("interpreter", "cpu", "sim")
+        for program in CASES
+    ],
+    ids=lambda item: getattr(item, "__name__", item),
+)
 def test_right_on(backend, program):
     arguments = CASES[program][0]
     check(tk.kernel(program, strict=True).on(backend)(*arguments), program, arguments)
@@ -80,7 +90,7 @@ def test_differential_attention_has_two_anchors():
     assert sum(step.startswith("top") for step in fused.notes[0].sweeps[0].recurrence) == 2
 
 
-@pytest.mark.parametrize("backend", ["interpreter", "cpu", "sim"])
+@pytest.mark.parametrize("backend", ["interpreter", "cpu", thorough("sim")])
 def test_decoding_is_one_pass_and_a_merge(backend):
     arguments = [normal(1, n, 32, dtype=np.float16, seed=seed) for seed, n in enumerate((1, 2100, 2100))]
     fused = Fused(step=64)

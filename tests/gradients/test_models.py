@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 from fusion import math_kernels as m
 from fusion.random_programs import any_program
-from fusion.tools import ONE_CORE, TINY_CHIP, Fused, assert_agree, kernel_from, normal, widened
+from fusion.tools import ONE_CORE, TINY_CHIP, Fused, assert_agree, kernel_from, normal, thorough, widened
 from gradients.derived import Derived, assert_matches_differences, gradients
 from hypothesis import given, note
 from hypothesis import strategies as st
 
 import tkdsl as tk
 from tkdsl.lowering.chip import HOPPER, Chip
+from tkdsl.lowering.fusion import sizing
 from tkdsl.lowering.fusion.notes import FusedNote, StripNote
 from tkdsl.lowering.fusion.sizing import byte_count
 from tkdsl.lowering.prepare import prepare
@@ -81,7 +82,7 @@ def test_any_program_matches_differences(random, chip):
 
 @pytest.mark.parametrize(
     ("backend", "dtype", "tolerance"),
-    [("cpu", np.float32, 1e-5), pytest.param("sim", np.float16, 3e-3, marks=pytest.mark.thorough)],
+    [("cpu", np.float32, 1e-5), thorough("sim", np.float16, 3e-3)],
 )
 def test_causal_attention_is_right_when_compiled(backend, dtype, tolerance):
     arguments, g = [normal(2, 70, 16, dtype=dtype, seed=seed) for seed in range(3)], normal(2, 70, 16, seed=3)
@@ -122,9 +123,10 @@ def next_token_loss(x, w, bias, labels):
     return tk.log(tk.exp(logits).sum(1)) - logits[tk.arange(len(logits)), labels]
 
 
-def test_strips_add_up_to_the_whole():
-    arguments = [normal(*shape, dtype=np.float64) / 4 for shape in [(2, 230, 20), (20, 500), (500,)]]
+def test_strips_add_up_to_the_whole(monkeypatch):
+    monkeypatch.setattr(sizing, "NEGLIGIBLE_BYTES", 0)
+    arguments = [normal(*shape, dtype=np.float64) / 4 for shape in [(2, 80, 17), (17, 170), (170,)]]
     fused = Fused(ONE_CORE, step=128)
     with fused.planning():
-        assert_matches_differences(next_token_loss, [*arguments, np.arange(458)], stage="tile")
+        assert_matches_differences(next_token_loss, [*arguments, np.arange(158)], stage="tile")
     assert any(isinstance(x, StripNote) for x in fused.functions[-1].notes)
