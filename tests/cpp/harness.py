@@ -12,6 +12,7 @@ from cpp.fake_runtime import FakeRuntime, Map, Started
 from support import require_program
 
 from tkdsl.backends.cuda import plan
+from tkdsl.backends.cuda.host.interface import Interface
 from tkdsl.backends.interface import Call, View, row_major
 from tkdsl.ir.dtypes import convert
 from tkdsl.ir.sizes import evaluate
@@ -57,7 +58,7 @@ class Launcher:
     def __init__(self, library, built, runtime=None):
         self.built, self.module = built, built._module
         self.runtime = runtime or FakeRuntime(library, [built])
-        self.functions = {}
+        self.sizes, self.functions = Interface(self.module, "any").sizes, {}
         for result, name, listed in re.findall(r"^(int|const char\*) (\w+)\((.*?)\);", built.header, re.M | re.S):
             function = self.functions[name.rpartition("_")[2]] = library[name]
             function.argtypes = [_ctype(parameter) for parameter in listed.split(",") if parameter != "void"]
@@ -83,7 +84,7 @@ class Launcher:
 
     def arrays(self, *sizes):
         """Packed, for the sizes in the order of the header."""
-        known = dict(zip(self.module.function.sizes, sizes))
+        known = dict(zip(self.sizes, sizes))
         memories = [value for value in self.module.function.parameters if hasattr(value.type, "aligned")]
         shapes = [[evaluate(size, known) for size in memory.shape] for memory in memories]
         return [somewhere(x.dtype, shape, _packed(shape, x.type.contiguous)) for x, shape in zip(memories, shapes)]
@@ -95,7 +96,7 @@ class Launcher:
     def expected(self, arrays, *numbers):
         """What `HostProgram` starts and returns, and the temporaries that it allocates."""
         function, started, allocated = self.module.function, [], []
-        remaining, scalars = iter(arrays), iter(numbers[len(function.sizes) :])
+        remaining, scalars = iter(arrays), iter(numbers[len(self.sizes) :])
         arguments = [
             next(remaining) if hasattr(value.type, "aligned") else convert(next(scalars), value.dtype)[()]
             for value in function.parameters
@@ -108,7 +109,7 @@ class Launcher:
         def start(launch, blocks, bound):
             started.append(Started(launch.entry, blocks, launch.threads, launch.shared_bytes, list(map(_plain, bound))))
 
-        call = Call(arguments, dict(zip(function.sizes, numbers)), allocate)
+        call = Call(arguments, dict(zip(self.sizes, numbers)), allocate)
         results = plan.HostProgram(function, self.module.launches, call, start).results()
         return started, results, {view.pointer: view for view in allocated if view not in results}
 

@@ -78,11 +78,12 @@ def test_the_example_builds_and_is_right_on_the_simulator(tmp_path, capfd):
 
 
 @pytest.mark.thorough
-def test_nvcc_has_no_warning_for_any_launcher(linked, tmp_path):
+def test_nvcc_builds_every_launcher_without_a_warning_into_one_program(linked, tmp_path):
     for name, built in linked[1].items():
         (tmp_path / "kernel.cu").write_text(built.source)
-        target = f"arch={built._module.arch.replace('sm', 'compute')},code={built._module.arch}"
-        run(require_program("nvcc"), "-gencode", target, "-c", "kernel.cu", "-o", f"{name}.o", cwd=tmp_path)
+        run(require_program("nvcc"), f"-arch={built._module.arch}", "-c", "kernel.cu", "-o", f"{name}.o", cwd=tmp_path)
+    (tmp_path / "main.c").write_text("int main(void) { return 0; }")
+    run("nvcc", "main.c", *tmp_path.glob("*.o"), cwd=tmp_path)
 
 
 @pytest.mark.gpu
@@ -94,8 +95,7 @@ def test_the_example_is_right_on_a_gpu(arch, tmp_path):
 def test_a_graph_captures_a_loop_of_launches_and_its_temporaries(arch, tmp_path):
     cupy = require("cupy")
     (tmp_path / "kernel.cu").write_text(kernels.iterate.compile(arch=arch).source)
-    target = f"arch={arch.replace('sm', 'compute')},code={arch}"
-    run(require_program("nvcc"), "-gencode", target, "-shared", "-Xcompiler", "-fPIC", "kernel.cu", cwd=tmp_path)
+    run(require_program("nvcc"), f"-arch={arch}", "-shared", "-Xcompiler", "-fPIC", "kernel.cu", cwd=tmp_path)
     launch = ctypes.CDLL(tmp_path / "a.out").iterate_launch
     launch.argtypes = [*[ctypes.c_void_p] * 4, *[ctypes.c_int64] * 2, *[ctypes.c_float] * 2, ctypes.c_void_p]
     x, total, counts = cupy.zeros(3001, "f4"), cupy.empty(3001, "f4"), cupy.empty(15, "i8")

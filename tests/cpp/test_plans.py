@@ -12,6 +12,7 @@ from cpp.harness import Launcher, link, somewhere
 
 import tkdsl as tk
 from tkdsl.backends.cuda import nvrtc
+from tkdsl.ir.sizes import as_symbol, evaluate
 from tkdsl.runtime.arrays import view_of
 
 SOURCES = sorted(Path(attention.__file__).parent.glob("*.py"))
@@ -91,6 +92,10 @@ def test_the_examples(names, tmp_path, monkeypatch):
     library = link(tmp_path, builts)
     for built in builts:
         example, module = Launcher(library, built), built._module
-        sizes = [module.assumptions.known.get(size, 64) for size in module.function.sizes]
+        known = dict.fromkeys(example.sizes, 64) | module.assumptions.known
+        for left, _, right in module.assumptions.guards:  # each makes one size follow from the others
+            inferred, rule = (left, right) if as_symbol(left) not in (None, *module.function.sizes) else (right, left)
+            known[as_symbol(inferred)] = evaluate(rule, known)
+        sizes = [known[size] for size in example.sizes]
         scalars = [1 for value in module.function.parameters if not hasattr(value.type, "aligned")]
         assert example.assert_follows_the_plan(example.arrays(*sizes), *sizes, *scalars), built

@@ -83,7 +83,7 @@ def test_overlap_is_judged_as_in_python(launcher):
 
 def test_a_size_that_must_equal_another(launcher):
     accumulate = launcher("accumulate")
-    assert refusal(accumulate, accumulate.arrays(3, 4), [], 3, 4, 5) == "this needs M == J"
+    assert refusal(accumulate, accumulate.arrays(3, 4, 3), [], 3, 4, 5) == "this needs M == J"
 
 
 def test_assertions_and_negative_sizes(launcher):

@@ -25,12 +25,11 @@ def print_launcher(module: Module, parsed: Function, stem: str) -> str:
     _shapes(out)
     _launch(out)
     _error(out)
-    code, arch = "\n".join(out.lines), module.arch
+    code = "\n".join(out.lines)
     arrays = (*interface.arguments, *(x for op in module.function.body.walk() for x in op.results))
     most_axes = max([1, *(array.rank for array in arrays if isinstance(array.type, Memory))])
     available = {"MOST_AXES": f"constexpr int MOST_AXES = {most_axes};\n"} | helpers()
-    target = f"arch={arch.replace('sm', 'compute')},code={arch}"
-    lines = [f"// The launcher. To link it into a program, build with `nvcc -gencode {target}`.", ""]
+    lines = [f"// The launcher. To link it into a program, build with `nvcc -arch={module.arch} -c`.", ""]
     lines += ["#ifndef __CUDA_ARCH__", *(f"#include <{name}>" for name in _INCLUDES), ""]
     lines += ['extern "C" {', *interface.declarations(), "}", ""]
     lines += [f"namespace {stem}_host {{", "", prelude_for(code, (), available) + code, "", "}", "#endif", ""]
