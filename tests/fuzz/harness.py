@@ -6,6 +6,7 @@ An input's first byte picks the parser. A crash is saved in the current folder; 
 """
 
 import contextlib
+import importlib
 import inspect
 import random
 import re
@@ -14,7 +15,7 @@ import tempfile
 from pathlib import Path
 
 PARSERS = ("signature", "schedule", "ir")
-WATCHED = ["tkdsl.ir", "tkdsl.runtime.signature", "tkdsl.lowering.schedule.schedule", "tkdsl.lowering.schedule.files"]
+WATCHED = "ir.parse ir.sizes ir.verify ir.ops runtime.signature lowering.schedule.schedule lowering.schedule.files"
 TOKEN = re.compile(rb'"[^"\n]*"|%?[\w.]+|\s+|.', re.DOTALL)
 ODDITIES = (
     b'0 -1 1.5 1e999 None True null nan [] {} "" "\\ud800" [[1]] [None] min(1) 1//0 \xc2\xb2 \xd9\xa3 \x00'.split()
@@ -111,8 +112,12 @@ def mutate(data, longest, seed):
 def main(which, *options):
     import atheris
 
-    with atheris.instrument_imports(include=WATCHED):
-        inputs = seeds()
+    inputs = seeds()
+    for module in (importlib.import_module(f"tkdsl.{name}") for name in WATCHED.split()):  # the whole package is slow
+        own = [item for item in vars(module).values() if getattr(item, "__module__", None) == module.__name__]
+        for function in (*own, *(method for item in own if inspect.isclass(item) for method in vars(item).values())):
+            if inspect.isfunction(function):
+                atheris.instrument_func(function)
     with tempfile.TemporaryDirectory() as corpus:
         for number, texts in enumerate(inputs):
             for i, text in enumerate(texts if which in (PARSERS[number], "all") else ()):

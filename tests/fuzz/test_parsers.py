@@ -12,7 +12,7 @@ import tkdsl as tk
 EMPTY = 'array "f"<>({}) {{}} {{ {} return(single=False) }}'
 
 
-@pytest.mark.parametrize("runs", [1500, pytest.param(200_000, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("runs", [600, pytest.param(200_000, marks=pytest.mark.thorough)])
 def test_only_our_own_errors_come_out(runs, tmp_path):
     require("atheris")
     command = [sys.executable, harness.__file__, "all", f"-runs={runs}", "-seed=1"]

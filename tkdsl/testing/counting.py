@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 from tkdsl.backends import sim
@@ -21,7 +20,6 @@ from tkdsl.testing.subject import Subject
 from tkdsl.testing.trials import Refused, Trials
 
 LENGTH = 512  # several tiles, and several turns of a ring
-BATCH_LIKE = 64  # a size that is tuned for no more than this only repeats the work
 BUDGET = 3e7  # the simulator takes a few seconds for this
 
 
@@ -41,13 +39,16 @@ def count(module: Module, kernel: Any, signature: str | None, constants: Mapping
 
 
 def _small_case(subject: Subject) -> Case:
-    tuned = {name: subject.tuned.get(name, LENGTH) for name in subject.sizer.symbols}
-    wish = {name: min(size, LENGTH) if size > BATCH_LIKE else 1 for name, size in tuned.items()}
+    """A short size that is never one of an array's last two only repeats the work."""
+    inner = {size for entry in subject.entries.values() for size in (entry.shape or ())[-2:]}
+    longest_first = sorted(subject.sizer.symbols, key=lambda name: -subject.tuned.get(name, LENGTH))
+    wish = {name: min(subject.tuned.get(name, LENGTH), LENGTH) for name in longest_first}
+    wish = {name: size if name in inner or size > LENGTH // 2 else 1 for name, size in wish.items()}
     sizes = subject.sizer.fit(wish, (), [WHOLE], lambda sizes: subject.simulated_cost(sizes) <= BUDGET)
     if sizes is None or subject.simulated_cost(sizes) > 10 * BUDGET:
         raise ArgumentError("the signature allows no sizes small enough to simulate; name its sizes, as in `N=4096`")
     layouts = {name: "transposed" if subject.entries[name].order == "t" else "padded" for name in subject.arrays}
-    return replace(Case(sizes, [WHOLE]), layouts=layouts)
+    return Case({name: sizes[name] for name in subject.sizer.symbols}, [WHOLE], layouts=layouts)
 
 
 def _call(subject: Subject, case: Case, module: Module) -> Call:

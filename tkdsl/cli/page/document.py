@@ -111,12 +111,12 @@ def _source(module: Module) -> Iterator[Html]:
 
 
 def _cuda(module: Module) -> Iterator[Html]:
-    """A line belongs to the source line that was last quoted above it, within its own braces."""
-    quotes: list[tuple[int, Location]] = []  # with their indents
+    """A line belongs to the source line that was last quoted above it, in the same function."""
+    place = None
     for number, line in enumerate(module.source.splitlines(keepends=True), 1):
-        text, indent = line.strip(), len(line) - len(line.lstrip())
-        quotes = [quote for quote in quotes if quote[0] <= indent or not text]
-        quotes += [(indent, module.quoted[text])] if text in module.quoted else []
-        origin = quotes[-1][1].innermost if quotes else None
+        if origin := module.quoted.get(text := line.strip()):
+            place = _place(origin.innermost.file, origin.innermost.line)
+        elif line.startswith("}"):
+            place = None
         kind = ".comment" if text.startswith("//") else ".entry" if "__global__" in text else ""
-        yield tag(f"span.line{kind}", line, data_number=number, data_place=origin and _place(origin.file, origin.line))
+        yield tag(f"span.line{kind}", line, data_number=number, data_place=place)
