@@ -140,11 +140,15 @@ DEVICE float fast_exp2(float x) {
 }
 //: fast_exp
 DEVICE float fast_exp(float x) { return fast_exp2(x * 1.44269504f); }
+//: reciprocal
+DEVICE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 //: fast_erf
-// Abramowitz and Stegun's 7.1.26, good to 1.5e-7; near 0, the series. `erff` would take more registers than there are.
+// Abramowitz and Stegun's 7.1.26, good to 1.5e-7; near 0, the series. It is half as long as `erff`.
 DEVICE float fast_erf(float x) {
-  float t = 1.0f + 0.3275911f * fabsf(x);
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(t));
+  const float t = reciprocal(1.0f + 0.3275911f * fabsf(x));
   const float tail = t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
   return x * x < 0.004f ? x * (1.12837917f - 0.376126389f * x * x) : copysignf(1.0f - tail * fast_exp(-x * x), x);
 }

@@ -138,8 +138,6 @@ def _for(out: Emitter, op: Op) -> None:
         out.point_at(initial.producer.location if initial.producer else None)
         variable = out.in_words(initial) if carried in out.packed else out.materialise(initial, carried.name)
         out.variables[carried] = out.variables[result] = variable
-        if any(inner.name == "mma" and carried in inner.operands[2:] for inner in op.body.ops):
-            out.line(f"pin({variable});")  # or a loop of no trips sets it later, while ptxas thinks it is in flight
     axis = op.axes[0]
     out.point_at(op.location)
     with out.names.scope():

@@ -36,7 +36,7 @@ _INFIX |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
 _FLOAT64 = {"abs": "fabs", "round": "rint", "floordiv": "float_floor_div", "mod": "float_mod"}
 _FLOAT64 |= {"maximum": "maximum64", "minimum": "minimum64"}
 _FLOAT32 = _FLOAT64 | {"abs": "fabsf", "round": "rintf", "maximum": "maximum", "minimum": "minimum"}
-_FLOAT32 |= {"fma": "__fmaf_rn", "rounded_mul": "__fmul_rn"}
+_FLOAT32 |= {"fma": "__fmaf_rn", "rounded_mul": "__fmul_rn", "reciprocal": "reciprocal"}
 _FLOAT32 |= {"exp": "fast_exp", "exp2": "fast_exp2", "erf": "fast_erf", "log": "__logf", "log2": "__log2f"}
 _INTEGER = {"floordiv": "floor_div", "mod": "floor_mod", "maximum": "greatest", "minimum": "least"}
 _INTEGER |= {"shl": "shift_left", "shr": "shift_right"}

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import permutations
 
 from tkdsl.ir.builder import constant_of
 from tkdsl.ir.core import Block, Op, Value
@@ -47,6 +48,14 @@ def constant_factor(op: Op) -> tuple[Value, float] | None:
 def difference_in(op: Op) -> Op | None:
     """The subtraction, if this op is a float32 exponential of one."""
     return op.operands[0].made_by("sub") if op.name in _SLOPES and op.result.dtype is float32 else None
+
+
+def is_logistic(op: Op) -> bool:
+    """Whether this divides by `1 + exp(...)`. That is never small, and no more exact than the hardware's reciprocal."""
+    total = op.operands[1].made_by("add") if op.name == "div" and op.result.dtype is float32 else None
+    return total is not None and any(
+        constant_of(a) == 1 and b.made_by(*_SLOPES) for a, b in permutations(total.operands)
+    )
 
 
 class ExponentFolder(Sinker):
@@ -98,6 +107,8 @@ class ExponentFolder(Sinker):
             and self._factor(op.operands[0]) < 1
         ):
             return self.copy(op, list(map(self.raw, op.operands)))
+        if is_logistic(op):
+            return [self.elementwise("mul", self[op.operands[0]], self.elementwise("reciprocal", self[op.operands[1]]))]
         sub = difference_in(op)
         if not sub or len({self._factor(x) for x in sub.operands}) > 1:
             return super().rewrite(op)

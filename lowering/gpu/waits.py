@@ -100,21 +100,43 @@ def overlap_iterations(block: Block, channels: Mapping[str, Channel]) -> None:
     for op in ops:
         for region in op.regions:
             overlap_iterations(region, channels)
-        block.ops.append(op)
         if op.name == "for" and not is_guarded(op) and (wait := _final_wait(op, channels)):
-            span, position = op.axes[0].range, op.axes[0].position
-            *body, end = op.body.ops
-            late = [inner for inner in body[body.index(wait) :] if inner.name == "release"]
-            op.body.ops = [inner for inner in body if inner not in late]
-            outside = [value for value in wait.operands if View.of(value).source in op.free_values()]
-            accumulators = [result for result, value in zip(op.results, end.operands) if value in wait.operands]
-            wait.operands, wait.attributes["pending"] = [], sum(inner.name == "mma" for inner in body)
-            builder.location = wait.location
-            with builder.inside(op.body):
-                _release_if(builder, span.start, position.size, late)
-            op.body.ops.append(end)
-            builder.add("mma_wait", [*accumulators, *(View.of(value).source for value in outside)], pending=0)
-            _release_if(builder, span.start, span.stop, late)
+            _overlap(builder, op, wait)
+        else:
+            block.ops.append(op)
+
+
+def _overlap(builder: Builder, loop: Op, wait: Op) -> None:
+    span, position = loop.axes[0].range, loop.axes[0].position
+    *body, end = loop.body.ops
+    releases = [op for op in body[body.index(wait) :] if op.name == "release"]
+    outside = [source for value in wait.operands if (source := View.of(value).source) in loop.free_values()]
+    inner = Op(
+        "for",
+        loop.operands,
+        loop.attributes,
+        [Value(x.type, x.name) for x in loop.results],
+        loop.regions,
+        loop.location,
+    )
+    accumulators = [result for result, value in zip(inner.results, end.operands) if value in wait.operands]
+    wait.operands, wait.attributes["pending"] = [], sum(op.name == "mma" for op in body)
+
+    def precedes(low: Size, high: Size) -> Value:
+        return builder.elementwise("lt", builder.index(low), builder.index(high))
+
+    builder.location, inner.body.ops = wait.location, [op for op in body if op not in releases]
+    with builder.inside(inner.body):
+        builder.when(precedes(span.start, position.size), [Op("release", [], op.attributes, []) for op in releases])
+    inner.body.ops.append(end)
+    # ptxas serialises the products if a path that skips the loop joins this one before the last wait.
+    with builder.inside(Block(ops=[inner])) as running:
+        builder.add("mma_wait", [*accumulators, *outside], pending=0)
+        running.ops += releases
+        builder.add("yield", inner.results)
+    skipping = Block(ops=[Op("yield", loop.operands, {}, [])])
+    runs = precedes(span.start, span.stop)
+    builder.block.ops.append(Op("if", [runs], {}, loop.results, [running, skipping], loop.location))
 
 
 def _final_wait(loop: Op, channels: Mapping[str, Channel]) -> Op | None:
@@ -138,8 +160,3 @@ def _final_wait(loop: Op, channels: Mapping[str, Channel]) -> Op | None:
         if uses[value] != 2 or uses[first] != 1 or (first, value) not in zip(loop.carried, body.yielded):
             return None
     return waits[0]
-
-
-def _release_if(builder: Builder, low: Size, high: Size, releases: list[Op]) -> None:
-    test = builder.elementwise("lt", builder.index(low), builder.index(high))
-    builder.when(test, [Op("release", [], op.attributes, []) for op in releases])

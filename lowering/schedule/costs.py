@@ -11,6 +11,7 @@ from tkdsl.ir.elementwise import ELEMENTWISE
 from tkdsl.ir.layouts import WARP, WARPGROUP
 from tkdsl.ir.ops import OPS
 from tkdsl.lowering.gpu.coalescing import contiguous_axis
+from tkdsl.lowering.gpu.exponents import is_logistic
 from tkdsl.lowering.gpu.machine import Machine
 from tkdsl.lowering.gpu.products import DEPTH_BYTES, ROWS, instruction_depth
 from tkdsl.lowering.gpu.views import View
@@ -54,7 +55,7 @@ def _arithmetic(work: Work, op: Op, tiles: Footprint, machine: Machine) -> None:
         work["shared"] += elements / WARP
     elif op.name in ELEMENTWISE and ELEMENTWISE[op.name].special and op not in tiles.profile.folded:
         work["special"] += elements / machine.special_lanes
-        elements *= 1 if op.name in ONE_SPECIAL else SPECIAL_INSTRUCTIONS
+        elements *= 1 if op.name in ONE_SPECIAL or is_logistic(op) else SPECIAL_INSTRUCTIONS
     elif op in tiles.profile.folded or not OPS[op.name].elementwise:
         elements /= 8
     elif op.name == "cast" and result.dtype.is_narrow_float:

@@ -63,8 +63,9 @@ def estimate(tiles: Footprint, schedule: Schedule, machine: Machine) -> Estimate
     fitting = machine.shared_bytes // shared, machine.registers // (registers * tiles.threads)
     resident = 1 if schedule.registers else max(min(*fitting, 2 * machine.most_threads // tiles.threads), 1)
     counts = [tiles.trips(axis) for axis in profile.grid.axes]
+    spare = 1.0  # blocks that only fill up a cluster still fetch and multiply
     if cluster > 1:
-        counts[tiles.cluster_axis] = math.ceil(counts[tiles.cluster_axis] / cluster) * cluster
+        spare += -math.ceil(counts[tiles.cluster_axis]) % cluster / counts[tiles.cluster_axis]
     iterations, busy = math.prod(counts), defaultdict[str, float](float)
     if profile.uses_tensor_cores:
         resident = min(resident, 4 // tiles.warpgroups, math.ceil(iterations / machine.multiprocessors))
@@ -85,7 +86,9 @@ def estimate(tiles: Footprint, schedule: Schedule, machine: Machine) -> Estimate
         "dram": moved / machine.dram_bytes_per_second
     }
     running, waiting = sorted((cycles / hertz, times["dram"]), reverse=True)
-    seconds = (running + IMPERFECT_OVERLAP * waiting) * (1 + CLUSTER_COST * (cluster - 1)) + machine.launch_seconds
+    seconds = (running + IMPERFECT_OVERLAP * waiting) * (
+        1 + CLUSTER_COST * (cluster - 1)
+    ) * spare + machine.launch_seconds
     utilisation = {unit: time / seconds for unit, time in times.items() if unit != "latency"}
     bound = max(utilisation, key=utilisation.__getitem__) if max(utilisation.values()) > 0.5 else "latency"
     gathering = 0.0

@@ -12,7 +12,7 @@ from tkdsl.ir.core import Block, LoopAxis, Op, Value
 from tkdsl.ir.ops import ENDLESS, OPS, Effect
 from tkdsl.ir.sizes import Size, symbols
 from tkdsl.lowering.gpu.channels import producer_loads
-from tkdsl.lowering.gpu.exponents import constant_factor, from_products
+from tkdsl.lowering.gpu.exponents import constant_factor, from_products, is_logistic
 from tkdsl.lowering.gpu.inference import index_functions
 from tkdsl.lowering.gpu.staggering import Stages, find_stages
 from tkdsl.lowering.gpu.storing import lone_stores
@@ -25,7 +25,7 @@ from tkdsl.lowering.whole_axes import axes_of
 
 WHILE_TRIPS = 8
 ROUTINES = ("div", "floordiv", "mod", "pow", "erf", "tanh", "sin", "cos", "expm1", "log1p", "sqrt")
-SKINNY, MIDDLING = 32, 1024  # a call's axes up to these lengths get schedules of their own
+SIZE_CLASSES = (16, 128, 1024)  # a call's axes up to these lengths get schedules of their own
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Profile:
 
         positions = index_functions(grid.body)
         self.folded = set(_folded(grid, positions))
-        routines = (op for op in grid.walk() if op.name in ROUTINES and op not in self.folded)
+        routines = (op for op in grid.walk() if op.name in ROUTINES and op not in self.folded and not is_logistic(op))
         self.calls_routines = any(
             sum(size != 1 for size in op.result.shape) > self.uses_tensor_cores for op in routines
         )
@@ -103,7 +103,7 @@ class Profile:
         typical = max(assumptions.typical(length), 0) or TYPICAL_SIZE
         if self.uses_tensor_cores and assumptions.for_call and axis in self.grid.axes and axis.tile_size:
             batched = not all(other.tile_size for other in self.grid.axes)  # then there is work enough anyway
-            for limit in (SKINNY,) if batched else (SKINNY, MIDDLING):
+            for limit in SIZE_CLASSES[:1] if batched else SIZE_CLASSES:
                 if limit < typical and assumptions.is_at_most(length, limit):
                     return limit
         return typical

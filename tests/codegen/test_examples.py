@@ -184,4 +184,4 @@ def test_a_hundred_lengths_compile_few_variants(monkeypatch, binaries):
     bound = tk.kernel(attention_tiled.attention_tiled).on("sim")
     for length in [*range(1, 51), *range(100, 20000, 398)]:
         bound(*[np.empty((1, 2, length, 64), np.float16)] * 3)
-    assert len(binaries) == 2  # one of them for at most 32 queries
+    assert len(binaries) == 2  # one of them for at most 16 queries

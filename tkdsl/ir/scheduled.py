@@ -176,6 +176,8 @@ _OPS = {
     # a * b + c, rounded once; and a product that is never made part of one
     "fma": replace(OPS["where"], well_typed=lambda op: len(op.operands) == 3, meaning=_fma),
     "rounded_mul": OPS["mul"],
+    # to within a unit in the last place, and flushing subnormals
+    "reciprocal": replace(OPS["neg"], meaning=lambda op, _, x: 1 / x),
     # a `mul` that a warp skips when all its factors are 1
     "rescale": OPS["mul"],
     # all threads of the role meet
