@@ -26,6 +26,8 @@ class Liveness:
     def __init__(self, body: Block, positions: set[Value], received: set[Value], staggered: Collection[Stages]) -> None:
         self.received = received
         self.weightless, self.passing = positions | received, _passing(body)
+        # With a product to hide, ptxas starts all of a tile's exponentials together.
+        self.passing -= {op.result for stages in staggered for op in stages.between if op.name in ("exp", "exp2")}
         # The operands of a late product stay in flight while the next trip's are made.
         self.in_flight = {
             op: frozenset(Value(x.type) for x in stages.crossing if x not in received and x.rank)
