@@ -30,6 +30,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FENCE = re.compile(r"^( *)```([^\n`]*)\n(.*?)^\1```$", re.M | re.S)
 LANGUAGES = {"python", "sh", "text", "c", "cpp", "cuda", "cmake", "json"}
 MARKS = {"slow", "gpu", "install"}
+INSTALLS = re.compile(r"\b(pip3?|apt|apt-get) install\b")
 
 
 class Snippet(NamedTuple):
@@ -92,6 +93,7 @@ def require_what_they_need(code, allowed):
 def test_the_snippets_run(page, allowed, folder):
     chosen, namespace = [snippet for snippet in snippets(page) if snippet.marks <= allowed], {"__name__": "page"}
     require_what_they_need("".join(snippet.code for snippet in chosen), allowed)
+    assert not any(INSTALLS.search(snippet.code) for snippet in chosen), "a snippet that installs must be marked so"
     for snippet in chosen:
         path = folder / (snippet.file or f"{page.stem}_line_{snippet.line}.{snippet.language[:2]}")
         path.write_text(snippet.code, encoding="utf-8")
