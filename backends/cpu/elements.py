@@ -33,7 +33,7 @@ class Place(NamedTuple):
         return Place((*self.position[:axis], at, *self.position[axis + 1 :]), self.axis)
 
 
-def _in_source(arrange: Op, place: Place) -> Place:
+def in_source(arrange: Op, place: Place) -> Place:
     source, axes = arrange.operands[0], arrange["axes"]
     position = tuple(place.position[axes.index(axis)] if axis in axes else 0 for axis in range(source.rank))
     return Place(position, None if place.axis is None else axes[place.axis])
@@ -111,7 +111,7 @@ class Elements:
         op = value.producer
         if op and value.dtype.is_narrow_float and value.rank and value not in self.scope.windows:
             if value in self.unrounded and op.name == "arrange":
-                return self._widened(op.operands[0], _in_source(op, place))
+                return self._widened(op.operands[0], in_source(op, place))
             if value in self.unrounded:
                 return self._exactly(op, place)
             if op.name == "take":
@@ -158,7 +158,7 @@ class Elements:
         return self.code.select(*(self(operand, place) for operand in op.operands))
 
     def _arrange(self, op: Op, place: Place) -> Register:
-        return self(op.operands[0], _in_source(op, place))
+        return self(op.operands[0], in_source(op, place))
 
     def _mask(self, op: Op, place: Place) -> Register:
         left = self.code.index(self.scope.size(op["extent"]) - place.position[op["axis"]])

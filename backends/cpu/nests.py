@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial, reduce
 
 from tkdsl.backends.cpu.arithmetic import apply
 from tkdsl.backends.cpu.conversions import constant
 from tkdsl.backends.cpu.elements import Elements, Place
+from tkdsl.backends.cpu.field_sums import FieldSum
 from tkdsl.backends.cpu.registers import Index, Register, Variable
 from tkdsl.backends.cpu.scans import scan_step
 from tkdsl.backends.cpu.scope import Scope
@@ -16,9 +17,7 @@ from tkdsl.backends.cpu.windows import SCALAR, Lanes, Window
 from tkdsl.ir.core import Op, Value
 from tkdsl.ir.elementwise import REDUCTIONS
 from tkdsl.ir.sizes import at_most, divisor
-from tkdsl.lowering.cpu.nests import STREAMS, Nest
-
-NEIGHBOURS = 8  # rows, each of which needs a register for its address
+from tkdsl.lowering.cpu.nests import NEIGHBOURS, STREAMS, Nest
 
 Totals = Mapping[Op, Variable]
 
@@ -38,6 +37,7 @@ class NestWriter:
         self.buffers = {value: scope.windows[value] for value in nest.results if value in scope.windows}
         self.may_overrun = nest.may_overrun and all(window.in_scratch for window in self.buffers.values())
         self.carries: dict[Op, list[Variable]] = {}
+        self.covered: Index = 0  # the start of each row, which the loops along it leave out
         self.narrow = self.code.machine.lanes
         self.wide = self.narrow * nest.unroll
 
@@ -64,11 +64,16 @@ class NestWriter:
                 for op in self.reductions:
                     self._finish(op, totals[op].get(), self.position, lanes)
 
-    def _reduce_along_vectors(self, inner: Sequence[int], rows: Sequence[list[Index]]) -> dict[Op, list[Register]]:
+    def _reduce_along_vectors(
+        self, inner: Sequence[int], rows: Sequence[list[Index]], begun: Sequence[Register] = ()
+    ) -> dict[Op, list[Register]]:
         """A vector of partial results for each row. The rows go side by side, and share what they have in common."""
         totals = {width: [self._identities(width) for _ in rows] for width in dict(self._parts())}
+        for row_totals, vector in zip(totals.get(self.narrow, ()), begun):
+            row_totals[self.reductions[0]].set(vector)
         self._start_scans(0)
-        with self._loops(inner):
+        is_left = self.code.index(self.extents[self.nest.axis]) > self.covered
+        with self.code.when(is_left) if begun else self._loops(inner):
             for part in self._parts():
                 with self._vectors(part) as lanes:
                     elements = self._elements(lanes)
@@ -86,35 +91,40 @@ class NestWriter:
             for row, vector in zip(rows, vectors):
                 self._finish(op, self._fold(op, vector, 1).lane(0), row, SCALAR)
 
-    def _rows_at(self, axis: int, numbers: Sequence[Index]) -> list[list[Index]]:
-        """Where rows run out, the last is done again."""
-        clamped = (self.code.least(number, self.extents[axis] - 1) for number in numbers)
-        return [[*self.position[:axis], at, *self.position[axis + 1 :]] for at in clamped]
+    def _rows_at(self, axis: int, numbers: Iterable[Index]) -> list[list[Index]]:
+        return [[*self.position[:axis], at, *self.position[axis + 1 :]] for at in numbers]
 
     def _reduce_neighbours(self, axis: int) -> None:
-        """The lanes of all the rows are added up together, into one vector of results."""
-        code, width, count = self.code, self.narrow, min(self.narrow, NEIGHBOURS)
-        pairs = [half + at + i for at in range(0, width, 4) for half in (0, width) for i in (0, 2)]
-        with code.count(0, self.extents[axis], count) as first:
-            rows = self._rows_at(axis, [first + i for i in range(count)])
-            ((op, vectors),) = self._reduce_along_vectors([], rows).items()
-            for _ in range(2):  # within each four lanes, where shuffles are cheap
-                halves = [
-                    [a.shuffle([i + odd for i in pairs], b) for odd in (0, 1)]
-                    for a, b in zip(vectors[::2], vectors[1::2])
-                ]
-                vectors = [self._combine(op, *pair) for pair in halves]
-            self.position[axis], lanes = first, Lanes(count, code.index(self.extents[axis] - first))
-            place = self._reduced(self.position, axis)
-            self.buffers[op.result].write(code.join([self._fold(op, vector, 4) for vector in vectors]), *place, lanes)
+        """Gives a vector of results at a time. The last rows overlap those before, or go singly if they are all."""
+        code, count, extent = self.code, min(self.narrow, NEIGHBOURS), self.code.index(self.extents[axis])
+        if fields := FieldSum.of(self.scope, self.nest):
+            self.covered = fields.prepare(self.position, self.extents[self.nest.axis])
+        taken, apart = code.select(extent < count, 1, count), code.select(extent < count, 0, 1)
+        with code.count(0, extent, taken) as start:
+            first = code.least(start, extent - taken)
+            rows = self._rows_at(axis, (first + apart * i for i in range(count)))
+            begun = fields.sums(rows, self.covered) if fields else ()
+            ((op, vectors),) = self._reduce_along_vectors([], rows, begun).items()
+            place = self._reduced(rows[0], axis)
+            self.buffers[op.result].write(self._fold_together(op, vectors), *place, Lanes(count))
+
+    def _fold_together(self, op: Op, vectors: list[Register]) -> Register:
+        """One lane for each vector. Most of the shuffles stay within four lanes, where they are cheap."""
+        width = self.narrow
+        for four in ((0, width, 1, width + 1), (0, 1, width, width + 1)):
+            low, high = ([at + i + skip for at in range(0, width, 4) for i in four] for skip in (0, 2))
+            pairs = zip(vectors[::2], vectors[1::2])
+            vectors = [self._combine(op, a.shuffle(low, b), a.shuffle(high, b)) for a, b in pairs]
+        return self.code.join([self._fold(op, vector, 4) for vector in vectors])
 
     def _reduce_streams(self, axis: int) -> None:
         """Cuts the rows along `axis` into stretches, and takes one from each at a time."""
         code, (op,), count = self.code, self.reductions, self.code.index(self.extents[axis])
         if axis not in self.nest.reduced:
             stretch = (count + (STREAMS - 1)).binary("udiv", STREAMS)
-            with code.count(0, stretch) as first:
-                self._reduce_rows([], self._rows_at(axis, [first + stretch * i for i in range(STREAMS)]))
+            with code.count(0, stretch) as first:  # where rows run out, the last is done again
+                numbers = (code.least(first + stretch * i, count - 1) for i in range(STREAMS))
+                self._reduce_rows([], self._rows_at(axis, numbers))
             return
         stretch = code.greatest((count + (2 * STREAMS - 1)).binary("udiv", 2 * STREAMS), 1)
         with code.count(0, stretch) as first:
@@ -150,7 +160,9 @@ class NestWriter:
     def _vectors(self, part: tuple[int, bool]) -> Iterator[Lanes]:
         (width, is_end), axis = part, self.nest.axis
         extent = self.extents[axis]
-        start, stop = (extent & -self.wide, extent) if is_end else (0, extent if self.may_overrun else extent & -width)
+        start, stop = (
+            (extent & -self.wide, extent) if is_end else (self.covered, extent if self.may_overrun else extent & -width)
+        )
         with self.code.hoisting(), self.code.count(start, stop, width) as at:
             self.position[axis] = at
             yield Lanes(width, self.code.index(extent - at) if is_end else None)

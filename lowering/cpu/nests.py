@@ -17,6 +17,7 @@ Reads = dict[Value, bool]  # each value that is read, and whether only at the po
 LONGEST_UNROLLED = 64  # instructions
 BYTES_AHEAD = 4096
 STREAMS = 4
+NEIGHBOURS = 8  # rows, each of which needs a register for its address
 SHORT_ROW = 256  # elements, over which adding up a vector's lanes is a good part of the work
 LONG_ROW_BYTES = 1024  # the hardware prefetches such a stream better than we do
 CHAINS = 4  # that keep the adders busy
@@ -192,7 +193,10 @@ def _interleave_rows(nest: Nest, ops: list[Op], machine: Machine) -> None:
     if len(nest.ops) > 1 or nest.ops[0].name != "reduce" or not (reads_rows and rows) or length > LONGEST_UNROLLED // 2:
         return
     if nest.reduced == (nest.axis,):
-        nest.interleaved, nest.takes_neighbours = rows[-1], at_most(nest.capacity[nest.axis], SHORT_ROW)
+        nest.interleaved = rows[-1]
+        nest.takes_neighbours = at_most(nest.capacity[nest.axis], SHORT_ROW) and at_most(
+            2 * NEIGHBOURS, nest.capacity[rows[-1]]
+        )
         nest.unroll = 1 if nest.takes_neighbours else machine.unroll // 2
     elif nest.reduced == (rows[-1],):
         nest.interleaved, nest.unroll, nest.may_overrun = rows[-1], CHAINS, False

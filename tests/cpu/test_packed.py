@@ -76,6 +76,8 @@ LEVELS = tuple(np.linspace(-1, 1, 16) ** 3)
 DECODINGS = {
     "repeated scales": lambda w, s: tk.unpack(w, tk.int4).astype(tk.float16) * s.repeat(64, axis=1),
     "indexed scales": lambda w, s: (tk.unpack(w, tk.uint4).astype(tk.float32) - 8) * s[:, tk.arange(320) // 64],
+    "unsigned": lambda w, s: tk.unpack(w, tk.uint4).astype(tk.float32) * s.repeat(64, axis=1),
+    "two bits": lambda w, s: tk.unpack(w[:, :80], tk.int2).astype(tk.float32) * s[:, tk.arange(320) // 256],
     "levels": lambda w, s: (LEVELS[tk.unpack(w, tk.uint4)] * s.repeat(64, axis=1)).astype(tk.float16),
     "small floats": lambda w, s: tk.unpack(w, tk.float4_e2m1fn).astype(tk.float16) * s[:, :1],
 }
@@ -84,8 +86,16 @@ DECODINGS = {
 @pytest.mark.parametrize("name", DECODINGS)
 def test_one_row_times_scaled_weights(name):
     kernel = tk.kernel(lambda x, w, s: x @ DECODINGS[name](w, s).T)
-    args = guarded(random((1, 320), np.float16)), guarded(random((77, 160), np.uint8)), guarded(random((77, 5), "f2"))
-    assert_close(kernel(*args), kernel.on("interpreter")(*args), "float16")
+    for rows in (77, 67):  # after the first tile, more and fewer than are taken at a time
+        args = [guarded(x) for x in (random((1, 320), "f2"), random((rows, 160), "u1"), random((rows, 5), "f2"))]
+        assert_close(kernel(*args), kernel.on("interpreter")(*args), "float16")
+
+
+def test_short_rows_in_any_number():
+    kernel = tk.kernel(lambda x: x.max(1))
+    for rows in range(20):
+        x = guarded(random((rows, 20)))
+        np.testing.assert_array_equal(kernel(x), x.max(1))
 
 
 def test_a_scale_stays_inside_a_sum_that_would_overflow_without_it():
