@@ -30,7 +30,8 @@ class _Codes(NamedTuple):
 
 def _codes(value: Value, scope: Scope) -> _Codes | None:
     """`value` as fields that were only converted, exactly."""
-    arranges, offsets = [], []
+    arranges: list[Op] = []
+    offsets: list[int | None] = []
     while (op := value.producer) and value not in scope.windows:
         if op.name == "unpack":
             fits = not offsets or (offsets == [1 << op["bits"] - 1] and not value.dtype.signed)
@@ -77,7 +78,8 @@ class FieldSum:
     def prepare(self, position: Sequence[Index], length: Index) -> Index:
         """Gives how much of the length the whole blocks cover."""
         code, lanes, per_byte = self.code, self.code.machine.lanes, 8 // self.bits
-        with code.count(0, covered := length & -self.block, self.block) as at:
+        covered: Index = length & -self.block
+        with code.count(0, covered, self.block) as at:
             row = Elements(self.scope, Lanes(self.block))(
                 self.shared, Place(tuple(position), self.axis).moved(self.axis, at)
             )

@@ -35,8 +35,8 @@ class GridWriter(BlockWriter):
         self.open_stores: dict[Op, ExitStack] = {}
         self.scratch_bytes = plan.scratch.nbytes  # stand-ins come after the buffers, and are seldom touched
         for value, buffer in plan.scratch.buffers.items():
-            _, _, strides, _, *panels = buffer.form
-            scope.windows[value] = Window(scratch.offset(buffer.offset), value.dtype, strides, True, *panels)
+            _, _, strides, _, width, stride = buffer.form
+            scope.windows[value] = Window(scratch.offset(buffer.offset), value.dtype, strides, True, width, stride)
         # A value with several readers is rounded, so that all of them see the same number.
         self.unrounded = {
             value

@@ -126,7 +126,7 @@ class NestWriter:
                 numbers = (code.least(first + stretch * i, count - 1) for i in range(STREAMS))
                 self._reduce_rows([], self._rows_at(axis, numbers))
             return
-        stretch = code.greatest((count + (2 * STREAMS - 1)).binary("udiv", 2 * STREAMS), 1)
+        stretch = code.intrinsic("smax", (count + (2 * STREAMS - 1)).binary("udiv", 2 * STREAMS), 1)
         with code.count(0, stretch) as first:
             for part in self._parts():
                 with self._vectors(part) as lanes:
