@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from html.parser import HTMLParser
@@ -102,5 +103,5 @@ def test_the_page_in_a_browser(tmp_path, monkeypatch):
     lit = page.texts("class", "lit")
     assert KERNEL.splitlines(keepends=True)[-1] in lit and any("wgmma" in line for line in lit)
     assert "PASSWORD" not in dom and "Counted on the simulator" in dom
-    times = [i for i, element in enumerate(page.elements) if " us" in element["text"] and element["tag"] != "span"]
+    times = [i for i, element in enumerate(page.elements) if re.search(r"\d [um]s\b", element["text"])]
     assert times and all("predicted" in page.elements[i]["text"] + page.elements[i + 1]["text"] for i in times)

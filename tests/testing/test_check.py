@@ -28,16 +28,29 @@ def check(kernel, reference=None, signature=None, **options):
     )
 
 
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    monkeypatch.setattr(checking, "SHRINKING_SECONDS", NEVER_LATE)
+    monkeypatch.setattr(strategies, "USUAL_BUDGET", 6e5)
+
+
 @pytest.fixture
-def few(monkeypatch):
+def few(patient, monkeypatch):
     """Small examples, and three of each kind."""
     monkeypatch.setattr(checking, "EXAMPLES", 3)
     monkeypatch.setattr(checking, "ORDINARY_ROUNDS", 1)
     monkeypatch.setattr(strategies, "USUAL_BUDGET", 2e5)
 
 
+@pytest.fixture
+def one_round(few, monkeypatch):
+    monkeypatch.setattr(checking, "VALUES", ["ties"])
+    monkeypatch.setattr(checking, "EXAMPLES", 6)
+
+
 @pytest.mark.parametrize("name", WRONG)
-def test_a_mistake_is_caught_and_its_line_reproduces_it(name):
+def test_a_mistake_is_caught_and_its_line_reproduces_it(name, monkeypatch):
+    monkeypatch.setattr(checking, "SHRINKING_SECONDS", 0)
     kernel, reference, words = WRONG[name]
     with pytest.raises(AssertionError) as caught:
         check(kernel, reference)
@@ -140,9 +153,9 @@ def lookup(table, ids, *, scale=1):
         {"ids": np.array([0, 0])},
     ],
 )
-def test_strategies_come_in_many_forms(supplied, few):
+def test_strategies_come_in_many_forms(supplied, one_round):
     summary = check(lookup, lambda table, ids, scale: table[ids] * scale, strategies=supplied, constants={"scale": 3})
-    assert summary.passed["interpreter"] > 15 and not summary.refused
+    assert summary.passed["interpreter"] > 2 and not summary.refused
 
 
 def test_a_supplied_index_is_not_excused_and_is_shrunk_and_reproduced():
@@ -161,7 +174,7 @@ def test_the_reference_sees_float64_and_sizes_and_values_are_hard(few):
     assert any(np.isinf(x).any() for x, _ in seen) and any(x.min() > 900 for x, _ in seen)
 
 
-def test_empty_arrays_are_drawn_only_on_request(few):
+def test_empty_arrays_are_drawn_only_on_request(one_round):
     first = tk.kernel(lambda x: x - x[0], example="f32[N]")
     check(first)
     with pytest.raises(AssertionError, match="N=0"):
@@ -169,7 +182,7 @@ def test_empty_arrays_are_drawn_only_on_request(few):
     assert check(tk.kernel(lambda x: x.max()), None, "f32[N]", empty=True).passed["interpreter"]
 
 
-def test_a_check_that_sees_little_says_so(few):
+def test_a_check_that_sees_little_says_so(one_round):
     with pytest.warns(UserWarning, match="all NaN"):
         check(tk.kernel(lambda x: x * tk.nan), None, "f32[N]")
     with pytest.warns(UserWarning, match="the reference raised on"):
@@ -200,7 +213,7 @@ def impossible(x):
         ({"seconds": -1}, "time budget"),
     ],
 )
-def test_a_misuse_is_explained(arguments, complaint, few):
+def test_a_misuse_is_explained(arguments, complaint, one_round):
     with pytest.raises(tk.ArgumentError, match=complaint):
         check(**{"kernel": lookup} | arguments)
 

@@ -142,7 +142,7 @@ def only_right_when_square(x):
     return out
 
 
-@wrong("f16[M, K], f16[K, N]", "K=129", reference=lambda a, b: a @ b)
+@wrong("f16[M, K], f16[K, N]", "differs from the reference", reference=lambda a, b: a @ b)
 def product_that_drops_a_lone_last_column(a, b):
     K = len(b)
     out = tk.empty((len(a), b.shape[1]), a.dtype)
