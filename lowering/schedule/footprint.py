@@ -27,6 +27,7 @@ SPARE_SHARED_BYTES = 2048  # for barriers, alignment and reductions
 SPARE_REGISTERS = 44  # for addresses, counters and temporaries
 ROUTINE_REGISTERS = 16  # for a division or the like, which is many instructions or a call
 FRAGMENT_REGISTERS = 32  # operands on their way to `mma.sync`
+MIXING_REGISTERS = 12  # when ptxas interleaves those with other work
 COPY_REGISTERS = 44  # addresses for `cp.async`
 INDEX_REGISTERS = 4  # for each index of a gathered row: 64 bits, and its share of the arithmetic
 
@@ -182,6 +183,7 @@ class Footprint:
         spare = SPARE_REGISTERS + ROUTINE_REGISTERS * self.profile.calls_routines
         if self.profile.uses_tensor_cores:
             spare += FRAGMENT_REGISTERS * (not machine.wgmma) + COPY_REGISTERS * (not machine.tma)
+            spare += MIXING_REGISTERS * (self.profile.mixes_work and not machine.wgmma)
             spare += self.gathering_registers(self.threads) * (not machine.tma)
             fetched = (dot.operands[side] for dot, side in self.turned)
             spare += max((self.elements(x) * x.dtype.itemsize // (4 * self.threads) for x in fetched), default=0)

@@ -78,6 +78,8 @@ class Profile:
         self.calls_routines = any(
             sum(size != 1 for size in op.result.shape) > self.uses_tensor_cores for op in routines
         )
+        phases = (phase for level in self.levels if level.loops and level.products for phase in level.phases[False])
+        self.mixes_work = any(phase.ops and not phase.is_product for phase in phases)
         stages = [level.stages for level in self.levels if level.stages]
         self.can_stagger = bool(stages)
         self.live_sets = {
