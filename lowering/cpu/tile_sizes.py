@@ -6,7 +6,6 @@ import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from tkdsl.errors import ArgumentError
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import Function, LoopAxis, Op, Value
 from tkdsl.ir.sizes import Size, Symbol, as_symbol, bounds, symbols
@@ -20,7 +19,6 @@ from tkdsl.lowering.tiling import Tiling
 SIZE_CLASSES = (1, 32, 256)  # a product's axis is compiled for the first of these that bounds it, or as long
 PRODUCT_TILES = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 2048)
 ENOUGH_EACH = 8  # iterations for each thread, beyond which an uneven share hardly shows
-LONGEST_TILE = 1 << 30
 ROWS_REDUCED = 64  # enough to cut into long streams
 LONGEST_RUN = 2048  # of contiguous elements; longer ones stream no faster
 
@@ -69,10 +67,6 @@ def elastic_axes(grid: Op, pin: Schedule, steps: Steps, machine: Machine) -> lis
 
 def choose_steps(grid: Op, pin: Schedule, known: Mapping[Symbol, int], machine: Machine) -> Steps:
     named = named_tiles(grid)
-    for name, size in pin.tiles.items():
-        if size > LONGEST_TILE:
-            message = f"the schedule makes tile `{name}` {size} long, {size - LONGEST_TILE} over the CPU's limit"
-            raise ArgumentError(message, grid.location, f"pin at most {LONGEST_TILE}")
     steps: Steps = {
         tile_symbol(axis): axis.range.step or pin.tiles.get(name) or axis.range.multiple_of
         for name, axis in named.items()

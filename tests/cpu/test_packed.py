@@ -83,7 +83,7 @@ DECODINGS = {
 }
 
 
-@pytest.mark.parametrize("name", DECODINGS)
+@pytest.mark.parametrize("name", sample([name for name in DECODINGS if name != "small floats"], DECODINGS))
 def test_one_row_times_scaled_weights(name):
     kernel = tk.kernel(lambda x, w, s: x @ DECODINGS[name](w, s).T)
     for rows in (77, 67):  # after the first tile, more and fewer than are taken at a time

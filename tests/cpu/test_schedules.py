@@ -47,5 +47,3 @@ def test_an_impossible_schedule_names_the_limit_and_the_excess():
     x = np.ones((300, 300), np.float32)
     with pytest.raises(tk.CompileError, match=r"scratch memory .* \d+ MiB over the limit of 256 MiB"):
         matmul.matmul.on("cpu", schedule={"tiles": {"m": 16384, "n": 16384}})(x, x)
-    with pytest.raises(tk.ArgumentError, match="5 over the CPU's limit"):
-        matmul.matmul.on("cpu", schedule={"tiles": {"k": 2**30 + 5}})(x, x)
