@@ -10,6 +10,7 @@ up with the first at a proxy fence.
 
 from __future__ import annotations
 
+from array import array
 from typing import TypeVar
 
 import numpy as np
@@ -60,7 +61,7 @@ class Clocks:
 
         self.now = 1
         self.published: dict[object, Array] = {}  # by cluster, the clock that it has released to the whole GPU
-        self.turn_starts: list[int] = []
+        self.turn_starts = array("q")
         self.turn_takers: list[object] = []
 
     def blank(self) -> Array:

@@ -41,15 +41,15 @@ class _LaunchLog(Log):
 class GlobalShadow:
     def __init__(self, clocks: Clocks, span: int, describe: Callable[[int], str]) -> None:
         self._cells = _PagedShadow(clocks, span, describe)
-        self._queued: deque[tuple[Touch, Array]] | None = deque(maxlen=_QUEUED_READS)
+        self._queued: deque[tuple[Kind, Touch, Array]] | None = deque(maxlen=_QUEUED_READS)
 
     def check_read(self, touch: Touch) -> None:
         if self._queued is None:
             self._cells.check(Kind.READ, self._cells.paged(touch))
 
     def note(self, kind: Kind, touch: Touch, stamps: Array) -> None:
-        if kind is Kind.READ and self._queued is not None:
-            self._queued.append((touch, stamps))
+        if kind in (Kind.READ, Kind.LOAD) and self._queued is not None:
+            self._queued.append((kind, touch, stamps))
         else:
             self._catch_up()
             self._cells.note(kind, self._cells.paged(touch), stamps)
@@ -60,8 +60,8 @@ class GlobalShadow:
 
     def _catch_up(self) -> None:
         queued, self._queued = self._queued, None
-        for touch, stamps in queued or ():
-            self._cells.log(Kind.READ, self._cells.paged(touch), stamps)
+        for kind, touch, stamps in queued or ():
+            self._cells.log(kind, self._cells.paged(touch), stamps)
 
 
 class _PagedShadow(Shadow):

@@ -18,10 +18,9 @@ from .operands import Instruction
 from .sources import SourceMap
 from .symbols import Symbols
 from .syntax import LABEL, Function, Statement, malformed, parse
-from .units import COSTLY, unit_of
+from .units import STEPS, unit_of
 
 _NEVER_FALL_THROUGH = ("bra", "brx", "ret", "exit", "trap")
-_COSTLY_STEPS = 16
 
 
 class Program:
@@ -53,7 +52,7 @@ class Program:
         self._branches: dict[Function, dict[int, list[int]]] = {}
         self._decode()
         # By pc, the steps before it: a rough measure of the time that simulating takes.
-        self.costs = [0, *accumulate(_COSTLY_STEPS if unit in COSTLY else 1 for unit in self.units)]
+        self.costs = [0, *accumulate(STEPS.get(unit, 1) for unit in self.units)]
         # An initialiser may name another table, which then joins the list being walked.
         self.table_contents = [self.symbols.contents(table, self.module.scope) for table in self.symbols.tables]
 

@@ -21,7 +21,8 @@ _BY_MNEMONIC = {
     }.items()
     for mnemonic in mnemonics.split()
 }
-COSTLY = frozenset(("tensor", "shared", "global", "tma", "warp", "sync"))  # to simulate
+# What an instruction takes to simulate, where that is far more than the one step of arithmetic.
+STEPS = {**dict.fromkeys(("tensor", "shared", "warp", "sync"), 16), "global": 64, "tma": 64}
 
 
 @cache

@@ -29,7 +29,14 @@ def check_attention(ptx, length=256, consumers=2, keys=64, **options):
 
 @pytest.mark.parametrize(
     ("consumers", "keys", "use_tma", "length"),
-    [(2, 64, True, 256), (2, 176, True, 400), (1, 96, True, 77), (3, 80, True, 250), (2, 64, False, 203)],
+    [
+        (2, 64, True, 256),
+        (2, 64, False, 203),
+        *(
+            pytest.param(*wider, marks=pytest.mark.thorough)
+            for wider in [(2, 176, True, 400), (1, 96, True, 77), (3, 80, True, 250)]
+        ),
+    ],
 )
 def test_matches_numpy(consumers, keys, use_tma, length):
     check_attention(attention_ptx(consumers, keys, use_tma), length, consumers, keys)

@@ -15,10 +15,11 @@ require("triton")
 cases = importlib.import_module("sim.triton_cases")
 CASES = cases.CASES
 
-# These repeat, for another type or target, what a case of the default run pins.
+# These cost the most to compile, and repeat for another type, swizzle or target what the default run pins.
 REPEATS = re.compile(
-    r"sm80_(f16_bk|i8|tf32|exchanges)|sm89_(e4m3|mma_fp8e5|cvt_fp8e5)|sm90_(cvt|ptr_k32|atomic_(i|fp64))|sm86|"
-    r"sm100_(exchanges|mma_[fb]..?16)|sm120_cvt|tma_(k64|n128|wide|bf16|e4m3|i8|tf32|ws_n|twist_fp16)|staged_.(32|64)"
+    r"sm80_(f16|i8|tf32|exchanges)|sm86|sm89_(e4m3|mma_fp8e5|cvt_fp8e5)|sm90_(cvt|ptr_k32|atomic_(i|fp64))|"
+    r"sm100_(exchanges|mma_[fb]..?16|cvt_fp8e5)|sm120_cvt|staged_(k32|k64|n0|n32|n64|n128)|"
+    r"tma_(k32|k64|n128|wide|ragged|bf16|e4m3|i8|tf32|ws_n|twist_(fp16|fp32|i8))"
 )
 
 
@@ -96,14 +97,14 @@ def test_deleting_an_instruction_raises(name, opcode, error, message):
         dataclasses.replace(case, ptx=ptx).check()
 
 
-@pytest.mark.parametrize("name", ["sm80_bf16", "tma_ws", "read_multicast", "locked_sum", "attention"])
+@pytest.mark.parametrize("name", ["read_multicast", "locked_sum", "attention", *thorough("sm80_bf16", "tma_ws")])
 def test_any_interleaving_is_clean(name):
     for seed in range(3):
         with sim.recording(seed=seed):
             CASES[name]().check()
 
 
-@pytest.mark.parametrize("name", ["sm80_f16", "tma_k128", "tma_ragged"])
+@pytest.mark.parametrize("name", ["tma_k128", *thorough("sm80_f16", "tma_ragged")])
 def test_a_product_s_counts(name):
     """Triton's swizzles are free of conflicts, and a block reads its rows and columns once."""
     case = CASES[name]()

@@ -98,7 +98,7 @@ def test_a_loop_that_keeps_reaching_new_memory_has_no_limit():
         add.u32 %r1, %r1, 1; setp.lt.u32 %p0, %r1, 20; @%p0 bra sum;
         mad.wide.u32 %at, %r0, 4, %a1; st.global.b32 [%at], %r2; add.u32 %r0, %r0, 1; setp.lt.u32 %p0, %r0, 50;
         @%p0 bra tile;"""
-    run(body, x, out, max_steps=100)
+    run(body, x, out, max_steps=400)
     assert (out == x.sum()).all()
 
 

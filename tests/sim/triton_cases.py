@@ -317,7 +317,7 @@ CASES = {
         for d, k in (("fp16", 64), ("fp32", 32), ("i8", 64))
     },
     # Triton 3.9 specialises only with 4 warps, and fails to compile host descriptors once it splits the tile.
-    "tma_ws": partial(matmul_tma, ws=True, tile=(64, 64, 64)),
+    "tma_ws": partial(matmul_tma, ws=True, tile=(64, 64, 64), shape=(128, 64, 256)),
     "tma_ws_n": partial(matmul_tma, ws=True, tile=(64, 64, 64), b_kmajor=False, shape=(128, 64, 512)),
     **{f"staged_{'k' if k else 'n'}{s}": partial(staged, s, k) for k in (True, False) for s in (0, 32, 64, 128)},
     **{f"read_{s}": partial(tma_read, s) for s in (0, 32, 64, 128)},
