@@ -97,7 +97,7 @@ def w4a16_row(loop_free, seconds):
     contestants = {
         "tkdsl": lambda: kernel(x, w, scales),
         "NumPy": lambda: row @ by_row,
-        "NumPy, B transposed": lambda: row @ by_column,
+        "NumPy on `w.T`": lambda: row @ by_column,
     }
     return {"times": race(contestants, seconds, tolerance=2e-3), "targets": dict.fromkeys(list(contestants)[1:], 3)}
 
