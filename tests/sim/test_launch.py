@@ -49,6 +49,11 @@ def test_scopes_have_their_own_registers_and_labels():
         ("twice: twice:", "defined twice"),
         ("call missing;", "missing is not defined"),
         (".reg .v4 .f32 vector;", "declaration"),
+        ("bar.red.popc.u32 %r0,, %p0;", "operand is missing"),
+        (".local .align 0 .b8 frame[4];", "not a valid alignment"),
+        (".local .b8 frame[99999999999];", "too large"),
+        ("{" * 99, "nest more than"),
+        ("add.s32 %r0, %r0, ٣;", "cannot parse"),
         ("#include", "cannot parse"),
         ("trap;", "traps"),
     ],
@@ -65,6 +70,8 @@ def test_bad_ptx_names_its_line(text, message):
     [
         ("", "no .target"),
         (kernel("")[:-1], "ends inside a function"),
+        (HEADER + ".global .u8 a[1]; .global .u8 b[1] = {a}; .entry k() { ld.global.u8 _, [b]; }", "cannot hold"),
+        (HEADER + ".entry k() .maxnreg { }", "not valid"),
         (HEADER + ".func f() { call f; } .entry k() { call f; }", "recursive"),
     ],
 )
