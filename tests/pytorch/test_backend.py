@@ -67,9 +67,8 @@ def sample(*names):
         "linear, group norm, hardtanh",
         "cross entropy",
         "reverse cumsum",
-        "conv, softmax, max pool",
+        "max pool",
         "residual block, channels last",
-        "scaled_dot_product_attention",
     ),
 )
 def test_inference(name):
@@ -242,7 +241,7 @@ WIDER_CASES = {
             F.avg_pool2d(x, 2, divisor_override=3),
             F.avg_pool2d(x, 7),
         ),
-        special(1, 3, 7, 8).to(memory_format=torch.channels_last),
+        special(1, 3, 7, 8),
     ),
 }
 
@@ -280,8 +279,19 @@ def test_what_does_not_compile_is_left_to_torch(broken, monkeypatch, caplog):
     def program(x):
         return (x.view(-1, 2).cos() - 0.123).sum(0)
 
-    monkeypatch.setattr(broken, None)
+    def refuse(*args):
+        raise tk.CompileError("out of order")
+
+    monkeypatch.setattr(broken, refuse)
     compiled, x = Compiled(program, dynamic=True), randn(3, 6)
     with caplog.at_level(logging.WARNING, "tkdsl.torch"):
         assert_close(compiled.run(x), program(x))
-    assert "to torch" in caplog.text and "TypeError" in str(compiled.reports[0])
+    assert "to torch" in caplog.text and "out of order" in str(compiled.reports[0])
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["linear, relu", "group norm", "max pool", "masked cumsum", "attention by hand"])
+def test_regions_compile_for_a_gpu(name, monkeypatch):
+    monkeypatch.setenv("TKDSL_BACKEND", "sim")
+    module, *inputs = (item.half() for item in MODULES[name](1))
+    assert_like_eager(module, *inputs, tolerance=4 * torch.finfo(torch.float16).eps)

@@ -16,8 +16,7 @@ PROMPT = [464, 3616, 286, 1204, 318]  # The meaning of life is
 
 @pytest.fixture(scope="module")
 def theirs():
-    with torch.no_grad():
-        yield require("transformers").GPT2LMHeadModel.from_pretrained(gpt2.MODEL).eval()
+    return require("transformers").GPT2LMHeadModel.from_pretrained(gpt2.MODEL).eval().requires_grad_(False)
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +62,7 @@ def test_the_torch_compile_back_end_gives_eagers_logits(theirs):
 
 
 @pytest.mark.thorough
-def test_the_script_continues_a_prompt(monkeypatch, capsys, theirs):
+def test_the_script_continues_a_prompt(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["gpt2.py", "--tokens", "4"])
     gpt2.main()
     assert capsys.readouterr().out == "The meaning of life is to be understood as\n"

@@ -94,7 +94,7 @@ def test_new_sizes_and_integers_reuse_the_graph():
     assert len(graphs) == 1
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [pytest.param(False, marks=pytest.mark.thorough), True])
 def test_any_constant_and_any_kernel_is_guarded(dynamic):
     program = compiled(lambda kernel, x, scale, **constants: kernel(x, scale, **constants), dynamic=dynamic)
     x = torch.rand(4)
@@ -159,3 +159,13 @@ def test_without_gradients_a_call_goes_straight_to_memory(mode, monkeypatch):
             accumulate(total, weight)
             assert not affine(weight, 2).requires_grad
     assert total.tolist() == [2, 2, 2]
+
+
+def test_numpy_scalars_and_graph_breaks():
+    def program(x, scale):
+        y = affine(x, scale)
+        torch._dynamo.graph_break()
+        return affine(y, np.float32(3), activation=tk.relu)
+
+    x = torch.randn(4)
+    assert_close(torch.compile(program, backend="eager")(x, np.float32(2)), (6 * x).relu())

@@ -103,11 +103,12 @@ def allocator(model: View | None, shape: tuple[int, ...], dtype: DType) -> Calla
     """
     if model and is_torch(model.owner):
         options = {} if dtype is model.dtype else {"dtype": getattr(sys.modules["torch"], dtype.name)}
+        sizes = shape or [()]  # torch parses them faster one by one
         nbytes = math.prod(shape) * dtype.itemsize
         is_large = model.device is None and nbytes >= tensors.HUGE_PAGES_FROM
 
         def in_torch(like: Any) -> tuple[Any, int]:
-            tensor = like.new_empty(shape, **options)
+            tensor = like.new_empty(*sizes, **options)
             if is_large:
                 tensors.ask_for_huge_pages(tensor.data_ptr(), nbytes)
             return tensor, tensor.data_ptr()

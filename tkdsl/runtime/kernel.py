@@ -58,9 +58,9 @@ class Kernel(Dispatcher):
     def __repr__(self) -> str:
         return f"<tkdsl kernel {self.__name__}{self._signature}>"
 
-    def __deepcopy__(self, memo: Any) -> Kernel:
-        """As for a function, so that a model that holds kernels can be copied."""
-        return self
+    def __reduce__(self) -> str:
+        """As for a function, so that a model that holds kernels can be copied and saved."""
+        return str(self.__tkdsl_function__.__qualname__)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():

@@ -51,7 +51,8 @@ def outline_of(args: Sequence[Any], constants: dict[str, Any]) -> tuple[Hashable
         else:
             return None, words
     for name in constants:
-        outline += name, freeze(constants[name])
+        kind = type(item := constants[name])
+        outline += name, kind, item if kind is bool or kind is int else freeze(item)
     return tuple(outline), words
 
 

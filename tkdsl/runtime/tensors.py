@@ -13,11 +13,22 @@ from tkdsl.backends.cuda.libraries import is_torch
 
 HUGE_PAGES_FROM = 4 << 20  # bytes, as in NumPy
 _modules = sys.modules
+_compiler: list[Any] = []  # `torch.compiler`, once it may be in use
 
 
 def is_compiling() -> bool:
     """Whether `torch.compile` is reading this code, rather than Python running it."""
-    return "torch._dynamo" in _modules and _modules["torch"].compiler.is_dynamo_compiling()
+    return _has_compiler() and _compiler[0].is_dynamo_compiling()
+
+
+def _has_compiler() -> bool:
+    if not _compiler and "torch._dynamo" in _modules:
+        _compiler.append(_modules["torch"].compiler)
+    return bool(_compiler)
+
+
+# This is all that `torch.compiler.assume_constant_result` does. Reading `sys.modules`, torch would see it change.
+_has_compiler._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def has_own_dispatch(tensor: Any) -> bool:

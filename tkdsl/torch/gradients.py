@@ -58,7 +58,10 @@ def gradient_for(kernel: Dispatcher, constants: dict[str, Any], variant: Variant
 
 
 def _or_zeros(grad: Any, output: Any) -> Any:
-    return torch.zeros_like(output) if grad is None and output.is_floating_point() else grad
+    """Dense, too: that of a sum repeats one element, which no vector load or tensor map can read."""
+    if grad is None:
+        return torch.zeros_like(output) if output.is_floating_point() else None
+    return grad.contiguous() if 0 in [stride for stride in grad.stride() if isinstance(stride, int)] else grad
 
 
 class Supplied(Gradient):
@@ -121,8 +124,10 @@ class Derived(Gradient):
     ) -> None:
         super().__init__(kernel, constants, variant, wanted)
         derived = differentiate(variant.function, [variant.sources.index(i) for i in wanted])
-        self.forwards = Program(derived.forward, f"{kernel.__name__}_forward", kernel, variant)
-        self.backwards = Program(derived.backward, f"{kernel.__name__}_backward", kernel, variant)
+        backend: Any = kernel._backend
+        unpinned = backend and replace(backend, pins=())  # a schedule is for the forward's loops
+        self.forwards = Program(derived.forward, f"{kernel.__name__}_forward", kernel, variant, backend)
+        self.backwards = Program(derived.backward, f"{kernel.__name__}_backward", kernel, variant, unpinned)
         self.results, self.reads = len(variant.function.body.yielded), derived.reads
 
     def _present(self, args: Sequence[Any]) -> list[Any]:
@@ -146,10 +151,10 @@ class Derived(Gradient):
 class Program(Dispatcher):
     """IR that was derived from one variant of a kernel, for the calls that suit that variant."""
 
-    def __init__(self, function: Function, name: str, kernel: Dispatcher, variant: Variant) -> None:
+    def __init__(self, function: Function, name: str, kernel: Dispatcher, variant: Variant, backend: Any) -> None:
         names = [kernel._names[i] for i in variant.sources]
         names += [f"saved_{i}" for i in range(len(names), len(function.parameters))]
-        super().__init__(names, kernel._backend, kernel.strict)
+        super().__init__(names, backend, kernel.strict)
         self.__name__, self.function, self.sizes = name, function, variant.formals.sizes
 
     def _parse(self, formals: Formals, constants: Mapping[str, Any], dependencies: Dependencies) -> Function:

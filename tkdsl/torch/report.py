@@ -38,6 +38,7 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     from tkdsl.torch.backend import compile_graph
 
     reports: list[Report] = []
-    torch.compile(model, backend=compile_graph, options={"report": reports.append})(*args, **kwargs)
+    compiled = torch.compile(model, backend=compile_graph, options={"report": reports.append}, isolate_recompiles=True)
+    compiled(*args, **kwargs)
     kernels = [kernel for report in reports for kernel in report.kernels]
     return Report(kernels, sum((report.left for report in reports), Counter()))

@@ -105,10 +105,10 @@ def _attention(
         rows, columns = (torch.arange(x.shape[-2], device=q.device) for x in (q, k))
         scores = torch.where(rows[:, None] >= columns, scores, -torch.inf)
     scores = scores if attn_mask is None else scores + attn_mask
-    result = scores.softmax(-1) @ v.float()
-    if attn_mask is not None:
-        result = torch.where(scores.amax(-1, keepdim=True) == -torch.inf, 0, result)
-    return _laid_out_like(result.to(q.dtype), q), scores.logsumexp(-1)
+    weights = scores.softmax(-1)
+    if attn_mask is not None:  # a row that sees nothing gives 0
+        weights = torch.where(scores.amax(-1, keepdim=True) == -torch.inf, 0, weights)
+    return _laid_out_like((weights @ v.float()).to(q.dtype), q), scores.logsumexp(-1)
 
 
 def _split_with_sizes(x: Any, sizes: Any, dim: int = 0) -> Any:

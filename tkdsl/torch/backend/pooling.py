@@ -13,7 +13,7 @@ import torch
 
 import tkdsl as tk
 from tkdsl.torch.backend.formulas import Formula, Kind, Untranslatable
-from tkdsl.torch.backend.sizes import Node, value_of
+from tkdsl.torch.backend.sizes import Node, hint_of, value_of
 
 aten = torch.ops.aten
 MOST_POSITIONS = 64
@@ -52,6 +52,8 @@ def _window(node: Node, source: str, combine: str, rank: int, *settings: Any) ->
         raise Untranslatable("the window is too large, or has no fixed size")
     if not value_of(node).is_floating_point():
         raise Untranslatable("the language has no such form of this op")
+    if value_of(node).is_cpu and hint_of(value_of(node).stride(-1)) > 1:
+        raise Untranslatable("torch is faster with channels last")
     starts = tuple(tuple(i * apart - pad for i in range(n)) for n, pad, apart in zip(size, padding, dilation))
     return f"pool({source}, {combine}, {{shape}}, {starts}, {stride or size})", math.prod(size)
 
