@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tkdsl.ir.core import Op, Value
 from tkdsl.ir.indexed import indices_of
-from tkdsl.ir.ops import OPS, Effect, axis_map, window_axes
+from tkdsl.ir.ops import OPS, axis_map, window_axes, written_memory
 from tkdsl.ir.sizes import Size
 from tkdsl.lowering.fusion.arrays import counted_axis
 from tkdsl.lowering.fusion.indices import reshape_groups
@@ -38,18 +39,34 @@ def volume(value: Value) -> Size:
     return math.prod(value.shape)
 
 
-def find_region(product: Op, axes: Cut, ops: Sequence[Op], sizing: Sizing) -> Region | None:
+class Flow:
+    """Where the ops of a block stand, and which of them use each value."""
+
+    def __init__(self, ops: Sequence[Op]) -> None:
+        self.ops = ops
+        self.position = {op: i for i, op in enumerate(ops)}
+        self.users: dict[Value, list[Op]] = defaultdict(list)
+        for op in ops:
+            for value in op.free_values() if op.regions else dict.fromkeys(op.operands):
+                self.users[value].append(op)
+
+    def last_use(self, value: Value) -> int:
+        return max(map(self.position.__getitem__, self.users[value]), default=0)
+
+
+def find_region(product: Op, axes: Cut, flow: Flow, sizing: Sizing) -> Region | None:
     """Follows `axes` through all that is as large as the product, and through the statistics that feed that."""
-    large, reached, users = {product.result}, {product.result}, dict[Value, list[Op]]()
-    after = []
-    for op in ops[ops.index(product) + 1 :]:
+    large, reached, after, end = {product.result}, {product.result}, [], flow.last_use(product.result)
+    for op in flow.ops[flow.position[product] + 1 :]:
+        if flow.position[op] > end:
+            break
         if used := reached.intersection(op.free_values() if op.regions else op.operands):
             after.append(op)
             reached.update(op.results)
             if op.name != "dot" and not large.isdisjoint(used):
-                large.update(x for x in op.results if op.name != "reduce" or volume(x) == volume(op.operands[0]))
-            for value in used:
-                users.setdefault(value, []).append(op)
+                grown = [x for x in op.results if op.name != "reduce" or volume(x) == volume(op.operands[0])]
+                large.update(grown)
+                end = max([end, *map(flow.last_use, grown)])
     inside: list[Op] = []
     needed: set[Value] = set()
     for op in reversed(after):
@@ -62,8 +79,8 @@ def find_region(product: Op, axes: Cut, ops: Sequence[Op], sizing: Sizing) -> Re
             return None
         cuts[op.result] = cut
     exits: dict[Value, Op | None] = {}
-    for value in (op.result for op in inside if any(user not in inside for user in users[op.result])):
-        steps, store = _way_to_store(value, users, reached, ops)
+    for value in (op.result for op in inside if any(user not in inside for user in flow.users[op.result])):
+        steps, store = _way_to_store(value, flow)
         if None in cuts[value] and any(op.name != "arrange" for op in steps):
             steps, store = [], None
         for op in steps:
@@ -101,22 +118,17 @@ def _cut_of(op: Op, cuts: Mapping[Value, Cut], sizing: Sizing) -> Cut | None:
     return found.pop() if len(found) == 1 else None
 
 
-def _way_to_store(
-    value: Value, users: Mapping[Value, list[Op]], reached: set[Value], ops: Sequence[Op]
-) -> tuple[list[Op], Op | None]:
+def _way_to_store(value: Value, flow: Flow) -> tuple[list[Op], Op | None]:
     """The ops through which alone `value` fills a fresh array, and the store that does it."""
     steps: list[Op] = []
-    while len(users[value]) == 1:
-        (op,) = users[value]
+    while len(flow.users[value]) == 1:
+        (op,) = flow.users[value]
         if op.name == "store":
             memory = op.operands[0]
-            writes = [
-                x for top in ops for x in top.walk() if OPS[x.name].effect is Effect.WRITE and memory in x.operands
-            ]
-            fills = memory.producer in ops and is_whole(op)
-            return (steps, op) if fills and len(writes) == 1 else ([], None)
+            writes = [user for user in flow.users[memory] if memory in written_memory(user)]
+            return (steps, op) if memory.producer in flow.position and is_whole(op) and writes == [op] else ([], None)
         in_place = OPS[op.name].elementwise or (op.name == "arrange" and None not in op["axes"])
-        if not in_place or op.result.rank != value.rank or reached.intersection(op.operands) != {value}:
+        if not in_place or op.result.rank != value.rank or any(x.rank for x in op.operands if x is not value):
             break
         steps.append(op)
         value = op.result

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 
 from tkdsl.ir.assumptions import TYPICAL_SIZE, Assumptions, Guard
-from tkdsl.ir.core import Function, Memory, Op, Value
+from tkdsl.ir.core import Function, Memory, Op, Type, Value
 from tkdsl.ir.sizes import Size, bounds, substitute, symbols
 from tkdsl.lowering.chip import Chip
 from tkdsl.lowering.whole_axes import tile_sizes
@@ -27,6 +27,7 @@ class Sizing:
         ends = [value for value in function.parameters if isinstance(value.type, Memory)] + function.body.yielded
         self.given_bytes: Size = sum(map(byte_count, ends))
         self.given_elements: Size = sum(math.prod(value.shape) for value in ends)
+        self._vast: dict[Type, bool] = {}
         self._huge: dict[Size, bool] = {}
 
     def fits(self, size: Size, limit: int) -> bool:
@@ -70,11 +71,15 @@ class Sizing:
             self._huge[nbytes] = not self.assumptions.is_at_most(excess, NEGLIGIBLE_BYTES)
         return self._huge[nbytes]
 
-    def is_vast(self, value: Value) -> bool:
+    def is_vast(self, type: Type) -> bool:
         """Whether an intermediate would be most of the memory that the kernel needs. A hidden layer rarely is."""
-        excess = (math.prod(value.shape) - 2 * self.given_elements) * value.dtype.itemsize
-        limits = (excess, NEGLIGIBLE_BYTES), (byte_count(value) - self.given_bytes, VAST_BYTES)
-        return not all(self.assumptions.is_at_most(*limit) for limit in limits)
+        if type not in self._vast:
+            count, itemsize = math.prod(type.shape), type.dtype.itemsize
+            self._vast[type] = not (
+                self.assumptions.is_at_most((count - 2 * self.given_elements) * itemsize, NEGLIGIBLE_BYTES)
+                and self.assumptions.is_at_most(count * itemsize - self.given_bytes, VAST_BYTES)
+            )
+        return self._vast[type]
 
     def figure(self, size: Size) -> int:
         """For reports only."""

@@ -75,7 +75,11 @@ def is_skinny(sums: Size, reads: Sequence[Size], sizing: Sizing) -> bool:
 
 def _main_axis(sweep: Sweep, sizing: Sizing) -> Axis:
     *outer, last = sweep.loop.axes
-    return next((axis for axis in outer if not sizing.likely_at_most(axis.length, TYPICAL_TILE)), last)
+    if long := next((axis for axis in outer if not sizing.likely_at_most(axis.length, TYPICAL_TILE)), None):
+        return long
+    if outer and sizing.likely_at_most(last.length, sizing.chip.longest_product_axis):  # as a group of weights is
+        return max(outer, key=lambda axis: sizing.rounded_up(axis.length))
+    return last
 
 
 def _merging(sweep: Sweep, loop: Loop, parts: Values, body: Scope) -> Sweep:

@@ -17,7 +17,7 @@ from tkdsl.lowering.dead_code import remove_dead_code
 from tkdsl.lowering.fusion.buffers import Scratch, Window
 from tkdsl.lowering.fusion.nests import TYPICAL_TILE, UserGrid
 from tkdsl.lowering.fusion.notes import StripNote, label
-from tkdsl.lowering.fusion.regions import Cut, Region, find_region, kept_axes, volume
+from tkdsl.lowering.fusion.regions import Cut, Flow, Region, find_region, kept_axes, volume
 from tkdsl.lowering.fusion.sizing import Sizing, byte_count
 
 LONGEST_STRIP = 1024
@@ -34,19 +34,22 @@ class Strips:
         self.notes: list[StripNote] = []
 
     def rewrite(self, block: Block) -> None:
+        self.flow = Flow(block.ops)
         for op in [op for op in block.ops if op.name == "dot"]:
-            is_known = op in block.ops and self.scratch.known.issuperset(symbols(volume(op.result)))
+            is_known = op in self.flow.position and self.scratch.known.issuperset(symbols(volume(op.result)))
             if is_known and not self._in_launches(op, block):
                 self._in_blocks(op, block)
 
-    def _regions(self, product: Op, choices: Sequence[Cut], block: Block) -> list[Region]:
+    def _regions(self, product: Op, choices: Sequence[Cut]) -> list[Region]:
         """Those that add up least come first."""
-        regions = [region for axes in choices if (region := find_region(product, axes, block.ops, self.sizing))]
+        regions = [region for axes in choices if (region := find_region(product, axes, self.flow, self.sizing))]
         return sorted(regions, key=lambda x: sum(self.sizing.rounded_up(volume(v)) for v in x.exits if x.is_summed(v)))
 
     def _in_launches(self, product: Op, block: Block) -> bool:
         sizing, value = self.sizing, product.result
-        for region in self._regions(product, [(axis,) for axis in range(value.rank) if sizing.is_vast(value)], block):
+        for region in (
+            self._regions(product, [(axis,) for axis in range(value.rank)]) if sizing.is_vast(value.type) else ()
+        ):
             (length,) = region.lengths
             narrow = all(sizing.likely_at_most(n, sizing.chip.longest_product_axis) for n in region.widths.values())
             if not (narrow or sizing.likely_at_most(length, self.step)) and (around := _rest(region, block.ops)):
@@ -63,7 +66,7 @@ class Strips:
         sizing, (*batch, _, _), depth = self.sizing, product.result.shape, product.operands[0].shape[-1]
         if product.operands[0].dtype.itemsize < 4 or not sizing.likely_at_most(depth, sizing.chip.longest_product_axis):
             return
-        for region in self._regions(product, [(*range(len(batch)), len(batch) + side) for side in (1, 0)], block):
+        for region in self._regions(product, [(*range(len(batch)), len(batch) + side) for side in (1, 0)]):
             if self._pays_in_blocks(region, depth) and (around := _rest(region, block.ops)):
                 axes = [new_axis(Range(0, length), "b") for length in batch]
                 writer = _Writer(
@@ -92,6 +95,7 @@ class Strips:
     def _replace(self, block: Block, around: tuple[list[Op], list[Op]], writer: _Writer, reason: str) -> None:
         block.ops = [*around[0], *writer.block.ops, *writer.loads, *around[1]]
         remove_dead_code(block)
+        self.flow = Flow(block.ops)
         product = writer.region.product
         location = product.producer.location if product.producer else None
         self.notes.append(StripNote(label(product, location), location, reason))

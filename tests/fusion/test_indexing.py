@@ -156,3 +156,12 @@ def test_rotated_keys_are_stored_rather_than_made_again_for_each_tile_of_queries
     others = [normal(40, 8, seed=seed) for seed in range(3)]
     assert [note.name for note in planned(program, normal(50, 8), *others).stored] == ["`keys`"]
     assert planned(program, normal(2, 8), *others).stored == []
+
+
+def test_a_grouped_product_for_one_row_is_split_by_groups():
+    def program(x, w, scales):
+        return x @ (w * tk.repeat(scales, 128, 1)).T
+
+    fused = planned(program, normal(1, 1280), normal(40, 1280), normal(40, 10), chip=HOPPER)
+    partial, _ = fused.functions[-1].grids()
+    assert any(op.name == "for" and op.axes[0].range.stop == 128 for op in partial.walk())
