@@ -81,14 +81,10 @@ def test_empty_grids_are_skipped(launcher):
     assert counts == [2, 1, 1, 1]
 
 
-@pytest.mark.parametrize(
-    "names",
-    [["layer_norm", "histogram"], pytest.param(EXAMPLES, marks=pytest.mark.thorough)],
-    ids=["some", "all"],
-)
-def test_the_examples(names, tmp_path, monkeypatch):
+@pytest.mark.thorough
+def test_every_example(tmp_path, monkeypatch):
     monkeypatch.setattr(nvrtc, "is_available", lambda: False)
-    builts = [getattr(importlib.import_module(name), name).compile() for name in names]
+    builts = [getattr(importlib.import_module(name), name).compile() for name in EXAMPLES]
     library = link(tmp_path, builts)
     for built in builts:
         example, module = Launcher(library, built), built._module
