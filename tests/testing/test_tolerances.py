@@ -35,6 +35,18 @@ def test_a_sum_is_allowed_an_error_that_grows_with_its_length_and_covers_the_wor
     assert abs(np.cumsum(x)[-1] - ball.middle) <= ball.radius <= (terms + 5) * 2.0**-25 * ball.middle
 
 
+def test_a_scan_that_is_exact_as_a_tree_is_still_allowed_to_round_in_another_order():
+    case = '{"sizes": {"N": 9000}, "values": {"x": "unit"}}'
+    assert (
+        tk.testing.check(tk.kernel(lambda x: tk.cumsum(x, 1)), None, "f16[9, N]", backends="cpu", case=case).judged == 1
+    )
+
+
+def test_a_quotient_is_allowed_a_reciprocal_that_underflows():
+    quotient = balls.elementwise("div", tk.float32, [balls.exact(x, tk.float32) for x in (88, 1e38)])
+    assert quotient.radius >= quotient.middle > 0
+
+
 def test_small_whole_numbers_are_exact_so_that_their_ties_are_judged():
     a = balls.exact(RNG.integers(-2, 3, (4, 50)), tk.float16)
     assert balls.product(a, balls.Ball(a.middle.T), tk.float32, 0).is_exact

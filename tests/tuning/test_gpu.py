@@ -95,6 +95,7 @@ def arrays(request, monkeypatch):
     """Moves arrays to the GPU and back, and offers three candidates."""
     monkeypatch.setattr(Cuda, "shortlist", kernels.tiles_of(16, 32, 64), raising=False)
     monkeypatch.setattr(tuning, "ROUNDS", 1)
+    monkeypatch.setattr(tuning, "FIRST_SAMPLES", 1)
     if request.param == "stub":
         fake = request.getfixturevalue("fake")
         yield SimpleNamespace(put=lambda x: fake.cupy_array(x, 1), get=lambda x: x.array)

@@ -119,7 +119,8 @@ def test_the_winner_lasts_the_process_even_if_the_cache_takes_nothing(built, mon
 
 def test_the_budget_stops_the_search_and_a_candidate_may_fail_to_compile(built, monkeypatch):
     kernel = tk.kernel(kernels.double)
-    assert [trial.problem for trial in kernel.tune(ones(9), seconds=0).trials[1:]] == ["not tried: out of time"] * 2
+    report = str(kernel.tune(ones(9), seconds=0))
+    assert "nothing else was timed" in report and report.count("not tried: out of time") == 2
     monkeypatch.setattr(Cpu, "shortlist", lambda *_: [*kernels.tiles_of(16)(), (tk.Schedule(tiles={"u": 1}),)])
     assert "does not compile" in kernel.tune(ones(9)).trials[1].problem
 

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from tkdsl.runtime.kernel import Kernel
 
 SAMPLE_SECONDS = 2e-3  # quicker calls are timed in batches
+FIRST_SAMPLES = 3  # so that one bad moment does not rule a quick candidate out
 ROUNDS = 9  # of timing the leaders in turn, so that a drifting clock or a busy moment favours none
 EXPLORING = 0.8  # of the budget goes on new candidates, and the rest on those rounds
 CONTENDING = 1.5  # times the best time
@@ -101,19 +102,26 @@ class Tuning:
         }
 
     def __str__(self) -> str:
+        scale, unit = _unit_for(self.seconds)
         gain = self.trials[0].seconds / self.seconds
         verdict = f"the winner is {gain:.2f} times as fast as" if gain > 1 else "nothing clearly beats"
+        if not any(trial.samples for trial in self.trials[1:]):
+            verdict = "nothing else was timed, which leaves"
         lines = [f"{self.kernel} on {self.target}, measured: {verdict} the scheduler's first choice"]
         for trial in self.trials:
-            outcome = spell_seconds(trial.seconds) if trial.samples else "-"
+            outcome = f"{trial.seconds * scale:,.2f} {unit}" if trial.samples else "-"
             schedules = " | ".join(str(schedule) or "nothing to choose" for schedule in trial.schedule)
             problem = f" ({trial.problem})" if trial.problem else ""
-            lines.append(f"{'*' if trial is self.winner else ' '} {outcome:>9}  {schedules}{problem}")
+            lines.append(f"{'*' if trial is self.winner else ' '} {outcome:>12}  {schedules}{problem}")
         return "\n".join(lines)
 
 
+def _unit_for(seconds: float) -> tuple[float, str]:
+    return (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
+
+
 def spell_seconds(seconds: float) -> str:
-    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
+    scale, unit = _unit_for(seconds)
     return f"{seconds * scale:.4g} {unit}"
 
 
@@ -180,7 +188,9 @@ class _Race:
                     trial.problem = f"rejected: {fault}"
                 else:
                     trusted, self.entrants[trial] = trusted or outputs, variant
-                    self._sample(trial, self.bench.seconds_of(variant, 1))
+                    once = self.bench.seconds_of(variant, 1)
+                    for _ in range(FIRST_SAMPLES if once < 10 * SAMPLE_SECONDS else 1):
+                        self._sample(trial, once)
             self.advance()
 
     def finish(self, deadline: float) -> Trial:

@@ -99,6 +99,8 @@ def rounded(ball: Ball, dtype: DType, roundings: float = 1) -> Ball:
     error = sizes_of(middle) * (limits.unit * roundings) + limits.least
     if not ball.spread.all():
         fits = middle.astype(float32.dtype if dtype is float64 else dtype.dtype).astype(np.float64) == middle
+        if roundings > 1:  # that this order is exact says nothing of the others
+            fits &= (middle == np.rint(middle)) & (np.abs(middle) <= SURELY_EXACT)
         error = np.where(fits & (ball.spread == 0), 0, error)
     return settled(middle, ball.spread, error, dtype)
 
@@ -119,6 +121,8 @@ def elementwise(name: str, dtype: DType, operands: Sequence[Ball], roundings: fl
     error = (
         sizes * limits.unit + limits.least + allowed * (sizes if name in ("div", *_RELATIVE) else np.maximum(sizes, 1))
     )
+    if name == "div":  # by way of a reciprocal, which may be flushed to zero
+        error = error + sizes_of(operands[0].middle) * format_of(widened(dtype)).least
     if name in ("exp", "exp2", "expm1", "pow"):  # even float64 can overflow
         radius = np.where(np.isinf(middle) & np.isfinite(operands[0].middle), np.inf, radius)
     return settled(middle, radius, error, dtype)

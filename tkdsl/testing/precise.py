@@ -150,7 +150,7 @@ class PreciseRun:
         dtypes = [value.dtype for value in op.operands] * 2 + [step.dtype for step in combiner.steps]
 
         def make(step: Step, operands: list[Ball]) -> Ball:
-            return self._pointwise(step, operands, [dtypes[slot] for slot in step.operands], max(length / 4, 1))
+            return self._pointwise(step, operands, [dtypes[slot] for slot in step.operands], 2 + length / 4)
 
         for shift in (1 << bit for bit in range(max(length - 1, 0).bit_length())):
             earlier = [Ball(x.middle[:-shift].copy(), x.spread[:-shift].copy()) for x in totals]
