@@ -29,7 +29,7 @@ FRAMES_PER_OP = 12
 
 
 def prepare(function: Function, assumptions: Assumptions, chip: Chip) -> Function:
-    with _room_to_recurse(), _no_collection():
+    with _room_to_recurse(), no_collection():
         function = push_slices(expand_prints(function))  # a copy, which the steps below change in place
         sizing, scratch = Sizing(function, assumptions, chip), Scratch(function)
         strips = Strips(scratch, sizing)
@@ -58,8 +58,8 @@ def _room_to_recurse() -> Iterator[None]:
 
 
 @contextmanager
-def _no_collection() -> Iterator[None]:
-    """Planning makes many small objects that stay alive, and scanning them takes a fifth of its time."""
+def no_collection() -> Iterator[None]:
+    """Passes make many small objects that stay alive, and scanning them takes a fifth of their time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -16,6 +16,7 @@ from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import Function, Op
 from tkdsl.lowering.cliffs import note_cliff
 from tkdsl.lowering.gpu.machine import Machine
+from tkdsl.lowering.prepare import no_collection
 from tkdsl.lowering.schedule.choice import Choice
 from tkdsl.lowering.schedule.schedule import Pins, Schedule
 from tkdsl.lowering.schedule.search import Candidate
@@ -68,6 +69,7 @@ class Module:
         ]
 
 
+@no_collection()
 def generate(function: Function, assumptions: Assumptions, machine: Machine, pins: Pins) -> Module:
     """Where NVRTC is at hand it has the last word: a schedule that it spills or serialises gives way to another."""
     choice = Choice(function, assumptions, machine, pins)

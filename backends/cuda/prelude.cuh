@@ -117,6 +117,9 @@ template <class T> DEVICE T shift_left(T a, T n) { return uint64(n) < 8 * sizeof
 template <class T> DEVICE T shift_right(T a, T n) { return uint64(n) < 8 * sizeof(T) ? T(a >> n) : T(a < T(1) && a ? -1 : 0); }
 //: saturate
 template <class T, class F> DEVICE T saturate(F x, T low, T high) {
+#ifdef __CUDA_ARCH__  // the instruction saturates by itself, and makes NaN 0
+  if constexpr (sizeof(F) == 4 && sizeof(T) < 4) return T(least(greatest(__float2int_rz(x), int(low)), int(high)));
+#endif
   return x != x ? T(0) : x <= F(low) ? low : x >= F(high) ? high : T(x);
 }
 //: maximum

@@ -6,8 +6,10 @@ from dataclasses import replace
 
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import Function
+from tkdsl.lowering.cliffs import note_cliff
 from tkdsl.lowering.gpu.machine import Machine
 from tkdsl.lowering.gpu.pipeline import DoesNotFit, lower, prepare_for_gpu
+from tkdsl.lowering.schedule.estimate import Estimate
 from tkdsl.lowering.schedule.schedule import Pins, Schedule, named_tiles, pins_for
 from tkdsl.lowering.schedule.search import Candidate, rank_schedules
 
@@ -56,13 +58,15 @@ class Choice:
                 return lower(self.prepared, self.schedules, self.machine)
             except DoesNotFit as error:
                 (first, *rest), pin = self.ranked[error.grid], self.pins[error.grid]
-                smaller = [c for c in rest if c.estimate.shared_bytes < first.estimate.shared_bytes]
+                smaller = [c for c in rest if _is_smaller(c.estimate, first.estimate)]
                 smaller = [c for c in smaller if c.estimate.shared_bytes <= 2 * self.machine.shared_bytes]
                 if pin.staging is None and first.schedule.staging:
                     smaller = [first.changed(staging=first.schedule.staging - 1), *rest]
                 elif pin.depth is None and (depth := first.schedule.depth or 0) > 2:
                     smaller = [first.changed(depth=depth - 1), *rest]
-                if not (smaller := smaller or self._with_halved_tiles(error.grid)):
+                if not (
+                    smaller := smaller or self._with_halved_tiles(error.grid) or self._without_tensor_cores(error.grid)
+                ):
                     raise
                 self.ranked[error.grid] = smaller
 
@@ -77,6 +81,15 @@ class Choice:
             return []
         return rank_schedules(op, replace(pin, tiles={**pin.tiles, **halved}), self.assumptions, self.machine)
 
+    def _without_tensor_cores(self, grid: int) -> list[Candidate]:
+        """They pad a product's axes, and with them every other tile that has those axes."""
+        op, products = self.prepared.grids()[grid], self.schedules[grid].products or ()
+        if self.pins[grid] != Schedule() or set(products) <= {"scalar"}:
+            return []
+        hint = "its padded axes make other tiles too large for shared memory; compute it in a grid of its own"
+        note_cliff("a product in this grid misses the tensor cores", op.location, hint)
+        return rank_schedules(op, Schedule(products=("scalar",) * len(products)), self.assumptions, self.machine)
+
     def lighten(self, grid: int) -> bool:
         """Move on to a schedule that needs fewer registers, if there is one."""
         first, *rest = self.ranked[grid]
@@ -90,6 +103,11 @@ class Choice:
                 self.ranked[grid][0] = self.ranked[grid][0].changed(**{name: False})
                 return True
         return False
+
+
+def _is_smaller(a: Estimate, b: Estimate) -> bool:
+    """Any tile may have to pass through shared memory."""
+    return a.largest_tile < b.largest_tile or (a.largest_tile == b.largest_tile and a.shared_bytes < b.shared_bytes)
 
 
 def _alike(a: Schedule, b: Schedule) -> bool:

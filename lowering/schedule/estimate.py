@@ -39,6 +39,7 @@ class Estimate:
     producer_pressure: float
     shared_bytes: int
     shared_limit: int
+    largest_tile: int  # elements
     flops: float
     dram_bytes: float
     waves: float
@@ -96,7 +97,7 @@ def estimate(tiles: Footprint, schedule: Schedule, machine: Machine) -> Estimate
         gathering = (tiles.gathering_registers(WARPGROUP) + ROOMY_PRODUCER) / producer_registers(
             tiles.warpgroups, limit
         )
-    sizes = registers, limit, gathering, shared, machine.shared_bytes
+    sizes = registers, limit, gathering, shared, machine.shared_bytes, tiles.largest
     return Estimate(seconds, bound, *sizes, tiles.flops * iterations, moved, waves, resident, utilisation, main_loop)
 
 
@@ -154,6 +155,9 @@ def _filling(level: Level, timeline: Timeline, tiles: Footprint, schedule: Sched
 
 def _timeline(level: Level, tiles: Footprint, schedule: Schedule, machine: Machine, resident: int) -> Timeline:
     phases, steps = level.phases[bool(schedule.stagger)], []
+    # Warpgroups that meet at barriers cannot take turns at the units, so they count as one.
+    meet = any(preparation(dot, tiles, machine)["latency"] for dot in level.products)
+    groups = 1 if meet or any(op.name == "reduce" and tiles.crosses_warps(op) for op in level.ops) else tiles.warpgroups
     for i, phase in enumerate(phases):
         work = work_of(phase.ops, tiles, machine)
         for dot in (op for later in phases[i + 1 : i + 2] if later.is_product for op in later.ops):
@@ -165,7 +169,7 @@ def _timeline(level: Level, tiles: Footprint, schedule: Schedule, machine: Machi
             work["alu"] += TRIP_INSTRUCTIONS * tiles.warpgroups
             work["latency"] += BARRIER_CYCLES * (not machine.tma)
         latency, asynchronous = work.pop("latency", 0), phase.is_product and bool(schedule.overlap)
-        share = {unit: cycles / tiles.warpgroups for unit, cycles in work.items() if cycles}
+        share = {unit: cycles / groups for unit, cycles in work.items() if cycles}
         steps.append(
             Step(
                 phase.label, share, latency + PRODUCT_LATENCY * phase.is_product, asynchronous, phase.after, phase.reads
@@ -179,4 +183,4 @@ def _timeline(level: Level, tiles: Footprint, schedule: Schedule, machine: Machi
         timing = (machine.load_latency, schedule.depth or 1) if level.is_innermost else (0, 2)
         loads.append(Load(f"load {load.operands[0].name}", cycles, filling, *timing))
     drains = not schedule.overlap or any(phase.ops and not phase.is_product for phase in phases)
-    return Timeline(steps, loads, tiles.warpgroups * resident, drains)
+    return Timeline(steps, loads, groups * resident, drains)

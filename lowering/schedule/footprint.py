@@ -26,9 +26,9 @@ LANES_PER_ROW = 4  # of an accumulator
 SPARE_SHARED_BYTES = 2048  # for barriers, alignment and reductions
 SPARE_REGISTERS = 44  # for addresses, counters and temporaries
 ROUTINE_REGISTERS = 16  # for a division or the like, which is many instructions or a call
-FRAGMENT_REGISTERS = 32  # operands on their way to `mma.sync`
-MIXING_REGISTERS = 12  # when ptxas interleaves those with other work
-COPY_REGISTERS = 44  # addresses for `cp.async`
+FRAGMENT_REGISTERS = 16  # operands on their way to `mma.sync`, and 8 more for each block of rows
+MIXING_REGISTERS = 28  # when ptxas interleaves those with other work
+COPY_REGISTERS = 44  # addresses for `cp.async`, or 4 for each that a thread starts in a trip
 INDEX_REGISTERS = 4  # for each index of a gathered row: 64 bits, and its share of the arithmetic
 
 
@@ -85,6 +85,10 @@ class Footprint:
 
     def repeats(self, level: Level) -> float:
         return math.prod(map(self.trips, level.loops))
+
+    @property
+    def largest(self) -> int:
+        return max((math.prod(map(self.capacity.__getitem__, shape)) for shape in self.profile.shapes), default=1)
 
     @cached_property
     def flops(self) -> float:
@@ -179,12 +183,24 @@ class Footprint:
             rows |= {view.source: chunks for view in views if view.axes[gather["along"]] is None}
         return math.ceil(INDEX_REGISTERS * sum(rows.values()))
 
+    def _fragment_registers(self) -> int:
+        plans = ((dot, plan) for dot, plan in self.plans.items() if plan.uses_tensor_cores)
+        blocks = max(
+            self.capacity[dot.result.shape[plan.swapped - 2]] // plan.granules(self.warpgroups)[plan.swapped]
+            for dot, plan in plans
+        )
+        return FRAGMENT_REGISTERS + 8 * blocks + MIXING_REGISTERS * self.profile.mixes_work
+
+    def _copy_registers(self) -> int:
+        copied = sum(self.bytes(load.result) for level in self.profile.levels[1:] for load in level.loads)
+        wide_positions = 8 * self.profile.follows_data
+        return max(COPY_REGISTERS, 4 * copied // (VECTOR_BYTES * self.threads)) + wide_positions
+
     def registers(self, staggered: bool, machine: Machine) -> int:
         spare = SPARE_REGISTERS + ROUTINE_REGISTERS * self.profile.calls_routines
         if self.profile.uses_tensor_cores:
-            spare += FRAGMENT_REGISTERS * (not machine.wgmma) + COPY_REGISTERS * (not machine.tma)
-            spare += MIXING_REGISTERS * (self.profile.mixes_work and not machine.wgmma)
-            spare += self.gathering_registers(self.threads) * (not machine.tma)
+            spare += 0 if machine.wgmma else self._fragment_registers()
+            spare += 0 if machine.tma else self._copy_registers() + self.gathering_registers(self.threads)
             fetched = (dot.operands[side] for dot, side in self.turned)
             spare += max((self.elements(x) * x.dtype.itemsize // (4 * self.threads) for x in fetched), default=0)
         return math.ceil(self.data_registers(staggered)) + spare

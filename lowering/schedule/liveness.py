@@ -26,6 +26,8 @@ class Liveness:
     def __init__(self, body: Block, positions: set[Value], received: set[Value], staggered: Collection[Stages]) -> None:
         self.received = received
         self.weightless, self.passing = positions | received, _passing(body)
+        if not any(op.name == "dot" for op in body.walk()):  # then ptxas works on whole tiles, to hide latency
+            self.passing = {value for value in self.passing if not value.dtype.is_float}
         # With a product to hide, ptxas starts all of a tile's exponentials together.
         self.passing -= {op.result for stages in staggered for op in stages.between if op.name in ("exp", "exp2")}
         # The operands of a late product stay in flight while the next trip's are made.

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tkdsl.ir.assumptions import TYPICAL_SIZE, Assumptions
 from tkdsl.ir.builder import constant_of
-from tkdsl.ir.core import Block, LoopAxis, Op, Value
+from tkdsl.ir.core import Block, LoopAxis, Op, Tensor, Value
 from tkdsl.ir.ops import ENDLESS, OPS, Effect
 from tkdsl.ir.sizes import Size, symbols
 from tkdsl.lowering.gpu.channels import producer_loads
@@ -51,6 +51,7 @@ class Profile:
         self.uses_tensor_cores = bool(on_tensor_cores)
         self.orientations = Orientations(grid, on_tensor_cores)
         self.sizes = list(axes_of(grid))
+        self.shapes = {x.shape for op in grid.walk() for x in op.results if isinstance(x.type, Tensor)}
         self.received = {load.result for load in producer_loads(grid.body, on_tensor_cores)}
         self.levels = list(self._levels(grid, ()))
         self.holders = {x: self.orientations.holder(x) for op in grid.walk() for x in (*op.operands, *op.results)}
@@ -78,8 +79,8 @@ class Profile:
         self.calls_routines = any(
             sum(size != 1 for size in op.result.shape) > self.uses_tensor_cores for op in routines
         )
-        phases = (phase for level in self.levels if level.loops and level.products for phase in level.phases[False])
-        self.mixes_work = any(phase.ops and not phase.is_product for phase in phases)
+        phases = (phase for level in self.levels if level.loops for phase in level.phases[False])
+        self.mixes_work = len(self.products) > 1 or any(phase.ops and not phase.is_product for phase in phases)
         stages = [level.stages for level in self.levels if level.stages]
         self.can_stagger = bool(stages)
         self.live_sets = {

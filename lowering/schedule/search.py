@@ -76,7 +76,10 @@ class _Search:
         self.tried: list[Candidate] = []
 
     def run(self) -> Candidate:
-        """Each start descends in coarse steps, and the best of them goes on in fine ones."""
+        """Each start descends in coarse steps, and the best of them goes on in fine ones.
+
+        Those use up every register, which is safe only where a producer keeps the addresses out of them.
+        """
         starts = sorted(self._starts(), key=lambda point: self._evaluate(point)[0].estimate.seconds)
         best = self._descend(starts[0], fine=False)
         for start in starts[1:]:
@@ -84,7 +87,7 @@ class _Search:
                 best
             ):
                 best = min(best, self._descend(start, fine=False), key=self._score)
-        candidate, tiles = self._evaluate(self._descend(best, fine=True))
+        candidate, tiles = self._evaluate(self._descend(best, fine=self.machine.tma))
         for other in self.options.variations(candidate.schedule):
             self.tried.append(Candidate(other, estimate(tiles, other, self.machine)))
         return candidate
