@@ -43,6 +43,15 @@ def _gathers_rows(op: Op) -> bool:
     return op["along"] is not None and isinstance(memory, Memory) and memory.aligned
 
 
+def _suits_a_producer(op: Op, result: Value) -> bool:
+    """It can make any scalar from scalars, and the tiles whose threads need nothing from each other."""
+    if OPS[op.name].elementwise or op.name in ("iota", "load", "gather"):
+        return True
+    if op.name == "arrange":
+        return bool(result.rank)
+    return not result.rank and (bool(op.regions) or not any(operand.rank for operand in op.operands))
+
+
 def _within_reach(body: Block) -> dict[Op, list[Op]]:
     """The loads that a producer could issue, each with the loops round it."""
     written = written_memory(body)
@@ -59,16 +68,7 @@ def _within_reach(body: Block) -> dict[Op, list[Op]]:
                 scan(region, loops + [op] * (op.name == "for"), known)
             for i, result in enumerate(op.results):
                 sources = [region.yielded[i] for region in op.regions] + op.operands[i : i + 1] * (op.name == "for")
-                addresses = (
-                    OPS[op.name].elementwise
-                    or op.name in ("iota", "load", "gather")
-                    or (op.name == "arrange" and result.rank)
-                )
-                if (
-                    (not addresses and any(x.rank for x in (result, *op.operands[: not op.regions])))
-                    or not known
-                    or not unknown.isdisjoint(sources)
-                ):
+                if not (known and _suits_a_producer(op, result) and unknown.isdisjoint(sources)):
                     unknown.update([result, *op.carried[i : i + 1]] if op.name == "for" else [result])
 
     while True:  # a carried scalar may turn out to depend on tiles

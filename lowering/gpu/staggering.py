@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 
 from tkdsl.ir.builder import loop_body, new_axis
 from tkdsl.ir.core import Block, Op, Value
-from tkdsl.ir.ops import is_guarded, is_pure
+from tkdsl.ir.ops import is_guarded, is_pure, reads_memory, written_memory
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.lowering.gpu.views import View
 
@@ -59,37 +59,44 @@ def _late_with(dot: Op, loop: Op, ops: Sequence[Op]) -> set[Op]:
         values |= carried
 
 
+def _can_wait(waiting: set[Op], loop: Op, dots: Sequence[Op]) -> bool:
+    varying = set(loop.body.defined())
+    feeds_a_product = any(View.of(x).source.producer in waiting for dot in dots for x in dot.operands[:2])
+    return not feeds_a_product and all(is_pure(op) and varying.isdisjoint(_placed_by(op)) for op in waiting)
+
+
+def _with_ancestors(ops: Sequence[Op], chosen: Iterable[Op]) -> list[Op]:
+    needed = {op.result for op in chosen}
+    for op in reversed(ops):
+        needed.update(_reads(op) if not needed.isdisjoint(op.results) else ())
+    return [op for op in ops if not needed.isdisjoint(op.results)]
+
+
+def _can_lead(op: Op, loop: Op, received: Collection[Value]) -> bool:
+    """Whether it may move to the start of the trip."""
+    return is_pure(op) or op.results[0] in received or (reads_memory(op) and op.operands[0] not in written_memory(loop))
+
+
 def find_stages(loop: Op, products: Collection[Op], received: Collection[Value]) -> Stages | None:
     if loop.name != "for" or is_guarded(loop) or any(op.name == "for" for op in loop.body.walk()):
         return None
     ops = [op for op in loop.body.ops[:-1] if op.name != "arrange"]
     dots = [op for op in ops if op in products]
-    chained = {op for dot in dots for op in _users(ops, dot.results)}
-    fed = [dot for dot in dots if any(View.of(x).source.producer in chained for x in dot.operands[:2])]
-    leading = [dot for dot in dots if dot not in fed and dot not in chained]
-    varying, late = set(loop.body.defined()), set[Op]()
-    for dot in fed:
-        waiting = _late_with(dot, loop, ops)
-        movable = all(is_pure(op) and varying.isdisjoint(_placed_by(op)) for op in waiting)
-        feeds_a_product = any(View.of(x).source.producer in waiting for d in dots for x in d.operands[:2])
-        late |= waiting if movable and not feeds_a_product and waiting.isdisjoint(leading) else set()
-    needed = {dot.result for dot in leading}
-    for op in reversed(ops):
-        needed.update(_reads(op) if not needed.isdisjoint(op.results) else ())
-    first = [op for op in ops if not needed.isdisjoint(op.results)]
-    if not late or not all(is_pure(op) or op.name == "load" or op.results[0] in received for op in first):
-        return None
-    if any(op.name == "load" for op in first) and any(op.name in ("store", "scatter") for op in loop.body.walk()):
+    chained = set(_users(ops, (dot.result for dot in dots)))
+    leading = [dot for dot in dots if dot not in chained]
+    fed = (dot for dot in dots if any(View.of(x).source.producer in chained for x in dot.operands[:2]))
+    groups = (_late_with(dot, loop, ops) for dot in fed)
+    late = set[Op]().union(*(group for group in groups if group.isdisjoint(leading) and _can_wait(group, loop, dots)))
+    first = _with_ancestors(ops, leading)
+    if not late or not all(_can_lead(op, loop, received) for op in first):
         return None
     own = {value for op in late for value in op.results}
     own |= {x for x, new in zip(loop.carried, loop.body.yielded) if View.of(new).source in own}
-    handed = [View.of(new).source for x, new in zip(loop.carried, loop.body.yielded) if x not in own]
-    if not own.isdisjoint(handed):
+    if any(View.of(new).source in own for x, new in zip(loop.carried, loop.body.yielded) if x not in own):
         return None
-    late_ops = [op for op in ops if op in late]
-    crossing = dict.fromkeys(x for op in late_ops for x in _reads(op) if x in varying and x not in own)
-    crossing = {x: None for x in crossing if x not in loop.body.arguments[: -len(loop.carried) or None]}
-    return Stages(first, late_ops, [op for op in ops if op not in late and op not in first], list(crossing))
+    early = {*loop.carried, *(value for op in ops for value in op.results)} - own
+    late_ops, between = [op for op in ops if op in late], [op for op in ops if op not in late and op not in first]
+    return Stages(first, late_ops, between, list(dict.fromkeys(x for op in late_ops for x in _reads(op) if x in early)))
 
 
 def _placed_by(op: Op) -> list[Value]:

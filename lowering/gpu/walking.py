@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from functools import cache
 
 from tkdsl.ir.core import Block, Op, Value
 from tkdsl.ir.indexed import indices_of
 from tkdsl.ir.ops import is_guarded, reads_memory, written_memory
-from tkdsl.ir.sizes import Size, Symbol, evaluate, symbols
+from tkdsl.ir.sizes import Symbol, evaluate, symbols
 
 Axes = frozenset[int]
+_LONG = 1 << 20
 
 
 class Dependence:
@@ -78,25 +79,22 @@ def _steering(loop: Op) -> list[Value]:
     return bounds + loop.carried[: is_guarded(loop)]
 
 
-def _loop_lengths(grid: Op) -> Iterator[Size]:
-    return (op.axes[0].range.stop - op.axes[0].range.start for op in grid.walk() if op.name == "for")
-
-
 def growing_axes(grid: Op) -> tuple[int, ...]:
     """The axes along which iterations get longer, as a causal mask makes them."""
+    spans = [op.axes[0].range for op in grid.walk() if op.name == "for"]
 
-    def length_at(position: Value, at: int) -> int:
-        far = 1 << 20
-        lengths = (size for size in _loop_lengths(grid) if position in symbols(size))
-        return sum(evaluate(n, {x: at if x is position else _middling(x, far) for x in symbols(n)}) for n in lengths)
+    def work_at(position: Value, at: int) -> int:
+        lengths = (span.stop - span.start for span in spans)
+        return sum(
+            evaluate(n, {x: _sample(x) for x in symbols(n)} | {position: at}) for n in lengths if position in symbols(n)
+        )
 
-    return tuple(
-        i for i, a in enumerate(grid.axes) if length_at(a.position, 1 << 19) > 2 * length_at(a.position, 1 << 10) > 0
-    )
+    early, late = _LONG // 1024, _LONG // 2
+    return tuple(i for i, a in enumerate(grid.axes) if work_at(a.position, late) > 2 * work_at(a.position, early) > 0)
 
 
-def _middling(symbol: object, far: int) -> int:
-    return 64 if isinstance(symbol, Value) and symbol.low == 1 else far  # a tile's size, or an array's
+def _sample(symbol: Symbol) -> int:
+    return 64 if symbol.low == 1 else _LONG  # a tile's size, or an array's
 
 
 def follows_data(grid: Op) -> bool:

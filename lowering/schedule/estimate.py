@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from operator import itemgetter
 
 from tkdsl.ir.layouts import WARPGROUP
 from tkdsl.lowering.gpu.machine import ROOMY_PRODUCER, Machine, producer_registers
@@ -23,6 +24,7 @@ PIPELINE_CYCLES = 1500  # to set up barriers and fetch tensor maps, with no othe
 
 CLUSTER_COST = 0.01  # of the time, for each block that another has to keep pace with
 UNEVEN_SHARES = 0.2  # of the time, when persistent blocks cannot know how long their iterations are
+TIGHT_REGISTERS = 0.01  # of the time, when ptxas has none to spare
 LIGHT_REGISTERS = 32  # of data; with more, fewer plain blocks share a multiprocessor
 IMPERFECT_OVERLAP = 0.06  # of the time that the units other than the busiest take
 UNORDERED_WARPGROUPS = 0.05  # of their ordinary work, which collides when they do not take turns
@@ -45,7 +47,7 @@ class Estimate:
     waves: float
     resident: int  # blocks on a multiprocessor
     utilisation: dict[str, float]
-    main_loop: Timeline = field(default_factory=Timeline)
+    main_loop: Timeline
 
     @property
     def pressure(self) -> float:
@@ -57,53 +59,69 @@ class Estimate:
         return max(self.pressure - 1, 0) + max(self.shared_bytes / self.shared_limit - 1, 0)
 
 
+@dataclass(frozen=True)
+class _Run:
+    """What one multiprocessor does in a launch."""
+
+    cycles: float
+    waves: float
+    busy: dict[str, float]  # in each wave
+    main_loop: Timeline = field(default_factory=Timeline)
+
+
 def estimate(tiles: Footprint, schedule: Schedule, machine: Machine) -> Estimate:
-    profile, cluster = tiles.profile, schedule.cluster or 1
     registers, shared = tiles.registers(bool(schedule.stagger), machine), tiles.shared_bytes(schedule)
     limit = schedule.registers or machine.registers_per_thread(tiles.threads)
     fitting = machine.shared_bytes // shared, machine.registers // (registers * tiles.threads)
     resident = 1 if schedule.registers else max(min(*fitting, 2 * machine.most_threads // tiles.threads), 1)
-    counts = [tiles.trips(axis) for axis in profile.grid.axes]
-    spare = 1.0  # blocks that only fill up a cluster still fetch and multiply
-    if cluster > 1:
-        spare += -math.ceil(counts[tiles.cluster_axis]) % cluster / counts[tiles.cluster_axis]
-    iterations, busy = math.prod(counts), defaultdict[str, float](float)
-    if profile.uses_tensor_cores:
-        resident = min(resident, 4 // tiles.warpgroups, math.ceil(iterations / machine.multiprocessors))
-        cycles, main_loop = _pipelined_cycles(tiles, schedule, machine, resident, busy)
-        waves = max(iterations / min(machine.multiprocessors * resident, schedule.blocks or math.inf), 1)
-        waves = math.ceil(waves) if profile.has_known_extent and not profile.growing else waves
-        waves += (0.2 if schedule.longest_first else 1) * bool(profile.growing)  # the last blocks finish unevenly
-        waves *= 1 + UNEVEN_SHARES * bool(schedule.blocks and profile.follows_data)
-        cycles = cycles * waves + PIPELINE_CYCLES * (1 if schedule.blocks else waves / resident)
-        cycles *= 1 + 0.01 * registers / limit  # ptxas has less freedom
+    if tiles.profile.uses_tensor_cores:
+        resident = min(resident, 4 // tiles.warpgroups, math.ceil(tiles.iterations / machine.multiprocessors))
+        run = _pipelined_run(tiles, schedule, machine, resident)
+        run = replace(run, cycles=run.cycles * (1 + TIGHT_REGISTERS * registers / limit))
     else:
-        cycles, main_loop = _plain_cycles(tiles, machine, shared, busy), Timeline()
-        places = machine.most_threads / tiles.threads if profile.levels[1:] else 1 / machine.multiprocessors
-        waves = max(iterations / machine.multiprocessors, places)
-        cycles *= waves
+        run = _plain_run(tiles, machine, shared)
     moved, hertz = dram_bytes(tiles, schedule, machine), machine.gigahertz * 1e9
-    times = {unit: each * waves / hertz for unit, each in busy.items()} | {
-        "dram": moved / machine.dram_bytes_per_second
-    }
-    running, waiting = sorted((cycles / hertz, times["dram"]), reverse=True)
-    seconds = (running + IMPERFECT_OVERLAP * waiting) * (
-        1 + CLUSTER_COST * (cluster - 1)
-    ) * spare + machine.launch_seconds
-    utilisation = {unit: time / seconds for unit, time in times.items() if unit != "latency"}
-    bound = max(utilisation, key=utilisation.__getitem__) if max(utilisation.values()) > 0.5 else "latency"
-    gathering = 0.0
-    if profile.gathers and schedule.registers:
-        gathering = (tiles.gathering_registers(WARPGROUP) + ROOMY_PRODUCER) / producer_registers(
-            tiles.warpgroups, limit
-        )
-    sizes = registers, limit, gathering, shared, machine.shared_bytes, tiles.largest
-    return Estimate(seconds, bound, *sizes, tiles.flops * iterations, moved, waves, resident, utilisation, main_loop)
+    times = {unit: cycles * run.waves / hertz for unit, cycles in run.busy.items() if unit != "latency"}
+    times["dram"] = moved / machine.dram_bytes_per_second
+    longer, shorter = sorted((run.cycles / hertz, times["dram"]), reverse=True)
+    seconds = (longer + IMPERFECT_OVERLAP * shorter) * _cluster_cost(tiles, schedule) + machine.launch_seconds
+    busiest = max(times, key=times.__getitem__)
+    return Estimate(
+        seconds=seconds,
+        bound=busiest if times[busiest] > seconds / 2 else "latency",
+        registers=registers,
+        register_limit=limit,
+        producer_pressure=_producer_pressure(tiles, schedule),
+        shared_bytes=shared,
+        shared_limit=machine.shared_bytes,
+        largest_tile=tiles.largest,
+        flops=tiles.flops * tiles.iterations,
+        dram_bytes=moved,
+        waves=run.waves,
+        resident=resident,
+        utilisation={unit: time / seconds for unit, time in times.items()},
+        main_loop=run.main_loop,
+    )
 
 
-def _plain_cycles(tiles: Footprint, machine: Machine, shared: int, busy: dict[str, float]) -> float:
+def _cluster_cost(tiles: Footprint, schedule: Schedule) -> float:
+    """As a factor. The blocks that only fill up a last cluster still fetch and multiply."""
+    if (cluster := schedule.cluster or 1) == 1:
+        return 1
+    count = tiles.trips(tiles.profile.grid.axes[tiles.cluster_axis])
+    return math.ceil(count / cluster) * cluster / count * (1 + CLUSTER_COST * (cluster - 1))
+
+
+def _producer_pressure(tiles: Footprint, schedule: Schedule) -> float:
+    if not (tiles.profile.gathers and schedule.registers):
+        return 0
+    needed = tiles.gathering_registers(WARPGROUP) + ROOMY_PRODUCER
+    return needed / producer_registers(tiles.warpgroups, schedule.registers)
+
+
+def _plain_run(tiles: Footprint, machine: Machine, shared: int) -> _Run:
     """Many blocks share a multiprocessor and hide each other's latency, so only the sum of the work counts."""
-    profile, cycles = tiles.profile, BLOCK_CYCLES * tiles.threads / WARPGROUP
+    profile, busy = tiles.profile, defaultdict[str, float](float)
     for level in profile.levels:
         work = work_of((op for phase in level.phases[False] for op in phase.ops), tiles, machine)
         for dot in level.products:
@@ -111,16 +129,27 @@ def _plain_cycles(tiles: Footprint, machine: Machine, shared: int, busy: dict[st
         work["latency"] = BARRIER_CYCLES * bool(level.loops)
         for unit, each in work.items():
             busy[unit] += each * tiles.repeats(level)
-    cycles += sum(busy.values())
+    cycles = BLOCK_CYCLES * tiles.threads / WARPGROUP + sum(busy.values())
     cycles *= max(tiles.data_registers(False) / (LIGHT_REGISTERS * (3 if profile.products else 1)), 1)
-    return cycles * (1 + shared / machine.shared_bytes)
+    cycles *= 1 + shared / machine.shared_bytes
+    # A loop's latency is hidden only on a full multiprocessor, so fewer blocks than that are no faster.
+    fewest = machine.most_threads / tiles.threads if profile.levels[1:] else 1 / machine.multiprocessors
+    waves = max(tiles.iterations / machine.multiprocessors, fewest)
+    return _Run(cycles * waves, waves, busy)
 
 
-def _pipelined_cycles(
-    tiles: Footprint, schedule: Schedule, machine: Machine, resident: int, busy: dict[str, float]
-) -> tuple[float, Timeline]:
-    """For one iteration of the grid in each resident block; and the timeline of the loop that takes longest."""
-    costs = []
+def _waves(tiles: Footprint, schedule: Schedule, places: int) -> float:
+    profile = tiles.profile
+    waves = max(tiles.iterations / min(places, schedule.blocks or places), 1)
+    if profile.growing:  # the last blocks finish unevenly
+        waves += 0.2 if schedule.longest_first else 1
+    elif profile.has_known_extent:
+        waves = math.ceil(waves)
+    return waves * (1 + UNEVEN_SHARES * bool(schedule.blocks and profile.follows_data))
+
+
+def _pipelined_run(tiles: Footprint, schedule: Schedule, machine: Machine, resident: int) -> _Run:
+    costs, busy = [], defaultdict[str, float](float)
     for level in tiles.profile.levels:
         timeline, repeats = _timeline(level, tiles, schedule, machine, resident), tiles.repeats(level)
         if level.products:
@@ -131,7 +160,9 @@ def _pipelined_cycles(
         costs.append((trip * repeats, timeline))
         for unit, each in timeline.busy.items():
             busy[unit] += each * repeats
-    return sum(cycles for cycles, _ in costs), max(costs, key=lambda cost: cost[0])[1]
+    waves = _waves(tiles, schedule, machine.multiprocessors * resident)
+    starting = PIPELINE_CYCLES * (1 if schedule.blocks else waves / resident)
+    return _Run(sum(cycles for cycles, _ in costs) * waves + starting, waves, busy, max(costs, key=itemgetter(0))[1])
 
 
 def _trip_cycles(level: Level, timeline: Timeline, tiles: Footprint, schedule: Schedule) -> float:

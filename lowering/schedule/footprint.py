@@ -86,6 +86,10 @@ class Footprint:
     def repeats(self, level: Level) -> float:
         return math.prod(map(self.trips, level.loops))
 
+    @cached_property
+    def iterations(self) -> float:
+        return math.prod(map(self.trips, self.profile.grid.axes))
+
     @property
     def largest(self) -> int:
         return max((math.prod(map(self.capacity.__getitem__, shape)) for shape in self.profile.shapes), default=1)

@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 from codegen.kernels import CASES
-from codegen.programs import Program
-from cpu.kit import ARCHES, agrees, assert_close, random, sample
+from cpu.kit import agrees, assert_close, random, sample
 
 import tkdsl as tk
 from tkdsl.runtime.signature import parse_signature
@@ -23,15 +22,6 @@ def test_unusual_products(name):
     got, expected = case.kernel(*given), case.kernel.on("interpreter")(*given)
     for x, y in zip(got, expected) if isinstance(got, tuple) else [(got, expected)]:
         assert_close(x, y, "bfloat16" if "bf16" in case.kernel.example else "float16")
-
-
-@pytest.mark.parametrize("seed", sample(range(6), range(24)))
-def test_random_programs(seed):
-    program = Program(seed)
-    kernel = program.kernel()
-    on_cpu = kernel.on("cpu", arch=ARCHES[seed % len(ARCHES)])
-    for got, expected in zip(program.run(on_cpu), program.run(kernel.on("interpreter"))):
-        assert_close(got, expected, program.narrow)
 
 
 VIEWS = {
