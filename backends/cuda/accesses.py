@@ -10,7 +10,7 @@ from tkdsl.backends.cuda.emitter import Emitter, layout_of, register_count
 from tkdsl.backends.cuda.scalars import grouped
 from tkdsl.backends.interface import VECTOR_BYTES
 from tkdsl.ir.core import Memory, Op, Shared, Value
-from tkdsl.ir.layouts import places
+from tkdsl.ir.layouts import Layout, places
 from tkdsl.ir.ops import window_axes
 from tkdsl.ir.sizes import Size, at_most, divisor, minimum
 
@@ -132,6 +132,18 @@ def shared_place(tile: Shared, *parts: Sequence[str | Number]) -> str:
     return f"swizzled<{width}>({', '.join(offsets)})" if width else total(offsets)
 
 
+def held_coordinates(out: Emitter, tile: Shared, layout: Layout, i: Number) -> list[list[str]]:
+    """Those of register `i`: as the thread's part and the register's, if the swizzle can take them one at a time."""
+    parts = [
+        [out.thread_part(layout, axis) for axis in range(tile.rank)],
+        [str(coordinate(i, layout.registers, axis)) for axis in range(tile.rank)],
+    ]
+    period = dict.fromkeys(range(tile.rank), 8) | {tile.layout.inner: tile.layout.swizzle // tile.dtype.itemsize}
+    digits = (digit for digit in layout.registers + layout.threads if digit.axis is not None and tile.layout.swizzle)
+    carries = any(digit.stride & (digit.stride - 1) and digit.stride % period[digit.axis] for digit in digits)
+    return [list(map(total, zip(*parts)))] if carries else parts
+
+
 def shared_address(out: Emitter, tile: Value, *parts: Sequence[str | Number]) -> str:
     assert isinstance(tile.type, Shared)
     return total(["shared", out.variables[tile], shared_place(tile.type, *parts)])
@@ -148,13 +160,12 @@ def stash_or_fetch(out: Emitter, op: Op) -> None:
     run, apart = next(((d.size, at) for d, at in places(layout.registers) if (d.axis, d.stride) == (inner, 1)), (1, 1))
     vector = math.gcd(run, VECTOR_BYTES // held.dtype.itemsize)
     function = f"<{vector}>" if apart == 1 else f"_apart<{vector}, {apart}>"
-    own = [out.thread_part(layout, axis) for axis in range(held.rank)]
-    copy = out.thread_part(layout, None) if op.name == "stash" else "0"
+    type, copy = tile.type, out.thread_part(layout, None) if op.name == "stash" else "0"
 
     def statement(i: Number) -> str:
         if apart > 1:  # count through the vector's own digit first
             i = i.digit(vector, apart) + i.digit(vector * apart, layout.register_count) * (vector * apart)
-        address = shared_address(out, tile, own, [coordinate(i, layout.registers, axis) for axis in range(held.rank)])
+        address = shared_address(out, tile, *held_coordinates(out, type, layout, i))
         if op.name == "fetch":
             return f"read{function}({total([variable, i])}, {address});"
         return f"if ({copy} == 0) " * (copy != "0") + f"write{function}({address}, {total([variable, i])});"

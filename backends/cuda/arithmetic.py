@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from tkdsl.backends.cuda import prelude, scalars
-from tkdsl.backends.cuda.accesses import shared_address
-from tkdsl.backends.cuda.digits import FIRST, Number, coordinate, shared_offset, spread, times, total
+from tkdsl.backends.cuda.accesses import held_coordinates, shared_address
+from tkdsl.backends.cuda.digits import FIRST, Number, shared_offset, spread, times, total
 from tkdsl.backends.cuda.emitter import Emitter, layout_of, register_count
 from tkdsl.backends.cuda.scalars import C_TYPES, grouped, literal
 from tkdsl.ir.core import Op, Shared, Value
@@ -67,9 +67,11 @@ def dot(out: Emitter, op: Op) -> None:
         out.assign(variable, op.result, lambda i: literal(0, dtype))
 
     def factor(tile: Value, summed: int, i: Number) -> str:
-        own = ["step" if axis == summed else out.thread_part(layout, axis) for axis in range(rank)]
-        local = [FIRST if axis == summed else coordinate(i, layout.registers, axis) for axis in range(rank)]
-        return scalars.cast(f"*({C_TYPES[tile.dtype]}*)({shared_address(out, tile, own, local)})", tile.dtype, dtype)
+        assert isinstance(tile.type, Shared)
+        parts = held_coordinates(out, tile.type, layout, i)
+        for part, position in zip(parts, ("step", "0")):
+            part[summed] = position
+        return scalars.cast(f"*({C_TYPES[tile.dtype]}*)({shared_address(out, tile, *parts)})", tile.dtype, dtype)
 
     def statement(i: Number) -> str:
         product = scalars.elementwise("mul", [factor(a, rank - 1, i), factor(b, rank - 2, i)], dtype)

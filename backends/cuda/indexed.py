@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from tkdsl.backends.cuda.accesses import load_statement, shared_address, shared_place, store_statement
+from tkdsl.backends.cuda.accesses import held_coordinates, load_statement, shared_address, shared_place, store_statement
 from tkdsl.backends.cuda.digits import Number, coordinate, spread, times, total
 from tkdsl.backends.cuda.emitter import Emitter, layout_of, register_count
 from tkdsl.backends.cuda.scalars import C_TYPES, elementwise, grouped
@@ -125,10 +125,10 @@ def gather_rows(out: Emitter, op: Op, tile: Shared) -> None:
     """Starts copying into the slot at `tile`."""
     index = max(indices_of(op), key=lambda index: index.rank)
     layout, vector = layout_of(index), op["vector"]
-    own, copy = [out.thread_part(layout, axis) for axis in range(tile.rank)], out.thread_part(layout, None)
+    copy = out.thread_part(layout, None)
     with out.repeated(layout.register_count, vector) as i:
         address, tests, inside = _clipped(out, op, index, op["lengths"], i, vector)
-        place = shared_place(tile, own, [coordinate(i, layout.registers, axis) for axis in range(tile.rank)])
+        place = shared_place(tile, *held_coordinates(out, tile, layout, i))
         arguments = [f"tile + {place}", address, f"{' && '.join(tests)} ? {inside or vector} : 0"]
         out.call(f"if ({copy} == 0) " * (copy != "0") + "copy_async", arguments)
 

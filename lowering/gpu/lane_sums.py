@@ -2,9 +2,18 @@
 
 from __future__ import annotations
 
+import math
+
+from tkdsl.ir.builder import constant_of
 from tkdsl.ir.core import Op, Value
 from tkdsl.lowering.gpu.views import View
 from tkdsl.lowering.sinking import NEUTRAL, Debt, Sinker, join
+
+
+def _is_finite(factor: Value) -> bool:
+    """An exponential that rescales a sum is at most 1."""
+    number = constant_of(factor)
+    return bool(View.of(factor).source.made_by("exp", "exp2")) if number is None else math.isfinite(number)
 
 
 class LaneSumSinker(Sinker):
@@ -23,8 +32,10 @@ class LaneSumSinker(Sinker):
             return join(debts[1:])
         if op.name == "mul" and NEUTRAL in debts:
             return NEUTRAL
-        owing = [debt for debt, value in zip(debts, op.operands) if self.owes(value)]
-        return owing[0] if op.name == "mul" and len(owing) == 1 else None
+        if op.name != "mul":
+            return None
+        # Only by a finite factor: a part that is 0, or of the other sign, would turn an infinite product into NaN.
+        return next((debt for debt, other in zip(debts, op.operands[::-1]) if _is_finite(other)), None)
 
     def without(self, op: Op) -> Value:
         if op.name == "across_lanes":

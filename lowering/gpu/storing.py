@@ -8,10 +8,11 @@ from collections import Counter
 from tkdsl.ir.core import Block, Memory, Op
 from tkdsl.ir.layouts import Digit
 from tkdsl.ir.ops import OPS, Effect, window_axes
-from tkdsl.ir.sizes import at_most, minimum
+from tkdsl.ir.sizes import at_most, divisor, minimum
 from tkdsl.lowering.gpu.coalescing import SWIZZLES, contiguous_axis
 from tkdsl.lowering.gpu.placement import layout_of
 from tkdsl.lowering.gpu.roles import suits_tma
+from tkdsl.lowering.gpu.runs import VECTOR_BYTES
 
 WARP_ROWS = 16
 STAGE_BYTES = WARP_ROWS * max(SWIZZLES)  # one buffer of one warp
@@ -38,6 +39,10 @@ def _panel_bytes(store: Op) -> int | None:
         or len(long_axes) != 2
         or not suits_tma(memory, store["origin"], window_axes(store)[inner])
     ):
+        return None
+    # TMA writes whole 16-byte chunks, even past a row's end. Our own arrays are aligned only if their rows fill them.
+    fills_chunks = store.operands[0].producer and any(size != 1 for size in memory.shape[:-1])
+    if not fills_chunks and divisor(memory.shape[window_axes(store)[inner]]) * tile.dtype.itemsize % VECTOR_BYTES:
         return None
     (row,), layout = set(long_axes) - {inner}, layout_of(tile)
     lengths = iter(tile.shape)

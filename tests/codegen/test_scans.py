@@ -44,3 +44,16 @@ def scanned_product(a, b):
 def test_an_accumulator_is_scanned_where_it_lies():
     a, b = (np.random.default_rng(0).integers(-2, 3, shape).astype(np.float16) for shape in [(100, 16), (16, 24)])
     np.testing.assert_array_equal(scanned_product.on("sim")(a, b), scanned_product.on("interpreter")(a, b))
+
+
+@tk.kernel
+def scanned_backwards(a, b):
+    out = tk.empty((len(a), b.shape[1]))
+    for n in tk.grid(tk.tiles(b.shape[1], size=32)):
+        out[:, n] = tk.scan(lambda x, y: x + y, a[:, :] @ b[:, n], 0, reverse=True)
+    return out
+
+
+def test_a_thread_may_hold_a_number_of_rows_that_is_no_power_of_two():
+    a, b = (np.random.default_rng(0).integers(-2, 3, shape).astype(np.float16) for shape in [(150, 16), (16, 32)])
+    np.testing.assert_array_equal(scanned_backwards.on("sim")(a, b), scanned_backwards.on("interpreter")(a, b))

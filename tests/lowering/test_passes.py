@@ -119,3 +119,26 @@ def test_tiles_made_from_nothing_still_count_against_the_registers():
     function = from_text(needs_no_input.compile().ir)
     layouts = [getattr(value.type, "layout", None) for op in function.body.walk() for value in op.results]
     assert max(layout.register_count for layout in layouts if isinstance(layout, Layout)) <= 64
+
+
+@tk.kernel
+def product_into(a, b, out):
+    out[...] = a @ b
+
+
+@pytest.mark.parametrize(("columns", "staged"), [("104", True), ("100", False), ("N", False)])
+def test_tma_stores_only_rows_that_end_on_a_whole_chunk(columns, staged):
+    built = product_into.compile(
+        f"f16[M, K], f16[K, {columns}], f16[M, {columns}]", schedule={"staging": 1, "products": ["rows"]}
+    )
+    assert ("staged_store" in built.ir) == staged
+
+
+@tk.kernel(example="f32[M, 64], f32")
+def scaled_sums(x, factor):
+    return x.sum(1) * factor
+
+
+def test_lanes_meet_before_a_factor_that_may_be_infinite():
+    names = [op.name for op in from_text(scaled_sums.compile().ir).body.walk()]
+    assert names.index("across_lanes") < names.index("mul")
