@@ -108,6 +108,8 @@ def open_channels(
     """
     channels: dict[str, Channel] = {}
     packed = {op.operands[0]: op["bits"] for op in body.walk() if op.name == "unpack"}
+    for op in (op for op in body.walk() if op.name != "unpack"):  # bytes that are also used as they are
+        packed = {value: bits for value, bits in packed.items() if value not in op.operands}
     feeds = [_feeding(dot) for dot in products]
     homes = {op: block for block in (body, *(r for op in body.walk() for r in op.regions)) for op in block.ops}
     last: Op | None = None

@@ -72,8 +72,11 @@ def warp_span(layout: Layout, axis: int) -> int:
 
 
 def swizzled(shape: Sequence[int], inner: int, itemsize: int, pieces: Collection[int] = ()) -> SharedLayout:
-    """The widest swizzle that divides a row, and each of the `pieces` (in elements) that rows are shared out in."""
+    """The widest swizzle that divides a row, and each of the `pieces` (in elements) that rows are shared out in.
+
+    The pieces matter only to operands that the tensor cores can read crosswise, each warpgroup from a panel of its own.
+    """
     order = (*(axis for axis, size in enumerate(shape) if size > 1 and axis != inner), inner)
-    row_bytes = math.gcd(shape[inner], *pieces) * itemsize
+    row_bytes = math.gcd(shape[inner], *(pieces if itemsize == 2 else ())) * itemsize
     regular = len(order) > 1 and shape[order[-2]] % 8 == 0
     return SharedLayout(order, next((width for width in SWIZZLES if regular and row_bytes % width == 0), 0))

@@ -27,11 +27,11 @@ _UNSCALED = (0, math.inf, -math.inf)
 
 
 def from_products(block: Block) -> set[Value]:
-    """The results of tensor-core products, and the elementwise functions of them."""
+    """The results of tensor-core products that round, and the elementwise functions of them."""
     found: set[Value] = set()
     for op in block.walk():
         follows = (OPS[op.name].elementwise or op.name == "arrange") and not found.isdisjoint(op.operands)
-        if follows or (op.name == "dot" and suits_tensor_cores(op)):
+        if follows or (op.name == "dot" and suits_tensor_cores(op) and op.result.dtype.is_float):
             found.add(op.result)
     return found
 

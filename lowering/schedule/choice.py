@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import replace
+from typing import Any
 
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import Function
@@ -10,6 +12,7 @@ from tkdsl.lowering.cliffs import note_cliff
 from tkdsl.lowering.gpu.machine import Machine
 from tkdsl.lowering.gpu.pipeline import DoesNotFit, lower, prepare_for_gpu
 from tkdsl.lowering.schedule.estimate import Estimate
+from tkdsl.lowering.schedule.options import Refused
 from tkdsl.lowering.schedule.schedule import Pins, Schedule, named_tiles, pins_for
 from tkdsl.lowering.schedule.search import Candidate, rank_schedules
 
@@ -22,8 +25,20 @@ class Choice:
         self.machine, self.assumptions = machine, assumptions
         self.prepared = prepare_for_gpu(function, assumptions, machine)
         self.pins = pins_for(self.prepared, pins)
-        pairs = zip(self.prepared.grids(), self.pins)
-        self.ranked: list[list[Candidate]] = [rank_schedules(grid, pin, assumptions, machine) for grid, pin in pairs]
+        refusals: Counter[str] = Counter()
+        self.ranked = [self._rank(grid, refusals, len(pins) == 1) for grid in range(len(self.pins))]
+
+    def _rank(self, grid: int, refusals: Counter[str], is_shared: bool) -> list[Candidate]:
+        """A schedule that all the grids share may hold decisions that only some of them can take."""
+        while True:
+            try:
+                return rank_schedules(self.prepared.grids()[grid], self.pins[grid], self.assumptions, self.machine)
+            except Refused as error:
+                refusals[error.decision] += 1
+                if not is_shared or refusals[error.decision] == len(self.pins):
+                    raise
+                dropped: dict[str, Any] = {error.decision: None}
+                self.pins[grid] = replace(self.pins[grid], **dropped)
 
     @property
     def schedules(self) -> list[Schedule]:

@@ -20,6 +20,12 @@ GROUPS = (1, 2, 4, 8, 16)
 LEAST_CONSUMER = {1: 240, 2: 168, 3: 128}  # `setmaxnreg` only raises the count that a block starts with
 
 
+class Refused(ArgumentError):
+    """A pinned decision that a grid has no use for."""
+
+    decision = ""
+
+
 class Options:
     def __init__(self, profile: Profile, pin: Schedule, machine: Machine) -> None:
         self.profile, self.pin, self.machine = profile, pin, machine
@@ -30,7 +36,11 @@ class Options:
         no_sharing = "no axis has neighbours that load the same tiles in step, and write nothing that they read"
         # Why each of these decisions can only be left off, if that is so.
         self.obstacles = {
-            "stagger": no_wgmma or no_overlap or _unless(profile.can_stagger, "no loop feeds one product from another"),
+            "stagger": no_wgmma
+            or no_overlap
+            or _unless(
+                profile.can_stagger, "no loop feeds one product from another, whose result only later trips need"
+            ),
             "pingpong": no_wgmma or _unless(pin.warps != 4, "one warpgroup has no other to take turns with"),
             "lazy_rescale": _unless(bool(rescalings(profile.grid.body)), "no loop rescales an accumulator"),
             "cluster": _unless(machine.multicast, f"{machine.arch} has no multicast")
@@ -46,7 +56,9 @@ class Options:
 
         def refuse(name: str, reason: str, hint: str) -> None:
             message = f"the schedule cannot set `{name}` to {getattr(pin, name)} for this grid: {reason}"
-            raise ArgumentError(message, self.profile.grid.location, hint)
+            error = Refused(message, self.profile.grid.location, hint)
+            error.decision = name
+            raise error
 
         for name, reason in self.obstacles.items():
             if reason and (getattr(pin, name) or 0) > (name == "cluster"):

@@ -31,7 +31,7 @@ class Space:
         self.pinned_plans = None if pin.products is None else list(map(Plan.named, pin.products))
         self.on_tensor_cores = self._tensor_core_products()
         self._packed: dict[Size | None, list[int]] = {}  # the widths of the fields along each axis
-        for load in (op for op in grid.walk() if op.name == "load" and "bits" in op.attributes):
+        for load in (op for op in grid.walk() if "bits" in op.attributes and self.on_tensor_cores):
             self._packed.setdefault(load["extent"][-1], []).append(load["bits"])
         self.tiles = {name: self._tile_choices(axis) for name, axis in self.axes.items() if name not in self.fixed}
 

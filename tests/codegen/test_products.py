@@ -104,3 +104,18 @@ def test_gathered_rows_are_copied_ahead_and_their_padding_is_zero(arch, binaries
     result = on_tensor_cores(gathered, x, rows, w, arch=arch, length=333)
     np.testing.assert_array_equal(result, x[rows[:333]].astype(np.float64).T @ w[:333])
     assert "cp.async.cg" in binaries[-1].ptx
+
+
+@tk.kernel
+def bytes_used_both_ways(x, y, w):
+    out = tk.empty((len(x), len(w)), tk.int32)
+    for n in tk.grid(tk.tiles(len(w))):
+        out[:, n] = x[:, :] @ w[n, :].T + y[:, :] @ tk.unpack(w, tk.uint3)[n, :].astype(tk.uint8).T
+    return out
+
+
+def test_bytes_that_are_unpacked_and_also_multiplied():
+    x, y, w = (random.integers(0, 256, shape, np.uint8) for shape in [(64, 96), (64, 256), (64, 96)])
+    np.testing.assert_array_equal(
+        on_tensor_cores(bytes_used_both_ways, x, y, w), bytes_used_both_ways.on("interpreter")(x, y, w)
+    )

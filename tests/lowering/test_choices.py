@@ -103,3 +103,8 @@ def test_a_target_refuses_what_it_lacks():
 def test_the_timeline_finds_what_bounds_a_loop(warpgroups, depth, period):
     steps = [Step("product", {"tensor": 100}, 0, True, (), [(0, 0)]), Step("exp", {"alu": 80}, 0, False, (0,), [])]
     assert Timeline(steps, [Load("load", 50, 0, 350, depth)], warpgroups).period == pytest.approx(period, rel=0.1)
+
+
+def test_one_schedule_for_several_grids_applies_where_it_can():
+    first, merge = launches(attention_decode.attention_decode, schedule={"stagger": True})
+    assert first["schedule"]["stagger"] and not merge["schedule"]["stagger"]

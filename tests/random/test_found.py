@@ -25,11 +25,60 @@ def program(x2, x3, x9, x15, x16):
             "x16": Input("float16", (32, 15), 0, 7, "aligned"),
         },
     ),
+    "an 8-bit operand keeps its swizzle when its depth equals a split axis": Case(
+        """
+def program(s2, x4, x5, x10, x11, x12, out16):
+    out18 = tk.zeros((2, 16, 16, 16), tk.int32)
+    for m1, n3 in tk.grid(tk.tiles(s2, size=16), tk.tiles(16, multiple_of=8)):
+        v6 = tk.padded(x4, 0)[8:24, m1].astype(tk.int8) @ x5.T[m1, :]
+        v8 = (v6 % 13) + 0
+        if (x10[()] >= x11[()]):
+            v13 = tk.take_along_axis(x12.reshape((16, 40))[n3, :], v8[:, n3].T % 40, 1)
+            out16[m1.start // 16, n3, :] = v13
+        out18[m1.start // 16, n3, :, :] = v8
+""",
+        {
+            "s2": Input("int", None, 19),
+            "x4": Input("float16", (16, 19), -7, 7, "aligned"),
+            "x5": Input("int8", (16, 19), -3, 3, "aligned"),
+            "x10": Input("float32", (), -3, 3, "aligned"),
+            "x11": Input("float32", (), -3, 3, "aligned"),
+            "x12": Input("int16", (640,), -7, 7, "aligned"),
+            "out16": Input("int16", (2, 16, 16), 0, 0, "aligned"),
+        },
+        {},
+        "sm_90a",
+        {"tiles": {"n3": 24}},
+        299,
+    ),
+    "packed rows need not be aligned where nothing multiplies them": Case(
+        """
+def program(x3, x8, x9, x14, out16):
+    out15 = tk.zeros((40, 1, 8), tk.float16)
+    for m1 in tk.grid(tk.tiles(x3[0], x3[1], multiple_of=8)):
+        v7 = x8[:, :, m1]
+        v10 = tk.take_along_axis(v7, tk.unpack(x9, tk.int5)[:, :, m1].astype(tk.float16).astype(tk.int32) % 1, 0)
+        v13 = x14[:, :, :]
+        out15[:, :, m1] = v10
+        out16[m1, :, :, :] = v13
+""",
+        {
+            "x3": Input("int32", (2,), 0, 8, "sorted"),
+            "x8": Input("float16", (1, 1, 8), -3, 3, "aligned"),
+            "x9": Input("uint8", (40, 1, 5), 0, 255, "aligned"),
+            "x14": Input("float16", (1, 1, 40), -3, 3, "aligned"),
+            "out16": Input("float8_e5m2", (8, 1, 1, 40), 0, 0, "aligned"),
+        },
+        {},
+        "sm_120",
+        None,
+        None,
+    ),
 }
 
 
 @pytest.mark.filterwarnings("ignore::tkdsl.PerformanceWarning")
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_every_stage_agrees(case):
-    for stage in STAGES:
+    for stage in (*STAGES, "sim") if case.schedule else STAGES:
         case.check(stage)
