@@ -28,6 +28,7 @@ SPARE_REGISTERS = 44  # for addresses, counters and temporaries
 ROUTINE_REGISTERS = 16  # for a division or the like, which is many instructions or a call
 FRAGMENT_REGISTERS = 16  # operands on their way to `mma.sync`, and 8 more for each block of rows
 MIXING_REGISTERS = 28  # when ptxas interleaves those with other work
+WALK_REGISTERS = 8  # a persistent block's counters, which only wgmma's loops keep in uniform registers
 COPY_REGISTERS = 44  # addresses for `cp.async`, or 4 for each that a thread starts in a trip
 INDEX_REGISTERS = 4  # for each index of a gathered row: 64 bits, and its share of the arithmetic
 
@@ -205,6 +206,7 @@ class Footprint:
         if self.profile.uses_tensor_cores:
             spare += 0 if machine.wgmma else self._fragment_registers()
             spare += 0 if machine.tma else self._copy_registers() + self.gathering_registers(self.threads)
+            spare += WALK_REGISTERS * (machine.tma and not machine.wgmma)
             fetched = (dot.operands[side] for dot, side in self.turned)
             spare += max((self.elements(x) * x.dtype.itemsize // (4 * self.threads) for x in fetched), default=0)
         return math.ceil(self.data_registers(staggered)) + spare

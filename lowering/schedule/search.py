@@ -78,7 +78,7 @@ class _Search:
     def run(self) -> Candidate:
         """Each start descends in coarse steps, and the best of them goes on in fine ones.
 
-        Those use up every register, which is safe only where a producer keeps the addresses out of them.
+        Those use up every register, which is safe only with wgmma, whose operands and addresses take none.
         """
         starts = sorted(self._starts(), key=lambda point: self._evaluate(point)[0].estimate.seconds)
         best = self._descend(starts[0], fine=False)
@@ -87,7 +87,7 @@ class _Search:
                 best
             ):
                 best = min(best, self._descend(start, fine=False), key=self._score)
-        candidate, tiles = self._evaluate(self._descend(best, fine=self.machine.tma))
+        candidate, tiles = self._evaluate(self._descend(best, fine=self.machine.wgmma))
         for other in self.options.variations(candidate.schedule):
             self.tried.append(Candidate(other, estimate(tiles, other, self.machine)))
         return candidate
