@@ -44,16 +44,20 @@ def seconds(*calls, rounds=1):
     return best
 
 
+class Parsed(BaseException):
+    """Stops a compile. An ordinary exception would be reported as a fault of the compiler."""
+
+
 def parsed(line, count):
     """What `prepare` is given for a program of `count` lines."""
     source, scope = "def program(x, w):\n" + f"    {line}\n" * count + "    return x\n", {"tk": tk}
     name = f"<{count} x {line}>"
     linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
     exec(compile(source, name, "exec"), scope)
-    with mock.patch.object(backend, "prepare", side_effect=StopIteration) as stopped:
+    with mock.patch.object(backend, "prepare", side_effect=Parsed) as stopped:
         try:
             tk.kernel(scope["program"]).on("interpreter", stage="tile")(*[np.ones((512, 512), np.float32)] * 2)
-        except StopIteration:
+        except Parsed:
             return stopped.call_args.args
 
 

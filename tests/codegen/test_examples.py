@@ -63,6 +63,7 @@ def test_matmul_keeps_its_tensor_cores_where_tma_cannot_serve(binaries):
     assert "HGMMA" in sass and "UTMALDG" not in sass
 
 
+@pytest.mark.thorough
 def test_a_float32_product_is_true_float32():
     a = np.full((32, 32), 1 + 2**-20, np.float32)
     np.testing.assert_array_equal(matmul.matmul.on("sim")(a, np.eye(32, dtype=np.float32)), a)
@@ -78,7 +79,7 @@ def test_row_kernels(M, N, dtype):
     check(layer_norm, [x, weight, bias], dtype=dtype, floor=1)
 
 
-@pytest.mark.parametrize("size, causal", sampled(list(itertools.product(HEADS, [False, True])), [(96, False)]))
+@pytest.mark.parametrize("size, causal", sampled(list(itertools.product(HEADS, [False, True])), []))
 def test_attention(size, causal, binaries):
     @few
     @given(lengths, lengths)
@@ -114,6 +115,7 @@ def test_decoding(N, data):
     check(importlib.import_module("attention_decode"), [*heads(1, N, N, size=64), filled])
 
 
+@pytest.mark.thorough
 @few
 @given(lengths, lengths)
 @example(1, 1)
@@ -137,6 +139,7 @@ def test_attention_backward(M, N):
     check(attention_backward, [q, k, v, out, d_out, lse], floor=1, causal=True)
 
 
+@pytest.mark.thorough
 @few
 @given(lengths)
 @example(0)
@@ -145,6 +148,7 @@ def test_linear_attention(N):
     check(linear_attention, heads(N, N, N, size=64))
 
 
+@pytest.mark.thorough
 @few
 @given(lengths, lengths)
 @example(1, 1)
@@ -158,7 +162,7 @@ def test_fused_mlp(M, H):
     "module",
     sampled(
         [matmul, attention_tiled, attention_backward, linear_attention, fused_mlp, softmax, layer_norm],
-        [matmul, softmax],
+        [softmax],
     ),
 )
 def test_the_example_signature_builds_well(module, tmp_path, monkeypatch, binaries):

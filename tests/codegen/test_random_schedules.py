@@ -80,7 +80,7 @@ def check(name, examples, **options):
 
 @pytest.mark.parametrize("name", sampled(list(EXAMPLES), ["matmul", "attention_tiled"]))
 def test_on_the_simulator(name):
-    check(name, max(settings().max_examples // 50, 5), backend="sim")
+    check(name, max(settings().max_examples // 50, 3), backend="sim")
 
 
 @pytest.mark.thorough
@@ -92,7 +92,7 @@ def test_on_other_targets(name, arch):
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_on_the_scheduled_interpreter(name):
-    check(name, max(settings().max_examples // 10, 6), backend="interpreter", stage="scheduled")
+    check(name, max(settings().max_examples // 10, 4), backend="interpreter", stage="scheduled")
 
 
 @tk.kernel

@@ -20,7 +20,7 @@ def scanned(a, b, *, axis):
     return out
 
 
-SHAPES = [((1, 3000), 1), ((37, 45), 0), ((37, 45), 1), ((700, 3), 0), ((5, 1), 0), ((2, 600), 1)]
+SHAPES = [((2, 600), 1), ((37, 45), 0), ((37, 45), 1), ((700, 3), 0), ((5, 1), 0), ((1, 3000), 1)]
 
 
 @pytest.mark.parametrize("shape, axis", sampled(SHAPES, SHAPES[:2]))

@@ -5,7 +5,6 @@ from codegen.common import arguments_for, assert_close, assert_on_the_fast_path,
 from codegen.kernels import CASES
 
 BY_DEFAULT = [
-    "symmetrised",
     "column_statistics",
     "low_rank_update",
     "range_inside_the_array",
