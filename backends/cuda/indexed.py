@@ -85,11 +85,13 @@ def take(out: Emitter, op: Op) -> None:
     _read_once(out, op, 1, read)
 
 
-def _atomic(combine: str, dtype: DType, address: str, element: str) -> str:
+def _atomic(out: Emitter, combine: str, dtype: DType, address: str, element: str) -> str:
     if combine == "add" if dtype.is_float else dtype.itemsize >= 4:
         return f"atomic_{combine}({address}, {element});"
-    changed = elementwise(combine, ["folded", element], dtype)
-    return f"atomic_update({address}, [&]({C_TYPES[dtype]} folded) {{ return {changed}; }});"
+    # ptxas ignores `setmaxnreg`, and serialises products, in a kernel that makes calls.
+    update, type = "atomic_update" if out.role or out.multiplies_ahead else "call_atomic_update", C_TYPES[dtype]
+    changed = elementwise(combine, ["folded", "piece"], dtype)
+    return f"{update}({address}, {element}, []({type} folded, {type} piece) {{ return {changed}; }});"
 
 
 def _clipped(
@@ -114,7 +116,7 @@ def scatter(out: Emitter, op: Op) -> None:
         address, tests, inside = _clipped(out, op, tile, op["extent"], i, vector)
         condition = " && ".join(tests + [f"{copy} == 0"] * (copy != "0") + out.guards)
         if op["combine"]:
-            update = _atomic(op["combine"], tile.dtype, address, f"{variable}[{i}]" if tile.rank else variable)
+            update = _atomic(out, op["combine"], tile.dtype, address, f"{variable}[{i}]" if tile.rank else variable)
             out.line(f"if ({condition}) {update}" if condition else update)
         else:
             source = total([variable, i]) if tile.rank else f"&{variable}"

@@ -191,17 +191,22 @@ template <int N, int Apart, class T> DEVICE void write_apart(void* to, const T* 
 }
 //: atomic_update
 // For what has no instruction of its own: swap the word that holds the element, until nobody has come between.
-template <class T, class Change> DEVICE void atomic_update(T* at, Change change) {
+template <class T, class Change> DEVICE void atomic_update(T* at, T x, Change change) {
   using Bits = decltype(Word<sizeof(T) < 2 ? 4 : sizeof(T)>::bits);
   Bits* const word = reinterpret_cast<Bits*>(uint64(at) & -sizeof(Bits));
   const int shift = 8 * (uint64(at) % sizeof(Bits));
   for (Bits seen = 0, expected;;) {
     using Own = decltype(Word<sizeof(T)>::bits);
-    const Own before = Own(seen >> shift), after = bit_cast<Own>(change(bit_cast<T>(before)));
+    const Own before = Own(seen >> shift), after = bit_cast<Own>(change(bit_cast<T>(before), x));
     expected = seen;
     seen = atomicCAS(word, expected, Bits(expected ^ Bits(before ^ after) << shift));
     if (seen == expected) return;
   }
+}
+//: call_atomic_update
+// Inlined for each of a thread's elements, that loop takes minutes to compile.
+template <class T, class Change> __device__ __noinline__ void call_atomic_update(T* at, T x, Change change) {
+  atomic_update(at, x, change);
 }
 //: atomic_add
 template <class T> DEVICE void atomic_add(T* at, T x) { atomicAdd(at, x); }

@@ -11,10 +11,12 @@ from tkdsl.ir.core import Function
 from tkdsl.lowering.cliffs import note_cliff
 from tkdsl.lowering.gpu.machine import Machine
 from tkdsl.lowering.gpu.pipeline import DoesNotFit, lower, prepare_for_gpu
+from tkdsl.lowering.gpu.products import suits_tensor_cores
 from tkdsl.lowering.schedule.estimate import Estimate
 from tkdsl.lowering.schedule.options import Refused
 from tkdsl.lowering.schedule.schedule import Pins, Schedule, named_tiles, pins_for
-from tkdsl.lowering.schedule.search import Candidate, rank_schedules
+from tkdsl.lowering.schedule.search import Candidate, TooManyRegisters, rank_schedules
+from tkdsl.lowering.schedule.shapes import products_of
 
 LIGHTER = 0.92  # a schedule that needs nearly as many registers would spill as well
 ALIKE = 0.2  # tile sizes that differ by less than this would be timed alike
@@ -39,6 +41,10 @@ class Choice:
                     raise
                 dropped: dict[str, Any] = {error.decision: None}
                 self.pins[grid] = replace(self.pins[grid], **dropped)
+            except TooManyRegisters:
+                if not (ranked := self._without_tensor_cores(grid)):
+                    raise
+                return ranked
 
     @property
     def schedules(self) -> list[Schedule]:
@@ -98,12 +104,13 @@ class Choice:
 
     def _without_tensor_cores(self, grid: int) -> list[Candidate]:
         """They pad a product's axes, and with them every other tile that has those axes."""
-        op, products = self.prepared.grids()[grid], self.schedules[grid].products or ()
-        if self.pins[grid] != Schedule() or set(products) <= {"scalar"}:
+        op = self.prepared.grids()[grid]
+        if self.pins[grid] != Schedule() or not any(map(suits_tensor_cores, products := products_of(op))):
             return []
-        hint = "its padded axes make other tiles too large for shared memory; compute it in a grid of its own"
+        hint = "its padded axes make other tiles too large; compute it in a grid of its own"
         note_cliff("a product in this grid misses the tensor cores", op.location, hint)
-        return rank_schedules(op, Schedule(products=("scalar",) * len(products)), self.assumptions, self.machine)
+        self.pins[grid] = Schedule(products=("scalar",) * len(products))
+        return rank_schedules(op, self.pins[grid], self.assumptions, self.machine)
 
     def lighten(self, grid: int) -> bool:
         """Move on to a schedule that needs fewer registers, if there is one."""

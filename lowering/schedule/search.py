@@ -30,6 +30,10 @@ FAR_BEHIND = 1.6  # a start that takes this many times as long as a finished des
 WORTH_A_STEP = 0.995  # of the time; the model cannot tell smaller gains from none
 
 
+class TooManyRegisters(CompileError):
+    """Even the best schedule of a grid needs several times as many as there are."""
+
+
 @dataclass(frozen=True)
 class Candidate:
     schedule: Schedule
@@ -57,7 +61,7 @@ def rank_schedules(grid: Op, pin: Schedule, assumptions: Assumptions, machine: M
     if (first := ranked[0].estimate).pressure > HOPELESS_PRESSURE:
         over = f"{first.registers - first.register_limit:,} more than a thread has"
         message = f"this grid needs about {first.registers:,} registers per thread, {over}"
-        raise CompileError(message, grid.location, "use smaller tiles, or walk whole axes with `tk.tiles`")
+        raise TooManyRegisters(message, grid.location, "use smaller tiles, or walk whole axes with `tk.tiles`")
     return ranked
 
 

@@ -108,3 +108,16 @@ def test_the_timeline_finds_what_bounds_a_loop(warpgroups, depth, period):
 def test_one_schedule_for_several_grids_applies_where_it_can():
     first, merge = launches(attention_decode.attention_decode, schedule={"stagger": True})
     assert first["schedule"]["stagger"] and not merge["schedule"]["stagger"]
+
+
+@tk.kernel(example="f16[N, 16], f16[16, 3], f32[16, 3, 3, 3]")
+def padding_would_explode(x, w, y):
+    out = tk.empty((len(x), 16, 3, 3, 3))
+    for m in tk.grid(tk.tiles(len(x), size=16)):
+        out[m] = (x[m, :] @ w[:, :])[:, None, None, None] * y[:] + y[:].sum(0)
+    return out
+
+
+def test_a_product_gives_up_its_tensor_cores_before_its_grid_is_refused():
+    with pytest.warns(tk.PerformanceWarning, match="misses the tensor cores"):
+        assert launches(padding_would_explode)[0]["schedule"]["products"] == ["scalar"]
