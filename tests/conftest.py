@@ -1,9 +1,15 @@
 """Settings for the whole test suite."""
 
+import gc
 import os
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+# Each worker has one core, and idle library threads would spin on the other's. Compiling makes many small objects.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+gc.set_threshold(100_000, 50, 50)
 
 # Seeded, so that a failure repeats. `HYPOTHESIS_PROFILE=thorough pytest` searches further, and at random.
 _untimed = {"deadline": None, "suppress_health_check": [HealthCheck.too_slow]}

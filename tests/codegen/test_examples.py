@@ -94,7 +94,7 @@ def test_attention(size, causal, binaries):
 @pytest.mark.parametrize(
     ("name", "constants"),
     [
-        ("attention", {"causal": True}),
+        pytest.param("attention", {"causal": True}, marks=pytest.mark.thorough),
         pytest.param("attention_grouped", {}, marks=pytest.mark.thorough),
         pytest.param("attention_window", {"window": 70}, marks=pytest.mark.thorough),
         pytest.param("attention_alibi", {}, marks=pytest.mark.thorough),
@@ -108,6 +108,7 @@ def test_loop_free_attention(name, constants, N):
     check(importlib.import_module(name), heads(N, N, N, size=64), **constants)
 
 
+@pytest.mark.thorough
 @few
 @given(lengths, st.data())
 def test_decoding(N, data):

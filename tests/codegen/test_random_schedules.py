@@ -78,7 +78,7 @@ def check(name, examples, **options):
     assert ran
 
 
-@pytest.mark.parametrize("name", sampled(list(EXAMPLES), ["matmul", "attention_tiled"]))
+@pytest.mark.parametrize("name", sampled(list(EXAMPLES), ["attention_tiled"]))
 def test_on_the_simulator(name):
     check(name, max(settings().max_examples // 50, 3), backend="sim")
 

@@ -21,7 +21,6 @@ from tkdsl.ir.parse import from_text
 COPIES = dict.fromkeys(["sm_80", "sm_86", "sm_89"], "LDGSTS") | dict.fromkeys(["sm_90a", "sm_100", "sm_120"], "UTMALDG")
 EXAMPLES = sorted({workload.example for workload in WORKLOADS.values()})
 BUILT_BY_DEFAULT = [
-    ("attention_paged", "sm_90a"),
     ("matmul_fp8", "sm_86"),
     ("matmul_fp8", "sm_89"),
     ("matmul_w4a8", "sm_100"),
@@ -51,7 +50,7 @@ def main_loops(kernel, arch, *arguments, **constants):
     "arch, orders",
     sampled(
         list(itertools.product(COPIES, ["CC", "CF", "FC", "FF"])),
-        [("sm_80", "CC"), ("sm_86", "FF"), ("sm_89", "CF"), ("sm_100", "FC"), ("sm_120", "CC")],
+        [("sm_80", "CC"), ("sm_86", "FF"), ("sm_100", "FC"), ("sm_120", "CC")],
     ),
 )
 def test_matmul_copies_ahead_and_has_no_bank_conflicts(arch, orders, binaries):
