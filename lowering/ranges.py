@@ -10,17 +10,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tkdsl.ir.builder import as_size, constant_of, loop_body, new_axis
-from tkdsl.ir.core import Function, Op, Value
+from tkdsl.ir.core import Op, Value
 from tkdsl.ir.dtypes import bool_, int64
 from tkdsl.ir.ops import is_guarded
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.sizes import Size, at_most, ceil_divide, maximum, minimum, minimum_parts, symbols, terms
-from tkdsl.lowering.simplify import simplify
-
-
-def split_ranges(function: Function) -> Function:
-    """For the tile stage."""
-    return simplify(RangeSplitter().run(function))
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,6 @@ from typing import Any
 
 from tkdsl.errors import ArgumentError
 from tkdsl.lowering.schedule.schedule import Pins, Schedule
-from tkdsl.saving import save_file
 
 VERSION = 1
 LARGEST_FILE = 1 << 20
@@ -30,10 +29,6 @@ class FiledPins(tuple[Schedule, ...]):
 
 def as_fields(schedule: Schedule) -> dict[str, Any]:
     return {name: value for name, value in asdict(schedule).items() if value is not None}
-
-
-def write_schedules(path: str | os.PathLike[str], pins: Pins, **labels: str) -> None:
-    save_file(path, format_schedules(pins, **labels).encode())
 
 
 def format_schedules(pins: Pins, **labels: str) -> str:
