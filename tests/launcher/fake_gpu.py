@@ -6,6 +6,7 @@ parameter list. What a real driver would refuse fails an assertion here.
 
 import ctypes
 import inspect
+import itertools
 import re
 import threading
 from ctypes import c_char_p, c_int, c_uint32, c_uint64
@@ -55,6 +56,7 @@ class FakeGpu:
         self.binaries = []  # all that might be loaded
         self.memory = {}  # (array, device), by the address of its first element
         self.objects = {}  # by handle
+        self.handles = itertools.count(0x7F00_0000_0000)  # too wide for an int, as real ones are
         self.primary = [self.handle_of(Context(device)) for device in range(2)]
         self.threads = {}  # each one's stack of contexts
         self.launches, self.history, self.faults = [], [], []
@@ -65,8 +67,7 @@ class FakeGpu:
         return c_int.in_dll(self.library, f"value_of_{name}").value
 
     def handle_of(self, item):
-        handle = 0x7F00_0000_0000 + len(self.objects)  # too wide for an int, as real ones are
-        self.objects[handle] = item
+        self.objects[handle := next(self.handles)] = item
         return handle
 
     def hold(self, array, device=0):

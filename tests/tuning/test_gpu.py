@@ -2,6 +2,7 @@
 
 import ctypes
 import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -29,35 +30,52 @@ class TimingGpu(FakeGpu):
 
     is_capturing = False
 
+    def __init__(self, library):
+        super().__init__(library)
+        self.unfinished = set()  # (thread, stream): a thread need wait only for the work that it queued itself
+
+    def queue_on(self, stream):
+        assert stream == CUPY_STREAMS[self.context.device]
+        self.unfinished.add((threading.current_thread(), stream))
+
+    def has_waited(self):
+        return (threading.current_thread(), CUPY_STREAMS[self.context.device]) not in self.unfinished
+
     def cuStreamIsCapturing(self, stream, status):
         ctypes.c_int.from_address(status).value = self.is_capturing
 
     def cuStreamSynchronize(self, stream):
         assert not self.is_capturing
         super().cuStreamSynchronize(stream)
+        self.unfinished.discard((threading.current_thread(), stream))
+
+    def cuLaunchKernel(self, function, gx, gy, gz, bx, by, bz, shared_bytes, stream, parameters, extra):
+        self.queue_on(stream)
+        super().cuLaunchKernel(function, gx, gy, gz, bx, by, bz, shared_bytes, stream, parameters, extra)
 
     def cuMemcpyDtoDAsync(self, to, source, nbytes, stream):
-        assert stream == CUPY_STREAMS[self.context.device]
+        self.queue_on(stream)
         ctypes.memmove(to, source, nbytes)
 
     def cuMemcpyDtoH(self, to, source, nbytes):
-        assert self.history[-1][0] == "synchronise"
+        assert self.has_waited()
         ctypes.memmove(to, source, nbytes)
 
     def cuMemsetD8Async(self, to, byte, nbytes, stream):
-        assert stream == CUPY_STREAMS[self.context.device]
+        self.queue_on(stream)
         ctypes.memset(to, byte, nbytes)
 
     def cuEventCreate(self, event, flags):
         ctypes.c_uint64.from_address(event).value = self.handle_of(SimpleNamespace(is_timed=not flags))
 
     def cuEventRecord(self, event, stream):
+        self.queue_on(stream)
         super().cuEventRecord(event, stream)
         self.objects[event].time = sum(launch.blocks for launch in self.launches if launch.stream == stream)
 
     def cuEventElapsedTime(self, milliseconds, start, stop):
         start, stop = self.objects[start], self.objects[stop]
-        assert start.is_timed and stop.is_timed and self.history[-1] == ("synchronise", stop.stream)
+        assert start.is_timed and stop.is_timed and self.has_waited()
         ctypes.c_float.from_address(milliseconds).value = stop.time - start.time
 
     def cuDeviceGetCount(self, count):
