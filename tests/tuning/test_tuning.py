@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -136,6 +137,18 @@ def test_four_threads_call_and_tune_one_kernel(built):
 
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(work, range(4))) == [{0}, {2}, {4}, {6}]
+
+
+def test_a_back_end_may_be_bound_while_the_old_code_is_being_dropped(built):
+    class Interrupted(defaultdict):
+        def clear(self):
+            kernel.on("interpreter")  # as another thread might, at this very moment
+            super().clear()
+
+    kernel = tk.kernel(kernels.double)
+    kernel._shortcuts = Interrupted(dict)
+    kernel.tune(ones(200), seconds=0)
+    assert (kernel(ones(200)) == 2).all()
 
 
 @pytest.mark.parametrize(

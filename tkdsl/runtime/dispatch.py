@@ -68,10 +68,14 @@ class Dispatcher(ABC):
         found: Self = self._siblings[backend]
         return found
 
+    def _each_sibling(self) -> list[Self]:
+        """A copy, for another thread may be binding one more."""
+        return list(self._siblings.values())
+
     def _forget(self) -> None:
-        """Drop all compiled code."""
+        """Drop all compiled code. The variants go first, or a call meanwhile could make a shortcut to an old one."""
         self._variants.clear()
-        for sibling in self._siblings.values():
+        for sibling in self._each_sibling():
             sibling._shortcuts.clear()
 
     def _call(self, args: Sequence[Any], kwargs: dict[str, Any], beneath_torch: bool = False) -> Any:

@@ -52,8 +52,8 @@ class Kernel(Dispatcher):
         self._take_token()
 
     def _take_token(self) -> None:
-        self._token = f"{self.__name__}#{next(_serial)}"
-        by_token[self._token] = self
+        by_token[token := f"{self.__name__}#{next(_serial)}"] = self
+        self._token = token  # only now, for another thread may look it up at once
 
     def __repr__(self) -> str:
         return f"<tkdsl kernel {self.__name__}{self._signature}>"
@@ -94,7 +94,7 @@ class Kernel(Dispatcher):
         """
         if not callable(rule):
             raise ArgumentError(f"a backward is a function, not `{type(rule).__name__}`", hint="put it above a `def`")
-        for sibling in self._siblings.values():
+        for sibling in self._each_sibling():
             sibling._backward = rule
         return rule
 
