@@ -31,7 +31,7 @@ def _interval(op: Op, operands: list[Interval]) -> Interval | None:
         corners = list(itertools.starmap(_AT_CORNERS[op.name], itertools.product(*operands)))
         return min(corners), max(corners)
     if op.name in ("abs", "floordiv", "mod"):
-        reach = max(map(abs, operands[op.name == "mod"]))
+        reach = max(map(abs, operands[1 if op.name == "mod" else 0]))
         return -reach, reach
     if op.name in ("arrange", "where"):
         return min(low for low, _ in operands), max(high for _, high in operands)
@@ -50,7 +50,7 @@ class IndexNarrower(Rewriter):
         self.narrow: dict[Value, tuple[Value, Interval]] = {}
 
     def rewrite(self, op: Op) -> Sequence[Value]:
-        computes = OPS[op.name].elementwise or op.name in ("iota", "arrange")
+        computes = (OPS[op.name].elementwise and op.name != "bitcast") or op.name in ("iota", "arrange")
         if not (computes and op.result.rank and int64 in (value.dtype for value in (*op.operands, op.result))):
             return self.copy(op)
         wide = [value for value in op.operands if value.dtype is int64]

@@ -40,7 +40,8 @@ class Simplifier(Rewriter):
     def value(self, name: str, operands: Sequence[Value], type: Type, **attributes: Any) -> Value:
         if name == "alloc" or (OPS[name].effect is Effect.READ and operands[0] in self.written):
             return super().value(name, operands, type, **attributes)
-        key = name, tuple(operands), type, *(x.hex() if isinstance(x, float) else x for x in attributes.values())
+        exact = (x.hex() if isinstance(x, float) else x for x in attributes.values())  # tells -0.0 from 0.0
+        key = name, tuple(operands), type, *attributes, *exact
         if key not in self.seen:
             self.seen[key] = super().value(name, operands, type, **attributes)
         return self.seen[key]

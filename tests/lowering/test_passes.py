@@ -142,3 +142,15 @@ def scaled_sums(x, factor):
 def test_lanes_meet_before_a_factor_that_may_be_infinite():
     names = [op.name for op in from_text(scaled_sums.compile().ir).body.walk()]
     assert names.index("across_lanes") < names.index("mul")
+
+
+def test_a_bitcast_sees_all_64_bits_of_an_index():
+    kernel = tk.kernel(lambda x: x + tk.bitcast(tk.arange(20) - 3, tk.uint64))
+    np.testing.assert_array_equal(kernel.on("cpu")(np.zeros(20, np.uint64)), (np.arange(20) - 3).view(np.uint64))
+
+
+def test_a_load_of_single_bits_is_not_taken_for_a_padded_load():
+    kernel = tk.kernel(lambda x: (tk.unpack(x, tk.uint1)[:8].astype(tk.uint8), tk.padded(x)[:8]))
+    x = np.arange(5, 45, dtype=np.uint8)
+    got = kernel.on("interpreter", stage="tile")(x)
+    np.testing.assert_array_equal(got, [np.unpackbits(x[:1], bitorder="little"), x[:8]])
