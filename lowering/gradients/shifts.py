@@ -95,6 +95,8 @@ class _Perturbation:
         change = next(filter(None, changes))
         kinds = {other.kind for other in changes if other}
         match op.name, *kinds:
+            case "take", "moves" if op["padded"]:
+                raise _Depends  # the zeros around it stay where they are
             case "arrange" | "take" | "slice", "moves" | "scales" | "finite":
                 return change
             case "reduce", "picked" if op["kind"] == "sum" and op["axes"] == (_named_axis(op.operands[0].producer),):
@@ -117,12 +119,13 @@ class _Perturbation:
                 return _common(changes, numbers)
             case "mul" | "div", "moves" if not changes[1] or (op.name == "mul" and not changes[0]):
                 return _scaled(change, op.name, op.operands[1 if changes[0] else 0])
-            case "reduce", kind if op["kind"] in {"moves": ("max", "min"), "scales": ("max", "min", "sum")}.get(
-                kind, ()
-            ):
+            case "reduce", "moves" | "scales" if op["kind"] in ("max", "min"):
+                return change
+            case "reduce", "scales" if op["kind"] == "sum":
                 return change
             case "eq" | "ne" | "lt" | "le", _ if _is_unmoved(numbers[1 if changes[0] else 0], change):
-                if op.name in ("eq", "ne") or change.kind != "scales" or _is_weight(op.operands[1]):
+                of_rows = all(size == 1 or axis is not None for size, axis in zip(op.result.shape, change.along))
+                if of_rows and (op.name in ("eq", "ne") or change.kind != "scales" or _is_weight(op.operands[1])):
                     self.usual[op.result] = _usual_outcome(op.name, numbers)
                 return None
             case "ne", _ if op.operands[0] is op.operands[1]:

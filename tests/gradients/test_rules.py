@@ -21,6 +21,8 @@ LINES = [
     "return x.sum(0), y.mean(), x.prod(1), (x * y).max(0), y.min(), x.var(1), x.argmax()",
     "return tk.softmax(x * y, 0), tk.log_softmax(y) @ w, tk.logsumexp(x, 1), tk.softmax(x) @ w",
     "return tk.exp(x - x.max(1, keepdims=True)).sum(1)",
+    "return tk.softmax(tk.padded(x - x.max())[:, :24])",
+    "z = y - y.max(1, keepdims=True); e = tk.exp(z) * (x > 0); return tk.where(e == 0, z, e / e.sum(1)[:, None])",
     "return x @ w, x[0] @ w, y @ x[1], tk.einsum('ij,kj,jl->ikl', x, y, w), tk.einsum('ii', x @ y.T)",
     "return x.reshape(3, 2, 20) @ w, x.T.reshape(-1), tk.repeat(y, 3, 0), tk.broadcast_to(x[0], (2, 20))",
     "return x[1:4, 3], tk.tanh(y)[:, ::3], x[::-1, 17:2:-2], (x @ w)[2:, :3]",
