@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import Function, Value
 from tkdsl.ir.dtypes import DType
+from tkdsl.ir.layouts import VECTOR_BYTES
 
-VECTOR_BYTES = 16
 Shaped = tuple[tuple[int, ...], DType]  # of an array to allocate
 
 

@@ -6,12 +6,12 @@ import math
 from collections.abc import Callable, Sequence
 
 from tkdsl.backends.cuda.digits import Number, coordinate, shared_offset, total
-from tkdsl.backends.cuda.emitter import Emitter, layout_of, register_count
+from tkdsl.backends.cuda.emitter import Emitter, register_count
 from tkdsl.backends.cuda.scalars import grouped
-from tkdsl.backends.interface import VECTOR_BYTES
 from tkdsl.ir.core import Memory, Op, Shared, Value
-from tkdsl.ir.layouts import Layout, places
+from tkdsl.ir.layouts import VECTOR_BYTES, Layout, places
 from tkdsl.ir.ops import window_axes
+from tkdsl.ir.scheduled import layout_of
 from tkdsl.ir.sizes import Size, at_most, divisor, minimum
 
 

@@ -7,11 +7,12 @@ import math
 from tkdsl.backends.cuda import prelude, scalars
 from tkdsl.backends.cuda.accesses import held_coordinates, shared_address
 from tkdsl.backends.cuda.digits import FIRST, Number, shared_offset, spread, times, total
-from tkdsl.backends.cuda.emitter import Emitter, layout_of, register_count
+from tkdsl.backends.cuda.emitter import Emitter, register_count
 from tkdsl.backends.cuda.scalars import C_TYPES, grouped, literal
 from tkdsl.ir.core import Op, Shared, Value
 from tkdsl.ir.elementwise import REDUCTIONS
 from tkdsl.ir.layouts import WARPGROUP
+from tkdsl.ir.scheduled import layout_of
 from tkdsl.lowering.gpu.products import COLUMNS, ROWS, instruction_columns, instruction_depth
 from tkdsl.lowering.gpu.views import View
 

@@ -15,7 +15,7 @@ from tkdsl.ir.core import INDEX, LoopAxis, Op, Tensor, Value
 from tkdsl.ir.dtypes import DType, bool_, float32, int32, int64
 from tkdsl.ir.layouts import Layout
 from tkdsl.ir.ops import OPS, written_memory
-from tkdsl.ir.scheduled import Role
+from tkdsl.ir.scheduled import Role, layout_of
 from tkdsl.ir.sizes import Size, Symbol
 from tkdsl.lowering.gpu.views import View
 
@@ -23,11 +23,6 @@ MOST_THREADS = 1024
 LONGEST_INLINE = 6  # ops in one expression
 _ABSORBING = {"reduce", "partial", "mma", "warp_mma", "stash", "if", "store", "staged_store"}
 _ABSORBING |= {"gather", "take", "scatter", "send", "copy"}
-
-
-def layout_of(value: Value) -> Layout:
-    """A scalar is one register that every thread holds."""
-    return (value.type.layout if isinstance(value.type, Tensor) else None) or Layout((), ())
 
 
 def register_count(value: Value) -> int:

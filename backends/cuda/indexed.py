@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 
 from tkdsl.backends.cuda.accesses import held_coordinates, load_statement, shared_address, shared_place, store_statement
 from tkdsl.backends.cuda.digits import Number, coordinate, spread, times, total
-from tkdsl.backends.cuda.emitter import Emitter, layout_of, register_count
+from tkdsl.backends.cuda.emitter import Emitter, register_count
 from tkdsl.backends.cuda.scalars import C_TYPES, elementwise, grouped
 from tkdsl.ir.core import Memory, Op, Shared, Value
 from tkdsl.ir.dtypes import DType
 from tkdsl.ir.indexed import indices_of
 from tkdsl.ir.layouts import Digit
+from tkdsl.ir.scheduled import layout_of
 from tkdsl.ir.sizes import Size, at_most, divisor
 from tkdsl.lowering.gpu.unpacking import WORD_BITS
 

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from tkdsl.backends.interface import VECTOR_BYTES, Call, View
+from tkdsl.backends.interface import Call, View
 from tkdsl.backends.interpreter.evaluator import Evaluator
 from tkdsl.errors import ArgumentError
 from tkdsl.ir.core import Function, Op, Value
 from tkdsl.ir.dtypes import DType, convert
+from tkdsl.ir.layouts import VECTOR_BYTES
 from tkdsl.ir.sizes import Size, evaluate
 
 MOST_BLOCKS = (1 << 31) - 1

@@ -9,9 +9,10 @@ from itertools import accumulate
 
 from tkdsl.backends.cuda import tensor_maps
 from tkdsl.backends.cuda.plan import Bound, BoundTensorMap, HostProgram, Launch, Scalar
-from tkdsl.backends.interface import VECTOR_BYTES, Call, Shaped, View, row_major
+from tkdsl.backends.interface import Call, Shaped, View, row_major
 from tkdsl.ir.core import Function, Op, Value
 from tkdsl.ir.dtypes import DType, float64
+from tkdsl.ir.layouts import VECTOR_BYTES
 
 WORD_BYTES = 8
 _ARRAY_BITS = 48  # each array lies in the middle of its own stretch of addresses, so an address tells the array

@@ -10,8 +10,8 @@ from tkdsl.backends.cuda.digits import Number, times, total
 from tkdsl.backends.cuda.emitter import Emitter
 from tkdsl.backends.cuda.indexed import gather_rows
 from tkdsl.backends.cuda.scalars import C_TYPES
-from tkdsl.backends.interface import VECTOR_BYTES
 from tkdsl.ir.core import Op, Shared, Value
+from tkdsl.ir.layouts import VECTOR_BYTES
 from tkdsl.ir.ops import window_axes
 from tkdsl.ir.scheduled import Channel
 from tkdsl.ir.sizes import maximum

@@ -8,12 +8,13 @@ from collections.abc import Callable, Sequence
 from tkdsl.backends.cuda import scalars
 from tkdsl.backends.cuda.accesses import shared_address
 from tkdsl.backends.cuda.digits import Number, coordinate, spread, total
-from tkdsl.backends.cuda.emitter import Emitter, layout_of, register_count
+from tkdsl.backends.cuda.emitter import Emitter, register_count
 from tkdsl.backends.cuda.scalars import C_TYPES
 from tkdsl.ir.core import Op, Value
 from tkdsl.ir.dtypes import DType
 from tkdsl.ir.layouts import places
 from tkdsl.ir.scans import Step
+from tkdsl.ir.scheduled import layout_of
 
 Combine = Callable[[Sequence[str], Sequence[str]], str]
 _Typed = tuple[str, DType]

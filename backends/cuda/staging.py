@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from tkdsl.backends.cuda import prelude
 from tkdsl.backends.cuda.digits import Number, coordinate, total
-from tkdsl.backends.cuda.emitter import Emitter, layout_of
+from tkdsl.backends.cuda.emitter import Emitter
 from tkdsl.backends.cuda.rings import tensor_map
 from tkdsl.backends.cuda.scalars import C_TYPES
 from tkdsl.ir.core import Op
 from tkdsl.ir.ops import window_axes
+from tkdsl.ir.scheduled import layout_of
 from tkdsl.lowering.gpu.storing import STAGE_BYTES, WARP_ROWS
 
 

@@ -10,8 +10,8 @@ from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import Function, Memory, Op, Shared, Value
 from tkdsl.ir.layouts import WARP
 from tkdsl.ir.ops import written_memory
+from tkdsl.ir.scheduled import layout_of
 from tkdsl.ir.sizes import Size, as_symbol, bounds, spell
-from tkdsl.lowering.gpu.placement import layout_of
 from tkdsl.lowering.gpu.storing import STAGE_BYTES
 from tkdsl.lowering.schedule.schedule import Schedule
 

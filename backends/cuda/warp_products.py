@@ -8,9 +8,10 @@ from tkdsl.backends.cuda import prelude
 from tkdsl.backends.cuda.accesses import shared_address
 from tkdsl.backends.cuda.arithmetic import accumulator_for
 from tkdsl.backends.cuda.digits import total
-from tkdsl.backends.cuda.emitter import Emitter, layout_of
+from tkdsl.backends.cuda.emitter import Emitter
 from tkdsl.ir.core import Op, Shared, Value
 from tkdsl.ir.layouts import WARPGROUP, Digit, Layout
+from tkdsl.ir.scheduled import layout_of
 from tkdsl.lowering.gpu.products import ROWS, instruction_depth
 
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import Block, Function, Memory, Op, Type, Value
+from tkdsl.ir.layouts import VECTOR_BYTES
 from tkdsl.ir.ops import is_pure
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.sizes import Size, Symbol, as_symbol, minimum, substitute, symbols
-from tkdsl.lowering.gpu.runs import VECTOR_BYTES
 
 
 def describe_allocations(function: Function, assumptions: Assumptions) -> Function:

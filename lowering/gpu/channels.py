@@ -10,10 +10,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tkdsl.ir.core import Block, Memory, Op, Shared, Value
+from tkdsl.ir.layouts import VECTOR_BYTES
 from tkdsl.ir.ops import OPS, is_guarded, written_memory
 from tkdsl.ir.scheduled import Channel
 from tkdsl.lowering.gpu.coalescing import contiguous_axis, swizzled
-from tkdsl.lowering.gpu.runs import VECTOR_BYTES
 
 LONGEST_BOX = 256
 

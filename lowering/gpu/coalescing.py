@@ -6,9 +6,8 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 
 from tkdsl.ir.core import Memory, Op
-from tkdsl.ir.layouts import WARP, Digit, Layout, SharedLayout
+from tkdsl.ir.layouts import VECTOR_BYTES, WARP, Digit, Layout, SharedLayout
 from tkdsl.ir.ops import window_axes
-from tkdsl.lowering.gpu.runs import VECTOR_BYTES
 
 SWIZZLES = (128, 64, 32)
 

@@ -17,11 +17,10 @@ from dataclasses import dataclass
 
 from tkdsl.ir.core import Block, Memory, Op, Tensor, Value
 from tkdsl.ir.indexed import indices_of
-from tkdsl.ir.layouts import WARPGROUP, Layout
+from tkdsl.ir.layouts import VECTOR_BYTES, WARPGROUP, Layout
 from tkdsl.ir.ops import OPS, Effect, axis_map
 from tkdsl.lowering.gpu.coalescing import coalesced, contiguous_axis, warp_span
 from tkdsl.lowering.gpu.products import Plan, plan_of
-from tkdsl.lowering.gpu.runs import VECTOR_BYTES
 from tkdsl.lowering.gpu.views import View
 from tkdsl.lowering.union_find import UnionFind
 

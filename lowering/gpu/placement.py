@@ -13,7 +13,7 @@ from tkdsl.ir.core import Block, Op, Shared, Tensor, Type, Value
 from tkdsl.ir.layouts import WARPGROUP, Digit, Layout, places
 from tkdsl.ir.ops import OPS, Effect, axis_map
 from tkdsl.ir.rewrite import Rewriter
-from tkdsl.ir.scheduled import Channel
+from tkdsl.ir.scheduled import Channel, layout_of
 from tkdsl.lowering.gpu.coalescing import coalesced, swizzled, transposing, within_warps
 from tkdsl.lowering.gpu.inference import Layouts, is_received, register_operand_layout
 from tkdsl.lowering.gpu.products import can_transpose, plan_of
@@ -30,11 +30,6 @@ def place_tiles(
     placer = _Placer(Layouts(body, threads), channels, pieces, mma)
     placer.visit_all(body.ops)
     return placer.block
-
-
-def layout_of(value: Value) -> Layout:
-    assert isinstance(value.type, Tensor) and value.type.layout is not None
-    return value.type.layout
 
 
 class _Placer(Rewriter):

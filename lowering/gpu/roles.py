@@ -9,12 +9,12 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from tkdsl.ir.core import Block, Memory, Op, Value
+from tkdsl.ir.layouts import VECTOR_BYTES
 from tkdsl.ir.ops import OPS, Effect, window_axes
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.scheduled import Channel
 from tkdsl.ir.sizes import Size, at_most, divisor, minimum
 from tkdsl.lowering.dead_code import remove_dead_code
-from tkdsl.lowering.gpu.runs import VECTOR_BYTES
 
 MOST_TMA_AXES = 5
 LONGEST_TMA_AXIS = 1 << 30  # coordinates are 32-bit

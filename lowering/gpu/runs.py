@@ -9,10 +9,10 @@ from functools import cache
 from tkdsl.ir.builder import constant_of, size_of
 from tkdsl.ir.core import Block, Memory, Op, Value
 from tkdsl.ir.indexed import indices_of
+from tkdsl.ir.layouts import VECTOR_BYTES
 from tkdsl.ir.ops import OPS
 from tkdsl.ir.sizes import divisor
 
-VECTOR_BYTES = 16
 _ANY_LENGTH = 1 << 16  # stands for a tile size that is still open
 
 

@@ -6,13 +6,12 @@ import math
 from collections import Counter
 
 from tkdsl.ir.core import Block, Memory, Op
-from tkdsl.ir.layouts import Digit
+from tkdsl.ir.layouts import VECTOR_BYTES, Digit
 from tkdsl.ir.ops import OPS, Effect, window_axes
+from tkdsl.ir.scheduled import layout_of
 from tkdsl.ir.sizes import at_most, divisor, minimum
 from tkdsl.lowering.gpu.coalescing import SWIZZLES, contiguous_axis
-from tkdsl.lowering.gpu.placement import layout_of
 from tkdsl.lowering.gpu.roles import suits_tma
-from tkdsl.lowering.gpu.runs import VECTOR_BYTES
 
 WARP_ROWS = 16
 STAGE_BYTES = WARP_ROWS * max(SWIZZLES)  # one buffer of one warp

@@ -9,13 +9,12 @@ from typing import NamedTuple
 
 from tkdsl.ir.core import LoopAxis, Op, Value
 from tkdsl.ir.indexed import indices_of
-from tkdsl.ir.layouts import WARP, WARPGROUP
+from tkdsl.ir.layouts import VECTOR_BYTES, WARP, WARPGROUP
 from tkdsl.ir.ops import OPS, Effect
 from tkdsl.ir.sizes import Symbol
 from tkdsl.lowering.gpu.coalescing import contiguous_axis
 from tkdsl.lowering.gpu.machine import Machine
 from tkdsl.lowering.gpu.products import Plan, can_transpose
-from tkdsl.lowering.gpu.runs import VECTOR_BYTES
 from tkdsl.lowering.gpu.storing import STAGE_BYTES
 from tkdsl.lowering.gpu.views import View
 from tkdsl.lowering.schedule.profile import Level, Profile

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from tkdsl.errors import ArgumentError
 from tkdsl.ir.core import LoopAxis, Op
 from tkdsl.ir.dtypes import float32
+from tkdsl.ir.layouts import VECTOR_BYTES
 from tkdsl.ir.sizes import Size, as_symbol, bounds
 from tkdsl.lowering.cliffs import note_cliff
 from tkdsl.lowering.gpu.products import COLUMNS, Plan, suits_tensor_cores
-from tkdsl.lowering.gpu.runs import VECTOR_BYTES
 from tkdsl.lowering.gpu.views import View
 from tkdsl.lowering.schedule.schedule import Schedule, named_tiles, tile_symbol
 from tkdsl.lowering.schedule.shapes import product_granules, products_of

@@ -10,6 +10,7 @@ from tkdsl.ir.records import record
 
 WARP = 32
 WARPGROUP = 128
+VECTOR_BYTES = 16  # the most that a thread moves in one access
 
 
 @record

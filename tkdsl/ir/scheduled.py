@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from tkdsl.ir.core import Memory, Op, Shared, Tensor
-from tkdsl.ir.layouts import Digit, places
+from tkdsl.ir.core import Memory, Op, Shared, Tensor, Value
+from tkdsl.ir.layouts import Digit, Layout, places
 from tkdsl.ir.ops import OPS, Effect, Measure, OpDef, axis_map, dot, dot_fits, fold, scheduled_only
 from tkdsl.ir.records import record
 from tkdsl.ir.scans import in_numpy
@@ -45,6 +45,11 @@ class Walk:
     cluster_axis: int = 0
     group: int = 1
     backwards: tuple[int, ...] = ()
+
+
+def layout_of(value: Value) -> Layout:
+    """A scalar is one register that every thread holds."""
+    return (value.type.layout if isinstance(value.type, Tensor) else None) or Layout((), ())
 
 
 def aligned(offset: int, alignment: int) -> int:

@@ -12,9 +12,9 @@ import numpy as np
 
 from tkdsl.backends.cuda import driver
 from tkdsl.backends.cuda.libraries import is_cupy, is_torch
-from tkdsl.backends.interface import VECTOR_BYTES
 from tkdsl.errors import BackendError
 from tkdsl.frontend.constants import freeze
+from tkdsl.ir.layouts import VECTOR_BYTES
 from tkdsl.runtime import tensors
 
 Reading = tuple[Any, int] | None  # an argument's facts, and its address or bits. None if it has no shortcut
