@@ -18,7 +18,8 @@ from .clocks import FINISHED, TIME_SHIFT, Clocks, line_of
 from .counts import Tally
 from .knowledge import Knowledge
 from .lanes import THREAD, WARP, WARPS, WIDTH, Lanes, lanes_of
-from .memory import Access, LocalMemory, Memory
+from .local import LocalMemory
+from .memory import Access, Memory
 from .products import ProductQueue
 from .progress import Progress
 from .queues import CommitQueue

@@ -1,4 +1,4 @@
-"""The address space, what all memories have in common, and local memory."""
+"""What global, shared and local memory have in common."""
 
 from __future__ import annotations
 
@@ -10,33 +10,12 @@ import numpy as np
 
 from tkdsl.errors import BoundsError, RaceError
 
-from .lanes import WIDTH, Lanes
+from .lanes import Lanes
 from .shadow import Agreement, Kind, Touch
-from .values import POISON, U8, UNITS, Array, round_up
+from .values import U8, UNITS, Array
 
 if TYPE_CHECKING:
     from .machine import Warpgroup
-
-REGION_BITS = 40
-SHARED_WINDOW = 0x7000 << REGION_BITS  # where generic addresses reach shared memory
-LOCAL_WINDOW = 0x7001 << REGION_BITS
-
-
-def region_address(region: int) -> int:
-    """Regions start halfway through their terabyte, so that an underrun is still blamed on the right array."""
-    return (2 * region + 1) << REGION_BITS - 1
-
-
-PARAMETER_REGION, CONSTANT_REGION = 1, 2
-
-# What to add to an address in each state space to make it generic.
-WINDOWS = {
-    "global": 0,
-    "const": region_address(CONSTANT_REGION),
-    "local": LOCAL_WINDOW,
-    **dict.fromkeys(("param", "param::entry"), region_address(PARAMETER_REGION)),
-    **dict.fromkeys(("shared", "shared::cta", "shared::cluster"), SHARED_WINDOW),
-}
 
 
 @dataclass(slots=True)
@@ -135,15 +114,3 @@ def check_range(access: Access, offsets: Array, size: int, writing: bool, start:
 
 def attempt(access: Access, position: int, size: int, writing: bool, offset: int, name: str) -> str:
     return f"{access.thread(position)} {'writes' if writing else 'reads'} {size} bytes at offset {offset} of {name}"
-
-
-class LocalMemory(Memory):
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self.frames = np.full((WIDTH, round_up(size, 16)), POISON, U8)
-        self.bytes = self.frames.ravel()
-
-    def locate(self, access: Access, offsets: Array, size: int, writing: bool) -> Array:
-        check_range(access, offsets, size, writing, 0, self.size, "its local memory")
-        indices: Array = (offsets + access.lanes.index * self.frames.shape[1]) // size
-        return indices

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tkdsl.errors import BackendError
 
+from .literals import integer, literal_bits
 from .machine import Registers
 from .opcodes import Opcode
 from .special_registers import SPECIAL_REGISTERS
-from .symbols import integer, literal_bits
 from .syntax import Function, Statement, Variable, split_operands
 from .values import BITS, BOOL, DTYPES, S64, U32, UNITS, Array
 

@@ -14,9 +14,10 @@ from numpy.lib.stride_tricks import as_strided
 
 from tkdsl.errors import BoundsError, RaceError
 
+from .addresses import CONSTANT_REGION, region_address
 from .clocks import Clocks, line_of
 from .global_shadow import GlobalShadow
-from .memory import CONSTANT_REGION, Access, Memory, attempt, check_range, region_address
+from .memory import Access, Memory, attempt, check_range
 from .shadow import Agreement, Kind
 from .traffic import distinct_units
 from .values import U8, UNITS, Array, round_up

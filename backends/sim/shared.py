@@ -8,14 +8,13 @@ import numpy as np
 
 from tkdsl.errors import BoundsError
 
+from .addresses import RANK_SHIFT, SHARED_START
 from .clocks import Clocks
 from .memory import Access, Memory, check_range
 from .shadow import Agreement, Kind, Shadow
 from .traffic import wavefronts
 from .values import POISON, U8, Array, round_up
 
-SHARED_START = 1024  # the system reserves what lies below
-RANK_SHIFT = 24  # a shared address carries its block's rank in the cluster
 CHUNK = 16  # asynchronous units move, and swizzle, memory in pieces of this size
 
 

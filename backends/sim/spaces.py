@@ -8,11 +8,11 @@ import numpy as np
 
 from tkdsl.errors import BoundsError
 
+from .addresses import LOCAL_WINDOW, RANK_SHIFT, REGION_BITS, SHARED_WINDOW, WINDOWS, region_address
 from .lanes import WIDTH
 from .machine import Block
-from .memory import LOCAL_WINDOW, REGION_BITS, SHARED_WINDOW, WINDOWS, Access, Memory, region_address
+from .memory import Access, Memory
 from .shadow import Kind
-from .shared import RANK_SHIFT
 from .values import UNITS, Array
 
 

@@ -6,17 +6,22 @@ from . import (  # noqa: F401
     barrier,
     bits,
     bulk_copy,
+    calls,
     compare,
     convert,
     floating,
+    hints,
     integer,
     load_store,
     matrix,
     mbarrier,
     move,
+    ordering,
+    register_pool,
     warp,
 )
-from .control import guarded, meeting_point
+from .control import guarded
+from .convergence import meeting_point
 from .wgmma import guard_product_registers
 
 __all__ = ["guard_product_registers", "guarded", "meeting_point"]

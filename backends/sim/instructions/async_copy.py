@@ -12,6 +12,7 @@ from tkdsl.errors import BackendError, BoundsError
 from ..barriers import MBarrier
 from ..clocks import FINISHED, TIME_SHIFT, agent_of, make_stamp
 from ..lanes import WIDTH, Lanes
+from ..literals import integer
 from ..machine import Step, Warpgroup
 from ..memory import Access
 from ..opcodes import instruction
@@ -20,7 +21,6 @@ from ..queues import Entry
 from ..shadow import Kind
 from ..shared import count_wavefronts
 from ..spaces import load
-from ..symbols import integer
 from ..values import U8, UNITS, Array
 from .load_store import PREFETCH_SIZE
 from .mbarrier import mbarriers_at

@@ -19,7 +19,8 @@ from ..values import DTYPES, F64, U8, UNITS, Array, deinterleave, interleave
 from .bits import LOGIC
 from .elementwise import Function
 from .floating import number_reader
-from .load_store import SCOPES, SHARED, order_atomic, vector_length
+from .load_store import SHARED, vector_length
+from .ordering import SCOPES, order_atomic
 
 _COMMON = f"[relaxed|acquire|release|acq_rel] [{SCOPES}] [global|{SHARED}] [L2::cache_hint]"
 _ON_INTEGERS: dict[str, Function] = {

@@ -1,4 +1,4 @@
-"""Named barriers, cluster barriers, fences, and the register pool."""
+"""Named barriers and cluster barriers."""
 
 from __future__ import annotations
 
@@ -14,10 +14,8 @@ from ..lanes import THREAD, WARP, WIDTH, Lanes
 from ..machine import Path, Step, Wait, Warpgroup
 from ..opcodes import instruction
 from ..operands import Instruction
-from ..symbols import integer
 from ..values import U32
-from .control import across_warp, across_warpgroup
-from .load_store import SCOPES, is_gpu_wide
+from .convergence import across_warp
 
 _WARP_OF_THREAD = THREAD // WARP
 
@@ -154,62 +152,3 @@ def wait_in_cluster(ins: Instruction) -> Step:
         return paths
 
     return across_warp(ins, step)
-
-
-@instruction("fence proxy async [shared::cta|shared::cluster]")
-def fence_async_proxy(ins: Instruction) -> Step:
-    return lambda group, lanes: group.knowledge.fence_proxy(lanes)
-
-
-@instruction(f"fence [sc|acq_rel|acquire|release] {SCOPES}", "membar cta|gl|sys", "fence mbarrier_init release cluster")
-def fence_memory(ins: Instruction) -> Step:
-    """A fence gives the relaxed operations after it release semantics, and those before it acquire semantics."""
-    reaches_gpu = is_gpu_wide(ins.opcode)
-
-    def step(group: Warpgroup, lanes: Lanes) -> None:
-        group.knowledge.acquire(lanes, group.seen_by_atomics)
-        group.knowledge.release(lanes, group.fenced_for_atomics)
-        if reaches_gpu:
-            group.knowledge.release(lanes, group.fenced_for_gpu)
-
-    return step
-
-
-@instruction(
-    "fence proxy async global",
-    "fence|membar proxy alias",
-    f"fence proxy tensormap::generic release|acquire {SCOPES}",
-)
-def fence_unchecked(ins: Instruction) -> Step:
-    """What these order is always in order here."""
-    return lambda group, lanes: None
-
-
-@instruction("setmaxnreg inc|dec sync aligned u32")
-def set_register_count(ins: Instruction) -> Step:
-    count, grows, following = integer(*ins.expect(1)), "inc" in ins.opcode, ins.pc + 1
-    if count not in range(24, 257, 8):
-        raise BackendError("setmaxnreg takes a multiple of 8 from 24 to 256")
-    if grows:
-        ins.program.largest_register_request = max(ins.program.largest_register_request, count)
-
-    def step(group: Warpgroup, lanes: Lanes) -> list[Path] | None:
-        if group.launch.entry_registers is None:
-            return None
-        block, needed = group.block, count - group.register_count
-        if needed < 0 if grows else needed > 0:
-            raise BackendError(f"{ins.opcode.spelling} cannot take {group.register_count} registers to {count}")
-
-        def poll() -> bool:
-            if needed > block.spare_registers:
-                return False
-            block.spare_registers -= needed
-            group.register_count = count
-            return True
-
-        def describe() -> str:
-            return f"{needed} more registers for each thread, but the block's pool has {block.spare_registers}"
-
-        return None if poll() else [Path(following, lanes, Wait(poll, describe))]
-
-    return across_warpgroup(ins, step)

@@ -14,6 +14,7 @@ from tkdsl.errors import BackendError, BoundsError
 from ..barriers import MBarrier
 from ..clocks import make_stamp
 from ..lanes import Lanes
+from ..literals import integer
 from ..machine import Block, Step, Warpgroup
 from ..memory import Access
 from ..opcodes import instruction
@@ -23,7 +24,6 @@ from ..regions import Region
 from ..shadow import Kind, Touch
 from ..shared import CHUNK, swizzled_range
 from ..spaces import each_thread, read_bytes, route, shared_location, visit
-from ..symbols import integer
 from ..tensor_map import ENCODED_BYTES, box_bytes, box_units, read_box, write_box
 from ..values import UNITS, Array
 from .mbarrier import find_mbarrier
@@ -224,10 +224,3 @@ def _await_stores(
         time = min(unfinished, default=group.clocks.now) - 1
         group.knowledge.learn(entry.lanes, agents + group.first_warp + int(warp), time)
     return [entry.work for entry in finished]
-
-
-@instruction(
-    f"cp async bulk prefetch {_TENSOR} L2 global [L2::cache_hint]", "cp async bulk prefetch L2 global [L2::cache_hint]"
-)
-def prefetch(ins: Instruction) -> Step:
-    return lambda group, lanes: None

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from tkdsl.errors import BackendError
 
-from ..clocks import FINISHED
 from ..lanes import Lanes
 from ..machine import Step, Warpgroup
 from ..memory import Access
@@ -15,13 +12,12 @@ from ..operands import Instruction
 from ..shadow import Kind
 from ..spaces import load, store
 from ..values import DTYPES, UNITS, deinterleave, interleave
+from .ordering import SCOPES, order_atomic
 
-SCOPES = "cta|cluster|gpu|sys"
 SHARED = "shared|shared::cta|shared::cluster"
 PREFETCH_SIZE = "[L2::64B|L2::128B|L2::256B]"
 _DATA = "[v2|v4|v8] b8|b16|b32|b64|u8|u16|u32|u64|s8|s16|s32|s64|f32|f64"
 _EVICTION = "[L1::evict_normal|L1::evict_unchanged|L1::evict_first|L1::evict_last|L1::no_allocate] [L2::cache_hint]"
-_PRIORITIES = "L2::evict_last|L2::evict_normal|L2::evict_first|L2::evict_unchanged"
 
 
 def vector_length(op: Opcode) -> int:
@@ -29,31 +25,6 @@ def vector_length(op: Opcode) -> int:
     if count * DTYPES[op.type].itemsize > (limit := 32 if op.name in ("ld", "st") and op.space == "global" else 16):
         raise BackendError(f"{op.spelling} moves more than {limit} bytes")
     return count
-
-
-def is_gpu_wide(op: Opcode) -> bool:
-    return "cta" not in op and "cluster" not in op
-
-
-def order_atomic(op: Opcode, group: Warpgroup, lanes: Lanes) -> None:
-    """Apply an atomic access's release and acquire semantics, once it has been made."""
-    cluster, clocks = group.block.cluster, group.clocks
-    published, reaches_gpu = cluster.atomic_clock, is_gpu_wide(op) and op.space in ("global", "generic")
-    if op.name != "ld":
-        releases = "release" in op or "acq_rel" in op
-        if releases:
-            group.knowledge.release(lanes, published)
-        np.maximum(published, group.fenced_for_atomics, out=published)
-        if reaches_gpu:
-            for_gpu = published if releases else group.fenced_for_gpu
-            clocks.published[cluster.index] = np.maximum(clocks.published.get(cluster.index, 0), for_gpu)
-    if op.name in ("ld", "atom"):
-        if reaches_gpu:
-            published[FINISHED, clocks.other_clusters] = clocks.now
-        if "acquire" in op or "acq_rel" in op:
-            group.knowledge.acquire(lanes, published)
-        else:
-            np.maximum(group.seen_by_atomics, published, out=group.seen_by_atomics)
 
 
 def _is_atomic(op: Opcode) -> bool:
@@ -106,10 +77,3 @@ def store_registers(ins: Instruction) -> Step:
             order_atomic(op, group, lanes)
 
     return step
-
-
-@instruction(f"createpolicy fractional {_PRIORITIES} [{_PRIORITIES}] b64")
-def create_cache_policy(ins: Instruction) -> Step:
-    """Policies are opaque, and affect only timing."""
-    d, policy = ins.destination(ins.expect(1, 1)[0], "b64"), ins.symbols.constant(0, 64)
-    return lambda group, lanes: group.write(d, group.registers[policy], lanes)

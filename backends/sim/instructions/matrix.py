@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from tkdsl.errors import BackendError
-
-from ..lanes import LANE, WARP, WARPS, WIDTH, Lanes
+from ..lanes import LANE, WARPS, WIDTH, Lanes
 from ..machine import Step, Warpgroup
 from ..memory import Access
 from ..opcodes import instruction
@@ -14,19 +12,10 @@ from ..operands import Instruction
 from ..spaces import load, store
 from ..values import BITS, U16, U32, UNITS, Array
 from . import fragments
-from .control import across_warp
+from .convergence import across_full_warp
 
 _ROW_BYTES = 16
 _MOVE = "sync aligned m8n8 x1|x2|x4 [trans] [shared|shared::cta] b16"
-
-
-def _across_full_warp(ins: Instruction, step: Step) -> Step:
-    def checked(group: Warpgroup, lanes: Lanes) -> None:
-        if lanes.count % WARP:
-            raise BackendError("this instruction needs all 32 threads of a warp, but some have exited")
-        step(group, lanes)
-
-    return across_warp(ins, checked)
 
 
 def _matrix_count(ins: Instruction) -> int:
@@ -47,7 +36,7 @@ def load_matrices(ins: Instruction) -> Step:
         for slot, values in zip(slots, np.ascontiguousarray(matrices).reshape(4, -1).view(U32)):
             group.write(slot, values, lanes)
 
-    return _across_full_warp(ins, step)
+    return across_full_warp(ins, step)
 
 
 @instruction(f"stmatrix {_MOVE}")
@@ -63,7 +52,7 @@ def store_matrices(ins: Instruction) -> Step:
         access = Access(group, lanes.where(gives_address), line)
         store(access, space, address(group.registers), rows.ravel().view(UNITS[_ROW_BYTES]))
 
-    return _across_full_warp(ins, step)
+    return across_full_warp(ins, step)
 
 
 @instruction("movmatrix sync aligned m8n8 trans b16")
@@ -74,7 +63,7 @@ def transpose_matrix(ins: Instruction) -> Step:
     def step(group: Warpgroup, lanes: Lanes) -> None:
         group.write(d, read(group.registers).view(U16).reshape(WARPS, 8, 8).mT.ravel().view(U32), lanes)
 
-    return _across_full_warp(ins, step)
+    return across_full_warp(ins, step)
 
 
 @instruction(
@@ -105,4 +94,4 @@ def multiply(ins: Instruction) -> Step:
         for slot, values in zip(d, results):
             group.write(slot, values, lanes)
 
-    return _across_full_warp(ins, step)
+    return across_full_warp(ins, step)

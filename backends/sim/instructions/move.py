@@ -6,13 +6,12 @@ import numpy as np
 
 from tkdsl.errors import BackendError
 
+from ..addresses import RANK_SHIFT, REGION_BITS, SHARED_WINDOW, WINDOWS
 from ..lanes import Lanes
 from ..machine import Step, Warpgroup
-from ..memory import REGION_BITS, SHARED_WINDOW, WINDOWS
 from ..opcodes import Opcode, instruction
 from ..operands import Instruction
 from ..products import Placeholder
-from ..shared import RANK_SHIFT
 from ..values import BITS, DTYPES, U32, Array, deinterleave, interleave
 from .elementwise import Formula, bind, elementwise, uniform
 

@@ -11,7 +11,7 @@ from ..machine import Step, Warpgroup
 from ..opcodes import instruction
 from ..operands import Instruction
 from ..values import U32, Array
-from .control import across_warp
+from .convergence import across_warp
 
 _WARP_START = THREAD - LANE
 _REDUCTIONS: dict[str, np.ufunc] = {

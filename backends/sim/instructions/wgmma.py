@@ -13,16 +13,16 @@ from tkdsl.errors import BackendError, RaceError
 
 from ..clocks import make_stamp
 from ..lanes import WIDTH, Lanes
+from ..literals import integer
 from ..machine import Step, Warpgroup
 from ..opcodes import instruction
 from ..operands import Instruction
 from ..products import Accumulator, Placeholder
 from ..shadow import Kind, Touch
 from ..shared import CHUNK
-from ..symbols import integer
 from ..values import BITS, Array
 from . import fragments
-from .control import across_warpgroup
+from .convergence import across_warpgroup
 from .descriptors import operand_chunks
 
 if TYPE_CHECKING:

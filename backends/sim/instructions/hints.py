@@ -1,0 +1,29 @@
+"""Instructions that affect only timing, which is not simulated."""
+
+from __future__ import annotations
+
+from ..machine import Step
+from ..opcodes import instruction
+from ..operands import Instruction
+
+_PRIORITIES = "L2::evict_last|L2::evict_normal|L2::evict_first|L2::evict_unchanged"
+
+
+@instruction(
+    "nanosleep u32",
+    "prefetch [global|local] L1|L2|L2::evict_last|L2::evict_normal",
+    "prefetch [const|param] tensormap",
+    "prefetchu L1",
+    "cp async bulk prefetch tensor 1d|2d|3d|4d|5d [tile] L2 global [L2::cache_hint]",
+    "cp async bulk prefetch L2 global [L2::cache_hint]",
+    "griddepcontrol launch_dependents|wait",
+)
+def hint(ins: Instruction) -> Step:
+    return lambda group, lanes: None
+
+
+@instruction(f"createpolicy fractional {_PRIORITIES} [{_PRIORITIES}] b64")
+def create_cache_policy(ins: Instruction) -> Step:
+    """Policies are opaque."""
+    d, policy = ins.destination(ins.expect(1, 1)[0], "b64"), ins.symbols.constant(0, 64)
+    return lambda group, lanes: group.write(d, group.registers[policy], lanes)
