@@ -32,12 +32,20 @@ def make_stamp(time: int, agent: Array | int, line: int) -> Array:
     return np.asarray(agent << AGENT_SHIFT | (time << TIME_SHIFT | line % (1 << AGENT_SHIFT)))
 
 
+def time_of(stamp: Number) -> Number:
+    return stamp >> TIME_SHIFT
+
+
 def agent_of(stamp: Number) -> Number:
     return (stamp >> AGENT_SHIFT) & ((1 << TIME_SHIFT - AGENT_SHIFT) - 1)
 
 
 def line_of(stamp: int) -> int:
     return stamp % (1 << AGENT_SHIFT)
+
+
+def merge(clock: Array, into: Array) -> None:
+    np.maximum(into, clock, out=into)
 
 
 class Clocks:
@@ -76,8 +84,8 @@ class Clocks:
         self.turn_starts.append(self.tick() + 1)
         self.turn_takers.append(cluster)
 
-    def turn_of(self, stamps: Array | int) -> Array:
-        return np.asarray(np.searchsorted(self.turn_starts, stamps >> TIME_SHIFT, side="right") - 1)
+    def turn_of(self, stamps: Number) -> Array:
+        return np.asarray(np.searchsorted(self.turn_starts, time_of(stamps), side="right") - 1)
 
     def landing_agent(self, key: object) -> int:
         """The agent for the series of copies that `key` names."""

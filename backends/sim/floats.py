@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .values import DTYPES, F32, F64, S64, U8, U16, U32, Array
+from .values import DTYPES, F32, F64, S64, U8, U16, U32, Array, unpacked
 
 _F16 = DTYPES["f16"]
 _SUB_BYTE_BITS = {"e3m2": 6, "e2m3": 6, "e2m1": 4}
@@ -46,6 +46,10 @@ TO_INTEGER: dict[str, Callable[[Array], Array]] = {
     "rp": np.ceil,
     "rna": lambda x: np.trunc(x + np.copysign(0.5, x)),
 }
+
+
+def is_float(type_name: str) -> bool:
+    return unpacked(type_name) in FORMATS
 
 
 def decode(values: Array, name: str) -> Array:
@@ -98,6 +102,11 @@ def flush(numbers: Array, name: str) -> Array:
 def saturate(numbers: Array) -> Array:
     """Clamp to [0, 1], with NaN giving 0."""
     return np.where(numbers > 0, np.minimum(numbers, 1), 0)
+
+
+def rectify(numbers: Array) -> Array:
+    """Clamp to [+0, inf], keeping NaN."""
+    return np.where(numbers <= 0, 0, numbers)
 
 
 def sum_to_odd(a: Array, b: Array) -> Array:

@@ -6,21 +6,19 @@ Text order will not do: compilers move cold blocks to the end, from where they b
 from __future__ import annotations
 
 
-def schedule_order(length: int, branches: dict[int, list[int]]) -> list[float]:
+def statement_ranks(length: int, branches: dict[int, list[int]]) -> list[float]:
     """Rank each statement. `branches` gives the successors of every statement that ends a basic block."""
     end_of = _basic_blocks(branches)
-    blocks = _reverse_postorder({start: branches[end] for start, end in end_of.items()})
 
     ranks = [0.0] * length
     position = 0
-    for start in blocks:
-        size = end_of[start] + 1 - start
+    for start, end in end_of.items():
+        size = end + 1 - start
         ranks[start : start + size] = range(position, position + size)
         position += size
 
     # Threads back at the head of a loop wait there for those still in its body.
-    for start in blocks:
-        end = end_of[start]
+    for end in end_of.values():
         for successor in branches[end]:
             if ranks[successor] <= ranks[end]:
                 ranks[successor] = ranks[end] + 0.5
@@ -30,15 +28,14 @@ def schedule_order(length: int, branches: dict[int, list[int]]) -> list[float]:
 def loops(branches: dict[int, list[int]]) -> list[set[int]]:
     """The statements of each loop, with those of the loops within it."""
     end_of = _basic_blocks(branches)
-    blocks = _reverse_postorder({start: branches[end] for start, end in end_of.items()})
-    order = {start: position for position, start in enumerate(blocks)}
-    predecessors: dict[int, list[int]] = {start: [] for start in blocks}
-    for start in blocks:
-        for successor in branches[end_of[start]]:
+    order = {start: position for position, start in enumerate(end_of)}
+    predecessors: dict[int, list[int]] = {start: [] for start in end_of}
+    for start, end in end_of.items():
+        for successor in branches[end]:
             predecessors[successor].append(start)
 
     found = []
-    for head in blocks:
+    for head in end_of:
         body: set[int] = set()
         unvisited = [start for start in predecessors[head] if order[start] >= order[head]]
         while unvisited:
@@ -51,9 +48,11 @@ def loops(branches: dict[int, list[int]]) -> list[set[int]]:
 
 
 def _basic_blocks(branches: dict[int, list[int]]) -> dict[int, int]:
-    """The last statement of each, by its first."""
+    """The last statement of each that can be reached, by its first, in reverse postorder."""
     ends = sorted(branches)
-    return dict(zip([0, *(end + 1 for end in ends)], ends))
+    end_of = dict(zip([0, *(end + 1 for end in ends)], ends))
+    order = _reverse_postorder({start: branches[end] for start, end in end_of.items()})
+    return {start: end_of[start] for start in order}
 
 
 def _reverse_postorder(successors: dict[int, list[int]]) -> list[int]:

@@ -39,8 +39,8 @@ class _LaunchLog(Log):
 
 
 class GlobalShadow:
-    def __init__(self, clocks: Clocks, span: int, describe: Callable[[int], str]) -> None:
-        self._cells = _PagedShadow(clocks, span, describe)
+    def __init__(self, clocks: Clocks, span: int, place: Callable[[int], str]) -> None:
+        self._cells = _PagedShadow(clocks, span, place)
         self._queued: deque[tuple[Kind, Touch, Array]] | None = deque(maxlen=_QUEUED_READS)
 
     def check_read(self, touch: Touch) -> None:
@@ -48,7 +48,7 @@ class GlobalShadow:
             self._cells.check(Kind.READ, self._cells.paged(touch))
 
     def note(self, kind: Kind, touch: Touch, stamps: Array) -> None:
-        if kind in (Kind.READ, Kind.LOAD) and self._queued is not None:
+        if kind in (Kind.READ, Kind.ATOMIC_READ) and self._queued is not None:
             self._queued.append((kind, touch, stamps))
         else:
             self._catch_up()
@@ -65,9 +65,9 @@ class GlobalShadow:
 
 
 class _PagedShadow(Shadow):
-    def __init__(self, clocks: Clocks, span: int, describe: Callable[[int], str]) -> None:
-        super().__init__(0, clocks, self._place)
-        self._describe = describe
+    def __init__(self, clocks: Clocks, span: int, place: Callable[[int], str]) -> None:
+        super().__init__(0, clocks, self._place_of_cell)
+        self._place_in_region = place
         self._frames = np.zeros(span // _PAGE + 1, S32)  # by page: where its cells are, or 0
         self._frames_used = 1
 
@@ -107,9 +107,9 @@ class _PagedShadow(Shadow):
             "blocks run in any order: use atomics, or pass a flag with __threadfence() on both sides",
         )
 
-    def _place(self, address: int) -> str:
+    def _place_of_cell(self, address: int) -> str:
         frame, within = divmod(address, _PAGE)
-        return self._describe(int(np.argmax(self._frames == frame)) * _PAGE + within)
+        return self._place_in_region(int(np.argmax(self._frames == frame)) * _PAGE + within)
 
     def _log_for(self, kind: Kind, stamps: Array) -> Log:
         if (kind, 0) not in self.logs:

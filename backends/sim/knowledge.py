@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from .clocks import FENCED, FINISHED, TIME_SHIFT, Clocks, agent_of, make_stamp
-from .lanes import THREAD, WARP, WARPS, Lanes
+from .clocks import FENCED, FINISHED, Clocks, agent_of, make_stamp, merge, time_of
+from .lanes import THREAD, WARP, WARP_OF_THREAD, WARPS, Lanes
 from .values import Array
 
 
@@ -19,10 +19,10 @@ class Knowledge:
         self.cluster = cluster
         self.first_warp = first_warp
         self.threads = WARP * first_warp + THREAD  # the agent of each
-        self.warps = first_warp + THREAD // WARP
+        self.warps = first_warp + WARP_OF_THREAD
         self._whole_warps = clocks.whole_warps + self.warps
         self._rows = np.stack([clocks.blank()] * WARPS)
-        self._row_of = THREAD // WARP
+        self._row_of = WARP_OF_THREAD
         self._selections: dict[Lanes, tuple[Array, Array]] = {}
         self._common: dict[Lanes, Array] = {}
 
@@ -31,13 +31,13 @@ class Knowledge:
         return make_stamp(self.clocks.now, lanes.pick(self._whole_warps if whole_warps else self.threads), line)
 
     def release(self, lanes: Lanes, into: Array) -> None:
-        np.maximum(into, np.maximum.reduce(self._rows[self._select(lanes)[0]]), out=into)
+        merge(np.maximum.reduce(self._rows[self._select(lanes)[0]]), into=into)
         into[FINISHED, self._own_agents(lanes)] = self.clocks.tick()
 
     def acquire(self, lanes: Lanes, clock: Array) -> None:
         rows = self._rows_to_change(lanes)
         if len(rows) == len(self._rows):
-            np.maximum(self._rows, clock, out=self._rows)
+            merge(clock, into=self._rows)
         else:
             self._rows[rows] = np.maximum(self._rows[rows], clock)
 
@@ -65,7 +65,7 @@ class Knowledge:
 
         With `by_thread`, the second-last axis has an entry for each thread, unless there is only one thread.
         """
-        times, agents = stamps >> TIME_SHIFT, agent_of(stamps)
+        times, agents = time_of(stamps), agent_of(stamps)
         unordered: Array = times > self.common(lanes)[FINISHED].take(agents)
         if not by_thread or not np.count_nonzero(unordered):
             return unordered
@@ -75,7 +75,7 @@ class Knowledge:
 
     def unordered_in_launch(self, lanes: Lanes, stamps: Array) -> Array:
         """The same, for stamps of any cluster. Another's must have been published, before an acquire here."""
-        clocks, times = self.clocks, stamps >> TIME_SHIFT
+        clocks, times = self.clocks, time_of(stamps)
         unordered = self.unordered(lanes, stamps)
         if np.count_nonzero((times > 0) & (times < clocks.turn_starts[-1])):
             turns = clocks.turn_of(stamps)
@@ -89,7 +89,7 @@ class Knowledge:
 
     def unfenced(self, lanes: Lanes, stamps: Array) -> Array:
         """Which stamps the async proxy may not see."""
-        return np.asarray(stamps >> TIME_SHIFT > self.common(lanes)[FENCED].take(agent_of(stamps)))
+        return np.asarray(time_of(stamps) > self.common(lanes)[FENCED].take(agent_of(stamps)))
 
     def _own_agents(self, lanes: Lanes) -> Array:
         return self._select(lanes)[1]

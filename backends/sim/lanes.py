@@ -13,7 +13,7 @@ WARP = 32
 WARPS = 4
 WIDTH = WARP * WARPS
 THREAD = np.arange(WIDTH)
-LANE = THREAD % WARP
+WARP_OF_THREAD, LANE = np.divmod(THREAD, WARP)
 LANE_BIT = (1 << LANE).astype(U32)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from tkdsl.errors import RaceError
 
 from .barriers import Gathering, MBarrier
-from .clocks import FINISHED, TIME_SHIFT, Clocks, line_of
+from .clocks import FINISHED, Clocks, line_of, time_of
 from .counts import Tally
 from .knowledge import Knowledge
 from .lanes import THREAD, WARP, WARPS, WIDTH, Lanes, lanes_of
@@ -82,9 +82,10 @@ class Cluster:
         self.launch = launch
         self.index: Extent = indices[0]
         self.blocks = [Block(self, index, rank) for rank, index in enumerate(indices)]
+        self.groups = [group for block in self.blocks for group in block.groups]
         self.gathering: Gathering | None = None
         self.progress = Progress()
-        self.delays_laggards = False
+        self.delays_laggards = False  # whether each warpgroup's `lagging_warp` is held back for now
         self.arrivals = 0  # at barriers of any kind: the measure of progress while threads poll
 
     @cached_property
@@ -92,8 +93,12 @@ class Cluster:
         """What releasing atomics have published. One clock serves all addresses."""
         return self.launch.clocks.blank()
 
+    @property
+    def live_warps(self) -> int:
+        return sum(block.live_warps for block in self.blocks)
+
     def open_barrier(self) -> None:
-        if self.gathering and self.gathering.open_if_complete(sum(block.live_warps for block in self.blocks)):
+        if self.gathering and self.gathering.open_if_complete(self.live_warps):
             self.gathering = None
 
 
@@ -154,7 +159,7 @@ class Block:
     def _check_visits(self) -> None:
         clocks, known = self.cluster.launch.clocks, self.exited[FINISHED]
         arrivals = known[clocks.cluster_arrivals :][: clocks.warps].repeat(WARP)
-        for thread in np.flatnonzero(self._visits >> TIME_SHIFT > np.maximum(known[: len(arrivals)], arrivals))[:1]:
+        for thread in np.flatnonzero(time_of(self._visits) > np.maximum(known[: len(arrivals)], arrivals))[:1]:
             raise RaceError(
                 f"the block of cluster rank {self.rank} may exit before {clocks.name(thread)} "
                 f"reaches into its shared memory at PTX line {line_of(self._visits[thread])}",
@@ -183,9 +188,9 @@ class Warpgroup:
         self.bulk_reads: CommitQueue[BulkStore] = CommitQueue()
         self.bulk_writes: CommitQueue[BulkStore] = CommitQueue()
         self.cluster_arrivals: dict[int, Gathering] = {}  # by warp, until it waits
-        self.fenced_for_atomics = self.clocks.blank()  # what a relaxed atomic write would publish
-        self.fenced_for_gpu = self.clocks.blank()  # the part of it that other clusters would see
-        self.seen_by_atomics = self.clocks.blank()  # what a fence would acquire
+        self.released_to_cluster = self.clocks.blank()  # by fences: what a relaxed write or arrival would publish
+        self.released_to_gpu = self.clocks.blank()  # the part of it that other clusters would see
+        self.unacquired = self.clocks.blank()  # what relaxed reads have seen, which a fence would acquire
 
         symbols = launch.program.symbols
         self.registers: Registers = symbols.initial.copy()

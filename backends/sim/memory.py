@@ -74,7 +74,7 @@ class Memory:
     def store(self, access: Access, offsets: Array, values: Array, is_atomic: bool = False) -> None:
         size = values.itemsize
         units, indices = self.units(size), self.locate(access, offsets, size, True)
-        kind = Kind.STORE if is_atomic else Kind.WRITE
+        kind = Kind.ATOMIC_WRITE if is_atomic else Kind.WRITE
         self.note(kind, access, indices, size, lambda: _same(units.take(indices), values))
         access.group.recent_stores.append((self, access.lanes, offsets, values))
         units[indices] = values

@@ -12,14 +12,14 @@ from .literals import integer, literal_bits
 from .machine import Registers
 from .opcodes import Opcode
 from .special_registers import SPECIAL_REGISTERS
-from .syntax import Function, Statement, Variable, split_operands
+from .syntax import NAME, Function, Statement, Variable, split_operands
 from .values import BITS, BOOL, DTYPES, S64, U32, UNITS, Array
 
 if TYPE_CHECKING:
     from .program import Program
 
 Reader = Callable[[Registers], Array]
-_BASE_AND_OFFSET = re.compile(r"([A-Za-z_$%][\w$]*)?(.*)")
+_BASE_AND_OFFSET = re.compile(f"({NAME})?(.*)")
 
 
 class Address(NamedTuple):

@@ -9,7 +9,7 @@ from itertools import accumulate
 
 from tkdsl.errors import ArgumentError, BackendError
 
-from .flow import loops, schedule_order
+from .flow import loops, statement_ranks
 from .instructions import guard_product_registers, guarded, meeting_point
 from .lanes import Lanes
 from .machine import Step, Warpgroup
@@ -100,7 +100,7 @@ class Program:
 
     def _decode(self) -> None:
         instructions = []
-        for depth, function in enumerate(self._functions):
+        for depth, function in enumerate(self._functions):  # decoding a call adds to the list
             start = len(self.steps)
             branches = self._branches[function] = {}
             for index, statement in enumerate(function.body):
@@ -116,7 +116,7 @@ class Program:
                 if instruction.opcode.name in _NEVER_FALL_THROUGH:
                     branches[index] = [pc - start for pc in instruction.targets] + [index + 1] * bool(statement.guard)
             # Threads inside a call finish it before those that skipped it go on.
-            self.ranks += [rank - depth * 2**32 for rank in schedule_order(len(function.body), branches)]
+            self.ranks += [rank - depth * 2**32 for rank in statement_ranks(len(function.body), branches)]
         guard_product_registers(self, instructions)
 
     def _decode_statement(self, function: Function, statement: Statement) -> Instruction:

@@ -14,7 +14,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from tkdsl.errors import BoundsError, RaceError
 
-from .addresses import CONSTANT_REGION, region_address
+from .addresses import CONSTANT_REGION, PARAMETER_REGION, region_address
 from .clocks import Clocks, line_of
 from .global_shadow import GlobalShadow
 from .memory import Access, Memory, attempt, check_range
@@ -24,7 +24,7 @@ from .values import U8, UNITS, Array, round_up
 
 _PAGE = 4096
 _READABLE, _WRITABLE = 1, 2
-_READING, _WRITING = set(Kind) - {Kind.WRITE, Kind.STORE}, set(Kind) - {Kind.READ, Kind.LOAD}
+_READING, _WRITING = set(Kind) - {Kind.WRITE, Kind.ATOMIC_WRITE}, set(Kind) - {Kind.READ, Kind.ATOMIC_READ}
 
 
 class Region(Memory):
@@ -56,13 +56,16 @@ class Region(Memory):
         return f"offset {offset - self.start} of {self.name}"
 
     def note(self, kind: Kind, access: Access, indices: Array, size: int, agrees: Agreement = None) -> None:
-        if self.number <= CONSTANT_REGION:
+        if self.number in (PARAMETER_REGION, CONSTANT_REGION):
             return
         count = size * distinct_units(access.lanes, indices)
-        for writing in [False] * (kind in _READING) + [True] * (kind in _WRITING):
-            self.count(access, int(indices[0]) * size, count, writing)
+        first_offset = int(indices[0]) * size
+        if kind in _READING:
+            self.tally(access, first_offset, count, writing=False)
+        if kind in _WRITING:
+            self.tally(access, first_offset, count, writing=True)
         access.group.block.cluster.progress.is_polling |= kind in _READING and kind is not Kind.READ
-        touch = access.touch(indices, size, kind.value[0], agrees=agrees)
+        touch = access.touch(indices, size, kind.verb, agrees=agrees)
         if access.is_noncoherent and (stamp := self.shadow.latest_write(touch)):
             raise RaceError(
                 f"ld.global.nc reads bytes of {self.name} that this launch wrote at PTX line {line_of(stamp)}",
@@ -70,7 +73,7 @@ class Region(Memory):
             )
         self.shadow.note(kind, touch, access.stamps())
 
-    def count(self, access: Access, first_offset: int, size: int, writing: bool) -> None:
+    def tally(self, access: Access, first_offset: int, size: int, writing: bool) -> None:
         access.group.launch.tally.bytes_moved[access.line, self.number, writing] += size
         access.group.block.cluster.progress.reach((self.number, first_offset), writing)
 

@@ -23,16 +23,19 @@ def run(clusters: Iterator[Cluster], max_steps: int, random: Random | None) -> N
     stalled: deque[Cluster] = deque()
     idle_steps = 0  # since any cluster last advanced
     while True:
-        stalled.extendleft(islice(clusters, len(stalled) < _RESIDENT))
+        if len(stalled) < _RESIDENT:
+            stalled.extendleft(islice(clusters, 1))
         if not stalled:
             return
         cluster = stalled.popleft()
         start = cluster.progress.steps
         has_ended = _advance(cluster, max_steps, random)
-        if not has_ended:
-            stalled.append(cluster)
         spent, idle = cluster.progress.steps - start, cluster.progress.idle_steps
-        idle_steps = 0 if has_ended else idle if idle < spent else idle_steps + spent
+        if has_ended:
+            idle_steps = 0
+        else:
+            stalled.append(cluster)
+            idle_steps = idle if idle < spent else idle_steps + spent
         if idle_steps > max_steps:
             raise DeadlockError(
                 f"the kernel is still running after {max_steps} steps:\n{_whereabouts(cluster)}",
@@ -43,8 +46,9 @@ def run(clusters: Iterator[Cluster], max_steps: int, random: Random | None) -> N
 def _advance(cluster: Cluster, max_steps: int, random: Random | None) -> bool:
     """Run a cluster until it ends or idles for too long, and say whether it has ended."""
     cluster.launch.clocks.begin_turn(cluster.index)
-    groups, progress = [group for block in cluster.blocks for group in block.groups], cluster.progress
-    timeouts, arrivals, start, has_advanced = 0, 0, progress.steps, True
+    groups, progress = cluster.groups, cluster.progress
+    start, has_advanced = progress.steps, True
+    timeouts = arrivals = 0  # rounds of failed waits since the cluster's count of arrivals last changed, and that count
 
     for group in groups:
         group.lagging_warp = random.choice((None, *range(WARPS))) if random else None
@@ -69,7 +73,8 @@ def _advance(cluster: Cluster, max_steps: int, random: Random | None) -> bool:
                     break
         has_advanced = progress.steps > before
         if not has_advanced and not cluster.delays_laggards:
-            timeouts, arrivals = (timeouts + 1 if cluster.arrivals == arrivals else 1), cluster.arrivals
+            timeouts = timeouts + 1 if cluster.arrivals == arrivals else 1
+            arrivals = cluster.arrivals
             if timeouts > _TIMEOUTS or not _time_out(groups):
                 raise DeadlockError(f"no thread can advance:\n{_whereabouts(cluster)}")
     return True
@@ -151,15 +156,14 @@ def _located(error: Error, group: Warpgroup, path: Path, pc: int) -> Error:
 
 def _whereabouts(cluster: Cluster) -> str:
     reports, program = [], cluster.launch.program
-    for group in (group for block in cluster.blocks for group in block.groups):
+    for group in cluster.groups:
         for path in group.paths:
             if path.wait:
                 pc, state = path.pc - 1, f"waiting for {path.wait.describe()}"
+            elif path.lacks_company:
+                pc, state = path.pc, "waiting for the rest of the warp or warpgroup"
             else:
-                pc, state = (
-                    path.pc,
-                    "waiting for the rest of the warp or warpgroup" if path.lacks_company else "running",
-                )
+                pc, state = path.pc, "running"
             reports.append(
                 f"  {group.describe(path.lanes)}: {state}\n    PTX line {program.lines[pc]}: {program.text_at(pc)}"
             )

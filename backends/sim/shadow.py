@@ -14,7 +14,7 @@ import numpy as np
 
 from tkdsl.errors import RaceError
 
-from .clocks import FINISHED, TIME_SHIFT, Clocks, agent_of, line_of
+from .clocks import FINISHED, Clocks, agent_of, line_of, time_of
 from .knowledge import Knowledge
 from .lanes import WARPS, WIDTH, Lanes
 from .values import S64, Array
@@ -25,14 +25,18 @@ class Kind(Enum):
 
     WRITE = "writes", "wrote"
     READ = "reads", "read"
-    LOAD = "atomically reads", "atomically read"
-    STORE = "atomically writes", "atomically wrote"
+    ATOMIC_READ = "atomically reads", "atomically read"
+    ATOMIC_WRITE = "atomically writes", "atomically wrote"
     UPDATE = "atomically updates", "atomically updated"
     SWAP = "compares and swaps", "compared and swapped"
 
+    def __init__(self, verb: str, past_tense: str) -> None:
+        self.verb = verb
+        self.past_tense = past_tense
+
 
 # A plain read does not conflict with a swap, whose loop takes it only as a first guess.
-_RIVALS = {Kind.READ: (Kind.STORE, Kind.UPDATE), Kind.STORE: (Kind.READ,), Kind.UPDATE: (Kind.READ,)}
+_RIVALS = {Kind.READ: (Kind.ATOMIC_WRITE, Kind.UPDATE), Kind.ATOMIC_WRITE: (Kind.READ,), Kind.UPDATE: (Kind.READ,)}
 
 # Stores of equal values may come in any order. This tells which bytes already hold what an access writes, or what
 # its reader wrote there itself.
@@ -76,7 +80,7 @@ class WarpgroupLog(Log):
 
     def add(self, touch: Touch, stamps: Array, cells_per_unit: int) -> None:
         slots, lanes = self.stamps.reshape(len(self.stamps), -1, cells_per_unit), touch.lanes
-        self.newest[agent_of(stamps) - self.agents.start] = stamps >> TIME_SHIFT
+        self.newest[agent_of(stamps) - self.agents.start] = time_of(stamps)
         if touch.is_async:
             slots[lanes.warps[0] : lanes.warps[-1] + 1, touch.units] = stamps[:, None, None]
         elif len(slots) == WARPS:
@@ -102,11 +106,11 @@ def displace(latest: Array, units: Array, stamps: Array, others: list[tuple[Arra
 
 
 class Shadow:
-    """The shadow of one block's shared memory, which another memory's may extend."""
+    """The shadow of one block's shared memory. That of global memory extends it."""
 
-    def __init__(self, size: int, clocks: Clocks, name_place: Callable[[int], str]) -> None:
+    def __init__(self, size: int, clocks: Clocks, place: Callable[[int], str]) -> None:
         self.clocks = clocks
-        self.name_place = name_place
+        self.place = place  # names an offset
         self.cell_size = 16
         self.writes = np.zeros(size // self.cell_size, S64)
         self.logs: dict[tuple[Kind, int], Log] = {}
@@ -161,7 +165,7 @@ class Shadow:
         if not log.is_known_to(touch):
             earlier = _select(log.stamps.reshape(len(log.stamps), -1, touch.size // self.cell_size), touch.units)
             unordered = self._unordered(touch, earlier)
-            self._require_order(touch, earlier, unordered if exempt is None else unordered & ~exempt, kind.value[1])
+            self._require_order(touch, earlier, unordered if exempt is None else unordered & ~exempt, kind.past_tense)
 
     def _check_proxy(self, touch: Touch, writes: Array) -> None:
         if np.count_nonzero(unfenced := touch.knowledge.unfenced(touch.lanes, writes)):
@@ -183,7 +187,7 @@ class Shadow:
         where = tuple(np.argwhere(at_fault)[0])
         unit = touch.units.start + where[-2] if isinstance(touch.units, slice) else touch.units[where[-2]]
         thread = int(touch.knowledge.threads[touch.lanes.index[0 if touch.is_async else where[-2] % touch.lanes.count]])
-        place = self.name_place(int(unit) * touch.size + int(where[-1]) * self.cell_size)
+        place = self.place(int(unit) * touch.size + int(where[-1]) * self.cell_size)
         return thread, f"{self.clocks.name(thread)} {touch.action} {place}", int(earlier[where])
 
     def _conflict(self, thread: int, stamp: int, verb: str) -> tuple[str, str]:

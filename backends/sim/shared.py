@@ -45,7 +45,7 @@ class SharedMemory(Memory):
 
     def note(self, kind: Kind, access: Access, indices: Array, size: int, agrees: Agreement = None) -> None:
         count_wavefronts(access, indices, size, broadcasts=kind not in (Kind.UPDATE, Kind.SWAP))
-        self.shadow.note(kind, access.touch(indices, size, kind.value[0], agrees=agrees), access.stamps())
+        self.shadow.note(kind, access.touch(indices, size, kind.verb, agrees=agrees), access.stamps())
 
     def chunks(self, offset: int, size: int, alignment: int, what: str) -> slice:
         """Check a run of bytes that an asynchronous unit touches, and give its chunks."""

@@ -11,20 +11,20 @@ from tkdsl.errors import BackendError
 
 from .values import DTYPES
 
-_NAME = r"[A-Za-z_$%][\w$]*"
+NAME = r"[A-Za-z_$%][\w$]*"
 _IGNORED = re.compile(r'"[^"\n]*"|//[^\n]*|/\*.*?\*/|\.(?:loc|file)[ \t][^\n]*|\.section\s[^{]*\{[^}]*\}', re.S)
 _MODULE_ITEM = re.compile(
     r"\s*(?:\.(?P<setting>version|target|address_size)[ \t]+(?P<value>[^\n]+)"
     r"|(?:\.(?:visible|extern|weak)\s+)*\.(?P<kind>entry|func)\s*(?:\((?P<results>[^)]*)\))?"
-    rf"\s*(?P<name>{_NAME})\s*(?:\((?P<parameters>[^)]*)\))?(?P<directives>[^{{;]*)(?P<opening>[{{;])"
+    rf"\s*(?P<name>{NAME})\s*(?:\((?P<parameters>[^)]*)\))?(?P<directives>[^{{;]*)(?P<opening>[{{;])"
     r"|(?P<declaration>\.[^;]*);)"
 )
 _BODY_ITEM = re.compile(
-    rf"\s*(?:({_NAME})\s*:(?!:)|(?:@\s*(!?\s*{_NAME})\s+)?([a-z][\w.:]*)([^;]*);|([{{}}])|(\.[^;]*);)"
+    rf"\s*(?:({NAME})\s*:(?!:)|(?:@\s*(!?\s*{NAME})\s+)?([a-z][\w.:]*)([^;]*);|([{{}}])|(\.[^;]*);)"
 )
 _OPERAND = re.compile(r"\{[^}]*\}|\[[^\]]*\]|\([^)]*\)|[^,\s][^,]*")
 _ATTRIBUTES = re.compile(r"(?:\s*\.(?:align\s+\d+|[\w:]+))+")
-_DECLARATOR = re.compile(rf"\s*({_NAME})\s*(?:<\s*(\d+)\s*>|((?:\[\s*\d*\s*\]\s*)*))\s*")
+_DECLARATOR = re.compile(rf"\s*({NAME})\s*(?:<\s*(\d+)\s*>|((?:\[\s*\d*\s*\]\s*)*))\s*")
 _UNREADABLE = re.compile(r"[^\t-\r -~]|\d{400}")  # longer than any number needs, and too long for Python
 _DEEPEST_SCOPE = 64
 _LARGEST = {"param": 32764, "local": 512 << 10, "shared": 1 << 20, "const": 64 << 10, "global": 1 << 28, "reg": 1 << 28}

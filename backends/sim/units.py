@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import cache
 
-from .floats import FORMATS
+from .floats import is_float
 from .opcodes import Opcode
 
 _BY_MNEMONIC = {
@@ -34,5 +34,4 @@ def unit_of(op: Opcode) -> str:
     if op.name in ("ld", "ldu", "st", "atom", "red"):
         space = op.space.partition("::")[0]
         return {"generic": "global", "param": "move", "const": "move"}.get(space, space)
-    is_float = any(name.removesuffix("x2") in FORMATS for name in op.types)
-    return _BY_MNEMONIC.get(op.name, "float" if is_float else "integer")
+    return _BY_MNEMONIC.get(op.name, "float" if any(map(is_float, op.types)) else "integer")

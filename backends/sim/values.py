@@ -33,6 +33,11 @@ BOOL, U8, U16, U32, U64, S32, S64, F32, F64 = (
 POISON = 0xFF  # bytes that nothing wrote: NaN in every float format
 
 
+def unpacked(type_name: str) -> str:
+    """The type of each half of a packed pair. Any other type is itself."""
+    return type_name.removesuffix("x2")
+
+
 def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 

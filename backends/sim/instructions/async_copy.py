@@ -10,7 +10,7 @@ import numpy as np
 from tkdsl.errors import BackendError, BoundsError
 
 from ..barriers import MBarrier
-from ..clocks import FINISHED, TIME_SHIFT, agent_of, make_stamp
+from ..clocks import FINISHED, agent_of, make_stamp, time_of
 from ..lanes import WIDTH, Lanes
 from ..literals import integer
 from ..machine import Step, Warpgroup
@@ -102,7 +102,7 @@ def wait(ins: Instruction) -> Step:
             work = entry.work
             if work.land_on_mbarrier:
                 stamp = int(work.land_on_mbarrier())
-                group.knowledge.learn(entry.lanes, agent_of(stamp), stamp >> TIME_SHIFT)
+                group.knowledge.learn(entry.lanes, agent_of(stamp), time_of(stamp))
             else:
                 _land(group, entry, group.knowledge.stamps(entry.lanes, work.line))
 
@@ -134,7 +134,7 @@ class _LateArrival:
         if self.stamp is None:
             for stamp in [int(land()) for land in self.earlier]:
                 known = self.barrier.gathered[FINISHED]
-                known[agent_of(stamp)] = max(known[agent_of(stamp)], stamp >> TIME_SHIFT)
+                known[agent_of(stamp)] = max(known[agent_of(stamp)], time_of(stamp))
             self.stamp = self.barrier.stamp_landing(self.line, in_async_proxy=False)
             for entry in self.copies:
                 _land(self.group, entry, self.stamp)

@@ -15,29 +15,25 @@ from ..operands import Instruction
 from ..regions import Region
 from ..shadow import Kind
 from ..spaces import route
-from ..values import DTYPES, F64, U8, UNITS, Array, deinterleave, interleave
-from .bits import LOGIC
-from .elementwise import Function
+from ..values import DTYPES, F64, U8, UNITS, Array, deinterleave, interleave, unpacked
+from .elementwise import REDUCTIONS, ArrayFunction
 from .floating import number_reader
 from .load_store import SHARED, vector_length
 from .ordering import SCOPES, order_atomic
 
 _COMMON = f"[relaxed|acquire|release|acq_rel] [{SCOPES}] [global|{SHARED}] [L2::cache_hint]"
-_ON_INTEGERS: dict[str, Function] = {
-    **LOGIC,
-    "add": np.add,
-    "min": np.minimum,
-    "max": np.maximum,
+_ON_INTEGERS: dict[str, ArrayFunction] = {
+    **REDUCTIONS,
     "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),
     "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
     "exch": lambda old, new: new,
     "cas": lambda old, expected, new: np.where(old == expected, new, old),
 }
-_ON_FLOATS: dict[str, Function] = {"add": np.add, "min": np.fmin, "max": np.fmax}
+_ON_FLOATS: dict[str, ArrayFunction] = {"add": np.add, "min": np.fmin, "max": np.fmax}
 
 
-def _update(op: Opcode, is_global: bool) -> Function:
-    name, dtype = op.type.removesuffix("x2"), DTYPES[op.type]
+def _update(op: Opcode, is_global: bool) -> ArrayFunction:
+    name, dtype = unpacked(op.type), DTYPES[op.type]
     if name not in FORMATS:
         on_integers = _ON_INTEGERS[op.choice(_ON_INTEGERS)]
         return lambda *operands: on_integers(*(operand.view(dtype) for operand in operands))

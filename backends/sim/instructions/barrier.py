@@ -3,36 +3,36 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from tkdsl.errors import BackendError, RaceError
 
 from ..barriers import Gathering
-from ..clocks import FINISHED
-from ..lanes import THREAD, WARP, WIDTH, Lanes
+from ..clocks import FINISHED, merge
+from ..lanes import WARP, WARP_OF_THREAD, WIDTH, Lanes
 from ..machine import Path, Step, Wait, Warpgroup
 from ..opcodes import instruction
 from ..operands import Instruction
 from ..values import U32
 from .convergence import across_warp
 
-_WARP_OF_THREAD = THREAD // WARP
+_Arrivals = Callable[[Warpgroup, Lanes], Iterator[tuple[Lanes, Gathering, Wait]]]
 
 
-def _arrive(group: Warpgroup, warp: Lanes, number: int, threads: int | None) -> Gathering:
+def _arrive(group: Warpgroup, lanes: Lanes, number: int, threads: int | None) -> Gathering:
     block = group.block
     if not 0 <= number < 16 or (threads is not None and (threads % WARP or not threads)):
         raise BackendError(f"barriers are numbered 0 to 15 and count whole warps, not {number} with {threads} threads")
-    is_whole_block = threads is None or threads == math.prod(group.launch.block)
-    expected = None if is_whole_block else (threads or 0) // WARP
+    expected = None if threads is None or threads == math.prod(group.launch.block) else threads // WARP
     if number not in block.gatherings:
         block.gatherings[number] = Gathering(group.clocks, expected)
     gathering = block.gatherings[number]
     if gathering.expected_warps != expected:
         raise RaceError(f"warps meet at barrier {number} with different thread counts")
-    group.knowledge.release(warp, gathering.clock)
-    gathering.arrived_warps += len(warp.warps)
+    group.knowledge.release(lanes, gathering.clock)
+    gathering.arrived_warps += len(lanes.warps)
     block.cluster.arrivals += 1
     if gathering.open_if_complete(block.live_warps):
         del block.gatherings[number]
@@ -43,7 +43,7 @@ def _wait_for(gathering: Gathering, name: str, group: Warpgroup, lanes: Lanes, l
     def poll() -> bool:
         if gathering.is_open:
             if gathering.expected_warps is None:  # threads that have exited count as having arrived
-                np.maximum(gathering.clock, group.block.exited, out=gathering.clock)
+                merge(group.block.exited, into=gathering.clock)
             group.knowledge.acquire(lanes, gathering.clock)
         return gathering.is_open
 
@@ -54,28 +54,34 @@ def _wait_for(gathering: Gathering, name: str, group: Warpgroup, lanes: Lanes, l
     return Wait(poll, describe)
 
 
-def _arrivals(group: Warpgroup, lanes: Lanes, number: int, threads: int | None) -> list[tuple[Gathering, Lanes]]:
+def _arrivals(ins: Instruction, number_text: str, count_text: str) -> _Arrivals:
+    """What makes threads arrive at the barriers that they name, and gives each part of them with its barrier."""
+    read_number, read_count = ins.reader(number_text, "u32"), ins.reader(count_text, "u32") if count_text else None
+
+    def arrive(group: Warpgroup, lanes: Lanes) -> Iterator[tuple[Lanes, Gathering, Wait]]:
+        for number, together in lanes.split_by(read_number(group.registers)):
+            threads = int(read_count(group.registers)[together.index[0]]) if read_count else None
+            for part in _batches(group, together, number, threads):
+                gathering = _arrive(group, part, number, threads)
+                yield part, gathering, _wait_for(gathering, f"barrier {number}", group, part, group.block.live_warps)
+
+    return arrive
+
+
+def _batches(group: Warpgroup, lanes: Lanes, number: int, threads: int | None) -> list[Lanes]:
     """Arrive all at once, unless that would overfill the barrier: then it opens and fills again, warp by warp."""
     current = group.block.gatherings.get(number)
     room = threads // WARP - (current.arrived_warps if current else 0) if threads else len(lanes.warps)
-    parts = [lanes] if len(lanes.warps) <= room else [warp for _, warp in lanes.split_by(_WARP_OF_THREAD)]
-    return [(_arrive(group, part, number, threads), part) for part in parts]
+    return [lanes] if len(lanes.warps) <= room else [warp for _, warp in lanes.split_by(WARP_OF_THREAD)]
 
 
 @instruction("bar [cta] sync|arrive", "barrier [cta] sync|arrive [aligned]")
 def named_barrier(ins: Instruction) -> Step:
     waits, following = "sync" in ins.opcode, ins.pc + 1
-    first, second = ins.expect(1, 1) if waits else ins.expect(2)
-    read_number, read_count = ins.reader(first, "u32"), ins.reader(second, "u32") if second else None
+    arrive = _arrivals(ins, *(ins.expect(1, 1) if waits else ins.expect(2)))
 
     def step(group: Warpgroup, lanes: Lanes) -> list[Path]:
-        paths = []
-        for number, together in lanes.split_by(read_number(group.registers)):
-            threads = int(read_count(group.registers)[together.index[0]]) if read_count else None
-            for gathering, part in _arrivals(group, together, number, threads):
-                wait = _wait_for(gathering, f"barrier {number}", group, part, group.block.live_warps)
-                paths.append(Path(following, part, wait if waits else None))
-        return paths
+        return [Path(following, part, wait if waits else None) for part, _, wait in arrive(group, lanes)]
 
     return across_warp(ins, step)
 
@@ -88,14 +94,13 @@ def named_barrier(ins: Instruction) -> Step:
 )
 def reducing_barrier(ins: Instruction) -> Step:
     op, following = ins.opcode, ins.pc + 1
-    target, first, *count, condition = filter(None, ins.expect(3, 1))
+    target, number, *count, condition = filter(None, ins.expect(3, 1))
     d, holds = ins.destination(target, op.type), ins.reader(condition, "pred")
-    read_number, read_count = ins.reader(first, "u32"), ins.reader(count[0], "u32") if count else None
+    arrive = _arrivals(ins, number, count[0] if count else "")
 
-    def take_part(group: Warpgroup, lanes: Lanes, number: int, gathering: Gathering) -> Path:
+    def take_part(group: Warpgroup, lanes: Lanes, gathering: Gathering, wait: Wait) -> Path:
         gathering.voters += lanes.count
         gathering.votes += lanes.where(holds(group.registers)).count
-        wait = _wait_for(gathering, f"barrier {number}", group, lanes, group.block.live_warps)
 
         def poll() -> bool:
             votes = np.full(WIDTH, gathering.votes, U32)
@@ -105,12 +110,7 @@ def reducing_barrier(ins: Instruction) -> Step:
         return Path(following, lanes, Wait(poll, wait.describe))
 
     def step(group: Warpgroup, lanes: Lanes) -> list[Path]:
-        threads = int(read_count(group.registers)[lanes.index[0]]) if read_count else None
-        return [
-            take_part(group, part, number, gathering)
-            for number, together in lanes.split_by(read_number(group.registers))
-            for gathering, part in _arrivals(group, together, number, threads)
-        ]
+        return [take_part(group, *arrival) for arrival in arrive(group, lanes)]
 
     return across_warp(ins, step)
 
@@ -127,7 +127,7 @@ def arrive_in_cluster(ins: Instruction) -> Step:
                 raise RaceError("a warp arrives at the cluster barrier again without having waited there")
             group.cluster_arrivals[warp] = gathering
         if is_relaxed:
-            np.maximum(gathering.clock, group.fenced_for_atomics, out=gathering.clock)
+            merge(group.released_to_cluster, into=gathering.clock)
         else:
             group.knowledge.release(lanes, gathering.clock)
         gathering.clock[FINISHED, group.clocks.cluster_arrivals + group.warps(lanes)] = group.clocks.tick()
@@ -143,9 +143,9 @@ def wait_in_cluster(ins: Instruction) -> Step:
     following = ins.pc + 1
 
     def step(group: Warpgroup, lanes: Lanes) -> list[Path]:
-        live_warps = sum(block.live_warps for block in group.block.cluster.blocks)
+        live_warps = group.block.cluster.live_warps
         paths = []
-        for number, warp in lanes.split_by(_WARP_OF_THREAD):
+        for number, warp in lanes.split_by(WARP_OF_THREAD):
             # A warp that has not arrived waits for a barrier that cannot open without it.
             gathering = group.cluster_arrivals.pop(number, None) or Gathering(group.clocks, None)
             paths.append(Path(following, warp, _wait_for(gathering, "the cluster barrier", group, warp, live_warps)))

@@ -7,9 +7,7 @@ import numpy as np
 from ..lanes import THREAD
 from ..opcodes import Opcode
 from ..values import BITS, DTYPES, U8, U32, Array, interleave
-from .elementwise import Formula, Function, elementwise, uniform
-
-LOGIC: dict[str, Function] = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
+from .elementwise import LOGIC, ArrayFunction, Formula, elementwise, uniform
 
 # For each mode of prmt, the general selector that each value of the two low bits stands for.
 _PERMUTE_MODES = {
@@ -48,7 +46,7 @@ def truth_table(op: Opcode) -> Formula:
 @elementwise("shl b16|b32|b64", "shr b16|b32|b64|u16|u32|u64|s16|s32|s64")
 def shift(op: Opcode) -> Formula:
     # NumPy, like PTX, shifts everything out when the amount reaches the width.
-    function: Function = np.left_shift if op.name == "shl" else np.right_shift
+    function: ArrayFunction = np.left_shift if op.name == "shl" else np.right_shift
     if DTYPES[op.type] == U32:
         return uniform(function, op.type, 2)
     return Formula(lambda a, b: function(a, np.minimum(b, 64).astype(a.dtype)), op.type, [op.type, "u32"])

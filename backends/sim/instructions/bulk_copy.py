@@ -48,7 +48,7 @@ class GlobalSide(NamedTuple):
     def tally(self, access: Access, writing: bool) -> None:
         if self.touch:
             units, size = np.asarray(self.touch.units), self.touch.size
-            self.region.count(access, int(units[0]) * size, len(units) * size, writing)
+            self.region.tally(access, int(units[0]) * size, len(units) * size, writing)
 
 
 class BulkStore(NamedTuple):

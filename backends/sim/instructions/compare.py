@@ -6,18 +6,17 @@ from functools import cache
 
 import numpy as np
 
-from ..floats import FORMATS, encode
+from ..floats import FORMATS, encode, is_float
 from ..lanes import Lanes
 from ..machine import Step, Warpgroup
 from ..opcodes import Opcode, instruction
 from ..operands import Instruction
-from ..values import BOOL, DTYPES, F32, UNITS, Array
-from .bits import LOGIC
-from .elementwise import Formula, Function, bind, elementwise
+from ..values import BOOL, DTYPES, F32, UNITS, Array, unpacked
+from .elementwise import LOGIC, ArrayFunction, Formula, bind, elementwise
 from .floating import number_reader
 from .integer import INTEGERS
 
-_ORDERINGS: dict[str, Function] = {
+_ORDERINGS: dict[str, ArrayFunction] = {
     "eq": np.equal,
     "ne": np.not_equal,
     **dict.fromkeys(("lt", "lo"), np.less),
@@ -25,7 +24,7 @@ _ORDERINGS: dict[str, Function] = {
     **dict.fromkeys(("gt", "hi"), np.greater),
     **dict.fromkeys(("ge", "hs"), np.greater_equal),
 }
-_FLOAT_TESTS: dict[str, Function] = {
+_FLOAT_TESTS: dict[str, ArrayFunction] = {
     **{name: _ORDERINGS[name] for name in ("eq", "lt", "le", "gt", "ge")},
     "ne": lambda a, b: (a < b) | (a > b),
     "equ": lambda a, b: ~((a < b) | (a > b)),
@@ -48,8 +47,8 @@ _SELECTABLE = f"b16|b32|b64|{INTEGERS}|f32|f64"
 
 
 @cache
-def _test(op: Opcode) -> Function:
-    if op.type.removesuffix("x2") not in FORMATS:
+def _test(op: Opcode) -> ArrayFunction:
+    if not is_float(op.type):
         return _ORDERINGS[op.choice(_ORDERINGS)]
     test, read = _FLOAT_TESTS[op.choice(_FLOAT_TESTS)], number_reader(op.type, "ftz" in op)
     return test if op.type in ("f32", "f64") and "ftz" not in op else lambda a, b: test(read(a), read(b))
@@ -88,7 +87,7 @@ def set_value(op: Opcode) -> Formula:
     """True is 1.0 in a float, and all ones in an integer."""
     result, per_thread = op.types[0], 1 + op.type.endswith("x2")
     test, combine = _test(op), LOGIC.get(op.choice(LOGIC))
-    unit, name = UNITS[DTYPES[result].itemsize // per_thread], result.removesuffix("x2")
+    unit, name = UNITS[DTYPES[result].itemsize // per_thread], unpacked(result)
     true = encode(np.ones(1, F32), name).view(unit) if name in FORMATS else ~np.zeros(1, unit)
 
     def compute(a: Array, b: Array, *other: Array) -> Array:

@@ -6,19 +6,18 @@ from functools import cache
 
 import numpy as np
 
-from ..floats import FORMATS, TO_INTEGER, decode, encode, flush, saturate, sum_to_odd
+from ..floats import FORMATS, TO_INTEGER, decode, encode, flush, rectify, saturate, sum_to_odd
 from ..lanes import Lanes
 from ..machine import Step, Warpgroup
 from ..opcodes import Opcode, instruction
 from ..operands import Instruction
-from ..values import BITS, DTYPES, F64, S64, U32, Array, interleave
-from .elementwise import Formula, Function, elementwise
-from .floating import number_reader
+from ..values import BITS, DTYPES, F64, S64, U32, Array, interleave, unpacked
+from .elementwise import ArrayFunction, Formula, elementwise
+from .floating import ROUND, number_reader
 
 _INTEGERS = "s8|s16|s32|s64|u8|u16|u32|u64"
 _FLOATS = "f16|bf16|f32|f64"
 _NARROW_PAIRS = "e4m3x2|e5m2x2|e3m2x2|e2m3x2|e2m1x2"
-_ROUND = "rn|rz|rm|rp"
 _TO_WHOLE = ("rni", "rzi", "rmi", "rpi")
 
 
@@ -27,13 +26,13 @@ def _clamp(values: Array, type_name: str) -> Array:
     return np.asarray(np.clip(values, max(limits.min, own.min), min(limits.max, own.max)))
 
 
-def _integer_to_integer(op: Opcode) -> Function:
+def _integer_to_integer(op: Opcode) -> ArrayFunction:
     result = op.types[0]
     dtype = DTYPES[result]
     return (lambda a: _clamp(a, result).astype(dtype)) if "sat" in op else (lambda a: a.astype(dtype))
 
 
-def _float_to_integer(op: Opcode) -> Function:
+def _float_to_integer(op: Opcode) -> ArrayFunction:
     result, source = op.types
     read, to_whole = number_reader(source, "ftz" in op and source == "f32"), TO_INTEGER[op.choice(_TO_WHOLE)[:2]]
     dtype = DTYPES[result]
@@ -62,8 +61,8 @@ def _integer_as_f64(values: Array, result: str, mode: str) -> Array:
     return np.asarray(np.where(is_short, np.nextafter(nearest, direction * np.inf), nearest))
 
 
-def _to_float(op: Opcode) -> Function:
-    result, source = (name.removesuffix("x2") for name in op.types)
+def _to_float(op: Opcode) -> ArrayFunction:
+    result, source = map(unpacked, op.types)
     mode, whole = op.choice(TO_INTEGER, "rn"), op.choice(_TO_WHOLE)
     flushes, saturates, rectifies, finite = "ftz" in op, "sat" in op, "relu" in op, "satfinite" in op
     read, dtype = number_reader(source, flushes and source == "f32"), DTYPES[op.types[0]]
@@ -79,7 +78,7 @@ def _to_float(op: Opcode) -> Function:
         if saturates:
             numbers = saturate(numbers)
         if rectifies:
-            numbers = np.where(numbers <= 0, 0, numbers)
+            numbers = rectify(numbers)
         encoded = encode(numbers, result, mode, finite)
         if result == "e2m1":
             encoded = encoded[::2] | encoded[1::2] << 4
@@ -89,8 +88,8 @@ def _to_float(op: Opcode) -> Function:
 
 
 @cache
-def _conversion(op: Opcode) -> Function:
-    result, source = (name.removesuffix("x2") for name in op.types)
+def _conversion(op: Opcode) -> ArrayFunction:
+    result, source = map(unpacked, op.types)
     if result in FORMATS:
         return _to_float(op)
     return _float_to_integer(op) if source in FORMATS else _integer_to_integer(op)
@@ -99,13 +98,13 @@ def _conversion(op: Opcode) -> Function:
 @instruction(
     f"cvt [sat] {_INTEGERS} {_INTEGERS}",
     f"cvt {'|'.join(_TO_WHOLE)} [ftz] [sat] {_INTEGERS} {_FLOATS}",
-    f"cvt {_ROUND} [ftz] [sat] {_FLOATS} {_INTEGERS}",
+    f"cvt {ROUND} [ftz] [sat] {_FLOATS} {_INTEGERS}",
     *(f"cvt [{'|'.join(_TO_WHOLE)}] [ftz] [sat] {name} {name}" for name in _FLOATS.split("|")),
     "cvt [ftz] [sat] f32|f64 f16|bf16|f32",
-    f"cvt {_ROUND} [ftz] [sat] f16|bf16|f32 f64",
-    f"cvt {_ROUND} [ftz] [sat] f16|bf16 f32",
-    f"cvt [{_ROUND}] f16 bf16",
-    f"cvt [{_ROUND}] bf16 f16",
+    f"cvt {ROUND} [ftz] [sat] f16|bf16|f32 f64",
+    f"cvt {ROUND} [ftz] [sat] f16|bf16 f32",
+    f"cvt [{ROUND}] f16 bf16",
+    f"cvt [{ROUND}] bf16 f16",
     "cvt rn|rz [relu] [satfinite] f16|bf16|f16x2|bf16x2|tf32 f32",
     "cvt rna [satfinite] tf32 f32",
     f"cvt rn satfinite [relu] {_NARROW_PAIRS} f32|f16x2|bf16x2",

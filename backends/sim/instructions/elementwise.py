@@ -6,22 +6,27 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..lanes import Lanes
 from ..machine import Step, Warpgroup
 from ..opcodes import Opcode, instruction
 from ..operands import Instruction
 from ..values import DTYPES
 
-Function = Callable[..., Any]  # of arrays, to an array
+ArrayFunction = Callable[..., Any]
+
+LOGIC: dict[str, np.ufunc] = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
+REDUCTIONS: dict[str, np.ufunc] = {**LOGIC, "add": np.add, "min": np.minimum, "max": np.maximum}  # of integers
 
 
 class Formula(NamedTuple):
-    function: Function
+    function: ArrayFunction
     result: str
     sources: Sequence[str]
 
 
-def uniform(function: Function, type_name: str, arity: int) -> Formula:
+def uniform(function: ArrayFunction, type_name: str, arity: int) -> Formula:
     """A formula whose operands all have one type."""
     return Formula(function, type_name, [type_name] * arity)
 

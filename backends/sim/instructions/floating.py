@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..floats import add_for_rounding, decode, encode, exact_f64, flush, fma_f32, fma_f64, saturate
+from ..floats import add_for_rounding, decode, encode, exact_f64, flush, fma_f32, fma_f64, rectify, saturate
 from ..machine import Step
 from ..opcodes import Opcode, instruction
 from ..operands import Instruction
-from ..values import BITS, DTYPES, F32, F64, U32, U64, Array
-from .elementwise import Formula, Function, bind, elementwise, uniform
+from ..values import BITS, DTYPES, F32, F64, U32, U64, Array, unpacked
+from .elementwise import ArrayFunction, Formula, bind, elementwise, uniform
 
-ROUNDINGS = ("rn", "rz", "rm", "rp")
-_ROUND = "|".join(ROUNDINGS)
+_ROUNDINGS = ("rn", "rz", "rm", "rp")
+ROUND = "|".join(_ROUNDINGS)
 _HALVES, _BRAINS = "f16|f16x2", "bf16|bf16x2"
 _ARITY = {"add": 2, "sub": 2, "mul": 2, "div": 2, "fma": 3, "mad": 3, "rcp": 1, "sqrt": 1}
-_NEAREST: dict[str, Function] = {
+_NEAREST: dict[str, ArrayFunction] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
@@ -23,7 +23,7 @@ _NEAREST: dict[str, Function] = {
     "rcp": np.reciprocal,
     "sqrt": np.sqrt,
 }
-_APPROXIMATE: dict[str, Function] = {
+_APPROXIMATE: dict[str, ArrayFunction] = {
     "ex2": np.exp2,
     "lg2": np.log2,
     "sin": np.sin,
@@ -35,18 +35,18 @@ _APPROXIMATE: dict[str, Function] = {
 }
 
 
-def number_reader(type_name: str, flushes: bool) -> Function:
+def number_reader(type_name: str, flushes: bool) -> ArrayFunction:
     """From a register to its numbers. A packed register gives two for each thread, interleaved."""
-    name = type_name.removesuffix("x2")
+    name = unpacked(type_name)
     dtype = DTYPES[name]
     if flushes:
         return lambda values: flush(decode(values.view(dtype), name), name)
     return lambda values: decode(values.view(dtype), name)
 
 
-def on_numbers(op: Opcode, function: Function, arity: int) -> Formula:
+def on_numbers(op: Opcode, function: ArrayFunction, arity: int) -> Formula:
     """Wrap a function of numbers in the opcode's format, rounding, flushing and clamping."""
-    name, mode, dtype = op.type.removesuffix("x2"), op.choice(ROUNDINGS, "rn"), DTYPES[op.type]
+    name, mode, dtype = unpacked(op.type), op.choice(_ROUNDINGS, "rn"), DTYPES[op.type]
     flushes, saturates, rectifies = "ftz" in op, "sat" in op, "relu" in op
     read = number_reader(op.type, flushes)
 
@@ -55,14 +55,14 @@ def on_numbers(op: Opcode, function: Function, arity: int) -> Formula:
         if saturates:
             numbers = saturate(numbers)
         if rectifies:
-            numbers = np.where(numbers <= 0, 0, numbers)
+            numbers = rectify(numbers)
         result = encode(numbers, name, mode)
         return (encode(flush(decode(result, name), name), name) if flushes else result).view(dtype)
 
     return uniform(compute, op.type, arity)
 
 
-def _unrounded(name: str, mode: str) -> Function:
+def _unrounded(name: str, mode: str) -> ArrayFunction:
     """An operation on narrow floats, in float64. Products are exact; no quotient or root lands on a false tie."""
     if name in ("fma", "mad"):
         return lambda a, b, c: add_for_rounding(np.multiply(a, b, dtype=F64), c.astype(F64), mode)
@@ -71,12 +71,12 @@ def _unrounded(name: str, mode: str) -> Function:
     return lambda *operands: _NEAREST[name](*operands, dtype=F64)
 
 
-def _directed_f64(name: str, mode: str) -> Function:
+def _directed_f64(name: str, mode: str) -> ArrayFunction:
     def fused(a: Array, b: Array, c: Array) -> Array:
         return exact_f64("fma", mode, a, b, c)
 
     neutral_zero = 0.0 if mode == "rm" else -0.0
-    functions: dict[str, Function] = {
+    functions: dict[str, ArrayFunction] = {
         "fma": fused,
         "mad": fused,
         "add": lambda a, b: fused(a, np.ones_like(a), b),
@@ -90,20 +90,20 @@ def _directed_f64(name: str, mode: str) -> Function:
 
 
 @elementwise(
-    f"add|sub|mul [{_ROUND}] [ftz] [sat] f32",
-    f"add|sub|mul [{_ROUND}] f64",
-    f"add|sub|mul [{_ROUND}] [ftz] f32x2",
-    f"fma {_ROUND} [ftz] f32x2",
+    f"add|sub|mul [{ROUND}] [ftz] [sat] f32",
+    f"add|sub|mul [{ROUND}] f64",
+    f"add|sub|mul [{ROUND}] [ftz] f32x2",
+    f"fma {ROUND} [ftz] f32x2",
     f"add|sub|mul [rn] [ftz] [sat] {_HALVES}",
     f"add|sub|mul [rn] {_BRAINS}",
-    f"fma|mad {_ROUND} [ftz] [sat] f32",
+    f"fma|mad {ROUND} [ftz] [sat] f32",
     f"fma rn [ftz] [sat|relu] {_HALVES}",
     f"fma rn [relu] {_BRAINS}",
-    f"div|rcp|sqrt {_ROUND} [ftz] f32",
-    f"fma|mad|div|rcp|sqrt {_ROUND} f64",
+    f"div|rcp|sqrt {ROUND} [ftz] f32",
+    f"fma|mad|div|rcp|sqrt {ROUND} f64",
 )
 def arithmetic(op: Opcode) -> Formula:
-    mode, arity = op.choice(ROUNDINGS, "rn"), _ARITY[op.name]
+    mode, arity = op.choice(_ROUNDINGS, "rn"), _ARITY[op.name]
     if op.type in ("f32", "f64") and mode == "rn":
         native = _NEAREST.get(op.name, fma_f32 if op.type == "f32" else fma_f64)
         return on_numbers(op, native, arity) if "ftz" in op or "sat" in op else uniform(native, op.type, arity)
@@ -174,9 +174,9 @@ def extremum_of_two_or_three(ins: Instruction) -> Step:
 )
 def extremum(op: Opcode) -> Formula:
     is_max = op.name == "max"
-    choose: Function = (np.maximum if is_max else np.minimum) if "NaN" in op else (np.fmax if is_max else np.fmin)
+    choose: ArrayFunction = (np.maximum if is_max else np.minimum) if "NaN" in op else (np.fmax if is_max else np.fmin)
     # -0 counts as less than +0, which NumPy leaves open.
-    merge_zeros: Function = np.bitwise_and if is_max else np.bitwise_or
+    merge_zeros: ArrayFunction = np.bitwise_and if is_max else np.bitwise_or
 
     def ordered(a: Array, b: Array) -> Array:
         result: Array = choose(a, b)
@@ -197,7 +197,7 @@ def extremum(op: Opcode) -> Formula:
 
 @elementwise("testp finite|infinite|number|notanumber|normal|subnormal f32|f64")
 def classify(op: Opcode) -> Formula:
-    tests: dict[str, Function] = {
+    tests: dict[str, ArrayFunction] = {
         "finite": np.isfinite,
         "infinite": np.isinf,
         "number": lambda a: ~np.isnan(a),

@@ -8,11 +8,11 @@ from ..lanes import Lanes
 from ..machine import Step, Warpgroup
 from ..opcodes import Opcode, instruction
 from ..operands import Instruction
-from ..values import BITS, BOOL, DTYPES, S32, S64, U64, Array
-from .elementwise import Formula, Function, elementwise, uniform
+from ..values import BITS, BOOL, DTYPES, S32, S64, U64, Array, unpacked
+from .elementwise import ArrayFunction, Formula, elementwise, uniform
 
 INTEGERS = "s16|s32|s64|u16|u32|u64"
-_PLAIN: dict[str, Function] = {"add": np.add, "sub": np.subtract, "min": np.minimum, "max": np.maximum}
+_PLAIN: dict[str, ArrayFunction] = {"add": np.add, "sub": np.subtract, "min": np.minimum, "max": np.maximum}
 
 
 def clamp_s32(values: Array) -> Array:
@@ -31,7 +31,7 @@ def saturating(op: Opcode) -> Formula:
 
 @elementwise("add|min|max s16x2|u16x2", "min|max relu s16x2|s32")
 def packed_or_rectified(op: Opcode) -> Formula:
-    element, function, rectify = DTYPES[op.type.removesuffix("x2")], _PLAIN[op.name], "relu" in op
+    element, function, rectify = DTYPES[unpacked(op.type)], _PLAIN[op.name], "relu" in op
 
     def compute(a: Array, b: Array) -> Array:
         result: Array = function(a.view(element), b.view(element))
@@ -56,7 +56,7 @@ def _high_product(a: Array, b: Array) -> Array:
     return np.asarray(high - np.where(a < 0, b, 0) - np.where(b < 0, a, 0))
 
 
-def _product(op: Opcode) -> tuple[Function, str]:
+def _product(op: Opcode) -> tuple[ArrayFunction, str]:
     """The part of a product that the opcode keeps, and its type."""
     if op.name.endswith("24"):
         wide, shift = np.dtype(f"{DTYPES[op.type].kind}8"), 16 * ("hi" in op)

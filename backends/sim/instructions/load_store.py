@@ -46,7 +46,7 @@ def load_registers(ins: Instruction) -> Step:
     wideners = [ins.widener(slot, op.type) for slot in slots]
     (space, address), element = ins.address(location), UNITS[DTYPES[op.type].itemsize]
     is_atomic, is_noncoherent = _is_atomic(op), "nc" in op
-    kind = Kind.LOAD if is_atomic else Kind.READ
+    kind = Kind.ATOMIC_READ if is_atomic else Kind.READ
 
     def step(group: Warpgroup, lanes: Lanes) -> None:
         access = Access(group, lanes, line, is_noncoherent=is_noncoherent)

@@ -10,7 +10,7 @@ from tkdsl.errors import BackendError, BoundsError, RaceError
 
 from ..barriers import MBARRIER_LIMIT, MBarrier
 from ..clocks import make_stamp
-from ..lanes import THREAD, WARP, WIDTH, Lanes
+from ..lanes import WARP_OF_THREAD, WIDTH, Lanes
 from ..machine import Block, Path, Step, Wait, Warpgroup
 from ..memory import Access
 from ..opcodes import instruction
@@ -22,6 +22,7 @@ from .load_store import SHARED
 
 _OWN = "[shared|shared::cta] b64"
 _SIZE = 8
+_PARITY, _LAGS = 1, 2  # the bits of the key by which waiting threads are grouped
 _TRUE, _FALSE = np.ones(WIDTH, BOOL), np.zeros(WIDTH, BOOL)
 
 
@@ -123,7 +124,7 @@ def wait(ins: Instruction) -> Step:
     d, address, following, line = ins.destination(target, "pred"), ins.address(location), ins.pc + 1, ins.line
     read_phase = ins.reader(phase, "u32" if "parity" in ins.opcode else "b64")
 
-    def wait_for(group: Warpgroup, lanes: Lanes, barrier: MBarrier, parity: int, lags: int) -> Wait:
+    def wait_for(group: Warpgroup, lanes: Lanes, barrier: MBarrier, parity: int, lags: bool) -> Wait:
         def poll() -> bool:
             if (lags and group.block.cluster.delays_laggards) or not barrier.has_passed(parity):
                 return False
@@ -134,13 +135,13 @@ def wait(ins: Instruction) -> Step:
         return Wait(poll, lambda: f"parity {parity} of {barrier.describe()}", lambda: group.write(d, _FALSE, lanes))
 
     def step(group: Warpgroup, lanes: Lanes) -> list[Path]:
-        parities: Array = read_phase(group.registers) & 1
+        keys: Array = read_phase(group.registers) & _PARITY
         if group.lagging_warp is not None and group.products.fenced is None:  # wgmma keeps its warps together
-            parities = parities + 2 * (group.lagging_warp == THREAD // WARP)
+            keys = keys + _LAGS * (group.lagging_warp == WARP_OF_THREAD)
         return [
-            Path(following, waiters, wait_for(group, waiters, barrier, key % 2, key // 2))
+            Path(following, waiters, wait_for(group, waiters, barrier, key & _PARITY, bool(key & _LAGS)))
             for barrier, together in mbarriers_at(Access(group, lanes, line), address, own_only=True)
-            for key, waiters in together.split_by(parities)
+            for key, waiters in together.split_by(keys)
         ]
 
     return step

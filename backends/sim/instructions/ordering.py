@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..clocks import FINISHED
+from ..clocks import FINISHED, merge
 from ..lanes import Lanes
 from ..machine import Step, Warpgroup
 from ..opcodes import Opcode, instruction
@@ -21,9 +21,9 @@ def order_atomic(op: Opcode, group: Warpgroup, lanes: Lanes) -> None:
         releases = "release" in op or "acq_rel" in op
         if releases:
             group.knowledge.release(lanes, published)
-        np.maximum(published, group.fenced_for_atomics, out=published)
+        merge(group.released_to_cluster, into=published)
         if reaches_gpu:
-            for_gpu = published if releases else group.fenced_for_gpu
+            for_gpu = published if releases else group.released_to_gpu
             clocks.published[cluster.index] = np.maximum(clocks.published.get(cluster.index, 0), for_gpu)
     if op.name in ("ld", "atom"):
         if reaches_gpu:
@@ -31,7 +31,7 @@ def order_atomic(op: Opcode, group: Warpgroup, lanes: Lanes) -> None:
         if "acquire" in op or "acq_rel" in op:
             group.knowledge.acquire(lanes, published)
         else:
-            np.maximum(group.seen_by_atomics, published, out=group.seen_by_atomics)
+            merge(published, into=group.unacquired)
 
 
 @instruction(f"fence [sc|acq_rel|acquire|release] {SCOPES}", "membar cta|gl|sys", "fence mbarrier_init release cluster")
@@ -40,10 +40,10 @@ def fence_memory(ins: Instruction) -> Step:
     reaches_gpu = _is_gpu_wide(ins.opcode)
 
     def step(group: Warpgroup, lanes: Lanes) -> None:
-        group.knowledge.acquire(lanes, group.seen_by_atomics)
-        group.knowledge.release(lanes, group.fenced_for_atomics)
+        group.knowledge.acquire(lanes, group.unacquired)
+        group.knowledge.release(lanes, group.released_to_cluster)
         if reaches_gpu:
-            group.knowledge.release(lanes, group.fenced_for_gpu)
+            group.knowledge.release(lanes, group.released_to_gpu)
 
     return step
 

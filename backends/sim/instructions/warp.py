@@ -12,16 +12,9 @@ from ..opcodes import instruction
 from ..operands import Instruction
 from ..values import U32, Array
 from .convergence import across_warp
+from .elementwise import REDUCTIONS
 
 _WARP_START = THREAD - LANE
-_REDUCTIONS: dict[str, np.ufunc] = {
-    "add": np.add,
-    "min": np.minimum,
-    "max": np.maximum,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-}
 
 
 def _ballot(condition: Array) -> Array:
@@ -101,14 +94,14 @@ def elect(ins: Instruction) -> Step:
 def reduce(ins: Instruction) -> Step:
     op, (target, origin, mask) = ins.opcode, ins.expect(3)
     d, read, members = ins.destination(target, op.type), ins.reader(origin, op.type), ins.reader(mask, "b32")
-    name = op.choice(_REDUCTIONS)
+    name = op.choice(REDUCTIONS)
 
     def step(group: Warpgroup, lanes: Lanes) -> None:
         values = read(group.registers)
         included = (_ballot(lanes.mask) & members(group.registers))[:, None] & LANE_BIT[:WARP] != 0
         neutral = 0 if name in ("add", "xor") else values[:, None]  # the others can count a thread's own value twice
         terms = np.where(included, _peers(values), neutral)
-        group.write(d, _REDUCTIONS[name].reduce(terms, axis=1, dtype=values.dtype), lanes)
+        group.write(d, REDUCTIONS[name].reduce(terms, axis=1, dtype=values.dtype), lanes)
 
     return across_warp(ins, step, members)
 
