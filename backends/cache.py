@@ -27,6 +27,7 @@ ABANDONED_SECONDS = 3600  # a draft this old has lost its writer
 LOCK_SECONDS = 2
 DRAFT = "part"
 _COSTLY_KINDS = ("tuned",)  # these took a search to make, so they go last
+_REPRODUCERS, _REPRODUCER_DIGITS = "failures", 12  # their folder, and the length of their names
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _ENTRY_NAME = re.compile(rf"[0-9a-f]{{64}}\.\w+(\.[0-9a-f]+\.{DRAFT})?")
 _SIZE = re.compile(r"\s*([0-9]{1,18}(?:\.[0-9]+)?)\s*(?:([KMGT])I?)?B?\s*")
@@ -133,9 +134,18 @@ def discard(kind: str, key: str) -> None:
     _remove(directory() / f"{key}.{kind}")
 
 
+def save_reproducer(script: str) -> Path:
+    """A script that repeats an internal failure. It is no entry: only `clear` removes it, and a failed write raises."""
+    path = directory() / _REPRODUCERS / f"{key_of(script)[:_REPRODUCER_DIGITS]}.py"
+    for folder in (path.parent.parent, path.parent):
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+    path.write_text(script, "utf-8", "backslashreplace")
+    return path
+
+
 def clear() -> int:
     """Remove every entry, with the reproducers of internal failures, and say how many went."""
-    reproducers = directory().glob(f"failures/{'[0-9a-f]' * 12}.py")
+    reproducers = directory().glob(f"{_REPRODUCERS}/{'[0-9a-f]' * _REPRODUCER_DIGITS}.py")
     return sum(_remove(entry.path) for entry in entries()) + sum(map(_remove, reproducers))
 
 

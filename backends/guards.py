@@ -7,21 +7,22 @@ from typing import Any
 
 from tkdsl.ir import sizes
 from tkdsl.ir.assumptions import Guard
-from tkdsl.ir.core import Function
+from tkdsl.ir.core import Function, Value
 from tkdsl.ir.sizes import Size, Symbol
 
 
 def encode_guards(guards: Iterable[Guard], function: Function) -> list[Any]:
-    numbers = {symbol: i for i, symbol in enumerate(_symbols_of(function))}
+    numbers: dict[Symbol, int] = {symbol: i for i, symbol in enumerate(symbols_of(function))}
     return [[_encode(left, numbers), relation, _encode(right, numbers)] for left, relation, right in guards]
 
 
 def decode_guards(encoded: Iterable[Any], function: Function) -> list[Guard]:
-    known = _symbols_of(function)
+    known = symbols_of(function)
     return [Guard(_decode(left, known), relation, _decode(right, known)) for left, relation, right in encoded]
 
 
-def _symbols_of(function: Function) -> list[Symbol]:
+def symbols_of(function: Function) -> list[Value]:
+    """Those that a guard may mention, in an order that another process can number them by."""
     return [*function.sizes, *function.parameters]
 
 

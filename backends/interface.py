@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import Function, Value
 from tkdsl.ir.dtypes import DType
 from tkdsl.ir.layouts import VECTOR_BYTES
+from tkdsl.lowering.schedule.schedule import Pins
 
 Shaped = tuple[tuple[int, ...], DType]  # of an array to allocate
 
@@ -48,13 +49,22 @@ class View:
         whole = all(0 < step < 1 << 40 and step % VECTOR_BYTES == 0 for step in steps)
         return whole and contiguous is not None and self.pointer % VECTOR_BYTES == 0 and 0 not in self.shape
 
+    def span(self) -> tuple[int, int]:
+        """Where its lowest element starts and its highest ends, in bytes from `pointer`."""
+        reaches = [stride * (size - 1) * self.dtype.itemsize for stride, size in zip(self.strides, self.shape)]
+        return sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + self.dtype.itemsize
+
+    def raw(self) -> NDArray[Any]:
+        """Unsigned integers at the same addresses. On a GPU they cannot be read, but can be compared for overlap."""
+        return np.asarray(_RawMemory(self))
+
     def numpy(self) -> NDArray[Any]:
         """The same host memory as a NumPy array."""
         if isinstance(self.owner, np.ndarray):
             return np.asarray(self.owner)
         if 0 in self.shape:
             return np.empty(self.shape, self.dtype.dtype)
-        return np.asarray(_RawMemory(self)).view(self.dtype.dtype)
+        return self.raw().view(self.dtype.dtype)
 
 
 class _RawMemory:
@@ -112,7 +122,19 @@ class Backend(Protocol):
     def on_device(self) -> bool:
         """Whether it takes GPU arrays, rather than host arrays."""
 
+    @property
+    def pins(self) -> Pins:
+        """What the caller has fixed of the schedule."""
+
     def layout_facts(self, view: View) -> tuple[int | None, bool]:
         """The `contiguous` and `aligned` to specialise on."""
 
     def build(self, function: Function, assumptions: Assumptions) -> Executable: ...
+
+
+@runtime_checkable
+class Scheduling(Backend, Protocol):
+    """A back end that chooses schedules."""
+
+    def shortlist(self, function: Function, assumptions: Assumptions, count: int) -> list[Pins]:
+        """Its best few, with the one that `build` chooses first."""

@@ -19,8 +19,8 @@ import tkdsl as tk
 from tkdsl.backends import cache
 from tkdsl.backends.cuda.backend import Cuda
 from tkdsl.cli import doctor
-from tkdsl.runtime import tuning
 from tkdsl.runtime.presence import obstacle
+from tkdsl.runtime.tuning import race
 
 gpu, use_driver = launching.gpu, launching.use_driver
 
@@ -112,8 +112,8 @@ def fake(request, monkeypatch):
 def arrays(request, monkeypatch):
     """Moves arrays to the GPU and back, and offers three candidates."""
     monkeypatch.setattr(Cuda, "shortlist", kernels.tiles_of(16, 32, 64), raising=False)
-    monkeypatch.setattr(tuning, "ROUNDS", 1)
-    monkeypatch.setattr(tuning, "FIRST_SAMPLES", 1)
+    monkeypatch.setattr(race, "ROUNDS", 1)
+    monkeypatch.setattr(race, "FIRST_SAMPLES", 1)
     if request.param == "stub":
         fake = request.getfixturevalue("fake")
         yield SimpleNamespace(put=lambda x: fake.cupy_array(x, 1), get=lambda x: x.array)

@@ -13,13 +13,14 @@ from tuning import kernels
 import tkdsl as tk
 from tkdsl.backends import cache
 from tkdsl.backends.cpu.backend import Cpu
-from tkdsl.runtime import tuning, tuning_bench
+from tkdsl.runtime.tuning import race
+from tkdsl.runtime.tuning.bench import Bench
 
 
 @pytest.fixture(autouse=True)
 def unrecorded(monkeypatch):
-    monkeypatch.setattr(tuning, "ROUNDS", 1)
-    monkeypatch.setattr(tuning, "SAMPLE_SECONDS", 1e-5)
+    monkeypatch.setattr(race, "ROUNDS", 1)
+    monkeypatch.setattr(race, "SAMPLE_SECONDS", 1e-5)
     yield
     for entry in cache.entries():
         if entry.kind == "tuned":
@@ -37,13 +38,13 @@ def built(monkeypatch):
         tiles.append(executable.tile)
         return executable
 
-    def scripted(bench, variant, calls, timed=tuning_bench.Bench.seconds_of):
+    def scripted(bench, variant, calls, timed=Bench.seconds_of):
         timed(bench, variant, 2)
         return {16: 3e-3, 32: 2e-3, 64: 1e-3 if "half" in variant.function.name else 4e-3}[variant.executable.tile]
 
     monkeypatch.setattr(Cpu, "shortlist", kernels.tiles_of(16, 32, 64))
     monkeypatch.setattr(Cpu, "build", noting_build)
-    monkeypatch.setattr(tuning_bench.Bench, "seconds_of", scripted)
+    monkeypatch.setattr(Bench, "seconds_of", scripted)
     return tiles
 
 

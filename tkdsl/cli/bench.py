@@ -12,6 +12,7 @@ from collections.abc import Callable
 
 from tkdsl.cli.inputs import add_call_arguments, bind_backend, describe, for_backend, make_inputs, seconds
 from tkdsl.cli.target import load_target
+from tkdsl.runtime.durations import spell_seconds
 
 LEAST_SAMPLES = 3
 SHORTEST_SAMPLE = 1e-3  # seconds; quicker calls are timed in batches
@@ -24,8 +25,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from tkdsl.runtime.tuning import spell_seconds
-
     target = load_target(options)
     backend, kernel = bind_backend(target, options)
     inputs = make_inputs(target, options.inputs, options.seed)

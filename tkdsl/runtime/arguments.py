@@ -33,6 +33,11 @@ class Scalar:
 Given = View | Scalar | None
 
 
+def as_passed(given: Given) -> Any:
+    """As a back end takes it."""
+    return given.number if isinstance(given, Scalar) else given
+
+
 def describe(item: Any, name: str) -> Given:
     if item is None:
         return None
@@ -45,28 +50,24 @@ def describe(item: Any, name: str) -> Given:
         return Scalar(dtype.dtype.type(item), weak=True)
     if view := view_of(item, name):
         return view
-    is_sequence = isinstance(item, list | tuple)
-    raise ArgumentError(
-        f"`{name}` must be an array, a number or None, not `{type(item).__name__}`",
-        hint="convert it with `numpy.asarray`" * is_sequence
-        + " or " * is_sequence
-        + "make it a compile-time constant, by putting the parameter after `*`",
-    )
+    hint = "make it a compile-time constant, by putting the parameter after `*`"
+    if isinstance(item, list | tuple):
+        hint = f"convert it with `numpy.asarray` or {hint}"
+    raise ArgumentError(f"`{name}` must be an array, a number or None, not `{type(item).__name__}`", hint=hint)
 
 
 def _layout_facts(view: View, backend: Backend | None) -> tuple[int | None, bool]:
     return backend.layout_facts(view) if backend else (None, False)
 
 
+def _size_limit(view: View) -> int:
+    return HUGE_SIZE_LIMIT if max(view.shape, default=0) > USUAL_SIZE_LIMIT else USUAL_SIZE_LIMIT
+
+
 def kind_of(given: Given, backend: Backend | None) -> Hashable:
     """Everything about an argument, sizes aside, that compiled code may depend on."""
     if isinstance(given, View):
-        return (
-            given.dtype,
-            len(given.shape),
-            _layout_facts(given, backend),
-            max(given.shape, default=0) > USUAL_SIZE_LIMIT,
-        )
+        return given.dtype, len(given.shape), _layout_facts(given, backend), _size_limit(given)
     return given and (given.number.dtype, given.weak)
 
 
@@ -96,8 +97,7 @@ class Formals:
             if i in twins:
                 formals.arguments.append(formals.arguments[twins[i]])
             elif isinstance(item, View):
-                high = HUGE_SIZE_LIMIT if max(item.shape, default=0) > USUAL_SIZE_LIMIT else USUAL_SIZE_LIMIT
-                sizes = [new_size(f"{name}.shape[{axis}]", high) for axis in range(len(item.shape))]
+                sizes = [new_size(f"{name}.shape[{axis}]", _size_limit(item)) for axis in range(len(item.shape))]
                 formals.sizes += sizes
                 type = Memory(item.dtype, tuple(size.size for size in sizes), *_layout_facts(item, backend))
                 formals.arguments.append(Argument(Value(type, name)))

@@ -15,7 +15,7 @@ from tkdsl.backends.interface import View, row_major
 from tkdsl.errors import ArgumentError, BackendError
 from tkdsl.ir.dtypes import DType
 from tkdsl.runtime import dlpack, tensors
-from tkdsl.runtime.describing import aligned, in_elements, supported_dtype
+from tkdsl.runtime.elements import aligned, in_elements, supported_dtype
 from tkdsl.runtime.outlines import array_address
 
 

@@ -22,7 +22,11 @@ def backend_setting() -> Hashable:
 
 
 def default_name(on_device: bool) -> str:
-    return "cuda" if on_device else "cpu"
+    return os.environ.get("TKDSL_BACKEND") or ("cuda" if on_device else "cpu")
+
+
+def is_gpu_arch(arch: str) -> bool:
+    return arch.startswith("sm_")
 
 
 def find_backend(name: str, arch: str | None = None, schedule: Any = None, stage: str | None = None) -> Backend:

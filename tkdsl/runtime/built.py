@@ -43,13 +43,10 @@ class Built:
         for grid, launch in self._module.launches.items():
             launches[grid] = replace(launch, entry=name + launch.entry.removeprefix(self._name))
             source = re.sub(rf"\b{launch.entry}\b", launches[grid].entry, source)
-        twin = object.__new__(Built)
-        twin._parsed, twin._name, twin._module = (
-            self._parsed,
-            name,
-            replace(self._module, source=source, launches=launches),
-        )
-        return twin
+        renamed = object.__new__(Built)  # not a copy, which would keep the cached texts
+        renamed._parsed, renamed._name = self._parsed, name
+        renamed._module = replace(self._module, source=source, launches=launches)
+        return renamed
 
     @cached_property
     def source(self) -> str:

@@ -20,7 +20,7 @@ from tkdsl.runtime.cliffs import report_cliffs
 from tkdsl.runtime.outlines import outline_of
 from tkdsl.runtime.overlap import find_twins
 from tkdsl.runtime.shortcuts import DECLINED, Shortcut
-from tkdsl.runtime.tuning_records import build_tuned
+from tkdsl.runtime.tuning.records import build_tuned
 from tkdsl.runtime.variants import Variant
 
 MOST_SHORTCUTS = 512  # for each kernel and back end
@@ -108,7 +108,7 @@ class Dispatcher(ABC):
             if device != views[0][1]:
                 raise ArgumentError(f"{where[0]}, but {place}", hint="move all the arrays to one device")
         on_device = bool(views) and views[0][1] is not None
-        backend = chosen or self._backend or find_backend(os.environ.get("TKDSL_BACKEND") or default_name(on_device))
+        backend = chosen or self._backend or find_backend(default_name(on_device))
         if views and backend.on_device != on_device:
             hint = "copy the arrays to the host" if on_device else 'move the arrays to a GPU, or use `.on("sim")`'
             raise ArgumentError(f"{where[0]}, where this back end cannot reach it", hint=hint)

@@ -10,7 +10,7 @@ from tkdsl.backends.cuda.driver import LEGACY_STREAM
 from tkdsl.backends.cuda.libraries import Borrowed
 from tkdsl.backends.interface import row_major
 from tkdsl.errors import ArgumentError
-from tkdsl.runtime.describing import supported_dtype
+from tkdsl.runtime.elements import supported_dtype
 
 _HOST_DEVICES, _CUDA_DEVICES = (1, 3), (2, 13)  # plain and pinned memory; plain and managed memory
 _FAMILIES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}

@@ -9,16 +9,16 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from types import FunctionType
 from typing import Any
 
 from tkdsl.backends import cache
+from tkdsl.backends.guards import symbols_of
 from tkdsl.backends.interface import Backend
 from tkdsl.errors import BackendError, Error, InternalError, Location
 from tkdsl.frontend import source
 from tkdsl.ir.assumptions import Assumptions
-from tkdsl.ir.core import Function, Value
+from tkdsl.ir.core import Function
 from tkdsl.ir.text import to_text
 from tkdsl.runtime.arguments import Formals
 
@@ -50,7 +50,7 @@ def building(function: Function, assumptions: Assumptions, backend: Callable[[],
     def script() -> str:
         imports = {f"from {__name__} import rebuild"}
         spelt = _spelt(backend(), imports)
-        known = [assumptions.known.get(symbol) for symbol in _symbols(function)]
+        known = [assumptions.known.get(symbol) for symbol in symbols_of(function)]
         lines = "".join(f"    {line!r}\n" for line in to_text(function).splitlines(keepends=True))
         call = f"rebuild(PROGRAM, {known}, {assumptions.for_call}, {spelt})"
         return "\n".join(sorted(imports)) + f"\n\nPROGRAM = (\n{lines})\n{call}\n"
@@ -75,12 +75,8 @@ def rebuild(text: str, known: list[int | None], for_call: bool, backend: Backend
     from tkdsl.ir.parse import from_text
 
     function = from_text(text)
-    sizes: Any = {symbol: size for symbol, size in zip(_symbols(function), known) if size is not None}
+    sizes: Any = {symbol: size for symbol, size in zip(symbols_of(function), known) if size is not None}
     backend.build(function, Assumptions(sizes, for_call))
-
-
-def _symbols(function: Function) -> list[Value]:
-    return [*function.sizes, *function.parameters]
 
 
 def _culprit(fault: Exception) -> str | None:
@@ -110,10 +106,7 @@ def _saved(fault: Exception, reproducer: Callable[[], str]) -> str:
     version = f"tkdsl {sys.modules['tkdsl'].__version__}, Python {platform.python_version()}, {platform.platform()}"
     try:
         script = _commented(f"{version}\n\n{''.join(traceback.format_exception(fault))}") + "\n" + reproducer()
-        path = Path(cache.directory(), "failures", f"{cache.key_of(script)[:12]}.py")
-        for folder in (path.parent.parent, path.parent):
-            folder.mkdir(0o700, parents=True, exist_ok=True)
-        path.write_text(script, "utf-8", "backslashreplace")
+        path = cache.save_reproducer(script)
     except Exception as second:  # which must not hide the first
         return f" (no reproducer could be saved: {second})"
     return f", with the reproducer {path}"

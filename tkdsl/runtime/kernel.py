@@ -18,14 +18,14 @@ from tkdsl.ir.core import Function
 from tkdsl.runtime import failures
 from tkdsl.runtime.arguments import Formals
 from tkdsl.runtime.arrays import view_of
-from tkdsl.runtime.backends import find_backend
+from tkdsl.runtime.backends import DEFAULT_GPU, find_backend
 from tkdsl.runtime.cliffs import report_cliffs
 from tkdsl.runtime.dispatch import Compiling, Dispatcher
 from tkdsl.runtime.tensors import is_compiling
 
 if TYPE_CHECKING:
     from tkdsl.runtime.built import Built
-    from tkdsl.runtime.tuning import Tuning
+    from tkdsl.runtime.tuning.results import Tuning
 
 F = TypeVar("F", bound=Callable[..., Any])
 by_token: weakref.WeakValueDictionary[str, Kernel] = weakref.WeakValueDictionary()  # a graph can hold only strings
@@ -48,7 +48,8 @@ class Kernel(Dispatcher):
         parameters = self._signature.parameters.values()
         if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters):
             raise CompileError(f"the kernel `{self.__name__}` takes `*args` or `**kwargs`", hint="name each parameter")
-        super().__init__([p.name for p in parameters if p.kind is not p.KEYWORD_ONLY], strict=strict)
+        self._parameters = [p for p in parameters if p.kind is not p.KEYWORD_ONLY]  # the run-time ones
+        super().__init__([parameter.name for parameter in self._parameters], strict=strict)
         self._take_token()
 
     def _take_token(self) -> None:
@@ -101,22 +102,18 @@ class Kernel(Dispatcher):
     def compile(
         self,
         signature: str | None = None,
-        arch: str = "sm_90a",
+        arch: str = DEFAULT_GPU,
         constants: Mapping[str, Any] | None = None,
         schedule: Any = None,
     ) -> Built:
         """Build one variant for a GPU, with no need for one. The signature defaults to the kernel's `example`."""
         from tkdsl.runtime.built import Built
-        from tkdsl.runtime.signature import formals_of
 
         if (signature := self.example if signature is None else signature) is None:
             hint = f'pass one (`--sig`), or add `example="..."` to `@tk.kernel`; it lists {", ".join(self._names)}'
             raise ArgumentError(f"`{self.__name__}` needs a signature", hint=hint)
-        parameters = [self._signature.parameters[name] for name in self._names]
-        formals = formals_of(signature, parameters)
-        _, constants = self._bind([None] * len(self._names), dict(constants or {}))
         with Compiling.lock, report_cliffs(self.strict):
-            function = self._parse(formals, constants, Dependencies())
+            function, formals = self._parse_for(signature, constants or {})
             with failures.building(function, formals.assumptions, lambda: find_backend("sim", arch, schedule)):
                 return Built(function, formals.assumptions, arch, schedule)
 
@@ -125,7 +122,7 @@ class Kernel(Dispatcher):
 
         `seconds=`, `candidates=` and `progress=` steer the search, unless the kernel has a parameter of that name.
         """
-        from tkdsl.runtime.tuning import tune
+        from tkdsl.runtime.tuning.race import tune
 
         return tune(self, args, kwargs)
 
@@ -139,6 +136,15 @@ class Kernel(Dispatcher):
         for name in (name for name, item in bound.kwargs.items() if view_of(item, name)):
             raise ArgumentError(f"`{name}` is a compile-time constant, not an array", hint="move it before the `*`")
         return bound.args, bound.kwargs
+
+    def _parse_for(self, signature: str, constants: Mapping[str, Any]) -> tuple[Function, Formals]:
+        """The program for a signature, rather than for a call."""
+        from tkdsl.runtime.signature import formals_of
+
+        formals = formals_of(signature, self._parameters)
+        _, constants = self._bind([None] * len(self._names), dict(constants))
+        with Compiling.lock:
+            return self._parse(formals, constants, Dependencies()), formals
 
     def _parse(self, formals: Formals, constants: Mapping[str, Any], dependencies: Dependencies) -> Function:
         function, lines = self.__tkdsl_function__, self._lines

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -11,17 +10,9 @@ import numpy as np
 from tkdsl.backends.interface import View
 from tkdsl.errors import ArgumentError
 from tkdsl.runtime.arguments import Given
-from tkdsl.runtime.describing import aligned
+from tkdsl.runtime.elements import aligned
 
 _SEARCH_EFFORT = 100_000
-
-
-def _addresses(view: View) -> Any:
-    """An array over the view's addresses, for NumPy's overlap solver. It is never read."""
-    itemsize = view.dtype.itemsize
-    layout = {"shape": view.shape, "strides": tuple(stride * itemsize for stride in view.strides)}
-    interface = {"version": 3, "data": (view.pointer, True), "typestr": f"<u{itemsize}", **layout}
-    return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
 def _identity(view: View) -> tuple[Any, ...]:
@@ -30,7 +21,7 @@ def _identity(view: View) -> tuple[Any, ...]:
 
 def _overlap(a: View, b: View) -> bool:
     try:
-        return bool(np.shares_memory(_addresses(a), _addresses(b), _SEARCH_EFFORT))  # type: ignore[arg-type]
+        return bool(np.shares_memory(a.raw(), b.raw(), _SEARCH_EFFORT))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 

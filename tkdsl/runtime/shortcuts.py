@@ -19,12 +19,6 @@ from tkdsl.runtime.variants import Variant
 DECLINED = object()
 
 
-def _span(view: View) -> tuple[int, int]:
-    """The bytes that a view reaches, from its address."""
-    reaches = [stride * (size - 1) * view.dtype.itemsize for stride, size in zip(view.strides, view.shape)]
-    return sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + view.dtype.itemsize
-
-
 class Shortcut:
     """`words` are those of `outline_of`, for the positional arguments. The others are scalars or None."""
 
@@ -36,7 +30,7 @@ class Shortcut:
         scalars = [(i, word) for i, word in enumerate(words) if isinstance(given[i], Scalar)]
         self.checked = scalars if scalars and variant.hinges_on_floats else []
         self.must_not_meet = [
-            (a, *_span(views[a]), b, *_span(views[b])) for a in variant.written for b in views if a != b
+            (a, *views[a].span(), b, *views[b].span()) for a in variant.written for b in views if a != b
         ]
         self.written_tensors = [i for i in variant.written if is_torch(views[i].owner)]
         self.is_watched = tensors.watcher() if any(is_torch(view.owner) for view in views.values()) else None

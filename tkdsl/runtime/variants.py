@@ -14,7 +14,7 @@ from tkdsl.backends.interpreter.evaluator import Evaluator
 from tkdsl.frontend.constants import Dependencies
 from tkdsl.frontend.kernel import written_parameters
 from tkdsl.ir.core import Function, Value
-from tkdsl.runtime.arguments import Formals, Given, Scalar
+from tkdsl.runtime.arguments import Formals, Given, as_passed
 from tkdsl.runtime.arrays import allocate_like, as_result
 from tkdsl.runtime.tensors import mark_written
 
@@ -30,6 +30,7 @@ class Variant:
     def __post_init__(self) -> None:
         self.check_bounds = BoundsCheck(self.function)
         values = [argument.value for argument in self.formals.arguments]
+        # Positions among the arguments: of each parameter of `function`, and of those that it writes.
         self.sources = [values.index(value) for value in dict.fromkeys(values) if value]
         stored = written_parameters(self.function)
         self.written = [i for i, parameter in zip(self.sources, self.function.parameters) if parameter in stored]
@@ -55,7 +56,7 @@ class Variant:
         )
 
     def call(self, given: Sequence[Given], sizes: dict[Value, Any]) -> Call:
-        arguments = [item.number if isinstance(item, Scalar) else item for item in map(given.__getitem__, self.sources)]
+        arguments = [as_passed(given[source]) for source in self.sources]
         return Call(arguments, sizes, functools.partial(allocate_like, _model(given)))
 
     def run(self, given: Sequence[Given], sizes: dict[Value, Any]) -> Any:

@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 from hypothesis.errors import Flaky, NoSuchExample, Unsatisfiable
 
 from tkdsl.errors import ArgumentError, BoundsError, Error, PerformanceWarning, RaceError
-from tkdsl.runtime.backends import NAMES, find_backend
+from tkdsl.runtime.backends import NAMES, find_backend, is_gpu_arch
+from tkdsl.runtime.durations import check_budget
 from tkdsl.runtime.presence import obstacle
 from tkdsl.testing.cases import Case
 from tkdsl.testing.failures import CheckFailure, Summary, spell
@@ -64,8 +65,7 @@ def check(
     case: from a failure's last line, to run only that example.
     """
     __tracebackhide__ = True
-    if not isinstance(seconds, int | float) or not seconds >= 0:
-        raise ArgumentError(f"the time budget is {seconds!r}", hint="give a number of seconds, 0 or more")
+    check_budget(seconds)
     subject = Subject(kernel, signature, constants)
     trials = Trials(subject, None if reference is None else Reference(reference, subject.constants), arch)
     search = _Search(trials, Supplier(subject, strategies), empty, random.Random(seed))
@@ -85,7 +85,7 @@ def check(
 def _choose_backends(backends: Sequence[str] | str | None, arch: str | None, summary: Summary) -> list[str]:
     """Those besides the interpreter."""
     if arch is not None:
-        find_backend("sim" if arch.startswith("sm_") else "cpu", arch)
+        find_backend("sim" if is_gpu_arch(arch) else "cpu", arch)
     if backends is None:
         missing = {name: error for name in NAMES if (error := obstacle(name))}
         summary.notes += [f"{name} was left out: {error.message}" for name, error in missing.items() if name != "cuda"]

@@ -12,7 +12,7 @@ from tkdsl.backends.cuda.backend import simulate
 from tkdsl.backends.cuda.module import Module
 from tkdsl.backends.interface import Call
 from tkdsl.errors import ArgumentError, Error
-from tkdsl.runtime.arguments import Scalar, describe
+from tkdsl.runtime.arguments import as_passed, describe
 from tkdsl.runtime.arrays import allocate_like
 from tkdsl.testing.cases import Case
 from tkdsl.testing.sizing import WHOLE
@@ -54,9 +54,7 @@ def _small_case(subject: Subject) -> Case:
 def _call(subject: Subject, case: Case, module: Module) -> Call:
     trials, kernel = Trials(subject), subject.kernel
     args = kernel._bind(trials.laid_out(trials.admit(case)[0], case), subject.constants)[0]
-    arguments = [
-        item.number if isinstance(item, Scalar) else item for item in map(describe, args, kernel._names) if item
-    ]
+    arguments = [as_passed(item) for item in map(describe, args, kernel._names) if item]
     sizes = {size: case.sizes[size.name] for size in module.function.sizes}
     return Call(arguments, sizes, functools.partial(allocate_like, None))
 

@@ -13,16 +13,13 @@ import numpy as np
 from numpy.random import Generator
 
 from tkdsl.errors import ArgumentError, BoundsError, Error, RaceError
-from tkdsl.frontend.constants import Dependencies
-from tkdsl.ir.core import Function
 from tkdsl.ir.dtypes import Kind, convert
 from tkdsl.ir.sizes import evaluate, symbols
 from tkdsl.lowering.chip import HOPPER
 from tkdsl.lowering.prepare import prepare
-from tkdsl.runtime.arguments import Formals
 from tkdsl.runtime.dispatch import Compiling
 from tkdsl.runtime.kernel import Kernel
-from tkdsl.runtime.signature import formals_of, parse_signature
+from tkdsl.runtime.signature import parse_signature
 from tkdsl.testing.balls import Array
 from tkdsl.testing.cases import Case
 from tkdsl.testing.sizing import Sizer, Sizes
@@ -48,7 +45,7 @@ class Subject:
         parsed = parse_signature(signature)
         self.signature, self.tuned = signature, parsed.tuned
         self.entries = dict(zip(self.kernel._names, parsed.entries))
-        function, formals = self._parse()
+        function, formals = self.kernel._parse_for(self.signature, self.constants)
         self.survey = Survey(function)
         roles = self.survey.roles.items()
         self.roles = {value.name: role for value, role in roles if role.limits or role.accesses or role.bounds_loops}
@@ -57,16 +54,9 @@ class Subject:
         floors = {size: 2 for shape in boundaries for size in shape if isinstance(size, str)}
         self.sizer = Sizer(function, formals, parsed.tuned, floors)
 
-    def _parse(self) -> tuple[Function, Formals]:
-        names = self.kernel._names
-        formals = formals_of(self.signature, [self.kernel._signature.parameters[name] for name in names])
-        constants = self.kernel._bind([None] * len(names), self.constants)[1]
-        with Compiling.lock:
-            return self.kernel._parse(formals, constants, Dependencies()), formals
-
     @functools.cached_property
     def _as_launched(self) -> Sizer:
-        function, formals = self._parse()
+        function, formals = self.kernel._parse_for(self.signature, self.constants)
         with Compiling.lock, contextlib.suppress(Error):
             function = prepare(function, formals.assumptions, HOPPER)
         (sizer := Sizer(function, formals, {}, {})).tiler.set([GPU_TILE])

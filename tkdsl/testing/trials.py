@@ -13,7 +13,7 @@ from tkdsl.errors import ArgumentError, CompileError, Error, InternalError
 from tkdsl.lowering.cliffs import collect_cliffs
 from tkdsl.lowering.schedule.schedule import Pins
 from tkdsl.runtime.arguments import describe
-from tkdsl.runtime.backends import find_backend
+from tkdsl.runtime.backends import find_backend, is_gpu_arch
 from tkdsl.runtime.dispatch import Compiling
 from tkdsl.runtime.variants import Variant
 from tkdsl.testing.balls import Array, Ball
@@ -165,7 +165,7 @@ class Trials:
         return outputs
 
     def _call(self, args: list[Any], case: Case, backend: str) -> Any:
-        arch = self.arch if self.arch and self.arch.startswith("sm_") == (backend != "cpu") else None
+        arch = self.arch if self.arch and is_gpu_arch(self.arch) == (backend != "cpu") else None
         for place in dict.fromkeys([case.schedule, 0]):  # a runner-up need not fit, so the first choice follows it
             try:
                 self.schedule = place and (self.schedule or self._runner_up(args, find_backend(backend, arch), place))

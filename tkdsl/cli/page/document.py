@@ -15,7 +15,7 @@ from tkdsl.cli.page import charts
 from tkdsl.cli.page.markup import Html, tag
 from tkdsl.cli.page.style import SCRIPT, STYLE
 from tkdsl.errors import Location
-from tkdsl.runtime.tuning import spell_seconds
+from tkdsl.runtime.durations import spell_seconds
 from tkdsl.testing.counting import facts_of, heading_of
 
 Report = Mapping[str, Any]

@@ -11,12 +11,13 @@ from dataclasses import replace
 from typing import Any
 
 from tkdsl.backends import cache
-from tkdsl.backends.guards import decode_guards, encode_guards
+from tkdsl.backends.guards import decode_guards, encode_guards, symbols_of
 from tkdsl.backends.interface import Backend, Executable
 from tkdsl.ir.assumptions import Assumptions, Guard
 from tkdsl.ir.core import Function
 from tkdsl.ir.sizes import evaluate, symbols
 from tkdsl.ir.text import to_text
+from tkdsl.lowering.schedule.files import as_fields, check_origin
 from tkdsl.lowering.schedule.schedule import Pins, Schedule
 
 KIND = "tuned"
@@ -27,10 +28,7 @@ _unsaved: dict[str, bytes] = {}  # by path, what a full or read-only cache did n
 
 def build_tuned(backend: Backend, function: Function, assumptions: Assumptions) -> Executable:
     """`backend.build`, with the schedule that was tuned for this call, if there is one."""
-    if pins := getattr(backend, "pins", ()):
-        from tkdsl.lowering.schedule.files import check_origin
-
-        check_origin(pins, function.name, target_of(backend))
+    check_origin(backend.pins, function.name, target_of(backend))
     records = _records(function.name)
     family = family_of(backend, function) if records else None
     for record in (record for record in records if record["family"] == family):
@@ -60,11 +58,9 @@ def family_of(backend: Backend, function: Function) -> str:
 
 def remember(family: str, function: Function, assumptions: Assumptions, pins: Pins) -> None:
     """`assumptions` are those of the winner's build: wherever they hold, its schedule fits the same launches."""
-    from tkdsl.lowering.schedule.files import as_fields
-
     for size in function.sizes:
         assumptions.size_class(size.size, 1)
-    kept = {*function.sizes, *function.parameters}  # the rest were equated away by the parse, which guards that itself
+    kept = set(symbols_of(function))  # the rest were equated away by the parse, which guards that itself
     guards = [guard for guard in assumptions.guards if kept.issuperset(symbols(guard.left) + symbols(guard.right))]
     record = {"family": family, "guards": encode_guards(guards, function), "pins": [*map(as_fields, pins)]}
     with cache.locked():

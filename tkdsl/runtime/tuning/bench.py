@@ -12,7 +12,7 @@ from tkdsl.backends.interface import Replay, View, word_of
 from tkdsl.ir.core import Function, Value
 from tkdsl.ir.dtypes import DType, uint8
 from tkdsl.runtime.arguments import Given
-from tkdsl.runtime.tuning_devices import Device
+from tkdsl.runtime.tuning.devices import Device
 from tkdsl.runtime.variants import Variant
 
 POISONS = (0xFF, 0x5A)  # bytes: NaN in every float, and then another, for an integer may rightly be all ones
@@ -68,9 +68,9 @@ class Bench:
         replay: Replay = variant.executable.replay(call)  # type: ignore[union-attr]
         arrays = [self._allocate(turn, *shaped) for turn, shaped in enumerate((*replay.results, *replay.temporaries))]
         for view, original in (*self.written.values(), *((view, None) for view in arrays if 0 not in view.shape)):
-            start, nbytes = _span(view)
+            start, nbytes = _block_of(view)
             if original:
-                self.device.copy(start, _span(original)[0], nbytes)
+                self.device.copy(start, _block_of(original)[0], nbytes)
             elif poison is not None:
                 self.device.fill(start, poison, nbytes)
         words = list(map(word_of, (*call.arguments, *arrays)))
@@ -83,7 +83,7 @@ class Bench:
 
     def _stand_in(self, view: View) -> View:
         """With the same strides and alignment, so that it takes the same code and the same time."""
-        start, nbytes = _span(view)
+        start, nbytes = _block_of(view)
         memory = self.device.allocate((nbytes + ALIGNMENT,), uint8)
         pointer = memory.pointer + (start - memory.pointer) % ALIGNMENT + view.pointer - start
         return View(memory.owner, pointer, view.dtype, view.shape, view.strides, view.device)
@@ -91,16 +91,16 @@ class Bench:
     def _read(self, view: View) -> NDArray[Any]:
         if 0 in view.shape:
             return np.empty(view.shape, view.dtype.dtype)
-        start, nbytes = _span(view)
+        start, nbytes = _block_of(view)
         steps = [stride * view.dtype.itemsize for stride in view.strides]
         dtype = np.uint8 if view.dtype.name == "bool" else view.dtype.dtype  # which would hide the poison
         return np.ndarray(view.shape, dtype, self.device.read(start, nbytes), view.pointer - start, steps)
 
 
-def _span(view: View) -> tuple[int, int]:
+def _block_of(view: View) -> tuple[int, int]:
     """The lowest address of a view, and the bytes from there to its end."""
-    reaches = [stride * (size - 1) * view.dtype.itemsize for stride, size in zip(view.strides, view.shape)]
-    return view.pointer + sum(min(reach, 0) for reach in reaches), sum(map(abs, reaches)) + view.dtype.itemsize
+    low, high = view.span()
+    return view.pointer + low, high - low
 
 
 def _is_read(parameter: Value, function: Function) -> bool:

@@ -1,4 +1,4 @@
-"""What the readers of the various array protocols share."""
+"""The dtype, strides and alignment of an array's elements, whichever protocol it came by."""
 
 from __future__ import annotations
 
