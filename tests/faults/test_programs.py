@@ -1,6 +1,6 @@
 """Constants, scoping, empty kernels, threads and the user's own text.
 
-Elsewhere: caches in tests/runtime/test_cache.py, recompiles in tests/runtime/test_calls.py, notebooks and missing
+Elsewhere: caches in tests/cache, recompiles in tests/runtime/test_calls.py, notebooks and missing
 source in tests/frontend/test_source.py, and launches in tests/launcher and tests/gpu.
 """
 

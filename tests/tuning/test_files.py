@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 from matmul import matmul
+from support import require
+from tuning import kernels
 
 import tkdsl as tk
 from tkdsl.backends.cuda import nvrtc
@@ -85,6 +87,25 @@ def test_a_call_refuses_another_targets_file_and_a_missing_one(tmp_path):
     for path in (tmp_path / "absent.json", tmp_path, "nul\0"):
         with pytest.raises(tk.ArgumentError, match="cannot read the schedule file"):
             matmul.on("cpu", schedule=path)
+
+
+def filed(**labels):
+    return {"version": 1, "launches": [{}], **labels}
+
+
+def test_each_file_is_judged_by_its_own_labels_though_their_schedules_are_equal():
+    kernel, x = tk.kernel(kernels.double), np.ones(4, np.float32)
+    for _ in range(2):
+        with pytest.raises(tk.ArgumentError, match="for the kernel `other`"):
+            kernel.on("interpreter", schedule=filed(kernel="other"))(x)
+        assert (kernel.on("interpreter", schedule=filed(kernel="double"))(x) == 2).all()
+
+
+def test_a_kernels_file_also_serves_it_under_autograd():
+    x = require("torch").ones(4, requires_grad=True)
+    kernel = tk.kernel(lambda x: x * x).on("interpreter", schedule=filed(kernel="<lambda>"))
+    kernel(x).sum().backward()
+    assert x.grad.tolist() == [2] * 4
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):

@@ -167,6 +167,17 @@ def test_events_pick_the_winner_and_nothing_waits_during_a_capture(arrays, fake)
     assert (fake.launches[-1].blocks, fake.launches[-1].device, fake.contexts) == (2, 1, [])
 
 
+@pytest.mark.parametrize("arrays", ["stub"], indirect=True)
+def test_a_files_target_is_held_against_the_gpu_of_the_arrays(arrays):
+    kernel, x = tk.kernel(kernels.add_one), arrays.put(np.zeros(100, np.float32))
+    wrong, right = ({"version": 1, "target": target, "launches": [{}]} for target in ("sm_80", "sm_90a"))
+    for _ in range(2):
+        with pytest.raises(tk.ArgumentError, match="for the target `sm_80`, not `sm_90a`"):
+            kernel.on("cuda", schedule=wrong)(x)
+        kernel.on("cuda", schedule=right)(x)
+    assert arrays.get(x).tolist() == [2] * 100
+
+
 @pytest.mark.gpu
 def test_a_real_capture_refuses_tuning_and_still_records_the_call():
     if error := obstacle("cuda"):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import sys
+from typing import Any
 
 from tkdsl.cli.inputs import add_input_arguments, for_backend, make_inputs, seconds
 from tkdsl.cli.output import STANDARD_OUTPUT, refuse_own_source, write_output
@@ -23,7 +24,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from tkdsl.runtime.backends import find_backend
     from tkdsl.runtime.presence import obstacle
     from tkdsl.runtime.tuning.race import Options, tune_with
 
@@ -34,7 +34,7 @@ def run(options: argparse.Namespace) -> None:
     if error := obstacle(backend):
         raise error
     settings = Options(options.seconds, options.candidates)
-    kernel = target.kernel._bound_to(find_backend(backend, options.arch, options.schedule))
+    kernel: Any = target.kernel.on(backend, arch=options.arch, schedule=options.schedule)
     arguments = for_backend(make_inputs(target, options.inputs, options.seed), backend)
     tuning = tune_with(settings, kernel, arguments, target.constants)
     shown = json.dumps(tuning.to_dict(), indent=2) if options.json else tuning

@@ -13,9 +13,10 @@ from tkdsl.backends.interface import Backend, View
 from tkdsl.errors import ArgumentError
 from tkdsl.frontend.constants import Dependencies, freeze
 from tkdsl.ir.core import Function
+from tkdsl.lowering.schedule.files import check_origin
 from tkdsl.runtime import failures, tensors
 from tkdsl.runtime.arguments import Formals, Given, describe, kind_of
-from tkdsl.runtime.backends import backend_setting, default_name, find_backend
+from tkdsl.runtime.backends import backend_setting, default_name, find_backend, target_of
 from tkdsl.runtime.cliffs import report_cliffs
 from tkdsl.runtime.outlines import outline_of
 from tkdsl.runtime.overlap import find_twins
@@ -50,7 +51,7 @@ class Dispatcher(ABC):
         self._backend = backend  # or the arrays choose
         self._variants: dict[Hashable, list[Variant]] = {}
         self._shortcuts: defaultdict[object, dict[Hashable, Shortcut]] = defaultdict(dict)  # by TKDSL_BACKEND
-        self._siblings: dict[Backend | None, Any] = {backend: self}
+        self._siblings: dict[tuple[Backend | None, str | None], Any] = {(backend, None): self}
 
     @abstractmethod
     def _parse(self, formals: Formals, constants: Mapping[str, Any], dependencies: Dependencies) -> Function: ...
@@ -61,11 +62,12 @@ class Dispatcher(ABC):
 
     def _bound_to(self, backend: Backend) -> Self:
         """The same program on one back end. They share their variants."""
-        if backend not in self._siblings:
+        key = backend, getattr(backend.pins, "target", None)  # equal schedules may have been filed for different GPUs
+        if key not in self._siblings:
             sibling = object.__new__(type(self))
             sibling.__dict__ |= self.__dict__ | {"_backend": backend, "_shortcuts": defaultdict(dict), "_for_torch": {}}
-            self._siblings.setdefault(backend, sibling)
-        found: Self = self._siblings[backend]
+            self._siblings.setdefault(key, sibling)
+        found: Self = self._siblings[key]
         return found
 
     def _each_sibling(self) -> list[Self]:
@@ -112,7 +114,10 @@ class Dispatcher(ABC):
         if views and backend.on_device != on_device:
             hint = "copy the arrays to the host" if on_device else 'move the arrays to a GPU, or use `.on("sim")`'
             raise ArgumentError(f"{where[0]}, where this back end cannot reach it", hint=hint)
-        return backend.for_device(views[0][1]) if on_device else backend  # type: ignore[attr-defined]
+        if on_device:
+            backend = backend.for_device(views[0][1])  # type: ignore[attr-defined]
+            check_origin(backend.pins, "", target_of(backend))  # `on` checked the kernel's name, but knew no GPU
+        return backend
 
     def _preview(self, given: Sequence[Given], constants: dict[str, Any]) -> Found:
         """A variant that is parsed but not built, for arguments that need have no memory."""

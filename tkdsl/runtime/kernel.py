@@ -15,10 +15,11 @@ from tkdsl.frontend import source
 from tkdsl.frontend.constants import Dependencies
 from tkdsl.frontend.kernel import parse
 from tkdsl.ir.core import Function
+from tkdsl.lowering.schedule.files import check_origin
 from tkdsl.runtime import failures
 from tkdsl.runtime.arguments import Formals
 from tkdsl.runtime.arrays import view_of
-from tkdsl.runtime.backends import DEFAULT_GPU, find_backend
+from tkdsl.runtime.backends import DEFAULT_GPU, find_backend, target_of
 from tkdsl.runtime.cliffs import report_cliffs
 from tkdsl.runtime.dispatch import Compiling, Dispatcher
 from tkdsl.runtime.tensors import is_compiling
@@ -82,7 +83,9 @@ class Kernel(Dispatcher):
             from tkdsl.torch.tracing import trace_on
 
             return trace_on(self._token, backend, arch, schedule, stage)
-        bound = self._bound_to(find_backend(backend, arch, schedule, stage))
+        found = find_backend(backend, arch, schedule, stage)
+        check_origin(found.pins, self.__name__, target_of(found))
+        bound = self._bound_to(found)
         if by_token[bound._token] is not bound:
             bound._take_token()
         return bound

@@ -13,13 +13,13 @@ from tqdm import tqdm
 from tkdsl.backends.interface import Scheduling, View
 from tkdsl.errors import ArgumentError, CompileError
 from tkdsl.lowering.cliffs import collect_cliffs
-from tkdsl.lowering.schedule.files import check_origin
 from tkdsl.lowering.schedule.schedule import Pins
+from tkdsl.runtime.backends import target_of
 from tkdsl.runtime.dispatch import Compiling
 from tkdsl.runtime.durations import check_budget
 from tkdsl.runtime.tuning.bench import Bench, Outputs
 from tkdsl.runtime.tuning.devices import device_of
-from tkdsl.runtime.tuning.records import family_of, pinned, remember, target_of
+from tkdsl.runtime.tuning.records import family_of, pinned, remember
 from tkdsl.runtime.tuning.results import Trial, Tuning
 from tkdsl.runtime.variants import Variant
 
@@ -61,7 +61,6 @@ def tune_with(options: Options, kernel: Kernel, args: Sequence[Any], kwargs: dic
     if not (isinstance(backend, Scheduling) and (backend.on_device or target == "cpu")):
         hint = 'tune on "cpu" or "cuda": leave out `.on(...)`, and unset TKDSL_BACKEND'
         raise ArgumentError("the time of an interpreter or a simulator says nothing of a real device", hint=hint)
-    check_origin(backend.pins, kernel.__name__, target)
 
     def build(pins: Pins) -> Variant:
         with Compiling.lock, collect_cliffs(strict=False):

@@ -17,7 +17,7 @@ from tkdsl.ir.assumptions import Assumptions, Guard
 from tkdsl.ir.core import Function
 from tkdsl.ir.sizes import evaluate, symbols
 from tkdsl.ir.text import to_text
-from tkdsl.lowering.schedule.files import as_fields, check_origin
+from tkdsl.lowering.schedule.files import as_fields
 from tkdsl.lowering.schedule.schedule import Pins, Schedule
 
 KIND = "tuned"
@@ -28,7 +28,6 @@ _unsaved: dict[str, bytes] = {}  # by path, what a full or read-only cache did n
 
 def build_tuned(backend: Backend, function: Function, assumptions: Assumptions) -> Executable:
     """`backend.build`, with the schedule that was tuned for this call, if there is one."""
-    check_origin(backend.pins, function.name, target_of(backend))
     records = _records(function.name)
     family = family_of(backend, function) if records else None
     for record in (record for record in records if record["family"] == family):
@@ -44,11 +43,6 @@ def build_tuned(backend: Backend, function: Function, assumptions: Assumptions) 
 def pinned(backend: Any, pins: Pins) -> Backend:
     chosen: Backend = replace(backend, pins=pins)
     return chosen
-
-
-def target_of(backend: Any) -> str | None:
-    """As a schedule file names it. None for a back end that takes any schedule."""
-    return "cpu" if hasattr(backend, "machine") else getattr(backend, "arch", None)
 
 
 def family_of(backend: Backend, function: Function) -> str:
