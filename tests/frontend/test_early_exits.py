@@ -1,8 +1,8 @@
-"""`while`, `break`, `else` and `return` from a loop, each against Python itself."""
+"""`while`, a loop's `else`, `break`, `continue` and early `return`, each against Python itself."""
 
 import numpy as np
 import pytest
-from frontend.kit import counting, refusal, run
+from frontend.kit import assert_same, counting, refusal, run, underlined
 
 import tkdsl as tk
 
@@ -124,16 +124,83 @@ def skips_and_stores(x, n):
     return x
 
 
+def sets_a_name_only_where_it_goes_on(x, n):
+    total = 0.0
+    for i in range(len(x)):
+        if x[i] < n:
+            if i % 2:
+                total += 100
+                continue
+            part = x[i:][:1].sum()
+        else:
+            part = -x[i]
+        total = total * 2 + part
+    return total
+
+
+def leaves_a_temporary_behind(x, n):
+    if n > 1:
+        window = x[int(x[1]) : int(x[n % 6])]
+        if window.sum() > 4:
+            x = x.sum()
+            return x * 2
+    return x[2]
+
+
+def returns_a_function_that_reads_a_variable(x, n):
+    def make():
+        scale, scaled = 1, lambda: x * scale
+        if n > 1:  # noqa: SIM102
+            if n > 4:
+                scale = 3
+                return scaled
+        scale += 1
+        return scaled
+
+    return make()()
+
+
 KERNELS = [collatz, bisect, stops_before_reading_past_the_end, finds, finds_in_two_loops, until_done]
 KERNELS += [counts_then_breaks, breaks_out_of_constants, returns_from_constants, drains, skips_and_stores]
 KERNELS += [counts_too_far_to_unroll, picks_a_function_on_each_of_many_trips]
+KERNELS += [sets_a_name_only_where_it_goes_on, leaves_a_temporary_behind, returns_a_function_that_reads_a_variable]
 
 
 @pytest.mark.parametrize("function", KERNELS)
-def test_a_loop_ends_as_in_python(function):
+def test_it_ends_as_in_python(function):
     kernel = tk.kernel(function).on("interpreter")
     for n in (0, 1, 3, 4, 7, 27):
         np.testing.assert_array_equal(kernel(counting(6), n), function(counting(6), n))
+
+
+def test_what_follows_a_nested_return_binds_only_the_calls_that_reach_it():
+    def symmetrise(x, n):
+        if n > 0:
+            x = x * 2
+            if x.shape[0] != x.shape[1]:
+                return x
+        assert n < 5
+        return x + x.T
+
+    kernel = tk.kernel(symmetrise).on("interpreter")
+    for shape, n in [((2, 2), 1), ((2, 3), 9), ((3, 3), 0), ((2, 3), 1)]:
+        assert_same(kernel(counting(*shape), n), symmetrise(counting(*shape), n))
+    for shape, n, problem in [((2, 2), 9, "n < 5"), ((2, 3), 0, "cannot broadcast")]:
+        with pytest.raises(tk.ArgumentError, match=problem):
+            kernel(counting(*shape), n)
+
+
+def test_a_nested_break_cannot_leave_a_grid():
+    def stops(x):
+        for i in tk.grid(len(x)):
+            if i > 1:
+                if x[i] == 2:
+                    continue
+                if x[i] == 3:
+                    break
+            x[i] = 0
+
+    assert underlined(refusal(stops, counting(4))) == "break"
 
 
 def test_each_grid_iteration_loops_for_as_long_as_it_needs():

@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from frontend.kit import counting, refusal, run
+from frontend.kit import assert_same, counting, refusal, run
 
 import tkdsl as tk
 from tkdsl.language import limits
@@ -127,6 +127,33 @@ def test_work_does_not_double_with_each_nested_loop(generated):
         return calls_made(generated("t = 0.0", *loops, "    " * depth + "t += x[0]", "return t"), counting(3), 1)
 
     assert work(12) < 6 * work(6)
+
+
+GUARDS = {
+    "nested": ["if n > {i}:", "    if x[0] > {i}: {leave}"],
+    "on both sides": ["if n > {i}:", "    if n == 20: {leave}", "elif x[1] > n: {leave}", "else: y = y * 2"],
+    "in a loop's else": ["for _ in range(n):", "    if x[2] > {i}: break", "else:", "    if n == {i}: {leave}"],
+    "from a loop": ["if n > {i}:", "    for j in range(n):", "        if x[1] == j + {i}: return y"],
+}
+
+
+@pytest.mark.parametrize("leave", ["return y + {i}", "break", "continue"])
+@pytest.mark.parametrize("guard", GUARDS.values(), ids=GUARDS)
+def test_ops_grow_linearly_with_early_exits(generated, monkeypatch, guard, leave):
+    made = []
+    monkeypatch.setattr("tkdsl.frontend.kernel.verify", lambda function, _: made.append(function))
+
+    def ops(count):
+        body = [line.replace("{leave}", leave).format(i=i) for i in range(count) for line in (*guard, "y = y + 1")]
+        body = body if leave.startswith("return") else ["for _ in range(n):", *(f"    {line}" for line in body)]
+        function = generated("y = x + 0", *body, "return y")
+        kernel = tk.kernel(function).on("interpreter")
+        for n in (0, 1, 5, 20):
+            assert_same(kernel(counting(3), n), function(counting(3), n))
+        return len(list(made[-1].body.walk()))
+
+    few, more, most = map(ops, (3, 6, 9))
+    assert most - more == more - few
 
 
 def test_any_exception_from_the_users_constants_is_located():

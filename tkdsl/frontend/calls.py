@@ -18,6 +18,7 @@ from tkdsl.frontend.budget import ends_in_time
 from tkdsl.frontend.expressions import from_plain_python
 from tkdsl.frontend.frames import Closure, Frame, assigned_names
 from tkdsl.frontend.looping import Looping
+from tkdsl.frontend.paths import exits
 from tkdsl.frontend.printing import print_at_run_time
 from tkdsl.frontend.python_builtins import AT_RUN_TIME, STRUCTURAL, elements
 from tkdsl.frontend.source import Definition
@@ -215,8 +216,8 @@ class Parser(Looping):
                 if isinstance(definition, ast.Lambda):
                     return self.evaluate(definition.body)
                 frame.own_names = frozenset(assigned_names(definition.body))
-                left = self.run(definition.body)
-                self.returned_at = left.location if left else None
-                return left and left.item
+                outcome = self.run(definition.body)
+                self.returned_at = next((exit.location for exit in exits(outcome)), None)
+                return self.finish(outcome, lambda exit: exit and exit.ending.result)
         finally:
             self.depth -= 1

@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from tkdsl.errors import ArgumentError, CompileError, Error, Location
+from tkdsl.errors import CompileError, Error, Location
 from tkdsl.frontend.constants import MISSING, Dependencies
 from tkdsl.frontend.frames import Closure, Frame
 from tkdsl.frontend.printing import Formatted
@@ -27,7 +27,6 @@ from tkdsl.language.scope import Scope
 from tkdsl.language.tables import is_table
 from tkdsl.language.values import RUN_TIME, Array, Packed, Stored, is_constant, what
 
-T = TypeVar("T")
 _PYTHON_FAULTS = (
     ArithmeticError,
     AttributeError,
@@ -62,8 +61,8 @@ class Expressions(ABC):
     def call(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any: ...
 
     @abstractmethod
-    def choose(self, test: Array, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
-        """`then() if test else otherwise()`, at run time."""
+    def select(self, test: bool | Array, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        """`then() if test else otherwise()`."""
 
     @abstractmethod
     def assign(self, target: ast.expr, item: Any) -> None: ...
@@ -71,10 +70,10 @@ class Expressions(ABC):
     @contextmanager
     def at(self, place: ast.AST | Location) -> Iterator[None]:
         """Ops and errors from within belong to `place`."""
-        outer, here = self.scope.location, place if isinstance(place, Location) else self.frame.locate(place)
-        self.scope.location = here
+        here = place if isinstance(place, Location) else self.frame.locate(place)
         try:
-            yield
+            with self.scope.at(here):
+                yield
         except Error as error:
             error.location = error.location or here
             raise
@@ -82,8 +81,6 @@ class Expressions(ABC):
             raise limits.too_deep(here) from None
         except _PYTHON_FAULTS as fault:
             raise from_plain_python(fault, here) from fault
-        finally:
-            self.scope.location = outer
 
     @contextmanager
     def within(self, frame: Frame) -> Iterator[None]:
@@ -108,6 +105,10 @@ class Expressions(ABC):
         if isinstance(item, list | dict) and not isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
             self.made_in.setdefault(id(item), (item, self.scope.block))
         return item
+
+    def test(self, node: ast.expr) -> bool | Array:
+        with self.at(node):
+            return condition(self.evaluate(node))
 
     def evaluate_all(self, nodes: list[ast.expr]) -> list[Any]:
         items = []
@@ -215,26 +216,7 @@ class Expressions(ABC):
         return from_here(node.values)
 
     def evaluate_IfExp(self, node: ast.IfExp) -> Any:
-        with self.at(node.test):
-            test = condition(self.evaluate(node.test))
-        return self.select(test, lambda: self.evaluate(node.body), lambda: self.evaluate(node.orelse))
-
-    def select(self, test: bool | Array, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
-        return self.decide(
-            test, lambda side: then() if side else otherwise(), lambda test: self.choose(test, then, otherwise)
-        )
-
-    def decide(self, test: bool | Array, one_side: Callable[[bool], T], both_sides: Callable[[Array], T]) -> T:
-        if isinstance(test, bool):
-            return one_side(test)
-        variables = self.frame.variables
-        try:
-            return both_sides(test)
-        except ArgumentError:  # in `x + x.T if M == N else x`, the side that this call skips may not fit its sizes
-            if (outcome := self.scope.specialise_on(test.value)) is None:
-                raise
-        self.frame.variables = variables
-        return one_side(outcome)
+        return self.select(self.test(node.test), lambda: self.evaluate(node.body), lambda: self.evaluate(node.orelse))
 
     def evaluate_Call(self, node: ast.Call) -> Any:
         function, first = self.evaluate(node.func), node.args[0] if node.args else None
@@ -275,9 +257,9 @@ class Expressions(ABC):
                     yield from produce(generators[1:])
 
         def passes(test: ast.expr) -> bool:
-            with self.at(test):
-                if not isinstance(outcome := condition(self.evaluate(test)), bool):
-                    raise NeedsConstant("a comprehension's `if` must be constant", hint="select with `tk.where`")
+            if not isinstance(outcome := self.test(test), bool):
+                message = "a comprehension's `if` must be constant"
+                raise NeedsConstant(message, self.frame.locate(test), "select with `tk.where`")
             return outcome
 
         with self.within(replace(self.frame, parent=self.frame, variables={}, own_names=frozenset())):

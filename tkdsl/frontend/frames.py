@@ -34,8 +34,6 @@ class Frame:
     parent: Frame | None = None  # for functions and comprehensions defined inside a kernel
     variables: dict[str, Any] = field(default_factory=dict)
     own_names: frozenset[str] = frozenset()
-    loop_depth: int = 0
-    in_grid_body: bool = False  # whether the innermost of those loops is a grid
 
     def locate(self, node: ast.AST) -> Location:
         return self.source.locate(node, self.name, self.caller)

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import ast
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from tkdsl.errors import CompileError
 from tkdsl.frontend import merging
-from tkdsl.frontend.branching import Branching, Ending
+from tkdsl.frontend.branching import Branching
 from tkdsl.frontend.expressions import NeedsConstant
 from tkdsl.frontend.frames import Unavailable, assigned_names
 from tkdsl.frontend.merging import Fixed, Form, Mismatch
+from tkdsl.frontend.paths import Ending, Outcome, exits
 from tkdsl.frontend.python_builtins import condition, elements
-from tkdsl.frontend.statements import Exit
 from tkdsl.ir.builder import loop_body, new_axis
 from tkdsl.ir.core import Block, LoopAxis, Op, Range, Value
 from tkdsl.ir.ops import ENDLESS, reads_memory, written_memory
@@ -40,42 +39,37 @@ class Looping(Branching):
         """What each loop carried when it was last parsed. Finding that afresh would double the work at each depth."""
         return {}
 
-    def execute_While(self, node: ast.While, rest: Sequence[ast.stmt] = ()) -> Exit | None:
-        variables, take_back = dict(self.frame.variables), self.scope.checkpoint()
+    def execute_While(self, node: ast.While) -> Outcome:
+        variables, ops = dict(self.frame.variables), list(self.scope.block.ops)
 
         def start_again() -> None:
-            take_back()
-            self.frame.variables = dict(variables)
+            self.frame.variables, self.scope.block.ops[:] = dict(variables), ops
 
         if (ending := self._unroll_while(node, SHORT_LOOP)) is None:
             start_again()
             try:
-                ending = self._loop(node, loops.Loop(Range(0, ENDLESS)), self._test(node))
+                ending = self._loop(node, loops.Loop(Range(0, ENDLESS)), self.test(node.test))
             except NeedsConstant:
                 start_again()
                 if (ending := self._unroll_while(node, MOST_UNROLLED + 1)) is None:
                     raise
         if isinstance(node.test, ast.Constant) and node.test.value and ending.broke is False:
             ending = ending._replace(returned=True)  # nothing else leaves `while True`
-        return self._after(node, ending, rest)
-
-    def _test(self, node: ast.While) -> Any:
-        with self.at(node.test):
-            return condition(self.evaluate(node.test))
+        return self._after(node, ending)
 
     def _unroll_while(self, node: ast.While, patience: int) -> Ending | None:
         """None if the number of trips depends on run-time values, or if they emit ops and outlast `patience`."""
         ending, emitted = Ending(), self.scope.ops_made
         for trips in range(MOST_UNROLLED + 1):
-            if (going := condition(ending.going)) is not True or (going := self._test(node)) is not True:
+            if (going := condition(ending.going)) is not True or (going := self.test(node.test)) is not True:
                 return ending if going is False else None
             if trips >= patience and self.scope.ops_made > emitted:
                 return None
             ending = self._trip(node)
         raise _too_many_trips()
 
-    def execute_For(self, node: ast.For, rest: Sequence[ast.stmt] = ()) -> Exit | None:
-        return self._after(node, self._run_over(node, self.evaluate(node.iter)), rest)
+    def execute_For(self, node: ast.For) -> Outcome:
+        return self._after(node, self._run_over(node, self.evaluate(node.iter)))
 
     def _run_over(self, node: ast.For, over: Any) -> Ending:
         if isinstance(over, loops.Grid):
@@ -98,29 +92,22 @@ class Looping(Branching):
             ending = self.select(condition(ending.going), functools.partial(self._trip, node, item), _giving(ending))
         return ending
 
-    def _after(self, node: ast.For | ast.While, ending: Ending, rest: Sequence[ast.stmt]) -> Exit | None:
-        def onwards() -> Exit | None:
+    def _after(self, node: ast.For | ast.While, ending: Ending) -> Outcome:
+        def unless_broken() -> Outcome:
             broke = bool(node.orelse) and condition(ending.broke)
-            return self.fork(broke, lambda: self.run(rest), lambda: self.run([*node.orelse, *rest]))
+            return self.branch(broke, _giving(None), lambda: self.run(node.orelse))
 
-        returning = Exit(ast.Return, self.scope.location, ending.result)
-        return self.fork(condition(ending.returned), _giving(returning), onwards)
+        return self.branch(condition(ending.returned), _giving(self.returning(ending.result)), unless_broken)
 
     def _trip(self, node: ast.For | ast.While, item: Any = None, of_grid: bool = False) -> Ending:
         if isinstance(node, ast.For):
             self.assign(node.target, item)
-        with self._in_loop(of_grid):
-            return self.ending(self.run(node.body))
-
-    @contextmanager
-    def _in_loop(self, is_grid: bool) -> Iterator[None]:
-        frame = self.frame
-        outer = frame.loop_depth, frame.in_grid_body
-        frame.loop_depth, frame.in_grid_body = frame.loop_depth + 1, is_grid
-        try:
-            yield
-        finally:
-            frame.loop_depth, frame.in_grid_body = outer
+        outcome = self.run(node.body)
+        if of_grid and (early := [exit for exit in exits(outcome) if exit.ending.going is not True]):
+            message = "a grid cannot be left early, because its iterations have no order"
+            raise CompileError(message, early[0].location, "skip one iteration with `continue`, or use a plain `for`")
+        ending: Ending = self.finish(outcome, lambda exit: exit.ending if exit else Ending())
+        return ending
 
     def _rebound_names(self, node: ast.For | ast.While) -> list[str]:
         arguments = [name for name, x in self.frame.variables.items() if isinstance(x, Stored) and x.is_argument]
@@ -173,8 +160,8 @@ class Looping(Branching):
             with scope.inside(loop_body([axis], carried)) as body:
                 ending = self._trip(node, item)
                 if isinstance(node, ast.While):
-                    again = self.select(condition(ending.going), functools.partial(self._test, node), _giving(False))
-                    ending = ending._replace(going=again)
+                    test = functools.partial(self.test, node.test)
+                    ending = ending._replace(going=self.select(condition(ending.going), test, _giving(False)))
             after = self.frame.variables | {_ENDING: ending}
             with scope.inside(Block()):
                 settled = self._widen(forms, lost, before, after, axis)

@@ -60,11 +60,20 @@ def _loosened(item: Any) -> Form:
     """The form for `item` where another path has nothing. What was computed on its own path must travel in a slot."""
     if isinstance(item, tuple | list) and not is_constant(item):
         return same_kind(item, map(_loosened, item))  # type: ignore[no-any-return]
-    if isinstance(item, Whole) and (item.is_argument or current().block_of(item.memory.producer)):  # type: ignore[arg-type]
+    if is_constant(item) or _is_in_reach(item):
         return Fixed(item)
-    if not is_constant(item) and not is_numeric(item):
+    if not is_numeric(item) or not all(map(current().reaches, (slot := slot_for(item)).symbols())):
         raise Mismatch
-    return Fixed(item) if is_constant(item) else slot_for(item)
+    return slot
+
+
+def _is_in_reach(item: Any) -> bool:
+    """For what would lose its meaning in a slot: memory, a tile or a size."""
+    if isinstance(item, Whole):
+        return item.is_argument or current().reaches(item.memory)
+    if isinstance(item, Tile):
+        return _is_in_reach(item.start) and _is_in_reach(item.size)
+    return isinstance(item, int | Expr) and all(map(current().reaches, symbols(item)))
 
 
 def join(form: Form, item: Any) -> Form:

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from tkdsl.errors import ArgumentError, CompileError, Location
+from tkdsl.errors import ArgumentError, CompileError
 from tkdsl.frontend.expressions import Expressions
 from tkdsl.frontend.frames import Unavailable
 from tkdsl.frontend.python_builtins import condition, elements, operate
@@ -18,51 +16,20 @@ from tkdsl.language import indexing
 from tkdsl.language.values import Array, Stored, is_constant, operand, what
 
 
-@dataclass(frozen=True)
-class Exit:
-    """How a run of statements ended early."""
-
-    kind: type[ast.stmt]  # Return, Break or Continue
-    location: Location | None
-    item: Any = None
-
-
-def _may_exit(node: ast.stmt, kinds: Any = (ast.Return, ast.Break, ast.Continue)) -> bool:
-    if isinstance(node, ast.For | ast.While):
-        return any(_may_exit(inner, ast.Return) for inner in node.body) or any(_may_exit(x, kinds) for x in node.orelse)
-    if isinstance(node, ast.If):
-        return any(_may_exit(inner, kinds) for inner in (*node.body, *node.orelse))
-    return isinstance(node, kinds)
-
-
 class Statements(Expressions):
-    def run(self, statements: Sequence[ast.stmt]) -> Exit | None:
-        """Where a branch or a loop may leave early, the rest becomes part of each of its paths that does not."""
-        for i, statement in enumerate(statements):
-            with self.at(statement):
-                handler = getattr(self, f"execute_{type(statement).__name__}", None)
-                if handler is None:
-                    keyword = ast.unparse(statement).split()[0].rstrip(":")
-                    raise CompileError(f"`{keyword}` is not supported in a kernel", hint="do this outside the kernel")
-                if isinstance(statement, ast.If | ast.For | ast.While) and _may_exit(statement):
-                    return handler(statement, statements[i + 1 :])  # type: ignore[no-any-return]
-                if left := handler(statement):
-                    return left  # type: ignore[no-any-return]
-        return None
+    def execute(self, statement: ast.stmt) -> Any:
+        with self.at(statement):
+            handler = getattr(self, f"execute_{type(statement).__name__}", None)
+            if handler is None:
+                keyword = ast.unparse(statement).split()[0].rstrip(":")
+                raise CompileError(f"`{keyword}` is not supported in a kernel", hint="do this outside the kernel")
+            return handler(statement)
 
     def execute_Pass(self, node: ast.Pass) -> None:
         pass
 
     def execute_Expr(self, node: ast.Expr) -> None:
         self.evaluate(node.value)
-
-    def execute_Return(self, node: ast.Return) -> Exit:
-        return Exit(ast.Return, self.scope.location, node.value and self.evaluate(node.value))
-
-    def execute_Break(self, node: ast.Break | ast.Continue) -> Exit:
-        return Exit(type(node), self.scope.location)
-
-    execute_Continue = execute_Break
 
     def execute_FunctionDef(self, node: ast.FunctionDef) -> None:
         function = self.evaluate_Lambda(node)

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
-from tkdsl.errors import ArgumentError, CompileError
+from tkdsl.errors import ArgumentError, CompileError, Location
 from tkdsl.ir import builder
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.builder import Builder, constant_of, size_of
@@ -37,7 +37,7 @@ class Scope(Builder):
         self.checks = Block()
         self.in_grid = False
         self.conditions: list[Value] = []  # of the enclosing run-time branches
-        self._indices: dict[Value, Value] = {}  # see `as_index`
+        self._indices: dict[Value, list[Value]] = {}  # see `as_index`
         self._open = [self.block]
         self.ops_made = 0
 
@@ -62,27 +62,30 @@ class Scope(Builder):
 
     @contextmanager
     def inside(self, block: Block) -> Iterator[Block]:
-        outer, self._indices = self._indices, dict(self._indices)
         self._open.append(block)
         try:
             with super().inside(block):
                 yield block
         finally:
-            self._indices = outer
             self._open.pop()
 
-    def checkpoint(self) -> Callable[[], None]:
-        """Gives a function that takes back the ops which this block has gained in the meantime."""
-        ops, indices = list(self.block.ops), dict(self._indices)
-
-        def take_back() -> None:
-            self.block.ops[:], self._indices = ops, indices
-
-        return take_back
+    @contextmanager
+    def at(self, location: Location | None) -> Iterator[None]:
+        outer, self.location = self.location, location
+        try:
+            yield
+        finally:
+            self.location = outer
 
     def block_of(self, op: Op) -> Block | None:
         """The enclosing block that holds `op`. With none, its results are out of reach."""
         return next((block for block in reversed(self._open) if op in reversed(block.ops)), None)
+
+    def reaches(self, symbol: Symbol) -> bool:
+        """Whether the next op may use `symbol`."""
+        if isinstance(symbol, Value) and symbol.producer:
+            return self.block_of(symbol.producer) is not None
+        return self.known_at_launch(symbol.size) or any(symbol in block.arguments for block in self._open)
 
     def cast(self, value: Value, dtype: DType) -> Value:
         """Back ends convert fp8 only to and from the floats of 16 and 32 bits."""
@@ -109,9 +112,10 @@ class Scope(Builder):
 
     def as_index(self, scalar: Value) -> Value:
         """`scalar` as an int64. Each use gets the same one, so that two slices with the same bounds match."""
-        if scalar not in self._indices:
-            self._indices[scalar] = self.cast(scalar, int64)
-        return self._indices[scalar]
+        made = self._indices.setdefault(scalar, [])
+        if (index := next(filter(self.reaches, reversed(made)), None)) is None:
+            made.append(index := self.cast(scalar, int64))
+        return index
 
     def resolve(self, size: Size) -> Size:
         return substitute(size, self.equal)
@@ -121,9 +125,9 @@ class Scope(Builder):
 
     def follows_from_arguments(self, value: Symbol) -> bool:
         """Whether the host can work `value` out from sizes and scalar arguments, reading no array."""
-        return self._recipe(value) is not None
+        return self.recipe(value) is not None
 
-    def _recipe(self, value: Symbol) -> list[Op] | None:
+    def recipe(self, value: Symbol) -> list[Op] | None:
         """The scalar ops that lead from sizes and scalar arguments to `value`, in order."""
         steps: dict[Op, None] = {}
 
@@ -182,7 +186,17 @@ class Scope(Builder):
         return not may_be_ragged and bool(self.decide(furthest, length))
 
     def specialise_on(self, test: Value) -> bool | None:
-        """The outcome in this call of a comparison of sizes, now taken for granted. None for any other test."""
+        """The outcome in this call of a test that only compares sizes, now taken for granted. None for any other."""
+        if (known := constant_of(test)) is not None:
+            return bool(known)
+        if op := test.made_by("not", "and", "or", "where"):
+            if (first := self.specialise_on(op.operands[0])) is None:
+                return None
+            if op.name == "not":
+                return not first
+            if op.name == "where":
+                return self.specialise_on(op.operands[1 if first else 2])
+            return self.specialise_on(op.operands[1]) if first == (op.name == "and") else first
         op = test.made_by("lt", "le", "eq", "ne")
         a, b = map(size_of, op.operands) if op and self.assumptions.for_call else (None, None)
         if op is None or a is None or b is None or not self.known_at_launch(a - b):
@@ -248,7 +262,7 @@ class Scope(Builder):
         undecided = constant_of(condition) is False and len(branches) < len(self.conditions)
         for outer in branches:
             condition = self.elementwise("or", self.elementwise("not", outer), condition)
-        if undecided or (recipe := self._recipe(condition)) is None:
+        if undecided or (recipe := self.recipe(condition)) is None:
             raise CompileError(
                 "`assert` and `raise` are decided before the launch, so they can use only sizes and scalar arguments",
                 hint="check array contents outside the kernel, and keep loop variables out of the condition",
