@@ -13,17 +13,18 @@ from tkdsl.ir.layouts import VECTOR_BYTES, Layout, places
 from tkdsl.ir.ops import window_axes
 from tkdsl.ir.scheduled import layout_of
 from tkdsl.ir.sizes import Size, at_most, divisor, minimum
+from tkdsl.lowering.gpu.accesses import contiguous_axis, moved_tile
 
 
 class Window:
     """Addresses and bounds checks for one access to global memory, by the axes of the tile."""
 
     def __init__(self, out: Emitter, op: Op, shape: Sequence[int]) -> None:
-        self.out, self.op, self.shape = out, op, shape
+        self.out, self.op = out, op
         self.memory = op.operands[0]
         assert isinstance(self.memory.type, Memory)
         self.type, self.axes = self.memory.type, window_axes(op)
-        self.inner = self.axes.index(self.type.contiguous) if self.type.contiguous in self.axes else None
+        self.inner = contiguous_axis(op)
         self.floors: dict[int, Size] = {}  # positions below these lie before the array
         self.limits: dict[int, Size] = {}
         self.guards: list[str] = []
@@ -100,7 +101,7 @@ def store_statement(source: str, vector: int, address: str, condition: str, insi
 
 
 def load_or_store(out: Emitter, op: Op) -> None:
-    tile = op.result if op.name == "load" else op.operands[1]
+    tile = moved_tile(op)
     layout, shape = layout_of(tile), tile.type.static_shape
     variable = out.declare(tile) if op.name == "load" else out.array(tile, f"{op.operands[0].name}_tile")
     window = Window(out, op, shape)

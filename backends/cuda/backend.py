@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from tkdsl.backends.cuda import driver, launcher
 from tkdsl.backends.cuda.module import Module, generate
 from tkdsl.backends.cuda.plan import Bound, BoundTensorMap, HostProgram, Launch
 from tkdsl.backends.interface import Executable, View
@@ -24,42 +25,32 @@ class Cuda:
     on_device = True
 
     def __post_init__(self) -> None:
-        from tkdsl.backends.cuda.launcher import require_gpu
-
         if self.arch is not None:
             find_machine(self.arch)
-        require_gpu()
+        launcher.require_gpu()
 
     def layout_facts(self, view: View) -> tuple[int | None, bool]:
         return view.contiguous_axis(), view.is_aligned()
 
     def for_device(self, device: int) -> Cuda:
-        from tkdsl.backends.cuda.launcher import device_arch
+        return replace(self, arch=self._arch_for(device), device=device)
 
-        return replace(self, arch=self.arch or self._supported(device_arch(device)), device=device)
-
-    @staticmethod
-    def _supported(arch: str) -> str:
+    def _arch_for(self, device: int) -> str:
         try:
-            return find_machine(arch).arch
+            return self.arch or find_machine(launcher.device_arch(device)).arch
         except ArgumentError as error:
             raise BackendError(f"cannot run on this GPU: {error.message}", hint=error.hint) from None
 
     def build(self, function: Function, assumptions: Assumptions) -> Executable:
-        from tkdsl.backends.cuda.launcher import GpuExecutable
-
         module = generate(function, assumptions, self._machine(), self.pins)
-        return GpuExecutable(module.function, module.launches, module.binary)
+        return launcher.GpuExecutable(module.function, module.launches, module.binary)
 
     def shortlist(self, function: Function, assumptions: Assumptions, count: int) -> list[Pins]:
         return Choice(function, assumptions, self._machine(), self.pins).shortlist(count)
 
     def _machine(self) -> Machine:
-        from tkdsl.backends.cuda import driver
-        from tkdsl.backends.cuda.launcher import device_arch
-
         device = driver.current_device() if self.device is None else self.device
-        machine = find_machine(self.arch or self._supported(device_arch(device)))
+        machine = find_machine(self._arch_for(device))
         return replace(machine, multiprocessors=driver.attribute(device, driver.Attribute.MULTIPROCESSORS))
 
 

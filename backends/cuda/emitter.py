@@ -29,7 +29,7 @@ def register_count(value: Value) -> int:
     return layout_of(value).register_count
 
 
-def label(value: Value) -> str:
+def _label(value: Value) -> str:
     """The user's name for a value or, failing that, one that says where it comes from."""
     op = source = value.producer
     for _ in range(LONGEST_INLINE):
@@ -43,7 +43,7 @@ def label(value: Value) -> str:
     return value.name or "t"
 
 
-def carried_operands(grid: Op) -> tuple[set[Value], set[Value]]:
+def _carried_operands(grid: Op) -> tuple[set[Value], set[Value]]:
     """The tiles that loops carry only for the tensor cores, which are kept packed; and the tiles that go into them."""
     loops, users = [op for op in grid.walk() if op.name == "for"], defaultdict(list)
     for op in (op for op in grid.walk() if op.name != "mma_wait"):
@@ -84,7 +84,7 @@ class Emitter(Lines):
         self.slots: dict[str, str] = {}  # the latest one received on each channel
         self.guards: list[str] = []  # of every effect on the world
         self.variables: dict[Value, str] = {}
-        self.packed, self._to_pack = carried_operands(grid)
+        self.packed, self._to_pack = _carried_operands(grid)
         self.inlined: dict[Value, int] = {}  # with the number of ops in the expression
         self.written = written_memory(grid)
         self.home = {v: block for op in grid.walk() for block in op.regions for v in block.defined()}
@@ -130,13 +130,9 @@ class Emitter(Lines):
         self._thread_parts, self._thread_parts_at = {}, (len(self.lines), self.depth)
 
     def thread_part(self, layout: Layout, axis: int | None) -> str:
-        code = str(
-            digits.coordinate(
-                Number.counter("tid", MOST_THREADS if self.role and self.role.first_thread else layout.thread_count),
-                layout.threads,
-                axis,
-            )
-        )
+        """How far along `axis` this thread's elements start. For the axis None, 0 only in the first of its copies."""
+        threads = MOST_THREADS if self.role and self.role.first_thread else layout.thread_count
+        code = str(digits.coordinate(Number.counter("tid", threads), layout.threads, axis))
         if code not in ("0", "tid") and code not in self._thread_parts:
             name = self._thread_parts[code] = self.names.fresh("thread_copy" if axis is None else "thread_at", True)
             position, depth = self._thread_parts_at
@@ -144,7 +140,7 @@ class Emitter(Lines):
         return self._thread_parts.get(code, code)
 
     def declare(self, value: Value, name: str = "") -> str:
-        variable = self.variables[value] = self.names.fresh(name or label(value))
+        variable = self.variables[value] = self.names.fresh(name or _label(value))
         self.line(f"{C_TYPES[value.dtype]} {variable}{f'[{register_count(value)}]' if value.rank else ''};")
         return variable
 
@@ -175,7 +171,7 @@ class Emitter(Lines):
         """A variable that holds `value` as the tensor cores take it, with neighbouring elements in one register."""
         if (source := View.of(value).source) in self.packed:
             return self.variables[source]
-        name = self.names.fresh(f"{label(value)}_packed")
+        name = self.names.fresh(f"{_label(value)}_packed")
         self.line(f"unsigned {name}[{register_count(value) * value.dtype.itemsize // 4}];")
         self.pack(name, value)
         return name
@@ -189,7 +185,7 @@ class Emitter(Lines):
         if dying:
             variable = self.variables[dying]
         else:
-            variable = self.names.fresh(name or label(value))
+            variable = self.names.fresh(name or _label(value))
             if not value.rank:
                 self.line(f"{C_TYPES[value.dtype]} {variable} = {self.element(value)};")
                 return variable

@@ -87,7 +87,8 @@ def take(out: Emitter, op: Op) -> None:
 
 
 def _atomic(out: Emitter, combine: str, dtype: DType, address: str, element: str) -> str:
-    if combine == "add" if dtype.is_float else dtype.itemsize >= 4:
+    has_instruction = combine == "add" if dtype.is_float else dtype.itemsize >= 4
+    if has_instruction:
         return f"atomic_{combine}({address}, {element});"
     # ptxas ignores `setmaxnreg`, and serialises products, in a kernel that makes calls.
     update, type = "atomic_update" if out.role or out.multiplies_ahead else "call_atomic_update", C_TYPES[dtype]
@@ -144,10 +145,8 @@ def unpack(out: Emitter, op: Op) -> None:
     with out.repeated(register_count(op.result), run) as i:
         rows = [total([out.thread_part(layout, axis), coordinate(i, layout.registers, axis)]) for axis in range(last)]
         # Whole words are counted apart, so that few of the positions differ between threads.
-        ahead, bit, word = (
-            times(str(coordinate(i, layout.registers, last)), bits),
-            *map(out.names.fresh, ("bit", "word")),
-        )
+        ahead = times(str(coordinate(i, layout.registers, last)), bits)
+        bit, word = out.names.fresh("bit"), out.names.fresh("word")
         out.line(f"const unsigned {bit} = {total([times(out.thread_part(layout, last), bits), f'{ahead} % 32'])};")
 
         def word_at(position: str) -> str:

@@ -70,7 +70,7 @@ class _Player:
         assert device is not None
         self.executable, self.device, self.call = executable, device, stand_ins(call)
         self.lock = threading.Lock()  # the driver reads the packed parameters with the GIL released
-        self.launch = driver.unchecked("cuLaunchKernel")
+        self.start = driver.unchecked("cuLaunchKernel")
         self.entries: dict[int | None, dict[str, c_void_p]] = {}  # by context, for those on this device
         self._record()
         allocates = bool(self.recording.results or self.recording.temporaries)
@@ -125,9 +125,9 @@ class _Player:
                 break
         for step in self.recording.steps:
             step.patch(slots)
-            plan = step.launch
-            shape = step.blocks, 1, 1, plan.threads, 1, 1
-            if status := self.launch(entries[plan.entry], *shape, plan.shared_bytes, stream, step.addresses, None):
+            launch = step.launch
+            shape = step.blocks, 1, 1, launch.threads, 1, 1
+            if status := self.start(entries[launch.entry], *shape, launch.shared_bytes, stream, step.addresses, None):
                 raise driver.failure("cuLaunchKernel", status)
 
     def _record_with(self, slots: list[int]) -> None:

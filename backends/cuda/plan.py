@@ -118,12 +118,9 @@ class HostProgram(Evaluator):
 
     def do_grid(self, op: Op) -> None:
         launch = self.launches[op]
-        if (blocks := evaluate(launch.iterations, self.values)) > MOST_BLOCKS:
-            message = f"this grid needs {blocks:,} blocks, and CUDA starts at most {MOST_BLOCKS:,}"
+        if (iterations := evaluate(launch.iterations, self.values)) > MOST_BLOCKS:
+            message = f"this grid needs {iterations:,} blocks, and CUDA starts at most {MOST_BLOCKS:,}"
             raise ArgumentError(message, op.location, "make one of its axes a plain loop, or walk it with `tk.tiles`")
-        if blocks:
-            self.start(
-                launch,
-                evaluate(launch.blocks, self.values),
-                [parameter.bind(self.values) for parameter in launch.parameters],
-            )
+        if iterations:
+            arguments = [parameter.bind(self.values) for parameter in launch.parameters]
+            self.start(launch, evaluate(launch.blocks, self.values), arguments)

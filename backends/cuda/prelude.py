@@ -49,10 +49,8 @@ def _coordinates(rank: int, first: int) -> tuple[str, str, str]:
 
 def tma_load(rank: int, peers: int) -> tuple[str, str]:
     """A wrapper's name and text."""
-    name, (parameters, places, operands) = (
-        f"tma_{'load' if peers == 1 else f'multicast_{peers}'}_{rank}d",
-        _coordinates(rank, 3),
-    )
+    name = f"tma_{'load' if peers == 1 else f'multicast_{peers}'}_{rank}d"
+    parameters, places, operands = _coordinates(rank, 3)
     space, kind, mask = '" TMA_SPACE "', "", ""
     if peers > 1:
         space, kind, mask = "shared::cluster", ".multicast::cluster", f", {(1 << peers) - 1}"

@@ -5,18 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tkdsl.backends.cuda import (
-    accesses,
-    arithmetic,
-    indexed,
-    plan,
-    printing,
-    rings,
-    scans,
-    staging,
-    walks,
-    warp_products,
-)
+from tkdsl.backends.cuda import accesses, indexed, plan, prints, products, reductions, rings, scans, staging, walks
 from tkdsl.backends.cuda.emitter import Emitter
 from tkdsl.backends.cuda.lines import INDENT
 from tkdsl.errors import Location
@@ -143,9 +132,8 @@ def _for(out: Emitter, op: Op) -> None:
     with out.names.scope():
         (type, name), start, stop = out.position(axis), out.size(axis.range.start), out.size(axis.range.stop)
         advance = f"++{name}" if axis.range.step == 1 else f"{name} += {axis.range.step}"
-        tests = [f"{name} < {stop}"] * (axis.range.stop != ENDLESS) + [
-            out.variables[x] for x in op.carried[: is_guarded(op)]
-        ]
+        tests = [f"{name} < {stop}"] * (axis.range.stop != ENDLESS)
+        tests += [out.variables[guard] for guard in op.carried[: is_guarded(op)]]
         with out.braces(f"ROLLED for ({type} {name} = {start}; {' && '.join(tests)}; {advance})"):
             _block(out, op.body)
             out.point_at(None)
@@ -179,7 +167,7 @@ _PRINTERS: dict[str, Callable[[Emitter, Op], None]] = {
     "unpack": indexed.unpack,
     "scan_stretches": scans.scan_stretches,
     "join_stretches": scans.join_stretches,
-    "print": printing.print_scalars,
+    "print": prints.print_scalars,
     "send": rings.send,
     "copy": rings.copy,
     "copy_commit": lambda out, op: out.line("copy_commit();"),
@@ -187,17 +175,17 @@ _PRINTERS: dict[str, Callable[[Emitter, Op], None]] = {
     "receive": rings.receive,
     "recall": rings.receive,
     "staged_store": staging.staged_store,
-    "across_lanes": arithmetic.across_lanes,
-    "rescale": arithmetic.rescale,
+    "across_lanes": reductions.across_lanes,
+    "rescale": products.rescale,
     "take_turn": lambda out, op: out.line("turns.take();"),
     "pass_turn": lambda out, op: out.line("turns.pass();"),
     "release": rings.release,
-    "warp_mma": warp_products.warp_mma,
-    "reduce": arithmetic.reduce,
-    "partial": arithmetic.reduce,
-    "dot": arithmetic.dot,
-    "mma": arithmetic.mma,
-    "mma_wait": arithmetic.mma_wait,
+    "warp_mma": products.warp_mma,
+    "reduce": reductions.reduce,
+    "partial": reductions.reduce,
+    "dot": products.dot,
+    "mma": products.mma,
+    "mma_wait": products.mma_wait,
     "barrier": _barrier,
     "fence": lambda out, op: out.line("fence_async_proxy();"),
 }

@@ -72,7 +72,10 @@ class Step:
 class _DryRun(HostProgram):
     """An allocation in a loop gets the same memory on every trip, as much as the largest needs."""
 
-    allocations: dict[Op, View]
+    def __init__(self, function: Function, launches: Mapping[Op, Launch], call: Call) -> None:
+        super().__init__(function, launches, call, lambda *launch: self.started.append(launch))
+        self.started: list[tuple[Launch, int, list[Bound]]] = []
+        self.allocations: dict[Op, View] = {}
 
     def do_alloc(self, op: Op) -> None:
         shape, before = tuple(map(self.measure, op.result.shape)), self.allocations.get(op)
@@ -86,9 +89,7 @@ class Recording:
     """Slots are numbered as in `Replay`. `call` holds `stand_ins`."""
 
     def __init__(self, function: Function, launches: Mapping[Op, Launch], call: Call) -> None:
-        started: list[tuple[Launch, int, list[Bound]]] = []
-        run = _DryRun(function, launches, call, lambda *launch: started.append(launch))
-        run.allocations = {}
+        run = _DryRun(function, launches, call)
         results = run.results()
         returned = {view.pointer for view in results}
         temporaries = [view for view in run.allocations.values() if view.pointer not in returned]
@@ -100,7 +101,7 @@ class Recording:
         worked_on = _worked_on_by_the_host(function, launches)
         self.floats = {value: slot for value, slot in floats.items() if value not in worked_on}  # merely passed on
         self.decisive = [slot for value, slot in floats.items() if value in worked_on]  # another value records anew
-        self.steps = [Step(*launch, self) for launch in started]
+        self.steps = [Step(*launch, self) for launch in run.started]
 
     def locate(self, view: View) -> tuple[int, int]:
         """The slot of the array that `view` lies in, and how far into it."""

@@ -42,10 +42,8 @@ def receive(out: Emitter, op: Op) -> None:
     channel = op["channel"]
     name = out.variables[op.result] = out.names.fresh(op.result.name or f"{channel}_tile")
     slot = out.slots[channel] if op.name == "receive" and op["part"] else f"{out.rings[channel]}.{op.name}()"
-    out.line(
-        "[[maybe_unused]] " * (not out.uses[op.result])
-        + f"const int {name} = {total([slot, str(_channel(out, op).start_of(op['part']))])};"
-    )
+    offset = total([slot, str(_channel(out, op).start_of(op["part"]))])
+    out.line("[[maybe_unused]] " * (not out.uses[op.result]) + f"const int {name} = {offset};")
     if op.name == "receive" and not op["part"]:
         out.slots[channel] = name
 
@@ -83,11 +81,8 @@ def send(out: Emitter, op: Op) -> None:
             return _copy_by_tma(out, op, ring)
 
     with out.braces():
-        out.line(
-            f"const int tile = {ring}.tile() + {channel.start_of(op['part'])};"
-            if op["part"]
-            else f"const int tile = {ring}.acquire();"
-        )
+        offset = f"{ring}.tile() + {channel.start_of(op['part'])}" if op["part"] else f"{ring}.acquire()"
+        out.line(f"const int tile = {offset};")
         if op.operands[1:]:
             gather_rows(out, op, _tile(out, op))
             out.line(f"arrive_when_copied({ring}.filled());")
@@ -96,8 +91,10 @@ def send(out: Emitter, op: Op) -> None:
                 by_hand()
             with out.braces("else"):
                 by_tma()
+        elif op["tma"]:
+            by_tma()
         else:
-            by_tma() if op["tma"] else by_hand()
+            by_hand()
         if op["part"] == len(channel.tiles) - 1:
             out.line(f"{ring}.advance();")
 

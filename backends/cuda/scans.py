@@ -62,9 +62,8 @@ def scan_stretches(out: Emitter, op: Op) -> None:
 
     def over(chosen: Sequence[bool], name: str) -> tuple[str, Number]:
         length = math.prod(digit.size for digit, keep in zip(registers, chosen) if keep)
-        return f"{out.unrolled(length, name=name)} " * (length > 1), spread(
-            Number.counter(name, length), registers, chosen
-        )
+        heading = f"{out.unrolled(length, name=name)} " * (length > 1)
+        return heading, spread(Number.counter(name, length), registers, chosen)
 
     digits = [(d, place, k) for k, (d, place) in enumerate(places(registers))]
     digits += [(d, place, -1) for d, place in places(layout.lanes_and_warps()[0])]

@@ -51,9 +51,8 @@ def assumed(function: Function, assumptions: Assumptions) -> Iterator[str]:
 
 
 def _tile(tile: Shared) -> str:
-    return f"{tile.dtype.short}{list(tile.shape)}" + f" ({tile.layout.swizzle}-byte swizzle)" * bool(
-        tile.layout.swizzle
-    )
+    swizzle = tile.layout.swizzle
+    return f"{tile.dtype.short}{list(tile.shape)}" + f" ({swizzle}-byte swizzle)" * bool(swizzle)
 
 
 def memory_map(grid: Op) -> list[dict[str, Any]]:
@@ -62,14 +61,8 @@ def memory_map(grid: Op) -> list[dict[str, Any]]:
     regions += [(offset, tile.type.nbytes, f"{tile.name or 'staged'}:", [tile.type]) for offset, tile in stashes]
     described = {(offset, size, f"{label} {' + '.join(map(_tile, tiles))}") for offset, size, label, tiles in regions}
     for op in (op for op in grid.walk() if op.name == "staged_store"):
-        warps = layout_of(op.operands[1]).thread_count // WARP
-        described.add(
-            (
-                op["offset"],
-                warps * op["buffers"] * STAGE_BYTES,
-                f"results on their way to TMA: {op['buffers']} for each warp",
-            )
-        )
+        size = layout_of(op.operands[1]).thread_count // WARP * op["buffers"] * STAGE_BYTES
+        described.add((op["offset"], size, f"results on their way to TMA: {op['buffers']} for each warp"))
     if (channels := grid["channels"]) and channels[0].barriers is not None:
         described.add((channels[0].barriers, grid["shared_bytes"] - channels[0].barriers, "barriers"))
     return [{"offset": offset, "bytes": size, "holds": holds} for offset, size, holds in sorted(described)]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import replace
 
 from tkdsl.ir.assumptions import Assumptions
@@ -10,7 +9,7 @@ from tkdsl.ir.core import Block, Function, Memory, Op, Type, Value
 from tkdsl.ir.layouts import VECTOR_BYTES
 from tkdsl.ir.ops import is_pure
 from tkdsl.ir.rewrite import Rewriter
-from tkdsl.ir.sizes import Size, Symbol, as_symbol, minimum, substitute, symbols
+from tkdsl.ir.sizes import Size, minimum
 
 
 def describe_allocations(function: Function, assumptions: Assumptions) -> Function:
@@ -44,33 +43,6 @@ class _Describer(Rewriter):
     def _likely_zero(self, size: Size) -> bool:
         """Guarded for a call. For a signature, the answer becomes one of the assumptions that the header lists."""
         return self.assumptions.is_at_most(size, 0)
-
-
-def equate_lengths(function: Function, assumptions: Assumptions) -> Function:
-    """Where a loop's end follows one array's length and it walks another, specialise on the two being equal.
-
-    Its last tile then ends where the array does, and TMA can pad it.
-    """
-    same: dict[Symbol, Size] = {}
-    for loop in (op for op in function.body.walk() if op.name == "for" and assumptions.for_call):
-        (axis,), products = loop.axes, any(op.name == "dot" for op in loop.walk())
-        loads = (op for op in loop.walk() if op.name == "load" and products)
-        walked = {
-            size for op in loads for at, size in zip(op["origin"], op.operands[0].shape) if at == axis.position.size
-        }
-        ends = symbols(axis.range.stop)
-        ends += [symbol for end in ends for symbol in symbols(end.high or 0)]  # such as another tile's size
-        for length, end in itertools.product(filter(None, map(as_symbol, walked)), ends):
-            a, b = (substitute(symbol.size, same) for symbol in (length, end))
-            if (
-                a != b
-                and {length, end} <= set(function.sizes)
-                and assumptions.is_at_most(a - b, 0)
-                and assumptions.is_at_most(b - a, 0)
-            ):
-                merged = {symbols(a)[0]: b}
-                same = {symbol: substitute(size, merged) for symbol, size in same.items()} | merged
-    return Rewriter(sizes=same).run(function) if same else function
 
 
 def hoist_scalars(block: Block) -> None:

@@ -11,9 +11,11 @@ from dataclasses import replace
 
 from tkdsl.ir.core import Block, Memory, Op, Shared, Value
 from tkdsl.ir.layouts import VECTOR_BYTES
-from tkdsl.ir.ops import OPS, is_guarded, written_memory
+from tkdsl.ir.ops import OPS, written_memory
 from tkdsl.ir.scheduled import Channel
-from tkdsl.lowering.gpu.coalescing import contiguous_axis, swizzled
+from tkdsl.lowering.gpu.accesses import contiguous_axis, long_axes
+from tkdsl.lowering.gpu.coalescing import swizzled
+from tkdsl.lowering.gpu.walking import steering
 
 LONGEST_BOX = 256
 
@@ -21,7 +23,7 @@ LONGEST_BOX = 256
 def producer_loads(body: Block, products: Sequence[Op]) -> dict[Op, list[Op]]:
     """Each with the loops round it. If no load feeds a product directly, the producer takes any matrices there are."""
     reachable = _within_reach(body) if products else {}
-    matrices = {op: loops for op, loops in reachable.items() if sum(size != 1 for size in op.result.shape) >= 2}
+    matrices = {op: loops for op, loops in reachable.items() if len(long_axes(op.result)) >= 2}
     feeding = set[Op]().union(*map(_feeding, products))
     return {op: loops for op, loops in matrices.items() if op in feeding} or matrices
 
@@ -60,8 +62,7 @@ def _within_reach(body: Block) -> dict[Op, list[Op]]:
 
     def scan(block: Block, loops: list[Op], reachable: bool) -> None:
         for op in block.ops:
-            steering = op.symbols() + op.carried[: is_guarded(op)] if op.name == "for" else op.inputs()
-            known = reachable and unknown.isdisjoint(steering) and written.isdisjoint(op.operands)
+            known = reachable and unknown.isdisjoint(steering(op)) and written.isdisjoint(op.operands)
             if known and (op.name == "load" or (op.name == "gather" and _gathers_rows(op))):
                 found[op] = loops
             for region in op.regions:
@@ -79,22 +80,22 @@ def _within_reach(body: Block) -> dict[Op, list[Op]]:
             return found
 
 
-def loads_ahead(body: Block, loops: Sequence[Op]) -> bool:
+def _is_innermost(body: Block, loops: Sequence[Op]) -> bool:
     """Only the innermost level needs a deep ring; a tile from further out is in use for long enough."""
     return not any(op.name == "for" for op in (loops[-1].body if loops else body).walk())
 
 
 def _tile_for(load: Op, bits: int | None, pieces: Mapping[int, int]) -> Shared | None:
     shape, dtype = load.result.type.static_shape, load.result.dtype
-    long_axes = [axis for axis, size in enumerate(shape) if size > 1]
-    if len(long_axes) != 2 or (load.name == "gather" and load["vector"] * dtype.itemsize != VECTOR_BYTES):
+    axes = long_axes(load.result)
+    if len(axes) != 2 or (load.name == "gather" and load["vector"] * dtype.itemsize != VECTOR_BYTES):
         return None
-    inner = axis if (axis := contiguous_axis(load)) in long_axes else long_axes[-1]
+    inner = axis if (axis := contiguous_axis(load)) in axes else axes[-1]
     assert inner is not None
     layout = swizzled(shape, inner, dtype.itemsize, [pieces[shape[inner]]] if shape[inner] in pieces else [])
     # Only threads read packed rows, so those may be dense. If fields straddle words, that keeps their addresses simple.
-    may_be_dense = shape[inner] % VECTOR_BYTES == 0 and shape[inner] <= LONGEST_BOX and shape[long_axes[0]] % 8 == 0
-    if bits and may_be_dense and inner == long_axes[1] and (8 % bits or not layout.swizzle):
+    may_be_dense = shape[inner] % VECTOR_BYTES == 0 and shape[inner] <= LONGEST_BOX and shape[axes[0]] % 8 == 0
+    if bits and may_be_dense and inner == axes[1] and (8 % bits or not layout.swizzle):
         return Shared(dtype, shape, replace(layout, swizzle=0))
     return Shared(dtype, shape, layout) if layout.swizzle else None
 
@@ -122,7 +123,7 @@ def open_channels(
         else:
             stem = load.operands[0].name or "tile"
             name = stem if stem not in channels else f"{stem}.{len(channels)}"
-            channels[name] = Channel(name, (tile,), depth if loads_ahead(body, loops) else 1)
+            channels[name] = Channel(name, (tile,), depth if _is_innermost(body, loops) else 1)
         load.attributes.update(channel=name, part=len(channels[name].tiles) - 1)
         if load.name == "gather":
             channels[name] = replace(channels[name], gathered=(*channels[name].gathered, load["part"]))

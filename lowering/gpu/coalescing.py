@@ -5,21 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping, Sequence
 
-from tkdsl.ir.core import Memory, Op
 from tkdsl.ir.layouts import VECTOR_BYTES, WARP, Digit, Layout, SharedLayout
-from tkdsl.ir.ops import window_axes
 
 SWIZZLES = (128, 64, 32)
-
-
-def contiguous_axis(access: Op) -> int | None:
-    """The axis of a loaded or stored tile along which memory is contiguous."""
-    if "along" in access.attributes:
-        along: int | None = access["along"]
-        return along
-    memory, axes = access.operands[0].type, window_axes(access)
-    assert isinstance(memory, Memory)
-    return axes.index(memory.contiguous) if memory.contiguous in axes else None
 
 
 def _dealt(shape: Sequence[int], threads: int, held: Mapping[int, int], turns: Sequence[tuple[int, int]]) -> Layout:

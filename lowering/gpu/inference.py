@@ -19,7 +19,8 @@ from tkdsl.ir.core import Block, Memory, Op, Tensor, Value
 from tkdsl.ir.indexed import indices_of
 from tkdsl.ir.layouts import VECTOR_BYTES, WARPGROUP, Layout
 from tkdsl.ir.ops import OPS, Effect, axis_map
-from tkdsl.lowering.gpu.coalescing import coalesced, contiguous_axis, warp_span
+from tkdsl.lowering.gpu.accesses import contiguous_axis, is_access
+from tkdsl.lowering.gpu.coalescing import coalesced, warp_span
 from tkdsl.lowering.gpu.products import Plan, plan_of
 from tkdsl.lowering.gpu.views import View
 from tkdsl.lowering.union_find import UnionFind
@@ -171,7 +172,7 @@ class Layouts:
     def _coalesce_the_rest(self) -> None:
         accesses: dict[Value, list[Op]] = defaultdict(list)
         for op in self._ops:
-            if OPS[op.name].effect in (Effect.READ, Effect.WRITE) and (axis := contiguous_axis(op)) is not None:
+            if is_access(op) and (axis := contiguous_axis(op)) is not None:
                 tile = self.stored.get(op) or op.result
                 accesses[self._groups.find(tile)] += [op] * (tile.shape[axis] != 1)
         scanned = {self._groups.find(op.results[0]): op["axis"] for op in self._ops if op.name == "scan"}

@@ -8,7 +8,7 @@ from dataclasses import replace
 from tkdsl.ir.core import Block, Shared, Value
 from tkdsl.ir.scheduled import Channel, aligned, alignment_of
 from tkdsl.lowering.gpu.storing import STAGE_BYTES
-from tkdsl.lowering.gpu.waits import sources
+from tkdsl.lowering.gpu.views import sources_read
 
 BARRIER_BYTES = 8
 
@@ -30,7 +30,7 @@ def allocate_shared(
 
 
 def _place_stashes(block: Block, base: int, outer: dict[Value, range]) -> int:
-    last_reader = {value: op for op in block.ops for value in sources(op)}
+    last_reader = {value: op for op in block.ops for value in sources_read(op)}
     live: dict[Value, range] = {}
     end = base
     for op in block.ops:

@@ -15,24 +15,27 @@ from tkdsl.ir.scheduled import Channel, Role, Walk
 from tkdsl.ir.verify import verify
 from tkdsl.lowering.addends import fuse_addends
 from tkdsl.lowering.dead_code import remove_dead_code
-from tkdsl.lowering.gpu.boundary import describe_allocations, equate_lengths, hoist_scalars
+from tkdsl.lowering.gpu.boundary import describe_allocations, hoist_scalars
 from tkdsl.lowering.gpu.channels import open_channels
 from tkdsl.lowering.gpu.exponents import ExponentFolder
 from tkdsl.lowering.gpu.hazards import insert_barriers
 from tkdsl.lowering.gpu.lane_sums import LaneSumSinker
+from tkdsl.lowering.gpu.lengths import equate_lengths
 from tkdsl.lowering.gpu.machine import COPYING_PRODUCER, Machine, consumer_registers, producer_registers
 from tkdsl.lowering.gpu.memory import allocate_shared
+from tkdsl.lowering.gpu.overlapping import hoist_small_loads, overlap_iterations
 from tkdsl.lowering.gpu.placement import place_tiles
 from tkdsl.lowering.gpu.prefetching import prefetching_program
-from tkdsl.lowering.gpu.products import plan_of
+from tkdsl.lowering.gpu.products import plan_of, warpgroups_in
+from tkdsl.lowering.gpu.rescaling import rescale_lazily
 from tkdsl.lowering.gpu.reshaping import Matricizer, reshape_products
 from tkdsl.lowering.gpu.roles import consumer_program, copies_by_hand, producer_program
 from tkdsl.lowering.gpu.runs import mark_runs
 from tkdsl.lowering.gpu.staggering import Staggerer
 from tkdsl.lowering.gpu.storing import stage_stores
-from tkdsl.lowering.gpu.turns import rescale_lazily, take_turns
+from tkdsl.lowering.gpu.turns import take_turns
 from tkdsl.lowering.gpu.unpacking import PackedLoadSplitter
-from tkdsl.lowering.gpu.waits import hoist_small_loads, insert_releases, insert_waits, overlap_iterations
+from tkdsl.lowering.gpu.waits import insert_releases, insert_waits
 from tkdsl.lowering.gpu.walking import Dependence, growing_axes
 from tkdsl.lowering.indices import IndexNarrower
 from tkdsl.lowering.prepare import prepare
@@ -99,12 +102,9 @@ def _schedule_block(grid: Op, schedule: Schedule, machine: Machine) -> None:
     assert schedule.warps is not None
     threads, body = schedule.warps * WARP, Block(ops=grid.body.ops)
     products = _on_tensor_cores(body)
-    split = (
-        dot.result.type.static_shape[not plan_of(dot).swapped] for dot in products if plan_of(dot).split == "columns"
-    )
-    pieces = {size: size // (threads // WARPGROUP) for size in split}
+    pieces = _column_pieces(products, warpgroups_in(schedule.warps))
     channels = open_channels(body, products, schedule.depth or 1, pieces, grouped=machine.tma)
-    walk, shared = _walk(grid, schedule)
+    walk, common = _walk(grid, schedule)
 
     consumer = _consumers(body, schedule, machine, channels, pieces)
     placed, shared_bytes = allocate_shared(consumer, channels.values(), schedule.warps, barriers=machine.tma)
@@ -114,26 +114,31 @@ def _schedule_block(grid: Op, schedule: Schedule, machine: Machine) -> None:
 
     grid.body.ops = consumer.ops
     if channels and machine.tma:
-        producer = producer_program(body, channels, shared, walk.cluster)
+        producer = producer_program(body, channels, common, walk.cluster)
         if any(channel.gathered for channel in placed):
             producer = place_tiles(_rewritten(producer, IndexNarrower()), WARPGROUP, channels, pieces, "mma")
         multicast = {op["channel"] for op in producer.walk() if op.attributes.get("peers", 1) > 1}
         placed = tuple(replace(c, peers=walk.cluster) if c.name in multicast else c for c in placed)
-        grid.body.ops = [
-            Op("roles", [], {"roles": _roles(producer, schedule)}, [], [producer, consumer], grid.location)
-        ]
+        roles = _roles(producer, schedule)
+        grid.body.ops = [Op("roles", [], {"roles": roles}, [], [producer, consumer], grid.location)]
         threads += WARPGROUP
     grid.attributes.update(threads=threads, shared_bytes=shared_bytes, channels=placed, walk=walk)
 
 
+def _column_pieces(products: Sequence[Op], warpgroups: int) -> dict[int, int]:
+    """For each size that the warpgroups share out as columns, each one's part."""
+    plans = ((plan_of(dot), dot.result.type.static_shape) for dot in products)
+    return {shape[not p.swapped]: p.columns_each(shape, warpgroups) for p, shape in plans if p.split == "columns"}
+
+
 def _walk(grid: Op, schedule: Schedule) -> tuple[Walk, list[Op]]:
-    """With the loads that a cluster shares. It lies along the axis where they are largest."""
+    """With the loads that a cluster's blocks have in common. It lies along the axis where they are largest."""
     loads = [op for op in grid.walk() if op.name == "load" and "channel" in op.attributes]
-    shared = Dependence(grid).shared_along(loads) if (schedule.cluster or 1) > 1 else {}
-    axis = max(shared, key=lambda i: sum(load.result.type.nbytes for load in shared[i]), default=0)
+    common = Dependence(grid).common_along(loads) if (schedule.cluster or 1) > 1 else {}
+    axis = max(common, key=lambda i: sum(load.result.type.nbytes for load in common[i]), default=0)
     backwards = growing_axes(grid) if schedule.longest_first else ()
-    cluster = (schedule.cluster or 1) if shared else 1
-    return Walk(schedule.blocks or 0, cluster, axis, schedule.group or 1, backwards), shared.get(axis, [])
+    cluster = (schedule.cluster or 1) if common else 1
+    return Walk(schedule.blocks or 0, cluster, axis, schedule.group or 1, backwards), common.get(axis, [])
 
 
 def _consumers(
@@ -145,9 +150,8 @@ def _consumers(
         program = _rewritten(program, Staggerer(_on_tensor_cores(program)))
     for rewriter in (RangeSplitter(), Simplifier(written_memory(body)), IndexNarrower()):
         program = _rewritten(program, rewriter)
-    program = place_tiles(
-        program, (schedule.warps or 0) * WARP, channels, pieces, "mma" if machine.wgmma else "warp_mma"
-    )
+    threads = (schedule.warps or 0) * WARP
+    program = place_tiles(program, threads, channels, pieces, "mma" if machine.wgmma else "warp_mma")
     program = _rewritten(program, LaneSumSinker(program))
     if schedule.lazy_rescale:
         rescale_lazily(program)
@@ -164,11 +168,9 @@ def _consumers(
 
 def _roles(producer: Block, schedule: Schedule) -> tuple[Role, Role]:
     assert schedule.warps is not None and schedule.registers is not None
-    threads, by_hand = schedule.warps * WARP, copies_by_hand(producer)
-    each = min(schedule.registers, consumer_registers(threads // WARPGROUP, COPYING_PRODUCER * by_hand))
+    threads, warpgroups, by_hand = schedule.warps * WARP, warpgroups_in(schedule.warps), copies_by_hand(producer)
+    each = min(schedule.registers, consumer_registers(warpgroups, COPYING_PRODUCER * by_hand))
     return (
-        Role(
-            "producer", threads, WARPGROUP, WARPGROUP if by_hand else 1, producer_registers(threads // WARPGROUP, each)
-        ),
+        Role("producer", threads, WARPGROUP, WARPGROUP if by_hand else 1, producer_registers(warpgroups, each)),
         Role("consumers", 0, threads, threads, each),
     )

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from tkdsl.ir.core import Op
 from tkdsl.ir.dtypes import DType, bool_
-from tkdsl.ir.layouts import Digit, Layout
+from tkdsl.ir.layouts import WARP, WARPGROUP, Digit, Layout
 
 ROWS, COLUMNS, MOST_COLUMNS = 64, 16, 256
 DEPTH_BYTES = 32
@@ -36,17 +36,23 @@ class Plan:
     def uses_tensor_cores(self) -> bool:
         return self.split != "scalar"
 
+    def row_step(self, warpgroups: int) -> int:
+        """The rows that the warpgroups cover with one instruction each."""
+        return ROWS * (warpgroups if self.split == "rows" else 1)
+
+    def columns_each(self, shape: Sequence[int], warpgroups: int) -> int:
+        """The columns of a result of this shape that one warpgroup computes."""
+        return shape[not self.swapped] // (warpgroups if self.split == "columns" else 1)
+
     def granules(self, warpgroups: int) -> tuple[int, int]:
         """What the sizes of the result's two axes must be multiples of."""
-        rows = ROWS * (warpgroups if self.split == "rows" else 1)
-        columns = COLUMNS * (warpgroups if self.split == "columns" else 1)
+        rows, columns = self.row_step(warpgroups), COLUMNS * (warpgroups if self.split == "columns" else 1)
         return (columns, rows) if self.swapped else (rows, columns)
 
     def fragments(self, shape: Sequence[int], warpgroups: int, run: int = 2) -> Layout:
         """The layout of an accumulator of this shape, or of A in registers that hold `run` elements each."""
         row, column = (1, 0) if self.swapped else (0, 1)
-        row_step = ROWS * (warpgroups if self.split == "rows" else 1)
-        columns = shape[column] // (warpgroups if self.split == "columns" else 1)
+        row_step, columns = self.row_step(warpgroups), self.columns_each(shape, warpgroups)
         spread = {"rows": Digit(row, warpgroups, ROWS), "columns": Digit(column, warpgroups, columns)}
         return Layout.of(
             [
@@ -65,6 +71,10 @@ class Plan:
 
 
 SCALAR = Plan("scalar")
+
+
+def warpgroups_in(warps: int) -> int:
+    return max(warps * WARP // WARPGROUP, 1)
 
 
 def plan_of(dot: Op) -> Plan:

@@ -43,8 +43,7 @@ class _Reshaper(Rewriter):
             return self.copy(op)
         a, b, *addend = (self[value] for value in op.operands)
         m, k, n = *a.shape[-2:], b.shape[-1]
-        sliver = k == 1 or (1 in (m, n) and not (suits_tensor_cores(op) and not at_most(m * n, COLUMNS - 1)))
-        if sliver:
+        if k == 1 or (1 in (m, n) and (not suits_tensor_cores(op) or at_most(m * n, COLUMNS - 1))):
             product = self._multiply_and_sum(a, b, op)
         elif not suits_tensor_cores(op):
             return self.copy(op)
@@ -91,8 +90,8 @@ class _Reshaper(Rewriter):
         def widened(x: Value) -> Value:
             return self.arrange(x, others, tuple(COLUMNS if i is None else x.shape[i] for i in others))
 
-        product = self.dot(widened(a) if thin == a.rank - 2 else a, widened(b) if thin == a.rank - 1 else b)
-        self.block.ops[-1].attributes.update(op.attributes)
+        left, right = widened(a) if thin == a.rank - 2 else a, widened(b) if thin == a.rank - 1 else b
+        product = self.dot(left, right, **op.attributes)
         if thin is None:
             return product
         return self.arrange(self.reduce("max", product, [thin]), [*range(thin), None, *range(thin, a.rank - 1)])
@@ -127,6 +126,5 @@ class Matricizer(Rewriter):
         if op.name != "dot" or op.result.rank == 2 or not plan_of(op).uses_tensor_cores:
             return self.copy(op)
         rank = op.result.rank
-        product = self.dot(*(self.arrange(self[value], [rank - 2, rank - 1]) for value in op.operands))
-        self.block.ops[-1].attributes.update(op.attributes)
+        product = self.dot(*(self.arrange(self[value], [rank - 2, rank - 1]) for value in op.operands), **op.attributes)
         return [self.arrange(product, [None] * (rank - 2) + [0, 1])]

@@ -30,9 +30,9 @@ def suits_tma(memory: Memory, origin: Sequence[Size], inner: int) -> bool:
     )
 
 
-def producer_program(body: Block, channels: Mapping[str, Channel], shared: Collection[Op], peers: int) -> Block:
-    """The `peers` blocks of a cluster all make the `shared` loads, so each fetches a part for all where it can."""
-    producer = _Producer(channels, shared, peers)
+def producer_program(body: Block, channels: Mapping[str, Channel], common: Collection[Op], peers: int) -> Block:
+    """The `peers` blocks of a cluster all make the `common` loads, so each fetches a part for all where it can."""
+    producer = _Producer(channels, common, peers)
     producer.visit_all(body.ops)
     remove_dead_code(producer.block)
     return producer.block
@@ -51,7 +51,7 @@ def receive(builder: Rewriter, load: Op) -> Value:
 
 def start_copy(builder: Rewriter, name: str, load: Op) -> None:
     builder.location = load.location
-    attributes = {name: builder.mapped(item) for name, item in load.attributes.items()}
+    attributes = {key: builder.mapped(item) for key, item in load.attributes.items()}
     builder.add(name, [builder[value] for value in load.operands], **attributes)
 
 
@@ -65,9 +65,9 @@ class _Consumer(Rewriter):
 
 
 class _Producer(Rewriter):
-    def __init__(self, channels: Mapping[str, Channel], shared: Collection[Op], peers: int) -> None:
+    def __init__(self, channels: Mapping[str, Channel], common: Collection[Op], peers: int) -> None:
         super().__init__()
-        self.channels, self.shared, self.peers = channels, shared, peers
+        self.channels, self.common, self.peers = channels, common, peers
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         if OPS[op.name].effect is Effect.WRITE or op.name == "print":
@@ -79,18 +79,15 @@ class _Producer(Rewriter):
         return self.copy(op)
 
     def _send(self, load: Op) -> None:
-        memory, axes, tile = (
-            load.operands[0].type,
-            window_axes(load),
-            self.channels[load["channel"]].tiles[load["part"]],
-        )
+        memory, axes = load.operands[0].type, window_axes(load)
+        tile = self.channels[load["channel"]].tiles[load["part"]]
         assert isinstance(memory, Memory)
         origin, extent, (rows, inner) = self.mapped(load["origin"]), self.mapped(load["extent"]), tile.layout.order
         tma = suits_tma(memory, origin, axes[inner])
         # TMA pads with zeros only past the end of the array, and a tile may end before that.
         fetched = ((axes[i], minimum(tile.shape[i], memory.shape[axes[i]] - origin[axes[i]])) for i in load["zeroed"])
         overhang = tuple(length - extent[axis] for axis, length in fetched if tma and not at_most(length, extent[axis]))
-        splits = tma and not overhang and load in self.shared and tile.static_shape[rows] % (8 * self.peers) == 0
+        splits = tma and not overhang and load in self.common and tile.static_shape[rows] % (8 * self.peers) == 0
         window: dict[str, Any] = {"origin": origin, "extent": extent, "zeroed": load["zeroed"]}
         window |= {"tma": tma, "overhang": overhang, "peers": self.peers if splits else 1}
         self.add("send", load.operands, channel=load["channel"], part=load["part"], **window)

@@ -12,6 +12,7 @@ from tkdsl.ir.indexed import indices_of
 from tkdsl.ir.layouts import VECTOR_BYTES
 from tkdsl.ir.ops import OPS
 from tkdsl.ir.sizes import divisor
+from tkdsl.lowering.gpu.accesses import moved_tile
 
 _ANY_LENGTH = 1 << 16  # stands for a tile size that is still open
 
@@ -79,7 +80,7 @@ def _length(value: Value, axis: int) -> int:
 
 
 def _describe(op: Op, analysis: _Analysis) -> dict[str, object]:
-    tile, memory = op.operands[1] if op.name == "scatter" else op.result, op.operands[0].type
+    tile, memory = moved_tile(op), op.operands[0].type
     runs = [[analysis.runs(x, axis, _length(tile, axis)) for x in indices_of(op)] for axis in range(tile.rank)]
     repeats = tuple(math.gcd(_length(tile, axis), *(x.equal for x in each)) for axis, each in enumerate(runs))
     along, vector = None, 1

@@ -7,10 +7,11 @@ from collections import Counter
 
 from tkdsl.ir.core import Block, Memory, Op
 from tkdsl.ir.layouts import VECTOR_BYTES, Digit
-from tkdsl.ir.ops import OPS, Effect, window_axes
+from tkdsl.ir.ops import window_axes
 from tkdsl.ir.scheduled import layout_of
 from tkdsl.ir.sizes import at_most, divisor, minimum
-from tkdsl.lowering.gpu.coalescing import SWIZZLES, contiguous_axis
+from tkdsl.lowering.gpu.accesses import contiguous_axis, is_access, long_axes
+from tkdsl.lowering.gpu.coalescing import SWIZZLES
 from tkdsl.lowering.gpu.roles import suits_tma
 
 WARP_ROWS = 16
@@ -19,7 +20,7 @@ STAGE_BYTES = WARP_ROWS * max(SWIZZLES)  # one buffer of one warp
 
 def lone_stores(body: Block) -> list[Op]:
     """The stores that nothing else in the grid has to be ordered with."""
-    touches = Counter(op.operands[0] for op in body.walk() if OPS[op.name].effect in (Effect.READ, Effect.WRITE))
+    touches = Counter(op.operands[0] for op in body.walk() if is_access(op))
 
     def outside_loops(block: Block) -> list[Op]:
         nested = [op for outer in block.ops if outer.name != "for" for r in outer.regions for op in outside_loops(r)]
@@ -32,18 +33,14 @@ def _panel_bytes(store: Op) -> int | None:
     """How wide a piece of its rows a warp stores at a time. None unless the tile lies as an accumulator does."""
     tile, inner, memory = store.operands[1], contiguous_axis(store), store.operands[0].type
     assert isinstance(memory, Memory)
-    long_axes = [axis for axis, size in enumerate(tile.shape) if size != 1]
-    if (
-        inner not in long_axes
-        or len(long_axes) != 2
-        or not suits_tma(memory, store["origin"], window_axes(store)[inner])
-    ):
+    axes = long_axes(tile)
+    if inner not in axes or len(axes) != 2 or not suits_tma(memory, store["origin"], window_axes(store)[inner]):
         return None
     # TMA writes whole 16-byte chunks, even past a row's end. Our own arrays are aligned only if their rows fill them.
     fills_chunks = store.operands[0].producer and any(size != 1 for size in memory.shape[:-1])
     if not fills_chunks and divisor(memory.shape[window_axes(store)[inner]]) * tile.dtype.itemsize % VECTOR_BYTES:
         return None
-    (row,), layout = set(long_axes) - {inner}, layout_of(tile)
+    (row,), layout = set(axes) - {inner}, layout_of(tile)
     lengths = iter(tile.shape)
     # TMA clips only at the array's edge, and takes no negative position.
     clipped = all(

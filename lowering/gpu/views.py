@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tkdsl.ir.core import Value
+from tkdsl.ir.core import Op, Value
 from tkdsl.ir.layouts import Layout
 
 
@@ -35,3 +35,8 @@ class View:
     def outward(self, layout: Layout) -> Layout:
         """The layout of a view that does not broadcast, given its source's."""
         return layout.mapped(self.outer_axis)
+
+
+def sources_read(op: Op) -> set[Value]:
+    """The values whose data `op` reads, seen through views. Making a view reads nothing."""
+    return set() if op.name == "arrange" and op.result.rank else {View.of(x).source for x in op.free_values()}

@@ -38,7 +38,7 @@ class Dependence:
             return path.union(*(self.of_value.get(value, ()) for value in values))
 
         for op in block.ops:
-            own = self.of_op[op] = axes(_steering(op) if op.name == "for" else op.inputs())
+            own = self.of_op[op] = axes(steering(op))
             self.of_value.update((x, own) for axis in op.axes for x in (axis.position, axis.tile_size) if x)
             for region in op.regions:
                 self._visit(region, own)
@@ -59,13 +59,13 @@ class Dependence:
                 pending += _place_inputs(value.producer) if value.producer else symbols(value.low or 0)
         return frozenset(i for i, axis in enumerate(self.grid.axes) if axis.position in found), found
 
-    def shared_along(self, loads: Collection[Op]) -> dict[int, list[Op]]:
+    def common_along(self, loads: Collection[Op]) -> dict[int, list[Op]]:
         """For each axis, the loads that its neighbouring iterations make alike and in step."""
         written = written_memory(self.grid)
         if any(reads_memory(op) and op.operands[0] in written for op in self.grid.walk()):
             return {}  # the spare block of a last cluster repeats its neighbour's work, and would race with it
-        shared = {i: [op for op in loads if i not in self.of_op[op]] for i in range(len(self.grid.axes))}
-        return {i: ops for i, ops in shared.items() if ops}
+        common = {i: [op for op in loads if i not in self.of_op[op]] for i in range(len(self.grid.axes))}
+        return {i: ops for i, ops in common.items() if ops}
 
 
 def _place_inputs(op: Op) -> list[Symbol]:
@@ -73,10 +73,13 @@ def _place_inputs(op: Op) -> list[Symbol]:
     return [*op.operands, *(symbol for size in starts for symbol in symbols(size))]
 
 
-def _steering(loop: Op) -> list[Value]:
-    span = loop.axes[0].range
+def steering(op: Op) -> list[Value]:
+    """What decides whether and how often a loop runs; for any other op, all its inputs."""
+    if op.name != "for":
+        return op.inputs()
+    span = op.axes[0].range
     bounds = [symbol for size in (span.start, span.stop) for symbol in symbols(size) if isinstance(symbol, Value)]
-    return bounds + loop.carried[: is_guarded(loop)]
+    return bounds + op.carried[: is_guarded(op)]
 
 
 def growing_axes(grid: Op) -> tuple[int, ...]:
@@ -101,8 +104,8 @@ def follows_data(grid: Op) -> bool:
     """Whether how long an iteration takes depends on what the arrays hold."""
     loaded: set[Value] = set()
     for op in grid.walk():
-        steering = _steering(op) if op.name == "for" else op.inputs()
-        if op.regions and (is_guarded(op) or not loaded.isdisjoint(steering)):
+        steered = not loaded.isdisjoint(steering(op))
+        if op.regions and (is_guarded(op) or steered):
             return True
-        loaded.update(op.results if reads_memory(op) or not loaded.isdisjoint(steering) else ())
+        loaded.update(op.results if reads_memory(op) or steered else ())
     return False

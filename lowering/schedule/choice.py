@@ -78,18 +78,20 @@ class Choice:
             try:
                 return lower(self.prepared, self.schedules, self.machine)
             except DoesNotFit as error:
-                (first, *rest), pin = self.ranked[error.grid], self.pins[error.grid]
-                smaller = [c for c in rest if _is_smaller(c.estimate, first.estimate)]
-                smaller = [c for c in smaller if c.estimate.shared_bytes <= 2 * self.machine.shared_bytes]
-                if pin.staging is None and first.schedule.staging:
-                    smaller = [first.changed(staging=first.schedule.staging - 1), *rest]
-                elif pin.depth is None and (depth := first.schedule.depth or 0) > 2:
-                    smaller = [first.changed(depth=depth - 1), *rest]
-                if not (
-                    smaller := smaller or self._with_halved_tiles(error.grid) or self._without_tensor_cores(error.grid)
-                ):
+                grid = error.grid
+                smaller = self._smaller(grid) or self._with_halved_tiles(grid) or self._without_tensor_cores(grid)
+                if not smaller:
                     raise
-                self.ranked[error.grid] = smaller
+                self.ranked[grid] = smaller
+
+    def _smaller(self, grid: int) -> list[Candidate]:
+        (first, *rest), pin = self.ranked[grid], self.pins[grid]
+        if pin.staging is None and first.schedule.staging:
+            return [first.changed(staging=first.schedule.staging - 1), *rest]
+        if pin.depth is None and (depth := first.schedule.depth or 0) > 2:
+            return [first.changed(depth=depth - 1), *rest]
+        hopeful = (c for c in rest if c.estimate.shared_bytes <= 2 * self.machine.shared_bytes)
+        return [c for c in hopeful if _is_smaller(c.estimate, first.estimate)]
 
     def _with_halved_tiles(self, grid: int) -> list[Candidate]:
         """A last resort, for when the estimate misses what makes a grid too large."""

@@ -69,33 +69,33 @@ class _Run:
     main_loop: Timeline = field(default_factory=Timeline)
 
 
-def estimate(tiles: Footprint, schedule: Schedule, machine: Machine) -> Estimate:
-    registers, shared = tiles.registers(bool(schedule.stagger), machine), tiles.shared_bytes(schedule)
-    limit = schedule.registers or machine.registers_per_thread(tiles.threads)
-    fitting = machine.shared_bytes // shared, machine.registers // (registers * tiles.threads)
-    resident = 1 if schedule.registers else max(min(*fitting, 2 * machine.most_threads // tiles.threads), 1)
-    if tiles.profile.uses_tensor_cores:
-        resident = min(resident, 4 // tiles.warpgroups, math.ceil(tiles.iterations / machine.multiprocessors))
-        run = _pipelined_run(tiles, schedule, machine, resident)
+def estimate(footprint: Footprint, schedule: Schedule, machine: Machine) -> Estimate:
+    registers, shared = footprint.registers(bool(schedule.stagger), machine), footprint.shared_bytes(schedule)
+    limit = schedule.registers or machine.registers_per_thread(footprint.threads)
+    fitting = machine.shared_bytes // shared, machine.registers // (registers * footprint.threads)
+    resident = 1 if schedule.registers else max(min(*fitting, 2 * machine.most_threads // footprint.threads), 1)
+    if footprint.profile.uses_tensor_cores:
+        resident = min(resident, 4 // footprint.warpgroups, math.ceil(footprint.iterations / machine.multiprocessors))
+        run = _pipelined_run(footprint, schedule, machine, resident)
         run = replace(run, cycles=run.cycles * (1 + TIGHT_REGISTERS * registers / limit))
     else:
-        run = _plain_run(tiles, machine, shared)
-    moved, hertz = dram_bytes(tiles, schedule, machine), machine.gigahertz * 1e9
+        run = _plain_run(footprint, machine, shared)
+    moved, hertz = dram_bytes(footprint, schedule, machine), machine.gigahertz * 1e9
     times = {unit: cycles * run.waves / hertz for unit, cycles in run.busy.items() if unit != "latency"}
     times["dram"] = moved / machine.dram_bytes_per_second
     longer, shorter = sorted((run.cycles / hertz, times["dram"]), reverse=True)
-    seconds = (longer + IMPERFECT_OVERLAP * shorter) * _cluster_cost(tiles, schedule) + machine.launch_seconds
+    seconds = (longer + IMPERFECT_OVERLAP * shorter) * _cluster_cost(footprint, schedule) + machine.launch_seconds
     busiest = max(times, key=times.__getitem__)
     return Estimate(
         seconds=seconds,
         bound=busiest if times[busiest] > seconds / 2 else "latency",
         registers=registers,
         register_limit=limit,
-        producer_pressure=_producer_pressure(tiles, schedule),
+        producer_pressure=_producer_pressure(footprint, schedule),
         shared_bytes=shared,
         shared_limit=machine.shared_bytes,
-        largest_tile=tiles.largest,
-        flops=tiles.flops * tiles.iterations,
+        largest_tile=footprint.largest,
+        flops=footprint.flops * footprint.iterations,
         dram_bytes=moved,
         waves=run.waves,
         resident=resident,
@@ -104,43 +104,43 @@ def estimate(tiles: Footprint, schedule: Schedule, machine: Machine) -> Estimate
     )
 
 
-def _cluster_cost(tiles: Footprint, schedule: Schedule) -> float:
+def _cluster_cost(footprint: Footprint, schedule: Schedule) -> float:
     """As a factor. The blocks that only fill up a last cluster still fetch and multiply."""
     if (cluster := schedule.cluster or 1) == 1:
         return 1
-    count = tiles.trips(tiles.profile.grid.axes[tiles.cluster_axis])
+    count = footprint.trips(footprint.profile.grid.axes[footprint.cluster_axis])
     return math.ceil(count / cluster) * cluster / count * (1 + CLUSTER_COST * (cluster - 1))
 
 
-def _producer_pressure(tiles: Footprint, schedule: Schedule) -> float:
-    if not (tiles.profile.gathers and schedule.registers):
+def _producer_pressure(footprint: Footprint, schedule: Schedule) -> float:
+    if not (footprint.profile.gathers and schedule.registers):
         return 0
-    needed = tiles.gathering_registers(WARPGROUP) + ROOMY_PRODUCER
-    return needed / producer_registers(tiles.warpgroups, schedule.registers)
+    needed = footprint.gathering_registers(WARPGROUP) + ROOMY_PRODUCER
+    return needed / producer_registers(footprint.warpgroups, schedule.registers)
 
 
-def _plain_run(tiles: Footprint, machine: Machine, shared: int) -> _Run:
+def _plain_run(footprint: Footprint, machine: Machine, shared: int) -> _Run:
     """Many blocks share a multiprocessor and hide each other's latency, so only the sum of the work counts."""
-    profile, busy = tiles.profile, defaultdict[str, float](float)
+    profile, busy = footprint.profile, defaultdict[str, float](float)
     for level in profile.levels:
-        work = work_of((op for phase in level.phases[False] for op in phase.ops), tiles, machine)
+        work = work_of((op for phase in level.phases[False] for op in phase.ops), footprint, machine)
         for dot in level.products:
-            work["shared"] += preparation(dot, tiles, machine)["shared"] + BARRIER_CYCLES
+            work["shared"] += preparation(dot, footprint, machine)["shared"] + BARRIER_CYCLES
         work["latency"] = BARRIER_CYCLES * bool(level.loops)
         for unit, each in work.items():
-            busy[unit] += each * tiles.repeats(level)
-    cycles = BLOCK_CYCLES * tiles.threads / WARPGROUP + sum(busy.values())
-    cycles *= max(tiles.data_registers(False) / (LIGHT_REGISTERS * (3 if profile.products else 1)), 1)
+            busy[unit] += each * footprint.repeats(level)
+    cycles = BLOCK_CYCLES * footprint.threads / WARPGROUP + sum(busy.values())
+    cycles *= max(footprint.data_registers(False) / (LIGHT_REGISTERS * (3 if profile.products else 1)), 1)
     cycles *= 1 + shared / machine.shared_bytes
     # A loop's latency is hidden only on a full multiprocessor, so fewer blocks than that are no faster.
-    fewest = machine.most_threads / tiles.threads if profile.levels[1:] else 1 / machine.multiprocessors
-    waves = max(tiles.iterations / machine.multiprocessors, fewest)
+    fewest = machine.most_threads / footprint.threads if profile.levels[1:] else 1 / machine.multiprocessors
+    waves = max(footprint.iterations / machine.multiprocessors, fewest)
     return _Run(cycles * waves, waves, busy)
 
 
-def _waves(tiles: Footprint, schedule: Schedule, places: int) -> float:
-    profile = tiles.profile
-    waves = max(tiles.iterations / min(places, schedule.blocks or places), 1)
+def _waves(footprint: Footprint, schedule: Schedule, places: int) -> float:
+    profile = footprint.profile
+    waves = max(footprint.iterations / min(places, schedule.blocks or places), 1)
     if profile.growing:  # the last blocks finish unevenly
         waves += 0.2 if schedule.longest_first else 1
     elif profile.has_known_extent:
@@ -148,68 +148,68 @@ def _waves(tiles: Footprint, schedule: Schedule, places: int) -> float:
     return waves * (1 + UNEVEN_SHARES * bool(schedule.blocks and profile.follows_data))
 
 
-def _pipelined_run(tiles: Footprint, schedule: Schedule, machine: Machine, resident: int) -> _Run:
+def _pipelined_run(footprint: Footprint, schedule: Schedule, machine: Machine, resident: int) -> _Run:
     costs, busy = [], defaultdict[str, float](float)
-    for level in tiles.profile.levels:
-        timeline, repeats = _timeline(level, tiles, schedule, machine, resident), tiles.repeats(level)
+    for level in footprint.profile.levels:
+        timeline, repeats = _timeline(level, footprint, schedule, machine, resident), footprint.repeats(level)
         if level.products:
-            trip = _trip_cycles(level, timeline, tiles, schedule) + _filling(level, timeline, tiles, schedule, machine)
+            trip = _trip_cycles(level, timeline, footprint, schedule)
+            trip += _filling(level, timeline, footprint, schedule, machine)
         else:
             waiting = sum(step.latency for step in timeline.steps)
             trip = max(timeline.busy.values()) / ONE_WARP_RATE + waiting
         costs.append((trip * repeats, timeline))
         for unit, each in timeline.busy.items():
             busy[unit] += each * repeats
-    waves = _waves(tiles, schedule, machine.multiprocessors * resident)
+    waves = _waves(footprint, schedule, machine.multiprocessors * resident)
     starting = PIPELINE_CYCLES * (1 if schedule.blocks else waves / resident)
     return _Run(sum(cycles for cycles, _ in costs) * waves + starting, waves, busy, max(costs, key=itemgetter(0))[1])
 
 
-def _trip_cycles(level: Level, timeline: Timeline, tiles: Footprint, schedule: Schedule) -> float:
+def _trip_cycles(level: Level, timeline: Timeline, footprint: Footprint, schedule: Schedule) -> float:
     busy, ordinary = timeline.busy.values(), max(timeline.busy["alu"], timeline.busy["special"])
     cycles = timeline.period + IMPERFECT_OVERLAP * (sum(busy) - max(busy))
     if level.loops and timeline.drains:
-        cycles += ordinary * UNORDERED_WARPGROUPS * (tiles.warpgroups > 1 and not schedule.pingpong)
-        is_long = tiles.trips(level.loops[-1]) > LONG_LOOP
+        cycles += ordinary * UNORDERED_WARPGROUPS * (footprint.warpgroups > 1 and not schedule.pingpong)
+        is_long = footprint.trips(level.loops[-1]) > LONG_LOOP
         cycles += ordinary * SKIPPED_RESCALINGS * bool(schedule.lazy_rescale) * (-1 if is_long else 1)
     return cycles + BARRIER_CYCLES * bool(schedule.pingpong and not timeline.drains)
 
 
-def _filling(level: Level, timeline: Timeline, tiles: Footprint, schedule: Schedule, machine: Machine) -> float:
+def _filling(level: Level, timeline: Timeline, footprint: Footprint, schedule: Schedule, machine: Machine) -> float:
     """Each trip's share of starting and ending a loop. A producer that runs ahead hides only the first loads."""
     if not level.loops:
         return 0
     hidden = machine.load_latency + timeline.busy["l2"] if schedule.blocks or level.loops[1:] else 0
-    unhidden = timeline.busy["alu"] / tiles.warpgroups * bool(schedule.stagger and level.stages)
-    return (max(timeline.ends[0] - timeline.period - hidden, 0) + unhidden) / tiles.trips(level.loops[-1])
+    unhidden = timeline.busy["alu"] / footprint.warpgroups * bool(schedule.stagger and level.stages)
+    return (max(timeline.ends[0] - timeline.period - hidden, 0) + unhidden) / footprint.trips(level.loops[-1])
 
 
-def _timeline(level: Level, tiles: Footprint, schedule: Schedule, machine: Machine, resident: int) -> Timeline:
+def _timeline(level: Level, footprint: Footprint, schedule: Schedule, machine: Machine, resident: int) -> Timeline:
     phases, steps = level.phases[bool(schedule.stagger)], []
     # Warpgroups that meet at barriers cannot take turns at the units, so they count as one.
-    meet = any(preparation(dot, tiles, machine)["latency"] for dot in level.products)
-    groups = 1 if meet or any(op.name == "reduce" and tiles.crosses_warps(op) for op in level.ops) else tiles.warpgroups
+    stashes = any(preparation(dot, footprint, machine)["latency"] for dot in level.products)
+    reduces = any(op.name == "reduce" and footprint.crosses_warps(op) for op in level.ops)
+    groups = 1 if stashes or reduces else footprint.warpgroups
     for i, phase in enumerate(phases):
-        work = work_of(phase.ops, tiles, machine)
+        work = work_of(phase.ops, footprint, machine)
         for dot in (op for later in phases[i + 1 : i + 2] if later.is_product for op in later.ops):
-            for unit, cycles in preparation(dot, tiles, machine).items():
+            for unit, cycles in preparation(dot, footprint, machine).items():
                 work[unit] += cycles
         if schedule.staging and not level.loops:
             work["l2"] /= 4  # TMA stores while the next iteration runs
         if i == 0:
-            work["alu"] += TRIP_INSTRUCTIONS * tiles.warpgroups
+            work["alu"] += TRIP_INSTRUCTIONS * footprint.warpgroups
             work["latency"] += BARRIER_CYCLES * (not machine.tma)
-        latency, asynchronous = work.pop("latency", 0), phase.is_product and bool(schedule.overlap)
+        latency = work.pop("latency", 0) + PRODUCT_LATENCY * phase.is_product
+        asynchronous = phase.is_product and bool(schedule.overlap)
         share = {unit: cycles / groups for unit, cycles in work.items() if cycles}
-        steps.append(
-            Step(
-                phase.label, share, latency + PRODUCT_LATENCY * phase.is_product, asynchronous, phase.after, phase.reads
-            )
-        )
-    loads, shared = [], tiles.profile.shared.get(tiles.cluster_axis, ())
+        steps.append(Step(phase.label, share, latency, asynchronous, phase.after, phase.reads))
+    loads, common = [], footprint.profile.common_loads.get(footprint.cluster_axis, ())
     for load in level.loads:
-        cycles = work_of([load], tiles, machine)["l2"] * resident / ((schedule.cluster or 1) if load in shared else 1)
-        filling = tiles.bytes(load.result) * resident / machine.shared_rate
+        peers = (schedule.cluster or 1) if load in common else 1
+        cycles = work_of([load], footprint, machine)["l2"] * resident / peers
+        filling = footprint.bytes(load.result) * resident / machine.shared_rate
         # A tile from outside the innermost loop is fetched while that runs.
         timing = (machine.load_latency, schedule.depth or 1) if level.is_innermost else (0, 2)
         loads.append(Load(f"load {load.operands[0].name}", cycles, filling, *timing))

@@ -1,4 +1,4 @@
-"""Schedules as JSON files. A file holds the fields of `Schedule` for each launch, and says what they were made for."""
+"""Schedules as users give them. A JSON file holds the fields for each launch, and says what they were made for."""
 
 from __future__ import annotations
 
@@ -25,6 +25,20 @@ class FiledPins(tuple[Schedule, ...]):
     source = "the schedule"
     kernel: str | None = None
     target: str | None = None
+
+
+def as_pins(spec: Any) -> Pins:
+    """From what a user passes as `schedule=`: None, a file, a `Schedule` or a dict of its fields, or a list."""
+    if isinstance(spec, str | os.PathLike) or (isinstance(spec, Mapping) and "version" in spec):
+        return read_schedules(spec)
+    if spec is None or isinstance(spec, Schedule):
+        return () if spec is None else (spec,)
+    if isinstance(spec, list | tuple):
+        return tuple(pin for item in spec for pin in as_pins(item) or (Schedule(),))
+    names = [item.name for item in fields(Schedule)]
+    if isinstance(spec, Mapping) and set(spec) <= set(names):
+        return (Schedule(**spec),)
+    raise ArgumentError(f"{spec!r} is not a schedule", hint=f"give a `tk.Schedule`, or a dict of {', '.join(names)}")
 
 
 def as_fields(schedule: Schedule) -> dict[str, Any]:

@@ -9,12 +9,11 @@ from typing import NamedTuple
 
 from tkdsl.ir.core import LoopAxis, Op, Value
 from tkdsl.ir.indexed import indices_of
-from tkdsl.ir.layouts import VECTOR_BYTES, WARP, WARPGROUP
-from tkdsl.ir.ops import OPS, Effect
+from tkdsl.ir.layouts import VECTOR_BYTES, WARP
 from tkdsl.ir.sizes import Symbol
-from tkdsl.lowering.gpu.coalescing import contiguous_axis
+from tkdsl.lowering.gpu.accesses import contiguous_axis, is_access, long_axes, moved_tile
 from tkdsl.lowering.gpu.machine import Machine
-from tkdsl.lowering.gpu.products import Plan, can_transpose
+from tkdsl.lowering.gpu.products import Plan, can_transpose, warpgroups_in
 from tkdsl.lowering.gpu.storing import STAGE_BYTES
 from tkdsl.lowering.gpu.views import View
 from tkdsl.lowering.schedule.profile import Level, Profile
@@ -41,13 +40,19 @@ class Access(NamedTuple):
     array_bytes: int
 
 
+def stored_size(value: Value) -> float:
+    """The bytes that an element takes in memory."""
+    bits: int = (value.producer.attributes if value.producer else {}).get("bits", 8 * value.dtype.itemsize)
+    return bits / 8
+
+
 class Footprint:
     def __init__(self, profile: Profile, warps: int, steps: Mapping[Symbol, int], plans: Sequence[Plan]) -> None:
         self.profile = profile
         self.steps = steps
         self.plans = dict(zip(profile.products, plans))
         self.threads = warps * WARP
-        self.warpgroups = max(self.threads // WARPGROUP, 1)
+        self.warpgroups = warpgroups_in(warps)
         tiling = padded_tiling(steps, profile.sizes, product_granules(profile.products, plans, warps))
         self.capacity = {size: tiling.capacity(size) for size in profile.sizes}
         self.elements = cache(lambda value: math.prod(self.capacity[size] for size in value.shape))
@@ -60,14 +65,8 @@ class Footprint:
 
     # Sizes and counts
 
-    @staticmethod
-    def stored_size(value: Value) -> float:
-        """The bytes that an element takes in memory."""
-        bits: int = (value.producer.attributes if value.producer else {}).get("bits", 8 * value.dtype.itemsize)
-        return bits / 8
-
     def bytes(self, value: Value) -> int:
-        return math.ceil(self.elements(value) * self.stored_size(value))
+        return math.ceil(self.elements(value) * stored_size(value))
 
     def copies(self, value: Value) -> int:
         holder, takers = self.profile.holders.get(value), self.profile.takers.get(value, ())
@@ -107,8 +106,8 @@ class Footprint:
     def accesses(self) -> list[Access]:
         found = []
         for level in self.profile.levels:
-            for op in (op for op in level.ops if OPS[op.name].effect in (Effect.READ, Effect.WRITE)):
-                tile, (axes, loops) = op.result if op.results else op.operands[1], self.profile.dependence.place_of(op)
+            for op in (op for op in level.ops if is_access(op)):
+                tile, (axes, loops) = moved_tile(op), self.profile.dependence.place_of(op)
                 moved = math.prod(self.trips(loop) for loop in level.loops if loop.position in loops)
                 whole = self.profile.array_bytes[op.operands[0]]
                 found.append(Access(axes, self.bytes(tile) * moved, self.repeats(level) / moved, whole))
@@ -116,8 +115,8 @@ class Footprint:
 
     @cached_property
     def cluster_axis(self) -> int:
-        shared = self.profile.shared
-        return max(shared, key=lambda axis: sum(self.bytes(load.result) for load in shared[axis]), default=0)
+        common = self.profile.common_loads
+        return max(common, key=lambda axis: sum(self.bytes(load.result) for load in common[axis]), default=0)
 
     # Layouts
 
@@ -135,16 +134,11 @@ class Footprint:
     def _is_turned(self, dot: Op, side: int) -> bool:
         """Whether this operand arrives the wrong way round for the tensor cores, and threads must fetch it."""
         view = View.of(dot.operands[side])
-        if (
-            view.source not in self.profile.received
-            or not self.plans[dot].uses_tensor_cores
-            or not view.source.producer
-        ):
+        load = view.source.producer
+        if not (load and view.source in self.profile.received and self.plans[dot].uses_tensor_cores):
             return False
-        crosswise = contiguous_axis(view.source.producer) != view.axes[-1 - side] and not can_transpose(
-            view.value.dtype
-        )
-        return crosswise or "bits" in view.source.producer.attributes
+        crosswise = contiguous_axis(load) != view.axes[-1 - side]
+        return (crosswise and not can_transpose(view.value.dtype)) or "bits" in load.attributes
 
     def _is_stashed(self, dot: Op, side: int) -> bool:
         """Whether the consumers must write this operand to shared memory."""
@@ -164,13 +158,12 @@ class Footprint:
 
     def _registers(self, value: Value) -> float:
         words, elements = max(value.dtype.itemsize, 2) / 4, self.elements(value)
-        long_axes = [size for size in value.shape if size != 1]
-        if len(long_axes) != 1:
+        if len(axes := long_axes(value)) != 1:
             return max(elements * self.copies(value) / self.threads * words, 1)
         if not self.profile.uses_tensor_cores:
             return max(elements / self.threads, min(elements, 4)) * words
         # A statistic is repeated wherever the accumulator has its row, or its column.
-        spread = self.threads / LANES_PER_ROW if long_axes[0] in self._row_sizes else LANES_PER_ROW
+        spread = self.threads / LANES_PER_ROW if value.shape[axes[0]] in self._row_sizes else LANES_PER_ROW
         return float(elements / spread * max(words, 1))
 
     def _data_registers(self, staggered: bool) -> float:
@@ -190,8 +183,7 @@ class Footprint:
     def _fragment_registers(self) -> int:
         plans = ((dot, plan) for dot, plan in self.plans.items() if plan.uses_tensor_cores)
         blocks = max(
-            self.capacity[dot.result.shape[plan.swapped - 2]] // plan.granules(self.warpgroups)[plan.swapped]
-            for dot, plan in plans
+            self.capacity[dot.result.shape[plan.swapped - 2]] // plan.row_step(self.warpgroups) for dot, plan in plans
         )
         return FRAGMENT_REGISTERS + 8 * blocks + MIXING_REGISTERS * self.profile.mixes_work
 

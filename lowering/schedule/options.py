@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from tkdsl.errors import ArgumentError
 from tkdsl.lowering.gpu.machine import GATHERING_PRODUCER, LEAN_PRODUCER, ROOMY_PRODUCER, Machine, consumer_registers
-from tkdsl.lowering.gpu.turns import rescalings
+from tkdsl.lowering.gpu.products import warpgroups_in
+from tkdsl.lowering.gpu.rescaling import rescalings
 from tkdsl.lowering.schedule.estimate import LONG_LOOP
 from tkdsl.lowering.schedule.footprint import Footprint
 from tkdsl.lowering.schedule.profile import Profile
@@ -33,18 +34,15 @@ class Options:
         asynchronous = machine.wgmma and profile.uses_tensor_cores
         no_wgmma = None if asynchronous else f"it has no asynchronous products on {machine.arch}"
         no_overlap = "that needs overlap, and rings of at least 2" if pin.overlap is False or pin.depth == 1 else None
+        no_chain = "no loop feeds one product from another, whose result only later trips need"
         no_sharing = "no axis has neighbours that load the same tiles in step, and write nothing that they read"
         # Why each of these decisions can only be left off, if that is so.
         self.obstacles = {
-            "stagger": no_wgmma
-            or no_overlap
-            or _unless(
-                profile.can_stagger, "no loop feeds one product from another, whose result only later trips need"
-            ),
+            "stagger": no_wgmma or no_overlap or _unless(profile.can_stagger, no_chain),
             "pingpong": no_wgmma or _unless(pin.warps != 4, "one warpgroup has no other to take turns with"),
             "lazy_rescale": _unless(bool(rescalings(profile.grid.body)), "no loop rescales an accumulator"),
             "cluster": _unless(machine.multicast, f"{machine.arch} has no multicast")
-            or _unless(bool(profile.shared), no_sharing),
+            or _unless(bool(profile.common_loads), no_sharing),
             "staging": _unless(machine.tma, f"{machine.arch} has no TMA")
             or _unless(bool(profile.stores), "it stores no product once"),
             "registers": _unless(self.has_producer, "it has no producer to take registers from"),
@@ -72,18 +70,17 @@ class Options:
                 f"give a multiple of {pin.cluster}",
             )
 
-    def admits_registers(self, warpgroups: int) -> bool:
-        least, most = LEAST_CONSUMER[warpgroups], consumer_registers(warpgroups, LEAN_PRODUCER)
-        return self.pin.registers in (None, *range(least, most + 1, 8))
-
-    def register_fault(self, warpgroups: int) -> ArgumentError:
-        least, most = LEAST_CONSUMER[warpgroups], consumer_registers(warpgroups, LEAN_PRODUCER)
-        asked = self.pin.registers or 0
-        by = f", {asked - most} more than there are" if asked > most else ""
-        hint = f"with {4 * warpgroups} warps, give a multiple of 8 from {least} to {most}"
-        return ArgumentError(
-            f"the schedule asks for {asked} registers per thread{by}", self.profile.grid.location, hint
-        )
+    def admitted_warps(self, counts: Sequence[int]) -> Sequence[int]:
+        """Those that can have the pinned number of registers."""
+        if (asked := self.pin.registers) is None:
+            return counts
+        if admitted := [warps for warps in counts if asked in _consumer_range(warpgroups_in(warps), LEAN_PRODUCER)]:
+            return admitted
+        legal = _consumer_range(warpgroups_in(counts[0]), LEAN_PRODUCER)
+        by = f", {asked - legal[-1]} more than there are" if asked > legal[-1] else ""
+        message = f"the schedule asks for {asked} registers per thread{by}"
+        hint = f"with {counts[0]} warps, give a multiple of 8 from {legal[0]} to {legal[-1]}"
+        raise ArgumentError(message, self.profile.grid.location, hint)
 
     def choices(self, name: str) -> tuple[Any, ...]:
         """For the decisions that are searched along with the tiles. None leaves one to `complete`."""
@@ -92,32 +89,38 @@ class Options:
         off, on = {"stagger": (False, True), "cluster": (1, 2), "staging": (0, None)}[name]
         return (off,) if self.obstacles[name] or (name == "cluster" and (self.pin.blocks or 0) % 2) else (on, off)
 
-    def complete(self, tiles: Footprint, schedule: Schedule) -> Schedule:
+    def complete(self, footprint: Footprint, schedule: Schedule) -> Schedule:
         """`schedule` has the tiles, warps, products, and the decisions that have `choices`."""
-        profile, machine, cluster = self.profile, self.machine, schedule.cluster or 1
+        profile, machine = self.profile, self.machine
         main = max(profile.levels, key=lambda level: (len(level.products), len(level.loops)))
         wanted = {
             "overlap": machine.wgmma and profile.uses_tensor_cores,
-            "pingpong": schedule.stagger and tiles.warpgroups > 1,
-            "lazy_rescale": bool(main.loops) and tiles.trips(main.loops[-1]) > LONG_LOOP,
-            "registers": self._consumer_registers(tiles, schedule) if self.has_producer else 0,
-            "blocks": machine.multiprocessors // cluster * cluster * (self.has_producer and not profile.follows_data),
+            "pingpong": schedule.stagger and footprint.warpgroups > 1,
+            "lazy_rescale": bool(main.loops) and footprint.trips(main.loops[-1]) > LONG_LOOP,
+            "registers": self._consumer_registers(footprint, schedule) if self.has_producer else 0,
+            "blocks": 0 if profile.follows_data else self._persistent_blocks(schedule),
             "longest_first": bool(profile.growing),
         }
         decided = {name: self._pinned_or(name, value) for name, value in wanted.items()}
-        decided["pingpong"] &= tiles.warpgroups > 1
+        decided["pingpong"] &= footprint.warpgroups > 1
         decided["overlap"] = decided["overlap"] if wanted["overlap"] else None
         decided["registers"] = decided["registers"] or None
         schedule = replace(schedule, **decided)
-        fitting = (each for each in self._rings(schedule) if tiles.shared_bytes(each) <= machine.shared_bytes)
-        schedule = next(fitting, None) or list(self._rings(schedule))[-1]
-        return replace(schedule, group=self.pin.group or self._group(tiles, schedule))
+        for sized in self._rings(schedule):  # the largest that fits, or else the smallest
+            if footprint.shared_bytes(sized) <= machine.shared_bytes:
+                break
+        return replace(sized, group=self.pin.group or self._group(footprint, sized))
 
-    def _consumer_registers(self, tiles: Footprint, schedule: Schedule) -> int:
+    def _persistent_blocks(self, schedule: Schedule) -> int:
+        """Whole clusters. Only a producer gains from them, by loading the next tiles early."""
+        cluster = schedule.cluster or 1
+        return self.machine.multiprocessors // cluster * cluster if self.has_producer else 0
+
+    def _consumer_registers(self, footprint: Footprint, schedule: Schedule) -> int:
         """A producer needs more than the least if it loads indices, and takes all that is spare if it gathers."""
-        needed, groups = tiles.registers(bool(schedule.stagger), self.machine), tiles.warpgroups
+        needed, groups = footprint.registers(bool(schedule.stagger), self.machine), footprint.warpgroups
         if self.profile.gathers:
-            spare = range(LEAST_CONSUMER[groups], consumer_registers(groups, GATHERING_PRODUCER) + 1, 8)
+            spare = _consumer_range(groups, GATHERING_PRODUCER)
             return next((n for n in spare if n > needed), spare[-1])
         roomy = consumer_registers(groups, ROOMY_PRODUCER)
         loads_indices = any(op.name == "load" and not op.result.rank for op in self.profile.grid.walk())
@@ -134,27 +137,31 @@ class Options:
         for depth, staging in dict.fromkeys((self.pin.depth or d, s if fixed is None else fixed) for d, s in pairs):
             yield replace(schedule, depth=depth if self.profile.received else None, staging=staging)
 
-    def _group(self, tiles: Footprint, schedule: Schedule) -> int:
+    def _group(self, footprint: Footprint, schedule: Schedule) -> int:
         last = len(self.profile.grid.axes) - 1
         if last < 1 or not self.profile.uses_tensor_cores:
             return 1
         if schedule.longest_first:  # sorted over as much of the grid as L2 can hold
-            reused = 2 * sum(access.bytes for access in tiles.accesses if last not in access.axes)
+            reused = 2 * sum(access.bytes for access in footprint.accesses if last not in access.axes)
             return max(group for group in GROUPS if group == 1 or group * reused <= USABLE_L2 * self.machine.l2_bytes)
-        return min(GROUPS, key=lambda group: round(dram_bytes(tiles, replace(schedule, group=group), self.machine)))
+        return min(GROUPS, key=lambda group: round(dram_bytes(footprint, replace(schedule, group=group), self.machine)))
 
     def variations(self, schedule: Schedule) -> Iterator[Schedule]:
         """With one decision changed, of those whose worth only a GPU can settle."""
-        cluster = schedule.cluster or 1
         changes = {
             "pingpong": not schedule.pingpong and (schedule.warps or 0) > 4,
             "lazy_rescale": not schedule.lazy_rescale,
-            "blocks": 0 if schedule.blocks else self.machine.multiprocessors // cluster * cluster * self.has_producer,
+            "blocks": 0 if schedule.blocks else self._persistent_blocks(schedule),
             "staging": 0,
         }
         for name, value in changes.items():
             if getattr(self.pin, name) is None and not self.obstacles.get(name):
                 yield replace(schedule, **{name: value})  # type: ignore[arg-type]
+
+
+def _consumer_range(warpgroups: int, producer: int) -> range:
+    """The register counts that leave the producer that many."""
+    return range(LEAST_CONSUMER[warpgroups], consumer_registers(warpgroups, producer) + 1, 8)
 
 
 def _unless(possible: bool, reason: str) -> str | None:

@@ -39,7 +39,7 @@ class Orientations:
         for dot in products:
             families.setdefault(frozenset(self.axes(dot.result)), self.axes(dot.result))
         self.families = list(families.values())
-        self._members = {dot: (list(families).index(frozenset(self.axes(dot.result)))) for dot in products}
+        self._members = {dot: list(families).index(frozenset(self.axes(dot.result))) for dot in products}
 
     def _join(self, result: Value, operands: Sequence[Value]) -> None:
         for operand in operands:

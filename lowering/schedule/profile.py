@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from tkdsl.ir.assumptions import TYPICAL_SIZE, Assumptions
 from tkdsl.ir.builder import constant_of
 from tkdsl.ir.core import Block, LoopAxis, Op, Tensor, Value
-from tkdsl.ir.ops import ENDLESS, OPS, Effect
+from tkdsl.ir.ops import ENDLESS
 from tkdsl.ir.sizes import Size, symbols
+from tkdsl.lowering.gpu.accesses import is_access, long_axes
 from tkdsl.lowering.gpu.channels import producer_loads
 from tkdsl.lowering.gpu.exponents import constant_factor, from_products, is_logistic
 from tkdsl.lowering.gpu.inference import index_functions
@@ -61,13 +62,13 @@ class Profile:
         self.dependence = Dependence(grid)
         loads = [load for level in self.levels for load in level.loads]
         self.gathers = any(load.name == "gather" for load in loads)
-        self.shared = self.dependence.shared_along([load for load in loads if load.name == "load"])
+        self.common_loads = self.dependence.common_along([load for load in loads if load.name == "load"])
         self.growing, self.follows_data = growing_axes(grid), follows_data(grid)
         self.stores = [op for op in lone_stores(grid.body) if self.holders[op.operands[1]]]
 
         axes = [axis for op in grid.walk() for axis in op.axes]
         self.lengths = {axis: self._planned_length(axis, assumptions) for axis in axes}
-        accessed = {op.operands[0] for op in grid.walk() if OPS[op.name].effect in (Effect.READ, Effect.WRITE)}
+        accessed = {op.operands[0] for op in grid.walk() if is_access(op)}
         self.array_bytes = {x: max(assumptions.typical(math.prod(x.shape)), 1) * x.dtype.itemsize for x in accessed}
         self.followed = {axis: _followed_tiles(axis, axes) for axis in axes}
         tuned = assumptions.known if not assumptions.for_call else {}
@@ -76,9 +77,8 @@ class Profile:
         positions = index_functions(grid.body)
         self.folded = set(_folded(grid, positions))
         routines = (op for op in grid.walk() if op.name in ROUTINES and op not in self.folded and not is_logistic(op))
-        self.calls_routines = any(
-            sum(size != 1 for size in op.result.shape) > self.uses_tensor_cores for op in routines
-        )
+        fewest_axes = 2 if on_tensor_cores else 1  # beside an accumulator, a routine on its statistics is nothing
+        self.calls_routines = any(len(long_axes(op.result)) >= fewest_axes for op in routines)
         phases = (phase for level in self.levels if level.loops for phase in level.phases[False])
         self.mixes_work = len(self.products) > 1 or any(phase.ops and not phase.is_product for phase in phases)
         stages = [level.stages for level in self.levels if level.stages]

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import dataclass, field
 
 from tkdsl.errors import ArgumentError
 from tkdsl.ir.core import Function, LoopAxis, Op, Value
@@ -53,8 +51,9 @@ class Schedule:
         if not isinstance(self.tiles, Mapping):
             raise ArgumentError("a schedule's `tiles` maps loop variables to sizes", hint='write `tiles={"m": 128}`')
         object.__setattr__(self, "tiles", dict(self.tiles))
-        counts = ((name, n, least) for name, least in _COUNTS.items() if (n := getattr(self, name)) is not None)
-        for name, number, least in (*((name, size, 1) for name, size in self.tiles.items()), *counts):
+        counts = [(name, size, 1) for name, size in self.tiles.items()]
+        counts += [(name, n, least) for name, least in _LEAST_COUNTS.items() if (n := getattr(self, name)) is not None]
+        for name, number, least in counts:
             if type(number) is not int or not least <= number <= LARGEST_COUNT:
                 hint = f"give {'0 or ' * (not least)}a positive integer, of at most {LARGEST_COUNT:,}"
                 raise ArgumentError(f"the schedule sets `{name}` to {number!r}", hint=hint)
@@ -67,7 +66,8 @@ class Schedule:
             object.__setattr__(self, "products", tuple(self.products))
 
     def __hash__(self) -> int:
-        return hash((frozenset(self.tiles.items()), self.products, *(getattr(self, n) for n in (*_COUNTS, *_SWITCHES))))
+        others = (getattr(self, name) for name in (*_LEAST_COUNTS, *_SWITCHES))
+        return hash((frozenset(self.tiles.items()), self.products, *others))
 
     def __str__(self) -> str:
         parts = {
@@ -89,34 +89,10 @@ class Schedule:
 
 
 LARGEST_COUNT = 1 << 30
-_COUNTS = {
-    "warps": 1,
-    "depth": 1,
-    "registers": 1,
-    "blocks": 0,
-    "cluster": 1,
-    "group": 1,
-    "staging": 0,
-}  # with the least
+_LEAST_COUNTS = {"warps": 1, "depth": 1, "registers": 1, "blocks": 0, "cluster": 1, "group": 1, "staging": 0}
 _SWITCHES = ("overlap", "stagger", "pingpong", "lazy_rescale", "longest_first")
 
 Pins = tuple[Schedule, ...]  # none, one for all the grids, or one for each
-
-
-def as_pins(spec: Any) -> Pins:
-    """From what a user passes as `schedule=`: None, a file, a `Schedule` or a dict of its fields, or a list."""
-    if isinstance(spec, str | os.PathLike) or (isinstance(spec, Mapping) and "version" in spec):
-        from tkdsl.lowering.schedule.files import read_schedules
-
-        return read_schedules(spec)
-    if spec is None or isinstance(spec, Schedule):
-        return () if spec is None else (spec,)
-    if isinstance(spec, list | tuple):
-        return tuple(pin for item in spec for pin in as_pins(item) or (Schedule(),))
-    names = [item.name for item in fields(Schedule)]
-    if isinstance(spec, Mapping) and set(spec) <= set(names):
-        return (Schedule(**spec),)
-    raise ArgumentError(f"{spec!r} is not a schedule", hint=f"give a `tk.Schedule`, or a dict of {', '.join(names)}")
 
 
 def named_tiles(grid: Op) -> dict[str, LoopAxis]:

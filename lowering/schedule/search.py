@@ -10,7 +10,6 @@ from typing import Any
 from tkdsl.errors import CompileError
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import Op
-from tkdsl.ir.layouts import WARP, WARPGROUP
 from tkdsl.ir.sizes import Symbol
 from tkdsl.lowering.gpu.machine import Machine
 from tkdsl.lowering.gpu.products import Plan
@@ -84,38 +83,34 @@ class _Search:
 
         Those use up every register, which is safe only with wgmma, whose operands and addresses take none.
         """
-        starts = sorted(self._starts(), key=lambda point: self._evaluate(point)[0].estimate.seconds)
+        starts = sorted(self._starts(), key=self._seconds)
         best = self._descend(starts[0], fine=False)
         for start in starts[1:]:
-            if not self.space.on_tensor_cores or self._evaluate(start)[0].estimate.seconds < FAR_BEHIND * self._score(
-                best
-            ):
+            if not self.space.on_tensor_cores or self._seconds(start) < FAR_BEHIND * self._score(best):
                 best = min(best, self._descend(start, fine=False), key=self._score)
-        candidate, tiles = self._evaluate(self._descend(best, fine=self.machine.wgmma))
+        candidate, footprint = self._evaluate(self._descend(best, fine=self.machine.wgmma))
         for other in self.options.variations(candidate.schedule):
-            self.tried.append(Candidate(other, estimate(tiles, other, self.machine)))
+            self.tried.append(Candidate(other, estimate(footprint, other, self.machine)))
         return candidate
 
     def _starts(self) -> Iterator[_Point]:
         space, options = self.space, self.options
         families = 0 if space.pinned_plans else len(self.profile.orientations.families)
-        counts = [n for n in space.warps if not options.has_producer or options.admits_registers(n * WARP // WARPGROUP)]
-        if not counts:
-            raise options.register_fault(space.warps[0] * WARP // WARPGROUP)
+        counts = options.admitted_warps(space.warps)
         for warps, (size, plan) in itertools.product(counts, PRODUCT_STARTS if space.on_tensor_cores else PLAIN_STARTS):
             if plan in space.plans(warps) and (warps != 12 or len(counts) == 1 or plan == Plan("rows")):
-                tiles = {name: min(sizes, key=lambda n: abs(n - size)) for name, sizes in space.tiles.items()}
+                tiles = {name: min(sizes, key=lambda n: abs(n - size)) for name, sizes in space.open_tiles.items()}
                 yield _Point(warps, tiles, (plan,) * families, {name: options.choices(name)[0] for name in SEARCHED})
 
     def _descend(self, point: _Point, fine: bool) -> _Point:
-        while self._score(best := min(self._neighbours(point, fine), key=self._score)) < WORTH_A_STEP * self._score(
-            point
-        ):
+        while True:
+            best = min(self._neighbours(point, fine), key=self._score)
+            if self._score(best) >= WORTH_A_STEP * self._score(point):
+                return point
             point = best
-        return point
 
     def _neighbours(self, point: _Point, fine: bool) -> Iterator[_Point]:
-        choices, tiles = self.space.tiles, point.tiles
+        choices, tiles = self.space.open_tiles, point.tiles
         for name in SEARCHED:
             yield from (replace(point, others=point.others | {name: value}) for value in self.options.choices(name))
         for family, plan in itertools.product(range(len(point.plans)), self.space.plans(point.warps)):
@@ -128,6 +123,9 @@ class _Search:
             if tiles[grown] * 2 in choices[grown] and tiles[shrunk] // 2 in choices[shrunk]:
                 yield replace(point, tiles=tiles | {grown: tiles[grown] * 2, shrunk: tiles[shrunk] // 2})
 
+    def _seconds(self, point: _Point) -> float:
+        return self._evaluate(point)[0].estimate.seconds
+
     def _score(self, point: _Point) -> float:
         return self._evaluate(point)[0].score
 
@@ -138,8 +136,8 @@ class _Search:
         key = Schedule(tiles=sizes, warps=point.warps, products=products, **point.others)
         if key not in self._known:
             steps: dict[Symbol, int] = {tile_symbol(space.axes[name]): size for name, size in sizes.items()}
-            tiles = Footprint(profile, point.warps, steps, plans)
-            schedule = self.options.complete(tiles, key)
-            self.tried.append(Candidate(schedule, estimate(tiles, schedule, self.machine)))
-            self._known[key] = self.tried[-1], tiles
+            footprint = Footprint(profile, point.warps, steps, plans)
+            schedule = self.options.complete(footprint, key)
+            self.tried.append(Candidate(schedule, estimate(footprint, schedule, self.machine)))
+            self._known[key] = self.tried[-1], footprint
         return self._known[key]

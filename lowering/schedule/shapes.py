@@ -6,9 +6,8 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from tkdsl.ir.core import Op
-from tkdsl.ir.layouts import WARP, WARPGROUP
 from tkdsl.ir.sizes import Size, Symbol
-from tkdsl.lowering.gpu.products import Plan, instruction_depth
+from tkdsl.lowering.gpu.products import Plan, instruction_depth, warpgroups_in
 from tkdsl.lowering.schedule.schedule import Schedule, named_tiles, tile_symbol
 from tkdsl.lowering.tiling import Tiling
 from tkdsl.lowering.whole_axes import axes_of
@@ -24,11 +23,9 @@ def product_granules(products: Iterable[Op], plans: Sequence[Plan], warps: int) 
     for dot, plan in zip(products, plans):
         if plan.uses_tensor_cores:
             *batch, m, n = dot.result.shape
-            wanted = zip(
-                (m, n, dot.operands[0].shape[-1]),
-                (*plan.granules(warps * WARP // WARPGROUP), instruction_depth(dot.operands[0].dtype)),
-            )
-            for size, granule in (*wanted, *((size, 1) for size in batch)):
+            wanted = [*zip((m, n), plan.granules(warpgroups_in(warps))), *((size, 1) for size in batch)]
+            wanted.append((dot.operands[0].shape[-1], instruction_depth(dot.operands[0].dtype)))
+            for size, granule in wanted:
                 granules[size] = math.lcm(granules.get(size, 1), granule)
     return granules
 

@@ -30,10 +30,11 @@ class Space:
         self.products = products_of(grid)
         self.pinned_plans = None if pin.products is None else list(map(Plan.named, pin.products))
         self.on_tensor_cores = self._tensor_core_products()
-        self._packed: dict[Size | None, list[int]] = {}  # the widths of the fields along each axis
+        self._packed_units: dict[Size | None, int] = {}  # so that packed rows start on a vector's boundary
         for load in (op for op in grid.walk() if "bits" in op.attributes and self.on_tensor_cores):
-            self._packed.setdefault(load["extent"][-1], []).append(load["bits"])
-        self.tiles = {name: self._tile_choices(axis) for name, axis in self.axes.items() if name not in self.fixed}
+            size, fields = load["extent"][-1], math.lcm(8 * VECTOR_BYTES, load["bits"]) // load["bits"]
+            self._packed_units[size] = math.lcm(self._packed_units.get(size, 1), fields)
+        self.open_tiles = {name: self._tile_choices(axis) for name, axis in self.axes.items() if name not in self.fixed}
 
     def _tensor_core_products(self) -> list[Op]:
         capable = [dot for dot in self.products if self._can_use_tensor_cores(dot)]
@@ -70,7 +71,7 @@ class Space:
 
     def fine_tiles(self, name: str, size: int) -> list[int]:
         """The sizes between the coarse ones that lie round `size`. Only the tensor cores take them without padding."""
-        sizes, symbol = self.tiles[name], tile_symbol(self.axes[name]).size
+        sizes, symbol = self.open_tiles[name], tile_symbol(self.axes[name]).size
         if not any(symbol in x.shape[-2:] for dot in self.on_tensor_cores for x in dot.operands):
             return []
         return [n for n in range(sizes[0], sizes[-1], COLUMNS) if size / 2 < n < 2 * size]
@@ -91,14 +92,13 @@ class Space:
     def rounded(self, wanted: dict[str, int], plans: Sequence[Plan], warps: int) -> dict[str, int]:
         """Every tile's size: an open one grows to fill the padding that the plans would give it."""
         granules = product_granules(self.products, plans, warps)
-        units = {n: math.lcm(granules.get(tile_symbol(a).size, 1), a.range.multiple_of) for n, a in self.axes.items()}
-        for name, axis in self.axes.items():  # packed rows have to start on a vector's boundary
-            fields = (
-                8 * VECTOR_BYTES // math.gcd(8 * VECTOR_BYTES, bits)
-                for bits in self._packed.get(tile_symbol(axis).size, ())
-            )
-            units[name] = math.lcm(units[name], *fields)
-        return {name: self.fixed.get(name) or math.ceil(wanted[name] / unit) * unit for name, unit in units.items()}
+
+        def grown(name: str, axis: LoopAxis) -> int:
+            size = tile_symbol(axis).size
+            unit = math.lcm(granules.get(size, 1), self._packed_units.get(size, 1), axis.range.multiple_of)
+            return math.ceil(wanted[name] / unit) * unit
+
+        return {name: self.fixed.get(name) or grown(name, axis) for name, axis in self.axes.items()}
 
 
 def _note_slow_product(dot: Op) -> None:

@@ -11,9 +11,9 @@ from tkdsl.lowering.schedule.schedule import Schedule
 USABLE_L2 = 0.5  # a line may be held by both halves of it
 
 
-def dram_bytes(tiles: Footprint, schedule: Schedule, machine: Machine) -> float:
+def dram_bytes(footprint: Footprint, schedule: Schedule, machine: Machine) -> float:
     """The blocks that run together cover a box of the grid, and share the accesses that do not vary within it."""
-    counts = [tiles.trips(axis) for axis in tiles.profile.grid.axes]
+    counts = [footprint.trips(axis) for axis in footprint.profile.grid.axes]
     covered, left = [1.0] * len(counts), float(machine.multiprocessors)
     for i in reversed(range(len(counts))):
         grouped = min(schedule.group or 1, math.prod(counts[:-1])) if i == len(counts) - 1 else 1
@@ -24,7 +24,7 @@ def dram_bytes(tiles: Footprint, schedule: Schedule, machine: Machine) -> float:
         return max(1 - USABLE_L2 * machine.l2_bytes / working_set, 0)
 
     total = 0.0
-    for access in tiles.accesses:
+    for access in footprint.accesses:
         distinct = min(access.bytes * math.prod(counts[i] for i in access.axes), access.array_bytes)
         in_a_wave = min(access.bytes * math.prod(covered[i] for i in access.axes), access.array_bytes)
         waves = math.prod(count / covered[i] for i, count in enumerate(counts) if i not in access.axes)

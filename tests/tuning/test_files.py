@@ -13,8 +13,7 @@ from tuning import kernels
 
 import tkdsl as tk
 from tkdsl.backends.cuda import nvrtc
-from tkdsl.lowering.schedule.files import format_schedules, parse_schedules, read_schedules
-from tkdsl.lowering.schedule.schedule import as_pins
+from tkdsl.lowering.schedule.files import as_pins, format_schedules, parse_schedules, read_schedules
 from tkdsl.saving import save_file
 
 FIRST = Path(__file__).with_name("version_1.json")  # never edit it: users have files like it

@@ -9,7 +9,8 @@ from typing import Any
 from tkdsl.backends.interface import Backend
 from tkdsl.errors import ArgumentError
 from tkdsl.ir.core import Stage
-from tkdsl.lowering.schedule.schedule import Pins, as_pins
+from tkdsl.lowering.schedule.files import as_pins
+from tkdsl.lowering.schedule.schedule import Pins
 
 NAMES = ("cpu", "interpreter", "cuda", "sim")
 DEFAULT_GPU = "sm_90a"

@@ -17,8 +17,7 @@ from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import Function
 from tkdsl.ir.text import to_text
 from tkdsl.lowering.gpu.machine import find_machine
-from tkdsl.lowering.schedule.files import check_origin
-from tkdsl.lowering.schedule.schedule import as_pins
+from tkdsl.lowering.schedule.files import as_pins, check_origin
 from tkdsl.runtime.report import Report
 
 

@@ -1,46 +1,20 @@
-"""Prints reductions and products."""
+"""Prints products: by scalar multiply-adds, by `wgmma`, or one warp at a time by `ldmatrix` and `mma.sync`."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from tkdsl.backends.cuda import prelude, scalars
 from tkdsl.backends.cuda.accesses import held_coordinates, shared_address
-from tkdsl.backends.cuda.digits import FIRST, Number, shared_offset, spread, times, total
+from tkdsl.backends.cuda.digits import FIRST, Number, shared_offset, times, total
 from tkdsl.backends.cuda.emitter import Emitter, register_count
 from tkdsl.backends.cuda.scalars import C_TYPES, grouped, literal
 from tkdsl.ir.core import Op, Shared, Value
-from tkdsl.ir.elementwise import REDUCTIONS
-from tkdsl.ir.layouts import WARPGROUP
+from tkdsl.ir.layouts import WARPGROUP, Digit, Layout
 from tkdsl.ir.scheduled import layout_of
-from tkdsl.lowering.gpu.products import COLUMNS, ROWS, instruction_columns, instruction_depth
+from tkdsl.lowering.gpu.products import COLUMNS, ROWS, Plan, instruction_columns, instruction_depth
 from tkdsl.lowering.gpu.views import View
-
-
-def reduce(out: Emitter, op: Op) -> None:
-    """Over a thread's own registers."""
-    source, dtype = op.operands[0], op.result.dtype
-    axis, layout = op["axis"] if op.name == "partial" else op["axes"][0], layout_of(source)
-    along = [digit.axis == axis for digit in layout.registers]
-    variable, count = out.declare(op.result), register_count(op.result)
-    length = layout.register_count // count
-    with out.repeated(count) as i:
-        folded = f"{variable}[{i}]" if op.result.rank else variable
-        first = spread(i, layout.registers, [not a for a in along])
-        out.line(f"{folded} = {out.element(source, first)};")
-        if length > 1:
-            other = out.element(source, first + spread(Number.counter("j", length), layout.registers, along))
-            combined = scalars.elementwise(REDUCTIONS[op["kind"]].combine, [folded, other], dtype)
-            out.line(f"UNROLLED for (int j = 1; j < {length}; ++j) {folded} = {combined};")
-
-
-def across_lanes(out: Emitter, op: Op) -> None:
-    source, combine = op.operands[0], REDUCTIONS[op["kind"]].combine
-    variable = out.variables[op.result] = out.materialise(source, op.result.name or source.name)
-    with out.repeated(register_count(source)) as i:
-        own = f"{variable}[{i}]" if source.rank else variable
-        for lanes in op["lanes"]:
-            out.line(f"{own} = {scalars.elementwise(combine, [own, f'shuffle({own}, {lanes})'], source.dtype)};")
 
 
 def rescale(out: Emitter, op: Op) -> None:
@@ -52,7 +26,7 @@ def rescale(out: Emitter, op: Op) -> None:
         out.each(register_count(tile), lambda i: f"{variable}[{i}] *= {out.element(factor, i)};")
 
 
-def accumulator_for(out: Emitter, op: Op) -> str:
+def _accumulator(out: Emitter, op: Op) -> str:
     if op.operands[2:]:
         out.variables[op.result] = out.materialise(op.operands[2], op.result.name or op.operands[2].name or "product")
         return out.variables[op.result]
@@ -63,7 +37,7 @@ def dot(out: Emitter, op: Op) -> None:
     """Without tensor cores: each thread works out its own elements, from operands in shared memory."""
     a, b, *addend = op.operands
     layout, dtype, rank = layout_of(op.result), op.result.dtype, op.result.rank
-    variable = accumulator_for(out, op)
+    variable = _accumulator(out, op)
     if not addend:
         out.assign(variable, op.result, lambda i: literal(0, dtype))
 
@@ -108,17 +82,16 @@ def mma(out: Emitter, op: Op) -> None:
     a, b = op.operands[swapped], op.operands[1 - swapped]
     warpgroups = layout_of(op.result).thread_count // WARPGROUP
     shape, depth = op.result.type.static_shape, op.operands[0].type.static_shape[1]
-    row_step = ROWS * (warpgroups if split == "rows" else 1)
-    columns = shape[1 - swapped] // (warpgroups if split == "columns" else 1)
+    plan = Plan(split, op["swapped"])
+    row_step, columns = plan.row_step(warpgroups), plan.columns_each(shape, warpgroups)
     group = "warpgroup" if warpgroups > 1 else "0"
 
     packed = None if isinstance(a.type, Shared) else out.in_words(a)
-    accumulator = accumulator_for(out, op)
+    accumulator = _accumulator(out, op)
     left = None if packed else _SharedOperand(out, a, swapped, times(group, ROWS) if split == "rows" else "0")
     right = _SharedOperand(out, b, 1 - swapped, times(group, columns) if split == "columns" else "0")
-    width = instruction_columns(
-        columns, math.gcd(columns, right.tile.layout.swizzle // 2) if right.transposed else COLUMNS
-    )
+    unit = math.gcd(columns, right.tile.layout.swizzle // 2) if right.transposed else COLUMNS
+    width = instruction_columns(columns, unit)
     wgmma = out.use(prelude.wgmma(width, a.dtype, b.dtype, left.transposed if left else None, right.transposed))
     per_register = 4 // a.dtype.itemsize
     pins = [accumulator] * bool(op.operands[2:]) + [packed] * bool(packed)
@@ -140,3 +113,57 @@ def mma(out: Emitter, op: Op) -> None:
 def mma_wait(out: Emitter, op: Op) -> None:
     finished = [value for value in op.operands if value.made_by("mma", "for") and value.dtype.itemsize == 4]
     out.line(" ".join([f"wgmma_wait<{op['pending']}>();", *(f"pin({out.variables[value]});" for value in finished)]))
+
+
+def _loader(out: Emitter, tile: Value, outer: int, blocks: list[int], warps: list[Digit]) -> Callable[[str, str], str]:
+    """Loads 16 rows of 32 bytes as four matrices; `blocks` says along which axis the second lies, and then the third.
+
+    Each lane gives the address of one matrix row.
+    """
+    assert isinstance(tile.type, Shared)
+    inner = tile.type.layout.inner
+    halves = (Digit(axis, 2, 8 if axis == outer else instruction_depth(tile.dtype) // 2) for axis in blocks)
+    rows = Layout.of([], [Digit(int(not inner), 8, 1), *halves, *warps])
+    own = [out.thread_part(rows, axis) for axis in (0, 1)]
+
+    def load(registers: str, position: str) -> str:
+        address = shared_address(out, tile, own, (position, "step") if outer == 0 else ("step", position))
+        return f"load_matrices{'_transposed' * (inner == outer)}({registers}, {address});"
+
+    return load
+
+
+def warp_mma(out: Emitter, op: Op) -> None:
+    row, split = int(op["swapped"]), op["split"]
+    column = 1 - row
+    a, b = op.operands[row], op.operands[column]
+    warpgroups = layout_of(op.result).thread_count // WARPGROUP
+    shape, depth = op.result.type.static_shape, op.operands[0].type.static_shape[1]
+    plan = Plan(split, op["swapped"])
+    row_step, columns = plan.row_step(warpgroups), plan.columns_each(shape, warpgroups)
+    blocks, copies = shape[row] // row_step, Digit(None, warpgroups, 0)
+
+    packed = None if isinstance(a.type, Shared) else out.in_words(a)
+    accumulator = _accumulator(out, op)
+    if not op.operands[2:]:
+        out.assign(accumulator, op.result, lambda i: "0")
+    b_warps = [Digit(None, 4, 0), Digit(column, warpgroups, columns) if split == "columns" else copies]
+    load_b = _loader(out, b, column, [row, column], b_warps)
+    multiply = out.use(prelude.mma(a.dtype, b.dtype))
+    with out.braces(out.unrolled(depth, instruction_depth(a.dtype), "step")):
+        left, right = out.names.fresh("left"), out.names.fresh("right")
+        fragment = f"{left}[i]"
+        if packed:
+            fragment = f"{packed} + i * {depth * a.dtype.itemsize // 8} + step / {8 // a.dtype.itemsize}"
+        else:
+            a_warps = [Digit(row, 4, 16), Digit(row, warpgroups, ROWS) if split == "rows" else copies]
+            load_a = _loader(out, a, row, [row, column], a_warps)
+            out.line(f"unsigned {left}[{blocks}][4];")
+            out.line(f"{out.unrolled(blocks)} {load_a(fragment, f'i * {row_step}')}")
+        with out.braces(out.unrolled(columns, 16, "j")):
+            out.line(f"unsigned {right}[4];")
+            out.line(load_b(right, "j"))
+            with out.braces(out.unrolled(blocks)):
+                for half in (0, 1):
+                    target = total([accumulator, f"i * {columns // 2}", "j / 2", str(4 * half)])
+                    out.line(f"{multiply}({target}, {fragment}, {total([right, str(2 * half)])});")
