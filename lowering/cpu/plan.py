@@ -24,7 +24,7 @@ from tkdsl.lowering.cpu.tables import use_tables
 from tkdsl.lowering.cpu.thin_products import sum_thin_products
 from tkdsl.lowering.cpu.tile_sizes import Steps, choose_steps, classify_sizes, elastic_axes
 from tkdsl.lowering.cpu.unpacking import Unpacker
-from tkdsl.lowering.indices import IndexNarrower
+from tkdsl.lowering.narrowing import IndexNarrower
 from tkdsl.lowering.prepare import prepare
 from tkdsl.lowering.schedule.schedule import Pins, named_tiles, pins_for, tile_symbol
 from tkdsl.lowering.simplify import hoist_invariants, simplify

@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Sequence
 
-from tkdsl.ir.core import Op, Value
+from tkdsl.ir.core import Op, Shape, Value
 from tkdsl.ir.dtypes import bool_, int8, widened
 from tkdsl.ir.elementwise import REDUCTIONS
 from tkdsl.ir.indexed import indices_of
@@ -20,7 +20,7 @@ from tkdsl.lowering.fusion.nodes import Access, Axis, Graph, Loop, Node, Scan, a
 
 DEEPEST_NEST = 3
 LONGEST_TABLE = 256
-Lengths = tuple[Size, ...]
+Indices = tuple[Size, ...]
 
 
 class MustStore(Exception):
@@ -46,21 +46,21 @@ class Elements:
     Reductions over equal lengths in one scope get the same axes, so their bodies share nodes and can share a sweep.
     """
 
-    def __init__(self, arrays: Arrays, inlined: Collection[Value], holds: Callable[[Lengths, Loop], bool]) -> None:
+    def __init__(self, arrays: Arrays, inlined: Collection[Value], holds: Callable[[Shape, Loop], bool]) -> None:
         self.arrays = arrays
         self.inlined = inlined
         self.holds = holds
         self.graph = Graph()
-        self.found: dict[tuple[Value, Lengths], Node] = {}
-        self._loops: dict[tuple[Loop, Lengths], Loop] = {}
+        self.found: dict[tuple[Value, Indices], Node] = {}
+        self._loops: dict[tuple[Loop, Shape], Loop] = {}
         self._whole: list[Axis] = []
 
-    def loop(self, parent: Loop, lengths: Lengths) -> Loop:
+    def loop(self, parent: Loop, lengths: Shape) -> Loop:
         if (parent, lengths) not in self._loops:
             self._loops[parent, lengths] = Loop(parent, lengths)
         return self._loops[parent, lengths]
 
-    def whole_axes(self, lengths: Lengths, taken: Collection[Axis]) -> list[Axis]:
+    def whole_axes(self, lengths: Shape, taken: Collection[Axis]) -> list[Axis]:
         chosen: list[Axis] = []
         for length in lengths:
             free = [axis for axis in self._whole if axis.length == length and axis not in (*taken, *chosen)]
@@ -76,7 +76,7 @@ class Elements:
             node.name = node.name or value.name
         return self.found[value, indices]
 
-    def _element(self, value: Value, indices: Lengths) -> Node:
+    def _element(self, value: Value, indices: Indices) -> Node:
         arrays, graph = self.arrays, self.graph
         op = arrays.definitions.get(value)
         if not arrays.is_deferred(value):
@@ -91,7 +91,7 @@ class Elements:
         assert op is not None
         return self._computed(op, indices)
 
-    def _is_better_recomputed(self, op: Op, indices: Lengths) -> bool:
+    def _is_better_recomputed(self, op: Op, indices: Indices) -> bool:
         """Than taken from the tile that holds it. Moving a tile's elements is slow, and hides what the indices are."""
         value = op.result
         if op.name == "arrange" and not (value in self.arrays.volatile and self.arrays.is_deferred(op.operands[0])):
@@ -102,7 +102,7 @@ class Elements:
             return False
         return op.name not in FOLDS or is_window(indices, axes_in(*indices))
 
-    def _computed(self, op: Op, indices: Lengths) -> Node:
+    def _computed(self, op: Op, indices: Indices) -> Node:
         graph, value = self.graph, op.result
         if op.name == "slice":
             return self.at(op.operands[0], Window.of(op).locate(indices))
@@ -126,9 +126,8 @@ class Elements:
         graph.location = op.location
         if op.name == "load":
             padded, bits = op.attributes.get("padded", False), op.attributes.get("bits")
-            return graph.access(
-                "read", Access(op.operands[0], Window.of(op).locate(indices), padded, bits), value.dtype
-            )
+            place = Access(op.operands[0], Window.of(op).locate(indices), padded, bits)
+            return graph.access("read", place, value.dtype)
         if op.name == "iota":
             return graph.index(op["start"] + indices[0]).cast(value.dtype)
         if op.name == "bitcast":
@@ -142,11 +141,11 @@ class Elements:
             return length
         return next((other for other in reversed(walked) if self.arrays.sizing.equal(other, length)), length)
 
-    def looked_up(self, arrays: Sequence[Value], indices: Sequence[Size]) -> Lengths:
+    def looked_up(self, arrays: Sequence[Value], indices: Sequence[Size]) -> Indices:
         """One element of each of some arrays of indices."""
         return tuple(as_index(self.at(array, indices)) for array in arrays)
 
-    def _picked(self, op: Op, indices: Lengths) -> Node:
+    def _picked(self, op: Op, indices: Indices) -> Node:
         graph, source, picks = self.graph, op.operands[0], self.looked_up(indices_of(op), indices)
         if op.name == "gather":
             graph.location = op.location
@@ -157,10 +156,10 @@ class Elements:
         node = self.at(source, picks)
         graph.location = op.location
         for array, pick, limit in zip(indices_of(op), picks, op["limits"]):
-            if counted_axis(array, limit, self.arrays.sizing) is None and not _is_zero_outside(node, pick, limit):
-                for low, high in (
-                    (low, high) for low, high in ((0, pick), (pick, limit - 1)) if not at_most(low, high)
-                ):
+            if counted_axis(array, limit, self.arrays.sizing) is not None or _is_zero_outside(node, pick, limit):
+                continue
+            for low, high in ((0, pick), (pick, limit - 1)):
+                if not at_most(low, high):
                     node = graph.index(low).apply("le", graph.index(high)).select(node, 0)
         return node
 
@@ -169,7 +168,7 @@ class Elements:
         length = value.shape[0] if value.rank == 1 else None
         return value in self.arrays.positional and isinstance(length, int) and 1 < length <= LONGEST_TABLE
 
-    def _scanned(self, op: Op, indices: Lengths) -> Node:
+    def _scanned(self, op: Op, indices: Indices) -> Node:
         graph, value, along = self.graph, op.result, op["axis"]
         index, others = indices[along], (*indices[:along], *indices[along + 1 :])
         if index == 0:
@@ -189,7 +188,7 @@ class Elements:
             raise InOrder(value)
         return graph.node("scanned", (scan,), (op["which"], Access(value, indices)), value.dtype)
 
-    def _one_of_scan(self, op: Op, indices: Lengths) -> Node:
+    def _one_of_scan(self, op: Op, indices: Indices) -> Node:
         """One position, such as the last, is picked by a reduction along the scan."""
         graph, value, along = self.graph, op.result, op["axis"]
         (axis,) = itertools.chain(*self._fold_axes(op, (value.shape[along],), indices))
@@ -198,7 +197,7 @@ class Elements:
         picked = graph.index(axis.size).apply("eq", graph.index(indices[along])).select(node, node.dtype.limits[0])
         return graph.fold("max", picked, [axis], Access(value, indices)).cast(value.dtype)
 
-    def _joined(self, op: Op, indices: Lengths) -> Node:
+    def _joined(self, op: Op, indices: Indices) -> Node:
         """Every part that may be meant is read, and all but one are discarded: reads outside memory give 0."""
         axis, joined = op["axis"], None
         starts = list(itertools.accumulate((part.shape[axis] for part in op.operands), initial=0))
@@ -212,7 +211,7 @@ class Elements:
         assert joined is not None
         return joined
 
-    def _folded(self, op: Op, indices: Lengths) -> Node:
+    def _folded(self, op: Op, indices: Indices) -> Node:
         graph, maps = self.graph, axis_map(op)
         folded = [
             [dimension.digits for dimension, target in zip(self.arrays.dimensions(x), targets) if target is None]
@@ -242,13 +241,13 @@ class Elements:
             return chosen
         return graph.fold(kind, graph.fold(kind, node, whole, array), looped, array)
 
-    def _unrolled(self, source: Value, lengths: Lengths) -> list[int]:
+    def _unrolled(self, source: Value, lengths: Shape) -> list[int]:
         """The lengths of a reduction over so few elements that it is best written out, as for pairs or pooling."""
         counts = [length for length in lengths if isinstance(length, int)]
         is_tiny = len(counts) == len(lengths) and 0 < math.prod(counts) <= TINY
         return counts if is_tiny and self.arrays.is_pending(source) and not self.arrays.has_folds(source) else []
 
-    def _fold_axes(self, op: Op, lengths: Lengths, indices: Lengths) -> tuple[Sequence[Axis], Sequence[Axis]]:
+    def _fold_axes(self, op: Op, lengths: Shape, indices: Indices) -> tuple[Sequence[Axis], Sequence[Axis]]:
         """Those that a loop runs over, and those held whole."""
         outer = axes_in(*indices)
         parent = self.graph.innermost([*(axis.loop for axis in outer), *(x.node.loop for x in lookups_in(*indices))])
@@ -261,7 +260,7 @@ class Elements:
         return self.loop(parent, lengths).axes, ()
 
 
-def is_all_of(indices: Lengths, shape: Lengths) -> bool:
+def is_all_of(indices: Indices, shape: Shape) -> bool:
     """Whether `indices` ask for a whole tile of this shape, as it is."""
     axes = [(as_symbol(index), length) for index, length in zip(indices, shape) if (index, length) != (0, 1)]
     return len(dict(axes)) == len(axes) and all(isinstance(a, Axis) and a.whole and a.length == n for a, n in axes)

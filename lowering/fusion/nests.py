@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tkdsl.errors import Location
-from tkdsl.ir.core import LoopAxis, Value
+from tkdsl.ir.core import LoopAxis, Shape, Value
 from tkdsl.ir.sizes import Size
 from tkdsl.lowering.fusion.arrays import Arrays, Dimension, Output
-from tkdsl.lowering.fusion.elements import Elements, InOrder, Lengths, MustStore
+from tkdsl.lowering.fusion.elements import Elements, Indices, InOrder, MustStore
 from tkdsl.lowering.fusion.indices import flatten
 from tkdsl.lowering.fusion.nodes import Access, Axis, Graph, Loop, Node, axes_in, lookups_in, walk
-from tkdsl.lowering.fusion.roles import CannotHold, choose_tiled, contiguous_axes, is_matrix_product
 from tkdsl.lowering.fusion.sizing import Sizing
 from tkdsl.lowering.fusion.sweeps import Scope, Store, arrange_sweeps
+from tkdsl.lowering.fusion.tile_axes import CannotHold, choose_tiled, contiguous_axes, is_matrix_product
 
 TYPICAL_TILE = 64
 MANY_TILES = 4  # of the longest kind: a sweep with products that is longer repays a further launch
@@ -93,7 +93,7 @@ class _Digit(NamedTuple):
 class _Choice:
     inner: set[_Digit]  # outside the grid
     whole: set[_Digit] = field(default_factory=set)
-    whole_folds: set[Lengths] = field(default_factory=set)
+    whole_folds: set[Shape] = field(default_factory=set)
 
 
 def plan_nest(
@@ -148,16 +148,16 @@ class _Planner:
         nodes = list(walk(store.node for store in stores))
         return Nest(graph, list(grid.values()), scope, tiled, self.outputs, stores, self.fused, nodes)
 
-    def _holds_in_grid(self, lengths: Lengths) -> bool:
+    def _holds_in_grid(self, lengths: Shape) -> bool:
         assert self.within
         held = self.within.held
         return self.never_whole.isdisjoint(lengths) and all(n in held for n in lengths)
 
-    def _may_hold(self, lengths: Lengths) -> bool:
+    def _may_hold(self, lengths: Shape) -> bool:
         return (self.never_whole | self.sequences).isdisjoint(lengths) and self.sizing.is_short(lengths)
 
     def _build(self, choice: _Choice) -> tuple[Graph, dict[_Digit, Axis], list[Store]]:
-        def holds(lengths: Lengths, parent: Loop) -> bool:
+        def holds(lengths: Shape, parent: Loop) -> bool:
             if self.within:
                 return self._holds_in_grid(lengths) or bool(self.within.streams and self._may_hold(lengths))
             return lengths in choice.whole_folds or (parent.depth > 0 and len(lengths) == 1 and self._may_hold(lengths))
@@ -181,7 +181,7 @@ class _Planner:
             stores.append(self._store(output, indices, loop, elements))
         return graph, grid, stores
 
-    def _store(self, output: Output, indices: Lengths, loop: Loop, elements: Elements) -> Store:
+    def _store(self, output: Output, indices: Indices, loop: Loop, elements: Elements) -> Store:
         value, window, op = output.value, output.window, output.op
         if not window:
             return Store(elements.at(value, indices), Access(value, indices), loop, op.location, tile=value)
@@ -237,12 +237,12 @@ class _Planner:
                 choice.whole.update(digit for digits, n in zip(looped, rewritten) if n == lengths for digit in digits)
         return choice
 
-    def _recomputes(self, lengths: Lengths, nodes: Sequence[Node]) -> bool:
+    def _recomputes(self, lengths: Shape, nodes: Sequence[Node]) -> bool:
         """Whether each sweep over `lengths` has a long product to compute."""
         inner = [node.swept for node in nodes if node.is_product_sum and node.swept and node.loop.lengths == lengths]
         return not all(self.sizing.is_short(loop.lengths) for loop in inner)
 
-    def _is_resident(self, lengths: Lengths, nodes: Sequence[Node], rewritten: bool) -> bool:
+    def _is_resident(self, lengths: Shape, nodes: Sequence[Node], rewritten: bool) -> bool:
         """Whether to hold the rows that some reductions run over, so that they are read or computed only once."""
         folds = [node for node in nodes if node.swept and node.swept.lengths == lengths]
         fixed = all(isinstance(length, int) for length in lengths)

@@ -16,8 +16,12 @@ NEGLIGIBLE_BYTES = 1 << 20
 VAST_BYTES = 1 << 30
 
 
+def element_count(value: Value) -> Size:
+    return math.prod(value.shape)
+
+
 def byte_count(value: Value) -> Size:
-    return math.prod(value.shape) * value.dtype.itemsize
+    return element_count(value) * value.dtype.itemsize
 
 
 class Sizing:
@@ -26,7 +30,7 @@ class Sizing:
         self.chip = chip
         ends = [value for value in function.parameters if isinstance(value.type, Memory)] + function.body.yielded
         self.given_bytes: Size = sum(map(byte_count, ends))
-        self.given_elements: Size = sum(math.prod(value.shape) for value in ends)
+        self.given_elements: Size = sum(map(element_count, ends))
         self._vast: dict[Type, bool] = {}
         self._huge: dict[Size, bool] = {}
 

@@ -11,10 +11,10 @@ from tkdsl.ir.sizes import Size, ceil_divide, minimum
 from tkdsl.lowering.fusion.buffers import Scratch
 from tkdsl.lowering.fusion.nests import MANY_TILES, TYPICAL_TILE, Nest, block_count, starves
 from tkdsl.lowering.fusion.nodes import Access, Axis, Loop, in_order, volume, walk
-from tkdsl.lowering.fusion.roles import choose_tiled, contiguous_axes, is_matrix_product
 from tkdsl.lowering.fusion.sizing import Sizing
 from tkdsl.lowering.fusion.states import Values
 from tkdsl.lowering.fusion.sweeps import Scope, Store, Stretch, Sweep
+from tkdsl.lowering.fusion.tile_axes import choose_tiled, contiguous_axes, is_matrix_product
 
 SKINNY = 16  # a product is split only if it reads this many times more elements than it sums into
 FAN_IN = 64  # blocks that are merged one after another

@@ -110,7 +110,8 @@ class Side:
         product = self.mask.select(product, 0) if self.mask and not weight_masks else product
         return product.cast(self.rounding or one.dtype).cast(one.dtype)
 
-    def shrink(self, old: Values, new: Values) -> Node | None:
+    def decay(self, old: Values, new: Values) -> Node | None:
+        """What the weights are multiplied by when the peak rises."""
         if not (self.peak and self.rate):
             return None
         factor = ((old[self.peak] - self.peak.anchor(new)) * self.rate).apply("exp")
@@ -150,8 +151,8 @@ class Moment(State):
             shifts = [centre.anchor(old) - centre.anchor(new) for centre in dropped]
             terms.append(functools.reduce(Node.__mul__, shifts, old[lower] * ways))
         total = functools.reduce(Node.__add__, terms)
-        for shrink in filter(None, (side.shrink(old, new) for side in self.sides)):
-            total = shrink.apply("eq", 0).select(0, total * shrink) if len(terms) > 1 else total * shrink
+        for decay in filter(None, (side.decay(old, new) for side in self.sides)):
+            total = decay.apply("eq", 0).select(0, total * decay) if len(terms) > 1 else total * decay
         return total
 
     def _lower(self) -> Iterator[tuple[Moment, list[Centre | Plain], int]]:

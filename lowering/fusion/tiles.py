@@ -17,7 +17,7 @@ from tkdsl.lowering.fusion.elements import is_all_of
 from tkdsl.lowering.fusion.indices import is_window
 from tkdsl.lowering.fusion.nodes import Access, Axis, Loop, Node, axes_in, in_order, lookups_in
 from tkdsl.lowering.fusion.packing import from_bytes
-from tkdsl.lowering.fusion.roles import is_matrix_product
+from tkdsl.lowering.fusion.tile_axes import is_matrix_product
 
 Order = tuple[Axis, ...]
 

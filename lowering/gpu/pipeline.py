@@ -37,7 +37,7 @@ from tkdsl.lowering.gpu.turns import take_turns
 from tkdsl.lowering.gpu.unpacking import PackedLoadSplitter
 from tkdsl.lowering.gpu.waits import insert_releases, insert_waits
 from tkdsl.lowering.gpu.walking import Dependence, growing_axes
-from tkdsl.lowering.indices import IndexNarrower
+from tkdsl.lowering.narrowing import IndexNarrower
 from tkdsl.lowering.prepare import prepare
 from tkdsl.lowering.ranges import RangeSplitter
 from tkdsl.lowering.schedule.schedule import Schedule

@@ -11,74 +11,74 @@ from tkdsl.ir.core import Value
 
 
 @dataclass(frozen=True)
-class Term:
+class Formula:
     builder: Builder
     value: Value
 
-    def apply(self, name: str, *others: Term | float) -> Term:
+    def apply(self, name: str, *others: Formula | float) -> Formula:
         return self._call(name, self, *others)
 
-    def select(self, chosen: Term | float, otherwise: Term | float) -> Term:
+    def select(self, chosen: Formula | float, otherwise: Formula | float) -> Formula:
         return self._call("where", self, chosen, otherwise)
 
-    def _call(self, name: str, *items: Term | float) -> Term:
-        """Numbers take the dtype of the last term."""
-        dtype = next(item.value.dtype for item in reversed(items) if isinstance(item, Term))
-        values = [item.value if isinstance(item, Term) else self.builder.const(item, dtype) for item in items]
-        return Term(self.builder, self.builder.elementwise(name, *values))
+    def _call(self, name: str, *items: Formula | float) -> Formula:
+        """Numbers take the dtype of the last formula."""
+        dtype = next(item.value.dtype for item in reversed(items) if isinstance(item, Formula))
+        values = [item.value if isinstance(item, Formula) else self.builder.const(item, dtype) for item in items]
+        return Formula(self.builder, self.builder.elementwise(name, *values))
 
-    def __add__(self, other: Term | float) -> Term:
+    def __add__(self, other: Formula | float) -> Formula:
         return self.apply("add", other)
 
-    def __sub__(self, other: Term | float) -> Term:
+    def __sub__(self, other: Formula | float) -> Formula:
         return self.apply("sub", other)
 
-    def __rsub__(self, other: float) -> Term:
+    def __rsub__(self, other: float) -> Formula:
         return self._call("sub", other, self)
 
-    def __mul__(self, other: Term | float) -> Term:
+    def __mul__(self, other: Formula | float) -> Formula:
         return self.apply("mul", other)
 
-    def __truediv__(self, other: Term | float) -> Term:
+    def __truediv__(self, other: Formula | float) -> Formula:
         return self.apply("div", other)
 
-    def __rtruediv__(self, other: float) -> Term:
+    def __rtruediv__(self, other: float) -> Formula:
         return self._call("div", other, self)
 
-    def __neg__(self) -> Term:
+    def __neg__(self) -> Formula:
         return self.apply("neg")
 
-    def __lt__(self, other: Term | float) -> Term:
+    def __lt__(self, other: Formula | float) -> Formula:
         return self.apply("lt", other)
 
-    def __gt__(self, other: Term | float) -> Term:
+    def __gt__(self, other: Formula | float) -> Formula:
         return self._call("lt", other, self)
 
-    def __and__(self, other: Term) -> Term:
+    def __and__(self, other: Formula) -> Formula:
         return self.apply("and", other)
 
-    def equals(self, other: Term | float) -> Term:
+    def equals(self, other: Formula | float) -> Formula:
         return self.apply("eq", other)
 
 
-def _over(g: Term, by: Term) -> Term:
+def _over(g: Formula, by: Formula) -> Formula:
     """A divisor that is broadcast is inverted once for all."""
     return g * (1 / by) if by.value.made_by("arrange") or not by.value.rank else g / by
 
 
-def _share(g: Term, loses: Term, ours: Term, theirs: Term) -> Term:
+def _share(g: Formula, loses: Formula, ours: Formula, theirs: Formula) -> Formula:
     """Of a maximum or minimum. A tie is shared, but one with a constant gives nothing, as `relu` should at 0."""
     return loses.select(0, ours.equals(theirs).select(g * 0.5 if constant_of(theirs.value) is None else 0, g))
 
 
-def _unless_zero(g: Term, product: Term) -> Term:
+def _unless_zero(g: Formula, product: Formula) -> Formula:
     """A factor may have overflowed where nothing depends on it, as in `1 / (1 + exp(-x))`."""
     return g.equals(0).select(0, product)
 
 
 # For each operand, its cotangent in terms of the result's cotangent `g`, the result `y` and the operands.
 # Ops that are not here are flat wherever they have a derivative.
-DERIVATIVES: dict[str, tuple[Callable[..., Term] | None, ...]] = {
+DERIVATIVES: dict[str, tuple[Callable[..., Formula] | None, ...]] = {
     "cast": (lambda g, y, x: g,),
     "where": (None, lambda g, y, test, a, b: test.select(g, 0), lambda g, y, test, a, b: test.select(0, g)),
     "add": (lambda g, y, a, b: g, lambda g, y, a, b: g),

@@ -184,6 +184,6 @@ class _Replay(Simplifier, Mover):
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         if op.name == "div" and op.operands[1] in self.weights and op.result.dtype is widened(op.result.dtype):
-            weights, total = (self.term(self[value]) for value in op.operands)
+            weights, total = (self.formula(self[value]) for value in op.operands)
             return [(weights * (1 / total)).value]  # a row's total is inverted just once
         return super().rewrite(op)

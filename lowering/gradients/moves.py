@@ -13,7 +13,7 @@ from tkdsl.ir.indexed import gather, scatter
 from tkdsl.ir.joining import concatenate
 from tkdsl.ir.ops import axis_map, window_axes
 from tkdsl.ir.sizes import Size
-from tkdsl.lowering.gradients.formulas import Term
+from tkdsl.lowering.gradients.formulas import Formula
 
 MOST_PICKS = 16  # for each row, that are put back by comparing positions rather than by a scatter
 
@@ -57,15 +57,15 @@ def as_line(index: Value) -> Line | None:
 
 
 class Mover(Builder):
-    def term(self, value: Value) -> Term:
-        return Term(self, value)
+    def formula(self, value: Value) -> Formula:
+        return Formula(self, value)
 
     def zeros(self, shape: Shape, dtype: DType) -> Value:
         return self.full(shape, self.const(0, dtype))
 
-    def positions(self, shape: Shape, axis: int) -> Term:
+    def positions(self, shape: Shape, axis: int) -> Formula:
         axes = [0 if i == axis else None for i in range(len(shape))]
-        return self.term(self.arrange(self.iota(0, shape[axis]), axes, shape))
+        return self.formula(self.arrange(self.iota(0, shape[axis]), axes, shape))
 
     def allocate(self, shape: Shape, dtype: DType, fill: float | None = None) -> Value:
         return self.value("alloc", [], Memory(dtype, shape), fill=fill)
@@ -94,7 +94,7 @@ class Mover(Builder):
     def along(self, value: Value, axis: int, start: Size, step: int) -> Value:
         """Shifted or flipped, with zeros where nothing comes."""
         indices = [self.positions(value.shape, i) for i in range(value.rank)]
-        indices[axis] = indices[axis] * step + self.term(self.index(start))
+        indices[axis] = indices[axis] * step + self.formula(self.index(start))
         return gather(self, value, [index.value for index in indices], value.shape, padded=True)
 
     def assembled(self, windows: Sequence[tuple[Op, Value]], source: Value) -> list[Value]:
@@ -136,13 +136,13 @@ class Mover(Builder):
         tests = []
         for source, (axis, (start, step, _)) in lines.items():
             offset = self.positions(wide, axis)
-            offset = offset if start == 0 else offset - self.term(self.index(start))
+            offset = offset if start == 0 else offset - self.formula(self.index(start))
             sources[source] = offset * step if abs(step) == 1 else offset.apply("floordiv", step)
             tests += [offset.apply("mod", step).equals(0)] * (abs(step) > 1)
 
-        def moved(value: Value) -> Term:
+        def moved(value: Value) -> Formula:
             picks = [sources[axis].value for axis in range(value.rank)]
-            return self.term(gather(self, value, picks, wide, padded=True) if picks else self.full(wide, value))
+            return self.formula(gather(self, value, picks, wide, padded=True) if picks else self.full(wide, value))
 
         for axis, index in enumerate(indices):
             if axis not in (stepped for stepped, _ in lines.values()):

@@ -14,10 +14,10 @@ from tkdsl.ir.dtypes import bfloat16, widened
 from tkdsl.ir.indexed import gather, indices_of, scatter
 from tkdsl.ir.ops import OPS, Effect, axis_map, product_dtype
 from tkdsl.ir.sizes import Size
-from tkdsl.lowering.gradients.formulas import DERIVATIVES, Term
+from tkdsl.lowering.gradients.formulas import DERIVATIVES, Formula
 from tkdsl.lowering.gradients.moves import Mover, window_lines
 from tkdsl.lowering.gradients.primal import REMEDY, NotDifferentiable, Primal, depending_on
-from tkdsl.lowering.gradients.recurrences import adjoint_recurrence
+from tkdsl.lowering.gradients.scans import adjoint_recurrence
 from tkdsl.lowering.gradients.shifts import idle_maxima
 from tkdsl.lowering.slices import is_whole
 
@@ -68,11 +68,11 @@ class Reverse(Mover):
         assert total is not None
         return total
 
-    def wide(self, value: Value) -> Term:
-        return self.term(self.cast(value, widened(value.dtype)))
+    def wide(self, value: Value) -> Formula:
+        return self.formula(self.cast(value, widened(value.dtype)))
 
     def _elementwise(self, op: Op) -> Cotangents:
-        g, result = self.term(self.of(op.result)), self.wide(op.result)
+        g, result = self.formula(self.of(op.result)), self.wide(op.result)
         for operand, derivative in zip(op.operands, DERIVATIVES.get(op.name, ())):
             if derivative and operand in self.active:
                 if op.name == "exp" and op.result in self.weights:  # which cannot have overflowed
@@ -147,10 +147,10 @@ class Reverse(Mover):
     def _reduce(self, op: Op) -> Cotangents:
         source = op.operands[0]
 
-        def spread(value: Value) -> Term:
-            return self.term(self.arrange(value, axis_map(op)[0], source.shape))
+        def spread(value: Value) -> Formula:
+            return self.formula(self.arrange(value, axis_map(op)[0], source.shape))
 
-        def count(flags: Term) -> Value:
+        def count(flags: Formula) -> Value:
             return self.reduce("sum", self.cast(flags.value, g.dtype), op["axes"])
 
         g = self.of(op.result)
@@ -162,7 +162,7 @@ class Reverse(Mover):
             zeros = spread(count(x.equals(0)))
             yield source, zeros.equals(0).select(others / x, (zeros.equals(1) & x.equals(0)).select(others, 0)).value
         else:
-            x = self.term(self.settled(source))
+            x = self.formula(self.settled(source))
             attains = x.equals(spread(self.reduce(op["kind"], x.value, op["axes"])))
             yield source, attains.select(spread(self.elementwise("div", g, count(attains))), 0).value
 
@@ -218,7 +218,7 @@ class Reverse(Mover):
         yield value, g if is_whole(op) else self.load(g, op["origin"], op["extent"])
         if not is_whole(op):
             written = self.put_back(self.full(value.shape, self.const(1, g.dtype)), window_lines(op), memory.shape)
-            yield memory, self.term(written).equals(0).select(self.term(g), 0).value
+            yield memory, self.formula(written).equals(0).select(self.formula(g), 0).value
 
     def _scatter(self, op: Op) -> Cotangents:
         memory, value, *indices = op.operands
@@ -257,5 +257,5 @@ class Reverse(Mover):
         first = self.positions(shape, axis).equals(0)
         for i, (operand, part) in enumerate(zip(op.operands, pulled_back(totals)[len(before) :])):
             if part or i in totals:
-                start, later = (self.term(x) if x else 0 for x in (totals.get(i), part))
+                start, later = (self.formula(x) if x else 0 for x in (totals.get(i), part))
                 yield operand, first.select(start, later).value

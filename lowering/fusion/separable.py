@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -13,30 +12,29 @@ from tkdsl.ir.ops import OPS, axis_map, window_axes, written_memory
 from tkdsl.ir.sizes import Size
 from tkdsl.lowering.fusion.arrays import counted_axis
 from tkdsl.lowering.fusion.indices import reshape_groups
-from tkdsl.lowering.fusion.sizing import Sizing
+from tkdsl.lowering.fusion.sizing import Sizing, element_count
 from tkdsl.lowering.slices import is_whole
 
-Cut = tuple[int | None, ...]  # for each axis that the parts divide, where an array has it; None if it is summed
+Placing = tuple[int | None, ...]  # where an array has each axis that the parts divide; None if it is summed
 
 
-class Region(NamedTuple):
-    """`exits` are the arrays that are needed whole, each with the store that is all that uses it, if there is one."""
+class Separable(NamedTuple):
+    """Work on `product` that can be done in parts.
+
+    `exits` are the arrays that are needed whole, each with the store that is all that uses it, if there is one.
+    """
 
     product: Value
-    cuts: Mapping[Value, Cut]
+    placings: Mapping[Value, Placing]
     exits: Mapping[Value, Op | None]
     widths: Mapping[Value, Size]  # of the later products, along the axis that they do not share with the large one
 
     @property
     def lengths(self) -> list[Size]:
-        return [self.product.shape[axis or 0] for axis in self.cuts[self.product]]
+        return [self.product.shape[axis or 0] for axis in self.placings[self.product]]
 
     def is_summed(self, value: Value) -> bool:
-        return None in self.cuts[value]
-
-
-def volume(value: Value) -> Size:
-    return math.prod(value.shape)
+        return None in self.placings[value]
 
 
 class Flow:
@@ -54,7 +52,7 @@ class Flow:
         return max(map(self.position.__getitem__, self.users[value]), default=0)
 
 
-def find_region(product: Op, axes: Cut, flow: Flow, sizing: Sizing) -> Region | None:
+def find_separable(product: Op, axes: Placing, flow: Flow, sizing: Sizing) -> Separable | None:
     """Follows `axes` through all that is as large as the product, and through the statistics that feed that."""
     large, reached, after, end = {product.result}, {product.result}, [], flow.last_use(product.result)
     for op in flow.ops[flow.position[product] + 1 :]:
@@ -64,7 +62,9 @@ def find_region(product: Op, axes: Cut, flow: Flow, sizing: Sizing) -> Region | 
             after.append(op)
             reached.update(op.results)
             if op.name != "dot" and not large.isdisjoint(used):
-                grown = [x for x in op.results if op.name != "reduce" or volume(x) == volume(op.operands[0])]
+                grown = [
+                    x for x in op.results if op.name != "reduce" or element_count(x) == element_count(op.operands[0])
+                ]
                 large.update(grown)
                 end = max([end, *map(flow.last_use, grown)])
     inside: list[Op] = []
@@ -73,21 +73,21 @@ def find_region(product: Op, axes: Cut, flow: Flow, sizing: Sizing) -> Region | 
         if not (large.isdisjoint(op.free_values()) and needed.isdisjoint(op.results)):
             inside.insert(0, op)
             needed.update(op.operands)
-    cuts = {product.result: axes}
+    placings = {product.result: axes}
     for op in inside:
-        if (cut := _cut_of(op, cuts, sizing)) is None:
+        if (placing := _placing_of(op, placings, sizing)) is None:
             return None
-        cuts[op.result] = cut
+        placings[op.result] = placing
     exits: dict[Value, Op | None] = {}
     for value in (op.result for op in inside if any(user not in inside for user in flow.users[op.result])):
         steps, store = _way_to_store(value, flow)
-        if None in cuts[value] and any(op.name != "arrange" for op in steps):
+        if None in placings[value] and any(op.name != "arrange" for op in steps):
             steps, store = [], None
         for op in steps:
-            cuts[op.result] = _cut_of(op, cuts, sizing) or ()
+            placings[op.result] = _placing_of(op, placings, sizing) or ()
         exits[steps[-1].result if steps else value] = store
-    widths = {op.result: op.result.shape[-1 if op.operands[0] in cuts else -2] for op in inside if op.name == "dot"}
-    return Region(product.result, cuts, exits, widths)
+    widths = {op.result: op.result.shape[-1 if op.operands[0] in placings else -2] for op in inside if op.name == "dot"}
+    return Separable(product.result, placings, exits, widths)
 
 
 def kept_axes(op: Op, i: int, sizing: Sizing) -> dict[int, int | None]:
@@ -108,13 +108,13 @@ def kept_axes(op: Op, i: int, sizing: Sizing) -> dict[int, int | None]:
     return {axis: axis for axis in range(len(shape)) if op.name == "take"}
 
 
-def _cut_of(op: Op, cuts: Mapping[Value, Cut], sizing: Sizing) -> Cut | None:
-    found: set[Cut] = set()
-    for i, cut in ((i, cuts[operand]) for i, operand in enumerate(op.operands) if operand in cuts):
+def _placing_of(op: Op, placings: Mapping[Value, Placing], sizing: Sizing) -> Placing | None:
+    found: set[Placing] = set()
+    for i, placing in ((i, placings[operand]) for i, operand in enumerate(op.operands) if operand in placings):
         targets = kept_axes(op, i, sizing) if len(op.results) == 1 else {}
-        if not all(axis in targets or (axis is None and op.name == "arrange") for axis in cut):
+        if not all(axis in targets or (axis is None and op.name == "arrange") for axis in placing):
             return None
-        found.add(tuple(None if axis is None else targets[axis] for axis in cut))
+        found.add(tuple(None if axis is None else targets[axis] for axis in placing))
     return found.pop() if len(found) == 1 else None
 
 

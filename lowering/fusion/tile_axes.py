@@ -47,12 +47,12 @@ def is_matrix_product(node: Node) -> bool:
 
 def choose_tiled(roots: Sequence[Node], stores: Sequence[Store], sizing: Sizing, in_grid: bool) -> frozenset[Axis]:
     """The axes that are tiled or whole. Raises `CannotHold`."""
-    roles = _Roles(list(walk(roots, lambda node: not node.swept)), stores, sizing, in_grid)
-    roles.check_whole_axes()
-    return roles.choose()
+    chooser = _Chooser(list(walk(roots, lambda node: not node.swept)), stores, sizing, in_grid)
+    chooser.check_whole_axes()
+    return chooser.choose()
 
 
-class _Roles:
+class _Chooser:
     """An axis is *crooked* if a tile along it cannot be loaded or stored as a window, and has to be gathered."""
 
     def __init__(self, nodes: Sequence[Node], stores: Sequence[Store], sizing: Sizing, in_grid: bool) -> None:
