@@ -1,1 +1,12 @@
-"""Passes from IR to IR."""
+"""Passes from IR to IR. `docs/architecture.md` gives their order.
+
+The files here serve every back end:
+
+    prepare                 puts all array work into grids, by `prints`, `slices` and `fusion/`
+    whole_axes              bounds the axes that tiles hold whole
+    tiling                  gives tiles static shapes, then tidies up by `masks` and `addends`
+    ranges, narrowing       drop masks from interior tiles, and work indices out in 32 bits
+    simplify, dead_code     run between the others
+    chip, cliffs            what fusion knows of a machine, and where passes note that a program will be slow
+    sinking, union_find     tools for passes
+"""

@@ -15,9 +15,9 @@ from tkdsl.lowering.chip import Chip
 from tkdsl.lowering.fusion.arrays import Arrays
 from tkdsl.lowering.fusion.buffers import Scratch
 from tkdsl.lowering.fusion.control import Control, from_data
+from tkdsl.lowering.fusion.cuts import LONGEST_CHAIN
 from tkdsl.lowering.fusion.launches import Launcher
 from tkdsl.lowering.fusion.loaded_scalars import sink_loaded_scalars
-from tkdsl.lowering.fusion.repeats import LONGEST_CHAIN
 from tkdsl.lowering.fusion.sizing import Sizing
 from tkdsl.lowering.fusion.statements import fuse_block
 from tkdsl.lowering.fusion.strips import Strips

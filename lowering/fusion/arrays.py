@@ -14,7 +14,8 @@ from tkdsl.ir.indexed import indices_of
 from tkdsl.ir.ops import OPS, axis_map, window_axes, written_memory
 from tkdsl.ir.sizes import Size
 from tkdsl.lowering.fusion.buffers import Window
-from tkdsl.lowering.fusion.indices import TINY, Groups, reshape_groups
+from tkdsl.lowering.fusion.indices import TINY
+from tkdsl.lowering.fusion.reshapes import Groups, reshape_groups
 from tkdsl.lowering.fusion.sizing import Sizing
 
 FOLDS = ("reduce", "dot", "scan")

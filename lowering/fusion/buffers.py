@@ -10,8 +10,8 @@ from tkdsl.errors import CompileError, Location
 from tkdsl.ir.core import Block, Function, LoopAxis, Memory, Op, Shape, Value
 from tkdsl.ir.dtypes import DType
 from tkdsl.ir.ops import OPS, Effect, window_axes
-from tkdsl.ir.sizes import Size, maximum
-from tkdsl.lowering.fusion.indices import extreme
+from tkdsl.ir.sizes import Size, ceil_divide, maximum, symbols
+from tkdsl.lowering.fusion.indices import known_bound
 from tkdsl.lowering.slices import is_whole
 
 
@@ -27,6 +27,10 @@ class Window:
     def of(op: Op) -> Window:
         """What a load, store or slice addresses."""
         return Window(op.operands[0], op["origin"], tuple(window_axes(op)))
+
+    @staticmethod
+    def whole(memory: Value) -> Window:
+        return Window(memory, (0,) * memory.rank, tuple(range(memory.rank)))
 
     def locate(self, indices: Sequence[Size]) -> tuple[Size, ...]:
         located = list(self.origin)
@@ -47,10 +51,21 @@ class Window:
         return Op("store", [self.memory, value], self._address(value), [], location=location)
 
 
+def write_counts(block: Block) -> Counter[Value]:
+    """How many ops write to each memory."""
+    return Counter(op.operands[0] for op in block.walk() if OPS[op.name].effect is Effect.WRITE)
+
+
 class Scratch:
+    """Hands out buffers. Their `alloc` ops join the function only at the end, in `declare`."""
+
     def __init__(self, function: Function) -> None:
-        self.known = {*function.sizes, *function.parameters}
+        self._known = {*function.sizes, *function.parameters}
         self.allocations: dict[Value, Op] = {}
+
+    def knows(self, *sizes: Size) -> bool:
+        """Whether the host can work these sizes out before any launch."""
+        return all(self._known.issuperset(symbols(size)) for size in sizes)
 
     def allocate(
         self,
@@ -66,7 +81,7 @@ class Scratch:
         origin: list[Size] = []
         for axis in (axis for axis in grid if axis not in tiled.values()):
             span, step = axis.range, axis.range.step or 1
-            lengths.append((span.stop - span.start + step - 1) // step)
+            lengths.append(ceil_divide(span.stop - span.start, step))
             origin.append((axis.position.size - span.start) // step)
         along: list[int | None] = []
         for size in shape:
@@ -80,7 +95,7 @@ class Scratch:
         return Window(memory, tuple(origin), tuple(along))
 
     def _room(self, lengths: Sequence[Size], location: Location | None) -> Shape:
-        room = [extreme(length, True, self.known.__contains__) for length in lengths]
+        room = [known_bound(length, True, self._known.__contains__) for length in lengths]
         if None in room:
             raise CompileError(
                 "this array has to be kept in memory, but nothing known at the launch bounds its size",
@@ -91,7 +106,7 @@ class Scratch:
 
     def become_results(self, body: Block) -> None:
         """A buffer that would only be copied into a fresh array is that array instead."""
-        writes = Counter(op.operands[0] for op in body.walk() if OPS[op.name].effect is Effect.WRITE)
+        writes = write_counts(body)
         for store in [op for op in body.ops if op.name == "store" and writes[op.operands[0]] == 1]:
             memory, value = store.operands
             load, alloc = value.made_by("load"), memory.made_by("alloc")

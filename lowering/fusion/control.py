@@ -13,14 +13,14 @@ from dataclasses import replace
 from tkdsl.ir.builder import Builder
 from tkdsl.ir.core import Block, LoopAxis, Note, Op, Tensor, Value
 from tkdsl.ir.ops import ENDLESS, OPS, Effect, is_guarded, reads_memory
-from tkdsl.ir.sizes import Size, minimum
+from tkdsl.ir.sizes import minimum
 from tkdsl.lowering.cliffs import note_cliff
 from tkdsl.lowering.fusion.buffers import Scratch
-from tkdsl.lowering.fusion.indices import reshape_groups
-from tkdsl.lowering.fusion.long_scans import shared_out
+from tkdsl.lowering.fusion.long_scans import split_scan
 from tkdsl.lowering.fusion.nests import UserGrid
 from tkdsl.lowering.fusion.notes import StoredNote, label
 from tkdsl.lowering.fusion.partial_sums import split_sums
+from tkdsl.lowering.fusion.reshapes import in_two_steps
 from tkdsl.lowering.fusion.selection import select_by_launches, select_in_grid
 from tkdsl.lowering.fusion.sizing import Sizing, byte_count
 from tkdsl.lowering.fusion.spreading import flattened
@@ -53,7 +53,7 @@ def from_data(block: Block) -> set[Value]:
 
 
 class Control:
-    """`grids` ends up with every outermost grid."""
+    """Also puts scans, `topk` and the user's grids in their split forms. `grids` ends up with every outermost grid."""
 
     def __init__(self, scratch: Scratch, sizing: Sizing, grids: Mapping[Op, UserGrid]) -> None:
         self.scratch = scratch
@@ -74,7 +74,7 @@ class Control:
                 ops += map(self._user_grid, grids)
                 self.notes += filter(None, [note])
             elif op.name == "scan":
-                ops += shared_out(op, self.scratch, self.sizing)
+                ops += split_scan(op, self.scratch, self.sizing)
             elif op.name == "topk":
                 launches, streaming = select_by_launches(op, self.scratch, self.sizing)
                 ops += launches
@@ -89,7 +89,7 @@ class Control:
                 for region in op.regions:
                     self.outside_grids(region, data)
             else:
-                ops += _in_two_steps(op, self.sizing) if op.name == "reshape" else [op]
+                ops += in_two_steps(op, self.sizing) if op.name == "reshape" else [op]
         block.ops = ops
 
     def _enclosed(self, loop: Op) -> list[Op]:
@@ -114,16 +114,14 @@ class Control:
 
     def _user_grid(self, grid: Op) -> Op:
         long = self.sizing.long_axes(grid)
-        if any(op.name == "topk" for op in grid.walk()):
-            _expand_selections(grid.body, long)
+        select_in_grid(grid.body, long)
         carried = {size: op for op in grid.walk() if op.name == "for" for value in op.results for size in value.shape}
         for size in carried.keys() & long:
             if not self.sizing.is_known(size) and not self.sizing.assumptions.for_call and grid.axes:
                 long.remove(size)  # the signature leaves it open, and `bound_whole_axes` asks for a number
-        values = (
-            value for op in grid.walk() for value in (*op.operands, *op.results) if isinstance(value.type, Tensor)
-        )
-        within = self.grids[grid] = UserGrid(grid.axes, {size for value in values for size in value.shape} - long)
+        values = (value for op in grid.walk() for value in (*op.operands, *op.results))
+        sizes = {size for value in values if isinstance(value.type, Tensor) for size in value.shape}
+        within = self.grids[grid] = UserGrid(grid.axes, sizes - long)
         self._inside_grid(grid.body, within)
         return grid
 
@@ -179,15 +177,6 @@ def _skip_trips(loop: Op, guard: Value) -> None:
     loop.body.ops.append(end)
 
 
-def _expand_selections(block: Block, long: set[Size]) -> None:
-    ops: list[Op] = []
-    for op in block.ops:
-        for region in op.regions:
-            _expand_selections(region, long)
-        ops += select_in_grid(op, op.operands[0].shape[op["axis"]] not in long) if op.name == "topk" else [op]
-    block.ops = ops
-
-
 def _has_only_scalar_work(loop: Op) -> bool:
     ops = list(loop.walk())
     arrays = any(op.name in ("grid", "alloc") or any(value.rank for value in op.results) for op in ops)
@@ -202,31 +191,3 @@ def _fix_tile_size(loop: Op) -> None:
     loop.body.arguments.remove(size)
     length = minimum(step, span.stop - position.size)
     loop.body.ops.insert(0, Op("index", [], {"size": length}, [size], location=loop.location))
-
-
-def _in_two_steps(op: Op, sizing: Sizing) -> list[Op]:
-    """A reshape that regroups axes splits them and then merges the parts. Where no parts suit both shapes, it merges
-    and then splits, so that the merged array can be stored."""
-    source = op.operands[0]
-    groups = reshape_groups(source.shape, op.result.shape, sizing.equal)
-    if all(min(len(before), len(after)) <= 1 for before, after in groups):
-        return [op]
-    shape: list[Size] = []
-    for before, after in groups:
-        ours, theirs = [source.shape[i] for i in before], [op.result.shape[i] for i in after]
-        shape += _common_parts(ours, theirs, sizing) or [math.prod(ours)]
-    between = Value(Tensor(source.dtype, tuple(shape)))
-    return [Op("reshape", [source], {}, [between], location=op.location), replace(op, operands=[between])]
-
-
-def _common_parts(a: list[Size], b: list[Size], sizing: Sizing) -> list[Size] | None:
-    if len(a) <= 1 or len(b) <= 1:
-        return b if len(a) <= 1 else a
-    if sizing.equal(a[0], b[0]):
-        rest = _common_parts(a[1:], b[1:], sizing)
-        return rest and [a[0], *rest]
-    for fine, coarse in ((a, b), (b, a)):
-        if sizing.divides(fine[0], coarse[0]):
-            rest = _common_parts(fine[1:], [coarse[0] // fine[0], *coarse[1:]], sizing)
-            return rest and [fine[0], *rest]
-    return None

@@ -15,8 +15,9 @@ from tkdsl.ir.ops import OPS, axis_map
 from tkdsl.ir.sizes import Size, as_symbol, at_most
 from tkdsl.lowering.fusion.arrays import FOLDS, Arrays, counted_axis
 from tkdsl.lowering.fusion.buffers import Window
-from tkdsl.lowering.fusion.indices import TINY, as_index, flatten, is_window, unflatten
+from tkdsl.lowering.fusion.indices import TINY, as_index, is_window
 from tkdsl.lowering.fusion.nodes import Access, Axis, Graph, Loop, Node, Scan, axes_in, in_order, lookups_in
+from tkdsl.lowering.fusion.reshapes import flatten, unflatten
 
 DEEPEST_NEST = 3
 LONGEST_TABLE = 256

@@ -30,7 +30,7 @@ class _Emitter(TileWriter):
 
     def launch(self, in_grid: bool) -> None:
         nest, names = self.nest, iter("mnpq")
-        axes = [self._open(Stretch(a, 0, a.length), next(names, "t") if a in self.tiled else "b") for a in nest.grid]
+        axes = [self._open(Stretch.whole(a), next(names, "t") if a in self.tiled else "b") for a in nest.grid]
         with self.inside(self.block if in_grid else loop_body(axes)) as body:
             self.frames[nest.graph.root] = Frame(body)
             self._scope(nest.scope, nest.graph.root)
@@ -90,17 +90,17 @@ class _Emitter(TileWriter):
         return states + [self.last_along(tile, scan.detail.axis) for scan in sweep.scans for tile in self.scanned(scan)]
 
     def _stretch(self, sweep: Sweep, axis: Axis) -> Stretch:
-        stretch = Stretch(axis, 0, axis.length)
-        for part in (part for part in sweep.stretches if part.axis is axis):
+        """The range of one loop, less the tiles that masks leave empty."""
+        stretch = Stretch.whole(axis)
+        if (part := sweep.stretch) and part.axis is axis:
             stretch = Stretch(axis, substitute(part.start, self.starts), substitute(part.stop, self.starts))
         inner = sweep.loop.axes[sweep.loop.axes.index(axis) + 1 :]
         outer = [other for other in self.starts if isinstance(other, Axis) and other is not axis]
         ends = {a: (self.starts[a], self.starts[a] + self.extents.get(a, 1) - 1) for a in outer}
         ends |= {other: (0, other.length - 1) for other in inner}
+        scalar = functools.partial(self._as_symbol, sweep.loop)
         for test, outcome in deciding_tests(sweep):
-            stretch = shrink(
-                stretch, test, outcome, functools.partial(self._as_symbol, sweep.loop), ends, axis in self.tiled
-            )
+            stretch = shrink(stretch, test, outcome, scalar, ends, axis in self.tiled)
         return stretch
 
     def _as_symbol(self, loop: Loop, node: Node) -> Size | None:

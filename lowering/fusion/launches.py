@@ -7,28 +7,25 @@ from __future__ import annotations
 
 import heapq
 import itertools
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 from tkdsl.errors import CompileError, Location
 from tkdsl.ir.core import Block, Function, Note, Value
-from tkdsl.ir.ops import OPS, Effect
 from tkdsl.lowering.cliffs import note_cliff
-from tkdsl.lowering.fusion.arrays import FOLDS, Arrays, Output
-from tkdsl.lowering.fusion.buffers import Scratch, Window
+from tkdsl.lowering.fusion.arrays import Arrays, Output
+from tkdsl.lowering.fusion.buffers import Scratch, Window, write_counts
+from tkdsl.lowering.fusion.cuts import best_to_store, cuts
+from tkdsl.lowering.fusion.describing import describe_launch
 from tkdsl.lowering.fusion.elements import MustStore
 from tkdsl.lowering.fusion.emit import emit
-from tkdsl.lowering.fusion.nests import Nest, UserGrid, plan_nest, starves
-from tkdsl.lowering.fusion.notes import StoredNote, describe_launch, label
-from tkdsl.lowering.fusion.repeats import MOST_FOLDS, best_to_store, cuts, repeated_work, shared_work
+from tkdsl.lowering.fusion.nests import Nest, UserGrid, plan_nest
+from tkdsl.lowering.fusion.notes import StoredNote, label
+from tkdsl.lowering.fusion.repeats import repeated_work, shared_work
+from tkdsl.lowering.fusion.sharing import Sharing
 from tkdsl.lowering.fusion.sizing import byte_count
-from tkdsl.lowering.fusion.skipping import deciding_tests
-from tkdsl.lowering.fusion.splitting import block_sums, split
-
-MOST_OUTPUTS = 8  # of one launch
-MOST_ACCUMULATORS = 4
-LOOK_BACK = 4  # launches that an output may join
+from tkdsl.lowering.fusion.splitting import split_sweeps
+from tkdsl.lowering.fusion.summation import nest_long_sums
 
 
 class Launcher:
@@ -36,7 +33,7 @@ class Launcher:
         self.arrays = arrays
         self.scratch = scratch
         self.notes: list[Note] = []
-        self.writes = Counter(op.operands[0] for op in function.body.walk() if OPS[op.name].effect is Effect.WRITE)
+        self.writes = write_counts(function.body)
 
     def compute(
         self, outputs: Sequence[Output], to_store: dict[Value, str], block: Block, within: UserGrid | None
@@ -47,6 +44,8 @@ class Launcher:
 
 
 class _Round:
+    """One call of `compute`. Each output is planned alone, until all that must be stored is known; then they merge."""
+
     def __init__(self, launcher: Launcher, block: Block, within: UserGrid | None) -> None:
         self.launcher, self.block, self.within = launcher, block, within
         self.arrays, self.sizing = launcher.arrays, launcher.arrays.sizing
@@ -64,7 +63,7 @@ class _Round:
         self._request_all(outputs, to_store)
         self._plan_each()
         nests = self._grouped()
-        loaded = {memory for nest in nests for memory in _read(nest)}
+        loaded = {memory for nest in nests for memory in nest.sources}
         for value, (reason, location) in self.reasons.items():
             if value in to_store or self.arrays.stored[value].memory in loaded:
                 self._report(value, self.arrays.stored[value], reason, location)
@@ -98,10 +97,10 @@ class _Round:
         self._plan_each()
         last = {output for nest in in_place for output in nest.outputs}
         ordinary = sorted((output for output in self.alone if output not in last), key=self._turn)
-        nests: list[Nest] = []
+        sharing = Sharing(self._together, self.arrays, self.within is not None, self.overwritten, self.boundaries)
         for nest in (*(self.alone[output] for output in ordinary), *in_place):
-            self._place(nest, nests)
-        return nests
+            sharing.add(nest)
+        return sharing.nests
 
     def _can_be_read_back(self, value: Value, memory: Value) -> bool:
         """A costly result that nothing overwrites serves later launches as its own copy."""
@@ -110,14 +109,20 @@ class _Round:
 
     def _turn(self, output: Output) -> tuple[bool, int, bool]:
         """Readers of an array come after the launch that stores it, and overwriting comes last."""
-        overwrites = output.window is not None and output.window.memory in self.overwritten
-        return overwrites, self.arrays.position.get(output.value, -1), not self._is_kept(output)
+        return self._overwrites(output), self._position(output), not self._is_kept(output)
+
+    def _overwrites(self, output: Output) -> bool:
+        return output.window is not None and output.window.memory in self.overwritten
+
+    def _position(self, output: Output) -> int:
+        return self.arrays.position.get(output.value, -1)
 
     def _is_kept(self, output: Output) -> bool:
+        """Whether later uses of its array read what `output` writes."""
         return output.window is not None and self.arrays.stored.get(output.value) is output.window
 
     def _request(self, output: Output) -> None:
-        heapq.heappush(self.unplanned, (-self._turn(output)[1], next(self.serial), output))
+        heapq.heappush(self.unplanned, (-self._position(output), next(self.serial), output))
 
     def _store(self, value: Value, reason: str) -> None:
         arrays = self.arrays
@@ -169,10 +174,9 @@ class _Round:
 
     def _store_all(self, reasons: dict[Value, str], output: Output) -> None:
         if reasons.keys() <= self.arrays.stored.keys():
+            message = "this needs an array as one tile, and it is too large for that"
             hint = "walk along its axes with `tk.tiles`"
-            raise CompileError(
-                "this needs an array as one tile, and it is too large for that", output.op.location, hint
-            )
+            raise CompileError(message, output.op.location, hint)
         for value, reason in reasons.items():
             movable = self.arrays.is_deferred(value)
             self._store(best_to_store(value, self.users, self.wanted, self.arrays) if movable else value, reason)
@@ -189,8 +193,8 @@ class _Round:
     def _in_place_groups(self) -> list[Nest]:
         """Outputs that overwrite what one another reads share a launch, or else go through scratch memory."""
         groups: list[list[Output]] = []
-        for output in (output for output in self.alone if self._turn(output)[0]):
-            tied = [group for group in groups if any(self._clash(self.alone[output], self.alone[x]) for x in group)]
+        for output in filter(self._overwrites, self.alone):
+            tied = [group for group in groups if any(self.alone[output].clashes_with(self.alone[x]) for x in group)]
             groups = [group for group in groups if group not in tied] + [[*itertools.chain(*tied), output]]
         nests = []
         for group in groups:
@@ -210,9 +214,6 @@ class _Round:
         operands = self.arrays.definitions[output.value].operands
         return [value for value in operands if self.arrays.reads([value]) & self.overwritten]
 
-    def _clash(self, a: Nest, b: Nest) -> bool:
-        return bool(_read(a) & _written(b) or _read(b) & _written(a))
-
     def _together(self, outputs: Sequence[Output]) -> Nest | None:
         try:
             nest = self._plan(outputs) if len(outputs) > 1 else self.alone[outputs[0]]
@@ -224,77 +225,15 @@ class _Round:
                 return None
         return nest
 
-    def _place(self, nest: Nest, nests: list[Nest]) -> None:
-        """Add `nest` to a recent launch with which it shares something, or else start a new one.
-
-        If it cannot go back past the launches in between, the earlier one may come forward.
-        """
-        for i in reversed(range(max(len(nests) - LOOK_BACK, 0), len(nests))):
-            other, between = nests[i], nests[i + 1 :]
-            goes_back = not any(self._clash(nest, later) for later in between)
-            if not goes_back and any(self._clash(other, later) for later in between):
-                continue
-            unwritten = {memory for x in (other, *(between if goes_back else ()), nest) for memory in _written(x)}
-            if (joint := self._joint(other, nest)) and (unwritten - self.overwritten).isdisjoint(_read(joint)):
-                nests[i:] = [joint, *between] if goes_back else [*between, joint]
-                return
-        nests.append(nest)
-
-    def _joint(self, first: Nest, second: Nest) -> Nest | None:
-        outputs = [*first.outputs, *second.outputs]
-        if self.boundaries & _read(second) & _written(first) or _feeds(first, second):
-            return None
-        related = _read(second) & (_read(first) | _written(first))
-        folds = {value for value in (*first.fused, *second.fused) if self.arrays.definitions[value].name in FOLDS}
-        fits = related and len(outputs) <= MOST_OUTPUTS and len(folds) < MOST_FOLDS
-        joint = self._together(outputs) if fits else None
-        return joint if joint and self._pays(joint) and _shares(joint, first, second) else None
-
-    def _pays(self, nest: Nest) -> bool:
-        for sweep in nest.scope.sweeps:
-            if sum(fold.is_product_sum for fold in sweep.finished) > MOST_ACCUMULATORS:
-                return False
-            if not (sweep.results or self.within) and starves(nest.grid, sweep.loop.lengths, nest.nodes, self.sizing):
-                return False
-        return True
-
     def _emit(self, nest: Nest) -> None:
         outputs = [out for out in nest.outputs if not (out.window and out.window.memory in self.unused)]
         if not outputs:
             return
         nest = replace(nest, outputs=outputs, scope=nest.scope.without_stores(lambda x: x.place.source in self.unused))
-        parts = [nest] if self.within else split(nest, self.launcher.scratch, self.sizing)
+        parts = [nest] if self.within else split_sweeps(nest, self.launcher.scratch, self.sizing)
         for part in parts:
-            emit(replace(part, scope=block_sums(part.scope, self.sizing)), self.block, self.within is not None)
+            emit(replace(part, scope=nest_long_sums(part.scope, self.sizing)), self.block, self.within is not None)
         if not self.within or nest.scope.sweeps:
             self.launcher.notes.append(describe_launch(nest, 0 if self.within else len(parts), self.arrays))
         for output in (output for output in nest.outputs if not output.window):
             self.arrays.deferred[output.value] = False
-
-
-def _shares(joint: Nest, first: Nest, second: Nest) -> bool:
-    """Products share a launch only if they share what they read, or else each cramps the other for nothing."""
-    if not joint.multiplies:
-        return True
-    return len(joint.reads) < len(first.reads) + len(second.reads) and _skips(joint) >= max(
-        map(_skips, (first, second))
-    )
-
-
-def _skips(nest: Nest) -> bool:
-    return any(any(deciding_tests(sweep)) for sweep in nest.scope.walk())
-
-
-def _feeds(first: Nest, second: Nest) -> bool:
-    """Whether several blocks of `second` sweep over the same part of what the products of `first` store."""
-    written, grid = _written(first), {axis for axis in second.grid if axis.length != 1}
-    reads = (node for node in second.nodes if node.op == "read" and node.detail.source in written)
-    return first.multiplies and any(read.loop.depth and grid - read.axes for read in reads)
-
-
-def _read(nest: Nest) -> set[Value]:
-    return {access.source for access in nest.reads}
-
-
-def _written(nest: Nest) -> set[Value]:
-    return {store.place.source for store in nest.stores if not store.tile}

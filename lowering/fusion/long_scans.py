@@ -1,4 +1,4 @@
-"""Shares out a long scan that has too few rows for the machine: the parts' totals are scanned, and then the parts."""
+"""Splits a long scan that has too few rows for the machine: the parts' totals are scanned, and then the parts."""
 
 from __future__ import annotations
 
@@ -9,25 +9,26 @@ from tkdsl.ir.builder import Builder
 from tkdsl.ir.core import Op, Shape, Tensor, Value
 from tkdsl.ir.indexed import gather
 from tkdsl.ir.scans import scan
-from tkdsl.ir.sizes import Size, ceil_divide, symbols
+from tkdsl.ir.sizes import Size, ceil_divide
 from tkdsl.lowering.fusion.buffers import Scratch
-from tkdsl.lowering.fusion.nests import TYPICAL_TILE
+from tkdsl.lowering.fusion.occupancy import TYPICAL_TILE, parts_to_fill
 from tkdsl.lowering.fusion.sizing import Sizing
 
 LEAST_GAIN = 8  # in blocks at work, to repay two more passes
 
 
-def shared_out(op: Op, scratch: Scratch, sizing: Sizing) -> list[Op]:
+def split_scan(op: Op, scratch: Scratch, sizing: Sizing) -> list[Op]:
+    """The ops that stand for it, or else `op` alone."""
     shape, axis, chip = op.operands[0].shape, op["axis"], sizing.chip
     blocks = math.prod(shape[:axis]) * ceil_divide(math.prod(shape[axis + 1 :]), TYPICAL_TILE)
     if (
         chip.workers < LEAST_GAIN
-        or not scratch.known.issuperset(symbols(math.prod(shape)))
+        or not scratch.knows(math.prod(shape))
         or sizing.likely_at_most(shape[axis], chip.longest_row)
         or not sizing.likely_at_most(blocks, chip.workers // LEAST_GAIN)
     ):
         return [op]
-    builder, count = Builder(), 2 * chip.workers // sizing.rounded_up(blocks)
+    builder, count = Builder(), parts_to_fill(blocks, sizing)
     builder.location = op.location
     length = ceil_divide(shape[axis], count * TYPICAL_TILE) * TYPICAL_TILE
     for result, parts in zip(op.results, _in_parts(builder, op, count, length)):

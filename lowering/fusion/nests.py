@@ -12,14 +12,11 @@ from tkdsl.ir.core import LoopAxis, Shape, Value
 from tkdsl.ir.sizes import Size
 from tkdsl.lowering.fusion.arrays import Arrays, Dimension, Output
 from tkdsl.lowering.fusion.elements import Elements, Indices, InOrder, MustStore
-from tkdsl.lowering.fusion.indices import flatten
 from tkdsl.lowering.fusion.nodes import Access, Axis, Graph, Loop, Node, axes_in, lookups_in, walk
-from tkdsl.lowering.fusion.sizing import Sizing
+from tkdsl.lowering.fusion.occupancy import starves
+from tkdsl.lowering.fusion.reshapes import flatten
 from tkdsl.lowering.fusion.sweeps import Scope, Store, arrange_sweeps
 from tkdsl.lowering.fusion.tile_axes import CannotHold, choose_tiled, contiguous_axes, is_matrix_product
-
-TYPICAL_TILE = 64
-MANY_TILES = 4  # of the longest kind: a sweep with products that is longer repays a further launch
 
 
 @dataclass(frozen=True)
@@ -36,6 +33,8 @@ class UserGrid:
 
 @dataclass(frozen=True)
 class Nest:
+    """The plan of one launch or, inside a user's grid, of some loops."""
+
     graph: Graph
     grid: Sequence[Axis]
     scope: Scope
@@ -57,28 +56,17 @@ class Nest:
     def reads(self) -> list[Access]:
         return [node.detail for node in self.nodes if node.op in ("read", "held")]
 
+    @property
+    def sources(self) -> set[Value]:
+        return {access.source for access in self.reads}
 
-def block_count(grid: Sequence[Axis], nodes: Sequence[Node]) -> Size:
-    """About how many iterations a grid over these axes has."""
-    if any(map(is_matrix_product, nodes)):
-        shared = [a.axes & b.axes for a, b in (node.operands for node in nodes if is_matrix_product(node))]
-        tiled = [axis for axis in grid if not all(axis in axes for axes in shared)][-2:]
-    else:
-        tiled = list(contiguous_axes(node.detail for node in nodes if node.op == "read"))
-    return math.prod((a.length + TYPICAL_TILE - 1) // TYPICAL_TILE if a in tiled else a.length for a in grid)
+    @property
+    def written(self) -> set[Value]:
+        return {store.place.source for store in self.stores if not store.tile}
 
-
-def starves(grid: Sequence[Axis], swept: Sequence[Size], nodes: Sequence[Node], sizing: Sizing) -> bool:
-    """Whether a few blocks would each make a long sweep while most of the machine stands idle."""
-    chip, length = sizing.chip, math.prod(swept)
-    inner = next((node.swept.lengths for node in nodes if node.swept and node.loop.lengths == tuple(swept)), ())
-    if inner:
-        length, limit = length * math.prod(inner), MANY_TILES * chip.longest_product_axis**2
-    else:
-        limit = MANY_TILES * chip.longest_product_axis if any(map(is_matrix_product, nodes)) else chip.longest_row
-    return not sizing.likely_at_most(length, limit) and sizing.likely_at_most(
-        block_count(grid, nodes), chip.workers // 2
-    )
+    def clashes_with(self, other: Nest) -> bool:
+        """Whether one reads what the other writes."""
+        return bool(self.sources & other.written or other.sources & self.written)
 
 
 class _Digit(NamedTuple):

@@ -11,13 +11,19 @@ from tkdsl.ir.builder import Builder, loop_body, new_axis
 from tkdsl.ir.core import LoopAxis, Op, Range, Value, use_counts
 from tkdsl.ir.ops import has_side_effects, is_guarded, reads_memory
 from tkdsl.ir.rewrite import Rewriter
-from tkdsl.ir.sizes import Size, Symbol, substitute, symbols
+from tkdsl.ir.sizes import Size, Symbol, substitute
 from tkdsl.lowering.fusion.buffers import Scratch, Window
-from tkdsl.lowering.fusion.nests import MANY_TILES, TYPICAL_TILE
 from tkdsl.lowering.fusion.notes import SplitNote
+from tkdsl.lowering.fusion.occupancy import (
+    TYPICAL_TILE,
+    is_skinny,
+    iteration_count,
+    leaves_idle,
+    longest_unsplit,
+    parts_to_fill,
+)
 from tkdsl.lowering.fusion.sizing import Sizing
-from tkdsl.lowering.fusion.splitting import is_skinny
-from tkdsl.lowering.fusion.spreading import iteration_count, stretch_of, with_axes
+from tkdsl.lowering.fusion.spreading import stretch_of, with_axes
 
 SHORTEST_STRETCH = 256
 
@@ -56,22 +62,21 @@ def _adds_to(total: Value, start: Value, uses: Counter[Value]) -> bool:
 
 
 def _part_count(grid: Op, loop: Op, scratch: Scratch, sizing: Sizing) -> int:
-    span, chip, blocks = loop.axes[0].range, sizing.chip, iteration_count(grid.axes)
+    span, blocks = loop.axes[0].range, iteration_count(grid.axes)
     length = span.stop - span.start if span.tiled else span.trips * TYPICAL_TILE
     free = [size.size for axis in grid.axes if (size := axis.tile_size) and axis.range.step is None]
-    if not scratch.known.issuperset([*symbols(length), *symbols(blocks)]) or (span.step or 1) < 0:
+    if not scratch.knows(length, blocks):
         return 1
     if not loop.results or any(value.shape.count(size) != 1 for value in loop.results for size in free):
         return 1  # the two launches may choose different tiles, so each sum needs a place that is the same in both
     multiplies = any(op.name == "dot" for op in loop.walk())
-    longest = MANY_TILES * chip.longest_product_axis if multiplies else chip.longest_row
-    if sizing.likely_at_most(length, longest) or not sizing.likely_at_most(blocks, chip.workers // 2):
+    if sizing.likely_at_most(length, longest_unsplit(multiplies, sizing)) or not leaves_idle(blocks, sizing):
         return 1
     sums = sum(_in_all(value.shape, grid.axes) for value in loop.results)
     reads = [math.prod(op.operands[0].shape) for op in loop.walk() if reads_memory(op)]
-    if not scratch.known.issuperset(symbols(sums)) or not is_skinny(sums, reads, sizing):
+    if not scratch.knows(sums) or not is_skinny(sums, reads, sizing):
         return 1
-    return max(min(2 * chip.workers // sizing.rounded_up(blocks), sizing.rounded_up(length) // SHORTEST_STRETCH), 2)
+    return max(min(parts_to_fill(blocks, sizing), sizing.rounded_up(length) // SHORTEST_STRETCH), 2)
 
 
 def _in_all(shape: Sequence[Size], grid: Sequence[LoopAxis]) -> Size:

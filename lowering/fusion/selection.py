@@ -13,9 +13,10 @@ from typing import NamedTuple
 from tkdsl.ir.builder import Builder, loop_body, new_axis
 from tkdsl.ir.core import Block, LoopAxis, Op, Range, Shape, Value
 from tkdsl.ir.dtypes import SIGNED, DType, bool_, int32, int64
-from tkdsl.ir.sizes import Size, bounds, minimum
+from tkdsl.ir.sizes import Size, bounds, ceil_divide, minimum
 from tkdsl.lowering.fusion.buffers import Scratch, Window
-from tkdsl.lowering.fusion.nests import MANY_TILES, TYPICAL_TILE, UserGrid
+from tkdsl.lowering.fusion.nests import UserGrid
+from tkdsl.lowering.fusion.occupancy import MANY_TILES, TYPICAL_TILE, leaves_idle
 from tkdsl.lowering.fusion.sizing import Sizing
 
 
@@ -27,8 +28,17 @@ class Ranked(NamedTuple):
 Reader = Callable[[Size, Size], Ranked]  # gives the elements from a start, for a length
 
 
-def select_in_grid(op: Op, holds_axis: bool) -> list[Op]:
-    """The ops that stand for a `topk` inside a user's grid."""
+def select_in_grid(block: Block, long: set[Size]) -> None:
+    """Replaces each `topk` inside a user's grid, whose tiles cannot hold the `long` sizes."""
+    ops: list[Op] = []
+    for op in block.ops:
+        for region in op.regions:
+            select_in_grid(region, long)
+        ops += _selected(op, op.operands[0].shape[op["axis"]] not in long) if op.name == "topk" else [op]
+    block.ops = ops
+
+
+def _selected(op: Op, holds_axis: bool) -> list[Op]:
     writer, source = _Selection(op), op.operands[0]
     read = writer.reader(source, [0] * source.rank, source.shape)
     best = writer.sorted(writer.candidates(read, 0, writer.length, source.shape, holds_axis))
@@ -38,19 +48,19 @@ def select_in_grid(op: Op, holds_axis: bool) -> list[Op]:
 
 
 def select_by_launches(op: Op, scratch: Scratch, sizing: Sizing) -> tuple[list[Op], dict[Op, UserGrid]]:
-    """Likewise for whole arrays. If the rows cannot fill the machine, a first launch picks from parts of each."""
+    """The ops that stand for a `topk` of a whole array. With few rows, a first launch picks from parts of each."""
     writer, source, chip = _Selection(op), op.operands[0], sizing.chip
     length, rows = writer.length, [n for axis, n in enumerate(source.shape) if axis != op["axis"]]
-    blocks = math.prod(rows[:-1]) * ((rows[-1] + TYPICAL_TILE - 1) // TYPICAL_TILE) if rows else 1
+    blocks = math.prod(rows[:-1]) * ceil_divide(rows[-1], TYPICAL_TILE) if rows else 1
     stretch = max(MANY_TILES * chip.longest_product_axis, 16 * op["k"])
 
     def buffers(dtypes: Sequence[DType], size: Size) -> list[Window]:
         return [scratch.allocate("best", dtype, writer.with_axis(source.shape, size), op.location) for dtype in dtypes]
 
     results, parts = buffers([result.dtype for result in op.results], op["k"]), None
-    if not sizing.likely_at_most(length, MANY_TILES * stretch) and sizing.likely_at_most(blocks, chip.workers // 2):
+    if not sizing.likely_at_most(length, MANY_TILES * stretch) and leaves_idle(blocks, sizing):
         count = chip.workers // sizing.rounded_up(blocks) + 1
-        stretch_length = (length + count * TYPICAL_TILE - 1) // (count * TYPICAL_TILE) * TYPICAL_TILE
+        stretch_length = ceil_divide(length, count * TYPICAL_TILE) * TYPICAL_TILE
         parts = buffers([writer.key_dtype, writer.position_dtype], count * op["k"])
         writer.launch_parts(parts, count, stretch_length)
     writer.launch_last(results, parts, not parts and sizing.is_short([length]))

@@ -11,7 +11,7 @@ from tkdsl.ir.indexed import indices_of
 from tkdsl.ir.ops import OPS, axis_map, window_axes, written_memory
 from tkdsl.ir.sizes import Size
 from tkdsl.lowering.fusion.arrays import counted_axis
-from tkdsl.lowering.fusion.indices import reshape_groups
+from tkdsl.lowering.fusion.reshapes import reshape_groups
 from tkdsl.lowering.fusion.sizing import Sizing, element_count
 from tkdsl.lowering.slices import is_whole
 
@@ -62,9 +62,8 @@ def find_separable(product: Op, axes: Placing, flow: Flow, sizing: Sizing) -> Se
             after.append(op)
             reached.update(op.results)
             if op.name != "dot" and not large.isdisjoint(used):
-                grown = [
-                    x for x in op.results if op.name != "reduce" or element_count(x) == element_count(op.operands[0])
-                ]
+                shrinks = op.name == "reduce" and element_count(op.result) != element_count(op.operands[0])
+                grown = [] if shrinks else op.results
                 large.update(grown)
                 end = max([end, *map(flow.last_use, grown)])
     inside: list[Op] = []

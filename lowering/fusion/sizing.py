@@ -39,13 +39,19 @@ class Sizing:
         return bounds(size)[1] <= limit or (self.is_known(size) and self.assumptions.is_at_most(size, limit))
 
     def is_known(self, size: Size) -> bool:
+        """Whether a guard can settle it."""
         return isinstance(size, int) or (self.assumptions.for_call and self.assumptions.peek(size) is not None)
 
     def is_short(self, lengths: Iterable[Size]) -> bool:
+        """Whether a product may hold axes of these lengths whole."""
         return self.fits(math.prod(lengths), self.chip.longest_product_axis)
 
     def likely_at_most(self, size: Size, limit: int) -> bool:
+        """For choices of speed only: a size that is left open counts as a typical one."""
         return bounds(size)[1] <= limit or self.assumptions.is_at_most(size, limit)
+
+    def likely_short(self, length: Size) -> bool:
+        return self.likely_at_most(length, self.chip.longest_product_axis)
 
     def rounded_up(self, size: Size) -> int:
         """A positive figure that is right to within a factor of 4."""

@@ -10,7 +10,7 @@ from tkdsl.ir import sizes
 from tkdsl.ir.dtypes import Kind, convert, int32, int64
 from tkdsl.ir.elementwise import ELEMENTWISE, REDUCTIONS
 from tkdsl.ir.sizes import Size
-from tkdsl.lowering.fusion.indices import ON_SIZES, extreme
+from tkdsl.lowering.fusion.indices import ON_SIZES, known_bound
 from tkdsl.lowering.fusion.nodes import Axis, Node, axes_in, evaluate, walk
 from tkdsl.lowering.fusion.sweeps import Store, Stretch, Sweep
 from tkdsl.lowering.fusion.terms import is_not_negative
@@ -106,7 +106,7 @@ def _greatest(size: Size, ends: dict[Axis, tuple[Size, Size]]) -> Size | None:
         return None
     stand_ins = {axis: sizes.Symbol("", *ends[axis]) for axis in axes_in(size)}
     moved = sizes.substitute(size, {axis: symbol.size for axis, symbol in stand_ins.items()})
-    return extreme(moved, True, lambda symbol: symbol not in stand_ins.values())
+    return known_bound(moved, True, lambda symbol: symbol not in stand_ins.values())
 
 
 def _as_size(node: Node, scalar: Callable[[Node], Size | None]) -> Size | None:

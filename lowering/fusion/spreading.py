@@ -9,8 +9,8 @@ from dataclasses import replace
 from tkdsl.ir.builder import loop_body, new_axis
 from tkdsl.ir.core import Block, LoopAxis, Op, Range, Value
 from tkdsl.ir.ops import has_side_effects, reads_memory, written_memory
-from tkdsl.ir.sizes import Size, ceil_divide, minimum, symbols
-from tkdsl.lowering.fusion.nests import TYPICAL_TILE
+from tkdsl.ir.sizes import ceil_divide, minimum, symbols
+from tkdsl.lowering.fusion.occupancy import iteration_count
 from tkdsl.lowering.fusion.sizing import Sizing
 
 BLOCKS_PER_WORKER = 8  # ranges that are loaded may be very uneven
@@ -29,11 +29,6 @@ def with_axes(grid: Op, axes: Sequence[LoopAxis], ops: list[Op]) -> Op:
     body = loop_body(axes)
     body.ops = ops
     return replace(grid, attributes={"ranges": tuple(axis.range for axis in axes)}, regions=[body])
-
-
-def iteration_count(axes: Sequence[LoopAxis]) -> Size:
-    """About how many a grid over `axes` has."""
-    return math.prod(ceil_divide(span.stop - span.start, span.step or TYPICAL_TILE) for span, _, _ in axes)
 
 
 def stretch_of(axis: LoopAxis, part: LoopAxis) -> LoopAxis:

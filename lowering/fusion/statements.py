@@ -16,8 +16,9 @@ from tkdsl.ir.sizes import Size, at_most
 from tkdsl.lowering.fusion.arrays import FOLDS, MOVES, Output, is_fusible
 from tkdsl.lowering.fusion.buffers import Window
 from tkdsl.lowering.fusion.indices import TINY
-from tkdsl.lowering.fusion.launches import MOST_OUTPUTS, Launcher
+from tkdsl.lowering.fusion.launches import Launcher
 from tkdsl.lowering.fusion.nests import UserGrid
+from tkdsl.lowering.fusion.sharing import MOST_OUTPUTS
 
 
 def fuse_block(block: Block, launcher: Launcher, grids: Mapping[Op, UserGrid], within: UserGrid | None = None) -> None:

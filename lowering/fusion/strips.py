@@ -12,11 +12,12 @@ from collections.abc import Sequence
 from tkdsl.ir.builder import Builder, loop_body, new_axis
 from tkdsl.ir.core import Block, LoopAxis, Memory, Op, Range, Shape, Tensor, Value
 from tkdsl.ir.ops import OPS, Effect
-from tkdsl.ir.sizes import Size, symbols
+from tkdsl.ir.sizes import Size
 from tkdsl.lowering.dead_code import remove_dead_code
 from tkdsl.lowering.fusion.buffers import Scratch, Window
-from tkdsl.lowering.fusion.nests import TYPICAL_TILE, UserGrid
+from tkdsl.lowering.fusion.nests import UserGrid
 from tkdsl.lowering.fusion.notes import StripNote, label
+from tkdsl.lowering.fusion.occupancy import TYPICAL_TILE
 from tkdsl.lowering.fusion.separable import Flow, Placing, Separable, find_separable, kept_axes
 from tkdsl.lowering.fusion.sizing import Sizing, byte_count, element_count
 
@@ -36,8 +37,8 @@ class Strips:
     def rewrite(self, block: Block) -> None:
         self.flow = Flow(block.ops)
         for op in [op for op in block.ops if op.name == "dot"]:
-            is_known = op in self.flow.position and self.scratch.known.issuperset(symbols(element_count(op.result)))
-            if is_known and not self._in_launches(op, block):
+            remains = op in self.flow.position  # unless the strips of an earlier product took it in
+            if remains and self.scratch.knows(element_count(op.result)) and not self._in_launches(op, block):
                 self._in_blocks(op, block)
 
     def _ways(self, product: Op, choices: Sequence[Placing]) -> list[Separable]:
@@ -55,7 +56,7 @@ class Strips:
             return False
         for work in self._ways(product, [(axis,) for axis in range(value.rank)]):
             (length,) = work.lengths
-            narrow = all(sizing.likely_at_most(n, sizing.chip.longest_product_axis) for n in work.widths.values())
+            narrow = all(map(sizing.likely_short, work.widths.values()))
             if not (narrow or sizing.likely_at_most(length, self.step)) and (around := _rest(work, block.ops)):
                 strips = new_axis(Range(0, length, self.step, True), "strip")
                 writer = _Writer(work, [strips], self.scratch, sizing)
@@ -67,7 +68,7 @@ class Strips:
     def _in_blocks(self, product: Op, block: Block) -> None:
         """Only off the matrix units, where arithmetic costs more than adding into memory does."""
         sizing, batch, depth = self.sizing, product.result.shape[:-2], product.operands[0].shape[-1]
-        if product.operands[0].dtype.itemsize < 4 or not sizing.likely_at_most(depth, sizing.chip.longest_product_axis):
+        if product.operands[0].dtype.itemsize < 4 or not sizing.likely_short(depth):
             return
         for work in self._ways(product, [(*range(len(batch)), len(batch) + side) for side in (1, 0)]):
             if self._pays_in_blocks(work, depth) and (around := _rest(work, block.ops)):
@@ -156,8 +157,7 @@ class _Writer(Builder):
             self.add("yield")
         self.loop(self.axes[-1], [], body)
         for value in (value for value, store in work.exits.items() if not store):
-            whole = Window(self.homes[value], (0,) * value.rank, tuple(range(value.rank)))
-            self.loads.append(whole.load(value, self.location))
+            self.loads.append(Window.whole(self.homes[value]).load(value, self.location))
 
     def _window(self, shape: Shape, placing: Placing) -> tuple[Shape, Shape]:
         starts = dict(zip(placing, (axis.position.size for axis in self.axes)))

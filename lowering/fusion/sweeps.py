@@ -39,6 +39,10 @@ class Stretch(NamedTuple):
     start: Size
     stop: Size
 
+    @staticmethod
+    def whole(axis: Axis) -> Stretch:
+        return Stretch(axis, 0, axis.length)
+
 
 @dataclass
 class Scope:
@@ -67,19 +71,25 @@ class Scope:
 
 @dataclass(eq=False)
 class Sweep:
+    """One run over the tiles of `loop`, with the states that it carries."""
+
     loop: Loop
     recurrence: Recurrence
     step: Step = field(default_factory=lambda: Step({}, {}))
     results: Values = field(default_factory=dict)  # the nodes that stand for the states afterwards
     finished: dict[Node, Node] = field(default_factory=dict)  # each of the user's reductions, in terms of those
     body: Scope = field(default_factory=Scope)
-    stretches: tuple[Stretch, ...] = ()
-    span: Size | None = None  # the greatest length of its stretch
+    stretch: Stretch | None = None  # if it covers only a part of one axis
+    span: Size | None = None  # the greatest length of that
     blocked: Blocked | None = None  # why this is not part of the sweep before it
     scans: Sequence[Node] = ()  # along its last axis, which it must then walk from the start and in order
 
     def roots(self) -> list[Node]:
         return [*self.step.new.values(), *self.body.roots()]
+
+    def merging(self, loop: Loop, parts: Values, body: Scope) -> Sweep:
+        """A sweep that gives the same results from `parts`, the states of stretches that `loop` numbers."""
+        return Sweep(loop, self.recurrence, self.recurrence.step(loop, parts), self.results, self.finished, body)
 
 
 def arrange_sweeps(graph: Graph, loop: Loop, roots: Sequence[Node], stores: Sequence[Store]) -> Scope:
@@ -95,10 +105,9 @@ def arrange_sweeps(graph: Graph, loop: Loop, roots: Sequence[Node], stores: Sequ
     writes: dict[Sweep, list[Store]] = {}
     for store in (store for store in stores if store.loop is not loop):
         free = latest[store.node] + 1
-        if store.overwrites and (
-            free or _is_read(store.place.source, [*roots, *(x.node for x in stores if x is not store)])
-        ):
-            free = len(latest)
+        others = [*roots, *(other.node for other in stores if other is not store)]
+        if store.overwrites and (free or _is_read(store.place.source, others)):
+            free = len(latest)  # after every sweep that reduces
         later = [sweep for i, sweep in enumerate(scope.sweeps) if i >= free or not sweep.recurrence.folds]
         if not (sweep := next((sweep for sweep in later if sweep.loop is store.loop), None)):
             scope.sweeps.append(sweep := Sweep(store.loop, Recurrence(graph, store.loop)))

@@ -1,4 +1,11 @@
-"""Reverse-mode differentiation of loop-free functions, from IR to IR. Fusion treats the result like any program."""
+"""Reverse-mode differentiation of loop-free functions, from IR to IR. Fusion treats the result like any program.
+
+functions                   makes the forward and backward functions, and chooses what is saved
+primal                      knows the function that is given, and refuses what has no gradient
+reverse                     walks its ops backwards, with a rule for each
+formulas, moves, scans      the rules for elementwise ops, for those that move elements, and for scans
+shifts                      finds the maxima that need no gradient
+"""
 
 from tkdsl.lowering.gradients.functions import Gradient, differentiate
 from tkdsl.lowering.gradients.primal import NotDifferentiable

@@ -1,0 +1,116 @@
+"""Reshapes as arithmetic on positions: which axes hold the same elements, and the index of one in the other."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from tkdsl.ir import sizes
+from tkdsl.ir.core import Op, Shape, Tensor, Value
+from tkdsl.ir.sizes import Atom, Compound, Size, at_most
+from tkdsl.lowering.fusion.sizing import Sizing
+
+
+def flatten(digits: Sequence[Size], lengths: Sequence[Size]) -> Size:
+    flat = digits[0] if digits else 0
+    for digit, length in zip(digits[1:], lengths[1:]):
+        flat = flat * length + digit
+    return flat
+
+
+def unflatten(flat: Size, lengths: Sequence[Size]) -> list[Size]:
+    digits: list[Size] = []
+    for length in reversed(lengths[1:]):
+        quotient = _quotient(flat, length)
+        digits.append(flat - quotient * length)
+        flat = quotient
+    return [flat, *reversed(digits)][: len(lengths)]
+
+
+def _quotient(flat: Size, length: Size) -> Size:
+    """`flat // length`, where `length` is positive since something lies along it."""
+    if isinstance(length, int):
+        return flat // length if length else 0
+    whole: Size = 0
+    lead, scale = length.terms[-1]
+    for atom, k in sizes.terms(flat):
+        ours, theirs = Counter(_factors(atom)), Counter(_factors(lead))
+        if k % scale == 0 and theirs <= ours:
+            whole += math.prod(map(sizes.of_atom, (ours - theirs).elements())) * (k // scale)
+    rest = flat - whole * length
+    return whole if rest == 0 or (at_most(0, rest) and at_most(rest, length - 1)) else flat // length
+
+
+def _factors(atom: Atom) -> list[Atom]:
+    if isinstance(atom, Compound) and atom.operator == "mul":
+        return [factor for part in atom.arguments for factor in _factors(sizes.terms(part)[0][0])]
+    return [atom]
+
+
+Groups = list[tuple[range, range]]
+
+
+def reshape_groups(source: Shape, result: Shape, equal: Callable[[Size, Size], bool]) -> Groups:
+    """The runs of axes, of the source and of the result, that hold the same elements.
+
+    `equal` may specialise, so it is asked only about runs that the sizes' forms leave regrouped.
+    """
+    groups: Groups = []
+    for before, after in _runs(source, result, range(len(source)), range(len(result)), operator.eq):
+        groups += _runs(source, result, before, after, equal)
+    return groups
+
+
+def _runs(source: Shape, result: Shape, ours: range, theirs: range, equal: Callable[[Size, Size], bool]) -> Groups:
+    def same(a: Shape, b: Shape) -> bool:
+        return equal(*(_cancelled(math.prod(shape)) for shape in (a, b)))
+
+    ends = [(ours.start, theirs.start)]
+    for i in ours[1:]:
+        for j in range(ends[-1][1] + 1, theirs.stop):
+            before = source[ends[-1][0] : i], result[ends[-1][1] : j]
+            if same(*before) or same(source[i : ours.stop], result[j : theirs.stop]):
+                ends.append((i, j))
+                break
+    ends.append((ours.stop, theirs.stop))
+    return [(range(i, k), range(j, n)) for (i, j), (k, n) in itertools.pairwise(ends)]
+
+
+def _cancelled(size: Size) -> Size:
+    """With a quotient worked out as if its divisor were not 0, as where -1 stands for a size."""
+    match sizes.terms(size), sizes.constant(size):
+        case ((Compound("div", (top, bottom)), k),), 0:
+            return _quotient(top, bottom) * k
+    return size
+
+
+def in_two_steps(op: Op, sizing: Sizing) -> list[Op]:
+    """A reshape that regroups axes splits them and then merges the parts. Where no parts suit both shapes, it merges
+    and then splits, so that the merged array can be stored."""
+    source = op.operands[0]
+    groups = reshape_groups(source.shape, op.result.shape, sizing.equal)
+    if all(min(len(before), len(after)) <= 1 for before, after in groups):
+        return [op]
+    shape: list[Size] = []
+    for before, after in groups:
+        ours, theirs = [source.shape[i] for i in before], [op.result.shape[i] for i in after]
+        shape += _common_parts(ours, theirs, sizing) or [math.prod(ours)]
+    between = Value(Tensor(source.dtype, tuple(shape)))
+    return [Op("reshape", [source], {}, [between], location=op.location), replace(op, operands=[between])]
+
+
+def _common_parts(a: list[Size], b: list[Size], sizing: Sizing) -> list[Size] | None:
+    if len(a) <= 1 or len(b) <= 1:
+        return b if len(a) <= 1 else a
+    if sizing.equal(a[0], b[0]):
+        rest = _common_parts(a[1:], b[1:], sizing)
+        return rest and [a[0], *rest]
+    for fine, coarse in ((a, b), (b, a)):
+        if sizing.divides(fine[0], coarse[0]):
+            rest = _common_parts(fine[1:], [coarse[0] // fine[0], *coarse[1:]], sizing)
+            return rest and [fine[0], *rest]
+    return None

@@ -1,0 +1,84 @@
+"""Merges the plans of outputs that are better off in one launch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from tkdsl.ir.core import Value
+from tkdsl.lowering.fusion.arrays import FOLDS, Arrays, Output
+from tkdsl.lowering.fusion.cuts import MOST_FOLDS
+from tkdsl.lowering.fusion.nests import Nest
+from tkdsl.lowering.fusion.occupancy import starves
+from tkdsl.lowering.fusion.skipping import deciding_tests
+
+MOST_OUTPUTS = 8  # of one launch
+MOST_ACCUMULATORS = 4
+LOOK_BACK = 4  # launches that an output may join
+
+
+@dataclass
+class Sharing:
+    """`nests` are the launches so far, in order."""
+
+    plan_together: Callable[[Sequence[Output]], Nest | None]
+    arrays: Arrays
+    in_grid: bool
+    overwritten: set[Value]  # memory that is read as it was before
+    boundaries: set[Value]  # memory whose readers do not share the launch that writes it
+    nests: list[Nest] = field(default_factory=list)
+
+    def add(self, nest: Nest) -> None:
+        """Add `nest` to a recent launch with which it shares something, or else start a new one.
+
+        If it cannot go back past the launches in between, the earlier one may come forward.
+        """
+        nests = self.nests
+        for i in reversed(range(max(len(nests) - LOOK_BACK, 0), len(nests))):
+            other, between = nests[i], nests[i + 1 :]
+            goes_back = not any(map(nest.clashes_with, between))
+            if not goes_back and any(map(other.clashes_with, between)):
+                continue
+            unwritten = {memory for x in (other, *(between if goes_back else ()), nest) for memory in x.written}
+            if (joint := self._joint(other, nest)) and (unwritten - self.overwritten).isdisjoint(joint.sources):
+                nests[i:] = [joint, *between] if goes_back else [*between, joint]
+                return
+        nests.append(nest)
+
+    def _joint(self, first: Nest, second: Nest) -> Nest | None:
+        outputs = [*first.outputs, *second.outputs]
+        if self.boundaries & second.sources & first.written or _feeds(first, second):
+            return None
+        related = second.sources & (first.sources | first.written)
+        folds = {value for value in (*first.fused, *second.fused) if self.arrays.definitions[value].name in FOLDS}
+        fits = related and len(outputs) <= MOST_OUTPUTS and len(folds) < MOST_FOLDS
+        joint = self.plan_together(outputs) if fits else None
+        return joint if joint and self._pays(joint) and _shares(joint, first, second) else None
+
+    def _pays(self, nest: Nest) -> bool:
+        for sweep in nest.scope.sweeps:
+            if sum(fold.is_product_sum for fold in sweep.finished) > MOST_ACCUMULATORS:
+                return False
+            cannot_split = not (sweep.results or self.in_grid)  # only a sweep that reduces is split later
+            if cannot_split and starves(nest.grid, sweep.loop.lengths, nest.nodes, self.arrays.sizing):
+                return False
+        return True
+
+
+def _shares(joint: Nest, first: Nest, second: Nest) -> bool:
+    """Products share a launch only if they share what they read, or else each cramps the other for nothing."""
+    if not joint.multiplies:
+        return True
+    reads_less = len(joint.reads) < len(first.reads) + len(second.reads)
+    return reads_less and (_skips(joint) or not (_skips(first) or _skips(second)))
+
+
+def _skips(nest: Nest) -> bool:
+    return any(any(deciding_tests(sweep)) for sweep in nest.scope.walk())
+
+
+def _feeds(first: Nest, second: Nest) -> bool:
+    """Whether several blocks of `second` sweep over the same part of what the products of `first` store."""
+    written, grid = first.written, {axis for axis in second.grid if axis.length != 1}
+    reads = (node for node in second.nodes if node.op == "read" and node.detail.source in written)
+    return first.multiplies and any(read.loop.depth and grid - read.axes for read in reads)
