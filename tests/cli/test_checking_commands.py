@@ -30,9 +30,7 @@ CHECK = ["check", "my kernel.py", "--backend", "interpreter", "--seconds", "0"]
 
 
 @pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
+def files(empty_folder, tmp_path, monkeypatch):
     monkeypatch.setenv("TKDSL_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("HYPOTHESIS_STORAGE_DIRECTORY", str(tmp_path / "cache"))
     Path("my kernel.py").write_text(KERNEL)

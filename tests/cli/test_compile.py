@@ -32,9 +32,7 @@ SECOND = "\n@tk.kernel\ndef bare(x):\n    return x + missing\n"
 
 
 @pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
+def files(empty_folder):
     Path("one.py").write_text(KERNELS)
     Path("two.py").write_text(KERNELS + SECOND)
     Path("none.py").write_text("x = 1\n")
@@ -112,6 +110,8 @@ def test_a_file_imports_its_neighbours(tmp_path, monkeypatch):
         ("one.py --arch sm_12", ["sm_12", "sm_90a"]),
         ("one.py -D label", ["NAME=VALUE"]),
         ("one.py -D label=true", ["no Python literal", "True"]),
+        ("one.py -D function=relu", ["-D function=tk.relu"]),
+        ("one.py -D x=1", ["`x` is a run-time parameter", "after `*`"]),
         ("one.py -D lable=1", ["lable", "label"]),
         ("one.py --schedule {'tile':1}", ["not a schedule", "tiles"]),
         ("one.py -o absent/out.cu", ["cannot write absent/out.cu", "-o"]),
@@ -126,6 +126,12 @@ def test_an_error_is_short_and_leaves_every_file_as_it_was(arguments, expected, 
     assert report.startswith("error: ") and "bug in tkdsl" not in report and len(report.splitlines()) <= 6
     assert [part for part in expected if part not in report] == []
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_with_no_command_the_commands_are_listed(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main([])
+    assert "Compile a kernel to CUDA C" in capsys.readouterr().err
 
 
 def test_a_failed_write_leaves_the_old_file(monkeypatch, capsys):

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import subprocess
-import sys
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -37,9 +36,7 @@ document.body.dataset.drawn = boxes.every(box => box.width > 1 && box.height > 1
 
 
 @pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
+def files(empty_folder):
     Path(FILE).write_text(KERNEL, "utf-8")
 
 

@@ -1,7 +1,6 @@
 """`tkdsl run` and `tkdsl bench`."""
 
 import json
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -21,9 +20,7 @@ def axpy(x, y, a, *, both=False):
 
 
 @pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
+def files(empty_folder):
     Path("axpy.py").write_text(KERNEL)
     np.save("x.npy", np.arange(3, dtype=np.float32))
     np.save("pickled.npy", np.array([{}]))
@@ -38,6 +35,16 @@ def test_files_set_the_sizes_of_random_inputs(capsys):
 def test_written_arguments_are_saved_too():
     assert main(["run", "axpy.py", "x.npy", "x.npy", "2", "-D", "both=True", "-o", "out.npz"]) == 0
     assert {name: x.tolist() for name, x in np.load("out.npz").items()} == {"result": [0, 2, 4], "y": [0, 3, 6]}
+
+
+def test_a_written_argument_is_saved_even_if_its_values_stay_the_same():
+    assert main(["run", "axpy.py", "x.npy", "x.npy", "0", "-D", "both=True", "-o", "out.npz"]) == 0
+    assert np.load("out.npz")["y"].tolist() == [0, 1, 2]
+
+
+def test_inputs_may_follow_options_and_be_infinite():
+    assert main(["run", "axpy.py", "--backend", "interpreter", "x.npy", "-o", "out.npy", "a=-inf"]) == 0
+    assert np.load("out.npy")[1:].tolist() == [-np.inf] * 2
 
 
 @pytest.mark.parametrize(

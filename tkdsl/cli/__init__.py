@@ -22,7 +22,7 @@ _INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    options = _parse(sys.argv[1:] if arguments is None else arguments)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
@@ -41,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return status
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="tkdsl", description=tkdsl.__doc__)
     parser.add_argument("--version", action="version", version=f"tkdsl {tkdsl.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
@@ -53,7 +53,11 @@ def _parser() -> argparse.ArgumentParser:
             module.configure(command)
             command.add_argument("--traceback", action="store_true", help="show Python's traceback after an error")
             command.set_defaults(run=module.run)
-    return parser
+    if not arguments:
+        parser.exit(2, parser.format_help())
+    if arguments[0] in commands.choices:  # its own parser, unlike the one above it, can take inputs after options
+        return commands.choices[arguments[0]].parse_intermixed_args(arguments[1:])
+    return parser.parse_args(arguments)
 
 
 def _as_error(fault: Exception) -> Error:

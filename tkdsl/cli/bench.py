@@ -10,8 +10,10 @@ import sys
 import time
 from collections.abc import Callable
 
-from tkdsl.cli.inputs import add_call_arguments, bind_backend, describe, for_backend, make_inputs, seconds
+from tkdsl.cli.calls import CommandCall
+from tkdsl.cli.options import add_call_arguments, seconds
 from tkdsl.cli.target import load_target
+from tkdsl.runtime.backends import default_name
 from tkdsl.runtime.durations import spell_seconds
 
 LEAST_SAMPLES = 3
@@ -25,31 +27,27 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    target = load_target(options)
-    backend, kernel = bind_backend(target, options)
-    inputs = make_inputs(target, options.inputs, options.seed)
-    arguments = for_backend(inputs, backend)
+    call = CommandCall(load_target(options), options, options.backend or default_name(on_device=False))
+    kernel, arguments, constants = call.kernel, call.arguments, call.constants
 
     def time_of(calls: int) -> float:
         start = time.perf_counter()
         for _ in range(calls):
-            kernel(*arguments, **target.constants)
-        if backend == "cuda":
+            kernel(*arguments, **constants)
+        if call.backend == "cuda":
             sys.modules["cupy"].cuda.get_current_stream().synchronize()
         return (time.perf_counter() - start) / calls
 
     first = time_of(1)
     samples = _sample(time_of, options.seconds)
-    figures = {"first": first, "best": min(samples), "median": statistics.median(samples)}
-    listed = {name: describe(item) for name, item in inputs.items()}
+    best, median = min(samples), statistics.median(samples)
     if options.json:
-        print(json.dumps({"kernel": target.kernel.__name__, "backend": backend, "inputs": listed, **figures}))
+        figures = {"first": first, "best": best, "median": median}
+        print(json.dumps({"kernel": kernel.__name__, "backend": call.backend, "inputs": call.spelt_inputs, **figures}))
         return
-    print(f"{target.kernel.__name__}({', '.join(f'{name}: {text}' for name, text in listed.items())}) on {backend}")
+    print(call)
     print(f"first call {spell_seconds(first)}, with compiling or loading from the cache")
-    print(
-        f"best {spell_seconds(figures['best'])}, median {spell_seconds(figures['median'])}, of {len(samples)} samples"
-    )
+    print(f"best {spell_seconds(best)}, median {spell_seconds(median)}, of {len(samples)} samples")
 
 
 def _sample(time_of: Callable[[int], float], budget: float) -> list[float]:

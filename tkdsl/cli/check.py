@@ -9,8 +9,8 @@ import sys
 from typing import Any
 
 from tkdsl.backends import cache
-from tkdsl.cli.inputs import seconds, whole_number
-from tkdsl.cli.target import Target, add_target_arguments, load_target
+from tkdsl.cli.options import add_target_arguments, seconds, whole_number
+from tkdsl.cli.target import Target, load_target
 from tkdsl.errors import ArgumentError
 
 

@@ -6,8 +6,9 @@ import argparse
 import sys
 from pathlib import Path
 
+from tkdsl.cli.options import add_gpu_arguments, add_target_arguments
 from tkdsl.cli.output import STANDARD_OUTPUT, refuse_own_source, write_output
-from tkdsl.cli.target import add_gpu_arguments, add_target_arguments, load_target
+from tkdsl.cli.target import load_target
 from tkdsl.errors import ArgumentError
 
 # Of `Built`, by format.

@@ -7,8 +7,9 @@ import json
 import sys
 from typing import Any
 
+from tkdsl.cli.options import add_gpu_arguments, add_target_arguments
 from tkdsl.cli.output import STANDARD_OUTPUT, refuse_own_source, write_output
-from tkdsl.cli.target import add_gpu_arguments, add_target_arguments, load_target
+from tkdsl.cli.target import load_target
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

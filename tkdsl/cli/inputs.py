@@ -1,19 +1,15 @@
-"""The arguments of `tkdsl run` and `tkdsl bench`: from `.npy` files and literals, or at random from the signature."""
+"""The arguments of `tkdsl run`, `bench` and `tune`: from `.npy` files and literals, or at random from the signature."""
 
 from __future__ import annotations
 
-import argparse
 import ast
 import inspect
-import math
-import os
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from tkdsl.cli.target import Target, add_schedule_argument, add_target_arguments
-from tkdsl.errors import ArgumentError, BackendError
+from tkdsl.cli.target import Target
+from tkdsl.errors import ArgumentError
 from tkdsl.ir.dtypes import DType, Kind, bfloat16, convert
 
 DEFAULT_SIZE = 256  # for a name that the signature gives no value
@@ -21,39 +17,9 @@ RANDOM_INTEGERS = 8  # they lie below this, but for bytes, which may hold packed
 PLAIN_GUESS = 2  # of those that `tk.testing` makes at an index, the one that spans just its axis
 
 
-def add_call_arguments(parser: argparse.ArgumentParser) -> None:
-    add_input_arguments(parser)
-    parser.add_argument("--backend", metavar="B", help="cpu, interpreter, sim or cuda (default: TKDSL_BACKEND, or cpu)")
-
-
-def add_input_arguments(parser: argparse.ArgumentParser) -> None:
-    add_target_arguments(parser)
-    parser.add_argument(
-        "inputs",
-        nargs="*",
-        metavar="INPUT",
-        help="a .npy file, a number or None for each parameter, in order or as NAME=INPUT; the rest are random",
-    )
-    parser.add_argument("--arch", metavar="A", help="such as avx2 for cpu, or sm_90a for sim")
-    parser.add_argument("--seed", type=whole_number, default=0, help="of the random inputs (default: %(default)s)")
-    add_schedule_argument(parser)
-
-
-def seconds(text: str) -> float:
-    if not 0 <= (number := float(text)) < math.inf:
-        raise argparse.ArgumentTypeError("give a number of seconds, 0 or more")
-    return number
-
-
-def whole_number(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError("give a whole number, 0 or more")
-    return int(text)
-
-
 def make_inputs(target: Target, texts: list[str], seed: int) -> dict[str, Any]:
     """An argument for each run-time parameter that needs one, in order."""
-    parameters = [p for p in inspect.signature(target.kernel).parameters.values() if p.kind is not p.KEYWORD_ONLY]
+    parameters = target.kernel._parameters
     names = [parameter.name for parameter in parameters]
     given = _read_all(texts, names)
     is_complete = all(p.name in given or p.default is not p.empty for p in parameters)
@@ -80,6 +46,8 @@ def _read_all(texts: list[str], names: list[str]) -> dict[str, Any]:
 
 
 def _read(text: str) -> Any:
+    if text in ("inf", "-inf", "nan"):  # which Python has no literals for
+        return float(text)
     try:
         literal = ast.literal_eval(text)
     except (ValueError, SyntaxError, TypeError):
@@ -155,27 +123,3 @@ def _random(generator: np.random.Generator, dtype: DType, shape: list[int]) -> A
         return generator.integers(limit, size=shape, dtype=np.uint8)
     except ValueError as fault:  # too large even to ask for
         raise MemoryError(str(fault)) from None
-
-
-def bind_backend(target: Target, options: argparse.Namespace) -> tuple[str, Callable[..., Any]]:
-    name = options.backend or os.environ.get("TKDSL_BACKEND") or "cpu"
-    return name, target.kernel.on(name, arch=options.arch, schedule=options.schedule)
-
-
-def for_backend(inputs: dict[str, Any], backend: str) -> list[Any]:
-    """The arguments, on the GPU if the back end wants them there."""
-    if backend != "cuda":
-        return list(inputs.values())
-    try:
-        import cupy
-    except ImportError:
-        raise BackendError("inputs reach a GPU through CuPy", hint="pip install 'tkdsl[cuda]'") from None
-    for name in (name for name, item in inputs.items() if "float8" in str(getattr(item, "dtype", ""))):
-        raise BackendError(f"`{name}` is fp8, which CuPy cannot hold", hint="call the kernel on torch tensors")
-    return [cupy.asarray(item) if isinstance(item, np.ndarray) else item for item in inputs.values()]
-
-
-def describe(item: Any) -> str:
-    if item is None or not hasattr(item, "shape") or isinstance(item, np.generic):
-        return str(item)
-    return f"{item.dtype.name}[{', '.join(map(str, item.shape))}]"

@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from tkdsl.cli.inputs import add_call_arguments, bind_backend, describe, for_backend, make_inputs
+from tkdsl.cli.calls import CommandCall, spell_argument
+from tkdsl.cli.options import add_call_arguments
 from tkdsl.cli.output import STANDARD_OUTPUT, refuse_own_source, write_output
 from tkdsl.cli.target import load_target
 from tkdsl.errors import ArgumentError
+from tkdsl.runtime.backends import default_name
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -22,32 +24,23 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     target = load_target(options)
     refuse_own_source(options.output, target)
-    backend, kernel = bind_backend(target, options)
-    inputs = make_inputs(target, options.inputs, options.seed)
-    before = {name: _fingerprint(item) for name, item in inputs.items() if isinstance(item, np.ndarray)}
-    arguments = for_backend(inputs, backend)
-    returned = kernel(*arguments, **target.constants)
+    call = CommandCall(target, options, options.backend or default_name(on_device=False))
+    returned = call()
     if isinstance(returned, tuple):
         outputs = {f"result{i}": _on_host(array) for i, array in enumerate(returned)}
     else:
         outputs = {} if returned is None else {"result": _on_host(returned)}
-    after = {name: _on_host(item) for name, item in zip(inputs, arguments) if name in before}
-    outputs |= {name: array for name, array in after.items() if _fingerprint(array) != before[name]}
+    outputs |= {name: _on_host(array) for name, array in call.written().items()}
     if options.output != STANDARD_OUTPUT:
-        listed = ", ".join(f"{name}: {describe(item)}" for name, item in inputs.items())
-        print(f"{target.kernel.__name__}({listed}) on {backend}")
+        print(call)
         for name, array in outputs.items():
-            print(f"{name}: {describe(array)}{_statistics(array)}")
+            print(f"{name}: {spell_argument(array)}{_statistics(array)}")
     if options.output:
         write_output(options.output, _saved(outputs, options.output))
 
 
 def _on_host(array: Any) -> Any:
     return array if isinstance(array, np.ndarray) else array.get()
-
-
-def _fingerprint(array: Any) -> int:
-    return hash(array.tobytes("A"))
 
 
 def _statistics(array: Any) -> str:

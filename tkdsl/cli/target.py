@@ -1,13 +1,11 @@
-"""What subcommands share: the kernel that `FILE[:KERNEL]` names, with its `--sig` and `-D` options."""
+"""Loads the kernel that `FILE[:KERNEL]` names, with its `--sig` and `-D` options."""
 
 from __future__ import annotations
 
 import argparse
 import ast
 import contextlib
-import json
 import linecache
-import os
 import sys
 import traceback
 from dataclasses import dataclass
@@ -28,29 +26,6 @@ class Target:
     constants: dict[str, Any]
 
 
-def add_target_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("target", metavar="FILE[:KERNEL]", help="a Python file; name the kernel if it has several")
-    parser.add_argument("--sig", metavar="S", help="such as 'f16[M, K=4096], f32' (default: the kernel's example)")
-    parser.add_argument(
-        "-D",
-        dest="constants",
-        action="append",
-        default=[],
-        metavar="NAME=VALUE",
-        help="set a keyword-only parameter to a Python literal, a name from the file, or one such as tk.relu",
-    )
-
-
-def add_gpu_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--arch", default="sm_90a", metavar="A", help="the GPU architecture (default: %(default)s)")
-    add_schedule_argument(parser)
-
-
-def add_schedule_argument(parser: argparse.ArgumentParser) -> None:
-    about = "a file that `tkdsl tune` wrote, or a dict such as \"{'tiles': {'m': 64}}\""
-    parser.add_argument("--schedule", type=_schedule, metavar="FILE|DICT", help=about)
-
-
 def load_target(options: argparse.Namespace) -> Target:
     file, _, name = options.target.rpartition(":")
     if not file or not name.isidentifier() or Path(options.target).exists():
@@ -58,6 +33,9 @@ def load_target(options: argparse.Namespace) -> Target:
     module = load_module(Path(file))
     kernel = _find_kernel(module, file, name)
     constants = dict(_constant(text, module) for text in options.constants)
+    for name in (name for name in constants if name in kernel._names):
+        hint = f"give `run`, `bench` or `tune` the input `{name}=...`, or move the parameter after `*`"
+        raise ArgumentError(f"`-D` sets constants, and `{name}` is a run-time parameter", hint=hint)
     return Target(kernel, module, kernel.example if options.sig is None else options.sig, constants)
 
 
@@ -127,15 +105,7 @@ def _constant(text: str, module: ModuleType) -> tuple[str, Any]:
     known = {f"tk.{key}": getattr(tkdsl, key) for key in tkdsl.__all__} | vars(module)
     if value not in known:
         hint = f"write True, False, None, a number, a tuple, or a string in quotes: -D \"{name}='{value}'\""
+        if f"tk.{value}" in known:
+            hint = f"write `-D {name}=tk.{value}`; or {hint}"
         raise ArgumentError(f"in `-D {text}`, `{value}` is no Python literal, and no name in the file", hint=hint)
     return name, known[value]
-
-
-def _schedule(text: str) -> Any:
-    """A dict, or a list of them, in Python or in JSON; anything else names a file."""
-    if not text.lstrip().startswith(("{", "[", "(")) or os.path.exists(text):
-        return text
-    for parse in (ast.literal_eval, json.loads):
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return parse(text)
-    raise argparse.ArgumentTypeError("name a file, or write a dict such as \"{'tiles': {'m': 64}, 'depth': 2}\"")

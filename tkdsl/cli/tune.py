@@ -5,11 +5,12 @@ from __future__ import annotations
 import argparse
 import json
 import sys
-from typing import Any
 
-from tkdsl.cli.inputs import add_input_arguments, for_backend, make_inputs, seconds
+from tkdsl.cli.calls import CommandCall
+from tkdsl.cli.options import add_input_arguments, seconds
 from tkdsl.cli.output import STANDARD_OUTPUT, refuse_own_source, write_output
 from tkdsl.cli.target import load_target
+from tkdsl.runtime.backends import is_gpu_arch
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -29,14 +30,13 @@ def run(options: argparse.Namespace) -> None:
 
     target = load_target(options)
     refuse_own_source(options.output, target)
-    wants_gpu = options.arch.startswith("sm_") if options.arch else not (options.backend or obstacle("cuda"))
+    wants_gpu = is_gpu_arch(options.arch) if options.arch else not (options.backend or obstacle("cuda"))
     backend = options.backend or ("cuda" if wants_gpu else "cpu")
     if error := obstacle(backend):
         raise error
     settings = Options(options.seconds, options.candidates)
-    kernel: Any = target.kernel.on(backend, arch=options.arch, schedule=options.schedule)
-    arguments = for_backend(make_inputs(target, options.inputs, options.seed), backend)
-    tuning = tune_with(settings, kernel, arguments, target.constants)
+    call = CommandCall(target, options, backend)
+    tuning = tune_with(settings, call.kernel, call.arguments, call.constants)
     shown = json.dumps(tuning.to_dict(), indent=2) if options.json else tuning
     print(shown, file=sys.stderr if options.output == STANDARD_OUTPUT else sys.stdout)
     if options.output:

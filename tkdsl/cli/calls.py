@@ -1,0 +1,50 @@
+"""The call that `tkdsl run`, `bench` and `tune` make."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+import numpy as np
+
+from tkdsl.cli.inputs import make_inputs
+from tkdsl.cli.target import Target
+from tkdsl.errors import BackendError
+
+
+class CommandCall:
+    """A kernel that is bound to a back end, with its arguments where that back end wants them."""
+
+    def __init__(self, target: Target, options: argparse.Namespace, backend: str) -> None:
+        self.backend, self.constants = backend, target.constants
+        self.kernel: Any = target.kernel.on(backend, arch=options.arch, schedule=options.schedule)
+        inputs = make_inputs(target, options.inputs, options.seed)
+        self.spelt_inputs = {name: spell_argument(item) for name, item in inputs.items()}
+        self.arguments = _on_gpu(inputs) if backend == "cuda" else list(inputs.values())
+
+    def __call__(self) -> Any:
+        return self.kernel(*self.arguments, **self.constants)
+
+    def __str__(self) -> str:
+        listed = ", ".join(f"{name}: {text}" for name, text in self.spelt_inputs.items())
+        return f"{self.kernel.__name__}({listed}) on {self.backend}"
+
+    def written(self) -> dict[str, Any]:
+        """The arguments that the kernel stores into, by name."""
+        variant, _, _ = self.kernel._prepare(self.arguments, self.constants)
+        names = list(self.spelt_inputs)
+        return {names[i]: self.arguments[i] for i in variant.written}
+
+
+def _on_gpu(inputs: dict[str, Any]) -> list[Any]:
+    try:
+        import cupy
+    except ImportError:
+        raise BackendError("inputs reach a GPU through CuPy", hint="pip install 'tkdsl[cuda]'") from None
+    for name in (name for name, item in inputs.items() if "float8" in str(getattr(item, "dtype", ""))):
+        raise BackendError(f"`{name}` is fp8, which CuPy cannot hold", hint="call the kernel on torch tensors")
+    return [cupy.asarray(item) if isinstance(item, np.ndarray) else item for item in inputs.values()]
+
+
+def spell_argument(item: Any) -> str:
+    return f"{item.dtype.name}[{', '.join(map(str, item.shape))}]" if isinstance(item, np.ndarray) else str(item)
