@@ -1,5 +1,6 @@
 """`tk.testing.check` catches what is wrong, passes what is right, and says how to see a failure again."""
 
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -64,6 +65,7 @@ def test_a_failure_is_shrunk_and_names_its_worst_element():
     with pytest.raises(tk.testing.CheckFailure, match=r"worst element: result\[0\] is \S+, and should be") as caught:
         check(wrong_kernels.mean_of_tile_means)
     assert caught.value.arguments["x"].shape == (1, 3)
+    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)  # as on its way out of a worker process
 
 
 @pytest.mark.parametrize("name", RIGHT)

@@ -12,6 +12,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -52,8 +53,6 @@ class Format(NamedTuple):
 def format_of(dtype: DType) -> Format:
     if dtype is float64:  # with room for a reference that has no more precision than the kernel
         return Format(2.0**-49, float(np.finfo(float).tiny), float(np.finfo(float).max))
-    import ml_dtypes
-
     facts = ml_dtypes.finfo(dtype.dtype)
     least = max(float(facts.smallest_subnormal) / 2, float(np.finfo(np.float32).tiny))
     return Format(float(facts.eps) / 2, least, float(facts.max))

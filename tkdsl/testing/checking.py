@@ -138,7 +138,8 @@ class _Search:
         def fails(draw: st.DrawFn) -> bool:
             nonlocal deadline
             turn, is_late = next(draws), time.monotonic() > deadline
-            if is_late if self.failure else turn > MOST_DRAWS or (is_late and self.summary.passed[backend] >= enough):
+            has_searched = turn > MOST_DRAWS or (is_late and self.summary.passed[backend] >= enough)
+            if is_late if self.failure else has_searched:  # once there is a failure, the deadline is for shrinking it
                 raise _Stop
             try:
                 case = draw(strategy)
@@ -180,32 +181,35 @@ class _Search:
             self.refusals[backend] = refusal.error
             if isinstance(refusal.error, BoundsError | RaceError) and not self.first_stray:
                 self.trials.arguments = self.subject.arguments(case, 0)
-                self.first_stray = self._failure(refusal.error, case, backend)
+                self.first_stray = self._failure(refusal.error, case)
         except ArgumentError:
             raise
         except Error as error:
-            failure = self._failure(error, case, backend)
+            failure = self._failure(error, case)
         else:
             self.summary.passed[backend] += 1
         return self.outcomes.setdefault(key, failure)
 
-    def _failure(self, error: Error, case: Case, backend: str) -> CheckFailure:
+    def _failure(self, error: Error, case: Case) -> CheckFailure:
         trials, subject = self.trials, self.subject
-        tiling = f"tiles of {' and '.join(map(str, dict.fromkeys(case.tiles)))}" * subject.sizer.tiler.is_open
-        if trials.backend != INTERPRETER:
-            tiling = " | ".join(map(str, trials.schedule or ()))
+        if trials.backend == INTERPRETER:
+            tiling = f"tiles of {' and '.join(map(str, dict.fromkeys(case.tiles)))}" * subject.sizer.tiler.is_open
+        else:
+            tiling = " | ".join(map(str, trials.schedule))
+        return CheckFailure(subject.name, trials.backend, error, case, trials.arguments, tiling, self._command(case))
+
+    def _command(self, case: Case) -> str:
+        """The call of `check` that runs just this case."""
+        trials, subject = self.trials, self.subject
         name = getattr(trials.reference and trials.reference.function, "__name__", "")
         reference = "None" if not trials.reference else name if name.isidentifier() else "reference"
         parts = [subject.name, reference, repr(subject.signature)]
         if subject.constants:
             parts.append(f"constants={{{', '.join(f'{key!r}: {spell(x)}' for key, x in subject.constants.items())}}}")
-        parts += [
-            f"backends=[{trials.backend!r}]",
-            *[f"arch={trials.arch!r}"] * bool(trials.arch),
-            f"case={str(case)!r}",
-        ]
-        command = f"tk.testing.check({', '.join(parts)})"
-        return CheckFailure(subject.name, trials.backend, error, case, trials.arguments, tiling, command)
+        parts.append(f"backends=[{trials.backend!r}]")
+        if trials.arch:
+            parts.append(f"arch={trials.arch!r}")
+        return f"tk.testing.check({', '.join(parts)}, case={str(case)!r})"
 
     def conclude(self, compiled: Sequence[str], insist: bool) -> None:
         """A check that could try next to nothing must not pass in silence."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,10 @@ class CheckFailure(AssertionError):
 
     def __post_init__(self) -> None:
         super().__init__(str(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An exception's own would pass only the message, so a failure could not leave a worker process."""
+        return type(self), tuple(getattr(self, item.name) for item in fields(self))
 
     def __str__(self) -> str:
         sizes = ", ".join(f"{name}={size}" for name, size in self.case.sizes.items())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,13 +37,17 @@ class Expectation:
 
 @dataclass
 class Judge:
+    expectations: list[Expectation]
     hazards: list[Hazard]
     literally: Callable[[], dict[str, Ball]]  # the outputs, with only the hazards in the program's own precision
     is_tame: bool  # ordinary values, and no comparison was close
     has_infinities: bool  # among the inputs
 
-    def __call__(self, actual: Array, expectation: Expectation) -> int:
+    def __call__(self, outputs: Mapping[str, Array]) -> int:
         """Raises a `Fault`, or says how many elements had a tolerance well below their size."""
+        return sum(self._judge(outputs[expectation.name], expectation) for expectation in self.expectations)
+
+    def _judge(self, actual: Array, expectation: Expectation) -> int:
         name, tiled, whole = expectation.name, expectation.tiled, expectation.whole
         expected = whole.middle if expectation.reference is None else expectation.reference
         if actual.shape != expected.shape:
@@ -59,17 +63,17 @@ class Judge:
             if not is_wrong.any() and self.is_tame and _is_plainly_different(actual, expected, tiled.middle):
                 tolerance, is_wrong = _gross(expected), distance(actual, expected) > _gross(expected)
             if is_wrong.any():
-                raise self._mismatch(name, actual, expected, tolerance, is_wrong, expectation)
+                raise self._mismatch(actual, expected, tolerance, is_wrong, expectation)
             self._rule_out_hazards(name, actual, expected, tiled.middle)
             sizes = sizes_of(expected)
             is_tight = tolerance <= np.maximum(np.maximum(sizes, sizes.sum() / max(sizes.size, 1)) / 4, 1e-4)
         return int(np.count_nonzero(is_judged & is_tight))
 
     def _mismatch(
-        self, name: str, actual: Array, expected: Array, tolerance: Array, is_wrong: Array, expectation: Expectation
+        self, actual: Array, expected: Array, tolerance: Array, is_wrong: Array, expectation: Expectation
     ) -> Fault:
+        name, tiled, whole = expectation.name, expectation.tiled.middle, expectation.whole.middle
         element = _worst(name, actual, expected, tolerance, is_wrong)
-        tiled, whole = expectation.tiled.middle, expectation.whole.middle
         if (is_wrong & (distance(tiled, whole) > tolerance / 2)).any():
             return Fault(f"{name} depends on the size of the tiles\n{element}", hint=_TILE_HINT)
         source = "the program in float64" if expectation.reference is None else "the reference"

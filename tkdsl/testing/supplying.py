@@ -61,10 +61,8 @@ class Supplier:
     def complete(self, draw: st.DrawFn, case: Case, early: Mapping[str, Any]) -> Case:
         for name, source in self.arguments.items():
             source = self._call(source, name, case) if callable(source) else source
-            item, shape = (
-                early[name] if name in early else _drawn(draw, source),
-                self.subject.shape_of(name, case.sizes),
-            )
+            item = early[name] if name in early else _drawn(draw, source)
+            shape = self.subject.shape_of(name, case.sizes)
             if np.ndim(item) == 0 and isinstance(source, st.SearchStrategy):
                 item = [item, *(draw(source) for _ in range(min(math.prod(shape), POOL) - 1))]
             elif np.ndim(item) and np.shape(item) != shape:

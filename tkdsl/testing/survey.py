@@ -21,9 +21,7 @@ _WINDOWED, _INDEXED = ("load", "store", "slice"), ("gather", "take", "scatter")
 class Role:
     """How an integer argument steers a program."""
 
-    own_limits: set[Size] = field(
-        default_factory=set
-    )  # the axes that it indexes, or whose positions it is held against
+    own_limits: set[Size] = field(default_factory=set)  # axes that it indexes, or whose positions it is held against
     shared_limits: set[Size] = field(default_factory=set)  # those that it indexes together with another argument
     accesses: set[Location | None] = field(default_factory=set)
     loads: set[Op] = field(default_factory=set)
@@ -77,9 +75,8 @@ class Survey:
             else:
                 for result in op.results:
                     self._flow(self._from(op.inputs() if op.name in ("index", "iota") else op.operands), result)
-            for role in self._steering(
-                symbol for result in op.results for size in result.shape for symbol in symbols(size)
-            ):
+            shaping = (symbol for result in op.results for size in result.shape for symbol in symbols(size))
+            for role in self._steering(shaping):
                 role.bounds_loops = True
             for role in self._steering(op.operands) if op.name == "expect" else ():
                 role.accesses.add(op.location)

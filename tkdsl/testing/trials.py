@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tkdsl.backends.interface import Backend, Scheduling
 from tkdsl.errors import ArgumentError, CompileError, Error, InternalError
 from tkdsl.lowering.cliffs import collect_cliffs
 from tkdsl.lowering.schedule.schedule import Pins
@@ -28,7 +29,6 @@ from tkdsl.testing.values import TAME, lay_out, stray_bytes
 INTERPRETER = "interpreter"
 _OURS = "the interpreter gets this example right, so this is a fault in tkdsl; please report it with the last line"
 Outputs = dict[str, Array]
-Verdicts = tuple[Judge, list[Expectation]] | tuple[None, None]
 
 
 class Refused(Exception):
@@ -41,26 +41,26 @@ class Refused(Exception):
 class Trials:
     def __init__(self, subject: Subject, reference: Reference | None = None, arch: str | None = None) -> None:
         self.subject, self.reference, self.arch = subject, reference, arch
-        self.tilers: list[tuple[Variant, Tiler]] = []
+        self.parses: list[tuple[Variant, Tiler]] = []
         self.arguments: dict[str, Any] = {}  # of the latest case
         self.backend = INTERPRETER  # how far that case got
-        self.schedule: Any = None  # and with what, if not the scheduler's own choice
+        self.schedule: Pins = ()  # and with what, if not the scheduler's own choice
         self.elements = self.judged = 0
 
     def run(self, case: Case, backend: str) -> None:
         """Raises an `Error` if the kernel is wrong, and `Refused` if the case cannot tell."""
-        self.backend, self.schedule = INTERPRETER, None
+        self.backend, self.schedule = INTERPRETER, ()
         arguments, outputs = self.admit(case)
-        judge, expectations = self._expect(arguments, case)
-        self._compare(judge, expectations, outputs)
+        judge = self._judge_for(arguments, case)
+        self._compare(judge, outputs)
         if backend == INTERPRETER:
             return
         self.backend = backend
         outputs = self._run_compiled(arguments, case, backend)
         if self.subject.survey.has_narrow_sums:
-            judge, expectations = self._expect(arguments, case, finest=True)
+            judge = self._judge_for(arguments, case, finest=True)
         try:
-            self._compare(judge, expectations, outputs)
+            self._compare(judge, outputs)
         except Fault as fault:
             raise Fault(fault.message, fault.location, fault.hint or _OURS) from None
         if not self.subject.survey.has_racing_sums:
@@ -91,14 +91,14 @@ class Trials:
         kernel = self.subject.kernel
         positional, constants = kernel._bind(args, self.subject.constants)
         given, backend = list(map(describe, positional, kernel._names)), find_backend(INTERPRETER)
-        for variant, tiler in self.tilers:
+        for variant, tiler in self.parses:
             if variant.suits(variant.formals.bind(given)):
                 return variant, tiler, given
         with Compiling.lock:
             variant, _ = kernel._parsed(given, constants, backend)
         variant.executable = backend.build(variant.function, variant.formals.assumptions)
-        self.tilers.append((variant, Tiler(variant.function)))
-        return *self.tilers[-1], given
+        self.parses.append((variant, Tiler(variant.function)))
+        return *self.parses[-1], given
 
     def _interpret(self, arguments: Mapping[str, Any], case: Case) -> Outputs:
         variant, tiler, given = self._parsed(args := self.laid_out(arguments, case))
@@ -112,8 +112,11 @@ class Trials:
         named = {f"result{i if results[1:] else ''}": result for i, result in enumerate(results)}
         return named | {self.subject.kernel._names[i]: args[i] for i in variant.written}
 
-    def _expect(self, arguments: Mapping[str, Any], case: Case, finest: bool = False) -> Verdicts:
-        """`finest` allows for a sum being rounded after every term, as it may be under a scheduler's small tiles."""
+    def _judge_for(self, arguments: Mapping[str, Any], case: Case, finest: bool = False) -> Judge | None:
+        """None if rounding may change which way the program goes.
+
+        `finest` allows for a sum being rounded after every term, as it may be under a scheduler's small tiles.
+        """
         variant, tiler, given = self._parsed(list(arguments.values()))
         values = variant.call(given, variant.formals.bind(given)).values(variant.function)
 
@@ -133,22 +136,21 @@ class Trials:
             first, tiled = precisely([1] if finest else case.tiles)
             second, whole = precisely([WHOLE]) if tiler.is_open else (first, tiled)
         except Undecided:
-            return None, None
+            return None
         written = [name for name in tiled if name in arguments]
         results = [name for name in tiled if name not in written]
         referred = self.reference.outputs(arguments, results, written) if self.reference else {}
-        judge = Judge(
+        return Judge(
+            expectations=[Expectation(name, tiled[name], whole[name], referred.get(name)) for name in tiled],
             hazards=list(first.hazards.values()),
             literally=literally,
             is_tame=not (set(case.values.values()) - set(TAME) or first.has_doubts or second.has_doubts),
             has_infinities=any(np.isinf(x).any() for x in arguments.values() if x is not None),
         )
-        return judge, [Expectation(name, tiled[name], whole[name], referred.get(name)) for name in tiled]
 
-    def _compare(self, judge: Judge | None, expectations: list[Expectation] | None, outputs: Outputs) -> None:
+    def _compare(self, judge: Judge | None, outputs: Outputs) -> None:
         self.elements += sum(array.size for array in outputs.values())
-        if judge and expectations:
-            self.judged += sum(judge(outputs[expectation.name], expectation) for expectation in expectations)
+        self.judged += judge(outputs) if judge else 0
 
     def _run_compiled(self, arguments: Mapping[str, Any], case: Case, backend: str) -> Outputs:
         args = self.laid_out(arguments, case)
@@ -168,8 +170,11 @@ class Trials:
         arch = self.arch if self.arch and is_gpu_arch(self.arch) == (backend != "cpu") else None
         for place in dict.fromkeys([case.schedule, 0]):  # a runner-up need not fit, so the first choice follows it
             try:
-                self.schedule = place and (self.schedule or self._runner_up(args, find_backend(backend, arch), place))
-                bound = self.subject.kernel.on(backend, arch=arch, schedule=self.schedule or None)
+                if not place:
+                    self.schedule = ()
+                elif not self.schedule:  # a second run keeps that of the first
+                    self.schedule = self._runner_up(args, find_backend(backend, arch), place)
+                bound = self.subject.kernel.on(backend, arch=arch, schedule=self.schedule)
                 with contextlib.redirect_stdout(None):
                     return bound(*args, **self.subject.constants)
             except InternalError:
@@ -178,11 +183,11 @@ class Trials:
                 refusal = Refused(error)
         raise refusal
 
-    def _runner_up(self, args: list[Any], backend: Any, place: int) -> Pins:
+    def _runner_up(self, args: list[Any], backend: Backend, place: int) -> Pins:
         with Compiling.lock, collect_cliffs(strict=False):
             variant, _, backend = self.subject.kernel._prepare(args, self.subject.constants, backend)
-            shortlist: list[Pins] = backend.shortlist(variant.function, variant.formals.assumptions, 4 * place)
-        return shortlist[-1]
+            assert isinstance(backend, Scheduling)
+            return backend.shortlist(variant.function, variant.formals.assumptions, 4 * place)[-1]
 
 
 @contextlib.contextmanager
