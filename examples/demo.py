@@ -1,8 +1,9 @@
-"""What the examples share when run as scripts: random inputs, and a comparison with NumPy in float64.
+"""What the examples share when run as scripts: random inputs, a comparison with NumPy in float64, and ranks.
 
 `python examples/NAME.py [BACKEND ...]` runs on the interpreter and the simulator unless told otherwise.
 """
 
+import os
 import sys
 
 import numpy as np
@@ -46,6 +47,9 @@ def widened(args):
 
 
 def compare(kernel, reference, *args, tolerance=TOLERANCE, **constants):
+    if {"-h", "--help"} & set(sys.argv):
+        print(f"usage: python {sys.argv[0]} [interpreter | sim | cpu | cuda ...]")
+        sys.exit()
     expected = reference(*widened(args), **constants)
     for backend in sys.argv[1:] or ["interpreter", "sim"]:
         try:
@@ -67,6 +71,20 @@ def run(kernel, backend, args, constants):
     bound = kernel.on("cuda")
     results = bound(*map(to_gpu, args), **constants)
     return tuple(map(to_host, results)) if isinstance(results, tuple) else to_host(results)
+
+
+def on_each_rank(check):
+    """Under `torchrun`: calls `check(device)` in a process group, with a GPU for each rank if there are enough."""
+    if "LOCAL_RANK" not in os.environ:
+        sys.exit(f"error: start it as `torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 {sys.argv[0]}`")
+    import torch
+    import torch.distributed as dist
+
+    has_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
+    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if has_gpus else "cpu")
+    dist.init_process_group("nccl" if has_gpus else "gloo", device_id=device if has_gpus else None)
+    check(device)
+    dist.destroy_process_group()
 
 
 def to_gpu(array):

@@ -84,12 +84,8 @@ class Gpt2:
     def load(cls, name=MODEL, backend="cpu", dtype="float32"):
         from safetensors.numpy import load_file
 
-        return cls(
-            json.loads(fetch(name, "config.json").read_text()),
-            load_file(fetch(name, "model.safetensors")),
-            backend,
-            dtype,
-        )
+        config = json.loads(fetch(name, "config.json").read_text())
+        return cls(config, load_file(fetch(name, "model.safetensors")), backend, dtype)
 
     def norm(self, name, x):
         weight, bias = self.weights[f"{name}.weight"], self.weights[f"{name}.bias"]
@@ -127,9 +123,6 @@ class Gpt2:
 
 
 def main():
-    from tokenizers import Tokenizer
-    from tokenizers.decoders import DecodeStream
-
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("prompt", nargs="?", default="The meaning of life is")
     parser.add_argument("--tokens", type=int, default=40, help="how many to generate")
@@ -138,15 +131,18 @@ def main():
     parser.add_argument("--dtype", default="float32", choices=["float32", "float16"], help="tensor cores need float16")
     options = parser.parse_args()
     try:
-        model, stream = (
-            Gpt2.load(options.model, options.backend, options.dtype),
-            DecodeStream(skip_special_tokens=False),
-        )
+        from tokenizers import Tokenizer
+        from tokenizers.decoders import DecodeStream
+
+        model = Gpt2.load(options.model, options.backend, options.dtype)
+        stream = DecodeStream(skip_special_tokens=False)
         tokenizer = Tokenizer.from_file(str(fetch(options.model, "tokenizer.json")))
         print(options.prompt, end="")
         for token in model.generate(tokenizer.encode(options.prompt).ids, options.tokens):
             print(stream.step(tokenizer, token) or "", end="", flush=True)
         print()
+    except ModuleNotFoundError as error:
+        sys.exit(f"error: {error}\nhint: pip install huggingface_hub safetensors tokenizers")
     except (tk.Error, OSError, ValueError) as error:
         sys.exit(f"\nerror: {error}")
 

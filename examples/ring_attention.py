@@ -1,11 +1,9 @@
 """Causal attention over a sequence that is cut among the ranks. Keys and values go round a ring while each rank works.
 
-    torchrun --standalone --nproc-per-node 2 examples/ring_attention.py
+    torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/ring_attention.py
 
 It uses NCCL and one GPU for each rank, or gloo where there are too few.
 """
-
-import os
 
 import torch
 import torch.distributed as dist
@@ -51,12 +49,10 @@ def check(device):
     expected = torch.nn.functional.scaled_dot_product_attention(*whole.float(), is_causal=True).chunk(ranks, -2)[rank]
     found = ring_attention(*whole.chunk(ranks, -2)[rank])
     torch.testing.assert_close(found.float(), expected, rtol=tolerance, atol=tolerance)
-    print(f"ring attention on {device}, rank {rank}: agrees with torch\n", end="")
+    print(f"ring attention on {device}, rank {rank}: agrees with torch\n", end="")  # one write keeps it whole
 
 
 if __name__ == "__main__":
-    has_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
-    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if has_gpus else "cpu")
-    dist.init_process_group("nccl" if has_gpus else "gloo", device_id=device if has_gpus else None)
-    check(device)
-    dist.destroy_process_group()
+    from demo import on_each_rank
+
+    on_each_rank(check)

@@ -1,11 +1,9 @@
 """A SwiGLU MLP whose hidden layer is cut among the ranks. Each pass, forward or backward, takes one all-reduce.
 
-    torchrun --standalone --nproc-per-node 2 examples/tensor_parallel.py
+    torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/tensor_parallel.py
 
 It uses NCCL and one GPU for each rank, or gloo where there are too few.
 """
-
-import os
 
 import torch
 import torch.distributed as dist
@@ -62,12 +60,10 @@ def check(device):
     theirs, ours = torch.autograd.grad(expected, whole, grad.float()), torch.autograd.grad(found, mine, grad)
     for got, wanted in zip((found, *ours), (expected, *share(*theirs))):
         torch.testing.assert_close(got.float(), wanted, rtol=0, atol=tolerance * wanted.abs().max().item())
-    print(f"tensor-parallel MLP on {device}, rank {rank}: agrees with torch\n", end="")
+    print(f"tensor-parallel MLP on {device}, rank {rank}: agrees with torch\n", end="")  # one write keeps it whole
 
 
 if __name__ == "__main__":
-    has_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
-    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if has_gpus else "cpu")
-    dist.init_process_group("nccl" if has_gpus else "gloo", device_id=device if has_gpus else None)
-    check(device)
-    dist.destroy_process_group()
+    from demo import on_each_rank
+
+    on_each_rank(check)
