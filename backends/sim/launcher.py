@@ -47,6 +47,8 @@ def launch(
     it defaults to what the launch bounds allow. `max_steps` limits the work that may go by without reaching new global
     memory. `seed` draws an interleaving of blocks, warpgroups and copies at random.
     """
+    if not isinstance(ptx, str):
+        raise ArgumentError(f"the PTX must be a str, not {type(ptx).__name__}")
     program = load_program(ptx, entry)
     grid = limits.grid_size(grid)
     block = limits.block_size(program, block)
@@ -76,10 +78,11 @@ def launch(
 
 def _option(name: str, *choices: int | None) -> int | None:
     """The first that is given."""
-    value = next((choice for choice in choices if choice is not None), None)
-    if value is not None and (not isinstance(value, int | np.integer) or value < 0):
-        raise ArgumentError(f"{name} must be a non-negative integer, not {value!r}")
-    return None if value is None else int(value)
+    for choice in choices:
+        if choice is not None:
+            limits.check_count(name, choice)
+            return int(choice)
+    return None
 
 
 def _clusters(launch: Launch, random: Random | None) -> Iterator[Cluster]:

@@ -18,6 +18,11 @@ _REGISTERS_PER_BLOCK = 65536
 _SHARED_KIB = {70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
 
 
+def check_count(name: str, value: object) -> None:
+    if not isinstance(value, int | np.integer) or value < 0:
+        raise ArgumentError(f"{name} must be a non-negative integer, not {value!r}")
+
+
 def grid_size(sizes: Sequence[int]) -> Extent:
     return _extent("grid", sizes, (2**31 - 1, 65535, 65535))
 
@@ -46,8 +51,7 @@ def cluster_size(program: Program, sizes: Sequence[int] | None, grid: Extent) ->
 
 
 def check_shared(program: Program, dynamic: int) -> None:
-    if not isinstance(dynamic, int | np.integer) or dynamic < 0:
-        raise ArgumentError(f"shared_bytes must be a non-negative integer, not {dynamic!r}")
+    check_count("shared_bytes", dynamic)
     static, architecture = program.symbols.static_shared_bytes, program.module.architecture
     limit = 1024 * _SHARED_KIB.get(architecture, 48)
     if static + dynamic > limit:
@@ -59,6 +63,7 @@ def check_shared(program: Program, dynamic: int) -> None:
 def entry_registers(program: Program, reported: int | None, threads: int) -> int | None:
     """Registers per thread at entry. None if nothing fixes them, in which case ptxas ignores setmaxnreg."""
     if reported is not None:
+        check_count("registers", reported)
         if not 1 <= reported <= 255 or round_up(reported, 8) * round_up(threads, WARP) > _REGISTERS_PER_BLOCK:
             raise ArgumentError(f"a block of {threads} threads cannot have {reported} registers each")
         return round_up(reported, 8)

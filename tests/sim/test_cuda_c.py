@@ -241,3 +241,14 @@ def test_printf_and_assert(capsys):
     assert capsys.readouterr().out == "".join(f"{t:3} at {t / 2:.2f} {-(2**40)} 100%\n" for t in (1, 101, 201))
     with pytest.raises(BackendError, match=r"thread 255 fails the assertion threadIdx\.x < limit"):
         launch(source, np.int32(255))
+
+
+def test_printf_narrows_integers_and_refuses_what_it_does_not_know(capsys):
+    source = r"""KERNEL k(bool is_odd) {
+      printf("%hhd %hu %c%c %.f %d", 300, -1, 'a', (char)233, 2.75, 7);
+      if (is_odd) printf("%a", 2.5);
+    }"""
+    launch(source, np.False_, threads=1)
+    assert capsys.readouterr().out == "44 65535 a\xe9 3 7"
+    with pytest.raises(BackendError, match=r"PTX line \d+.*conversion '%a'"):
+        launch(source, np.True_, threads=1)

@@ -43,6 +43,7 @@ def test_scopes_have_their_own_registers_and_labels():
         ("add.f32 %r0, %r0, 1;", "is an integer"),
         ("add.s32 5, %r0, %r0;", "not a declared register"),
         ("ld.global.v2.b32 {%r0}, [%d0];", "expected 2 registers"),
+        ("atom.global.v2.f32.add {%r0}, [%d0], {%r1, %r2};", "expected 2 registers"),
         ("ld.global.b32 %r0, %d0;", "address in brackets"),
         ("ld.global.b32 %r0, [pool];", "is in .shared memory"),
         ("bra nowhere;", "label nowhere is not defined"),
@@ -96,12 +97,14 @@ def test_bad_modules(ptx, message):
         ("", {"shared_bytes": 227 * 1024 + 1}, "exceed the 232448 of sm_90"),
         ("", {"shared_bytes": -1}, "non-negative"),
         ("", {"block": (512,), "registers": 129}, "cannot have 129 registers"),
+        ("", {"registers": "168"}, "registers must be a non-negative integer"),
+        ("", {"ptx": b".version 8.0"}, "must be a str, not bytes"),
         ("", {"args": [X]}, "takes 0 arguments, but 1"),
     ],
 )
 def test_bad_launches(directives, options, message):
     with pytest.raises(ArgumentError, match=message):
-        sim.launch(kernel("", 0, directives), **{"entry": "k"} | options)
+        sim.launch(**{"ptx": kernel("", 0, directives), "entry": "k"} | options)
 
 
 @pytest.mark.parametrize(

@@ -156,7 +156,8 @@ def test_blocks_pass_data_with_a_fence_on_each_side_of_a_counter(seed):
         ("{store} cp.async.bulk.wait_group.read 0; ld.global.b32 %r0, [%a0+12];", "bulk store .* still be writing"),
         ("{store} cp.async.bulk.wait_group 0; ld.global.b32 %r0, [%a0+12];", None),
         ("{load} {wait} st.global.b32 [%a0], 1;", None),
-        ("{load} mov.u32 %r0, 0; {wait} bar.sync 0;", None),
+        ("st.global.b32 [%a0], 1; {load} {wait}", None),
+        ("{load} st.global.b32 [%a0+12], 1; {wait}", "argument 0 that the bulk load .* still be reading"),
     ],
 )
 def test_other_paths_to_global_memory(body, message):

@@ -60,10 +60,29 @@ def test_release_and_acquire_order_shared_memory():
 
     pass_message("release", "acquire")
     pass_message("relaxed", "relaxed", "@%p2 membar.cta;", "membar.cta;")
-    with pytest.raises(RaceError, match="nothing orders"):
-        pass_message("release", "relaxed")
+    pass_message("relaxed", "relaxed", "fence.release.cta;", "fence.acquire.cta;")
+    for too_weak in [
+        ("release", "relaxed"),
+        ("release", "relaxed", "", "fence.release.cta;"),
+        ("relaxed", "acquire", "fence.acquire.cta;"),
+    ]:
+        with pytest.raises(RaceError, match="nothing orders"):
+            pass_message(*too_weak)
     with pytest.raises(RaceError, match="nothing orders"):  # fences alone order nothing
         run_two_warps(f"{WARP_0} st.shared.b32 [%s], 1; membar.cta; membar.cta; ld.shared.b32 %r0, [%s];")
+
+
+def test_a_relaxed_arrival_or_wait_orders_memory_only_with_a_fence():
+    def pass_message(arrival, wait, fence="", other_fence=""):
+        run_two_warps(f"""{with_mbarrier(1)} @%p2 st.shared.b32 [%s], 7;
+            {fence} @%p2 mbarrier.arrive.{arrival}.cta.shared.b64 _, [%s+1024];
+            mbarrier.try_wait.parity.{wait}.cta.shared.b64 %p3, [%s+1024], 0; {other_fence} ld.shared.b32 %r0, [%s];""")
+
+    pass_message("release", "acquire")
+    pass_message("relaxed", "relaxed", "fence.release.cta;", "fence.acquire.cta;")
+    for too_weak in [("relaxed", "acquire"), ("release", "relaxed")]:
+        with pytest.raises(RaceError, match="nothing orders"):
+            pass_message(*too_weak)
 
 
 def test_exited_warps_release_only_a_barrier_of_the_whole_block():

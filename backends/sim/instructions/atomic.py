@@ -70,7 +70,7 @@ def atomic(ins: Instruction) -> Step:
     op, line, count = ins.opcode, ins.line, vector_length(ins.opcode)
     returns, arity = op.name == "atom", 1 + ("cas" in op)
     operands = ins.expect(returns + 1 + arity + ("L2::cache_hint" in op))
-    slots = [ins.destination(text, op.type) for text in ins.vector(operands[0])] if returns else []
+    slots = [ins.destination(text, op.type) for text in ins.vector(operands[0], count)] if returns else []
     space, address = ins.address(operands[returns])
     vectors = [
         [ins.reader(text, op.type) for text in ins.vector(each, count)] for each in operands[returns + 1 :][:arity]

@@ -17,6 +17,7 @@ from ..opcodes import instruction
 from ..operands import Instruction
 from ..values import U32
 from .convergence import across_warp
+from .ordering import release
 
 _Arrivals = Callable[[Warpgroup, Lanes], Iterator[tuple[Lanes, Gathering, Wait]]]
 
@@ -126,10 +127,7 @@ def arrive_in_cluster(ins: Instruction) -> Step:
             if warp in group.cluster_arrivals:
                 raise RaceError("a warp arrives at the cluster barrier again without having waited there")
             group.cluster_arrivals[warp] = gathering
-        if is_relaxed:
-            merge(group.released_to_cluster, into=gathering.clock)
-        else:
-            group.knowledge.release(lanes, gathering.clock)
+        release(group, lanes, gathering.clock, is_relaxed)
         gathering.clock[FINISHED, group.clocks.cluster_arrivals + group.warps(lanes)] = group.clocks.tick()
         gathering.arrived_warps += len(lanes.warps)
         cluster.arrivals += 1

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tkdsl.errors import BackendError, BoundsError
+from tkdsl.errors import BackendError, BoundsError, RaceError
 
 from ..barriers import MBarrier
-from ..clocks import make_stamp
+from ..clocks import line_of, make_stamp, time_of
 from ..lanes import Lanes
 from ..literals import integer
 from ..machine import Block, Step, Warpgroup
@@ -118,8 +118,16 @@ def _start_load(access: Access, side: GlobalSide, block: Block, offset: int, bar
     chunks = shared.chunks(offset, side.size, side.alignment, "the destination of a bulk load")
     touch = access.touch(chunks, CHUNK, "starts a bulk load into", is_async=True)
     shared.shadow.note(Kind.WRITE, touch, make_stamp(1, group.clocks.in_flight, access.line))
+    issued = group.clocks.tick()
 
     def land() -> None:
+        # The issuer may by now know of a write to the source, so its clock alone would let that pass.
+        if side.touch and time_of(write := side.region.shadow.latest_write(side.touch)) > issued:
+            raise RaceError(
+                f"PTX line {line_of(write)} writes bytes of {side.region.name} "
+                f"that the bulk load at PTX line {access.line} may still be reading",
+                hint="wait for the load on its mbarrier, or synchronise with a thread that has",
+            )
         shared.units(CHUNK)[swizzled_range(chunks.start, chunks.stop, side.swizzle)] = side.read().view(UNITS[CHUNK])
         stamp = barrier.stamp_landing(access.line, in_async_proxy=True)
         shared.shadow.restamp(chunks, CHUNK, stamp)

@@ -19,6 +19,7 @@ from ..shadow import Kind
 from ..spaces import each_thread, shared_location
 from ..values import BOOL, U64, Array
 from .load_store import SHARED
+from .ordering import acquire, release
 
 _OWN = "[shared|shared::cta] b64"
 _SIZE = 8
@@ -85,7 +86,7 @@ def invalidate(ins: Instruction) -> Step:
 @instruction(f"mbarrier arrive|arrive_drop [expect_tx|noComplete] [release|relaxed] [cta|cluster] [{SHARED}] b64")
 def arrive(ins: Instruction) -> Step:
     op, line = ins.opcode, ins.line
-    expects, drops = "expect_tx" in op, "arrive_drop" in op
+    expects, drops, is_relaxed = "expect_tx" in op, "arrive_drop" in op, "relaxed" in op
     state, location, amount = ins.expect(3) if expects else ins.expect(2, 1)
     d, address, read_amount = ins.destination(state, "b64"), ins.address(location), ins.reader(amount or "1", "u32")
 
@@ -95,7 +96,7 @@ def arrive(ins: Instruction) -> Step:
             if state != "_":
                 group.write(d, np.full(WIDTH, barrier.phase, U64), together)
             total = int(together.pick(amounts).sum())
-            group.knowledge.release(together, barrier.gathered)
+            release(group, together, barrier.gathered, is_relaxed)
             if expects:
                 barrier.expect_bytes(total)
             barrier.arrive(together.count if expects else total, drops)
@@ -122,13 +123,13 @@ def wait(ins: Instruction) -> Step:
     """Threads block here rather than spin, and only see a failure when nothing else can run."""
     target, location, phase, _time_limit = ins.expect(3, 1)
     d, address, following, line = ins.destination(target, "pred"), ins.address(location), ins.pc + 1, ins.line
-    read_phase = ins.reader(phase, "u32" if "parity" in ins.opcode else "b64")
+    read_phase, is_relaxed = ins.reader(phase, "u32" if "parity" in ins.opcode else "b64"), "relaxed" in ins.opcode
 
     def wait_for(group: Warpgroup, lanes: Lanes, barrier: MBarrier, parity: int, lags: bool) -> Wait:
         def poll() -> bool:
             if (lags and group.block.cluster.delays_laggards) or not barrier.has_passed(parity):
                 return False
-            group.knowledge.acquire(lanes, barrier.published)
+            acquire(group, lanes, barrier.published, is_relaxed)
             group.write(d, _TRUE, lanes)
             return True
 

@@ -1,4 +1,4 @@
-"""Fences, and what an atomic access releases and acquires."""
+"""Fences, and what atomics, arrivals and waits release and acquire."""
 
 from __future__ import annotations
 
@@ -9,8 +9,25 @@ from ..lanes import Lanes
 from ..machine import Step, Warpgroup
 from ..opcodes import Opcode, instruction
 from ..operands import Instruction
+from ..values import Array
 
 SCOPES = "cta|cluster|gpu|sys"
+
+
+def release(group: Warpgroup, lanes: Lanes, clock: Array, is_relaxed: bool) -> None:
+    """Publish what these threads know, or if relaxed, only what a fence has released."""
+    if is_relaxed:
+        merge(group.released_to_cluster, into=clock)
+    else:
+        group.knowledge.release(lanes, clock)
+
+
+def acquire(group: Warpgroup, lanes: Lanes, clock: Array, is_relaxed: bool) -> None:
+    """Learn what has been published, or if relaxed, leave it for a fence to acquire."""
+    if is_relaxed:
+        merge(clock, into=group.unacquired)
+    else:
+        group.knowledge.acquire(lanes, clock)
 
 
 def order_atomic(op: Opcode, group: Warpgroup, lanes: Lanes) -> None:
@@ -28,21 +45,21 @@ def order_atomic(op: Opcode, group: Warpgroup, lanes: Lanes) -> None:
     if op.name in ("ld", "atom"):
         if reaches_gpu:
             published[FINISHED, clocks.other_clusters] = clocks.now
-        if "acquire" in op or "acq_rel" in op:
-            group.knowledge.acquire(lanes, published)
-        else:
-            merge(published, into=group.unacquired)
+        acquire(group, lanes, published, is_relaxed="acquire" not in op and "acq_rel" not in op)
 
 
 @instruction(f"fence [sc|acq_rel|acquire|release] {SCOPES}", "membar cta|gl|sys", "fence mbarrier_init release cluster")
 def fence_memory(ins: Instruction) -> Step:
     """A fence gives the relaxed operations after it release semantics, and those before it acquire semantics."""
-    reaches_gpu = _is_gpu_wide(ins.opcode)
+    op = ins.opcode
+    acquires, releases, reaches_gpu = "release" not in op, "acquire" not in op, _is_gpu_wide(op)
 
     def step(group: Warpgroup, lanes: Lanes) -> None:
-        group.knowledge.acquire(lanes, group.unacquired)
-        group.knowledge.release(lanes, group.released_to_cluster)
-        if reaches_gpu:
+        if acquires:
+            group.knowledge.acquire(lanes, group.unacquired)
+        if releases:
+            group.knowledge.release(lanes, group.released_to_cluster)
+        if releases and reaches_gpu:
             group.knowledge.release(lanes, group.released_to_gpu)
 
     return step

@@ -15,7 +15,8 @@ from ..spaces import each_thread, read_bytes
 from ..syntax import Variable
 from ..values import round_up
 
-_CONVERSION = re.compile(r"%([-+ #0]*\d*(?:\.\d+)?)(h{0,2}|l{0,2}|z)([%cdiouxXeEfFgGsp])")
+_CONVERSION = re.compile(r"%([-+ #0]*\d{0,4}(?:\.\d{0,4})?)(hh?|ll?|z|)(.?)", re.S)
+_INTEGER_CODES = {"hh": "b", "h": "h", "": "i", "l": "q", "ll": "q", "z": "q"}  # as `struct` spells each length
 
 
 def call_builtin(ins: Instruction, name: str, arguments: list[Variable]) -> Step:
@@ -46,12 +47,18 @@ def _formatted(access: Access, template: str, address: int) -> str:
         flags, length, kind = match.groups()
         if kind == "%":
             return "%"
-        code = "q" if length in ("l", "ll", "z") or kind in "sp" else "i"
-        code = "d" if kind in "eEfFgG" else code if kind in "cdi" else code.upper()
-        size = struct.calcsize(code)
+        if (code := _struct_code(length, kind)) is None:
+            raise BackendError(f"the simulator's printf does not know the conversion {match[0]!r}")
+        size = max(struct.calcsize(code), 4)  # what is narrower travels as an int
         address = round_up(address, size) + size
-        [value] = struct.unpack(code, read_bytes(access, address - size, size))
+        [value] = struct.unpack_from(code, read_bytes(access, address - size, size))
         spec = "%#x" if kind == "p" else f"%{flags}{kind}"
         return str(spec % (_string(access, value) if kind == "s" else value))
 
     return _CONVERSION.sub(convert, template)
+
+
+def _struct_code(length: str, kind: str) -> str | None:
+    signed = _INTEGER_CODES[length]
+    codes = {"di": signed, "ouxX": signed.upper(), "eEfFgG": "d", "sp": "Q", "c": "B"}
+    return next((code for kinds, code in codes.items() if kind and kind in kinds), None)
