@@ -14,13 +14,11 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
 import tkdsl as tk
 from benchmarks.gpu_suite import measuring
 from benchmarks.gpu_suite.baselines import BASELINES
-from benchmarks.gpu_suite.isolation import Worker
+from benchmarks.gpu_suite.isolation import TASK_SECONDS, Worker
 from benchmarks.gpu_suite.measuring import OURS
 from benchmarks.gpu_suite.workloads import WORKLOADS
 from tkdsl.backends.cuda.launcher import require_gpu
 from tkdsl.cli.output import write_output
-
-TASK_SECONDS = {"cuda": 25, "sim": 600}  # a busy machine must not fail a rehearsal
 
 
 def parse_options(arguments):
@@ -63,9 +61,8 @@ def main(arguments=None):
         for record in measure_all(worker, backend, options.names):
             print(as_line(record), flush=True)
             report["results"].append(record)
-            write_output(
-                options.output, json.dumps(report, indent=1)
-            )  # each time, so that an interruption loses little
+            # Written each time, so that an interruption loses little.
+            write_output(options.output, json.dumps(report, indent=1))
     print(f"wrote {options.output}")
     return int(any(r["status"] != "ok" for r in report["results"] if r["implementation"] == OURS))
 

@@ -1,9 +1,9 @@
 """A GPU, and the simulator that stands in for it in a rehearsal."""
 
-import importlib
 import statistics
 import time
 
+import demo
 import numpy as np
 
 _FLUSH_BYTES = 256 << 20  # several times any L2 cache
@@ -11,7 +11,6 @@ _FLUSH_SECONDS = 50e-6  # at the least
 
 
 class Gpu:
-    backend = "cuda"
     is_real = True
 
     def __init__(self):
@@ -25,10 +24,10 @@ class Gpu:
         return {"device": properties["name"].decode(), "driver": runtime.driverGetVersion()}
 
     def put(self, array):
-        return importlib.import_module("demo").to_gpu(array)
+        return demo.to_gpu(array)
 
     def fetch(self, array):
-        return importlib.import_module("demo").to_host(array)
+        return demo.to_host(array)
 
     def time(self, function):
         """Microseconds for one call: the median on the GPU, from a cold L2 cache, and the least on the host."""
@@ -57,7 +56,6 @@ class Gpu:
 
 
 class Simulator:
-    backend = "sim"
     is_real = False
 
     def describe(self):

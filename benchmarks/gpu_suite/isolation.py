@@ -6,6 +6,7 @@ import traceback
 from dataclasses import dataclass
 
 STARTUP_SECONDS = 30  # for a new process to import CuPy and torch
+TASK_SECONDS = {"cuda": 25, "sim": 600}  # by back end; a busy machine must not fail a rehearsal
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,10 @@ class Worker:
         if self.process is None:
             self._start()
             seconds += STARTUP_SECONDS
-        outcome = self._ask(min(seconds, self.seconds_left), function, args)
+        allowed = min(seconds, self.seconds_left)
+        outcome = self._ask(allowed, function, args)
+        if outcome.status == "hung" and allowed < seconds:
+            outcome = Outcome("out of time", problem=f"the deadline left it only {allowed:.0f} s")
         if outcome.status != "ok":
             self.stop()
         return outcome

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partial
 
+import demo
 import numpy as np
 
 import tkdsl as tk
@@ -30,22 +31,24 @@ class Workload:
     reference_constants: dict = field(default_factory=dict)  # where they differ
 
     @property
+    def module(self):
+        return importlib.import_module(self.example)
+
+    @property
     def kernel(self):
-        return getattr(importlib.import_module(self.example), self.example)
+        return getattr(self.module, self.example)
 
     @property
     def tolerance(self):
-        return getattr(importlib.import_module(self.example), "TOLERANCE", importlib.import_module("demo").TOLERANCE)
+        return getattr(self.module, "TOLERANCE", demo.TOLERANCE)
 
     def samples(self, arguments):
         """(index, results) from float64 NumPy, for the rows at both ends or the last head: all would take minutes."""
-        reference = importlib.import_module(self.example).reference
-        axes = max(self.batched)
+        axes, constants = max(self.batched), self.constants | self.reference_constants
         found = []
         for end in [slice(_SAMPLED_ROWS), slice(-_SAMPLED_ROWS, None)] if axes == 1 else [slice(-1, None)]:
             parts = [x[(end,) * count] for x, count in itertools.zip_longest(arguments, self.batched, fillvalue=0)]
-            wide = importlib.import_module("demo").widened(parts)
-            found.append(((end,) * axes, as_tuple(reference(*wide, **self.constants | self.reference_constants))))
+            found.append(((end,) * axes, as_tuple(self.module.reference(*demo.widened(parts), **constants))))
         return found
 
 
@@ -68,42 +71,46 @@ def _pool():
     return np.random.default_rng(0).standard_normal(1_000_003, np.float32)  # a prime, so that no two rows are alike
 
 
-def normal(*shapes, scale=1.0):
+def _normal(*shapes, scale=1.0):
     """Float16 arrays. Drawing each of their elements afresh would take longer than all the kernels."""
     pool = (_pool() * scale).astype(np.float16)
     return [np.resize(np.roll(pool, 7919 * (i + 1) + shape[-1]), shape) for i, shape in enumerate(shapes)]
 
 
 def _operands(orders, m, k, n):
-    a, b, bias = *normal((m, k), (k, n), scale=k**-0.25), *normal((n,))
+    a, b, bias = *_normal((m, k), (k, n), scale=k**-0.25), *_normal((n,))
     return [x if order == "N" else x.reshape(x.shape[::-1]).T for x, order in zip((a, b), orders)] + [bias]
 
 
 def _heads(*shape):
-    return normal(shape, shape, shape)
+    return _normal(shape, shape, shape)
 
 
 def _saved_for_backward(causal, *shape):
     """The forward pass runs in NumPy, so three heads stand for all of them."""
-    few = normal(*[(min(3, math.prod(shape[:2])), *shape[2:])] * 4)
+    few = _normal(*[(min(3, math.prod(shape[:2])), *shape[2:])] * 4)
     out, lse = importlib.import_module("attention_backward").forward(*few[:3], causal=causal)
     return [np.resize(x, shape[:2] + x.shape[1:]) for x in (*few[:3], out, few[3], lse)]
 
 
 def _mlp(m, d, hidden):
-    return normal((m, d)) + normal((d, hidden), (hidden, d), scale=d**-0.5)
+    return _normal((m, d)) + _normal((d, hidden), (hidden, d), scale=d**-0.5)
 
 
 def _grouped_heads(b, h, n, d):
-    return normal((b, h, n, d), *[(b, h // 4, n, d)] * 2)
+    return _normal((b, h, n, d), *[(b, h // 4, n, d)] * 2)
 
 
-def _cache(b, h, n, d):
-    return [*normal((b, h, 1, d), (b, h, n, d), (b, h, n, d)), np.full(b, n, np.int32)]
+def _key_value_cache(b, h, n, d):
+    return [*_normal((b, h, 1, d), (b, h, n, d), (b, h, n, d)), np.full(b, n, np.int32)]
 
 
 def _classifier(m, k, classes):
-    return [*normal((m, k), (classes, k), scale=k**-0.25), np.arange(m) * 7919 % classes]
+    return [*_normal((m, k), (classes, k), scale=k**-0.25), np.arange(m) * 7919 % classes]
+
+
+def _product_flops(m, k, n, *_):
+    return 2 * m * k * n
 
 
 def _attention_flops(products, causal, b, h, n, d):
@@ -117,7 +124,7 @@ def _matmul(orders):
         (4096, 4096, 4096),
         (72, 80, 136),
         (1, 0, 0),
-        lambda m, k, n: 2 * m * k * n,
+        _product_flops,
         "matmul",
         {"activation": tk.relu},
         {"activation": lambda x: x.clip(0)},
@@ -142,7 +149,7 @@ def _attention_backward(causal):
 
 def _rows(example, vectors):
     def make(m, n):
-        return normal((m, n), *[(n,)] * vectors)
+        return _normal((m, n), *[(n,)] * vectors)
 
     return Workload(example, make, (16384, 4096), (9, 520), (1, *[0] * vectors), family=example)
 
@@ -151,16 +158,9 @@ def _own_inputs(example, full, batched=(0,), flops=None):
     """For an example that makes its own inputs, which are small unless it is given sizes."""
 
     def make(*sizes):
-        return importlib.import_module(example).inputs(importlib.import_module("demo").Draw(), *sizes)
+        return importlib.import_module(example).inputs(demo.Draw(), *sizes)
 
-    def operations(*sizes):
-        return flops(*sizes) if sizes else 0
-
-    return {example: Workload(example, make, full, (), batched, flops and operations)}
-
-
-def _product_flops(m, k, n, *_):
-    return 2 * m * k * n
+    return {example: Workload(example, make, full, (), batched, flops)}
 
 
 WORKLOADS = {
@@ -178,7 +178,12 @@ WORKLOADS = {
     "attention_alibi": _attention_variant("attention_alibi", partial(_attention_flops, 2, True)),
     "attention_window": _attention_variant("attention_window"),
     "attention_decode": Workload(
-        "attention_decode", _cache, (1, 32, 16384, 128), (1, 1, 264, 64), (2, 2, 2, 1), family="attention_decode"
+        "attention_decode",
+        _key_value_cache,
+        (1, 32, 16384, 128),
+        (1, 1, 264, 64),
+        (2, 2, 2, 1),
+        family="attention_decode",
     ),
     "attention_backward": _attention_backward(False),
     "attention_backward causal": _attention_backward(True),
@@ -192,7 +197,7 @@ WORKLOADS = {
         (8192, 1024, 32768),
         (72, 64, 136),
         (1, 0, 1),
-        lambda m, k, classes: 2 * m * k * classes,
+        _product_flops,
         "linear_cross_entropy",
     ),
     **_own_inputs("attention_paged", (64, 8, 2048, 128)),

@@ -4,11 +4,10 @@ import pytest
 from support import require
 
 import tkdsl as tk
-from benchmarks.gpu_suite.isolation import Worker
+from benchmarks.gpu_suite.isolation import TASK_SECONDS, Worker
 from tkdsl.backends.cuda.launcher import require_gpu
 
 TOTAL_SECONDS = {"cuda": 280, "sim": 1800}
-TASK_SECONDS = {"cuda": 25, "sim": 600}  # a busy machine must not fail a rehearsal
 
 
 @pytest.fixture(scope="session", params=[pytest.param("cuda", marks=pytest.mark.gpu), "sim"])

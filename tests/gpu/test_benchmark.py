@@ -92,3 +92,8 @@ def test_the_worker_carries_on_in_a_new_process(task, seconds, status, problem):
         outcome = worker.run(seconds, *task)
         assert outcome.status == status and problem in outcome.problem
         assert worker.run(600, os.getpid).value not in (None, first)
+
+
+def test_a_task_that_the_deadline_cuts_short_has_not_hung():
+    with isolation.Worker(0.5) as worker:
+        assert worker.run(600, time.sleep, 3600).status == "out of time"
