@@ -21,3 +21,8 @@ def require_program(name: str) -> str:
     if (path := shutil.which(name)) is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
     return path
+
+
+def thorough(*values: object) -> object:
+    """A case that the default run leaves out."""
+    return pytest.param(*values, marks=pytest.mark.thorough)

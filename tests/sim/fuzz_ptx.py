@@ -14,7 +14,7 @@ from random import Random
 import atheris
 import numpy as np
 
-PARSER = ("syntax", "symbols", "operands", "opcodes", "program", "sources")
+PARSER = ("syntax", "literals", "symbols", "operands", "opcodes", "program", "sources")
 with atheris.instrument_imports(include=[f"tkdsl.backends.sim.{module}" for module in PARSER]):
     from tkdsl.backends import sim
     from tkdsl.errors import Error

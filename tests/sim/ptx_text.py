@@ -1,15 +1,10 @@
 """Wrap fragments of PTX into kernels that the tests can launch."""
 
 import numpy as np
-import pytest
 
 from tkdsl.backends import sim
 
 HEADER = ".version 8.8\n.target sm_90a\n.address_size 64\n.extern .shared .align 1024 .b8 pool[];\n"
-
-
-def thorough(*values):
-    return [pytest.param(value, marks=pytest.mark.thorough) for value in values]
 
 
 def aligned(count, dtype="i4"):

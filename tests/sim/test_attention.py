@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 from sim.cuda_c import HERE, compile_ptx, wgmma_function
+from support import thorough
 
 from tkdsl.backends import sim
 from tkdsl.errors import DeadlockError, RaceError
@@ -32,10 +33,9 @@ def check_attention(ptx, length=256, consumers=2, keys=64, **options):
     [
         (2, 64, True, 256),
         (2, 64, False, 203),
-        *(
-            pytest.param(*wider, marks=pytest.mark.thorough)
-            for wider in [(2, 176, True, 400), (1, 96, True, 77), (3, 80, True, 250)]
-        ),
+        thorough(2, 176, True, 400),
+        thorough(1, 96, True, 77),
+        thorough(3, 80, True, 250),
     ],
 )
 def test_matches_numpy(consumers, keys, use_tma, length):

@@ -5,8 +5,7 @@ import importlib
 import re
 
 import pytest
-from sim.ptx_text import thorough
-from support import require
+from support import require, thorough
 
 from tkdsl.backends import sim
 from tkdsl.errors import DeadlockError, RaceError
@@ -23,7 +22,7 @@ REPEATS = re.compile(
 )
 
 
-@pytest.mark.parametrize("name", [thorough(name)[0] if REPEATS.match(name) else name for name in CASES])
+@pytest.mark.parametrize("name", [thorough(name) if REPEATS.match(name) else name for name in CASES])
 def test_matches_numpy(name):
     CASES[name]().check()
 
@@ -97,14 +96,16 @@ def test_deleting_an_instruction_raises(name, opcode, error, message):
         dataclasses.replace(case, ptx=ptx).check()
 
 
-@pytest.mark.parametrize("name", ["read_multicast", "locked_sum", "attention", *thorough("sm80_bf16", "tma_ws")])
+@pytest.mark.parametrize(
+    "name", ["read_multicast", "locked_sum", "attention", thorough("sm80_bf16"), thorough("tma_ws")]
+)
 def test_any_interleaving_is_clean(name):
     for seed in range(3):
         with sim.recording(seed=seed):
             CASES[name]().check()
 
 
-@pytest.mark.parametrize("name", ["tma_k128", *thorough("sm80_f16", "tma_ragged")])
+@pytest.mark.parametrize("name", ["tma_k128", thorough("sm80_f16"), thorough("tma_ragged")])
 def test_a_product_s_counts(name):
     """Triton's swizzles are free of conflicts, and a block reads its rows and columns once."""
     case = CASES[name]()

@@ -93,4 +93,4 @@ def test_lines_units_bytes_and_main_loops():
     assert record.bytes_read(y) == warps * trips * 2  # once for each warp
     assert (record.bytes_written(), record.bytes_written(out), record.bytes_written(x)) == (warps * 4, warps * 4, 0)
     assert record.bytes_read() == sum(line.bytes_read for line in record.lines)
-    assert "k" in repr(record)
+    assert repr(record).startswith(f"<Record of k: {record.instructions.total()} instructions, {record.flops} FLOPs")

@@ -6,7 +6,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 from sim.cuda_c import compile_ptx
-from sim.ptx_text import aligned, thorough
+from sim.ptx_text import aligned
+from support import thorough
 
 from tkdsl.backends import sim
 from tkdsl.errors import BackendError, DeadlockError
@@ -163,7 +164,9 @@ def test_atomics_accumulate_over_threads_and_blocks():
     assert wheel == 512 % 10
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_120a", *thorough("sm_86", "sm_89", "sm_90a", "sm_100a")])
+@pytest.mark.parametrize(
+    "arch", ["sm_80", "sm_120a", thorough("sm_86"), thorough("sm_89"), thorough("sm_90a"), thorough("sm_100a")]
+)
 def test_atomics_of_every_type_on_every_target(arch):
     source = """#include <cuda_fp16.h>
     #include <cuda_bf16.h>
@@ -182,7 +185,7 @@ def test_atomics_of_every_type_on_every_target(arch):
     np.testing.assert_array_equal([s, w], [x.min(0, initial=0), x.max(0) + 9])
 
 
-@pytest.mark.parametrize("arch", ["sm_100a", *thorough("sm_80", "sm_89", "sm_120a")])
+@pytest.mark.parametrize("arch", ["sm_100a", thorough("sm_80"), thorough("sm_89"), thorough("sm_120a")])
 def test_narrow_floats_and_wide_vectors_on_every_target(arch):
     source = """#include <cuda_fp4.h>
     #include <cuda_fp6.h>

@@ -10,6 +10,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend
 from triton.compiler import ASTSource
+from triton.experimental.gluon._runtime import GluonASTSource
 
 from tkdsl.backends import sim
 
@@ -34,11 +35,12 @@ class Case:
 
 
 @dataclass
-class Desc:
+class Descriptor:
     """A host tensor descriptor. It expands to a tensor map, then int32 sizes, then int64 strides in elements."""
 
     array: np.ndarray
     block: tuple
+    layout: object = None  # of the box in shared memory, which Gluon needs
 
 
 DTYPES = {
@@ -55,17 +57,18 @@ DTYPES = {
 NAMES = {np.dtype(v): k for k, v in DTYPES.items()}
 
 
-def build(kernel, arch, values, constants, grid, out, expected, atol, source=ASTSource, desc_suffix=None, **options):
+def build(kernel, arch, values, constants, grid, out, expected, atol, **options):
     signature, attrs = {}, {}
     for i, (name, v) in enumerate(zip(kernel.arg_names, values)):
-        if isinstance(v, Desc):
-            layout = "," + desc_suffix[name] if desc_suffix else ""
+        if isinstance(v, Descriptor):
+            layout = f",{v.layout!r}" if v.layout else ""
             signature[name] = f"tensordesc<{NAMES[v.array.dtype]}{list(v.block)}{layout}>"
         else:
             signature[name] = ("*" if isinstance(v, np.ndarray) else "") + NAMES[v.dtype]
             if isinstance(v, np.ndarray) or (v.dtype == np.int32 and v % 16 == 0):
                 attrs[(i,)] = [["tt.divisibility", 16]]  # without it: no cp.async, no vector access
     signature.update(dict.fromkeys(constants, "constexpr"))
+    source = GluonASTSource if kernel.is_gluon() else ASTSource
     with mock.patch.object(CUDABackend, "make_cubin", return_value=b""):  # only the PTX is needed
         compiled = triton.compile(
             source(kernel, signature, constants, attrs),
@@ -76,7 +79,7 @@ def build(kernel, arch, values, constants, grid, out, expected, atol, source=AST
     assert meta.global_scratch_size == 0 and meta.profile_scratch_size == 0
     args, maps = [], iter(meta.tensordesc_meta or ())
     for v in values:
-        if isinstance(v, Desc):
+        if isinstance(v, Descriptor):
             m, x = next(maps), v.array  # the box is the compiler's choice, not v.block
             args.append(sim.TensorMap(x, tuple(m["block_size"]), (0, 32, 64, 128)[m["swizzle"]]))
             args += [np.int32(s) for s in x.shape] + [np.int64(s // x.itemsize) for s in x.strides]

@@ -6,12 +6,11 @@ import numpy as np
 import triton
 import triton.language as tl
 from sim import triton_kernels as kernels
-from sim.triton_build import DTYPES, Desc, build
+from sim.triton_build import DTYPES, Descriptor, build
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon._runtime import GluonASTSource
 
 
-def operands(M, N, K, dtype, a_kmajor, b_kmajor, out_dtype):
+def operands(M, N, K, dtype, a_kmajor, b_kmajor, out_dtype=None):
     """Small integers: every product and sum is exact, so the comparison is equality. `dtype` may be "A*B"."""
     rng = np.random.default_rng(0)
     a, b = rng.integers(-3, 4, (M, K)), rng.integers(-3, 4, (K, N))
@@ -26,7 +25,7 @@ def matmul_ptr(
 ):
     """Pointer matmul. sm_80: cp.async + ldmatrix + mma.sync. sm_90: cp.async + wgmma, no TMA."""
     (M, N, K), (BM, BN, BK) = shape, tile
-    a, b, c, want = operands(M, N, K, dtype, a_kmajor, b_kmajor, None)
+    a, b, c, want = operands(M, N, K, dtype, a_kmajor, b_kmajor)
     constants = {
         "BM": BM,
         "BN": BN,
@@ -66,11 +65,11 @@ def matmul_tma(
     twist (square shapes only) computes (2A @ B).T: A goes through registers and the store transposes.
     """
     (M, N, K), (BM, BN, BK) = shape, tile
-    a, b, c, want = operands(M, N, K, dtype, a_kmajor, b_kmajor, None)
+    a, b, c, want = operands(M, N, K, dtype, a_kmajor, b_kmajor)
     values = [
-        Desc(a, (BM, BK) if a_kmajor else (BK, BM)),
-        Desc(b, (BN, BK) if b_kmajor else (BK, BN)),
-        Desc(c, (BM, BN)),
+        Descriptor(a, (BM, BK) if a_kmajor else (BK, BM)),
+        Descriptor(b, (BN, BK) if b_kmajor else (BK, BN)),
+        Descriptor(c, (BM, BN)),
         np.int32(K),
     ]
     constants = {
@@ -106,10 +105,10 @@ def attention(T=256, D=64, BM=128, BN=64):
     s = q.astype(np.float64) @ k.astype(np.float64).T / np.sqrt(D)
     p = np.exp(s - s.max(1, keepdims=True))
     values = [
-        Desc(q, (BM, D)),
-        Desc(k, (BN, D)),
-        Desc(v, (BN, D)),
-        Desc(o, (BM, D)),
+        Descriptor(q, (BM, D)),
+        Descriptor(k, (BN, D)),
+        Descriptor(v, (BN, D)),
+        Descriptor(o, (BM, D)),
         np.float32(np.log2(np.e) / np.sqrt(D)),
         np.int32(T),
     ]
@@ -141,7 +140,6 @@ def softmax(rows=16, N=1000, arch=80):
         y,
         e / e.sum(1, keepdims=True),
         1e-7,
-        num_warps=4,
     )
 
 
@@ -159,25 +157,13 @@ def box(shape, block, at, store=False, dtype="fp16"):
         out, want = flat, np.zeros(block)
         want[within_box] = inside
     constants = {"AT": at, "SIZE": flat.size, "STORE": store}
-    return build(kernels.box_kernel, 90, [Desc(view, block), flat], constants, (1,), out, want, 0, num_warps=4)
+    return build(kernels.box_kernel, 90, [Descriptor(view, block), flat], constants, (1,), out, want, 0)
 
 
 def reuse():
-    out, layout = np.full((32, 64), np.nan, np.float16), repr(gl.NVMMASharedLayout(128, 16))
+    out, layout = np.full((32, 64), np.nan, np.float16), gl.NVMMASharedLayout(128, 16)
     want = np.arange(out.size).reshape(out.shape)
-    return build(
-        kernels.reuse_kernel,
-        90,
-        [Desc(out, (16, 64))],
-        {},
-        (1,),
-        out,
-        want,
-        0,
-        GluonASTSource,
-        {"out": layout},
-        num_warps=4,
-    )
+    return build(kernels.reuse_kernel, 90, [Descriptor(out, (16, 64), layout)], {}, (1,), out, want, 0)
 
 
 def relayout(matrices=1, trans=False, store=False, asynchronous=False):
@@ -192,12 +178,12 @@ def relayout(matrices=1, trans=False, store=False, asynchronous=False):
     plain = gl.BlockedLayout([1, 2 * matrices], [16, 2], [2, 2], [1, 0])
     first, second = (fragment, plain) if store else (plain, fragment)
     constants = {"FIRST": first, "SECOND": second, "COLUMNS": columns, "ASYNC": asynchronous}
-    return build(kernels.relayout_kernel, 90, [x, out], constants, (1,), out, x, 0, GluonASTSource, num_warps=4)
+    return build(kernels.relayout_kernel, 90, [x, out], constants, (1,), out, x, 0)
 
 
 def staged(swizzle=0, b_kmajor=True, size=128, acc=gl.float32):
     """Gluon: any swizzle including none, and scale-d = false on the first wgmma."""
-    a, b, c, want = operands(size, size, size, "fp16", True, b_kmajor, None)
+    a, b, c, want = operands(size, size, size, "fp16", True, b_kmajor)
     shared = gl.NVMMASharedLayout(swizzle, 16)
     if not swizzle:  # wgmma wants 8x8 blocks stored whole, which is not TMA's unswizzled order
         low, high = [1, 2, 4], [1 << i for i in range(3, size.bit_length() - 1)]
@@ -205,7 +191,7 @@ def staged(swizzle=0, b_kmajor=True, size=128, acc=gl.float32):
             [base for part in (low, high) for base in [[0, i] for i in part] + [[i, 0] for i in part]]
         )
     constants = {"SHARED": shared, "B_KMAJOR": b_kmajor, "SIZE": size, "ACC": acc}
-    return build(kernels.staged_kernel, 90, [a, b, c], constants, (1,), c, want, 0, GluonASTSource, num_warps=4)
+    return build(kernels.staged_kernel, 90, [a, b, c], constants, (1,), c, want, 0)
 
 
 def tma_read(swizzle=128, at=(-8, 40), multicast=False):
@@ -217,32 +203,27 @@ def tma_read(swizzle=128, at=(-8, 40), multicast=False):
     return build(
         kernels.tma_read_kernel,
         90,
-        [Desc(x, (64, 64)), out, *map(np.int32, at)],
+        [Descriptor(x, (64, 64), layout), out, *map(np.int32, at)],
         {"CGA": multicast},
         (1,),
         out,
         want,
         0,
-        GluonASTSource,
-        {"src": repr(layout)},
-        num_warps=4,
         num_ctas=1 + multicast,
     )
 
 
 def banked(swizzle):
     x = np.random.default_rng(0).integers(1, 2000, (32, 64)).astype(np.float16)
-    values, constants = (
-        [x, np.zeros_like(x), np.zeros(1, np.int32)],
-        {"SHARED": gl.SwizzledSharedLayout(*swizzle, [1, 0])},
-    )
-    return build(kernels.banked_kernel, 80, values, constants, (1,), values[1], x, 0, GluonASTSource, num_warps=4)
+    values = [x, np.zeros_like(x), np.zeros(1, np.int32)]
+    constants = {"SHARED": gl.SwizzledSharedLayout(*swizzle, [1, 0])}
+    return build(kernels.banked_kernel, 80, values, constants, (1,), values[1], x, 0)
 
 
 def warp_product(arch, dtype):
     a, b, c, want = operands(32, 32, 64, dtype, True, False, "i32" if dtype == "i8" else "fp32")
     constants = {"DEPTH": 64, "RUN": 4 // a.itemsize, "ACC": gl.int32 if dtype == "i8" else gl.float32}
-    return build(kernels.warp_product_kernel, arch, [a, b, c], constants, (1,), c, want, 0, GluonASTSource, num_warps=4)
+    return build(kernels.warp_product_kernel, arch, [a, b, c], constants, (1,), c, want, 0)
 
 
 def conversions(arch, fp8):
@@ -276,7 +257,7 @@ def locked_sum():
 
 def remote_arrival():
     out = np.zeros(256, np.int32)
-    return build(kernels.remote_arrival_kernel, 90, [out], {}, (1,), out, np.arange(256), 0, GluonASTSource, num_ctas=2)
+    return build(kernels.remote_arrival_kernel, 90, [out], {}, (1,), out, np.arange(256), 0, num_ctas=2)
 
 
 SMALL = {"shape": (64, 64, 256), "tile": (64, 64, 64), "b_kmajor": True}
