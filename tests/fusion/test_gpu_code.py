@@ -7,8 +7,8 @@ from attention import attention
 from attention_decode import attention_decode
 from attention_tiled import attention_tiled
 from fusion import math_kernels as m
-from fusion.tools import thorough
 from linear_cross_entropy import linear_cross_entropy
+from support import thorough
 
 import tkdsl as tk
 

@@ -10,7 +10,8 @@ import linear_cross_entropy
 import numpy as np
 import pytest
 from fusion import math_kernels as m
-from fusion.tools import Fused, assert_agree, kernel_from, normal, planned, thorough
+from fusion.tools import Fused, assert_agree, kernel_from, normal, planned
+from support import thorough
 
 import tkdsl as tk
 from tkdsl.backends.interpreter import backend

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 from fusion import math_kernels as m
-from fusion.tools import Fused, assert_agree, normal, thorough, widened
+from fusion.tools import Fused, assert_agree, normal, widened
+from support import thorough
 
 import tkdsl as tk
 from tkdsl.lowering.chip import Chip

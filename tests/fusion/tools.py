@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from unittest import mock
 
 import numpy as np
-import pytest
 
 import tkdsl as tk
 from tkdsl.backends.interpreter import backend
@@ -61,11 +60,6 @@ class Fused:
 
     def ops(self, name):
         return [op for op in self.functions[-1].body.walk() if op.name == name]
-
-
-def thorough(*values):
-    """A case that the default run leaves out."""
-    return pytest.param(*values, marks=pytest.mark.thorough)
 
 
 def kernel_from(source):
