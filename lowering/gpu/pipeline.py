@@ -50,13 +50,14 @@ from tkdsl.lowering.whole_axes import bound_whole_axes
 class DoesNotFit(CompileError):
     """One grid's schedule needs more shared memory than the machine has."""
 
-    def __init__(self, function: Function, grid: int, machine: Machine) -> None:
-        op, self.grid = function.grids()[grid], grid
-        needed, there = op["shared_bytes"], machine.shared_bytes
-        message = f"this grid needs {needed:,} bytes of shared memory, {needed - there:,} more than {machine.arch} has"
-        super().__init__(
-            message, op.location, "use smaller tiles or shallower rings, or walk whole axes with `tk.tiles`"
-        )
+    grid = 0  # its place among the kernel's
+
+
+def _check_fit(grid: Op, needed: int, machine: Machine, what: str = "this grid needs") -> None:
+    if (over := needed - machine.shared_bytes) > 0:
+        message = f"{what} {needed:,} bytes of shared memory, {over:,} more than {machine.arch} has"
+        hint = "use smaller tiles or shallower rings, or walk whole axes with `tk.tiles`"
+        raise DoesNotFit(message, grid.location, hint)
 
 
 def prepare_for_gpu(function: Function, assumptions: Assumptions, machine: Machine) -> Function:
@@ -81,9 +82,11 @@ def lower(prepared: Function, schedules: Sequence[Schedule], machine: Machine) -
     mark_runs(function.body)
     hoist_scalars(function.body)
     for i, (grid, schedule) in enumerate(zip(function.grids(), schedules, strict=True)):
-        _schedule_block(grid, schedule, machine)
-        if grid["shared_bytes"] > machine.shared_bytes:
-            raise DoesNotFit(function, i, machine)
+        try:
+            _schedule_block(grid, schedule, machine)
+        except DoesNotFit as error:
+            error.grid = i
+            raise
     verify(function, "GPU lowering")
     return function
 
@@ -103,11 +106,15 @@ def _schedule_block(grid: Op, schedule: Schedule, machine: Machine) -> None:
     threads, body = schedule.warps * WARP, Block(ops=grid.body.ops)
     products = _on_tensor_cores(body)
     pieces = _column_pieces(products, warpgroups_in(schedule.warps))
-    channels = open_channels(body, products, schedule.depth or 1, pieces, grouped=machine.tma)
+    # Tile sizes can reveal rows to gather that the scheduler did not see, and so kept no producer's registers for.
+    channels = open_channels(body, products, schedule.depth, pieces, grouped=machine.tma) if schedule.depth else {}
+    if not machine.tma:  # checked first, since the code that starts a loop grows with the depth
+        _check_fit(grid, sum(c.depth * c.slot_bytes for c in channels.values()), machine, "this grid's rings need")
     walk, common = _walk(grid, schedule)
 
     consumer = _consumers(body, schedule, machine, channels, pieces)
     placed, shared_bytes = allocate_shared(consumer, channels.values(), schedule.warps, barriers=machine.tma)
+    _check_fit(grid, shared_bytes, machine)
     insert_barriers(consumer, channels, repeats=bool(walk.blocks))
     if schedule.pingpong:
         take_turns(consumer)

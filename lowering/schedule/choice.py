@@ -122,8 +122,10 @@ class Choice:
         return bool(lighter)
 
     def overlap_less(self, grid: int) -> bool:
-        for name in ("lazy_rescale", "stagger", "overlap"):
-            if getattr(self.schedules[grid], name) and not getattr(self.pins[grid], name):
+        """Give up one of the decisions that keep products in flight, if any is free. Staggering needs overlap."""
+        pin = self.pins[grid]
+        for name in ("lazy_rescale",) if pin.stagger else ("lazy_rescale", "stagger", "overlap"):
+            if getattr(self.schedules[grid], name) and not getattr(pin, name):
                 self.ranked[grid][0] = self.ranked[grid][0].changed(**{name: False})
                 return True
         return False

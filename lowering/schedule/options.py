@@ -50,25 +50,23 @@ class Options:
         self._check_pin()
 
     def _check_pin(self) -> None:
-        pin = self.pin
+        pin, location = self.pin, self.profile.grid.location
 
-        def refuse(name: str, reason: str, hint: str) -> None:
-            message = f"the schedule cannot set `{name}` to {getattr(pin, name)} for this grid: {reason}"
-            error = Refused(message, self.profile.grid.location, hint)
-            error.decision = name
-            raise error
+        def cannot(name: str, reason: str) -> str:
+            return f"the schedule cannot set `{name}` to {getattr(pin, name)} for this grid: {reason}"
 
-        for name, reason in self.obstacles.items():
-            if reason and (getattr(pin, name) or 0) > (name == "cluster"):
-                refuse(name, reason, "leave it out")
         if pin.cluster not in (None, *CLUSTERS):
-            refuse("cluster", f"a cluster has {', '.join(map(str, CLUSTERS))} blocks", "give one of those")
-        if (pin.blocks or 0) % (pin.cluster or 1):
-            refuse(
-                "blocks",
-                f"that leaves {(pin.blocks or 0) % (pin.cluster or 1)} over",
-                f"give a multiple of {pin.cluster}",
-            )
+            sizes = ", ".join(map(str, CLUSTERS))
+            raise ArgumentError(cannot("cluster", f"a cluster has {sizes} blocks"), location, "give one of those")
+        if over := (pin.blocks or 0) % (pin.cluster or 1):
+            hint = f"give a multiple of {pin.cluster}"
+            raise ArgumentError(cannot("blocks", f"that leaves {over} over"), location, hint)
+        for name, reason in self.obstacles.items():
+            off = 1 if name == "cluster" else 0
+            if reason and getattr(pin, name) not in (None, off):
+                error = Refused(cannot(name, reason), location, "leave it out")
+                error.decision = name
+                raise error
 
     def admitted_warps(self, counts: Sequence[int]) -> Sequence[int]:
         """Those that can have the pinned number of registers."""

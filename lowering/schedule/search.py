@@ -60,6 +60,8 @@ def rank_schedules(grid: Op, pin: Schedule, assumptions: Assumptions, machine: M
     if (first := ranked[0].estimate).pressure > HOPELESS_PRESSURE:
         over = f"{first.registers - first.register_limit:,} more than a thread has"
         message = f"this grid needs about {first.registers:,} registers per thread, {over}"
+        if first.pressure == first.producer_pressure:
+            message = f"gathering this grid's rows needs about {first.pressure:.0f} times the producer's registers"
         raise TooManyRegisters(message, grid.location, "use smaller tiles, or walk whole axes with `tk.tiles`")
     return ranked
 

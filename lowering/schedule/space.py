@@ -105,7 +105,7 @@ def _note_slow_product(dot: Op) -> None:
     """A float32 product is what the user asked for; it is a cliff only if 16-bit operands were within reach."""
     casts = [View.of(operand).source.made_by("cast") for operand in dot.operands[:2]]
     narrow = [cast.operands[0].dtype for cast in casts if cast and cast.operands[0].dtype.is_narrow_float]
-    if dot.operands[0].dtype.is_narrow_float:
+    if suits_tensor_cores(dot):
         hint = "make its batch axes grid axes, so that each tile is one matrix"
     elif narrow and dot.operands[0].dtype is float32:
         hint = f"an operand is widened to float32; give both as `.astype(tk.{narrow[0]})` instead"

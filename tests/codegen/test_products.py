@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from codegen.common import assert_close, sampled
+from codegen.common import arguments_for, assert_close, sampled, widened
 
 import tkdsl as tk
 from tkdsl.backends import sim
@@ -117,3 +117,21 @@ def test_bytes_that_are_unpacked_and_also_multiplied():
     np.testing.assert_array_equal(
         on_tensor_cores(bytes_used_both_ways, x, y, w), bytes_used_both_ways.on("interpreter")(x, y, w)
     )
+
+
+@tk.kernel
+def wrapped_rows(a, b, rows):
+    out = tk.empty((len(rows), len(rows)))
+    for m, n in tk.grid(tk.tiles(len(rows)), tk.tiles(len(rows))):
+        total = tk.zeros((m, n))
+        for k in tk.tiles(128):
+            total += a[rows[m][:, None], k.index % 64] @ b[rows[n][:, None], k.index % 64].T
+        out[m, n] = total
+    return out
+
+
+def test_gathers_whose_runs_show_only_once_tiles_have_sizes():
+    a, b = arguments_for("f16[40, 64], f16[40, 64]", {})
+    rows = np.random.default_rng(0).integers(40, size=72)
+    wide_a, wide_b = widened([a[rows], b[rows]])
+    assert_close(wrapped_rows.on("sim")(a, b, rows), 2 * wide_a @ wide_b.T)

@@ -1,15 +1,17 @@
 """What the scheduler chooses with no hint, and what it says of a schedule that cannot be. None of this needs NVRTC."""
 
 import json
+import pickle
 
 import attention
 import attention_decode
+import convolution
 import fused_mlp
 import matmul
 import pytest
 
 import tkdsl as tk
-from tkdsl.backends.cuda import nvrtc
+from tkdsl.backends.cuda import module, nvrtc
 from tkdsl.ir.parse import from_text
 from tkdsl.ir.text import to_text
 from tkdsl.lowering.schedule.timeline import Load, Step, Timeline
@@ -86,6 +88,46 @@ def test_the_reported_schedule_builds_the_same_source():
 def test_an_impossible_schedule_says_why(schedule, error, message):
     with pytest.raises(error, match=message):
         matmul.matmul.compile(schedule=schedule)
+
+
+def test_a_shared_schedule_that_no_grid_could_take_is_not_split_between_them():
+    with pytest.raises(tk.ArgumentError, match="leaves 2 over"):
+        attention_decode.attention_decode.compile(schedule={"cluster": 4, "blocks": 6})
+
+
+def test_absurd_rings_are_refused_before_their_copies_are_unrolled():
+    with pytest.raises(tk.CompileError, match=r"rings need .* bytes of shared memory") as raised:
+        matmul.matmul.compile(arch="sm_80", schedule={"tiles": {"m": 64, "n": 64, "k": 16}, "depth": 10**6})
+    assert str(pickle.loads(pickle.dumps(raised.value))) == str(raised.value)
+
+
+def test_a_producer_that_cannot_hold_its_indices_is_named():
+    with pytest.raises(tk.CompileError, match="times the producer's registers"):
+        convolution.convolution.compile(schedule={"tiles": {"p": 64, "f": 16, "c": 16384}})
+
+
+def test_backing_off_keeps_the_overlap_that_a_pinned_stagger_needs(monkeypatch):
+    choices, print_module = [], module._print
+    monkeypatch.setattr(module, "_print", lambda choice, *rest: choices.append(choice) or print_module(choice, *rest))
+    attention.attention.compile(schedule={"stagger": True})
+    (choice,) = choices
+    while choice.overlap_less(0):
+        pass
+    (schedule,) = choice.schedules
+    assert schedule.stagger and schedule.overlap and not schedule.lazy_rescale
+
+
+@tk.kernel(example="i8[B, M, 64], i8[B, 64, 64]")
+def batched_bytes(a, b):
+    out = tk.empty(a.shape, tk.int32)
+    for i, m in tk.grid(tk.tiles(len(a)), tk.tiles(a.shape[1])):
+        out[i, m] = a[i, m, :] @ b[i, :, :]
+    return out
+
+
+def test_an_integer_product_that_misses_the_tensor_cores_warns():
+    with pytest.warns(tk.PerformanceWarning, match="misses the tensor cores"):
+        batched_bytes.compile(schedule={"tiles": {"i": 2}})
 
 
 def test_a_target_refuses_what_it_lacks():
