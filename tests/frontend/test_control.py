@@ -306,3 +306,26 @@ def test_raise_under_a_branch_fires_only_there():
 
     agrees_with_python(positive, counting(2), 2)
     assert "must be positive" in refusal(positive, counting(2), -2, error=tk.ArgumentError).message
+
+
+def test_a_path_that_raises_need_give_no_variable_and_no_result():
+    def factor(n):
+        if n == 1:
+            return 10
+        if n == 2:
+            return 20
+        raise ValueError("no such factor")
+
+    def scaled(x, n):
+        if n < 3:
+            y = x * factor(n)
+        elif n == 3:
+            y = -x
+        else:
+            raise ValueError("too large")
+        return y
+
+    for n in (1, 2, 3):
+        agrees_with_python(scaled, counting(2), n)
+    for n, problem in [(0, "no such factor"), (4, "too large")]:
+        assert problem in refusal(scaled, counting(2), n, error=tk.ArgumentError).message

@@ -9,7 +9,7 @@ from typing import Any
 
 from tkdsl.errors import ArgumentError
 from tkdsl.frontend.closing import RESULT, close
-from tkdsl.frontend.paths import Ending, Exit, Fork, Outcome, Side, Variables, exits, goes_on
+from tkdsl.frontend.paths import Ending, Exit, Fork, NeverTaken, Outcome, Side, Variables, exits, goes_on
 from tkdsl.frontend.python_builtins import condition
 from tkdsl.frontend.rejoining import rejoin
 from tkdsl.frontend.statements import Statements
@@ -64,24 +64,31 @@ class Branching(Statements):
             return then() if test else otherwise()
         before = self.frame.variables
         sides = Side(test.value, before), Side(self.scope.elementwise("not", test.value), before)
-        for side, path, other in zip(sides, (then, otherwise), (otherwise, then)):
-            if not self._extend(side, path):
-                self.frame.variables = before
-                return other()
-        return Fork(sides, before, self.scope.location)
+        if not self._extend(sides[0], then):
+            self.frame.variables = before
+            return otherwise()
+        return Fork(sides, before, self.scope.location) if self._extend(sides[1], otherwise) else self._take(sides[0])
 
     def _extend(self, side: Side, path: Callable[[], Any]) -> bool:
-        """Parse `path` at the end of `side`. False if this call skips that side, and its sizes do not fit there."""
+        """Parse `path` at the end of `side`. False if it cannot run, and no call of this variant takes that side."""
         self.frame.variables = dict(side.variables)
         try:
             with self.scope.assuming(side.condition), self.scope.inside(side.block):
                 side.outcome = path()
-        except ArgumentError:  # as in `x + x.T if M == N else x`
+        except NeverTaken:
+            return False
+        except ArgumentError:  # in `x + x.T if M == N else x`, the side that this call skips may not fit its sizes
             if self.scope.specialise_on(side.condition) is not False:
                 raise
             return False
         side.variables = self.frame.variables
         return True
+
+    def _take(self, side: Side) -> Any:
+        """Go on as if there had been no branch."""
+        self.scope.block.ops += side.block.ops
+        self.frame.variables = side.variables
+        return side.outcome
 
     def _resume(self, outcome: Outcome, rest: Path) -> Outcome:
         """Run `rest` after the paths that have not left. Parsing it for each would double the work at each fork."""
@@ -93,10 +100,7 @@ class Branching(Statements):
             onwards, away = self._from(joined.going, rest), self._from(joined.leaving, lambda: joined.exit)
             return self.branch(condition(joined.goes_on), onwards, away)
         if going and not self._extend(going[0], functools.partial(self._resume, going[0].outcome, rest)):
-            (taken,) = (side for side in outcome.sides if side not in going)
-            self.scope.block.ops += taken.block.ops
-            self.frame.variables = taken.variables
-            return taken.outcome  # type: ignore[no-any-return]
+            return self._take(next(side for side in outcome.sides if side not in going))  # type: ignore[no-any-return]
         return outcome
 
     def _from(self, variables: Variables, path: Path) -> Path:

@@ -56,6 +56,10 @@ class Fork:
         return [x for side in self.sides for x in (side.outcome.leaves() if isinstance(side.outcome, Fork) else [side])]
 
 
+class NeverTaken(BaseException):
+    """The innermost side has met a `raise`, and a check before the launch refuses the calls that would take it."""
+
+
 Outcome = Exit | Fork | None  # None where the statements ran to their end
 
 

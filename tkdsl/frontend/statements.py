@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import ast
-from typing import Any
+from typing import Any, NoReturn
 
 from tkdsl.errors import ArgumentError, CompileError
 from tkdsl.frontend.expressions import Expressions
 from tkdsl.frontend.frames import Unavailable
+from tkdsl.frontend.paths import NeverTaken
 from tkdsl.frontend.python_builtins import condition, elements, operate
 from tkdsl.ir.builder import size_of
 from tkdsl.ir.core import Value
+from tkdsl.ir.dtypes import bool_
 from tkdsl.ir.sizes import symbols
 from tkdsl.language import indexing
 from tkdsl.language.values import Array, Stored, is_constant, operand, what
@@ -52,10 +54,13 @@ class Statements(Expressions):
             self.frame.variables[target.id] = Unavailable("has been deleted", "give it a value again")
 
     def execute_Raise(self, node: ast.Raise) -> None:
-        message = str(node.exc and self.evaluate(node.exc))
+        self._refuse(str(node.exc and self.evaluate(node.exc)))
+
+    def _refuse(self, message: str) -> NoReturn:
         if not self.scope.conditions:
             raise ArgumentError(message)
-        self.scope.check(self.scope.const(False, self.scope.conditions[0].dtype), message)
+        self.scope.check(self.scope.const(False, bool_), message)
+        raise NeverTaken
 
     def execute_Assign(self, node: ast.Assign) -> None:
         item = self.evaluate(node.value)
@@ -122,11 +127,11 @@ class Statements(Expressions):
     def execute_Assert(self, node: ast.Assert) -> None:
         test = condition(self.evaluate(node.test))
         message = f"assertion failed: {self.evaluate(node.msg) if node.msg else ast.unparse(node.test)}"
-        if test is False and not self.scope.conditions:
+        if test is False:
             subject = node.test.left if isinstance(node.test, ast.Compare) else None
             if isinstance(subject, ast.Name | ast.Attribute) and is_constant(found := self.evaluate(subject)):
                 message += f" ({ast.unparse(subject)} is {found!r})"
-            raise ArgumentError(message)
+            self._refuse(message)
         if test is not True:
             self._assert(operand(test).value, message)
 
