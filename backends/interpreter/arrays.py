@@ -18,7 +18,7 @@ from tkdsl.ir.core import Function, LoopAxis, Op, Shape, Stage, Type
 from tkdsl.ir.dtypes import DType
 from tkdsl.ir.elementwise import ELEMENTWISE
 from tkdsl.ir.indexed import indices_of, inside
-from tkdsl.ir.ops import window_axes, written_memory
+from tkdsl.ir.ops import unpacked, window_axes, written_memory
 
 
 def poison(shape: tuple[int, ...], dtype: DType) -> NDArray[Any]:
@@ -102,7 +102,7 @@ class ArrayInterpreter(Evaluator):
         for run in self.grids if op.operands[0] in self.written else ():
             run.touch(memory, elements, action, op.location)
 
-    def gather(self, op: Op, type: Type) -> NDArray[Any]:
+    def read_window(self, op: Op, type: Type) -> NDArray[Any]:
         """What a load, slice or send reads."""
         source, bits = self.values[op.operands[0]], op.attributes.get("bits")
         array = source.array if isinstance(source, TrackedMemory) else source
@@ -112,7 +112,9 @@ class ArrayInterpreter(Evaluator):
             outer = (*rows, slice(fields.start * bits // 8, -(-fields.stop * bits // 8)))
         if isinstance(source, TrackedMemory):
             self._touch(op, outer, READS)
-        part = _unpacked(array[outer], fields, bits, type.dtype) if bits else array[outer]
+        part = array[outer]
+        if bits:
+            part = unpacked(part, bits, type.dtype, fields.start * bits % 8, fields.stop - fields.start)
         if self._is_checked(op) and part.size:  # inside the array, with no padding
             return np.array(part).reshape([self.measure(size) for size in type.shape])
         tile = poison(tuple(map(self.measure, type.shape)), type.dtype)
@@ -124,7 +126,7 @@ class ArrayInterpreter(Evaluator):
         return tile
 
     def do_load(self, op: Op) -> None:
-        self.values[op.result] = self.gather(op, op.result.type)
+        self.values[op.result] = self.read_window(op, op.result.type)
 
     do_slice = do_load
 
@@ -180,11 +182,3 @@ def _cropped(tile: Any, sizes: Sequence[int]) -> Any:
     """Without its padding."""
     window: Elements = (*map(slice, sizes[: np.ndim(tile)]), ...)
     return np.asarray(tile)[window]
-
-
-def _unpacked(data: NDArray[np.uint8], fields: slice, bits: int, dtype: DType) -> Any:
-    """`data` starts with the byte that holds the first of `fields`."""
-    skipped, count = fields.start * bits % 8, fields.stop - fields.start
-    stream = np.unpackbits(data, axis=-1, bitorder="little")[..., skipped : skipped + count * bits]
-    codes = np.packbits(stream.reshape(*data.shape[:-1], count, bits), axis=-1, bitorder="little")[..., 0]
-    return (codes << 8 - bits).view(dtype.dtype) >> 8 - bits

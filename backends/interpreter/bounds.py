@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from tkdsl.backends.interpreter.evaluator import Evaluator
+from tkdsl.backends.interpreter.evaluator import Evaluator, iteration_at
 from tkdsl.errors import BoundsError
 from tkdsl.ir.core import Block, Function, LoopAxis, Op, Value
 from tkdsl.ir.indexed import indices_of
-from tkdsl.ir.ops import OPS, is_guarded, is_pure, source_shape
+from tkdsl.ir.ops import OPS, is_guarded, is_pure, meaning_of, source_shape
 from tkdsl.ir.sizes import Size, Symbol, at_most, symbols
 
 _WINDOWS, _INDEXED = ("load", "store", "slice"), ("gather", "take", "scatter")
@@ -113,8 +113,7 @@ def _ingredients(body: Block, relevant: set[Op]) -> set[Op]:
 
 def _corners(op: Op, known: Evaluator) -> Any:
     """The value of `op`, with each axis cut down to its first and last element."""
-    meaning, operands = OPS[op.name].meaning, [known.values[value] for value in op.operands]
-    assert meaning is not None
+    meaning, operands = meaning_of(op.name), [known.values[value] for value in op.operands]
     if op.name == "iota":
         return known.measure(op["start"]) + np.array([0, known.measure(op.result.shape[0]) - 1])
     if op.name == "arrange":  # an axis that it drops has one element, and one that it adds broadcasts
@@ -141,7 +140,4 @@ def _ends(axis: LoopAxis, known: Evaluator) -> list[dict[Value, Any]]:
     start, stop = known.measure(axis.range.start), known.measure(axis.range.stop)
     step = axis.range.step or max(stop - start, 1)  # a valid program may not depend on an open tile size
     positions = range(start, stop, step)
-    return [
-        {axis.position: at} | ({axis.tile_size: min(step, stop - at)} if axis.tile_size else {})
-        for at in dict.fromkeys([*positions[:1], *positions[-1:]])
-    ]
+    return [iteration_at(axis, at, min(step, stop - at)) for at in dict.fromkeys([*positions[:1], *positions[-1:]])]

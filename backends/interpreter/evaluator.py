@@ -9,7 +9,7 @@ import numpy as np
 
 from tkdsl.errors import ArgumentError, BoundsError, DeadlockError
 from tkdsl.ir.core import Block, LoopAxis, Op, Value
-from tkdsl.ir.ops import ENDLESS, OPS, is_guarded
+from tkdsl.ir.ops import ENDLESS, is_guarded, meaning_of
 from tkdsl.ir.printing import interleaved, shown
 from tkdsl.ir.sizes import Size, evaluate
 
@@ -40,9 +40,7 @@ class Evaluator:
             if handler := getattr(self, f"do_{op.name}", None):
                 yield from handler(op) or ()
             elif op.results:
-                meaning = OPS[op.name].meaning
-                assert meaning is not None, op.name
-                made = meaning(op, self.measure, *(self.read(x, op) for x in op.operands))
+                made = meaning_of(op.name)(op, self.measure, *(self.read(x, op) for x in op.operands))
                 self.values.update(zip(op.results, map(np.asarray, made if isinstance(made, list) else [made])))
 
     def iterations(self, axis: LoopAxis) -> Iterator[dict[Value, Any]]:
@@ -51,10 +49,7 @@ class Evaluator:
         start, stop = self.measure(span.start), self.measure(span.stop)
         half = min(max((stop - start + 1) // 2, 1), LONGEST_TILE)
         step = span.step or max(half - half % span.multiple_of, span.multiple_of)
-        return (
-            {axis.position: np.int64(at)} | ({axis.tile_size: min(step, stop - at)} if axis.tile_size else {})
-            for at in range(start, stop, step)
-        )
+        return (iteration_at(axis, np.int64(at), min(step, stop - at)) for at in range(start, stop, step))
 
     def do_for(self, op: Op) -> Steps:
         carried = [self.values[value] for value in op.operands]
@@ -88,6 +83,10 @@ class Evaluator:
         if not self.values[op.operands[0]]:
             causes = ", ".join(f"{value.name} is {self.values[value]}" for value in _sources(op) if value.name)
             raise ArgumentError(op["message"] + (causes and f" ({causes})"), op.location)
+
+
+def iteration_at(axis: LoopAxis, position: Any, tile_size: int) -> dict[Value, Any]:
+    return {axis.position: position} | ({axis.tile_size: tile_size} if axis.tile_size else {})
 
 
 def _sources(op: Op) -> list[Value]:

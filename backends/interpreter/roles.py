@@ -19,7 +19,7 @@ from tkdsl.errors import DeadlockError, RaceError
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import Function, Op, Shared, Value
 from tkdsl.ir.indexed import inside, picked
-from tkdsl.ir.ops import OPS, dot
+from tkdsl.ir.ops import dot, meaning_of
 from tkdsl.ir.scheduled import Channel
 from tkdsl.lowering.gpu.machine import find_machine
 from tkdsl.lowering.schedule.choice import Choice
@@ -72,7 +72,7 @@ class ScheduledInterpreter(ArrayInterpreter):
 
     def _fetched(self, op: Op, tile: Shared) -> Any:
         if not op.operands[1:]:
-            return self.gather(op, tile)
+            return self.read_window(op, tile)
         array, shape = self.values[op.operands[0]].array, tile.static_shape
         rows = picked(array, [self.values[index] for index in op.operands[1:]], array.shape, shape)
         rows[~inside(list(np.indices(shape)), list(map(self.measure, op["lengths"])), shape)] = 0
@@ -134,8 +134,7 @@ class ScheduledInterpreter(ArrayInterpreter):
         self.values[op.result] = self.read(op.operands[0], op)
 
     def do_arrange(self, op: Op) -> None:
-        source, meaning = self.values[op.operands[0]], OPS["arrange"].meaning
-        assert meaning is not None
+        source, meaning = self.values[op.operands[0]], meaning_of("arrange")
         guarded = isinstance(source, _Guarded)
         moved = meaning(op, self.measure, source.data if guarded else source)
         self.values[op.result] = _Guarded(moved, owner=source.owner or source) if guarded else moved

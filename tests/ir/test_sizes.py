@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tkdsl.ir import sizes
-from tkdsl.ir.builder import decide, new_axis
+from tkdsl.ir.builder import new_axis
 from tkdsl.ir.core import Range
 from tkdsl.ir.sizes import Symbol, at_most, bounds, divisor, evaluate, spell, substitute
 
@@ -69,7 +69,7 @@ def test_a_size_has_its_meaning_its_bounds_and_its_divisor(tree, points):
 @given(TREES, TREES, POINTS)
 def test_what_is_decided_is_true(left, right, points):
     for comparison in ("lt", "le", "eq", "ne"):
-        if (outcome := decide(comparison, build(left), build(right))) is not None:
+        if (outcome := sizes.compare(comparison, build(left), build(right))) is not None:
             for point in points:
                 assert getattr(operator, comparison)(meaning(left, point), meaning(right, point)) == outcome
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from tkdsl.errors import ArgumentError
 from tkdsl.frontend.closing import RESULT, close
+from tkdsl.frontend.operators import condition
 from tkdsl.frontend.paths import Ending, Exit, Fork, NeverTaken, Outcome, Side, Variables, exits, goes_on
-from tkdsl.frontend.python_builtins import condition
 from tkdsl.frontend.rejoining import rejoin
 from tkdsl.frontend.statements import Statements
 from tkdsl.language.values import Array

@@ -18,9 +18,10 @@ from tkdsl.frontend.budget import ends_in_time
 from tkdsl.frontend.expressions import from_plain_python
 from tkdsl.frontend.frames import Closure, Frame, assigned_names
 from tkdsl.frontend.looping import Looping
+from tkdsl.frontend.operators import elements
 from tkdsl.frontend.paths import exits
 from tkdsl.frontend.printing import print_at_run_time
-from tkdsl.frontend.python_builtins import AT_RUN_TIME, STRUCTURAL, elements
+from tkdsl.frontend.python_builtins import AT_RUN_TIME, STRUCTURAL
 from tkdsl.frontend.source import Definition
 from tkdsl.ir.dtypes import DType, find_dtype
 from tkdsl.language import arithmetic, habits, loops
@@ -160,7 +161,7 @@ class Parser(Looping):
             return AT_RUN_TIME[function](*args, **kwargs)
         if dtype := find_dtype(function):  # such as `np.float32(x)`
             return self.call(dtype, args, kwargs)
-        ours = sys.modules["tkdsl"].__all__
+        ours = habits.public_names()
         hint = habits.advice_for(name, ours, "tk.") if name in ours or habits.is_habit(name) else None
         hint = hint or "use the `tk.*` functions, or a helper that is written with them"
         raise CompileError(f"`{name}` cannot run on a kernel's arrays and sizes", hint=hint)

@@ -17,8 +17,8 @@ import numpy as np
 from tkdsl.errors import CompileError, Error, Location
 from tkdsl.frontend.constants import MISSING, Dependencies
 from tkdsl.frontend.frames import Closure, Frame
+from tkdsl.frontend.operators import condition, elements, negate, operate
 from tkdsl.frontend.printing import Formatted
-from tkdsl.frontend.python_builtins import condition, elements, negate, operate
 from tkdsl.frontend.source import Definition
 from tkdsl.ir.core import Block
 from tkdsl.ir.sizes import Expr, Symbol, symbols

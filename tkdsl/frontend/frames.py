@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import builtins
 import functools
-import sys
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from types import FunctionType
@@ -14,7 +13,7 @@ from typing import Any
 from tkdsl.errors import CompileError, Location
 from tkdsl.frontend.constants import MISSING, Dependencies, cell_contents
 from tkdsl.frontend.source import Definition, Source
-from tkdsl.language.habits import advice_for
+from tkdsl.language.habits import advice_for, public_names
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,7 @@ class Frame:
 
     def _undefined(self, name: str) -> CompileError:
         hint = advice_for(name, [*self.variables, *self.function.__globals__])
-        hint = f"use `tk.{name}`" if name in sys.modules["tkdsl"].__all__ else hint
+        hint = f"use `tk.{name}`" if name in public_names() else hint
         hint = hint or "assign it, import it, or make it a parameter"
         return CompileError(f"the name `{name}` is not defined", hint=hint)
 

@@ -13,8 +13,8 @@ from tkdsl.frontend.branching import Branching
 from tkdsl.frontend.expressions import NeedsConstant
 from tkdsl.frontend.frames import Unavailable, assigned_names
 from tkdsl.frontend.merging import Fixed, Form, Mismatch
+from tkdsl.frontend.operators import condition, elements
 from tkdsl.frontend.paths import Ending, Outcome, exits
-from tkdsl.frontend.python_builtins import condition, elements
 from tkdsl.ir.builder import loop_body, new_axis
 from tkdsl.ir.core import Block, LoopAxis, Op, Range, Value
 from tkdsl.ir.ops import ENDLESS, reads_memory, written_memory

@@ -1,10 +1,9 @@
-"""What Python's own functions and operators mean when an operand is known only at run time."""
+"""What Python's own functions mean when an argument is known only at run time."""
 
 from __future__ import annotations
 
 import ast
 import functools
-import itertools
 import math
 import operator
 from collections.abc import Callable
@@ -13,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from tkdsl.errors import CompileError
-from tkdsl.ir.dtypes import DType, Kind, float64, int64
+from tkdsl.frontend.operators import OPERATORS, all_of, any_of, condition, elements, operate
+from tkdsl.ir.dtypes import Kind, float64, int64
 from tkdsl.ir.sizes import Expr
-from tkdsl.language import arithmetic, attributes, limits, loops, products
-from tkdsl.language.arithmetic import apply, truth
+from tkdsl.language import arithmetic, attributes, loops
+from tkdsl.language.arithmetic import apply
 from tkdsl.language.scope import current
 from tkdsl.language.values import (
     RUN_TIME,
@@ -24,109 +24,11 @@ from tkdsl.language.values import (
     Packed,
     Stored,
     Tile,
-    dtype_named,
-    is_constant,
     is_weak,
     operand,
     what,
     wrap,
 )
-
-OPERATORS: dict[type[ast.AST], tuple[str, Callable[..., Any]]] = {
-    ast.Add: ("add", operator.add),
-    ast.Sub: ("sub", operator.sub),
-    ast.Mult: ("mul", operator.mul),
-    ast.Div: ("div", operator.truediv),
-    ast.FloorDiv: ("floordiv", lambda a, b: 0 * b if _is_zero(b) else a // b),
-    ast.Mod: ("mod", lambda a, b: 0 * b if _is_zero(b) and not isinstance(a, str) else a % b),
-    ast.Pow: ("pow", operator.pow),
-    ast.MatMult: ("matmul", operator.matmul),
-    ast.BitAnd: ("and", operator.and_),
-    ast.BitOr: ("or", operator.or_),
-    ast.BitXor: ("xor", operator.xor),
-    ast.LShift: ("shl", operator.lshift),
-    ast.RShift: ("shr", operator.rshift),
-    ast.USub: ("neg", operator.neg),
-    ast.Invert: ("not", operator.invert),
-    ast.Eq: ("eq", operator.eq),
-    ast.NotEq: ("ne", operator.ne),
-    ast.Lt: ("lt", operator.lt),
-    ast.LtE: ("le", operator.le),
-    ast.Gt: ("gt", operator.gt),
-    ast.GtE: ("ge", operator.ge),
-}
-
-
-def operate(kind: type[ast.AST], *items: Any) -> Any:
-    if kind in (ast.Is, ast.IsNot):
-        return (items[0] is items[1]) == (kind is ast.Is)
-    if kind in (ast.In, ast.NotIn):
-        item, container = items
-        found = item in container if is_constant(items) else _any(operate(ast.Eq, item, x) for x in elements(container))
-        return found if kind is ast.In else negate(found)
-    if kind is ast.UAdd:
-        return items[0]
-    name, native = OPERATORS[kind]
-    if name in ("eq", "ne") and any(isinstance(item, DType) for item in items):
-        return native(*map(dtype_named, items))
-    if name == "div" and _is_zero(items[1]) and current().conditions:  # the branch may be what rules this out
-        return apply(name, *items)
-    if name in ("eq", "ne") and not is_constant(items) and not all(map(_is_arithmetic, items)):
-        a, b = items
-        comparable = isinstance(a, tuple | list) and isinstance(b, tuple | list) and len(a) == len(b)
-        same = _all(operate(ast.Eq, x, y) for x, y in zip(a, b)) if comparable else False
-        return same if name == "eq" else negate(same)
-    if not any(isinstance(item, RUN_TIME) for item in items):
-        return native(*items)
-    special: dict[str, Callable[..., Any]] = {"matmul": products.matmul, "pow": arithmetic.power}
-    return special[name](*items) if name in special else apply(name, *items)
-
-
-def _is_zero(item: Any) -> bool:
-    return isinstance(item, int | float) and item == 0
-
-
-def _is_arithmetic(item: Any) -> bool:
-    return not (item is None or isinstance(item, tuple | list | str))
-
-
-def condition(item: Any) -> bool | Array:
-    """`item` as `if` sees it: a Python bool, or a run-time scalar."""
-    if not isinstance(item, RUN_TIME):
-        return bool(item)
-    array = truth(item)
-    if array.shape:
-        raise CompileError(
-            f"a condition must be a scalar, and this is {what(item)}",
-            hint="choose elementwise with `tk.where(condition, a, b)`; combine masks with `&`, `|` and `~`",
-        )
-    return bool(op["value"]) if (op := array.value.made_by("const")) else array
-
-
-def negate(item: Any) -> Any:
-    test = condition(item)
-    return not test if isinstance(test, bool) else apply("not", test)
-
-
-def _all(items: Any) -> Any:
-    return functools.reduce(lambda a, b: operate(ast.BitAnd, a, b), map(condition, elements(items)), True)
-
-
-def _any(items: Any) -> Any:
-    return functools.reduce(lambda a, b: operate(ast.BitOr, a, b), map(condition, elements(items)), False)
-
-
-def elements(item: Any) -> list[Any]:
-    """The items of something that is unpacked or unrolled."""
-    if isinstance(item, (*RUN_TIME, loops.Loop, loops.Grid)):
-        noun = "a run-time loop" if isinstance(item, loops.Loop | loops.Grid) else what(item)
-        hint = "write a `for` statement over `range`, `tk.tiles` or `tk.grid`, and index arrays with its variable"
-        if isinstance(item, Array | Stored) and item.shape:
-            hint = f"reduce an array with `tk.sum`, `tk.any` or `tk.all`, or {hint}"
-        raise CompileError(f"cannot unpack or unroll {noun}", hint=hint)
-    if len(items := list(itertools.islice(item, limits.MOST_STEPS + 1))) > limits.MOST_STEPS:
-        raise limits.LimitExceeded(f"cannot unroll more than {limits.MOST_STEPS:,} items", hint=limits.ROLL_UP)
-    return items
 
 
 def _length(item: Any) -> Any:
@@ -193,8 +95,8 @@ AT_RUN_TIME: dict[Any, Callable[..., Any]] = {
     min: _extreme("minimum"),
     max: _extreme("maximum"),
     sum: lambda items, start=0: functools.reduce(functools.partial(operate, ast.Add), elements(items), start),
-    all: _all,
-    any: _any,
+    all: all_of,
+    any: any_of,
     pow: arithmetic.power,
     divmod: lambda a, b: (apply("floordiv", a, b), apply("mod", a, b)),
     float: lambda item: _number(item, float64),
@@ -215,4 +117,4 @@ AT_RUN_TIME: dict[Any, Callable[..., Any]] = {
     **{native: functools.partial(operate, kind) for kind, (_, native) in OPERATORS.items()},
 }
 # These only move their arguments about, so they work on anything.
-STRUCTURAL = (tuple, list, dict, zip, enumerate, reversed, slice, callable, functools.partial)
+STRUCTURAL = (tuple, list, dict, slice, callable, functools.partial)

@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 from tkdsl.errors import ArgumentError, CompileError
 from tkdsl.frontend.expressions import Expressions
 from tkdsl.frontend.frames import Unavailable
+from tkdsl.frontend.operators import condition, elements, operate
 from tkdsl.frontend.paths import NeverTaken
-from tkdsl.frontend.python_builtins import condition, elements, operate
 from tkdsl.ir.builder import size_of
 from tkdsl.ir.core import Value
 from tkdsl.ir.dtypes import bool_
@@ -144,5 +144,5 @@ class Statements(Expressions):
         if self.scope.conditions or a is None or b is None or not set(symbols(a - b)) <= set(self.scope.sizes):
             self.scope.check(test, message)
         elif not self.scope.equate(a, b):
-            left, right = (self.scope.describe((size,))[1:-1] for size in (a, b))
+            left, right = map(self.scope.describe_size, (a, b))
             raise ArgumentError(f"{message} ({left} against {right})")

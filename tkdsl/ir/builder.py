@@ -13,7 +13,7 @@ from tkdsl.ir.core import INDEX, Block, LoopAxis, Op, Range, Shape, Tensor, Type
 from tkdsl.ir.dtypes import DType, Kind, bool_, convert, int64
 from tkdsl.ir.elementwise import ELEMENTWISE
 from tkdsl.ir.ops import OPS, product_dtype
-from tkdsl.ir.sizes import Size, at_most
+from tkdsl.ir.sizes import Size, compare
 
 
 def constant_of(value: Value) -> Any:
@@ -69,8 +69,11 @@ class Builder:
         **attributes: Any,
     ) -> Op:
         op = Op(name, list(operands), attributes, [Value(type) for type in types], list(regions), self.location)
-        self.block.ops.append(op)
+        self.append(op)
         return op
+
+    def append(self, op: Op) -> None:
+        self.block.ops.append(op)
 
     def value(self, name: str, operands: Sequence[Value], type: Type, **attributes: Any) -> Value:
         return self.add(name, operands, [type], **attributes).result
@@ -114,7 +117,7 @@ class Builder:
             return op.operands[1 - side if known[side] == (op.name == "and") else side]
         if op.name in ("lt", "le", "eq", "ne"):
             a, b = map(size_of, op.operands)
-            outcome = None if a is None or b is None else decide(op.name, a, b)
+            outcome = None if a is None or b is None else compare(op.name, a, b)
             return None if outcome is None else self.const(outcome, bool_)
         return None
 
@@ -169,12 +172,3 @@ class Builder:
     def loop(self, axis: LoopAxis, initial: Sequence[Value], body: Block, guarded: bool = False) -> Op:
         options = {"guarded": True} if guarded else {}
         return self.add("for", initial, [value.type for value in initial], [body], ranges=(axis.range,), **options)
-
-
-def decide(comparison: str, a: Size, b: Size) -> bool | None:
-    """The outcome of `lt`, `le`, `eq` or `ne` on two sizes, where their ranges settle it."""
-    if comparison in ("eq", "ne"):
-        equal = True if at_most(a, b) and at_most(b, a) else False if at_most(a + 1, b) or at_most(b + 1, a) else None
-        return None if equal is None else equal == (comparison == "eq")
-    a += comparison == "lt"
-    return True if at_most(a, b) else False if at_most(b + 1, a) else None

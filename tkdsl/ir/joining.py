@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from tkdsl.ir.builder import Builder
-from tkdsl.ir.core import Op, Stage, Tensor, Value
-from tkdsl.ir.ops import OPS, OpDef
+from tkdsl.ir.core import Op, Tensor, Value
+from tkdsl.ir.ops import ARRAY_ONLY, OPS, OpDef
 
 
 def _joined_type(parts: Sequence[Value], axis: int) -> Tensor:
@@ -27,6 +27,4 @@ def concatenate(builder: Builder, parts: Sequence[Value], axis: int) -> Value:
 
 
 # {axis}
-OPS["concatenate"] = OpDef(
-    _fits, meaning=lambda op, _, *parts: np.concatenate(parts, op["axis"]), stages=frozenset({Stage.ARRAY})
-)
+OPS["concatenate"] = OpDef(_fits, meaning=lambda op, _, *parts: np.concatenate(parts, op["axis"]), stages=ARRAY_ONLY)

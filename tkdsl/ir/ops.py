@@ -12,14 +12,14 @@ fields, and the result is uint8, or int8 if the fields are signed.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
 import numpy as np
 
 from tkdsl.ir.core import INDEX, Block, Memory, Op, Shape, Stage, Tensor, Value
-from tkdsl.ir.dtypes import Kind, bool_, convert, find_dtype, float32, int8, int32, uint8, widened
+from tkdsl.ir.dtypes import DType, Kind, bool_, convert, find_dtype, float32, int8, int32, uint8, widened
 from tkdsl.ir.elementwise import ELEMENTWISE, REDUCTIONS
 from tkdsl.ir.sizes import Size
 
@@ -129,7 +129,7 @@ def dot_fits(op: Op) -> bool:
     )
 
 
-def product_dtype(operand: Value) -> Any:
+def product_dtype(operand: Value) -> DType:
     dtype = operand.dtype
     return int32 if dtype.kind is Kind.INTEGER and dtype.itemsize < 4 else widened(dtype)
 
@@ -161,6 +161,13 @@ def source_shape(op: Op) -> Shape:
     """The shape of what a window lies in, which for packed memory is not the memory's own."""
     shape = op.operands[0].shape
     return (*shape[:-1], shape[-1] * 8 // op["bits"]) if "bits" in op.attributes else shape
+
+
+def unpacked(data: Any, bits: int, dtype: DType, skipped: int, count: int) -> Any:
+    """`count` fields from the bytes of the last axis, after `skipped` bits."""
+    stream = np.unpackbits(data, axis=-1, bitorder="little")[..., skipped : skipped + count * bits]
+    codes = np.packbits(stream.reshape(*data.shape[:-1], count, bits), axis=-1, bitorder="little")[..., 0]
+    return (codes << 8 - bits).view(dtype.dtype) >> 8 - bits
 
 
 def window_fits(op: Op, source_type: type, value: Value) -> bool:
@@ -202,7 +209,7 @@ def _is_condition(op: Op) -> bool:
 
 TF32_BITS = 0xFFFFE000  # of a float32
 ENDLESS = 1 << 62  # where the range of a `while` stops
-_ARRAY_ONLY = frozenset({Stage.ARRAY})
+ARRAY_ONLY = frozenset({Stage.ARRAY})
 
 OPS: dict[str, OpDef] = {
     **{name: _from_table(name) for name in ELEMENTWISE},
@@ -240,16 +247,16 @@ OPS: dict[str, OpDef] = {
         lambda op: op.operands[0].type == op.result.type and 0 <= op["axis"] < op.result.rank,
         meaning=_mask,
         axes=_same_axes,
-        stages=frozenset(Stage) - _ARRAY_ONLY,
+        stages=frozenset(Stage) - ARRAY_ONLY,
         elementwise=True,
     ),
     "reshape": OpDef(
         lambda op: op.operands[0].dtype is op.result.dtype,
         meaning=lambda op, measure, x: x.reshape([measure(size) for size in op.result.shape]),
-        stages=_ARRAY_ONLY,
+        stages=ARRAY_ONLY,
     ),
     # {origin, extent}: a window of a computed value
-    "slice": OpDef(lambda op: window_fits(op, Tensor, op.result), stages=_ARRAY_ONLY),
+    "slice": OpDef(lambda op: window_fits(op, Tensor, op.result), stages=ARRAY_ONLY),
     # {fill}: fresh contiguous memory, uninitialised if `fill` is None
     "alloc": OpDef(lambda op: isinstance(op.result.type, Memory)),
     # {origin, extent, zeroed}. Compiled code reads 0 outside the array.
@@ -268,14 +275,16 @@ OPS: dict[str, OpDef] = {
     "print": OpDef(lambda op: len(op["parts"]) == len(op.operands) + 1, Effect.ORDERED),
     # {message, hint}: the interpreter's test of a condition on data. The other operands fill the message's `{}`.
     # With no results, it is dead code to every other back end.
-    "expect": OpDef(lambda op: op.operands[0].dtype is bool_ and not op.results, stages=_ARRAY_ONLY),
+    "expect": OpDef(lambda op: op.operands[0].dtype is bool_ and not op.results, stages=ARRAY_ONLY),
     # {message}
     "assert": OpDef(_is_condition, Effect.ORDERED),
 }
 
 
-def scheduled_only(definition: OpDef) -> OpDef:
-    return replace(definition, stages=frozenset({Stage.SCHEDULED}))
+def meaning_of(name: str) -> Callable[..., Any]:
+    meaning = OPS[name].meaning
+    assert meaning is not None, name
+    return meaning
 
 
 def has_side_effects(op: Op) -> bool:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from tkdsl.ir.builder import Builder
-from tkdsl.ir.core import Op, Stage, Tensor, Value
+from tkdsl.ir.core import Op, Tensor, Value
 from tkdsl.ir.dtypes import int64
-from tkdsl.ir.ops import OPS, Measure, OpDef
+from tkdsl.ir.ops import ARRAY_ONLY, OPS, Measure, OpDef
 
 
 def _types(source: Value, k: int, axis: int) -> list[Tensor]:
@@ -33,5 +33,5 @@ def topk(builder: Builder, source: Value, k: int, axis: int) -> list[Value]:
 OPS["topk"] = OpDef(
     lambda op: [value.type for value in op.results] == _types(op.operands[0], op["k"], op["axis"]),
     meaning=_topk,
-    stages=frozenset({Stage.ARRAY}),
+    stages=ARRAY_ONLY,
 )

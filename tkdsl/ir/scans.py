@@ -11,7 +11,7 @@ import numpy as np
 from tkdsl.ir.builder import Builder
 from tkdsl.ir.core import Op, Tensor, Value
 from tkdsl.ir.dtypes import DType
-from tkdsl.ir.ops import OPS, Measure, OpDef
+from tkdsl.ir.ops import OPS, Measure, OpDef, meaning_of
 from tkdsl.ir.records import record
 
 T = TypeVar("T")
@@ -57,9 +57,8 @@ class Combiner:
 
 
 def in_numpy(step: Step, operands: list[Any]) -> Any:
-    meaning = OPS[step.name].meaning
-    assert meaning is not None
-    return meaning(Op(step.name, [], {"value": step.value}, [Value(Tensor(step.dtype))]), None, *operands)
+    op = Op(step.name, [], {"value": step.value}, [Value(Tensor(step.dtype))])
+    return meaning_of(step.name)(op, None, *operands)
 
 
 def _scan(op: Op, _: Measure, *arrays: Any) -> list[Any]:

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from tkdsl.ir.core import Memory, Op, Shared, Tensor, Value
+from tkdsl.ir.core import Memory, Op, Shared, Stage, Tensor, Value
 from tkdsl.ir.layouts import Digit, Layout, places
-from tkdsl.ir.ops import OPS, Effect, Measure, OpDef, axis_map, dot, dot_fits, fold, scheduled_only
+from tkdsl.ir.ops import OPS, Effect, Measure, OpDef, axis_map, dot, dot_fits, fold, meaning_of, unpacked
 from tkdsl.ir.records import record
 from tkdsl.ir.scans import in_numpy
 
@@ -98,14 +98,11 @@ def _partial(op: Op, _: Measure, x: Any) -> Any:
 
 
 def _unpack(op: Op, _: Measure, packed: Any) -> Any:
-    bits = np.unpackbits(packed, -1, bitorder="little").reshape(*packed.shape[:-1], -1, op["bits"])
-    fields = np.packbits(bits, -1, bitorder="little")[..., 0]
-    return (fields << 8 - op["bits"]).view(op.result.dtype.dtype) >> 8 - op["bits"]
+    return unpacked(packed, op["bits"], op.result.dtype, 0, packed.shape[-1] * 8 // op["bits"])
 
 
 def _scan_stretches(op: Op, measure: Measure, *arrays: Any) -> list[Any]:
-    axis, scan = op["axis"], OPS["scan"].meaning
-    assert scan is not None
+    axis, scan = op["axis"], meaning_of("scan")
     stretches = zip(*(np.split(x, x.shape[axis] // op["span"], axis) for x in arrays))
     scanned = [np.concatenate(parts, axis) for parts in zip(*(scan(op, measure, *parts) for parts in stretches))]
     ends = range(op["span"] - 1, arrays[0].shape[axis], op["span"])
@@ -191,7 +188,7 @@ _OPS = {
     # make this thread's writes to shared memory visible to the tensor cores
     "fence": OpDef(lambda op: not op.operands, Effect.ORDERED),
 }
-OPS.update({name: scheduled_only(definition) for name, definition in _OPS.items()})
+OPS.update({name: replace(definition, stages=frozenset({Stage.SCHEDULED})) for name, definition in _OPS.items()})
 
 
 def fault(op: Op) -> str | None:

@@ -267,6 +267,15 @@ def at_most(a: Size, b: Size) -> bool:
     return _least(b - a) >= 0
 
 
+def compare(comparison: str, a: Size, b: Size) -> bool | None:
+    """The outcome of `lt`, `le`, `eq` or `ne` on two sizes, where their ranges settle it."""
+    if comparison in ("eq", "ne"):
+        equal = True if at_most(a, b) and at_most(b, a) else False if at_most(a + 1, b) or at_most(b + 1, a) else None
+        return None if equal is None else equal == (comparison == "eq")
+    a += comparison == "lt"
+    return True if at_most(a, b) else False if at_most(b + 1, a) else None
+
+
 def bounds(size: Size) -> tuple[float, float]:
     """Constants that enclose `size`, infinite where nothing is known."""
     return _least(size), -_least(-size)

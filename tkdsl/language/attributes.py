@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +13,7 @@ from tkdsl.language.scope import builtin, current
 from tkdsl.language.values import Array, Tile, operand, what
 
 
-def _gathering(function: Callable[..., Any]) -> Callable[..., Any]:
+def _taking_spread(function: Callable[..., Any]) -> Callable[..., Any]:
     """As methods, `reshape` and `transpose` also take their sizes or axes spread out."""
     return builtin(lambda x, *items: function(x, items[0] if len(items) == 1 else items or None))
 
@@ -31,8 +30,8 @@ METHODS: dict[str, Callable[..., Any]] = {
     "copy": builtin(operand),
     "repeat": joining.repeat,
     "swapaxes": shaping.swapaxes,
-    "reshape": _gathering(shaping.reshape),
-    "transpose": _gathering(shaping.transpose),
+    "reshape": _taking_spread(shaping.reshape),
+    "transpose": _taking_spread(shaping.transpose),
 }
 _OF_ARRAYS: dict[str, Callable[[Any], Any]] = {
     "shape": lambda x: x.shape,
@@ -56,6 +55,6 @@ def attribute(item: Any, name: str) -> Any:
     if name in table:
         return table[name](item if hasattr(item, "shape") or isinstance(item, Tile) else operand(item))
     hint = habits.advice_for(name, table, ".") or f"it has {', '.join(table)}"
-    if name in sys.modules["tkdsl"].__all__ and not habits.is_habit(name) and table is _OF_ARRAYS:
+    if name in habits.public_names() and not habits.is_habit(name) and table is _OF_ARRAYS:
         hint = f"write `tk.{name}(x)`"
     raise CompileError(f"{what(item)} has no attribute `{name}`", hint=hint)

@@ -92,8 +92,7 @@ def _without_repeats(part: _Operand) -> _Operand:
     scope, (x, labels) = current(), part
     for i, j in itertools.combinations(range(len(labels)), 2):
         if labels[i] == labels[j]:
-            counted = scope.iota(0, x.shape[i])
-            a, b = (Array(scope.arrange(counted, [0 if k == n else None for k in range(len(labels))])) for n in (i, j))
+            a, b = (Array(scope.positions_along(axis, len(labels), x.shape[i])) for axis in (i, j))
             diagonal = astype(reducing.sum(where(apply("eq", a, b), x, False), j), x.dtype)
             return _without_repeats(_Operand(diagonal, labels[:j] + labels[j + 1 :]))
     return part

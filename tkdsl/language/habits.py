@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import sys
 from collections.abc import Collection
 
 _ADVICE = {
@@ -56,6 +57,11 @@ def advice_for(name: str, known: Collection[str], prefix: str = "") -> str | Non
         return f"use `{prefix}{name}`"
     close = difflib.get_close_matches(name, known, 1)
     return _BY_NAME.get(name) or (f"did you mean `{prefix}{close[0]}`?" if close else None)
+
+
+def public_names() -> Collection[str]:
+    """What `tk.` offers. The package imports this one, so it is looked up and not imported."""
+    return sys.modules["tkdsl"].__all__  # type: ignore[no-any-return]
 
 
 def is_habit(name: str) -> bool:

@@ -16,7 +16,7 @@ from tkdsl.language.broadcasting import stretch
 from tkdsl.language.scope import builtin, current
 from tkdsl.language.subscripts import select
 from tkdsl.language.tables import table
-from tkdsl.language.values import Array, Packed, Stored, default_dtype, operand, strong, what, wrap
+from tkdsl.language.values import Array, Packed, Stored, default_dtype, indexable, operand, what, wrap
 from tkdsl.language.views import Padded
 
 
@@ -65,7 +65,7 @@ def padded(x: Any, fill: Any = 0) -> Padded:
     """A view that reads `fill` outside `x`. Its indices neither clamp nor count from the end."""
     if operand(fill).shape:
         raise CompileError(f"the fill must be a scalar, not {what(fill)}", hint="choose with `tk.where` afterwards")
-    base = x if isinstance(x, Stored) else Array(strong(x))
+    base = indexable(x)
     filler = astype(fill, base.dtype).value
     number = constant_of(filler)
     return Padded(base, None if number == 0 and math.copysign(1, number) > 0 else filler)

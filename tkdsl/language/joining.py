@@ -101,6 +101,6 @@ def _picked_by_reduction(x: Array, positions: Array, axis: int) -> Array:
     scope, length = current(), x.shape[axis]
     inside = Selection(positions.shape, ()).inside(positions.value, length)
     scope.expect_index(inside, positions.value, length, f"axis {axis} of `{x.value.name or 'this array'}`")
-    counted = scope.arrange(scope.iota(0, length), [0 if i == axis + 1 else None for i in range(len(x.shape) + 1)])
+    counted = scope.positions_along(axis + 1, len(x.shape) + 1, length)
     named = apply("eq", Array(counted), _with_new_axis(positions, axis + 1))
     return astype(reducing.sum(where(named, _with_new_axis(x, axis), False), axis + 1), x.dtype)

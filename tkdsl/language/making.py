@@ -13,7 +13,7 @@ from tkdsl.ir.sizes import Size
 from tkdsl.language.arithmetic import apply, astype
 from tkdsl.language.broadcasting import stretch
 from tkdsl.language.scope import builtin, current
-from tkdsl.language.values import Array, Stored, Tile, as_dtype, default_dtype, integer, operand, strong
+from tkdsl.language.values import Array, Stored, Tile, as_dtype, default_dtype, indexable, integer, operand
 from tkdsl.language.views import Whole
 
 
@@ -69,7 +69,7 @@ def full(shape: Any, fill_value: Any, dtype: Any = None) -> Array | Stored:
 
 
 def _like(x: Any, fill: Any, dtype: Any) -> Array | Stored:
-    model = x if isinstance(x, Stored) else Array(strong(x))
+    model = indexable(x)
     return _new(model.shape, fill, model.dtype if dtype is None else dtype)
 
 

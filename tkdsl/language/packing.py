@@ -13,7 +13,7 @@ from tkdsl.ir.sizes import divisor
 from tkdsl.language.packed_dtypes import PACKED_DTYPES, PackedDType, find_packed, with_constant
 from tkdsl.language.scope import builtin, current
 from tkdsl.language.selections import Run, Selection
-from tkdsl.language.values import Array, Packed, Stored, is_constant, strong, what
+from tkdsl.language.values import Array, Packed, Stored, indexable, is_constant, what
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +39,8 @@ class Fields(Stored):
     def fetch(self, selection: Selection, padded: bool = False) -> Value:
         if isinstance(self.base, Stored) and (memory := self.base.memory) and selection.is_window:
             row = Run(0, len(selection.shape))  # to see where the view's last axis lies in memory
-            found = self.base.locate(Selection((*selection.shape, self.base.shape[-1]), (*selection.picks[:-1], row)))
+            rows = Selection((*selection.shape, self.base.shape[-1]), (*selection.picks[:-1], row))
+            found = self.base.in_memory(rows)
             if found.is_window and found.picks[-1] == row and self.base.shape[-1] == Array(memory).shape[-1]:
                 fields = replace(selection, picks=(*found.picks[:-1], selection.picks[-1]))
                 return fields.read(memory, padded, dtype=self.dtype, bits=self.bits)
@@ -94,7 +95,7 @@ def unpack(bytes: Any, dtype: Any) -> Packed:
     if packed is None:
         hint = f"use one of {', '.join(f'tk.{dtype}' for dtype in PACKED_DTYPES)}; for whole bytes, use `tk.bitcast`"
         raise CompileError(f"{dtype if is_constant(dtype) else what(dtype)} is not a packed dtype", hint=hint)
-    base = bytes if isinstance(bytes, Stored) else Array(strong(bytes))
+    base = indexable(bytes)
     if base.dtype is not uint8 or not base.shape:
         hint = "view the array as uint8 before the call (`w.view(np.uint8)`), or convert with `astype(tk.uint8)`"
         raise CompileError(f"`unpack` needs a uint8 array with an axis, not {what(base)}", hint=hint)

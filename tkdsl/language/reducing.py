@@ -121,7 +121,7 @@ def _first_extreme(kind: str, a: Any, axis: Any, keepdims: bool) -> Array:
     x, rank = floating(x) if x.dtype.is_float8 else x, len(x.shape)
     position: Any = None
     for i in axis_numbers(axis, rank):
-        along = Array(scope.arrange(scope.iota(0, x.shape[i]), [0 if j == i else None for j in range(rank)]))
+        along = Array(scope.positions_along(i, rank, x.shape[i]))
         position = along if position is None else apply("add", apply("mul", position, x.shape[i]), along)
     found = apply("eq", x, _extreme(kind, x, axis, True))
     found = apply("or", found, arithmetic.isnan(x)) if x.dtype.is_float else found

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
 from tkdsl.errors import ArgumentError, CompileError, Location
-from tkdsl.ir import builder
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.builder import Builder, constant_of, size_of
-from tkdsl.ir.core import Block, Op, Shape, Type, Value
+from tkdsl.ir.core import Block, Op, Shape, Value
 from tkdsl.ir.dtypes import DType, float16, float32, int64
 from tkdsl.ir.ops import is_pure
 from tkdsl.ir.rewrite import Rewriter
-from tkdsl.ir.sizes import Size, Symbol, as_symbol, at_most, spell, substitute, symbols, terms
-from tkdsl.language import limits
+from tkdsl.ir.sizes import Size, Symbol, as_symbol, at_most, compare, spell, substitute, symbols, terms
+from tkdsl.language import habits, limits
 
 F = TypeVar("F", bound=Callable[..., Any])
 _current: ContextVar[Scope | None] = ContextVar("tkdsl scope", default=None)
@@ -41,21 +39,14 @@ class Scope(Builder):
         self._open = [self.block]
         self.ops_made = 0
 
-    def add(
-        self,
-        name: str,
-        operands: Sequence[Value] = (),
-        types: Sequence[Type] = (),
-        regions: Sequence[Block] = (),
-        **attributes: Any,
-    ) -> Op:
+    def append(self, op: Op) -> None:
         self.ops_made += 1
         if self.ops_made > limits.MOST_OPS:
             message = f"the kernel unrolls to more than {limits.MOST_OPS:,} operations"
             raise limits.LimitExceeded(message, hint=limits.ROLL_UP)
-        for type in types:
-            check_rank(type.rank, "this array")
-        return super().add(name, operands, types, regions, **attributes)
+        for result in op.results:
+            check_rank(result.rank, "this array")
+        super().append(op)
 
     def active(self) -> AbstractContextManager[None]:
         return _made_current(self)
@@ -92,6 +83,10 @@ class Scope(Builder):
         other = dtype if value.dtype.is_float8 else value.dtype if dtype.is_float8 else float16
         is_direct = value.dtype is dtype or (other.is_float and other.itemsize in (2, 4))
         return super().cast(value if is_direct else super().cast(value, float32), dtype)
+
+    def positions_along(self, axis: int, rank: int, length: Size) -> Value:
+        """0, 1, ... along one axis, with size 1 along the others."""
+        return self.arrange(self.iota(0, length), [0 if i == axis else None for i in range(rank)])
 
     def expect(self, holds: Value, message: str, shown: Sequence[Value], hint: str) -> None:
         """Have the interpreter test a condition on data."""
@@ -143,23 +138,22 @@ class Scope(Builder):
         return list(steps) if gather(value) else None
 
     def describe(self, shape: Shape) -> str:
-        """A shape under the user's names, with the sizes of this call."""
+        return f"[{', '.join(map(self.describe_size, shape))}]"
+
+    def describe_size(self, size: Size) -> str:
+        """Its value in this call if it has one, and otherwise the size under the user's names."""
 
         def name(symbol: Symbol) -> str:
             return f"{self.tile_names[symbol]}.size" if symbol in self.tile_names else symbol.name
 
-        def one(size: Size) -> str:
-            if not all(map(name, symbols(size))):
-                return "?"
-            text = spell(size, name).removesuffix(".size" if as_symbol(size) else "")
-            value = self.assumptions.peek(size) if self.assumptions.for_call else None
-            return text if value is None else str(value)
-
-        return f"[{', '.join(map(one, shape))}]"
+        if not all(map(name, symbols(size))):
+            return "?"
+        value = self.assumptions.peek(size) if self.assumptions.for_call else None
+        return spell(size, name).removesuffix(".size" if as_symbol(size) else "") if value is None else str(value)
 
     def decide(self, small: Size, large: Size) -> bool | None:
         """Whether `small <= large`. Where the arguments settle it, the variant is specialised on the answer."""
-        if (proved := builder.decide("le", small, large)) is not None or not self.known_at_launch(large - small):
+        if (proved := compare("le", small, large)) is not None or not self.known_at_launch(large - small):
             return proved
         holds = self.assumptions.is_at_most(small - large, 0)
         if not holds and not self.assumptions.for_call:  # a signature is only ever taken to meet a bound
@@ -253,8 +247,7 @@ class Scope(Builder):
             return CompileError(message, hint=hint)
         from_arguments = any(symbols(size) for size in (a, b)) and self.known_at_launch(a - b)
         error = ArgumentError if from_arguments else CompileError
-        left, right = (self.describe((size,))[1:-1] for size in (a, b))
-        return error(message, hint=f"the sizes {left} and {right} must be equal")
+        return error(message, hint=f"the sizes {self.describe_size(a)} and {self.describe_size(b)} must be equal")
 
     def check(self, condition: Value, message: str) -> None:
         """Have `condition` tested before anything runs. A branch that is decided later counts as taken."""
@@ -305,7 +298,7 @@ def builtin(function: F) -> F:
     @functools.wraps(function)
     def inside_kernel(*args: Any, **kwargs: Any) -> Any:
         if _current.get() is None:
-            is_public = function.__name__ in sys.modules["tkdsl"].__all__
+            is_public = function.__name__ in habits.public_names()
             raise CompileError(
                 f"{f'`tk.{function.__name__}`' if is_public else 'this function'} works only inside a kernel",
                 hint="decorate the function with `@tk.kernel`, or call it from one that is",

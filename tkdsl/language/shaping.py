@@ -13,12 +13,12 @@ from tkdsl.language.arithmetic import apply, where
 from tkdsl.language.broadcasting import stretch
 from tkdsl.language.making import as_shape
 from tkdsl.language.scope import builtin, current
-from tkdsl.language.values import Array, Packed, Stored, axis_number, axis_numbers, integer, strong, what
+from tkdsl.language.values import Array, Packed, Stored, axis_number, axis_numbers, indexable, integer, strong, what
 from tkdsl.language.views import Reshaped, Transposed, regroup
 
 
 def _rank(x: Any) -> int:
-    return len(x.shape) if isinstance(x, Stored | Packed) else strong(x).rank
+    return len((x if isinstance(x, Packed) else indexable(x)).shape)
 
 
 def _permute(x: Any, axes: Sequence[int]) -> Any:

@@ -51,7 +51,8 @@ def _slice(item: slice, length: Size, endless: bool) -> tuple[Size, Size, Size]:
     if item.start is None and item.stop is None and step in (1, -1):
         return start, step, length
     if endless:
-        start, stop = (end if x is None else integer(x, "a slice bound") for x, end in zip(_ends(item), (start, stop)))
+        start = start if item.start is None else integer(item.start, "a slice bound")
+        stop = stop if item.stop is None else integer(item.stop, "a slice bound")
     elif forwards:
         start = start if item.start is None else _bound(item.start, length, 0)
         stop = stop if item.stop is None else _clamped(_bound(item.stop, length, 0), length)
@@ -62,8 +63,9 @@ def _slice(item: slice, length: Size, endless: bool) -> tuple[Size, Size, Size]:
     return start, step, ceil_divide(_greatest(span, 0), stride)
 
 
-def _ends(item: slice) -> tuple[Any, Any]:
-    return item.start, item.stop
+def _as_index(item: Any) -> Any:
+    """Packed integers index by their codes."""
+    return item.codes if isinstance(item, Packed) and not item.dtype.is_float else item
 
 
 def _is_array(item: Any) -> bool:
@@ -73,8 +75,6 @@ def _is_array(item: Any) -> bool:
 def _positions(item: Any, length: Size, endless: bool) -> Array:
     """An integer array that is used as an index."""
     scope = current()
-    if isinstance(item, Packed) and not item.dtype.is_float:
-        item = item.codes
     is_listed = not isinstance(item, Array | Stored | Packed)
     array = table(item, if_empty=int64) if is_listed else operand(item)
     if array.dtype.kind is not Kind.INTEGER:
@@ -111,7 +111,7 @@ def _is_advanced(item: Any) -> bool:
 
 
 def select(x: Array | Stored, index: Any) -> Selection:
-    written = list(index) if isinstance(index, tuple) else [index]
+    written = list(map(_as_index, index if isinstance(index, tuple) else [index]))
     items, endless = _spelt_out(x, written), isinstance(x, Stored) and x.is_endless
     per_axis = zip((item for item in items if item is not None), x.shape)
     arrays = {axis: _positions(item, n, endless) for axis, (item, n) in enumerate(per_axis) if _is_array(item)}
@@ -150,5 +150,5 @@ def _along(item: Any, length: Size, endless: bool) -> tuple[Size, Size, Size | N
         return item.start, 1, item.size
     if isinstance(item, slice):
         return _slice(item, length, endless)
-    position = integer(item.codes if isinstance(item, Packed) and not item.dtype.is_float else item, "an index")
+    position = integer(item, "an index")
     return position + length if isinstance(position, int) and position < 0 and not endless else position, 1, None

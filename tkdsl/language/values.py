@@ -20,11 +20,10 @@ from tkdsl.language.selections import Selection
 
 
 @dataclass(frozen=True, eq=False)
-class Array:
-    """A computed array or scalar. A `weak` one is a Python float or bool that is known only at run time."""
+class Direct:
+    """An array that is one value of the IR, computed or in memory, and not a view of one."""
 
     value: Value
-    weak: bool = False
 
     @property
     def dtype(self) -> DType:
@@ -36,6 +35,13 @@ class Array:
 
     def fetch(self, selection: Selection, padded: bool = False) -> Value:
         return selection.read(self.value, padded)
+
+
+@dataclass(frozen=True, eq=False)
+class Array(Direct):
+    """A computed array or scalar. A `weak` one is a Python float or bool that is known only at run time."""
+
+    weak: bool = False
 
 
 class Stored(ABC):
@@ -56,7 +62,7 @@ class Stored(ABC):
     def put(self, selection: Selection, value: Value, combine: str | None) -> None:
         raise CompileError("this view can only be read", hint="store into the array that it was made from")
 
-    def locate(self, selection: Selection) -> Selection:
+    def in_memory(self, selection: Selection) -> Selection:
         """The same elements, as a selection of `memory`."""
         raise NotImplementedError
 
@@ -192,6 +198,11 @@ def default_dtype(array: Array) -> DType:
 def strong(item: Any) -> Value:
     array = operand(item)
     return current().cast(array.value, default_dtype(array))
+
+
+def indexable(item: Any) -> Array | Stored:
+    """Anything numeric as an array, with memory left unread."""
+    return item if isinstance(item, Stored) else Array(strong(item))
 
 
 def wrap(value: Value, weak: bool = False) -> Any:

@@ -14,32 +14,18 @@ from tkdsl.ir.dtypes import DType
 from tkdsl.ir.sizes import Size, at_most
 from tkdsl.language.scope import current
 from tkdsl.language.selections import Pick, Run, Selection
-from tkdsl.language.values import Array, Stored
+from tkdsl.language.values import Array, Direct, Stored
 
 
-@dataclass(frozen=True, eq=False)
-class Whole(Stored):
+class Whole(Direct, Stored):
     """An argument or an allocation, as it is."""
-
-    value: Value
 
     @property
     def memory(self) -> Value:
         return self.value
 
-    @property
-    def dtype(self) -> DType:
-        return self.value.dtype
-
-    @property
-    def shape(self) -> Shape:
-        return tuple(map(current().resolve, self.value.shape))
-
-    def locate(self, selection: Selection) -> Selection:
+    def in_memory(self, selection: Selection) -> Selection:
         return selection
-
-    def fetch(self, selection: Selection, padded: bool = False) -> Value:
-        return selection.read(self.value, padded)
 
     def put(self, selection: Selection, value: Value, combine: str | None) -> None:
         selection.write(self.value, value, combine)
@@ -65,8 +51,8 @@ class _Rearranged(Stored):
     def is_endless(self) -> bool:
         return self.base.is_endless
 
-    def locate(self, selection: Selection) -> Selection:
-        return self.base.locate(self.inner(selection))
+    def in_memory(self, selection: Selection) -> Selection:
+        return self.base.in_memory(self.inner(selection))
 
     def fetch(self, selection: Selection, padded: bool = False) -> Value:
         return self.base.fetch(self.inner(selection, padded), padded)
