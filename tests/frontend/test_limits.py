@@ -121,9 +121,10 @@ def test_work_grows_linearly_with_length(generated, statement):
     assert work(60) < 12 * work(6)
 
 
-def test_work_does_not_double_with_each_nested_loop(generated):
+@pytest.mark.parametrize("statement", ["pass", "if x[0] > 3: break", "if x[0] > 3: return x[1]"])
+def test_work_does_not_double_with_each_nested_loop(generated, statement):
     def work(depth):
-        loops = ["    " * i + f"for i{i} in range(n):" for i in range(depth)]
+        loops = ["    " * i + line for i in range(depth) for line in (f"for i{i} in range(n):", f"    {statement}")]
         return calls_made(generated("t = 0.0", *loops, "    " * depth + "t += x[0]", "return t"), counting(3), 1)
 
     assert work(12) < 6 * work(6)

@@ -32,9 +32,8 @@ def close(fork: Fork, held_by: Callable[[Side], Variables]) -> Variables:
         yielded = []
         for side, variables in zip(fork.sides, held):
             with scope.inside(side.block):
-                yielded.append([x for name, form in forms.items() for x in merging.flatten(form, variables.get(name))])
-        results = iter(_emit(fork, yielded))
-        return {name: merging.rebuild(form, results) for name, form in forms.items()}
+                yielded.append(merging.flatten_all(forms, variables))
+        return merging.rebuild_all(forms, _emit(fork, yielded))
 
 
 def _form(name: str, a: Any, b: Any) -> Form:

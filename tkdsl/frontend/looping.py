@@ -14,13 +14,14 @@ from tkdsl.frontend.expressions import NeedsConstant
 from tkdsl.frontend.frames import Unavailable, assigned_names
 from tkdsl.frontend.merging import Fixed, Form, Mismatch
 from tkdsl.frontend.operators import condition, elements
-from tkdsl.frontend.paths import Ending, Outcome, exits
+from tkdsl.frontend.paths import Ending, Outcome, Variables, exits
 from tkdsl.ir.builder import loop_body, new_axis
 from tkdsl.ir.core import Block, LoopAxis, Op, Range, Value
 from tkdsl.ir.ops import ENDLESS, reads_memory, written_memory
 from tkdsl.ir.sizes import Expr
 from tkdsl.language import loops
 from tkdsl.language.limits import MOST_UNROLLED, ROLL_UP, LimitExceeded
+from tkdsl.language.scope import current
 from tkdsl.language.values import Array, Stored, Tile, what
 
 SHORT_LOOP = 64  # trips, up to which a constant loop is unrolled even if a run-time one would do
@@ -142,11 +143,11 @@ class Looping(Branching):
 
     def _loop(self, node: ast.For | ast.While, loop: loops.Loop, going: Any = True, is_short: bool = False) -> Ending:
         """Parse the body until the types of the carried variables settle: a Python number takes the type it meets."""
-        scope, target = self.scope, node.target if isinstance(node, ast.For) else None
-        before = self.frame.variables | {_ENDING: Ending(going)}
+        scope, before = self.scope, self.frame.variables
+        target = node.target if isinstance(node, ast.For) else None
         rebound, own = self._rebound_names(node), assigned_names([target] if target else [])
         lost = {name: _LOOP_LOCAL for name in rebound if name not in before or name in own}
-        forms: dict[str, Form] = {name: Fixed(before[name]) for name in (_ENDING, *rebound) if name not in lost}
+        forms: dict[str, Form] = {name: Fixed(before[name]) for name in rebound if name not in lost}
         for name in self.carried_before.get(place := (node, self.frame.caller), ()):
             if name in forms and isinstance(before[name], Array | Expr):
                 forms[name] = merging.slot_for(before[name])
@@ -154,25 +155,26 @@ class Looping(Branching):
         while not settled:
             axis, item = self._axis(loop, target)
             self.short_counters.update([axis.position] if is_short else [])
-            carried = [Value(slot.type, name.strip("<>")) for name in forms for slot in merging.slots(forms[name])]
-            incoming = iter(carried)
-            self.frame.variables = before | lost | {name: merging.rebuild(f, incoming) for name, f in forms.items()}
+            carried = _carried_values(forms)
+            self.frame.variables = before | lost | merging.rebuild_all(forms, carried)
             with scope.inside(loop_body([axis], carried)) as body:
                 ending = self._trip(node, item)
                 if isinstance(node, ast.While):
                     test = functools.partial(self.test, node.test)
                     ending = ending._replace(going=self.select(condition(ending.going), test, _giving(False)))
-            after = self.frame.variables | {_ENDING: ending}
-            with scope.inside(Block()):
-                settled = self._widen(forms, lost, before, after, axis)
+            after = self.frame.variables
+            settled = _widen(forms, lost, before, after, axis)
         self.carried_before[place] = [name for name, form in forms.items() if isinstance(form, merging.Slot)]
-        if _ENDING in lost:
-            hint = "give every `return` one dtype, and one shape that does not depend on the loop's tile"
-            raise CompileError("the results that this loop returns do not match", hint=hint)
+
+        # The body never reads the ending, so finding its form takes no further parse. Its flag is carried first.
+        ending_form = _ending_form(Ending(going), ending, axis)
+        carried = _carried_values({_ENDING: ending_form}) + carried
+        forms = {_ENDING: ending_form, **forms}
         with scope.inside(body):
-            scope.add("yield", [value for name, form in forms.items() for value in merging.flatten(form, after[name])])
-        initial = [value for name, form in forms.items() for value in merging.flatten(form, before[name])]
-        guarded = isinstance(forms[_ENDING], Ending) and not isinstance(forms[_ENDING].going, Fixed)  # type: ignore[union-attr]
+            scope.add("yield", merging.flatten_all(forms, after | {_ENDING: ending}))
+        initial = merging.flatten_all(forms, before | {_ENDING: Ending(going)})
+        guarded = isinstance(ending_form, Ending) and not isinstance(ending_form.going, Fixed)
+        body.arguments = loop_body([axis], carried).arguments
         op = scope.loop(axis, initial, body, guarded)
         may_leave = ending.going is False or ending.broke is not False or ending.returned is not False
         if isinstance(node, ast.While) and not (guarded and (may_leave or _may_change(op))):
@@ -180,32 +182,46 @@ class Looping(Branching):
             raise CompileError("this loop never ends once it starts", self.frame.locate(node.test), hint)
         for result, inner in zip(op.results, carried):
             result.name = inner.name
-        outgoing = iter(op.results)
-        self.frame.variables = before | lost | {name: merging.rebuild(form, outgoing) for name, form in forms.items()}
+        self.frame.variables = before | lost | merging.rebuild_all(forms, op.results)
         return self.frame.variables.pop(_ENDING)  # type: ignore[no-any-return]
 
-    def _widen(
-        self,
-        forms: dict[str, Form],
-        lost: dict[str, Unavailable],
-        before: dict[str, Any],
-        after: dict[str, Any],
-        axis: LoopAxis,
-    ) -> bool:
-        """Make room in `forms` for what the body left in each variable. True if there was room already."""
-        settled = True
-        for name, form in list(forms.items()):
-            try:
-                forms[name] = merging.join(form, after[name])
-                if any(axis.position.order <= s.order for slot in merging.slots(forms[name]) for s in slot.symbols()):
-                    raise Mismatch
-                settled &= forms[name] is form
-            except Mismatch:  # an error only if the variable is really read, on the next trip or after the loop
-                reason = f"enters the loop as {what(before[name])}, but comes round as {what(after[name])}"
-                lost[name] = after[name] if isinstance(after[name], Unavailable) else Unavailable(reason, _KEEP_TYPE)
-                del forms[name]
-                settled = False
-        return settled
+
+def _carried_values(forms: dict[str, Form]) -> list[Value]:
+    return [Value(slot.type, name.strip("<>")) for name, form in forms.items() for slot in merging.slots(form)]
+
+
+def _joined(form: Form, item: Any, axis: LoopAxis) -> Form:
+    """What is carried cannot have a shape that was made inside the loop."""
+    with current().inside(Block()):  # the ops that it makes are thrown away
+        joined = merging.join(form, item)
+    if any(axis.position.order <= symbol.order for slot in merging.slots(joined) for symbol in slot.symbols()):
+        raise Mismatch
+    return joined
+
+
+def _widen(
+    forms: dict[str, Form], lost: dict[str, Unavailable], before: Variables, after: Variables, axis: LoopAxis
+) -> bool:
+    """Make room in `forms` for what the body left in each variable. True if there was room already."""
+    settled = True
+    for name, form in list(forms.items()):
+        try:
+            forms[name] = _joined(form, after[name], axis)
+            settled &= forms[name] is form
+        except Mismatch:  # an error only if the variable is really read, on the next trip or after the loop
+            reason = f"enters the loop as {what(before[name])}, but comes round as {what(after[name])}"
+            lost[name] = after[name] if isinstance(after[name], Unavailable) else Unavailable(reason, _KEEP_TYPE)
+            del forms[name]
+            settled = False
+    return settled
+
+
+def _ending_form(first: Ending, later: Ending, axis: LoopAxis) -> Form:
+    try:
+        return _joined(Fixed(first), later, axis)
+    except Mismatch:
+        hint = "give every `return` one dtype, and one shape that does not depend on the loop's tile"
+        raise CompileError("the results that this loop returns do not match", hint=hint) from None
 
 
 def _too_many_trips() -> LimitExceeded:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -136,3 +136,12 @@ def rebuild(form: Form, values: Iterator[Value]) -> Any:
     if isinstance(form, tuple | list):
         return same_kind(form, (rebuild(part, values) for part in form))
     return wrap(next(values), form.weak) if isinstance(form, Slot) else form.item
+
+
+def flatten_all(forms: Mapping[str, Form], variables: Mapping[str, Any]) -> list[Value]:
+    return [value for name, form in forms.items() for value in flatten(form, variables.get(name))]
+
+
+def rebuild_all(forms: Mapping[str, Form], values: Iterable[Value]) -> dict[str, Any]:
+    remaining = iter(values)
+    return {name: rebuild(form, remaining) for name, form in forms.items()}
