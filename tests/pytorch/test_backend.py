@@ -178,6 +178,7 @@ CASES = {
     "aliases": lambda: (alias, randn(5, 4)),
     "random numbers": lambda: (draw, randn(6, 7)),
     "a way round through torch": lambda: (roundabout, randn(6, 7)),
+    "a sum of constants": lambda: (lambda x: (torch.ones(4, 3).sum(0), x.exp() + torch.arange(3).cumsum(0)), randn(3)),
     "what only torch has": lambda: (
         lambda x, empty: (torch.fft.fft(x + 1).abs() * 2, empty.softmax(0) + 1, F.gelu(x.double()), x // 0.3, x**1.7),
         randn(4, 6),

@@ -36,6 +36,7 @@ class Regions:
         self.formulas, self.reasons = formulas, reasons
         self.position = {node: i for i, node in enumerate(graph.nodes)}
         self.made_up = made_from_nothing(formulas)
+        self._leave([node for node in formulas if self._computes(node) and not self._reads_a_tensor(node)])
         chains = list(find_chains(formulas))
         chained = {node for chain in chains for node in chain}
         for node in [node for node in self._products(formulas) if node not in chained and _is_faster_in_torch(node)]:
@@ -62,6 +63,10 @@ class Regions:
 
     def _computes(self, node: Node) -> bool:
         return node in self.formulas and not self.formulas[node].is_view and node not in self.made_up
+
+    def _reads_a_tensor(self, node: Node) -> bool:
+        """A kernel needs one, to tell it its device."""
+        return not self.made_up.issuperset(filter(is_tensor, self.formulas[node].operands))
 
     def _is_scalar(self, node: Node) -> bool:
         return all(elements(item) == 1 for item in (node, *node.all_input_nodes) if is_tensor(item))
