@@ -1,6 +1,6 @@
 """Ordinary modules, for the tests and the benchmark of the `torch.compile` back end.
 
-`MODULES[name](n)` gives a module and its inputs. Sizes grow with `n`: the tests use 1, and the benchmark 8.
+`MODULES[name](n)` gives a module and its inputs. Sizes grow with `n`: the tests use 1, and the benchmark 10.
 """
 
 import math

@@ -10,7 +10,7 @@ from tkdsl.ir.core import Function, LoopAxis, Op, Stage, Tensor, Type, Value
 from tkdsl.ir.elementwise import REDUCTIONS
 from tkdsl.ir.ops import written_memory
 from tkdsl.ir.rewrite import Rewriter
-from tkdsl.ir.sizes import Size, Symbol, as_symbol, at_most, bounds, minimum, substitute
+from tkdsl.ir.sizes import Size, Symbol, as_symbol, at_most, bounds, minimum, round_up, substitute
 from tkdsl.ir.verify import verify
 from tkdsl.lowering.addends import fuse_addends
 from tkdsl.lowering.masks import absorb_masks
@@ -31,7 +31,7 @@ class Tiling:
 
     def capacity(self, size: Size) -> int:
         granule = self.granules.get(size, 1)
-        return 1 if size == 1 else -(-self.longest(size) // granule) * granule
+        return 1 if size == 1 else round_up(self.longest(size), granule)
 
 
 def tile(function: Function, tilings: Sequence[Tiling]) -> Function:

@@ -14,6 +14,7 @@ from tkdsl.backends.cpu import native, printing, threads
 from tkdsl.backends.cpu.program import ENTRY, MEASURE, Program
 from tkdsl.backends.interface import Call, Replay, View
 from tkdsl.ir.core import Function
+from tkdsl.ir.sizes import round_up
 
 # ctypes releases the GIL round these calls.
 _ENTRY_TYPE = ctypes.CFUNCTYPE(ctypes.c_uint8, ctypes.c_char_p)
@@ -66,7 +67,7 @@ class _Launch:
             if math.prod(max(length, 1) for length in shape) * dtype.itemsize >= _LARGEST_ALLOCATION:
                 raise MemoryError(f"cannot allocate an array of {dtype} with shape {shape}")
         sizes = (math.prod(shape) * dtype.itemsize for shape, dtype in self.allocations[program.results :])
-        *self.temporaries, self.temporary_bytes = itertools.accumulate((-(-n // 64) * 64 for n in sizes), initial=0)
+        *self.temporaries, self.temporary_bytes = itertools.accumulate((round_up(n, 64) for n in sizes), initial=0)
         tensor = getattr(sys.modules.get("torch"), "Tensor", ())
         self.with_torch = any(isinstance(x, View) and isinstance(x.owner, tensor) for x in call.arguments)
         self.wants_threads = True  # until a run shows that every launch is small

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from tkdsl.backends.cpu.registers import Index, Register
 from tkdsl.backends.cpu.windows import Lanes, Window, is_one
+from tkdsl.ir.sizes import divide_up
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class Fields:
 
     def _word_at(self, outer: Sequence[Index], bit: Register, length: int) -> Register:
         """`length` bits from anywhere, which may reach into one more byte than they fill."""
-        filled = -(-length // 8)
+        filled = divide_up(length, 8)
         head = _load_bytes(self.packed.address([*outer, bit >> 3]), filled)
         last = _load_bytes(self.packed.address([*outer, bit + (length - 1) >> 3]), 1)
         return (head | last << 8 * filled).binary("lshr", bit & 7).convert("trunc", "i32")

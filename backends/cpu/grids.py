@@ -18,12 +18,12 @@ from tkdsl.backends.cpu.transposes import write_transpose
 from tkdsl.backends.cpu.windows import SCALAR, Access, Window, dense_strides
 from tkdsl.ir.core import Block, Op, Value, use_counts
 from tkdsl.ir.ops import window_axes
-from tkdsl.ir.sizes import Size, at_most, bounds, symbols
+from tkdsl.ir.sizes import Size, at_most, bounds, round_up, symbols
 from tkdsl.lowering.cpu.graph import accessed_tile, contiguous_axis, stored_extents
 from tkdsl.lowering.cpu.machine import CACHE_LINE
-from tkdsl.lowering.cpu.nests import BYTES_AHEAD, Nest, Step
+from tkdsl.lowering.cpu.nests import Nest, Step
 from tkdsl.lowering.cpu.plan import GridPlan
-from tkdsl.lowering.cpu.scratch import round_up
+from tkdsl.lowering.cpu.unrolling import BYTES_AHEAD
 
 
 class GridWriter(BlockWriter):

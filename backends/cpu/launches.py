@@ -16,12 +16,12 @@ from tkdsl.backends.cpu.sharing import Axis, estimate_work, is_worth_sharing, sh
 from tkdsl.backends.cpu.windows import Window
 from tkdsl.errors import CompileError
 from tkdsl.ir.core import Block, Function, Memory, Op, Value
-from tkdsl.ir.sizes import Symbol, at_most, substitute, symbols
+from tkdsl.ir.sizes import Symbol, at_most, divide_up, round_up, substitute, symbols
 from tkdsl.lowering.cpu.graph import contiguous_axis
 from tkdsl.lowering.cpu.plan import Plan
-from tkdsl.lowering.cpu.scratch import round_up
 
-MOST_SCRATCH_BYTES = 256 << 20
+MIB = 1 << 20
+MOST_SCRATCH_BYTES = 256 * MIB
 PAGE = 4096
 
 
@@ -140,8 +140,9 @@ class _EntryWriter(_HostWriter):
         scratch_bytes = round_up(writer.scratch_bytes, PAGE)
         if scratch_bytes > MOST_SCRATCH_BYTES:
             raise CompileError(
-                f"this grid's tiles need {-(-scratch_bytes >> 20)} MiB of scratch memory for each thread, "
-                f"{-(MOST_SCRATCH_BYTES - scratch_bytes >> 20)} MiB over the limit of {MOST_SCRATCH_BYTES >> 20} MiB",
+                f"this grid's tiles need {divide_up(scratch_bytes, MIB)} MiB of scratch memory for each thread, "
+                f"{divide_up(scratch_bytes - MOST_SCRATCH_BYTES, MIB)} MiB over the limit of "
+                f"{MOST_SCRATCH_BYTES // MIB} MiB",
                 grid.location,
                 "ask for smaller tiles, in the kernel or its schedule, or walk along the long axes with `tk.tiles`",
             )

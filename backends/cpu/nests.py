@@ -17,7 +17,8 @@ from tkdsl.backends.cpu.windows import SCALAR, Lanes, Window
 from tkdsl.ir.core import Op, Value
 from tkdsl.ir.elementwise import REDUCTIONS
 from tkdsl.ir.sizes import at_most, divisor
-from tkdsl.lowering.cpu.nests import NEIGHBOURS, STREAMS, Nest
+from tkdsl.lowering.cpu.nests import Nest
+from tkdsl.lowering.cpu.unrolling import NEIGHBOURS, STREAMS
 
 Totals = Mapping[Op, Variable]
 

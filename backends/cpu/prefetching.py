@@ -8,6 +8,7 @@ from tkdsl.backends.cpu.scope import Scope
 from tkdsl.backends.cpu.windows import Window, dense_strides, is_one
 from tkdsl.ir.core import Value
 from tkdsl.ir.ops import window_axes
+from tkdsl.ir.sizes import divide_up
 from tkdsl.lowering.cpu.graph import contiguous_tile_axis
 from tkdsl.lowering.cpu.layouts import is_long
 from tkdsl.lowering.cpu.machine import CACHE_LINE
@@ -21,7 +22,7 @@ def looking_ahead(window: Window, tile: Value, nbytes: int, ahead: Window | None
         return window
     row = tile.type.static_shape[along]
     row_bytes = row * tile.dtype.itemsize
-    lead = window.strides[others[-1]] * -(-nbytes // row_bytes)
+    lead = window.strides[others[-1]] * divide_up(nbytes, row_bytes)
     ahead = ahead or replace(window, pointer=window.pointer.offset(lead, window.element))
     return replace(window, ahead=ahead, short_row=row if row_bytes <= 2 * CACHE_LINE else 0)
 

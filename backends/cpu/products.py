@@ -14,6 +14,7 @@ from tkdsl.backends.cpu.llvm_ir import Code
 from tkdsl.backends.cpu.registers import Index, Register, Variable
 from tkdsl.backends.cpu.windows import Lanes, Window, is_one
 from tkdsl.ir.dtypes import DType
+from tkdsl.ir.sizes import divide_up
 from tkdsl.lowering.cpu.machine import CACHE_LINE, DotInstruction
 
 TALLEST_BLOCK = 12
@@ -73,11 +74,11 @@ class Product:
     def _largest_block(self, code: Code) -> _Block:
         machine = code.machine
         lanes = machine.vector_bytes // self.result.dtype.itemsize
-        vectors = min(machine.unroll, -(-self.capacity[2] // lanes))
+        vectors = min(machine.unroll, divide_up(self.capacity[2], lanes))
         row_stride, depth_stride = (s if isinstance(s, int) else None for s in self.scalars.strides[-2:])
         tallest = TALLEST_BLOCK if row_stride else TALLEST_FROM_ARRAYS
         rows = min(machine.registers * 3 // 4 // vectors, tallest, self.capacity[0])
-        panels = -(-min(self._strip_width(code), self.capacity[2]) // (vectors * lanes))
+        panels = divide_up(min(self._strip_width(code), self.capacity[2]), vectors * lanes)
         vector_stride = self.vectors.strides[-2]
         assert isinstance(vector_stride, int)
         return _Block(
@@ -88,7 +89,7 @@ class Product:
             vectors,
             (row_stride, depth_stride),
             vector_stride,
-            rows_fetched=-(-rows // panels) if is_one(self.scalars.strides[-1]) else 0,
+            rows_fetched=divide_up(rows, panels) if is_one(self.scalars.strides[-1]) else 0,
             fetches_vectors=vectors * machine.vector_bytes > CACHE_LINE and not self._is_shallow(),
         )
 

@@ -9,8 +9,9 @@ from tkdsl.backends.cpu.registers import Index, Register, Variable
 from tkdsl.backends.cpu.scope import Scope
 from tkdsl.ir.core import Block, Op
 from tkdsl.ir.ops import is_guarded
-from tkdsl.ir.sizes import Symbol, as_symbol
+from tkdsl.ir.sizes import Symbol
 from tkdsl.lowering.cpu.costs import GUARDED_TRIPS
+from tkdsl.lowering.cpu.elastic import spans_of
 from tkdsl.lowering.cpu.nests import Nest
 from tkdsl.lowering.cpu.plan import GridPlan
 from tkdsl.lowering.cpu.tile_sizes import ENOUGH_EACH
@@ -31,18 +32,12 @@ def _divide_up(a: Register, b: Index) -> Register:
     return (a + b - 1).binary("udiv", b)
 
 
-def _span_of(grid: Op, number: int) -> tuple[Symbol, int] | None:
-    """The symbol of an elastic axis's step, and the longest that it can be."""
-    span = as_symbol(grid["spans"][number] or 0)
-    return (span, span.high) if span and isinstance(span.high, int) else None
-
-
 def share_out(scope: Scope, grid: Op, threads: Register) -> list[Axis]:
     """Elastic tiles are as long as they may be, but equal, and as many as the threads can share evenly."""
-    code = scope.code
+    code, elastic = scope.code, spans_of(grid)
     starts = [code.index(scope.size(axis.range.start)) for axis in grid.axes]
     lengths = [code.index(code.greatest(scope.size(axis.range.stop) - at, 0)) for axis, at in zip(grid.axes, starts)]
-    spans = {i: found for i in range(len(starts)) if (found := _span_of(grid, i))}
+    spans = {i: elastic[axis.position] for i, axis in enumerate(grid.axes) if axis.position in elastic}
     steps = [code.index(spans[i][1] if i in spans else axis.range.step or 1) for i, axis in enumerate(grid.axes)]
     trips = list(map(_divide_up, lengths, steps))
     for i in sorted(spans, key=lambda i: -spans[i][1]):
@@ -77,9 +72,8 @@ class _Estimator(Scope):
         super().__init__(outer.code)
         self.plan = plan
         self.scalars = dict(outer.scalars)
-        spans = [_span_of(grid, i) for i in range(len(grid.axes))]
-        self.scalars.update((span, self.code.index(longest)) for span, longest in filter(None, spans))
-        self.steps = {axis.position: span[1] for axis, span in zip(grid.axes, spans) if span}
+        self.scalars.update((span, self.code.index(longest)) for span, longest in spans_of(grid).values())
+        self.steps = {position: longest for position, (_, longest) in spans_of(grid).items()}
 
     def symbol(self, symbol: Symbol) -> Index:
         try:

@@ -15,6 +15,7 @@ import numpy as np
 from tkdsl.backends import cache
 from tkdsl.backends.cpu import native
 from tkdsl.errors import ArgumentError
+from tkdsl.ir.sizes import round_up
 
 POOL_BYTES = 1024
 MOST_THREADS = 1024
@@ -93,7 +94,7 @@ class _Scratch(threading.local):
         if nbytes <= self.nbytes:
             return self.block
         array = np.empty(nbytes + ALIGNMENT, np.uint8)
-        block = -(-array.ctypes.data // ALIGNMENT) * ALIGNMENT, array
+        block = round_up(array.ctypes.data, ALIGNMENT), array
         if nbytes <= MOST_SCRATCH_KEPT * threads:
             self.nbytes, self.block = nbytes, block
         return block

@@ -14,7 +14,7 @@ from tkdsl.errors import ArgumentError
 from tkdsl.ir.core import Function, Op, Value
 from tkdsl.ir.dtypes import DType, convert
 from tkdsl.ir.layouts import VECTOR_BYTES
-from tkdsl.ir.sizes import Size, evaluate
+from tkdsl.ir.sizes import Size, evaluate, round_up
 
 MOST_BLOCKS = (1 << 31) - 1
 Values = Mapping[Value, Any]
@@ -76,7 +76,7 @@ class TensorMap:
         unit = VECTOR_BYTES // view.dtype.itemsize
         for i in reversed(range(len(shape) - 1)):
             if shape[i] == 1:  # never stepped along, but the driver still wants a valid stride
-                strides[i] = -(-strides[i + 1] * shape[i + 1] // unit) * unit
+                strides[i] = round_up(strides[i + 1] * shape[i + 1], unit)
         moved = replace(view, owner=view, shape=tuple(shape), strides=tuple(strides))
         return BoundTensorMap(moved, self.box, self.swizzle)
 

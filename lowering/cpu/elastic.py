@@ -8,7 +8,7 @@ from dataclasses import replace
 from tkdsl.ir.builder import new_axis
 from tkdsl.ir.core import INDEX, Function, LoopAxis, Op, Range, Value
 from tkdsl.ir.rewrite import Rewriter
-from tkdsl.ir.sizes import Size, Symbol, minimum
+from tkdsl.ir.sizes import Size, Symbol, as_symbol, minimum
 
 
 def make_elastic(function: Function, longest: Mapping[Symbol, int], granule: int) -> Function:
@@ -19,6 +19,12 @@ def make_elastic(function: Function, longest: Mapping[Symbol, int], granule: int
     rewriter = _Elastic(longest, granule)
     function = rewriter.run(function)
     return replace(function, sizes=[*function.sizes, *rewriter.spans.values()])
+
+
+def spans_of(grid: Op) -> dict[Value, tuple[Symbol, int]]:
+    """By the position of each elastic axis, the symbol of its step and the longest that it can be."""
+    spans = {axis.position: as_symbol(span or 0) for axis, span in zip(grid.axes, grid["spans"])}
+    return {position: (span, span.high) for position, span in spans.items() if span and isinstance(span.high, int)}
 
 
 class _Elastic(Rewriter):

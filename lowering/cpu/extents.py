@@ -14,7 +14,7 @@ from tkdsl.ir.core import Op, Shape, Value
 from tkdsl.ir.elementwise import REDUCTIONS
 from tkdsl.ir.ops import OPS, window_axes
 from tkdsl.ir.sizes import Size, at_most, maximum, symbols
-from tkdsl.lowering.cpu.graph import WRITES, blocks_in, is_tile, operand_axes, stored_extents
+from tkdsl.lowering.cpu.graph import WRITES, blocks_in, definition_order, is_tile, operand_axes, stored_extents
 from tkdsl.lowering.cpu.unpacking import bytes_for
 
 Extents = dict[Value, Shape]
@@ -91,8 +91,7 @@ def _drop_idle_masks(grid: Op, extents: Extents) -> None:
 
 def find_extents(grid: Op) -> Extents:
     """For each tile, how far along each axis it is needed. The sizes are known wherever the tile is defined."""
-    ops = list(grid.walk())
-    defined = {v: i for i, op in enumerate(ops) for v in (*op.results, *(a for r in op.regions for a in r.arguments))}
+    ops, defined = list(grid.walk()), definition_order(grid)
     needs: dict[Value, list[dict[Size, None]]] = {v: [{} for _ in v.shape] for v in defined if is_tile(v)}
 
     def need(value: Value, axis: int, sizes: Any) -> None:

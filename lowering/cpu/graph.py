@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 from tkdsl.ir.core import Block, Memory, Op, Shape, Tensor, Value
+from tkdsl.ir.dtypes import DType
+from tkdsl.ir.elementwise import ELEMENTWISE
 from tkdsl.ir.ops import OPS, AxisMap, axis_map, window_axes
 from tkdsl.lowering.cpu.runs import dense_axis, index_runs
 
@@ -12,6 +14,7 @@ WRITES = ("store", "scatter")
 ACCESSES = ("load", "gather", *WRITES)
 INDEXED = ("gather", "take", "scatter")
 SHORTEST_VECTOR = 4
+PER_GATHER = 6  # instructions, where its indices run
 
 
 def is_tile(value: Value) -> bool:
@@ -24,6 +27,14 @@ def is_pointwise(op: Op) -> bool:
     Only the CPU has `unpack`, and `group`, which joins neighbours into 32-bit words for a dot instruction.
     """
     return op.name in ("group", "unpack", "gather", "take") or OPS[op.name].elementwise
+
+
+def instructions(op: Op) -> int:
+    """Roughly how many a pointwise op takes for each vector."""
+    if op.name in INDEXED:
+        return PER_GATHER
+    is_special = op.name in ELEMENTWISE and ELEMENTWISE[op.name].special
+    return (12 if is_special else 1) * max(op.operands[-1].dtype.itemsize // 4, 1)
 
 
 def operand_axes(op: Op) -> AxisMap:
@@ -96,6 +107,19 @@ def defining_blocks(body: Block) -> dict[Value, Block]:
         for block in blocks_in(body)
         for value in (*block.arguments, *(result for op in block.ops for result in op.results))
     }
+
+
+def definition_order(grid: Op) -> dict[Value, int]:
+    """Of two values that an op sees, the one with the higher number is defined later."""
+    return {
+        value: number
+        for number, op in enumerate(grid.walk())
+        for value in (*op.results, *(argument for region in op.regions for argument in region.arguments))
+    }
+
+
+def new_cast(value: Value, dtype: DType) -> Op:
+    return Op("cast", [value], {}, [Value(Tensor(dtype, value.shape), value.name)])
 
 
 def insert_after_definitions(body: Block, added: Mapping[Value, Sequence[Op]]) -> None:

@@ -10,20 +10,22 @@ from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import Block, Function, Op, Value
 from tkdsl.ir.indexed import indices_of
 from tkdsl.ir.ops import written_memory
-from tkdsl.ir.sizes import Symbol, as_symbol, narrow
+from tkdsl.ir.sizes import Symbol, narrow
 from tkdsl.lowering.cpu.accumulators import sums_from_zero, sums_in_place
 from tkdsl.lowering.cpu.costs import Scenario, cost_models
-from tkdsl.lowering.cpu.elastic import make_elastic
+from tkdsl.lowering.cpu.elastic import make_elastic, spans_of
 from tkdsl.lowering.cpu.extents import Extents, find_extents, trim_padding
 from tkdsl.lowering.cpu.graph import INDEXED
 from tkdsl.lowering.cpu.machine import Machine
 from tkdsl.lowering.cpu.nests import Fuser, Step
+from tkdsl.lowering.cpu.operands import widen_products
 from tkdsl.lowering.cpu.scratch import Scratch
-from tkdsl.lowering.cpu.staging import Staging, stage, widen_products
+from tkdsl.lowering.cpu.staging import Staging, stage
 from tkdsl.lowering.cpu.tables import use_tables
 from tkdsl.lowering.cpu.thin_products import sum_thin_products
 from tkdsl.lowering.cpu.tile_sizes import Steps, choose_steps, classify_sizes, elastic_axes
 from tkdsl.lowering.cpu.unpacking import Unpacker
+from tkdsl.lowering.cpu.unrolling import unroll_nests
 from tkdsl.lowering.narrowing import IndexNarrower
 from tkdsl.lowering.prepare import prepare
 from tkdsl.lowering.schedule.schedule import Pins, named_tiles, pins_for, tile_symbol
@@ -105,10 +107,10 @@ class _Narrower(IndexNarrower):
 def _plan_grid(grid: Op, known: Mapping[Symbol, int], machine: Machine) -> GridPlan:
     trim_padding(grid)
     widen_products(grid, machine)
-    spans = {axis.position: as_symbol(span) for axis, span in zip(grid.axes, grid["spans"]) if span}
-    scenario = Scenario(grid, known, {position: span.high for position, span in spans.items()})  # type: ignore[misc,union-attr]
+    scenario = Scenario(grid, known, {position: longest for position, (_, longest) in spans_of(grid).items()})
     staging = stage(grid, min(cost_models(grid, machine), key=lambda cost: cost(scenario)).layouts)
     extents = find_extents(grid)
-    fuser = Fuser(grid, staging, extents, machine)
+    fuser = Fuser(grid, staging, extents)
+    unroll_nests(fuser, machine)
     scratch, sums = Scratch(grid, fuser, machine), sums_from_zero(grid)
     return GridPlan(fuser.steps, extents, staging, scratch, sums, sums_in_place(grid, scratch, extents, sums))

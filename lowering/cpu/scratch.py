@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tkdsl.ir.core import Block, Op, Value
+from tkdsl.ir.sizes import round_up
 from tkdsl.lowering.cpu.graph import is_tile
 from tkdsl.lowering.cpu.machine import CACHE_LINE, Machine
 from tkdsl.lowering.cpu.nests import Fuser, Nest, Step
@@ -28,10 +29,6 @@ class Form(NamedTuple):
     @property
     def nbytes(self) -> int:
         return round_up(self.elements * self.itemsize, CACHE_LINE)
-
-
-def round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
 
 
 def form_of(value: Value, axis: int, machine: Machine, panelled: bool = False) -> Form:

@@ -9,11 +9,10 @@ from dataclasses import replace
 
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import Function, LoopAxis, Op
-from tkdsl.ir.sizes import Symbol
+from tkdsl.ir.sizes import Symbol, divide_up, round_up
 from tkdsl.lowering.cpu.costs import Scenario, cost_models
 from tkdsl.lowering.cpu.machine import Machine
 from tkdsl.lowering.cpu.plan import prepare_for_cpu
-from tkdsl.lowering.cpu.scratch import round_up
 from tkdsl.lowering.cpu.tile_sizes import ENOUGH_EACH, Steps, choose_steps, elastic_axes, free_axes, longest_tile
 from tkdsl.lowering.schedule.schedule import Pins, Schedule, named_tiles, pins_for, tile_symbol
 
@@ -51,15 +50,15 @@ def _ranked(
     def pinned(steps: Steps) -> Schedule:
         """Pinned tiles are not elastic, so they are evened out here as a launch would do it for these sizes."""
         steps, lengths = dict(steps), {axis: length_of(axis) or 1 for axis in grid.axes}
-        trips = {axis: -(-n // (steps[axis.tile_size] if axis.tile_size else 1)) for axis, n in lengths.items()}
+        trips = {axis: divide_up(n, steps[axis.tile_size] if axis.tile_size else 1) for axis, n in lengths.items()}
         for axis in sorted(elastic_axes(grid, pin, steps, machine), key=lambda axis: -steps[tile_symbol(axis)]):
-            granules = -(-lengths[axis] // machine.granule)
+            granules = divide_up(lengths[axis], machine.granule)
             while (total := math.prod(trips.values())) % machine.cores and total < machine.cores * ENOUGH_EACH:
                 if 2 * trips[axis] > granules:
                     break
                 trips[axis] += 1
             if length_of(axis):
-                steps[tile_symbol(axis)] = -(-granules // trips[axis]) * machine.granule
+                steps[tile_symbol(axis)] = divide_up(granules, trips[axis]) * machine.granule
         return replace(pin, tiles={name: steps[tile_symbol(axis)] for name, axis in named_tiles(grid).items()})
 
     others = {

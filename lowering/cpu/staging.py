@@ -8,60 +8,25 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from tkdsl.ir.core import Block, Op, Tensor, Value
-from tkdsl.ir.dtypes import DType, int32
-from tkdsl.ir.elementwise import ELEMENTWISE
-from tkdsl.ir.sizes import ceil_divide
+from tkdsl.ir.core import Block, Op, Value
 from tkdsl.lowering.cpu.graph import (
-    INDEXED,
     blocks_in,
     contiguous_tile_axis,
     defining_blocks,
     insert_after_definitions,
+    instructions,
     is_broadcast,
     is_pointwise,
     is_tile,
+    new_cast,
     source_of,
     written_arrays,
 )
 from tkdsl.lowering.cpu.layouts import Layouts, Read
-from tkdsl.lowering.cpu.machine import Machine
 
 CHEAP = 3  # vector instructions that are better repeated than stored and loaded
 LONGEST_CHAIN = 96  # of instructions in one expression, which bounds recursion and register pressure
-PER_GATHER = 6  # instructions, where its indices run
 SHORTEST_TRANSPOSE = 4  # along shorter axes, gathering is as quick
-
-
-def _cast(value: Value, dtype: DType) -> Op:
-    return Op("cast", [value], {}, [Value(Tensor(dtype, value.shape), value.name)])
-
-
-def widen_products(grid: Op, machine: Machine) -> None:
-    """Give each product operands that it can multiply: of its own dtype, or words for a dot instruction."""
-    added: dict[Value, list[Op]] = defaultdict(list)
-
-    def derive(new: Op) -> Value:
-        siblings = added[new.operands[0]]
-        same = (op for op in siblings if (op.attributes, op.result.type) == (new.attributes, new.result.type))
-        if (op := next(same, None)) is None:
-            siblings.append(op := new)
-        return op.result
-
-    for op in (op for op in grid.walk() if op.name == "dot"):
-        instruction = op.attributes["instruction"] = machine.dot_instruction(*(x.dtype for x in op.operands[:2]))
-        dtype, (depth,) = instruction.element if instruction else op.result.dtype, op["depth"]
-        for position, value in enumerate(op.operands[:2]):
-            value = value if value.dtype is dtype else derive(_cast(value, dtype))
-            if instruction:
-                axis, shape = value.rank - 1 - position, list(value.shape)
-                shape[axis] = ceil_divide(shape[axis], instruction.group)
-                words = Value(Tensor(int32, tuple(shape)))
-                value = derive(Op("group", [value], {"axis": axis, "depth": (depth,)}, [words]))
-            op.operands[position] = value
-        if instruction:
-            op.attributes["depth"] = (ceil_divide(depth, instruction.group),)
-    insert_after_definitions(grid.body, added)
 
 
 @dataclass
@@ -197,14 +162,7 @@ class _Stager:
         return self.copies[value, axis, panelled]
 
     def _copy(self, value: Value, axis: int) -> Op:
-        copy = _cast(value, value.dtype)
+        copy = new_cast(value, value.dtype)
         self.layouts.axes[copy.result] = axis
         self.held.add(copy.result)
         return copy
-
-
-def instructions(op: Op) -> int:
-    if op.name in INDEXED:
-        return PER_GATHER
-    is_special = op.name in ELEMENTWISE and ELEMENTWISE[op.name].special
-    return (12 if is_special else 1) * max(op.operands[-1].dtype.itemsize // 4, 1)

@@ -12,8 +12,7 @@ from tkdsl.ir.dtypes import Kind, bool_, int64
 from tkdsl.ir.indexed import gather
 from tkdsl.ir.ops import OPS, written_memory
 from tkdsl.ir.rewrite import Rewriter
-from tkdsl.lowering.cpu.graph import contiguous_tile_axis
-from tkdsl.lowering.cpu.staging import instructions
+from tkdsl.lowering.cpu.graph import contiguous_tile_axis, instructions
 from tkdsl.lowering.simplify import simplify
 
 PER_LOOKUP = 6  # instructions

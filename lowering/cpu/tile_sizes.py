@@ -7,8 +7,8 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from tkdsl.ir.assumptions import Assumptions
-from tkdsl.ir.core import Function, LoopAxis, Op, Value
-from tkdsl.ir.sizes import Size, Symbol, as_symbol, bounds, symbols
+from tkdsl.ir.core import Function, LoopAxis, Op, Shape, Value
+from tkdsl.ir.sizes import Size, Symbol, as_symbol, bounds, round_up, symbols
 from tkdsl.lowering.cpu.costs import TYPICAL_LENGTH, Scenario, cost_models
 from tkdsl.lowering.cpu.graph import ACCESSES, accessed_tile, contiguous_tile_axis, is_tile
 from tkdsl.lowering.cpu.layouts import is_long
@@ -88,7 +88,7 @@ def _for_products(grid: Op, free: list[LoopAxis], steps: Steps, known: Mapping[S
     for axis in free:
         multiple, longest = axis.range.multiple_of, longest_tile(axis, known)
         sizes = sorted({int(min(size, longest)) for size in (1, *PRODUCT_TILES)})
-        options[tile_symbol(axis)] = [-(-size // multiple) * multiple for size in sizes]
+        options[tile_symbol(axis)] = [round_up(size, multiple) for size in sizes]
     scenarios: dict[tuple[int, ...], Scenario] = {}
 
     def scenario(choice: Steps) -> Scenario:
@@ -123,21 +123,28 @@ def _for_streaming(
 ) -> Steps:
     """Grows the tiles that run along memory, then the others, while the largest value fits the first-level cache."""
     along_memory = _along_memory(grid)
-    shapes = {value.shape for op in grid.walk() for value in op.results if is_tile(value)}
-    budget = machine.l1_bytes // 4
+    tiles = [value for op in grid.walk() for value in op.results if is_tile(value)]
+    shapes, budget = {value.shape for value in tiles}, machine.l1_bytes // 4
+    least, longest, rows, stored = machine.lanes, LONGEST_RUN, 1, set[Shape]()
+    if len(along_memory) <= 1 and _only_reduces(grid):  # with two, one tile is stored to be transposed
+        least, longest, rows, rank = budget, budget, ROWS_REDUCED, max(map(_long_axes, tiles))
+        stored = {value.shape for value in tiles if _long_axes(value) < rank}
+
+    def largest_if_doubled(symbol: Symbol, among: Collection[Shape]) -> int:
+        doubled = Tiling(steps | {symbol: 2 * steps[symbol]})
+        affected = (shape for shape in among if any(symbol in symbols(size) for size in shape))
+        return max((math.prod(map(doubled.longest, shape)) for shape in affected), default=0)
 
     def grow(axes: list[LoopAxis], least: int, most: int) -> None:
         while axes:
             axis = axes.pop(0)
             symbol = tile_symbol(axis)
-            doubled = Tiling(steps | {symbol: 2 * steps[symbol]})
-            affected = (shape for shape in shapes if any(symbol in symbols(size) for size in shape))
-            largest = max((math.prod(map(doubled.longest, shape)) for shape in affected), default=0)
-            if steps[symbol] < min(most, longest_tile(axis, known)) and (largest <= budget or steps[symbol] < least):
+            is_short = steps[symbol] < least and largest_if_doubled(symbol, stored) <= machine.scratch_target // 4
+            fits = largest_if_doubled(symbol, shapes) <= budget
+            if steps[symbol] < min(most, longest_tile(axis, known)) and (fits or is_short):
                 steps[symbol] *= 2
                 axes.append(axis)
 
-    least, longest, rows = (budget, budget, ROWS_REDUCED) if _only_reduces(grid) else (machine.lanes, LONGEST_RUN, 1)
     grow([axis for axis in reversed(free) if axis.tile_size in along_memory], least, longest)
     grow([axis for axis in reversed(free) if axis.tile_size not in along_memory], rows, budget)
     return steps

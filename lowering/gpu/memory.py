@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from tkdsl.ir.core import Block, Shared, Value
-from tkdsl.ir.scheduled import Channel, aligned, alignment_of
+from tkdsl.ir.scheduled import Channel, alignment_of
+from tkdsl.ir.sizes import round_up
 from tkdsl.lowering.gpu.storing import STAGE_BYTES
 from tkdsl.lowering.gpu.views import sources_read
 
@@ -20,9 +21,9 @@ def allocate_shared(
     stores, placed = [op for op in consumer.walk() if op.name == "staged_store"], []
     end = max((warps * op["buffers"] * STAGE_BYTES for op in stores), default=0)
     for channel in channels:
-        placed.append(replace(channel, offset=aligned(end, channel.alignment)))
+        placed.append(replace(channel, offset=round_up(end, channel.alignment)))
         end = placed[-1].offset + channel.depth * channel.slot_bytes
-    end = aligned(_place_stashes(consumer, end, {}), BARRIER_BYTES)
+    end = round_up(_place_stashes(consumer, end, {}), BARRIER_BYTES)
     for i, channel in enumerate(placed if barriers else ()):
         placed[i] = replace(channel, barriers=end)
         end += 2 * channel.depth * BARRIER_BYTES
@@ -37,10 +38,10 @@ def _place_stashes(block: Block, base: int, outer: dict[Value, range]) -> int:
         if op.name == "stash":
             tile = op.result.type
             assert isinstance(tile, Shared)
-            offset = aligned(base, alignment_of(tile))
+            offset = round_up(base, alignment_of(tile))
             for taken in sorted((*outer.values(), *live.values()), key=lambda span: span.start):
                 if offset + tile.nbytes > taken.start:
-                    offset = max(offset, aligned(taken.stop, alignment_of(tile)))
+                    offset = max(offset, round_up(taken.stop, alignment_of(tile)))
             op.attributes["offset"] = offset
             live[op.result] = range(offset, offset + tile.nbytes)
             end = max(end, offset + tile.nbytes)

@@ -74,11 +74,52 @@ def program(x3, x8, x9, x14, out16):
         None,
         None,
     ),
+    "words for a dot instruction wait for the depth of their loop": Case(
+        """
+def program(s3, s12, x15, x17, out19):
+    for m1, n2 in tk.grid(tk.tiles(2), tk.tiles(s3, size=5)):
+        v13 = tk.zeros((n2, m1, ), tk.float32)
+        for k11 in tk.tiles(s12, size=32):
+            v14 = x15[()]
+            v16 = x17[()]
+            v18 = tk.clip(tk.broadcast_to(v14, (k11, m1)), -7, 7).astype(tk.bfloat16)
+            v13 += tk.broadcast_to(v16, (n2, k11)).astype(tk.bfloat16) @ v18
+        out19[n2, m1] = v13
+""",
+        {
+            "s3": Input("int", None, 1),
+            "s12": Input("int", None, 5),
+            "x15": Input("int64", (), -3, 3, "aligned"),
+            "x17": Input("int64", (), -3, 3, "aligned"),
+            "out19": Input("float32", (1, 2), 0, 0, "aligned"),
+        },
+    ),
+    "the tiles round a reduction stay small": Case(
+        """
+def program(s2, s4, x9, x10):
+    out13 = tk.zeros((1, 8, 64), tk.float32)
+    for m1, n3 in tk.grid(tk.tiles(s2), tk.tiles(s4)):
+        v8 = x9[m1, :, :]
+        v9 = tk.unpack(x10, tk.int2)[m1, :, n3].astype(tk.float16).astype(tk.int32)
+        v11 = tk.take_along_axis(v8.transpose([0, 2, 1]), v9 % 17, 2)
+        out13[m1, :, n3] = v11
+""",
+        {
+            "s2": Input("int", None, 1),
+            "s4": Input("int", None, 64),
+            "x9": Input("float32", (1, 17, 8), -3, 3, "aligned"),
+            "x10": Input("uint8", (1, 8, 16), 0, 255, "reversed"),
+        },
+        {},
+        "sm_120",
+        None,
+        None,
+    ),
 }
 
 
 @pytest.mark.filterwarnings("ignore::tkdsl.PerformanceWarning")
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_every_stage_agrees(case):
-    for stage in (*STAGES, "sim") if case.schedule else STAGES:
+    for stage in (*STAGES, "cpu", "sim") if case.schedule else (*STAGES, "cpu"):
         case.check(stage)

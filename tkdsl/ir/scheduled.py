@@ -16,6 +16,7 @@ from tkdsl.ir.layouts import Digit, Layout, places
 from tkdsl.ir.ops import OPS, Effect, Measure, OpDef, axis_map, dot, dot_fits, fold, meaning_of, unpacked
 from tkdsl.ir.records import record
 from tkdsl.ir.scans import in_numpy
+from tkdsl.ir.sizes import round_up
 
 
 @record
@@ -52,10 +53,6 @@ def layout_of(value: Value) -> Layout:
     return (value.type.layout if isinstance(value.type, Tensor) else None) or Layout((), ())
 
 
-def aligned(offset: int, alignment: int) -> int:
-    return -(-offset // alignment) * alignment
-
-
 def alignment_of(tile: Shared) -> int:
     return max(8 * tile.layout.swizzle, 128)
 
@@ -82,7 +79,7 @@ class Channel:
         return max(map(alignment_of, self.tiles))
 
     def start_of(self, part: int) -> int:
-        return sum(aligned(tile.nbytes, self.alignment) for tile in self.tiles[:part])
+        return sum(round_up(tile.nbytes, self.alignment) for tile in self.tiles[:part])
 
     @property
     def slot_bytes(self) -> int:

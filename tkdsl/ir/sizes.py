@@ -198,6 +198,14 @@ def ceil_divide(a: Size, b: Size) -> Size:
     return floor_divide(a + b - 1, b)
 
 
+def divide_up(number: int, by: int) -> int:
+    return -(-number // by)
+
+
+def round_up(number: int, multiple: int) -> int:
+    return divide_up(number, multiple) * multiple
+
+
 def minimum_parts(size: Size) -> list[Size]:
     """Sizes whose minimum is `size`."""
     for atom, k in terms(size):
@@ -304,7 +312,7 @@ def _least(size: Size) -> float:
         top = atom.arguments[0]
         slack = by - math.gcd(by, divisor(top)) if k > 0 else 0
         scaled = _least(rest * by + (top - slack) * k)
-        least = scaled if math.isinf(scaled) else -(-int(scaled) // by)
+        least = scaled if math.isinf(scaled) else divide_up(int(scaled), by)
     else:
         (a_low, a_high), (b_low, b_high) = map(bounds, atom.arguments)
         if a_low >= 0 and b_low >= 0:

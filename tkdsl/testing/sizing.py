@@ -15,7 +15,7 @@ from tkdsl.ir import sizes as symbolic
 from tkdsl.ir.assumptions import Guard
 from tkdsl.ir.core import Block, Function, Memory, Op, Range, Value
 from tkdsl.ir.ops import OPS
-from tkdsl.ir.sizes import Size, Symbol
+from tkdsl.ir.sizes import Size, Symbol, divide_up, round_up
 from tkdsl.runtime.arguments import Formals
 from tkdsl.testing.reach import Reach
 
@@ -44,7 +44,7 @@ class Tiler:
         for_grids = itertools.cycle(in_grids) if in_grids else usual
 
         def fixed(span: Range, turns: Iterator[int]) -> Range:
-            return span if span.step else replace(span, step=-(-next(turns) // span.multiple_of) * span.multiple_of)
+            return span if span.step else replace(span, step=round_up(next(turns), span.multiple_of))
 
         for op, ranges in self.loops.items():
             op.attributes["ranges"] = tuple(fixed(span, for_grids if op.name == "grid" else usual) for span in ranges)
@@ -164,7 +164,7 @@ def _inner_costs(op: Op, known: _Guesses, op_cost: int) -> Iterator[float]:
         start, length = known.measure(span.start), known.measure(span.stop - span.start)
         if length >= WHOLE or not all(symbol in known for symbol in symbolic.symbols(span.stop)):
             length = UNKNOWN_SIZE
-        trips *= max(-(-length // (span.step or 1)), 0)
+        trips *= max(divide_up(length, span.step or 1), 0)
         known[position] = start + length // 2
         if tile_size:
             known[tile_size] = min(span.step or 1, length)
