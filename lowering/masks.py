@@ -50,11 +50,8 @@ class _MaskAbsorber(Rewriter):
         anchor = difference.operands[1].made_by("arrange") if difference else None
         if not (difference and anchor and anchor["axes"][axis] is None and difference in self.block.ops):
             return False
-        if (mask := difference.operands[0].made_by("mask")) and mask.attributes == {
-            "axis": axis,
-            "extent": extent,
-            "fill": -math.inf,
-        }:
+        mask = difference.operands[0].made_by("mask")
+        if mask and (mask["axis"], mask["extent"], mask["fill"]) == (axis, extent, -math.inf):
             return True
         masked = self.made.get((difference.operands[0], axis, extent, -math.inf))
         if not (masked and masked.producer in self.block.ops[: self.block.ops.index(difference)]):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tkdsl.ir.builder import Builder
 from tkdsl.ir.core import Block, Op, Tensor, Value
 from tkdsl.ir.dtypes import bool_
 from tkdsl.ir.ops import reads_memory
@@ -42,8 +43,10 @@ def _with_scalars(grid: Op, loaded: dict[Value, Op], conditions: Sequence[Value]
     axes, loops = share_out([], grid.axes, loaded.__contains__, sizing)
     ops = as_loops(loops, grid.body.ops, grid)
     for condition in reversed(conditions):
-        regions = [Block(ops=[*branch, Op("yield", [], {}, [])]) for branch in (ops, [])]
-        ops = [Op("if", [condition], {}, [], regions, grid.location)]
+        builder = Builder()
+        builder.location = grid.location
+        builder.when(condition, ops)
+        ops = builder.block.ops
     needed = {value for op in Block(ops=ops).walk() for value in op.inputs()}
     for value in reversed(loaded):
         if value in needed:

@@ -80,8 +80,8 @@ class _Digit(NamedTuple):
 @dataclass
 class _Choice:
     inner: set[_Digit]  # outside the grid
-    whole: set[_Digit] = field(default_factory=set)
-    whole_folds: set[Shape] = field(default_factory=set)
+    whole: set[_Digit] = field(default_factory=set)  # those of `inner` that are held whole
+    whole_folds: set[Shape] = field(default_factory=set)  # the lengths that reductions hold whole
 
 
 def plan_nest(
@@ -111,9 +111,8 @@ class _Planner:
         self.scanned: dict[_Digit, bool] = {}  # that scans run along, and whether backwards
         self.digit_of: dict[Axis | None, _Digit] = {}
         self.inlined = {out.value for out in outputs if out.window and arrays.stored.get(out.value) is out.window}
-        self.fused = arrays.upstream(
-            (out.value for out in outputs), lambda v: v in self.inlined or arrays.is_pending(v)
-        )
+        wanted = [output.value for output in outputs]
+        self.fused = arrays.upstream(wanted, lambda value: value in self.inlined or arrays.is_pending(value))
         ops = [arrays.definitions[value] for value in self.fused]
         self.has_folds = any(op.name in ("reduce", "dot") for op in ops)
         # Holding an axis of a product whole specialises on its exact length, which a sequence's should not be.
@@ -129,7 +128,7 @@ class _Planner:
         else:
             choice = _Choice(everything - set.intersection(*per_output) | set(self.scanned))
         graph, grid, stores = self._build(choice)
-        if self.has_folds and not self.within and (better := self._refined(choice, graph, grid, stores)) != choice:
+        if self.has_folds and not self.within and (better := self._refined(choice, grid, stores)) != choice:
             graph, grid, stores = self._build(better)
         scope = arrange_sweeps(graph, graph.root, [], stores)
         tiled = choose_tiled(scope.roots(), stores, self.sizing, self.within is not None)
@@ -181,19 +180,26 @@ class _Planner:
         else:
             node, place = elements.at(value, indices), window.locate(indices)
         overwrites, combine = window.memory in self.overwritten, op["combine"] if op.name == "scatter" else None
-        return Store(node, Access(window.memory, place), loop, op.location, None, overwrites, combine)
+        return Store(node, Access(window.memory, place), loop, op.location, overwrites=overwrites, combine=combine)
 
-    def _refined(self, widest: _Choice, graph: Graph, grid: dict[_Digit, Axis], stores: Sequence[Store]) -> _Choice:
+    def _refined(self, widest: _Choice, grid: dict[_Digit, Axis], stores: Sequence[Store]) -> _Choice:
         """Look at the nest with the widest grid, and take out of it the axes that would make reductions repeat."""
-        choice = _Choice(set(widest.inner))
-        nodes = list(walk(store.node for store in stores))
+        choice, nodes = _Choice(set(widest.inner)), list(walk(store.node for store in stores))
         folds = [node for node in nodes if node.op == "fold"]
+        self._hold_short_axes(choice, grid, stores, folds)
+        self._loop_over_repeats(choice, grid, nodes, folds)
+        self._hold_rows(choice, nodes, folds)
+        return choice
+
+    def _hold_short_axes(
+        self, choice: _Choice, grid: dict[_Digit, Axis], stores: Sequence[Store], folds: Sequence[Node]
+    ) -> None:
+        """Where a loop further in has work that does not vary along one, as scores do not along the values' width."""
         last = {digits[-1][-1] for digits in self.digits if digits and digits[-1]}
 
         def worth_holding(axis: Axis) -> bool:
-            """A loop further in has work that does not vary along `axis`, as scores do not along the values' width."""
             inside = (fold for fold in folds if fold.loop.depth > axis.loop.depth and axis not in fold.axes)
-            repeats = any(axis.loop is graph.root or axis in fold.loop.enclosing_axes() for fold in inside)
+            repeats = any(not axis.loop.depth or axis in fold.loop.enclosing_axes() for fold in inside)
             return repeats and self._may_hold((axis.length,))
 
         loops = dict.fromkeys([*(fold.swept for fold in folds), *(store.loop for store in stores)])
@@ -203,27 +209,33 @@ class _Planner:
         choice.whole.update(digit for digit, axis in grid.items() if digit in last and worth_holding(axis))
         choice.inner |= choice.whole
 
+    def _loop_over_repeats(
+        self, choice: _Choice, grid: dict[_Digit, Axis], nodes: Sequence[Node], folds: Sequence[Node]
+    ) -> None:
+        """The axes that an outermost reduction lacks leave the grid, unless that would starve the machine."""
         outer = {axis: digit for digit, axis in grid.items() if digit not in choice.inner}
         wide = {axis for axis in outer if axis.length != 1}
-        leaders = [f for f in folds if f.loop is graph.root and wide - f.axes and not rides(f, wide, folds)]
-        if leaders:
-            kept = max((fold.axes for fold in leaders), key=lambda axes: (len(axes), [axis in axes for axis in outer]))
-            leaving = [digit for axis, digit in outer.items() if axis in wide - kept]
-            lengths = tuple(digit.length for digit in leaving)
-            if (
-                self._is_resident(lengths, nodes, rewritten=True)
-                or self._recomputes(lengths, nodes)  # that product gets stored, and the rest is planned afresh
-                or not starves([axis for axis in outer if axis in kept], lengths, nodes, self.sizing)
-            ):
-                choice.inner.update(leaving)
+        leaders = [f for f in folds if not f.loop.depth and wide - f.axes and not rides(f, wide, folds)]
+        if not leaders:
+            return
+        kept = max((fold.axes for fold in leaders), key=lambda axes: (len(axes), [axis in axes for axis in outer]))
+        leaving = [digit for axis, digit in outer.items() if axis in wide - kept]
+        lengths = tuple(digit.length for digit in leaving)
+        if (
+            self._is_resident(lengths, nodes, rewritten=True)
+            or self._recomputes(lengths, nodes)  # that product gets stored, and the rest is planned afresh
+            or not starves([axis for axis in outer if axis in kept], lengths, nodes, self.sizing)
+        ):
+            choice.inner.update(leaving)
 
+    def _hold_rows(self, choice: _Choice, nodes: Sequence[Node], folds: Sequence[Node]) -> None:
+        """Those that fit on chip, with the outputs that are written along them."""
         looped = [[d for axis in digits for d in axis if d in choice.inner - choice.whole] for digits in self.digits]
         rewritten = [tuple(digit.length for digit in digits) for digits in looped]
         for lengths in dict.fromkeys(fold.swept.lengths for fold in folds if fold.swept):
             if self._is_resident(lengths, nodes, lengths in rewritten):
                 choice.whole_folds.add(lengths)
                 choice.whole.update(digit for digits, n in zip(looped, rewritten) if n == lengths for digit in digits)
-        return choice
 
     def _recomputes(self, lengths: Shape, nodes: Sequence[Node]) -> bool:
         """Whether each sweep over `lengths` has a long product to compute."""

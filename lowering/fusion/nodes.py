@@ -74,6 +74,8 @@ def volume(axes: Iterable[Axis]) -> Size:
 
 
 class Access(NamedTuple):
+    """One element of a memory or a tile. `padded` and `bits` are as for a `load`."""
+
     source: Value
     indices: tuple[Size, ...]
     padded: bool = False
@@ -194,9 +196,8 @@ class Graph:
                 loop = self.innermost([*(x.loop for x in operands), *(axis.loop for axis in axes or ())])
             if axes is None:
                 axes = frozenset().union(*(x.axes for x in operands))
-            found = self.nodes[key] = Node(
-                self, op, operands, detail, dtype, axes, loop, self.location, len(self.nodes)
-            )
+            found = Node(self, op, operands, detail, dtype, axes, loop, self.location, len(self.nodes))
+            self.nodes[key] = found
         return found
 
     def innermost(self, loops: Iterable[Loop]) -> Loop:

@@ -86,12 +86,15 @@ def shrink(
 
     `scalar` names an integer that is the same all over the tile, where it is.
     """
-    (axis, start, stop), multiple = stretch, START_MULTIPLE if tiled else 1
+    axis, start, stop = stretch
+    multiple = START_MULTIPLE if tiled else 1
     small, large = test.operands if outcome else test.operands[::-1]
     strict = (test.op == "lt") == outcome
     signs, small = ((1, -1), small.operands[0]) if small.op == "abs" else ((1,), small)
     low, high = _as_size(small, scalar), _as_size(large, scalar)
-    for margin in (high - low * sign - strict for sign in signs if low is not None and high is not None):
+    if low is None or high is None:
+        return stretch
+    for margin in (high - low * sign - strict for sign in signs):  # none is negative where the test has that outcome
         slope = dict(sizes.terms(margin)).get(axis, 0)
         rest = _greatest(margin - axis.size * slope, ends)
         if rest is not None and slope < 0:

@@ -132,25 +132,31 @@ class _Walk:
             self.stores[memory] = [Output(placed.result, Window(memory, (), tuple(range(value.rank))), op)]
 
     def _barrier(self, op: Op, used: list[Value]) -> None:
-        arrays = self.arrays
-        inside = [value for value in used if op.regions and arrays.is_pending(value)]
-        costly: dict[Value, str] = {}
+        """A statement that stays. The reductions that its regions use are done first, lest every trip repeat them."""
+        inside = [value for value in used if op.regions and self.arrays.is_pending(value)]
         if self.within:
-            reached = arrays.upstream(inside, lambda value: arrays.is_pending(value) and not self._fits(value))
-            inside += [operand for value in reached for operand in arrays.definitions[value].operands]
-            tiles = [value for value in inside if arrays.is_pending(value) and self._fits(value)]
-            tiles = [] if self.within.streams else tiles
-            self._flush(written_memory(op), tiles=[*op.operands, *filter(arrays.has_folds, tiles)])
+            tiles = [] if self.within.streams else self._reduced_tiles(inside)
+            self._flush(written_memory(op), tiles=[*op.operands, *tiles])
         else:
-            if op in self.grids and (source := self.grids[op].streams) in inside:
-                inside = [*(value for value in inside if value is not source), *self._reused(source)]
-            for value in filter(arrays.has_folds, inside if op.name != "if" else ()):
-                if op.name == "grid" or not arrays.is_huge(value):
-                    costly[value] = f"a {'grid' if op.name == 'grid' else 'loop'} uses it"
-            self._flush(written_memory(op), costly, op.operands)
+            self._flush(written_memory(op), self._stored_before(op, inside), op.operands)
         for region in op.regions:
             fuse_block(region, self.launcher, self.grids, self.within or self.grids.get(op))
         self.block.ops.append(op)
+
+    def _reduced_tiles(self, values: list[Value]) -> list[Value]:
+        """The nearest arrays behind `values` that fit a tile, if they hold a reduction."""
+        arrays = self.arrays
+        too_long = arrays.upstream(values, lambda value: arrays.is_pending(value) and not self._fits(value))
+        nearest = [*values, *(operand for value in too_long for operand in arrays.definitions[value].operands)]
+        return [x for x in nearest if arrays.is_pending(x) and self._fits(x) and arrays.has_folds(x)]
+
+    def _stored_before(self, op: Op, inside: list[Value]) -> dict[Value, str]:
+        if op in self.grids and (source := self.grids[op].streams) in inside:
+            inside = [*(value for value in inside if value is not source), *self._reused(source)]
+        costly = filter(self.arrays.has_folds, inside)
+        if op.name == "grid":
+            return dict.fromkeys(costly, "a grid uses it")
+        return {value: "a loop uses it" for value in costly if op.name == "for" and not self.arrays.is_huge(value)}
 
     def _reused(self, source: Value) -> list[Value]:
         """The reductions that tiles of `source` would repeat: the smaller ones, and any that need a whole axis."""

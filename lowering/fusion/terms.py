@@ -100,6 +100,7 @@ class NormalForm:
         return any(x.op == "fold" and x.detail.kind in ("max", "min") and self.pending(x) for x in sources)
 
     def terms(self, node: Node, distribute: bool) -> list[Term]:
+        """A sum is opened into several terms only to `distribute` a matrix product over it."""
         if (node, distribute) not in self._terms:
             self._terms[node, distribute] = found = self._expand(node, distribute)
             if len(found) > MOST_TERMS or any(len(t.scales + t.streams + t.factors) > MOST_TERMS for t in found):
@@ -142,9 +143,8 @@ class NormalForm:
 
     def _sum(self, node: Node, distribute: bool) -> list[Term]:
         line = self.affine(node)
-        if line and (
-            len(line.slopes) == 1 or (not distribute and None not in (s.number for s in line.slopes.values()))
-        ):
+        constant_slopes = line is not None and all(slope.number is not None for slope in line.slopes.values())
+        if line and (len(line.slopes) == 1 or (constant_slopes and not distribute)):
             return [Term(factors=(line,))]
         if node.op == "log":
             raise Blocked(node)

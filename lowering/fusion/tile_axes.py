@@ -61,7 +61,7 @@ class _Chooser:
         self.accesses = [*(node.detail for node in self.reads), *(store.place for store in stores)]
         indices = [*(access.indices for access in self.accesses), *((x.detail,) for x in nodes if x.op == "index")]
         self.crooked = {axis for item in indices for axis in unwindowed(item)}
-        self.sharing = {_counted_axes(index) for item in indices for index in item}  # tile at most one of each
+        self.in_one_index = {_counted_axes(index) for item in indices for index in item}  # tile at most one of each
         self.sides: list[frozenset[Axis]] = []  # of products: likewise, and at least one
         self.scalar: set[Axis] = set()
         self.shapes = {node.axes for node in nodes if node.op != "product"}
@@ -91,7 +91,7 @@ class _Chooser:
         return not self.sizing.likely_at_most(volume(scan.axes - {axis}), enough - 1)
 
     def check_whole_axes(self) -> None:
-        rivals = [*self.sides, *(() if self.in_grid else self.sharing)]
+        rivals = [*self.sides, *(() if self.in_grid else self.in_one_index)]
         for axis in in_order(self.whole):
             others = [group for group in rivals if axis in group and len(group) > 1]
             if axis in self.scalar or any(axis in self.crooked or len(group & self.whole) > 1 for group in others):
@@ -141,4 +141,4 @@ class _Chooser:
             reuses = not self.multiplies and any(axis not in x.axes and len(x.axes & tile) > 1 for x in self.reads)
             if len(tile - self.whole) + (bool(tile & self.whole) and not reuses) > 1:
                 return False
-        return not any(axis in group and group & chosen for group in (*self.sharing, *self.sides))
+        return not any(axis in group and group & chosen for group in (*self.in_one_index, *self.sides))

@@ -8,9 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tkdsl.ir.builder import Builder, as_size
-from tkdsl.ir.core import Block, Shape, Tensor, Value
+from tkdsl.ir.core import Block, Shape, Value
 from tkdsl.ir.indexed import gather
-from tkdsl.ir.ops import product_dtype
 from tkdsl.ir.scans import scan
 from tkdsl.ir.sizes import Size, Symbol, substitute
 from tkdsl.lowering.fusion.elements import is_all_of
@@ -147,8 +146,7 @@ class TileWriter(Builder):
         if node.op == "read" and is_window(indices, self.tiled):
             origin, extent = self.window(node.detail)
             options: dict[str, Any] = {name: x for name, x in (("padded", padded), ("bits", bits)) if x}
-            type = Tensor(node.dtype, self.shape(order))
-            return self.value("load", [source], type, origin=origin, extent=extent, zeroed=(), **options)
+            return self.load(source, origin, extent, node.dtype, **options)
         if bits:
             return self.spread(from_bytes(node), order)
         picks = [self.operand(node.graph.index(index), order) for index in indices]
@@ -206,5 +204,4 @@ class TileWriter(Builder):
         a, b = self.spread(left, (*batch, row, *folded)), self.spread(right, (*batch, *folded, column))
         axes, precision = (*batch, row, column), product.detail.precision
         options = {"precision": precision} if precision else {}
-        result = self.value("dot", [a, b], Tensor(product_dtype(a), self.shape(axes)), **options)
-        return self.arrange(result, [axes.index(axis) for axis in order])
+        return self.arrange(self.dot(a, b, **options), [axes.index(axis) for axis in order])

@@ -13,7 +13,7 @@ from tkdsl.ir.ops import OPS, Effect, axis_map
 from tkdsl.ir.sizes import symbols
 from tkdsl.ir.verify import verify
 from tkdsl.lowering.gradients.moves import Mover
-from tkdsl.lowering.gradients.primal import Primal, refuse_control_and_updates
+from tkdsl.lowering.gradients.primal import Primal, changed_by, refuse_control_and_updates
 from tkdsl.lowering.gradients.reverse import Reverse
 from tkdsl.lowering.simplify import Simplifier, simplify
 from tkdsl.lowering.slices import is_whole
@@ -62,11 +62,8 @@ def differentiate(function: Function, wanted: Sequence[int], given: Sequence[int
     forward = _forward(function, saved)
     returned = [_parameter(result, "") for result in forward.body.yielded]
     homes = dict(zip([*primal.results, *saved], returned))
-    replay = _Replay(
-        {value: (keeps[value], homes[keeps[value].result or keeps[value].value]) for value in needed},
-        reverse.weights,
-        live,
-    )
+    kept = {value: (keeps[value], homes[keeps[value].result or keeps[value].value]) for value in needed}
+    replay = _Replay(kept, reverse.weights, live)
     parameters = [*function.parameters, *returned, *cotangents]
     backward = Function(f"{function.name}_backward", parameters, function.sizes, Block(), Block(ops=ops))
     backward = simplify(replay.run(replace(backward, location=function.location)))
@@ -80,9 +77,8 @@ def _parameter(like: Value, prefix: str) -> Value:
 
 
 def _as_result(reverse: Reverse, parameter: Value, taken: Sequence[Value]) -> Value:
-    gradient = reverse.cast(
-        reverse.total(parameter) or reverse.zeros(parameter.shape, parameter.dtype), parameter.dtype
-    )
+    total = reverse.total(parameter) or reverse.zeros(parameter.shape, parameter.dtype)
+    gradient = reverse.cast(total, parameter.dtype)
     load = gradient.made_by("load")
     if load and is_whole(load) and (memory := load.operands[0]).producer in reverse.block.ops and memory not in taken:
         return memory  # a scatter has built it there
@@ -135,8 +131,7 @@ def _liveness(ops: Sequence[Op], kept: Collection[Value]) -> tuple[set[Op], list
     """The ops that the last one needs, and the `kept` values that spare it others."""
     values, live = set(ops[-1].operands), {ops[-1]}
     for op in reversed(ops):
-        changed = op.operands[:1] if OPS[op.name].effect is Effect.WRITE else op.results
-        if any(value in values and value not in kept for value in changed):
+        if any(value in values and value not in kept for value in changed_by(op)):
             live.add(op)
             values.update(op.inputs())
     return live, [value for value in kept if value in values]

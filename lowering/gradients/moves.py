@@ -57,6 +57,8 @@ def as_line(index: Value) -> Line | None:
 
 
 class Mover(Builder):
+    """A builder that also makes whole arrays, and moves their elements."""
+
     def formula(self, value: Value) -> Formula:
         return Formula(self, value)
 
@@ -85,8 +87,7 @@ class Mover(Builder):
             source = op.operands[0]
         if source.made_by("load", "gather"):
             return value
-        window = {"origin": (0,) * value.rank, "extent": value.shape}
-        return self.value("load", [self.in_memory(value)], value.type, **window, zeroed=(), padded=True)
+        return self.load(self.in_memory(value), [0] * value.rank, value.shape, padded=True)
 
     def reshaped(self, value: Value, shape: Shape) -> Value:
         return value if value.shape == shape else self.value("reshape", [value], Tensor(value.dtype, shape))

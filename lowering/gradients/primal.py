@@ -30,13 +30,17 @@ def refuse_control_and_updates(function: Function) -> None:
             raise NotDifferentiable(message, op.location, f"{REMEDY}, or return the new array")
 
 
+def changed_by(op: Op) -> list[Value]:
+    """Its results, or the memory that it writes."""
+    return op.operands[:1] if OPS[op.name].effect is Effect.WRITE else op.results
+
+
 def depending_on(sources: Iterable[Value], ops: Sequence[Op]) -> set[Value]:
     """The floats, and the memory, that change when `sources` do."""
     active = set(sources)
     for op in ops:
         if not active.isdisjoint(op.operands):
-            changed = op.operands[:1] if OPS[op.name].effect is Effect.WRITE else op.results
-            active.update(value for value in changed if value.dtype.is_float)
+            active.update(value for value in changed_by(op) if value.dtype.is_float)
     return active
 
 

@@ -12,11 +12,11 @@ from tkdsl.ir.builder import constant_of
 from tkdsl.ir.core import Block, Op, Tensor, Value
 from tkdsl.ir.dtypes import bfloat16, widened
 from tkdsl.ir.indexed import gather, indices_of, scatter
-from tkdsl.ir.ops import OPS, Effect, axis_map, product_dtype
+from tkdsl.ir.ops import OPS, axis_map, product_dtype
 from tkdsl.ir.sizes import Size
 from tkdsl.lowering.gradients.formulas import DERIVATIVES, Formula
 from tkdsl.lowering.gradients.moves import Mover, window_lines
-from tkdsl.lowering.gradients.primal import REMEDY, NotDifferentiable, Primal, depending_on
+from tkdsl.lowering.gradients.primal import REMEDY, NotDifferentiable, Primal, changed_by, depending_on
 from tkdsl.lowering.gradients.scans import adjoint_recurrence
 from tkdsl.lowering.gradients.shifts import idle_maxima
 from tkdsl.lowering.slices import is_whole
@@ -25,6 +25,8 @@ Cotangents = Iterator[tuple[Value, Value]]
 
 
 class Reverse(Mover):
+    """The rule for an op is the method of its name, such as `_dot`. It yields operands with their cotangents."""
+
     def __init__(self, primal: Primal) -> None:
         super().__init__()
         self.primal = primal
@@ -53,8 +55,7 @@ class Reverse(Mover):
     def run(self, ops: Sequence[Op]) -> None:
         for op in reversed(ops):
             self.location = op.location
-            changed = op.operands[:1] if OPS[op.name].effect is Effect.WRITE else op.results
-            if self.active.isdisjoint(op.operands) or self.parts.keys().isdisjoint(changed):
+            if self.active.isdisjoint(op.operands) or self.parts.keys().isdisjoint(changed_by(op)):
                 continue
             rule = self._elementwise if OPS[op.name].elementwise else getattr(self, f"_{op.name}", None)
             if rule is None or op.attributes.get("combine") in ("maximum", "minimum"):
@@ -79,7 +80,8 @@ class Reverse(Mover):
                     part = (g * result).value
                 else:
                     part = derivative(g, result, *map(self.wide, op.operands)).value
-                self.weighted |= {part: op.result} if op.name == "exp" else {}
+                if op.name == "exp":
+                    self.weighted[part] = op.result
                 yield operand, self.summed(part, range(part.rank) if not operand.rank else ())
 
     def _arrange(self, op: Op) -> Cotangents:
@@ -119,9 +121,7 @@ class Reverse(Mover):
 
         An op that is linear in `value` keeps this sum, so it can be taken after a product has contracted the axis.
         """
-        users = [
-            op for op in self.primal.users[value] if not op.results or not self.parts.keys().isdisjoint(op.results)
-        ]
+        users = [op for op in self.primal.users[value] if not op.results or any(x in self.parts for x in op.results)]
         if len(users) != 1 or len(users[0].results) != 1 or users[0].operands.count(value) != 1:
             return None
         op, shape = users[0], (*value.shape[:axis], 1, *value.shape[axis + 1 :])
@@ -246,7 +246,8 @@ class Reverse(Mover):
             self.run(step.ops)
             found = [self.total(value) for value in sources]
             for value in (*sources, *step.defined()):
-                self.parts.pop(value, None), self.totals.pop(value, None)
+                self.parts.pop(value, None)
+                self.totals.pop(value, None)
             return found
 
         def slopes(i: int) -> list[Value | None]:

@@ -28,11 +28,9 @@ def adjoint_recurrence(
     length, dtype = like.shape[axis], like.dtype
 
     def backwards(value: Value | None, last: int) -> Value:
-        return (
-            builder.along(builder.cast(value, dtype), axis, length + last, -1)
-            if value
-            else builder.zeros(like.shape, dtype)
-        )
+        if value is None:
+            return builder.zeros(like.shape, dtype)
+        return builder.along(builder.cast(value, dtype), axis, length + last, -1)
 
     matrix = [rows[i][j] for j, i in itertools.product(waiting, waiting)]
     offsets = [backwards(given.get(j), -1) for j in waiting]

@@ -10,7 +10,7 @@ import linear_cross_entropy
 import numpy as np
 import pytest
 from fusion import math_kernels as m
-from fusion.tools import Fused, assert_agree, kernel_from, normal, planned
+from fusion.tools import Fused, assert_agree, blank, kernel_from, normal, planned, scratch_of
 from support import thorough
 
 import tkdsl as tk
@@ -262,12 +262,11 @@ def test_planning_grows_linearly(line):
 @pytest.mark.parametrize("chip", [HOPPER, Chip(64, 32768, 512)], ids=["gpu", "cpu"])
 def test_long_sequences_and_large_vocabularies_need_little_memory(example, signature, chip):
     def measured(function, assumptions, _):
-        body = prepare(function, assumptions, chip).body
-        scratch = [op.result for op in body.walk() if op.name == "alloc" and op.result not in body.yielded]
+        scratch = scratch_of(prepare(function, assumptions, chip))
         raise Planned(sum(assumptions.peek(byte_count(memory)) for memory in scratch))
 
     entries = parse_signature(signature).entries
-    arguments = [np.broadcast_to(np.zeros((), entry.dtype), entry.shape) for entry in entries]
+    arguments = [blank(*entry.shape, dtype=entry.dtype) for entry in entries]
     with mock.patch.object(backend, "prepare", measured), pytest.raises(Planned) as outcome:
         tk.kernel(example, strict=True).on("interpreter", stage="tile")(*arguments)
     assert outcome.value.args[0] < 4 << 20

@@ -75,6 +75,16 @@ def normal(*shape, dtype=np.float32, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
 
 
+def blank(*shape, dtype=np.float32):
+    """An array of any size that takes no memory."""
+    return np.broadcast_to(np.zeros((), dtype), shape)
+
+
+def scratch_of(function):
+    allocated = [op.result for op in function.body.walk() if op.name == "alloc"]
+    return [memory for memory in allocated if memory not in function.body.yielded]
+
+
 def as_tuple(results):
     return () if results is None else results if isinstance(results, tuple) else (results,)
 

@@ -4,7 +4,18 @@ import numpy as np
 import pytest
 from fusion import math_kernels as m
 from fusion.random_programs import any_program
-from fusion.tools import ONE_CORE, TINY_CHIP, Fused, assert_agree, kernel_from, normal, thorough, widened
+from fusion.tools import (
+    ONE_CORE,
+    TINY_CHIP,
+    Fused,
+    assert_agree,
+    blank,
+    kernel_from,
+    normal,
+    scratch_of,
+    thorough,
+    widened,
+)
 from gradients.derived import Derived, assert_matches_differences, gradients
 from hypothesis import given, note
 from hypothesis import strategies as st
@@ -22,20 +33,13 @@ X, GAIN, W = (normal(*shape, dtype=np.float64) for shape in [(9, 70), (70,), (70
 LABELS = np.arange(9) * 4
 
 
-def blank(*shape, dtype=np.float32):
-    return np.broadcast_to(np.zeros((), dtype), shape)
-
-
 def backward_plan(program, arguments, chip):
     """The fused backward function, and the bytes that it and the forward one keep beyond results and gradients."""
     derived = Derived(program, arguments)
     gradient = derived.gradient
     backward = prepare(gradient.backward, derived.assumptions, chip)
-    scratch = [
-        op.result for op in backward.body.walk() if op.name == "alloc" and op.result not in backward.body.yielded
-    ]
     saved = gradient.forward.body.yielded[len(gradient.forward.body.yielded) - gradient.saved :]
-    return backward, sum(derived.assumptions.peek(byte_count(memory)) for memory in (*scratch, *saved))
+    return backward, sum(derived.assumptions.peek(byte_count(memory)) for memory in (*scratch_of(backward), *saved))
 
 
 def dots(function):
