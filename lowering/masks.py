@@ -45,19 +45,27 @@ class _MaskAbsorber(Rewriter):
         return masked
 
     def _vanishes(self, exponent: Value, axis: int, extent: Size) -> bool:
-        """Makes the padding of `x - anchor` minus infinity, if that of `x` has been made so for its maximum."""
+        """Makes the padding of `x - anchor` minus infinity, if that of `x` has been made so to find the anchor.
+
+        Any other anchor may be minus infinity where `x` is not, and the padding would then turn an infinite sum to NaN.
+        """
         difference = exponent.made_by("sub")
         anchor = difference.operands[1].made_by("arrange") if difference else None
         if not (difference and anchor and anchor["axes"][axis] is None and difference in self.block.ops):
             return False
         mask = difference.operands[0].made_by("mask")
         if mask and (mask["axis"], mask["extent"], mask["fill"]) == (axis, extent, -math.inf):
-            return True
+            return _comes_from(anchor.result, mask.result)
         masked = self.made.get((difference.operands[0], axis, extent, -math.inf))
-        if not (masked and masked.producer in self.block.ops[: self.block.ops.index(difference)]):
+        if not (masked and _comes_from(anchor.result, masked)):
             return False
         difference.operands[0] = masked
         return True
+
+
+def _comes_from(value: Value, source: Value, depth: int = 8) -> bool:
+    operands = value.producer.operands if value.producer and depth else ()
+    return value is source or any(_comes_from(operand, source, depth - 1) for operand in operands)
 
 
 def _zeroing_loads(value: Value, axis: int, extent: Size, depth: int = 8) -> list[tuple[Op, int]] | None:

@@ -154,3 +154,9 @@ def test_a_load_of_single_bits_is_not_taken_for_a_padded_load():
     x = np.arange(5, 45, dtype=np.uint8)
     got = kernel.on("interpreter", stage="tile")(x)
     np.testing.assert_array_equal(got, [np.unpackbits(x[:1], bitorder="little"), x[:8]])
+
+
+def test_padding_stays_out_of_exponentials_that_are_not_about_their_maximum():
+    kernel = tk.kernel(lambda x, y: (x.max(1), tk.exp(x - y[:, None]).sum(1)))
+    _, sums = kernel.on("interpreter", stage="tile")(np.ones((2, 21), np.float32), np.float32([-np.inf, 1]))
+    np.testing.assert_array_equal(sums, [np.inf, 21])
