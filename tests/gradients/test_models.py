@@ -4,21 +4,11 @@ import numpy as np
 import pytest
 from fusion import math_kernels as m
 from fusion.random_programs import any_program
-from fusion.tools import (
-    ONE_CORE,
-    TINY_CHIP,
-    Fused,
-    assert_agree,
-    blank,
-    kernel_from,
-    normal,
-    scratch_of,
-    thorough,
-    widened,
-)
+from fusion.tools import ONE_CORE, TINY_CHIP, Fused, assert_agree, blank, kernel_from, normal, scratch_of, widened
 from gradients.derived import Derived, assert_matches_differences, gradients
 from hypothesis import given, note
 from hypothesis import strategies as st
+from support import thorough
 
 import tkdsl as tk
 from tkdsl.lowering.chip import HOPPER, Chip
