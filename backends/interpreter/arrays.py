@@ -19,6 +19,7 @@ from tkdsl.ir.dtypes import DType
 from tkdsl.ir.elementwise import ELEMENTWISE
 from tkdsl.ir.indexed import indices_of, inside
 from tkdsl.ir.ops import unpacked, window_axes, written_memory
+from tkdsl.ir.sizes import divide_up
 
 
 def poison(shape: tuple[int, ...], dtype: DType) -> NDArray[Any]:
@@ -109,7 +110,7 @@ class ArrayInterpreter(Evaluator):
         outer, inner = self._windows(op, (*array.shape[:-1], array.shape[-1] * 8 // bits) if bits else array.shape)
         if bits:
             *rows, fields = outer
-            outer = (*rows, slice(fields.start * bits // 8, -(-fields.stop * bits // 8)))
+            outer = (*rows, slice(fields.start * bits // 8, divide_up(fields.stop * bits, 8)))
         if isinstance(source, TrackedMemory):
             self._touch(op, outer, READS)
         part = array[outer]
