@@ -30,6 +30,7 @@ class Address(NamedTuple):
 class Instruction:
     __slots__ = (
         "function",
+        "is_counted",
         "line",
         "opcode",
         "operands",
@@ -48,6 +49,7 @@ class Instruction:
         self.function = function
         self.opcode = opcode
         self.operands = statement.operands
+        self.is_counted = False  # whether the decoder has asked for its operands
         self.scope = statement.scope
         self.line = statement.line
         self.pc = pc
@@ -57,6 +59,7 @@ class Instruction:
 
     def expect(self, count: int, optional: int = 0) -> list[str]:
         """The operands, with empty strings for optional ones that are absent."""
+        self.is_counted = True
         missing = count + optional - len(self.operands)
         if not 0 <= missing <= optional:
             wanted = f"{count} to {count + optional}" if optional else count

@@ -124,6 +124,8 @@ class Program:
             opcode, decoder = look_up(statement.opcode)
             instruction = Instruction(self, function, statement, opcode, len(self.steps))
             step = decoder(instruction)
+            if not instruction.is_counted:
+                instruction.expect(0)
             self.steps.append(guarded(instruction, statement.guard, step) if statement.guard else step)
         except BackendError as error:
             raise malformed(self.ptx, statement.line, error.message) from None

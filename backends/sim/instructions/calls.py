@@ -56,7 +56,6 @@ def call(ins: Instruction) -> Step:
 
 @instruction("ret [uni]", "exit")
 def leave(ins: Instruction) -> Step:
-    ins.expect(0)
     slot, result_copiers = _return_slot(ins, ins.function), ins.program.result_copiers
 
     def exit_kernel(group: Warpgroup, lanes: Lanes) -> list[Path]:

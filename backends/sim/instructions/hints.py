@@ -9,17 +9,30 @@ from ..operands import Instruction
 _PRIORITIES = "L2::evict_last|L2::evict_normal|L2::evict_first|L2::evict_unchanged"
 
 
+def _ignored(ins: Instruction, operands: int) -> Step:
+    ins.expect(operands + ("L2::cache_hint" in ins.opcode))
+    return lambda group, lanes: None
+
+
 @instruction(
     "nanosleep u32",
     "prefetch [global|local] L1|L2|L2::evict_last|L2::evict_normal",
     "prefetch [const|param] tensormap",
     "prefetchu L1",
     "cp async bulk prefetch tensor 1d|2d|3d|4d|5d [tile] L2 global [L2::cache_hint]",
-    "cp async bulk prefetch L2 global [L2::cache_hint]",
-    "griddepcontrol launch_dependents|wait",
 )
 def hint(ins: Instruction) -> Step:
-    return lambda group, lanes: None
+    return _ignored(ins, operands=1)
+
+
+@instruction("cp async bulk prefetch L2 global [L2::cache_hint]")
+def prefetch_range(ins: Instruction) -> Step:
+    return _ignored(ins, operands=2)
+
+
+@instruction("griddepcontrol launch_dependents|wait")
+def order_launches(ins: Instruction) -> Step:
+    return _ignored(ins, operands=0)
 
 
 @instruction(f"createpolicy fractional {_PRIORITIES} [{_PRIORITIES}] b64")

@@ -77,6 +77,7 @@ def fence_async_proxy(ins: Instruction) -> Step:
 )
 def fence_unchecked(ins: Instruction) -> Step:
     """What these order is always in order here."""
+    ins.expect(2 if "acquire" in ins.opcode else 0)  # the tensor map's address and size
     return lambda group, lanes: None
 
 
