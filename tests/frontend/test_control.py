@@ -80,6 +80,13 @@ def test_conditions_short_circuit(i):
     agrees_with_python(guarded, counting(3), i)
 
 
+@pytest.mark.parametrize("i", [-9, 0, 2, 9])
+def test_a_chain_of_comparisons_stops_at_a_false_scalar(i):
+    x = counting(3) * 2
+    agrees_with_python(lambda x, i: x + (0 <= i < len(x) > x[i] - 1), x, i)
+    assert_same(run(lambda x, i: 0 <= i < x < 4, x, i), (i >= 0) & (i < x) & (x < 4))
+
+
 def test_a_branch_that_is_not_taken_is_not_parsed():
     def add(x, bias=None, *, mode="plain"):
         if mode not in {"plain", "other"}:

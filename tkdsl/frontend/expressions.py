@@ -22,7 +22,7 @@ from tkdsl.frontend.printing import Formatted
 from tkdsl.frontend.source import Definition
 from tkdsl.ir.core import Block
 from tkdsl.ir.sizes import Expr, Symbol, symbols
-from tkdsl.language import attributes, habits, indexing, limits
+from tkdsl.language import attributes, habits, indexing, limits, shaping
 from tkdsl.language.scope import Scope
 from tkdsl.language.tables import is_table
 from tkdsl.language.values import RUN_TIME, Array, Packed, Stored, is_constant, what
@@ -194,14 +194,26 @@ class Expressions(ABC):
         return operate(type(node.op), self.evaluate(node.left), self.evaluate(node.right))
 
     def evaluate_Compare(self, node: ast.Compare) -> Any:
-        left, outcome = self.evaluate(node.left), True
-        for kind, comparator in zip(node.ops, node.comparators):
-            right = self.evaluate(comparator)
-            this = operate(type(kind), left, right)
-            left, outcome = right, this if outcome is True else operate(ast.BitAnd, outcome, this)
-            if outcome is False:
-                break
-        return outcome
+        return self._compare(self.evaluate(node.left), list(zip(node.ops, node.comparators)))
+
+    def _compare(self, left: Any, links: list[tuple[ast.cmpop, ast.expr]]) -> Any:
+        """A chain stops at a scalar that is false. Arrays are compared element by element."""
+        (kind, comparator), *later = links
+        right = self.evaluate(comparator)
+        outcome = first = operate(type(kind), left, right)
+        if not later:
+            return first
+        if getattr(first, "shape", ()):
+            return operate(ast.BitAnd, first, self._compare(right, later))
+
+        def go_on() -> Any:
+            nonlocal outcome
+            return (outcome := self._compare(right, later))
+
+        def stop() -> Any:
+            return shaping.broadcast_to(first, outcome.shape) if getattr(outcome, "shape", ()) else first
+
+        return self.select(condition(first), go_on, stop)
 
     def evaluate_BoolOp(self, node: ast.BoolOp) -> Any:
         def from_here(values: list[ast.expr]) -> Any:
