@@ -91,6 +91,11 @@ def _toolchain() -> _Toolchain:
     return _Toolchain(nvrtc, version, headers)
 
 
+def version() -> str:
+    """Raises, saying which part is missing, if nothing can be compiled."""
+    return ".".join(map(str, _toolchain().version))
+
+
 def is_available() -> bool:
     try:
         _toolchain()
@@ -119,9 +124,8 @@ def _compile(toolchain: _Toolchain, source: str, name: str, arch: str) -> Binary
     except nvrtc.NVRTCError as fault:
         lines = (log() or str(fault)).splitlines()
         quoted = "".join(f"\n    {line}" for line in lines[:_LONGEST_LOG] + ["..."] * (len(lines) > _LONGEST_LOG))
-        version = ".".join(map(str, toolchain.version))
         hint = "`tkdsl compile --emit cu` writes the source that it was given; please report it with the kernel"
-        raise BackendError(f"NVRTC {version} cannot compile `{name}` for {arch}:{quoted}", hint=hint) from None
+        raise BackendError(f"NVRTC {version()} cannot compile `{name}` for {arch}:{quoted}", hint=hint) from None
     finally:
         nvrtc.destroyProgram(program)
 

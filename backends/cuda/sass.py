@@ -11,7 +11,7 @@ from tkdsl.backends.cuda.nvrtc import INSTALL
 from tkdsl.errors import BackendError
 
 
-def _find_nvdisasm() -> str | None:
+def find_nvdisasm() -> str | None:
     """The wheel's comes first: one on the PATH may be older than NVRTC."""
     try:
         from cuda.pathfinder import find_nvidia_binary_utility
@@ -22,7 +22,7 @@ def _find_nvdisasm() -> str | None:
 
 
 def disassemble(cubin: bytes) -> str:
-    if (nvdisasm := _find_nvdisasm()) is None:
+    if (nvdisasm := find_nvdisasm()) is None:
         raise BackendError("showing machine code needs nvdisasm, which cannot be found", hint=INSTALL)
     with tempfile.TemporaryDirectory(prefix="tkdsl-") as folder:
         path = Path(folder, "kernel.cubin")

@@ -80,6 +80,6 @@ def test_a_missing_part_is_named_with_its_remedy(monkeypatch, remove, missing):
 def test_the_disassembler_reports_its_failures(monkeypatch):
     with pytest.raises(tk.BackendError, match="cannot read the cubin"):
         sass.disassemble(b"not a cubin")
-    monkeypatch.setattr(sass, "_find_nvdisasm", lambda: None)
+    monkeypatch.setattr(sass, "find_nvdisasm", lambda: None)
     with pytest.raises(tk.BackendError, match="needs nvdisasm"):
         sass.disassemble(b"")

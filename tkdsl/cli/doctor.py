@@ -89,14 +89,13 @@ def _processor() -> str:
 def _nvrtc() -> str:
     from tkdsl.backends.cuda import nvrtc
 
-    version = ".".join(map(str, nvrtc._toolchain().version))
-    return f"{version}, through CuPy {sys.modules['cupy'].__version__}"
+    return f"{nvrtc.version()}, through CuPy {sys.modules['cupy'].__version__}"
 
 
 def _nvdisasm() -> str:
     from tkdsl.backends.cuda import nvrtc, sass
 
-    if (path := sass._find_nvdisasm()) is None:
+    if (path := sass.find_nvdisasm()) is None:
         raise Error("not found; only `--emit sass` needs it", hint=nvrtc.INSTALL)
     return path
 

@@ -11,8 +11,8 @@ def obstacle(backend: str) -> BackendError | None:
     """What keeps a back end from running here, with its remedy."""
     try:
         find_backend(backend)
-        if backend in ("sim", "cuda") and not nvrtc.is_available():
-            nvrtc.compile_source("", "", "")  # raises, saying which part is missing
+        if backend in ("sim", "cuda"):
+            nvrtc.version()
     except BackendError as error:
         return error
     except (ImportError, OSError) as fault:
