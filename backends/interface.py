@@ -123,6 +123,10 @@ class Backend(Protocol):
         """Whether it takes GPU arrays, rather than host arrays."""
 
     @property
+    def target(self) -> str | None:
+        """As a schedule file names it. None for a back end that takes any schedule, or has yet to see its GPU."""
+
+    @property
     def pins(self) -> Pins:
         """What the caller has fixed of the schedule."""
 

@@ -23,6 +23,7 @@ class Cpu:
     machine: Machine
     pins: Pins = ()
     on_device = False
+    target = "cpu"
 
     def layout_facts(self, view: View) -> tuple[int | None, bool]:
         return view.contiguous_axis(), False

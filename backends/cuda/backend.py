@@ -29,6 +29,10 @@ class Cuda:
             find_machine(self.arch)
         launcher.require_gpu()
 
+    @property
+    def target(self) -> str | None:
+        return self.arch
+
     def layout_facts(self, view: View) -> tuple[int | None, bool]:
         return view.contiguous_axis(), view.is_aligned()
 
@@ -62,6 +66,10 @@ class Simulated:
 
     def __post_init__(self) -> None:
         find_machine(self.arch)
+
+    @property
+    def target(self) -> str:
+        return self.arch
 
     def layout_facts(self, view: View) -> tuple[int | None, bool]:
         return view.contiguous_axis(), view.is_aligned()

@@ -24,6 +24,7 @@ class Interpreter:
     stage: Stage = Stage.ARRAY
     pins: Pins = ()
     on_device = False
+    target = None
 
     def layout_facts(self, view: View) -> tuple[int | None, bool]:
         return None, False

@@ -168,6 +168,10 @@ class ScheduledInterpreterBackend:
     pins: Pins = ()
     on_device = False
 
+    @property
+    def target(self) -> str:
+        return self.arch
+
     def layout_facts(self, view: View) -> tuple[int | None, bool]:
         return view.contiguous_axis(), view.is_aligned()
 

@@ -30,11 +30,6 @@ def is_gpu_arch(arch: str) -> bool:
     return arch.startswith("sm_")
 
 
-def target_of(backend: Backend) -> str | None:
-    """As a schedule file names it. None for a back end that takes any schedule, or has yet to see its GPU."""
-    return getattr(backend, "arch", "cpu" if hasattr(backend, "machine") else None)
-
-
 def find_backend(name: str, arch: str | None = None, schedule: Any = None, stage: str | None = None) -> Backend:
     if name not in NAMES:
         raise ArgumentError(f"there is no back end named {name!r}", hint=f"choose one of {', '.join(NAMES)}")

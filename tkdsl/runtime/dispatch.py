@@ -16,7 +16,7 @@ from tkdsl.ir.core import Function
 from tkdsl.lowering.schedule.files import check_origin
 from tkdsl.runtime import failures, tensors
 from tkdsl.runtime.arguments import Formals, Given, describe, kind_of
-from tkdsl.runtime.backends import backend_setting, default_name, find_backend, target_of
+from tkdsl.runtime.backends import backend_setting, default_name, find_backend
 from tkdsl.runtime.cliffs import report_cliffs
 from tkdsl.runtime.outlines import outline_of
 from tkdsl.runtime.overlap import find_twins
@@ -116,7 +116,7 @@ class Dispatcher(ABC):
             raise ArgumentError(f"{where[0]}, where this back end cannot reach it", hint=hint)
         if on_device:
             backend = backend.for_device(views[0][1])  # type: ignore[attr-defined]
-            check_origin(backend.pins, "", target_of(backend))  # `on` checked the kernel's name, but knew no GPU
+            check_origin(backend.pins, "", backend.target)  # `on` checked the kernel's name, but knew no GPU
         return backend
 
     def _preview(self, given: Sequence[Given], constants: dict[str, Any]) -> Found:

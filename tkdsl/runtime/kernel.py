@@ -19,7 +19,7 @@ from tkdsl.lowering.schedule.files import check_origin
 from tkdsl.runtime import failures
 from tkdsl.runtime.arguments import Formals
 from tkdsl.runtime.arrays import view_of
-from tkdsl.runtime.backends import DEFAULT_GPU, find_backend, target_of
+from tkdsl.runtime.backends import DEFAULT_GPU, find_backend
 from tkdsl.runtime.cliffs import report_cliffs
 from tkdsl.runtime.dispatch import Compiling, Dispatcher
 from tkdsl.runtime.tensors import is_compiling
@@ -84,7 +84,7 @@ class Kernel(Dispatcher):
 
             return trace_on(self._token, backend, arch, schedule, stage)
         found = find_backend(backend, arch, schedule, stage)
-        check_origin(found.pins, self.__name__, target_of(found))
+        check_origin(found.pins, self.__name__, found.target)
         bound = self._bound_to(found)
         if by_token[bound._token] is not bound:
             bound._take_token()

@@ -14,7 +14,6 @@ from tkdsl.backends.interface import Scheduling, View
 from tkdsl.errors import ArgumentError, CompileError
 from tkdsl.lowering.cliffs import collect_cliffs
 from tkdsl.lowering.schedule.schedule import Pins
-from tkdsl.runtime.backends import target_of
 from tkdsl.runtime.dispatch import Compiling
 from tkdsl.runtime.durations import check_budget
 from tkdsl.runtime.tuning.bench import Bench, Outputs
@@ -57,8 +56,7 @@ def tune_with(options: Options, kernel: Kernel, args: Sequence[Any], kwargs: dic
     deadline = time.monotonic() + options.seconds
     with Compiling.lock:
         parsed, given, backend = kernel._prepare(args, kwargs)
-    target = target_of(backend)
-    if not (isinstance(backend, Scheduling) and (backend.on_device or target == "cpu")):
+    if not (isinstance(backend, Scheduling) and (backend.on_device or backend.target == "cpu")):
         hint = 'tune on "cpu" or "cuda": leave out `.on(...)`, and unset TKDSL_BACKEND'
         raise ArgumentError("the time of an interpreter or a simulator says nothing of a real device", hint=hint)
 
@@ -83,7 +81,7 @@ def tune_with(options: Options, kernel: Kernel, args: Sequence[Any], kwargs: dic
     with Compiling.lock:
         remember(family, built.function, built.formals.assumptions, winner.schedule)
         kernel._forget()
-    return Tuning(kernel.__name__, target or "", trials, winner)
+    return Tuning(kernel.__name__, backend.target or "", trials, winner)
 
 
 class _Race:
