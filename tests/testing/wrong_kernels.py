@@ -31,6 +31,11 @@ def mean_of_tile_means(x):
     return out
 
 
+@wrong("f16[M, N]", "overflows float16", "astype")
+def squares_before_widening(x):
+    return x * tk.rsqrt((x * x).mean(1, keepdims=True) + 1e-6)
+
+
 @wrong("bf16[N]", "depends on the size of the tiles")
 def carry_of_only_the_last_tile(x):
     out, carry = tk.empty(len(x)), 0.0

@@ -12,11 +12,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tkdsl.ir.core import Op, Value
-from tkdsl.ir.dtypes import widened
+from tkdsl.ir.dtypes import float16, widened
 from tkdsl.testing.balls import Ball, format_of
 
 CANCELLED = 1e-3  # of the subtracted square, at most, is left
-_NORMALISERS = {"div": 1, "log": 0, "log2": 0, "log1p": 0}  # the operand that brings a huge value back
+_NORMALISERS = {"div": 1, "log": 0, "log2": 0, "log1p": 0, "sqrt": 0, "rsqrt": 0, "pow": 0}  # the operand brought back
 
 
 class Hazard(NamedTuple):
@@ -39,11 +39,15 @@ def _out_of_range(op: Op, operands: list[Ball], which: int) -> Hazard | None:
     limits, sizes = format_of(dtype), np.abs(ball.middle)
     is_huge = (sizes > limits.largest) & (ball.spread > 0)
     is_tiny = (sizes < limits.least) & (ball.spread > 0) & (ball.spread < 1e9 * limits.least)
+    hint = "subtract the maximum before `exp`, as `tk.softmax` and `tk.logsumexp` do"
     if not (is_huge.any() or is_tiny.any()):
-        return None
+        # It may be in range only because a sum has widened it, after its terms overflowed and so lost their bound.
+        dtype, hint = float16, "convert with `.astype(tk.float32)` before squaring or multiplying"
+        if not (is_huge := (sizes > format_of(dtype).largest) & np.isinf(ball.spread)).any():
+            return None
     operands[which] = Ball(np.where(is_huge, ball.middle * np.inf, np.where(is_tiny, 0, ball.middle)))
     problem = f"it uses a value that {'overflows' if is_huge.any() else 'underflows'} {dtype}"
-    return Hazard(op, problem, "subtract the maximum before `exp`, as `tk.softmax` and `tk.logsumexp` do", operands)
+    return Hazard(op, problem, hint, operands)
 
 
 def _cancelling(op: Op, a: Ball, b: Ball) -> Hazard | None:
