@@ -1,6 +1,7 @@
 """Branches, loops, carried variables and early returns."""
 
 import collections
+import math
 
 import numpy as np
 import pytest
@@ -140,6 +141,31 @@ def test_a_constant_range_unrolls_where_its_index_must_be_constant():
         return total
 
     agrees_with_python(filtered, counting(5), taps=(1, -2, 5))
+
+
+def test_a_constant_range_unrolls_for_anything_that_needs_a_constant():
+    def mixed(x):
+        parts = []
+        for i in range(2):
+            parts.append(x + i)
+        for axis in range(2):
+            x = x + x.sum(axis=axis)
+        for k in range(4):
+            x = x + parts[1] / math.factorial(k)
+        return x
+
+    def stepped(x):
+        for k in range(1, 3):
+            x[0] += tk.arange(0, 4, k).sum()
+        for k in range(1, 3):
+            x[1] += tk.topk(x[2:], k)[0].sum()
+        for k in range(1, 3):
+            for _ in tk.tiles(4, size=k):
+                x[2] += 1
+        return x
+
+    agrees_with_python(mixed, counting(3, 3))
+    assert run(stepped, counting(4)).tolist() == [8, 9, 8, 3]
 
 
 @pytest.mark.parametrize("trips", [0, 1, 5])

@@ -144,6 +144,16 @@ def uses_a_deleted_name(x):
     return y  # noqa: F821
 
 
+def two_axes_from_one_loop(x):
+    for m, n in tk.tiles(3, 3):
+        x[m, n] = 0
+
+
+def forgets_keepdims(x):
+    for m in tk.grid(tk.tiles(3)):
+        x[m] = x[m] / x[m].sum(1)
+
+
 def endless(x):
     return endless(x + 1)
 
@@ -178,6 +188,8 @@ CASES = [
     (loops_over_an_array, "x", "cannot unpack or unroll", "range"),
     (indexes_a_tile_twice, "rows[m]", "already just that tile", "`:`"),
     (uses_a_deleted_name, "y", "deleted", "value again"),
+    (two_axes_from_one_loop, "m, n", "a tile", "tk.grid(tk.tiles(M), tk.tiles(N))"),
+    (forgets_keepdims, "x[m] / x[m].sum(1)", "float32[m, 3] with float32[m]", "keepdims=True"),
     (endless, "endless(x + 1)", "nest more than", "constant condition"),
     (lambda x: x + WEIGHT, "WEIGHT", "not defined", "`WEIGHTS`"),  # noqa: F821
     (lambda x: tk.maximun(x, 0), "tk.maximun", "no attribute", "`maximum`"),
@@ -211,7 +223,16 @@ CASES = [
     (lambda x: np.zeros(x.shape), "np.zeros(x.shape)", "cannot run on", "`tk.zeros`"),
     (lambda x: np.dot(x, x), "np.dot(x, x)", "cannot run on", "`a @ b`"),
     (lambda x: np.add.at(x, 0, 1), "np.add.at(x, 0, 1)", "cannot run on", "tk.atomic_add"),
+    (lambda x: tk.tan(x), "tk.tan", "no attribute", "lacks this part of NumPy"),
+    (lambda x: tk.logical_and(x, x), "tk.logical_and", "no attribute", "`&`"),
+    (lambda x: x ^ 2, "x ^ 2", "integers or booleans", "`**`"),
+    (lambda x: list(x), "list(x)", "cannot unpack or unroll float32[3, 3]", "`for` statement"),
+    (lambda x: [i for i in 3], "3", "an `int`", "`range`"),  # noqa: C416
+    (lambda x: x[tk.tiles(3)], "x[tk.tiles(3)]", "not a run-time loop", "loop over it"),
+    (lambda x, axis=0: x.sum(axis), "x.sum(axis)", "must be a constant", "keyword-only"),
     # Habits from torch
+    (lambda x: tk.max(x, x), "tk.max(x, x)", "an axis must be a constant", "`tk.maximum`"),
+    (lambda x: x[None].transpose(1, 2), "x[None].transpose(1, 2)", "do not reorder", "swapaxes"),
     (lambda x: x.to(tk.float16), "x.to", "no attribute", ".astype"),
     (lambda x: x.unsqueeze(0), "x.unsqueeze", "no attribute", "x[:, None]"),
     (lambda x: x.view(-1), "x.view", "no attribute", ".reshape"),

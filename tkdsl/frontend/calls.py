@@ -27,7 +27,7 @@ from tkdsl.ir.dtypes import DType, find_dtype
 from tkdsl.language import arithmetic, habits, loops
 from tkdsl.language.limits import DEEPEST_INLINING, LimitExceeded
 from tkdsl.language.scope import outside_kernel
-from tkdsl.language.values import RUN_TIME, is_constant, what
+from tkdsl.language.values import RUN_TIME, Iteration, NeedsConstant, is_constant, what
 
 _ARRAY_LIBRARIES = ("numpy", "torch", "cupy", "jax", "scipy", "triton")
 _STANDARD_LIBRARY = (os.path.dirname(inspect.__file__), "<frozen ")
@@ -150,7 +150,8 @@ class Parser(Looping):
             return self.dependencies.result_of(getattr, args, kwargs)
         is_foreign = str(getattr(function, "__module__", "")).startswith("triton.language")
         if not is_foreign and (is_constant((args, kwargs)) or function in STRUCTURAL or hasattr(function, "_fields")):
-            args = [elements(x) if isinstance(x, loops.Loop | loops.Grid) else self._callable(x) for x in args]
+            unrollable = (Iteration, *RUN_TIME) if function in (tuple, list) else Iteration
+            args = [elements(x) if isinstance(x, unrollable) else self._callable(x) for x in args]
             try:
                 return function(*args, **{key: self._callable(x) for key, x in kwargs.items()})
             except (Error, MemoryError):
@@ -164,7 +165,7 @@ class Parser(Looping):
         ours = habits.public_names()
         hint = habits.advice_for(name, ours, "tk.") if name in ours or habits.is_habit(name) else None
         hint = hint or "use the `tk.*` functions, or a helper that is written with them"
-        raise CompileError(f"`{name}` cannot run on a kernel's arrays and sizes", hint=hint)
+        raise NeedsConstant(f"`{name}` cannot run on a kernel's arrays and sizes", hint=hint)
 
     def _callable(self, item: Any) -> Any:
         """Lets Python call back a function that the kernel defines, as in `sorted(xs, key=lambda x: -x)`."""

@@ -9,7 +9,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -25,7 +24,7 @@ from tkdsl.ir.sizes import Expr, Symbol, symbols
 from tkdsl.language import attributes, habits, indexing, limits, shaping
 from tkdsl.language.scope import Scope
 from tkdsl.language.tables import is_table
-from tkdsl.language.values import RUN_TIME, Array, Packed, Stored, is_constant, what
+from tkdsl.language.values import RUN_TIME, Array, NeedsConstant, Packed, Stored, is_constant, what
 
 _PYTHON_FAULTS = (
     ArithmeticError,
@@ -42,10 +41,6 @@ _PYTHON_FAULTS = (
 def from_plain_python(fault: Exception, location: Location | None = None) -> CompileError:
     hint = "this runs as ordinary Python while the kernel compiles; check the constants that it uses"
     return CompileError(f"{type(fault).__name__}: {fault}", location, hint)
-
-
-class NeedsConstant(CompileError):
-    """Something is known only at run time, and has to be constant. Unrolling a constant range may cure that."""
 
 
 class Expressions(ABC):
@@ -164,8 +159,7 @@ class Expressions(ABC):
             return getattr(owner, node.attr)
         item = self.dependencies.read(owner, node.attr, functools.partial(getattr, owner, node.attr, MISSING))
         if item is MISSING:
-            names = getattr(owner, "__all__", dir(owner)) if isinstance(owner, ModuleType) else dir(owner)
-            hint = habits.advice_for(node.attr, names) or "check its spelling"
+            hint = habits.advice_for_attribute(owner, node.attr)
             raise CompileError(f"`{ast.unparse(node.value)}` has no attribute `{node.attr}`", hint=hint)
         return item
 

@@ -10,7 +10,6 @@ from typing import Any
 from tkdsl.errors import CompileError
 from tkdsl.frontend import merging
 from tkdsl.frontend.branching import Branching
-from tkdsl.frontend.expressions import NeedsConstant
 from tkdsl.frontend.frames import Unavailable, assigned_names
 from tkdsl.frontend.merging import Fixed, Form, Mismatch
 from tkdsl.frontend.operators import condition, elements
@@ -22,7 +21,7 @@ from tkdsl.ir.sizes import Expr
 from tkdsl.language import loops
 from tkdsl.language.limits import MOST_UNROLLED, ROLL_UP, LimitExceeded
 from tkdsl.language.scope import current
-from tkdsl.language.values import Array, Stored, Tile, what
+from tkdsl.language.values import Array, NeedsConstant, Stored, Tile, what
 
 SHORT_LOOP = 64  # trips, up to which a constant loop is unrolled even if a run-time one would do
 _ENDING = "<ending>"  # carried round a loop like a variable
@@ -83,6 +82,8 @@ class Looping(Branching):
             try:
                 return self._loop(node, loops.counted(over.start, over.stop, over.step), is_short=not over[SHORT_LOOP:])
             except NeedsConstant:  # such as `weights[i]`, on a tuple
+                if over[MOST_UNROLLED:]:
+                    raise
                 self.frame.variables = variables
         with self.at(node.iter):
             items = elements(over)

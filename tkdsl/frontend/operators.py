@@ -11,13 +11,15 @@ from typing import Any
 
 from tkdsl.errors import CompileError
 from tkdsl.ir.dtypes import DType
-from tkdsl.language import arithmetic, limits, loops, products
+from tkdsl.language import arithmetic, limits, products
 from tkdsl.language.arithmetic import apply, truth
 from tkdsl.language.scope import current
 from tkdsl.language.values import (
     RUN_TIME,
     Array,
+    Iteration,
     Stored,
+    Tile,
     dtype_named,
     is_constant,
     what,
@@ -111,12 +113,16 @@ def any_of(items: Any) -> Any:
 
 def elements(item: Any) -> list[Any]:
     """The items of something that is unpacked or unrolled."""
-    if isinstance(item, (*RUN_TIME, loops.Loop, loops.Grid)):
-        noun = "a run-time loop" if isinstance(item, loops.Loop | loops.Grid) else what(item)
+    if isinstance(item, (*RUN_TIME, Iteration, int)):
         hint = "write a `for` statement over `range`, `tk.tiles` or `tk.grid`, and index arrays with its variable"
         if isinstance(item, Array | Stored) and item.shape:
             hint = f"reduce an array with `tk.sum`, `tk.any` or `tk.all`, or {hint}"
-        raise CompileError(f"cannot unpack or unroll {noun}", hint=hint)
+        elif isinstance(item, Tile):
+            hint = (
+                "`tk.tiles` covers one axis, and `tk.grid(tk.tiles(M), tk.tiles(N))` several; "
+                "a tile's positions are `.index`, or `range(m.start, m.stop)`"
+            )
+        raise CompileError(f"cannot unpack or unroll {what(item)}", hint=hint)
     if len(items := list(itertools.islice(item, limits.MOST_STEPS + 1))) > limits.MOST_STEPS:
         raise limits.LimitExceeded(f"cannot unroll more than {limits.MOST_STEPS:,} items", hint=limits.ROLL_UP)
     return items

@@ -15,7 +15,7 @@ from tkdsl.ir.core import Value
 from tkdsl.ir.dtypes import bool_
 from tkdsl.ir.sizes import symbols
 from tkdsl.language import indexing
-from tkdsl.language.values import Array, Stored, is_constant, operand, what
+from tkdsl.language.values import Array, NeedsConstant, Stored, is_constant, operand, what
 
 
 class Statements(Expressions):
@@ -108,7 +108,7 @@ class Statements(Expressions):
     def check_mutable(self, container: Any) -> None:
         """A body is parsed once however often it runs, so it may change only the containers that it made."""
         if self.made_in.get(id(container), (None, None))[1] is not self.scope.block:
-            raise CompileError(
+            raise NeedsConstant(
                 f"cannot change {what(container)} that was made outside this loop, branch or kernel",
                 hint="build a new one and rebind the name: `xs = [f(x) for x in xs]`",
             )

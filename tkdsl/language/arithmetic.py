@@ -56,6 +56,7 @@ def apply(name: str, *items: Any) -> Any:
     kinds = ELEMENTWISE[name].kinds
     if dtype.kind > max(kinds):
         hint = "bitwise operators bind tighter than comparisons: write `(a < b) & (c < d)`"
+        hint = "`^` is exclusive or; a power is `**`" if name == "xor" else hint
         raise CompileError(
             f"this operator needs integers or booleans, not {' and '.join(map(what, arrays))}", hint=hint
         )

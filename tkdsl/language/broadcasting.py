@@ -31,9 +31,16 @@ def common_shape(shapes: Sequence[Shape], complaint: Callable[[], str]) -> Shape
             if size == 1 or (so_far != 1 and (scope.equate(so_far, size) or scope.is_one(size))):
                 continue
             if not scope.is_one(so_far):
-                raise scope.mismatch(so_far, size, complaint())
+                error = scope.mismatch(so_far, size, complaint())
+                if _match_from_the_left(shapes):
+                    error.hint = "shapes line up at their last axes: reduce with `keepdims=True`, or add `[:, None]`"
+                raise error
             common[axis] = size
     return tuple(map(scope.resolve, common))
+
+
+def _match_from_the_left(shapes: Sequence[Shape]) -> bool:
+    return all(len(set(map(current().resolve, sizes))) == 1 for sizes in zip(*shapes))
 
 
 def stretch(value: Value, shape: Shape, complaint: Callable[[], str] | None = None) -> Value:

@@ -5,6 +5,9 @@ from __future__ import annotations
 import difflib
 import sys
 from collections.abc import Collection
+from types import ModuleType
+
+import numpy as np
 
 _ADVICE = {
     "program_id num_programs blockIdx threadIdx": "there are no program ids: write `for m in tk.grid(tk.tiles(M)):`",
@@ -25,7 +28,7 @@ _ADVICE = {
     "flatten ravel": "use `.reshape(-1)`",
     "permute trans t": "use `.T`, `.mT` or `.transpose(axes)`",
     "expand": "use `tk.broadcast_to`",
-    "contiguous cuda cpu detach numpy clone": "leave it out: a kernel's values have no layout or device",
+    "contiguous device cuda cpu detach numpy clone": "leave it out: a kernel's values have no layout or device",
     "item": "index it, as in `x[0]`; a scalar needs no conversion",
     "numel": "use `.size`",
     "dim": "use `.ndim`",
@@ -42,8 +45,18 @@ _ADVICE = {
     "sort argsort": "use `tk.topk`, which gives the largest values in order",
     "associative_scan": "use `tk.scan(combine, xs, axis)`",
     "pow power square": "use `**`",
+    "add subtract multiply divide negative reciprocal mod sub mul div neg add_ sub_ mul_ div_": "use an operator",
+    "logical_and logical_or logical_not logical_xor": "combine masks with `&`, `|`, `~` and `^`",
+    "nonzero unique masked_select": "its size would depend on data: keep a mask, and use `tk.where(mask, a, b)`",
+    "split chunk": "use slices, as in `x[:, :half]`",
+    "eye linspace meshgrid diag roll": "build it from `tk.arange`",
+    "cummax cummin": "use `tk.scan(tk.maximum, x, axis)`, or `tk.minimum`",
+    "fill fill_ zero_ copy_": "store into it, as in `x[...] = value`",
+    "finfo iinfo": "NumPy's works here, as in `np.finfo(x.dtype).min`",
+    "nn math": "the functions stand directly under `tk`, as in `tk.relu`",
     "random randn uniform rand_like": "use `tk.rand(seed, index)`",
     "array asarray tensor": "pass arrays as arguments; make others with `tk.zeros`, `tk.arange` or `tk.stack`",
+    "tile": "loop over `tk.tiles(n)`; to repeat an array, use `tk.broadcast_to` or `tk.repeat`",
     "begin": "use `.start`",
     "end": "use `.stop`",
 }
@@ -57,6 +70,14 @@ def advice_for(name: str, known: Collection[str], prefix: str = "") -> str | Non
         return f"use `{prefix}{name}`"
     close = difflib.get_close_matches(name, known, 1)
     return _BY_NAME.get(name) or (f"did you mean `{prefix}{close[0]}`?" if close else None)
+
+
+def advice_for_attribute(owner: object, name: str) -> str:
+    """A name that NumPy has is no misspelling: whoever writes `tk.tan` does not mean `tk.tanh`."""
+    if owner is sys.modules["tkdsl"] and name in np.__all__ and not is_habit(name):
+        return "the language lacks this part of NumPy: write it with the `tk.*` functions, in a plain helper"
+    names = getattr(owner, "__all__", dir(owner)) if isinstance(owner, ModuleType) else dir(owner)
+    return advice_for(name, names) or "check its spelling"
 
 
 def public_names() -> Collection[str]:

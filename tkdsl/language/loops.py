@@ -9,11 +9,11 @@ from tkdsl.errors import CompileError
 from tkdsl.ir.core import Range
 from tkdsl.ir.sizes import Size, at_most, ceil_divide
 from tkdsl.language.scope import builtin
-from tkdsl.language.values import Tile, integer, what
+from tkdsl.language.values import Iteration, NeedsConstant, Tile, integer, what
 
 
 @dataclass(frozen=True)
-class Loop:
+class Loop(Iteration):
     """A sequential loop. The user sees `offset + scale * position`, which serves `range` with any step."""
 
     range: Range
@@ -22,7 +22,7 @@ class Loop:
 
 
 @dataclass(frozen=True)
-class Grid:
+class Grid(Iteration):
     loops: tuple[Loop, ...]
 
 
@@ -49,7 +49,7 @@ def tiles(start: Any, stop: Any = None, *, size: Any = None, multiple_of: Any = 
         if type(number) is not int or number < 1:
             shown = number if isinstance(number, int | float) else what(number)
             hint = "make it a keyword-only parameter, or leave the choice to the scheduler"
-            raise CompileError(f"`{name}` must be a positive constant integer, not {shown}", hint=hint)
+            raise NeedsConstant(f"`{name}` must be a positive constant integer, not {shown}", hint=hint)
     if size is not None and size % multiple_of:
         raise CompileError(f"size={size} is not a multiple of {multiple_of}", hint="give only one of the two")
     first, last = (integer(bound, "a bound of `tk.tiles`") for bound in (start, stop))

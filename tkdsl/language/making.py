@@ -13,7 +13,17 @@ from tkdsl.ir.sizes import Size
 from tkdsl.language.arithmetic import apply, astype
 from tkdsl.language.broadcasting import stretch
 from tkdsl.language.scope import builtin, current
-from tkdsl.language.values import Array, Stored, Tile, as_dtype, default_dtype, indexable, integer, operand
+from tkdsl.language.values import (
+    Array,
+    NeedsConstant,
+    Stored,
+    Tile,
+    as_dtype,
+    default_dtype,
+    indexable,
+    integer,
+    operand,
+)
 from tkdsl.language.views import Whole
 
 
@@ -103,7 +113,7 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Ar
     start, stop = (0, start) if stop is None else (start, stop)
     start, stop, step = (integer(item, "a bound of `arange`") for item in (start, stop, step))
     if not isinstance(step, int) or step == 0:
-        raise CompileError("the step of `arange` must be a constant other than 0", hint="multiply `arange(n)` instead")
+        raise NeedsConstant("the step of `arange` must be a constant other than 0", hint="multiply `arange(n)` instead")
     length = sizes.maximum(sizes.ceil_divide((stop - start) * (1 if step > 0 else -1), abs(step)), 0)
     numbers = Array(current().iota(start if step == 1 else 0, length))
     numbers = numbers if step == 1 else apply("add", apply("mul", numbers, step), start)

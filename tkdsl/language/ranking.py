@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from tkdsl.errors import CompileError
 from tkdsl.ir import ranking
 from tkdsl.ir.sizes import at_most
 from tkdsl.language.arithmetic import apply, astype, truth
 from tkdsl.language.reducing import comparable
 from tkdsl.language.scope import builtin, current
-from tkdsl.language.values import Array, axis_number, integer, strong
+from tkdsl.language.values import Array, NeedsConstant, axis_number, integer, strong
 
 
 class Largest(NamedTuple):
@@ -24,7 +23,7 @@ def topk(x: Any, k: Any, axis: Any = -1) -> Largest:
     scope, array = current(), Array(strong(x))
     axis, count = axis_number(axis, len(array.shape)), scope.assumptions.fix(integer(k, "`k`"))
     if count is None or count < 0:
-        raise CompileError("`k` must be a constant, and zero or more", hint="make it a keyword-only parameter")
+        raise NeedsConstant("`k` must be a constant, and zero or more", hint="make it a keyword-only parameter")
     if not at_most(count, length := array.shape[axis]):
         enough = truth(apply("le", count, length)).value
         if scope.known_at_launch(length):

@@ -18,7 +18,7 @@ from tkdsl.language.reducing import accumulator
 from tkdsl.language.scope import builtin, current
 from tkdsl.language.selections import Run, Selection
 from tkdsl.language.shaping import flattened_unless
-from tkdsl.language.values import Array, axis_number, is_numeric, operand, same_kind, strong, what
+from tkdsl.language.values import Array, NeedsConstant, axis_number, is_numeric, operand, same_kind, strong, what
 
 _ELEMENTWISE = "`combine` sees one element of each array at a time: use operators, `tk.where` and elementwise functions"
 
@@ -47,7 +47,7 @@ def scan(combine: Any, xs: Any, axis: Any = 0, reverse: Any = False) -> Any:
     """The inclusive scan of an array, or of a tuple of them, under the associative `combine(earlier, later)`."""
     scope, several = current(), isinstance(xs, tuple | list)
     if not isinstance(reverse, int):
-        raise CompileError(f"`reverse` must be a constant, not {what(reverse)}", hint="make it keyword-only")
+        raise NeedsConstant(f"`reverse` must be a constant, not {what(reverse)}", hint="make it keyword-only")
     if not (arrays := [Array(strong(x)) for x in (xs if several else [xs])]):
         raise CompileError("`scan` needs at least one array", hint="write `tk.scan(combine, (a, b), axis)`")
     shape = common_shape([x.shape for x in arrays], lambda: f"cannot scan {' with '.join(map(what, arrays))}")

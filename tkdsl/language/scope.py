@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
-from tkdsl.errors import ArgumentError, CompileError, Location
+from tkdsl.errors import ArgumentError, CompileError, Error, Location
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.builder import Builder, constant_of, size_of
 from tkdsl.ir.core import Block, Op, Shape, Value
@@ -239,7 +239,7 @@ class Scope(Builder):
         self.expect(equal, "these axes must match, but have the sizes {} and {}", sizes, "check the loaded bounds")
         return True
 
-    def mismatch(self, a: Size, b: Size, message: str) -> Exception:
+    def mismatch(self, a: Size, b: Size, message: str) -> Error:
         """The error for two axes that had to match."""
         tiles = [self.tile_names.get(symbol) for symbol in (*symbols(a), *symbols(b)) if symbol in self.tile_names]
         if tiles:

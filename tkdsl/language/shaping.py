@@ -36,7 +36,8 @@ def transpose(a: Any, axes: Any = None) -> Any:
     """Reorder the axes; by default, reverse them."""
     order = axis_numbers(axes, _rank(a))
     if len(order) != _rank(a):
-        raise CompileError(f"the axes {axes} do not reorder {what(a)}", hint="list every axis once")
+        hint = "list every axis once, or exchange two with `swapaxes`"
+        raise CompileError(f"the axes {axes} do not reorder {what(a)}", hint=hint)
     return _permute(a, order[::-1] if axes is None else order)
 
 

@@ -109,9 +109,17 @@ class Tile:
         return replace(self, start=self.start + offset)
 
 
+class Iteration:
+    """What only a `for` statement can run over. `loops.py` has the kinds."""
+
+
 RUN_TIME = (Array, Stored, Packed, Tile, Expr)
 _WEAK_DTYPES = {Kind.BOOL: bool_, Kind.INTEGER: int64, Kind.FLOAT: float64}
 _DEFAULT_DTYPES = {**_WEAK_DTYPES, Kind.FLOAT: float32}
+
+
+class NeedsConstant(CompileError):
+    """Something is known only at run time, and has to be constant. Unrolling a constant range may cure that."""
 
 
 def is_constant(item: Any) -> bool:
@@ -141,6 +149,8 @@ def what(item: Any) -> str:
         return f"a run-time {item.dtype.kind.name.lower()}"
     if isinstance(item, Array | Stored | Packed):
         return item.dtype.name + (current().describe(item.shape) if item.shape else "")
+    if isinstance(item, Iteration):
+        return "a run-time loop"
     nouns = {Tile: "a tile", Expr: "a run-time integer", type(None): "None", np.ndarray: "a constant NumPy array"}
     name = type(item).__name__
     return nouns.get(type(item)) or f"{'an' if name[0] in 'aeiouAEIOU' else 'a'} `{name}`"
@@ -222,6 +232,8 @@ def integer(item: Any, purpose: str) -> Size:
         return as_size(current().as_index(operand(item).value))
     if isinstance(item, Tile):
         hint = "use its `.start`, `.stop` or `.size`; its positions are `.index`"
+    elif isinstance(item, Iteration):
+        hint = "loop over it, as in `for m in tk.tiles(M):`, and use its variable"
     elif isinstance(item, tuple | list):
         hint = "give one integer, or spread the sequence out with `*`"
     elif isinstance(item, float | Array) and is_weak(item):
@@ -232,9 +244,13 @@ def integer(item: Any, purpose: str) -> Size:
 
 
 def axis_number(axis: Any, rank: int) -> int:
+    if not is_constant(axis):
+        hint = "make it a keyword-only parameter, after `*`"
+        if getattr(axis, "shape", ()):
+            hint = "a reduction takes one array; compare two with `tk.maximum` or `tk.minimum`"
+        raise NeedsConstant(f"an axis must be a constant, not {what(axis)}", hint=hint)
     if not isinstance(axis, int | np.integer) or not -rank <= axis < rank:
-        shown = axis if is_constant(axis) else "chosen at run time"
-        raise CompileError(f"axis {shown} is not an axis of an array of rank {rank}", hint="give a constant in range")
+        raise CompileError(f"axis {axis} is not an axis of an array of rank {rank}", hint="give a constant in range")
     return int(axis) % rank
 
 

@@ -41,6 +41,8 @@ class Kernel(Dispatcher):
         if not isinstance(function, FunctionType):
             hint = 'write `@tk.kernel` or `@tk.kernel(example="...")` directly above a `def`'
             raise CompileError(f"a kernel must be a Python function, not `{type(function).__name__}`", hint=hint)
+        if inspect.iscoroutinefunction(function):
+            raise CompileError(f"the kernel `{function.__name__}` cannot be `async`", hint="use a plain `def`")
         functools.update_wrapper(self, function)
         self.__tkdsl_function__ = function
         self.example = example
