@@ -128,10 +128,23 @@ class Code:
     def store(self, value: Index, address: Register) -> None:
         self.do(f"store {self.index(value)}, {address}, align 1")
 
-    def gather(self, addresses: Register, element: str) -> Register:
+    def masked_load(self, address: Register, element: str, mask: Register) -> Register:
+        """The other lanes are 0, and their memory is not touched."""
+        zero = self.constant(element, 0).splat(mask.lanes)
+        name = f"llvm.masked.load.{zero.suffix}.p0"
+        return self.call(name, address, self.constant("i32", 1), mask, zero, returns=element, lanes=zero.lanes)
+
+    def masked_store(self, value: Register, place: Register, mask: Register) -> None:
+        """`place` is one address, or one for each lane."""
+        name = f"scatter.{value.suffix}.v{value.lanes}p0" if place.lanes else f"store.{value.suffix}.p0"
+        self.call(f"llvm.masked.{name}", value, place, self.constant("i32", 1), mask)
+
+    def gather(self, addresses: Register, element: str, mask: Register | None = None) -> Register:
         zero, every = (self.constant(type, n).splat(addresses.lanes) for type, n in ((element, 0), ("i1", 1)))
         name = f"llvm.masked.gather.{zero.suffix}.v{zero.lanes}p0"
-        return self.call(name, addresses, self.constant("i32", 1), every, zero, returns=element, lanes=zero.lanes)
+        return self.call(
+            name, addresses, self.constant("i32", 1), mask or every, zero, returns=element, lanes=zero.lanes
+        )
 
     def vector(self, scalars: Sequence[Register]) -> Register:
         whole = Register(self, scalars[0].element, len(scalars), "poison")

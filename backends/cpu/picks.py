@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
@@ -10,7 +10,7 @@ from functools import reduce
 from tkdsl.backends.cpu.atomics import accumulate
 from tkdsl.backends.cpu.conversions import widen
 from tkdsl.backends.cpu.llvm_ir import Code
-from tkdsl.backends.cpu.registers import Index, Register, Variable
+from tkdsl.backends.cpu.registers import Index, Register, Variable, type_name
 from tkdsl.backends.cpu.windows import Lanes, Window, is_one
 from tkdsl.lowering.cpu.runs import Run, dense_axis
 
@@ -96,9 +96,12 @@ class Picks:
         """The lowest address of the run along one axis, and whether all of it lies in the window."""
         run = self._run(along)
         first = self.indices[along] + min(run.offsets)
-        others = (self.indices[axis].compare("ult", size) for axis, size in enumerate(self.shape) if axis != along)
-        is_inside = reduce(Register.__and__, others, (first >= 0) & (first <= self.shape[along] - run.span))
+        is_inside = self._has_row(along) & (first >= 0) & (first <= self.shape[along] - run.span)
         return self.window.address([*self.indices[:along], first, *self.indices[along + 1 :]]), is_inside
+
+    def _has_row(self, along: int) -> Register:
+        tests = (self.indices[axis].compare("ult", size) for axis, size in enumerate(self.shape) if axis != along)
+        return reduce(Register.__and__, tests, self.code.constant("i1", 1))
 
     def _addresses(self, spare: Register) -> Register:
         """`spare` stands in for whatever lies outside. Scalar indices are combined first, which costs less."""
@@ -114,21 +117,33 @@ class Picks:
         return code.select(is_inside, address, spare)
 
     def _read_run(self, axis: int) -> Register:
-        """One load, or two that overlap, and a shuffle. At an edge of the window, a lane at a time."""
+        """One load, or two that overlap, and a shuffle. At an edge of the window they are masked, if that is quick."""
         code, element, run = self.code, self.window.element, self._run(axis)
         low, span = min(run.offsets), run.span
         (start, is_inside), width = self._start_of(axis), 1 << span.bit_length() - 1
+        picks = [at if at < width else at + 2 * width - span for at in (offset - low for offset in run.offsets)]
+
+        def shuffled(load: Callable[[int], Register]) -> Register:
+            return load(0).shuffle(picks, load(span - width))
+
+        def masked(skip: int) -> Register:
+            first, lanes = self.indices[axis] + (low + skip), Lanes(width)
+            mask = lanes.below(self.shape[axis] - first) & ~lanes.below(0 - first) & self._has_row(axis)
+            return code.masked_load(start.offset(skip, element), element, mask)
+
         result = Variable(code.constant(element, 0).splat(self.lanes.width))
         with code.when(is_inside, is_likely=True) as otherwise:
-            head, tail = (code.load(start.offset(skip, element), element, width) for skip in (0, span - width))
-            picks = [offset - low for offset in run.offsets]
-            result.set(head.shuffle([at if at < width else at + 2 * width - span for at in picks], tail))
+            result.set(shuffled(lambda skip: code.load(start.offset(skip, element), element, width)))
             otherwise()
-            slots = code.stack(result.model.type)
-            with _each_lane(self.lanes.width, self._addresses(code.data(bytes(8)))) as (lane, address):
-                code.store(code.load(address, element), slots.offset(lane, element))
-            result.set(code.load(slots, element, self.lanes.width))
+            result.set(shuffled(masked) if code.machine.masks_loads_of(self.window.dtype) else self._read_each())
         return result.get()
+
+    def _read_each(self) -> Register:
+        code, element, width = self.code, self.window.element, self.lanes.width
+        slots = code.stack(type_name(element, width))
+        with _each_lane(width, self._addresses(code.data(bytes(8)))) as (lane, address):
+            code.store(code.load(address, element), slots.offset(lane, element))
+        return code.load(slots, element, width)
 
     def _is_table(self) -> bool:
         """Whether the window is short enough to hold in two registers, and the lanes pick from it at will."""

@@ -81,16 +81,14 @@ class Window:
         code, address = self.pointer.code, self.address(position)
         if axis is None or self._is_plain(axis, lanes):
             stored = code.load(address, self.element, 0 if axis is None else lanes.width, may_move=axis is None)
-            self.fetch_ahead(position, axis, stored.lanes)
+        elif is_one(self.strides[axis]):
+            stored = code.masked_load(address, self.element, lanes.mask(code))
         elif lanes.left is None and (self.dtype.itemsize < 4 or not code.machine.has("avx512bw")):
             steps = itertools.accumulate([self.strides[axis]] * (lanes.width - 1), self._step, initial=address)
             stored = code.vector([code.load(step, self.element) for step in steps])
         else:
-            zero = code.constant(self.element, 0).splat(lanes.width)
-            name, place = self._masked(("load", "gather"), zero, address, axis)
-            stored = code.call(
-                name, place, code.constant("i32", 1), lanes.mask(code), zero, returns=zero.element, lanes=zero.lanes
-            )
+            stored = code.gather(self._addresses(address, axis, lanes), self.element, lanes.mask(code))
+        self.fetch_ahead(position, axis, lanes.width)
         return self.from_stored(stored)
 
     def write(self, value: Register, position: Sequence[Index], axis: int | None = None, lanes: Lanes = SCALAR) -> None:
@@ -98,10 +96,10 @@ class Window:
         stored = self.to_stored(value).splat(lanes.width)
         if axis is None or self._is_plain(axis, lanes):
             code.store(stored, address)
-            self.fetch_ahead(position, axis, stored.lanes)
         else:
-            name, place = self._masked(("store", "scatter"), stored, address, axis)
-            code.call(name, stored, place, code.constant("i32", 1), lanes.mask(code))
+            place = address if is_one(self.strides[axis]) else self._addresses(address, axis, lanes)
+            code.masked_store(stored, place, lanes.mask(code))
+        self.fetch_ahead(position, axis, lanes.width)
 
     def from_stored(self, stored: Register) -> Register:
         return stored.compare("ne", 0) if self.dtype is bool_ else stored
@@ -118,7 +116,8 @@ class Window:
         return Window(select(condition, self.pointer, other.pointer), self.dtype, tuple(strides))
 
     def fetch_ahead(self, position: Sequence[Index], axis: int | None, count: int) -> None:
-        if self.ahead and count:
+        """Also at the ends of rows, where the hardware's prefetcher ignores the masked accesses."""
+        if self.ahead and count and axis is not None and is_one(self.strides[axis]):
             start = [0 if self.short_row and i == axis else at for i, at in enumerate(position)]
             self.ahead.prefetch(start, self.short_row or count)
 
@@ -134,11 +133,8 @@ class Window:
         is_padded = self.in_scratch and lanes.width <= self.pointer.code.machine.lanes
         return is_one(self.strides[axis]) and (lanes.left is None or is_padded)
 
-    def _masked(self, verbs: tuple[str, str], vector: Register, address: Register, axis: int) -> tuple[str, Register]:
-        if is_one(self.strides[axis]):
-            return f"llvm.masked.{verbs[0]}.{vector.suffix}.p0", address
-        steps = address.code.numbers("i64", range(vector.lanes)) * self.strides[axis]
-        return f"llvm.masked.{verbs[1]}.{vector.suffix}.v{vector.lanes}p0", address.offset(steps, self.element)
+    def _addresses(self, first: Register, axis: int, lanes: Lanes) -> Register:
+        return first.offset(first.code.numbers("i64", range(lanes.width)) * self.strides[axis], self.element)
 
 
 @dataclass(frozen=True)

@@ -76,6 +76,10 @@ class Machine:
         """The scratch bytes that one thread's tiles aim to stay within."""
         return 6 * min(max(self.l2_bytes, 1 << 19), 1 << 20)
 
+    def masks_loads_of(self, dtype: DType) -> bool:
+        """With one instruction. Otherwise LLVM writes a branch for each lane."""
+        return self.has("avx512bw") or (self.has("avx2") and dtype.itemsize >= 4)
+
     def panel_width(self, dtype: DType) -> int:
         """The columns of a product's register block."""
         return self.unroll * self.vector_bytes // max(widened(dtype).itemsize, 4)
