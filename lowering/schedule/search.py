@@ -55,7 +55,7 @@ def rank_schedules(grid: Op, pin: Schedule, assumptions: Assumptions, machine: M
     best = search.run()
     ranked = sorted(
         {c.schedule: c for c in search.tried}.values(),
-        key=lambda c: (c.estimate.excess, c is not best, c.estimate.seconds),
+        key=lambda c: (c.estimate.excess, c.schedule != best.schedule, c.estimate.seconds),
     )
     if (first := ranked[0].estimate).pressure > HOPELESS_PRESSURE:
         over = f"{first.registers - first.register_limit:,} more than a thread has"
