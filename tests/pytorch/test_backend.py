@@ -186,6 +186,10 @@ CASES = {
     ),
 }
 WIDER_CASES = {
+    "channels last": lambda: (
+        lambda x: (F.group_norm(x, 2).relu(), F.avg_pool2d(x.contiguous(), 5) + 1, F.instance_norm(x)),
+        randn(2, 4, 5, 11).to(memory_format=torch.channels_last),
+    ),
     "masked attention": lambda: (
         masked_attention,
         *(heads(1).transpose(1, 2).contiguous().transpose(1, 2) for _ in "qkv"),

@@ -60,6 +60,8 @@ def _filled(x: Any, number: Any, dtype: Any = None, device: Any = None, **layout
 
 
 def _group_norm(x: Any, weight: Any, bias: Any, batch: Any, channels: Any, area: Any, groups: int, eps: float) -> Any:
+    if x.is_cpu and hint_of(area) > 1 and hint_of(x.stride(1)) == 1:  # a group's channels would not fill a vector
+        return NotImplemented
     grouped = x.float().reshape(batch, groups, channels // groups, area)
     mean, scale = grouped.mean((2, 3), keepdim=True), torch.rsqrt(grouped.var((2, 3), correction=0, keepdim=True) + eps)
     result = (grouped - mean) * scale

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 import tkdsl as tk
+from tkdsl.lowering.cpu.runs import SPARSEST_RUN
 from tkdsl.torch.backend.formulas import Formula, Kind, Untranslatable
 from tkdsl.torch.backend.sizes import Node, hint_of, value_of
 
@@ -54,6 +55,8 @@ def _window(node: Node, source: str, combine: str, rank: int, *settings: Any) ->
         raise Untranslatable("the language has no such form of this op")
     if value_of(node).is_cpu and hint_of(value_of(node).stride(-1)) > 1:
         raise Untranslatable("torch is faster with channels last")
+    if value_of(node).is_cpu and (stride or size)[-1] > SPARSEST_RUN:
+        raise Untranslatable("torch is faster with so long a step")
     starts = tuple(tuple(i * apart - pad for i in range(n)) for n, pad, apart in zip(size, padding, dilation))
     return f"pool({source}, {combine}, {{shape}}, {starts}, {stride or size})", math.prod(size)
 

@@ -21,16 +21,23 @@ from tkdsl.torch.backend.sizes import (
     value_of,
 )
 
+LONGEST_FIXED = 64  # a shorter axis is worth code of its own, since the ends of its loops are most of them
+
 
 @builtin
 def declare(x: Any, shape: Sequence[Any]) -> None:
-    """Tells the compiler an argument's sizes, so that it can follow them through reshapes."""
+    """Tells the compiler an argument's sizes, so that it can follow them through reshapes. None tells nothing."""
     for size, known in zip(x.shape, shape):
-        current().equate(size, integer(known, "a size"))
+        if known is not None:
+            current().equate(size, integer(known, "a size"))
 
 
 def _squeezed(shape: Iterable[Any]) -> list[Any]:
     return [size for size in shape if size != 1]
+
+
+def _is_short(size: Any) -> bool:
+    return not getattr(size, "free_symbols", ()) and bool(size <= LONGEST_FIXED)
 
 
 def _refitted(name: str, old: Sequence[Any], new: Sequence[Any]) -> str:
@@ -71,7 +78,8 @@ class Sources:
             lines.append(f"{spell_all(self.symbols)} = sizes.shape")
         for node in self.arrays:
             name, shape = self.names[node], self.shapes[node]
-            lines += [f"declare({name}, {spell_all(_squeezed(shape))})"] * self.declares
+            told = [size if self.declares or _is_short(size) else None for size in _squeezed(shape)]
+            lines += [f"declare({name}, {spell_all(told)})"] * any(size is not None for size in told)
             lines += [f"{name} = {_refitted(name, _squeezed(shape), shape)}"] * (1 in shape)
         lines += [f"{self.names[node]} = {self._expression(node)}" for node in self.formulas]
         lines.append(f"return {', '.join(map(self._result, self.outputs))},")
