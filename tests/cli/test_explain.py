@@ -82,6 +82,8 @@ def test_without_nvrtc_or_products_the_page_says_what_it_lacks(monkeypatch, caps
     page = capsys.readouterr().out
     assert "Nothing was counted on the simulator: compiling CUDA needs CuPy" in page and "no pipeline to draw" in page
     assert main(["explain", "plain.py", "--html", "plain.py"]) == 1 and "own source" in capsys.readouterr().err
+    not_utf8 = str(Path("plain.py").rename("caf\udce9.py"))
+    assert main(["explain", not_utf8, "--html"]) == 0 and "caf\\udce9.py" in capsys.readouterr().out
 
 
 def test_the_page_in_a_browser(tmp_path, monkeypatch):

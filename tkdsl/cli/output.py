@@ -18,7 +18,7 @@ def refuse_own_source(destination: str | None, target: Target) -> None:
 
 
 def write_output(destination: str, content: str | bytes) -> None:
-    data = content.encode() if isinstance(content, str) else content
+    data = content.encode(errors="backslashreplace") if isinstance(content, str) else content  # for odd paths
     if destination == STANDARD_OUTPUT:
         sys.stdout.flush()
         sys.stdout.buffer.write(data)
