@@ -101,14 +101,17 @@ template <class A, class B> DEVICE auto floor_div(A a, B b) -> decltype(a / b) {
 }
 //: floor_mod
 template <class T> DEVICE T floor_mod(T a, T b) { return b == 0 ? T(0) : T(uint64(a) - uint64(floor_div(a, b)) * b); }
+//: call_fmod
+// Inlined for each of a thread's elements, its loops take a minute to compile.
+template <class T> __device__ __noinline__ T call_fmod(T a, T b) { return fmod(a, b); }
 //: float_mod
 template <class T> DEVICE T float_mod(T a, T b) {
-  const T rest = fmod(a, b);
+  const T rest = call_fmod(a, b);
   return b == 0 ? T(0) : rest == 0 ? copysign(T(0), b) : (rest < 0) != (b < 0) ? rest + b : rest;
 }
 //: float_floor_div
 template <class T> DEVICE T float_floor_div(T a, T b) {
-  const T rest = fmod(a, b);
+  const T rest = call_fmod(a, b);
   return b == 0 ? T(0) : rint((a - rest) / b) - T(rest != 0 && (rest < 0) != (b < 0));
 }
 //: shift_left

@@ -47,7 +47,8 @@ def assumed(function: Function, assumptions: Assumptions) -> Iterator[str]:
     yield from (f"{', '.join(names)} <= {limit:.0f}" for limit, names in by_limit.items())
     if not assumptions.for_call:  # a call's guards hold the sizes of that one call, and the runtime checks them
         yield from map(str, assumptions.guards)
-    yield from (op["message"].removeprefix("assertion failed: ") for op in function.checks.ops if op.name == "assert")
+    messages = dict.fromkeys(op["message"] for op in function.checks.ops if op.name == "assert")
+    yield from (message.removeprefix("assertion failed: ") for message in messages)
 
 
 def _tile(tile: Shared) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -20,8 +21,8 @@ from tkdsl.ir.sizes import spell, symbols
 _PUBLIC_TYPES = {float64: "double", float32: "float", bool_: "bool"}
 _PUBLIC_TYPES |= {dtype: f"{dtype.name}_t" for dtype in DTYPES if dtype.kind is Kind.INTEGER}
 # The device's helpers that are plain C++.
-_PORTABLE = """least greatest bit_cast floor_div floor_mod float_mod float_floor_div shift_left shift_right saturate
-maximum64 minimum64"""
+_PORTABLE = """least greatest bit_cast floor_div floor_mod call_fmod float_mod float_floor_div shift_left shift_right
+saturate maximum64 minimum64"""
 _OURS = "check run scratch program device status stream code std"
 _C_WORDS = "restrict complex imaginary noreturn I L_tmpnam L_ctermid L_cuserid P_tmpdir"
 
@@ -30,7 +31,7 @@ _C_WORDS = "restrict complex imaginary noreturn I L_tmpnam L_ctermid L_cuserid P
 def helpers() -> dict[str, str]:
     """Each comes after those that it needs."""
     own, device = prelude.definitions(Path(__file__).with_name("helpers.cuh")), prelude.definitions()
-    return own | {name: device[name].replace("DEVICE", "inline") for name in _PORTABLE.split()}
+    return own | {name: re.sub("DEVICE|__device__ __noinline__", "inline", device[name]) for name in _PORTABLE.split()}
 
 
 def is_transposed(memory: Value) -> bool:
