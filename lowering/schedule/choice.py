@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from tkdsl.ir.assumptions import Assumptions
-from tkdsl.ir.core import Function
+from tkdsl.ir.core import Function, Op
+from tkdsl.ir.scheduled import layout_of
 from tkdsl.lowering.cliffs import note_cliff
 from tkdsl.lowering.gpu.machine import Machine
 from tkdsl.lowering.gpu.pipeline import DoesNotFit, lower, prepare_for_gpu
@@ -19,6 +20,7 @@ from tkdsl.lowering.schedule.search import Candidate, TooManyRegisters, rank_sch
 from tkdsl.lowering.schedule.shapes import products_of
 
 LIGHTER = 0.92  # a schedule that needs nearly as many registers would spill as well
+LONGEST_IN_REGISTERS = 384  # elements of one tile in a thread; more would spill, after minutes in NVRTC
 ALIKE = 0.2  # tile sizes that differ by less than this would be timed alike
 
 
@@ -73,6 +75,16 @@ class Choice:
         return [tuple(first), *others][:count]
 
     def lower(self) -> Function:
+        """Layouts may repeat a padded tile in many threads, which the estimate does not see."""
+        function = self._lower_until_it_fits()
+        for grid in range(len(self.ranked)):
+            for remedy in (self._with_halved_tiles, self._without_tensor_cores):
+                if _longest_in_registers(function.grids()[grid]) > LONGEST_IN_REGISTERS and (ranked := remedy(grid)):
+                    self.ranked[grid] = ranked
+                    function = self._lower_until_it_fits()
+        return function
+
+    def _lower_until_it_fits(self) -> Function:
         """Conversions take shared memory that the estimate does not see, so shrink until it really fits."""
         while True:
             try:
@@ -129,6 +141,10 @@ class Choice:
                 self.ranked[grid][0] = self.ranked[grid][0].changed(**{name: False})
                 return True
         return False
+
+
+def _longest_in_registers(grid: Op) -> int:
+    return max((layout_of(value).register_count for op in grid.walk() for value in op.results), default=0)
 
 
 def _is_smaller(a: Estimate, b: Estimate) -> bool:

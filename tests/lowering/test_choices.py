@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 
 import attention
 import attention_decode
@@ -14,6 +15,7 @@ import tkdsl as tk
 from tkdsl.backends.cuda import module, nvrtc
 from tkdsl.ir.parse import from_text
 from tkdsl.ir.text import to_text
+from tkdsl.lowering.schedule import choice
 from tkdsl.lowering.schedule.timeline import Load, Step, Timeline
 
 
@@ -163,3 +165,26 @@ def padding_would_explode(x, w, y):
 def test_a_product_gives_up_its_tensor_cores_before_its_grid_is_refused():
     with pytest.warns(tk.PerformanceWarning, match="misses the tensor cores"):
         assert launches(padding_would_explode)[0]["schedule"]["products"] == ["scalar"]
+
+
+@tk.kernel(example="f16[32, 16], i32[16, 16]")
+def padding_would_spill(x, rows):
+    out = tk.empty((3, 16, 16))
+    for b in tk.grid(3):
+        picked = tk.take_along_axis(x[:16, :] * b, rows[:, :], 0)
+        total = tk.zeros((16, 16))
+        for k in tk.tiles(16, size=16):
+            total += (picked @ picked[:, k]).astype(tk.float16) @ x[k, :]
+        out[b] = total
+    return out
+
+
+@pytest.mark.filterwarnings("ignore::tkdsl.PerformanceWarning")
+def test_no_thread_is_left_with_a_tile_far_beyond_its_registers(monkeypatch):
+    def longest(arch):
+        source = tk.kernel(padding_would_spill.__wrapped__).compile("f16[32, 16], i32[16, 16]", arch=arch).source
+        return max(map(int, re.findall(r"^ *\w+ \w+\[(\d+)\];", source, re.MULTILINE)))
+
+    assert longest("sm_80") <= 255
+    monkeypatch.setattr(choice, "LONGEST_IN_REGISTERS", 1 << 20)
+    assert longest("sm_80") > 255

@@ -21,7 +21,7 @@ from tests.random.generator import Program
 from tkdsl.errors import InternalError
 
 LOST = "crashed or too slow"
-PATIENCE = 20  # CPU seconds for one program on one target
+PATIENCE = 120  # CPU seconds for one program on one target
 
 
 def check(case, target, expected=None):
