@@ -120,7 +120,7 @@ class Mover(Builder):
 
     def put_back(self, picked: Value, indices: Sequence[Line | Value], shape: Shape) -> Value:
         """The array of this shape that sums the elements of `picked` where `indices` say. It is an index map too,
-        unless many elements go to places that only the data tell."""
+        unless many elements go to places that only the data tell. Those that came from padding go nowhere."""
         lines: dict[int, tuple[int, Line]] = {}  # for some axes of `picked`, the axis that each steps along
         for axis, index in enumerate(indices):
             line = index if isinstance(index, Line) else as_line(index)
@@ -130,7 +130,7 @@ class Mover(Builder):
         count = math.prod(picked.shape[axis] for axis in own)
         if not (isinstance(count, int) and count <= MOST_PICKS):
             memory = self.allocate(shape, picked.dtype, 0)
-            scatter(self, memory, picked, [index for index in indices if isinstance(index, Value)], "add")
+            scatter(self, memory, picked, [index for index in indices if isinstance(index, Value)], "add", padded=True)
             return self.contents(memory)
         wide = (*shape, *(picked.shape[axis] for axis in own))
         sources = {axis: self.positions(wide, len(shape) + i) for i, axis in enumerate(own)}

@@ -31,6 +31,7 @@ LINES = [
     "z = x - x.max(1, keepdims=True); return tk.log(tk.exp(z).sum(1)) - z[tk.arange(6), picks[:6]]",
     "return x[picks], tk.tanh(y)[picks, tk.arange(20)], y[picks[:, None], picks]",
     "return tk.take_along_axis(x * y, picks[:6, None], 1), tk.padded(x, 1.5)[tk.arange(9) - 2]",
+    "return tk.padded(x)[:, tk.arange(30) // 2 * 3 - 4], tk.padded(y * y)[picks - 2]",
     "return tk.cumsum(x, 1) * y, tk.cumprod(y, 0), tk.scan(tk.maximum, x, 1, reverse=True)",
     "return tk.scan(lambda p, q: (p[0] * q[0], p[1] * q[0] + q[1]), (tk.tanh(x), y), 1)",
     "return tk.scan(lambda p, q: (p[0] * q[0], p[1] * q[0] + q[1]), (tk.tanh(x), y), 1, reverse=True)[1]",

@@ -59,8 +59,10 @@ def gather(builder: Builder, source: Value, indices: Sequence[Value], shape: Sha
     return builder.value("take", [source, *indices], type, limits=source.shape, padded=padded)
 
 
-def scatter(builder: Builder, memory: Value, value: Value, indices: Sequence[Value], combine: str | None) -> None:
-    builder.add("scatter", [memory, value, *indices], extent=value.shape, combine=combine)
+def scatter(
+    builder: Builder, memory: Value, value: Value, indices: Sequence[Value], combine: str | None, **options: Any
+) -> None:
+    builder.add("scatter", [memory, value, *indices], extent=value.shape, combine=combine, **options)
 
 
 # {padded}: reads 0 outside the array. The array stage's interpreter raises there instead, unless it is `padded`.
@@ -68,5 +70,5 @@ OPS["gather"] = OpDef(lambda op: _fits(op, op.result), Effect.READ)
 # {limits, padded}: the same from a computed value, whose shape without padding is `limits`
 OPS["take"] = OpDef(lambda op: _fits(op, op.result), meaning=_take)
 # {extent, combine}: `extent` is the value's shape without padding. Compiled code drops what falls outside the array.
-# With one of `COMBINES` it is atomic, and repeated indices accumulate.
+# With one of `COMBINES` it is atomic, and repeated indices accumulate. It may be `padded`, like a gather.
 OPS["scatter"] = OpDef(lambda op: _fits(op, op.operands[1]) and op["combine"] in (None, *COMBINES), Effect.WRITE)
