@@ -59,11 +59,11 @@ def differentiate(function: Function, wanted: Sequence[int], given: Sequence[int
     keeps = {value: keep for op in primal.ops for value in op.results if (keep := _keep(value, primal, function))}
     live, needed = _liveness(ops, keeps)
     saved = [keeps[value].value for value in needed if not keeps[value].result]
-    forward = _forward(function, saved)
+    forward = _forward(function, primal, saved)
     returned = [_parameter(result, "") for result in forward.body.yielded]
     homes = dict(zip([*primal.results, *saved], returned))
     kept = {value: (keeps[value], homes[keeps[value].result or keeps[value].value]) for value in needed}
-    replay = _Replay(kept, reverse.weights, live)
+    replay = _Replay(kept, reverse.shifts.weights, live)
     parameters = [*function.parameters, *returned, *cotangents]
     backward = Function(f"{function.name}_backward", parameters, function.sizes, Block(), Block(ops=ops))
     backward = simplify(replay.run(replace(backward, location=function.location)))
@@ -137,9 +137,8 @@ def _liveness(ops: Sequence[Op], kept: Collection[Value]) -> tuple[set[Op], list
     return live, [value for value in kept if value in values]
 
 
-def _forward(function: Function, saved: Sequence[Value]) -> Function:
-    *ops, end = function.body.ops
-    builder = Mover(Block(ops=ops))
+def _forward(function: Function, primal: Primal, saved: Sequence[Value]) -> Function:
+    builder, end = Mover(Block(ops=list(primal.ops))), function.body.ops[-1]
     results = list(end.operands)
     for value in saved:
         builder.location = value.producer.location if value.producer else end.location

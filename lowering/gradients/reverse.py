@@ -16,9 +16,10 @@ from tkdsl.ir.ops import OPS, axis_map, product_dtype
 from tkdsl.ir.sizes import Size
 from tkdsl.lowering.gradients.formulas import DERIVATIVES, Formula
 from tkdsl.lowering.gradients.moves import Mover, window_lines
+from tkdsl.lowering.gradients.picks import first_extreme
 from tkdsl.lowering.gradients.primal import REMEDY, NotDifferentiable, Primal, changed_by, depending_on
 from tkdsl.lowering.gradients.scans import adjoint_recurrence
-from tkdsl.lowering.gradients.shifts import idle_maxima
+from tkdsl.lowering.gradients.shifts import Shifts
 from tkdsl.lowering.slices import is_whole
 
 Cotangents = Iterator[tuple[Value, Value]]
@@ -30,8 +31,8 @@ class Reverse(Mover):
     def __init__(self, primal: Primal) -> None:
         super().__init__()
         self.primal = primal
-        idle, self.weights = idle_maxima(primal)
-        self.active = primal.active - idle
+        self.shifts = Shifts(primal)
+        self.active = primal.active - self.shifts.maxima
         self.parts: dict[Value, list[Value]] = {}  # that add up to each cotangent
         self.windows: dict[Value, list[tuple[Op, Value]]] = {}  # further parts, each of what a load or slice took
         self.totals: dict[Value, Value] = {}
@@ -53,7 +54,7 @@ class Reverse(Mover):
         return self.parts[value][0] if value in self.parts else None
 
     def run(self, ops: Sequence[Op]) -> None:
-        for op in reversed(ops):
+        for op in ops[::-1]:
             self.location = op.location
             if self.active.isdisjoint(op.operands) or self.parts.keys().isdisjoint(changed_by(op)):
                 continue
@@ -76,7 +77,7 @@ class Reverse(Mover):
         g, result = self.formula(self.of(op.result)), self.wide(op.result)
         for operand, derivative in zip(op.operands, DERIVATIVES.get(op.name, ())):
             if derivative and operand in self.active:
-                if op.name == "exp" and op.result in self.weights:  # which cannot have overflowed
+                if op.name == "exp" and op.result in self.shifts.weights:  # which cannot have overflowed
                     part = (g * result).value
                 else:
                     part = derivative(g, result, *map(self.wide, op.operands)).value
@@ -156,11 +157,18 @@ class Reverse(Mover):
         g = self.of(op.result)
         if op["kind"] == "sum":
             yield source, spread(g).value
+            for maximum, leak in self.shifts.leaks(self, op, g):
+                self.parts.setdefault(maximum, []).append(leak)
         elif op["kind"] == "prod":
             x = self.wide(source)
             others = spread(self.reduce("prod", x.equals(0).select(1, x).value, op["axes"])) * spread(g)
             zeros = spread(count(x.equals(0)))
             yield source, zeros.equals(0).select(others / x, (zeros.equals(1) & x.equals(0)).select(others, 0)).value
+        elif op.result in self.shifts.maxima:  # a leak is not worth storing `source` for
+            with self.inside(Block()) as block:
+                first = first_extreme(self, op)
+            self.primal.ops += block.ops  # so that the forward function finds the position, and saves it
+            yield source, first.select(spread(g), 0).value
         else:
             x = self.formula(self.settled(source))
             attains = x.equals(spread(self.reduce(op["kind"], x.value, op["axes"])))

@@ -1,19 +1,23 @@
 """Finds the maxima that only keep exponentials in range. No result depends on them, so no gradient flows into them.
 
 Add any δ to such a maximum. Each value that follows then either moves by a multiple of δ or is scaled by the
-exponential of one, until the changes cancel.
+exponential of one, until the changes cancel. They fail to only where a sum should pick a moved element, and its index
+names none. That much leaks into the maximum.
 """
 
 from __future__ import annotations
 
 import heapq
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tkdsl.ir.builder import constant_of
 from tkdsl.ir.core import Op, Value
+from tkdsl.ir.dtypes import widened
 from tkdsl.ir.ops import OPS, axis_map
-from tkdsl.lowering.gradients.moves import as_line, window_lines
+from tkdsl.lowering.gradients.moves import Line, Mover, as_line, window_lines
+from tkdsl.lowering.gradients.picks import misses, pick_of
 from tkdsl.lowering.gradients.primal import Primal
 
 _BASES = {"exp": 1, "exp2": math.log(2), "log": 1, "log2": math.log(2)}
@@ -34,18 +38,32 @@ class _Change:
         return replace(self, rate=self.rate * factor)
 
 
-def idle_maxima(primal: Primal) -> tuple[set[Value], set[Value]]:
-    """The maxima, and the weights that they scale."""
-    maxima: set[Value] = set()
-    weights: set[Value] = set()
-    for value in (op.result for op in primal.ops if _is_extreme(op) and op.result in primal.active):
-        try:
-            changes = _Perturbation(primal).follow(value)
-        except _Depends:
-            continue
-        maxima.add(value)
-        weights.update(changed for changed, change in changes.items() if change.kind == "scales")
-    return maxima, weights
+class Shifts:
+    def __init__(self, primal: Primal) -> None:
+        self.maxima: set[Value] = set()
+        self.weights: set[Value] = set()  # that they scale
+        self._picks: dict[Op, list[tuple[Value, _Change]]] = {}  # the sums that pick an element which they move
+        for value in (op.result for op in primal.ops if _is_extreme(op) and op.result in primal.active):
+            try:
+                changes = _Perturbation(primal).follow(value)
+            except _Depends:
+                continue
+            self.maxima.add(value)
+            self.weights.update(changed for changed, change in changes.items() if change.kind == "scales")
+            for picked in (changed for changed, change in changes.items() if change.kind == "picked"):
+                for total in (op for op in primal.users.get(picked, ()) if op.name == "reduce"):
+                    self._picks.setdefault(total, []).append((value, changes[total.result]))
+
+    def leaks(self, builder: Mover, op: Op, g: Value) -> Iterator[tuple[Value, Value]]:
+        """The maxima that get a cotangent after all from `op`, whose own is `g`, and those cotangents."""
+        for maximum, change in self._picks.get(op, ()):
+            lost = misses(builder, op).select(builder.formula(g), 0) * -change.rate
+            for operator, by in change.factors:
+                lost = lost.apply(operator, builder.formula(builder.cast(by, g.dtype)))
+            total = builder.reduce("sum", lost.value, [i for i, axis in enumerate(change.along) if axis is None])
+            kept = [axis for axis in change.along if axis is not None]
+            lines = [Line(0, 1, kept.index(axis)) if axis in kept else Line(0) for axis in range(maximum.rank)]
+            yield maximum, builder.cast(builder.put_back(total, lines, maximum.shape), widened(maximum.dtype))
 
 
 def _is_extreme(op: Op) -> bool:
@@ -89,7 +107,7 @@ class _Perturbation:
         if op.name == "where" and not changes[0]:
             if (usual := self.usual.get(op.operands[0])) is not None:
                 return changes[1 if usual else 2]
-            if changes[1] and changes[1].kind == "moves" and numbers[2] == 0 and _named_axis(op) is not None:
+            if changes[1] and changes[1].kind == "moves" and numbers[2] == 0 and pick_of(op):
                 return replace(changes[1], kind="picked")
             return _common(changes[1:], numbers[1:])
         change = next(filter(None, changes))
@@ -99,8 +117,9 @@ class _Perturbation:
                 raise _Depends  # the zeros around it stay where they are
             case "arrange" | "take" | "slice", "moves" | "scales" | "finite":
                 return change
-            case "reduce", "picked" if op["kind"] == "sum" and op["axes"] == (_named_axis(op.operands[0].producer),):
-                return replace(change, kind="moves")
+            case "reduce", "picked" if op["kind"] == "sum":
+                if (pick := pick_of(op.operands[0].producer)) and op["axes"] == (pick.axis,):
+                    return replace(change, kind="moves")
             case "cast", _ if op.result.dtype.is_float:
                 return change
             case "neg", "moves":
@@ -148,16 +167,6 @@ class _Perturbation:
             elif axis is not None:
                 raise _Depends
         return replace(change, along=tuple(along))
-
-
-def _named_axis(op: Op | None) -> int | None:
-    """The axis of which a `where` keeps the one position that an index names, as `take_along_axis` does."""
-    test = op.operands[0].made_by("eq") if op and op.name == "where" else None
-    for counter, index in (test.operands, test.operands[::-1]) if test else ():
-        line, spread = as_line(counter), index.made_by("arrange")
-        if line and line.axis is not None and line[:2] == (0, 1) and spread and spread["axes"][line.axis] is None:
-            return line.axis
-    return None
 
 
 def _is_unmoved(number: float | None, change: _Change) -> bool:

@@ -104,10 +104,25 @@ def test_on_a_cpu_attention_computes_its_scores_once():
     assert any(sweep.masks for x in backward.notes if isinstance(x, FusedNote) for sweep in x.sweeps)
 
 
+def picked_by_hand(x, w, labels, *, axis=1):
+    logits = x @ w
+    z = (logits - logits.max(axis, keepdims=True)) / len(w)
+    return tk.log(tk.exp(z).sum(1)) - tk.where(tk.arange(z.shape[1]) == labels[:, None], z, 0).sum(1)
+
+
+@pytest.mark.parametrize("axis", [1, None])
+def test_a_label_out_of_range_leaves_a_gradient_for_the_shift(axis):
+    with Fused(ONE_CORE).planning():
+        assert_matches_differences(
+            lambda x, w, y: picked_by_hand(x, w, y, axis=axis), [X, W, LABELS * 2 - 9], stage="tile"
+        )
+
+
 @pytest.mark.parametrize(("width", "products"), [(256, 4), (1024, 3)])
-def test_cross_entropy_never_stores_its_logits(width, products):
+@pytest.mark.parametrize("program", [m.linear_cross_entropy, picked_by_hand], ids=["library", "by hand"])
+def test_cross_entropy_never_stores_its_logits(program, width, products):
     arguments = [blank(8192, width), blank(width, 128000), blank(8192, dtype=np.int64)]
-    backward, nbytes = backward_plan(m.linear_cross_entropy, arguments, HOPPER)
+    backward, nbytes = backward_plan(program, arguments, HOPPER)
     assert len(dots(backward)) == products and nbytes < 40 << 20
 
 
