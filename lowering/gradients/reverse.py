@@ -32,7 +32,7 @@ class Reverse(Mover):
         super().__init__()
         self.primal = primal
         self.shifts = Shifts(primal)
-        self.active = primal.active - self.shifts.maxima
+        self.active = primal.active - self.shifts.idle
         self.parts: dict[Value, list[Value]] = {}  # that add up to each cotangent
         self.windows: dict[Value, list[tuple[Op, Value]]] = {}  # further parts, each of what a load or slice took
         self.totals: dict[Value, Value] = {}
@@ -164,7 +164,7 @@ class Reverse(Mover):
             others = spread(self.reduce("prod", x.equals(0).select(1, x).value, op["axes"])) * spread(g)
             zeros = spread(count(x.equals(0)))
             yield source, zeros.equals(0).select(others / x, (zeros.equals(1) & x.equals(0)).select(others, 0)).value
-        elif op.result in self.shifts.maxima:  # a leak is not worth storing `source` for
+        elif op in self.shifts.reductions:  # how a shift shares a tie is not worth storing `source` for
             with self.inside(Block()) as block:
                 first = first_extreme(self, op)
             self.primal.ops += block.ops  # so that the forward function finds the position, and saves it

@@ -40,19 +40,21 @@ class _Change:
 
 class Shifts:
     def __init__(self, primal: Primal) -> None:
-        self.maxima: set[Value] = set()
-        self.weights: set[Value] = set()  # that they scale
+        self.idle: set[Value] = set()
+        self.weights: set[Value] = set()  # that the idle maxima scale
+        self.reductions: set[Op] = set()  # behind those, and behind other maxima that scale weights too large to keep
         self._picks: dict[Op, list[tuple[Value, _Change]]] = {}  # the sums that pick an element which they move
-        for value in (op.result for op in primal.ops if _is_extreme(op) and op.result in primal.active):
-            try:
-                changes = _Perturbation(primal).follow(value)
-            except _Depends:
-                continue
-            self.maxima.add(value)
-            self.weights.update(changed for changed, change in changes.items() if change.kind == "scales")
-            for picked in (changed for changed, change in changes.items() if change.kind == "picked"):
-                for total in (op for op in primal.users.get(picked, ()) if op.name == "reduce"):
-                    self._picks.setdefault(total, []).append((value, changes[total.result]))
+        for op in (op for op in primal.ops if _reductions_behind(op) and op.result in primal.active):
+            perturbation = _Perturbation(primal)
+            is_idle = perturbation.dies_out(op.result)
+            weights = [value for value, change in perturbation.changes.items() if change.kind == "scales"]
+            if is_idle or not all(map(primal.is_small, weights)):
+                self.reductions.update(_reductions_behind(op))
+            if is_idle:
+                self.idle.add(op.result)
+                self.weights.update(weights)
+                for total in perturbation.picks:
+                    self._picks.setdefault(total, []).append((op.result, perturbation.changes[total.result]))
 
     def leaks(self, builder: Mover, op: Op, g: Value) -> Iterator[tuple[Value, Value]]:
         """The maxima that get a cotangent after all from `op`, whose own is `g`, and those cotangents."""
@@ -66,15 +68,17 @@ class Shifts:
             yield maximum, builder.cast(builder.put_back(total, lines, maximum.shape), widened(maximum.dtype))
 
 
-def _is_extreme(op: Op) -> bool:
+def _reductions_behind(op: Op) -> list[Op]:
+    """A maximum or minimum along axes itself, or those that an elementwise one chooses from."""
     if op.name not in ("maximum", "minimum"):
-        return op.name == "reduce" and op["kind"] in ("max", "min")
+        return [op] if op.name == "reduce" and op["kind"] in ("max", "min") else []
+    found = []
     for value in op.operands:
         while view := value.made_by("arrange", "cast"):
             value = view.operands[0]
-        if value.producer and value.made_by("reduce") and _is_extreme(value.producer):
-            return True
-    return False
+        if reduction := value.made_by("reduce"):
+            found += _reductions_behind(reduction)
+    return found
 
 
 class _Perturbation:
@@ -82,8 +86,9 @@ class _Perturbation:
         self.primal = primal
         self.changes: dict[Value, _Change] = {}
         self.usual: dict[Value, bool] = {}  # the outcome of each test for an empty row, in the other rows
+        self.picks: list[Op] = []
 
-    def follow(self, source: Value) -> dict[Value, _Change]:
+    def dies_out(self, source: Value) -> bool:
         primal, waiting = self.primal, list[int]()
 
         def record(value: Value, change: _Change) -> None:
@@ -95,9 +100,12 @@ class _Perturbation:
         record(source, _Change("moves", tuple(None if size == 1 else i for i, size in enumerate(source.shape))))
         while waiting:
             op = primal.ops[heapq.heappop(waiting)]
-            if change := self._change(op):
-                record(op.result, change)
-        return self.changes
+            try:
+                if change := self._change(op):
+                    record(op.result, change)
+            except _Depends:
+                return False
+        return True
 
     def _change(self, op: Op) -> _Change | None:
         if not (OPS[op.name].axes or op.name in ("take", "slice")):
@@ -119,6 +127,7 @@ class _Perturbation:
                 return change
             case "reduce", "picked" if op["kind"] == "sum":
                 if (pick := pick_of(op.operands[0].producer)) and op["axes"] == (pick.axis,):
+                    self.picks.append(op)
                     return replace(change, kind="moves")
             case "cast", _ if op.result.dtype.is_float:
                 return change

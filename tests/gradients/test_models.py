@@ -45,9 +45,16 @@ def by_hand(q, k, v):
     return (weights / tk.where(total > 0, total, 1)).astype(v.dtype) @ v
 
 
+def with_epsilon(q, k, v):
+    """Its results depend on its shift."""
+    scores = q @ k.mT
+    weights = tk.exp(scores - scores.max(-1, keepdims=True))
+    return weights / (weights.sum(-1, keepdims=True) + 0.1) @ v
+
+
 ATTENTIONS = [m.attention, m.causal, m.window, m.alibi, m.softcap, m.grouped, by_hand]
 CASES = {
-    **dict.fromkeys([*ATTENTIONS, m.sigmoid_attention], QKV),
+    **dict.fromkeys([*ATTENTIONS, m.sigmoid_attention, with_epsilon], QKV),
     m.grouped: [QKV[0], QKV[1][:1], QKV[2][:1]],
     m.differential: [normal(1, 40, 32, dtype=np.float64, seed=seed) for seed in range(3)],
     m.sinks: [*QKV, np.array([1.0, 6.0])],
@@ -102,6 +109,10 @@ def test_on_a_cpu_attention_computes_its_scores_once():
     backward, nbytes = backward_plan(m.causal, [blank(8, 16384, 64)] * 3, CPU)
     assert (len(dots(backward)), nbytes) == (5, 3 * 8 * 16384 * 4)
     assert any(sweep.masks for x in backward.notes if isinstance(x, FusedNote) for sweep in x.sweeps)
+
+
+def test_a_shift_that_matters_does_not_make_attention_store_its_scores():
+    assert backward_plan(with_epsilon, [blank(8, 16384, 64)] * 3, CPU)[1] < 4 << 20
 
 
 def picked_by_hand(x, w, labels, *, axis=1):
