@@ -96,7 +96,8 @@ def plan_nest(
             planner.never_whole.add(refusal.length)
         except InOrder as refusal:
             digit = planner.digit_of.get(refusal.axis)
-            if digit is None or digit in planner.scanned or (refusal.flipped and not all(x.window for x in outputs)):
+            # Only one axis can be innermost, and it stays with the scan that is nearest the outputs.
+            if digit is None or planner.scanned or (refusal.flipped and not all(x.window for x in outputs)):
                 raise
             planner.scanned[digit] = refusal.flipped
 

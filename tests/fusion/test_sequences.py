@@ -48,6 +48,15 @@ def test_a_scan_that_is_used_out_of_order_is_stored():
     assert [note.name for note in planned(program, X).stored] == ["`total`"]
 
 
+@pytest.mark.parametrize(("first", "second"), [(0, 1), (1, 0)])
+def test_of_scans_along_two_axes_the_first_is_stored(first, second):
+    def program(x):
+        partial = x.cumsum(first)
+        return partial.cumsum(second)
+
+    assert [note.name for note in planned(program, X).stored] == ["`partial`"]
+
+
 @pytest.mark.parametrize("length", [1500, 1024])
 def test_one_long_scan_is_shared_out(length):
     fused = planned(lambda x: tk.scan(compose, (tk.tanh(x), x), 0)[1], normal(length), chip=TINY_CHIP)
