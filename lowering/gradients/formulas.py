@@ -71,9 +71,10 @@ def _share(g: Formula, loses: Formula, ours: Formula, theirs: Formula) -> Formul
     return loses.select(0, ours.equals(theirs).select(g * 0.5 if constant_of(theirs.value) is None else 0, g))
 
 
-def _unless_zero(g: Formula, product: Formula) -> Formula:
-    """A factor may have overflowed where nothing depends on it, as in `1 / (1 + exp(-x))`."""
-    return g.equals(0).select(0, product)
+def times(g: Formula, factor: Formula) -> Formula:
+    """The factor may have overflowed where nothing depends on it, as in `1 / (1 + exp(-x))`. Elsewhere the product
+    stands even if `g` is 0, since a second derivative needs its slope by `g`."""
+    return g * (g.equals(0) & (factor < math.inf).apply("not")).select(0, factor)
 
 
 # For each operand, its cotangent in terms of the result's cotangent `g`, the result `y` and the operands.
@@ -96,9 +97,9 @@ DERIVATIVES: dict[str, tuple[Callable[..., Formula] | None, ...]] = {
     "abs": (lambda g, y, x: (x > 0).select(g, (x < 0).select(-g, 0)),),
     "sqrt": (lambda g, y, x: g * 0.5 / y,),
     "rsqrt": (lambda g, y, x: g * -0.5 * y * y * y,),
-    "exp": (lambda g, y, x: _unless_zero(g, g * y),),
-    "exp2": (lambda g, y, x: _unless_zero(g, g * y * math.log(2)),),
-    "expm1": (lambda g, y, x: _unless_zero(g, g * (y + 1)),),
+    "exp": (lambda g, y, x: times(g, y),),
+    "exp2": (lambda g, y, x: times(g, y) * math.log(2),),
+    "expm1": (lambda g, y, x: times(g, y + 1),),
     "log": (lambda g, y, x: g / x,),
     "log2": (lambda g, y, x: g / (x * math.log(2)),),
     "log1p": (lambda g, y, x: g / (x + 1),),

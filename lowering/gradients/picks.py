@@ -13,7 +13,7 @@ from tkdsl.lowering.gradients.moves import Mover, as_line
 
 class Pick(NamedTuple):
     axis: int
-    index: Op  # which spreads the indices along that axis
+    spread: Op  # which repeats the indices along that axis
 
 
 def pick_of(op: Op | None) -> Pick | None:
@@ -30,9 +30,9 @@ def misses(builder: Mover, total: Op) -> Formula:
     """Where the sum `total` picks nothing."""
     pick = pick_of(total.operands[0].producer)
     assert pick
-    axes = [source for axis, source in enumerate(pick.index["axes"]) if axis != pick.axis]
-    index = builder.formula(builder.arrange(pick.index.operands[0], axes, total.result.shape))
-    length = builder.formula(builder.index(pick.index.result.shape[pick.axis]))
+    axes = [source for axis, source in enumerate(pick.spread["axes"]) if axis != pick.axis]
+    index = builder.formula(builder.arrange(pick.spread.operands[0], axes, total.result.shape))
+    length = builder.formula(builder.index(pick.spread.result.shape[pick.axis]))
     return ((index > -1) & (index < length)).apply("not")
 
 

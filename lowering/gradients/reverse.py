@@ -14,7 +14,7 @@ from tkdsl.ir.dtypes import bfloat16, widened
 from tkdsl.ir.indexed import gather, indices_of, scatter
 from tkdsl.ir.ops import OPS, axis_map, product_dtype
 from tkdsl.ir.sizes import Size
-from tkdsl.lowering.gradients.formulas import DERIVATIVES, Formula
+from tkdsl.lowering.gradients.formulas import DERIVATIVES, Formula, times
 from tkdsl.lowering.gradients.moves import Mover, window_lines
 from tkdsl.lowering.gradients.picks import first_extreme
 from tkdsl.lowering.gradients.primal import REMEDY, NotDifferentiable, Primal, changed_by, depending_on
@@ -151,19 +151,13 @@ class Reverse(Mover):
         def spread(value: Value) -> Formula:
             return self.formula(self.arrange(value, axis_map(op)[0], source.shape))
 
-        def count(flags: Formula) -> Value:
-            return self.reduce("sum", self.cast(flags.value, g.dtype), op["axes"])
-
         g = self.of(op.result)
         if op["kind"] == "sum":
             yield source, spread(g).value
             for maximum, leak in self.shifts.leaks(self, op, g):
                 self.parts.setdefault(maximum, []).append(leak)
         elif op["kind"] == "prod":
-            x = self.wide(source)
-            others = spread(self.reduce("prod", x.equals(0).select(1, x).value, op["axes"])) * spread(g)
-            zeros = spread(count(x.equals(0)))
-            yield source, zeros.equals(0).select(others / x, (zeros.equals(1) & x.equals(0)).select(others, 0)).value
+            yield source, self._product_of_others(op, spread(g)).value
         elif op in self.shifts.reductions:  # how a shift shares a tie is not worth storing `source` for
             with self.inside(Block()) as block:
                 first = first_extreme(self, op)
@@ -172,7 +166,22 @@ class Reverse(Mover):
         else:
             x = self.formula(self.settled(source))
             attains = x.equals(spread(self.reduce(op["kind"], x.value, op["axes"])))
-            yield source, attains.select(spread(self.elementwise("div", g, count(attains))), 0).value
+            count = self.reduce("sum", self.cast(attains.value, g.dtype), op["axes"])
+            yield source, attains.select(spread(self.elementwise("div", g, count)), 0).value
+
+    def _product_of_others(self, op: Op, g: Formula) -> Formula:
+        """Times `g`. A lone zero among the others stays a factor, since a second derivative needs its slope."""
+        x = self.wide(op.operands[0])
+
+        def over_all(kind: str, terms: Formula) -> Formula:
+            reduced = self.reduce(kind, terms.value, op["axes"])
+            return self.formula(self.arrange(reduced, axis_map(op)[0], x.value.shape))
+
+        is_zero = x.equals(0)
+        flags = self.formula(self.cast(is_zero.value, g.value.dtype))
+        zeros, rest = is_zero.select(x, 0), is_zero.select(1, x)
+        count, lone = over_all("sum", flags) - flags, over_all("sum", zeros) - zeros
+        return times(count.equals(0).select(1, count.equals(1).select(lone, 0)), over_all("prod", rest) * g / rest)
 
     def _dot(self, op: Op) -> Cotangents:
         """The cotangent is rounded to the operands' type, so that these products run where the first one did."""

@@ -89,6 +89,23 @@ def test_torch_func_and_checkpoints_see_the_gradient():
     assert_close(torch.autograd.grad(checkpoint(kernel, x, use_reentrant=False), x)[0], x.cos())
 
 
+def test_second_derivatives_hold_where_a_cotangent_is_zero():
+    kernel, (x,) = tk.kernel(lambda x: tk.exp(x) + tk.exp2(x) + tk.expm1(x)).on("interpreter"), leaves(3)
+    jvp = torch.autograd.functional.jvp  # which differentiates the gradient by a cotangent of zeros
+    assert_close(jvp(kernel, x, x), jvp(lambda x: x.exp() + x.exp2() + x.expm1(), x, x))
+
+
+@pytest.mark.parametrize("x", [[2.0, 0.0, 3.0], [0.0, 0.0, 3.0]])
+def test_a_product_has_second_derivatives_at_zeros(x):
+    kernel, hessian = tk.kernel(lambda x: x.prod()).on("interpreter"), torch.autograd.functional.hessian
+    assert_close(hessian(kernel, torch.tensor(x)), hessian(torch.prod, torch.tensor(x)))
+
+
+def test_cotangents_may_come_in_a_batch():
+    kernel, (x,) = tk.kernel(lambda x: tk.sin(x)).on("interpreter"), leaves(3)
+    assert_close(torch.autograd.functional.jacobian(kernel, x, vectorize=True), x.cos().diag())
+
+
 def test_a_result_that_the_backward_does_not_read_may_be_changed():
     (x,) = leaves(3)
     tk.kernel(lambda x: x * x).on("interpreter")(x).mul_(2).sum().backward()

@@ -54,6 +54,7 @@ def need_operator(args: Sequence[Any]) -> bool:
         or tensor.is_meta
         or has_own_dispatch(tensor)
         or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        or torch._C._functorch.is_legacy_batchedtensor(tensor)
         for tensor in tensors
     )
 
