@@ -67,6 +67,11 @@ def test_the_schema_comes_from_the_ir():
         tkdsl.torch.operator(print)
 
 
+def test_a_float_worked_out_from_a_size_does_not_fix_the_size():
+    graph = make_fx(lambda x: affine(x, x.shape[0] ** -0.5), tracing_mode="symbolic")(torch.ones(9))
+    assert_close(graph(torch.ones(4)), torch.full((4,), 0.5))
+
+
 @pytest.mark.parametrize("backend", ["eager", "aot_eager", pytest.param("inductor", marks=pytest.mark.thorough)])
 def test_results_and_stores_reach_the_graph(backend):
     def program(total, x):
