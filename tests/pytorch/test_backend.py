@@ -186,6 +186,11 @@ CASES = {
     ),
 }
 WIDER_CASES = {
+    "composites": lambda: (
+        lambda x, s: (torch.mv(x, x[0]).logit(), s.nansum(0), x.aminmax(dim=1), x.renorm(2, 0, 1)),
+        randn(4, 5),
+        special(4, 5),
+    ),
     "channels last": lambda: (
         lambda x: (F.group_norm(x, 2).relu(), F.avg_pool2d(x.contiguous(), 5) + 1, F.instance_norm(x)),
         randn(2, 4, 5, 11).to(memory_format=torch.channels_last),

@@ -27,6 +27,9 @@ _BY_TORCH = """
     _fused_rms_norm _fused_rms_norm_backward linalg_vector_norm norm
     mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward huber_loss huber_loss_backward soft_margin_loss
     binary_cross_entropy_with_logits binary_cross_entropy_backward xlogy
+    binary_cross_entropy soft_margin_loss_backward hardshrink_backward softshrink_backward
+    aminmax count_nonzero dist dot mv addmv addr nansum renorm _weight_norm_interface
+    deg2rad rad2deg isneginf isposinf logaddexp2 logit logit_backward
     addcdiv addcmul lerp logaddexp masked_fill nan_to_num rsub tril triu new_full new_ones new_zeros
 """
 _MEAN, _SUM = 1, 2  # a loss's reductions
@@ -123,8 +126,12 @@ def _split(x: Any, size: Any, dim: int = 0) -> Any:
     return _split_with_sizes(x, [size] * (count - 1) + [x.shape[dim] - size * (count - 1)], dim)
 
 
-def _var_mean(x: Any, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
-    return aten.var.correction(x, dim, correction=correction, keepdim=keepdim), aten.mean.dim(x, dim, keepdim)
+def _std(x: Any, *args: Any, **kwargs: Any) -> Any:
+    return aten.var.correction(x.float(), *args, **kwargs).sqrt().to(x.dtype)
+
+
+def _with_mean(spread: Any, x: Any, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+    return spread(x, dim, correction=correction, keepdim=keepdim), aten.mean.dim(x, dim, keepdim)
 
 
 _OURS: dict[Any, Callable[..., Any]] = {
@@ -136,8 +143,9 @@ _OURS: dict[Any, Callable[..., Any]] = {
     aten.full_like.default: _filled,
     aten.ones_like.default: lambda x, **options: _filled(x, 1, **options),
     aten.zeros_like.default: lambda x, **options: _filled(x, 0, **options),
-    aten.var_mean.correction: _var_mean,
-    aten.std.correction: lambda x, *args, **kwargs: aten.var.correction(x.float(), *args, **kwargs).sqrt().to(x.dtype),
+    aten.var_mean.correction: functools.partial(_with_mean, aten.var.correction),
+    aten.std_mean.correction: functools.partial(_with_mean, _std),
+    aten.std.correction: _std,
     aten.max.dim: lambda x, dim, keepdim=False: _extreme(x, x.amax, x.argmax, dim, keepdim),
     aten.min.dim: lambda x, dim, keepdim=False: _extreme(x, x.amin, x.argmin, dim, keepdim),
 }
