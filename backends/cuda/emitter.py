@@ -17,7 +17,7 @@ from tkdsl.ir.layouts import Layout
 from tkdsl.ir.ops import OPS, written_memory
 from tkdsl.ir.scheduled import Role, layout_of
 from tkdsl.ir.sizes import Size, Symbol
-from tkdsl.lowering.gpu.views import View
+from tkdsl.lowering.gpu.arranged import Arranged
 
 MOST_THREADS = 1024
 LONGEST_INLINE = 6  # ops in one expression
@@ -47,14 +47,14 @@ def _carried_operands(grid: Op) -> tuple[set[Value], set[Value]]:
     """The tiles that loops carry only for the tensor cores, which are kept packed; and the tiles that go into them."""
     loops, users = [op for op in grid.walk() if op.name == "for"], defaultdict(list)
     for op in (op for op in grid.walk() if op.name != "mma_wait"):
-        for i, view in enumerate(map(View.of, op.operands)):
+        for i, view in enumerate(map(Arranged.of, op.operands)):
             users[view.source].append((op, i))
     packed, sources = set[Value](), set[Value]()
 
     def only_multiplied(value: Value) -> bool:
         return all(
             (op.name == "mma" and i < 2)
-            or (op.name == "arrange" and not View.of(op.result).broadcasts)
+            or (op.name == "arrange" and not Arranged.of(op.result).broadcasts)
             or (op.name == "for" and op.carried[i] in packed and len(users[value]) == 1)
             for op, i in users[value]
         )
@@ -156,7 +156,7 @@ class Emitter(Lines):
 
     def packed_word(self, value: Value, i: Number) -> str:
         """The 32 bits that start at register `i`. One conversion from float32 makes two elements at once."""
-        source = value if (view := View.of(value)).broadcasts else view.source
+        source = value if (view := Arranged.of(value)).broadcasts else view.source
         cast = source.made_by("cast") if source in self.inlined and value.dtype.is_narrow_float else None
         direct = cast is not None and cast.operands[0].dtype is float32
         source, type = cast.operands[0] if cast and direct else value, C_TYPES[value.dtype]
@@ -169,7 +169,7 @@ class Emitter(Lines):
 
     def in_words(self, value: Value) -> str:
         """A variable that holds `value` as the tensor cores take it, with neighbouring elements in one register."""
-        if (source := View.of(value).source) in self.packed:
+        if (source := Arranged.of(value).source) in self.packed:
             return self.variables[source]
         name = self.names.fresh(f"{_label(value)}_packed")
         self.line(f"unsigned {name}[{register_count(value) * value.dtype.itemsize // 4}];")
@@ -216,7 +216,7 @@ class Emitter(Lines):
             self.inlined[value] = 0
             return
         user, block = self.last_user.get(value, (op, None))
-        if user.name == "arrange" and self.uses[user.result] == 1 and not View.of(user.result).broadcasts:
+        if user.name == "arrange" and self.uses[user.result] == 1 and not Arranged.of(user.result).broadcasts:
             user, block = self.last_user[user.result]
         absorbs = user.name in _ABSORBING or OPS[user.name].elementwise or value in self._to_pack
         is_packed = op.name == "cast" and (value in self._to_pack or user.name in ("mma", "warp_mma"))

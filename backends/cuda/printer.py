@@ -13,7 +13,7 @@ from tkdsl.ir.core import Block, Op, Shared, Value
 from tkdsl.ir.layouts import WARP, WARPGROUP
 from tkdsl.ir.ops import ENDLESS, is_guarded
 from tkdsl.ir.scheduled import Role
-from tkdsl.lowering.gpu.views import View
+from tkdsl.lowering.gpu.arranged import Arranged
 
 CONSUMER_BARRIER = 1
 _PARAMETER_ORDER = (plan.TensorMap, plan.Pointer, plan.Stride, plan.Scalar)
@@ -111,7 +111,7 @@ def _hand_over(out: Emitter, targets: Sequence[Value], values: Sequence[Value]) 
     ]
     aside = []
     for variable, value in pending:
-        source = View.of(value).source
+        source = Arranged.of(value).source
         mentions = source.producer.symbols() if source.producer and source.producer.name in ("index", "iota") else []
         if any(out.variables.get(read) in variables for read in (source, *mentions)):
             copy = Value(value.type)

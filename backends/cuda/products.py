@@ -13,13 +13,13 @@ from tkdsl.backends.cuda.scalars import C_TYPES, grouped, literal
 from tkdsl.ir.core import Op, Shared, Value
 from tkdsl.ir.layouts import WARPGROUP, Digit, Layout
 from tkdsl.ir.scheduled import layout_of
+from tkdsl.lowering.gpu.arranged import Arranged
 from tkdsl.lowering.gpu.products import COLUMNS, ROWS, Plan, instruction_columns, instruction_depth
-from tkdsl.lowering.gpu.views import View
 
 
 def rescale(out: Emitter, op: Op) -> None:
     tile, factor = op.operands
-    variable, rows = out.materialise(tile, op.result.name or tile.name), View.of(factor).source
+    variable, rows = out.materialise(tile, op.result.name or tile.name), Arranged.of(factor).source
     out.variables[op.result] = variable
     moved = " || ".join(f"{out.element(rows, FIRST + i)} != 1.0f" for i in range(register_count(rows)))
     with out.braces(f"if (__any_sync(~0u, {moved}))"):

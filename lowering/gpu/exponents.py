@@ -17,8 +17,8 @@ from tkdsl.ir.builder import constant_of
 from tkdsl.ir.core import Block, Op, Value
 from tkdsl.ir.dtypes import float32
 from tkdsl.ir.ops import OPS
+from tkdsl.lowering.gpu.arranged import Arranged
 from tkdsl.lowering.gpu.products import suits_tensor_cores
-from tkdsl.lowering.gpu.views import View
 from tkdsl.lowering.sinking import Debt, Sinker, join
 
 LARGEST_ROUNDED = 2.0**23
@@ -65,7 +65,9 @@ class ExponentFolder(Sinker):
         self.products = from_products(body)
         super().__init__(body)
         differences = (sub.operands for op in body.walk() if (sub := difference_in(op)))
-        self.anchors = {View.of(a).source for x, a in differences if x in self.products and View.of(a).broadcasts}
+        self.anchors = {
+            Arranged.of(a).source for x, a in differences if x in self.products and Arranged.of(a).broadcasts
+        }
 
     def _scaled_operands(self, op: Op) -> Sequence[Value]:
         """The operands that a factor can be taken out of together."""
@@ -113,7 +115,7 @@ class ExponentFolder(Sinker):
         if not sub or len({self._factor(x) for x in sub.operands}) > 1:
             return super().rewrite(op)
         x, anchor = sub.operands
-        slope, view = self._factor(x) * _SLOPES[op.name], View.of(anchor)
+        slope, view = self._factor(x) * _SLOPES[op.name], Arranged.of(anchor)
         if view.source in self.anchors:
             return [self.elementwise("exp2", self._exponent(self.raw(x), view, slope))]
         if self.owes(x):
@@ -122,7 +124,7 @@ class ExponentFolder(Sinker):
             ]
         return super().rewrite(op)
 
-    def _exponent(self, x: Value, view: View, wanted: float) -> Value:
+    def _exponent(self, x: Value, view: Arranged, wanted: float) -> Value:
         anchor, exact = self.raw(view.source), 2.0 ** math.floor(math.log2(wanted))
         small = self.elementwise("lt", self.elementwise("abs", anchor), self.const(LARGEST_ROUNDED / wanted, float32))
         slope = self.elementwise("where", small, self.const(wanted, float32), self.const(exact, float32))

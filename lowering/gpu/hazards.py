@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tkdsl.ir.core import Block, Op, Shared, Value
 from tkdsl.ir.ops import OPS, Effect, written_memory
 from tkdsl.ir.scheduled import Channel
-from tkdsl.lowering.gpu.views import View
+from tkdsl.lowering.gpu.arranged import Arranged
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class _Access:
 
 def insert_barriers(consumer: Block, channels: Mapping[str, Channel], repeats: bool) -> None:
     """A block that `repeats` goes on to another iteration, which has other elements but the same shared memory."""
-    multiplied = {View.of(value).source for op in consumer.walk() if op.name == "mma" for value in op.operands}
+    multiplied = {Arranged.of(value).source for op in consumer.walk() if op.name == "mma" for value in op.operands}
     copied = {op["channel"] for value in multiplied if (op := value.made_by("receive", "recall"))}
     for op in (op for op in consumer.walk() if op.name == "receive"):
         is_gathered = op["channel"] in copied and op["part"] in channels[op["channel"]].gathered
@@ -57,7 +57,7 @@ class _Hazards:
         if (effect := OPS[op.name].effect) in (Effect.READ, Effect.WRITE) and op.operands[0] in self.written:
             yield _Access(op.operands[0], 0, 1, effect is Effect.WRITE, op.attributes.get("combine"))
         for value in () if op.name == "arrange" else (*op.operands, *op.results):
-            stash = View.of(value).source.made_by("stash") if isinstance(value.type, Shared) else None
+            stash = Arranged.of(value).source.made_by("stash") if isinstance(value.type, Shared) else None
             if stash:
                 yield _Access(None, stash["offset"], stash["offset"] + stash.result.type.nbytes, stash is op)
 

@@ -20,9 +20,9 @@ from tkdsl.ir.indexed import indices_of
 from tkdsl.ir.layouts import VECTOR_BYTES, WARPGROUP, Layout
 from tkdsl.ir.ops import OPS, Effect, axis_map
 from tkdsl.lowering.gpu.accesses import contiguous_axis, is_access
+from tkdsl.lowering.gpu.arranged import Arranged
 from tkdsl.lowering.gpu.coalescing import coalesced, warp_span
 from tkdsl.lowering.gpu.products import Plan, plan_of
-from tkdsl.lowering.gpu.views import View
 from tkdsl.lowering.union_find import UnionFind
 
 SHORTEST_GOOD_STORE = 16  # bytes; scattering anything shorter costs more than a trip through shared memory
@@ -72,7 +72,7 @@ class Layouts:
         self.stored: dict[Op, Value] = {}  # stands for the tile as each store wants it
         self._groups: UnionFind[Value] = UnionFind()
         self._chosen: dict[Value, Layout] = {}
-        self._views: list[tuple[Value, View]] = []
+        self._views: list[tuple[Value, Arranged]] = []
         self._links: dict[Value, list[_Link]] = defaultdict(list)
         self._ops = list(block.walk())
         for op in self._ops:
@@ -103,7 +103,7 @@ class Layouts:
 
     def _join(self, user: Value, operand: Value) -> None:
         """`operand` is needed in the layout of `user`."""
-        view = View.of(operand)
+        view = Arranged.of(operand)
         if not self.is_flexible(operand):
             self._groups.union(user, operand)
         elif not self.is_flexible(view.source):
@@ -139,7 +139,7 @@ class Layouts:
             if not view.broadcasts:
                 self._links[find(view.source)].append(_Link(user, view.outward))
         for op in (op for op in self._ops if op.name == "reduce" and op.result.rank):
-            view = View.of(op.operands[0])
+            view = Arranged.of(op.operands[0])
             if not view.broadcasts and not self.is_flexible(view.source):
                 self._links[find(view.source)].append(_Link(op.result, _sliced(view, op)))
 
@@ -153,7 +153,7 @@ class Layouts:
         for op in block.ops:
             if op.name == "dot" and plan_of(op).split in ("rows", "whole"):
                 operand, layout = register_operand_layout(op, self.threads // WARPGROUP)
-                view = View.of(operand)
+                view = Arranged.of(operand)
                 if view.source in made_here and not self.is_flexible(view.source):
                     yield view.source, view.inward(layout)
             for region in op.regions:
@@ -201,5 +201,5 @@ def _elements(value: Value) -> int:
     return math.prod(value.type.static_shape)
 
 
-def _sliced(view: View, reduce: Op) -> Callable[[Layout], Layout]:
+def _sliced(view: Arranged, reduce: Op) -> Callable[[Layout], Layout]:
     return lambda layout: view.outward(layout).mapped(axis_map(reduce)[0].__getitem__)

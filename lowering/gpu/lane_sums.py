@@ -6,14 +6,14 @@ import math
 
 from tkdsl.ir.builder import constant_of
 from tkdsl.ir.core import Op, Value
-from tkdsl.lowering.gpu.views import View
+from tkdsl.lowering.gpu.arranged import Arranged
 from tkdsl.lowering.sinking import NEUTRAL, Debt, Sinker, join
 
 
 def _is_finite(factor: Value) -> bool:
     """An exponential that rescales a sum is at most 1."""
     number = constant_of(factor)
-    return bool(View.of(factor).source.made_by("exp", "exp2")) if number is None else math.isfinite(number)
+    return bool(Arranged.of(factor).source.made_by("exp", "exp2")) if number is None else math.isfinite(number)
 
 
 class LaneSumSinker(Sinker):
@@ -26,7 +26,7 @@ class LaneSumSinker(Sinker):
             return lanes
         if op.name != "arrange" and any(self.owes(x) and x.rank != op.result.rank for x in op.operands):
             return None  # a sum that is spread over a tile meets other values in each lane
-        if op.name == "add" or (op.name == "arrange" and not View.of(op.result).broadcasts):
+        if op.name == "add" or (op.name == "arrange" and not Arranged.of(op.result).broadcasts):
             return join(debts)
         if op.name == "where":
             return join(debts[1:])

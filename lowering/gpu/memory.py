@@ -8,8 +8,8 @@ from dataclasses import replace
 from tkdsl.ir.core import Block, Shared, Value
 from tkdsl.ir.scheduled import Channel, alignment_of
 from tkdsl.ir.sizes import round_up
+from tkdsl.lowering.gpu.arranged import sources_read
 from tkdsl.lowering.gpu.storing import STAGE_BYTES
-from tkdsl.lowering.gpu.views import sources_read
 
 BARRIER_BYTES = 8
 

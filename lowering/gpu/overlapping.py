@@ -10,7 +10,7 @@ from tkdsl.ir.ops import is_guarded, is_pure, reads_memory
 from tkdsl.ir.scheduled import Channel
 from tkdsl.ir.sizes import Size
 from tkdsl.lowering.gpu.accesses import long_axes
-from tkdsl.lowering.gpu.views import View
+from tkdsl.lowering.gpu.arranged import Arranged
 
 
 def hoist_small_loads(block: Block, written: set[Value]) -> None:
@@ -51,7 +51,7 @@ def _overlap(builder: Builder, loop: Op, wait: Op) -> None:
     span, position = loop.axes[0].range, loop.axes[0].position
     *body, end = loop.body.ops
     releases = [op for op in body[body.index(wait) :] if op.name == "release"]
-    outside = [source for value in wait.operands if (source := View.of(value).source) in loop.free_values()]
+    outside = [source for value in wait.operands if (source := Arranged.of(value).source) in loop.free_values()]
     inner = Op(
         "for",
         loop.operands,
@@ -90,7 +90,7 @@ def _final_wait(loop: Op, channels: Mapping[str, Channel]) -> Op | None:
         return None
     for product in (op for op in body.ops if op.name == "mma"):
         for operand in product.operands[:2]:
-            maker = View.of(operand).source.producer
+            maker = Arranged.of(operand).source.producer
             ring = maker and maker.name == "receive" and channels[maker["channel"]].depth > 1
             if not isinstance(operand.type, Shared) or (maker in body.ops and not ring):
                 return None

@@ -14,10 +14,10 @@ from tkdsl.ir.layouts import WARPGROUP, Digit, Layout, places
 from tkdsl.ir.ops import OPS, Effect, axis_map
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.scheduled import Channel, layout_of
+from tkdsl.lowering.gpu.arranged import Arranged
 from tkdsl.lowering.gpu.coalescing import coalesced, swizzled, transposing, within_warps
 from tkdsl.lowering.gpu.inference import Layouts, is_received, register_operand_layout
 from tkdsl.lowering.gpu.products import can_transpose, plan_of
-from tkdsl.lowering.gpu.views import View
 
 
 def place_tiles(
@@ -111,7 +111,7 @@ class _Placer(Rewriter):
 
     def _natural(self, old: Value) -> Layout:
         """A layout that `old` can be had in without a conversion, if there is one."""
-        view = View.of(old)
+        view = Arranged.of(old)
         if not view.broadcasts and not self.layouts.is_flexible(view.source):
             return view.outward(self.layouts[view.source])
         tile = self[view.source].type
@@ -136,7 +136,7 @@ class _Placer(Rewriter):
         elif op.name == "unpack":
             made = self.value("unpack", [self.in_shared(op.operands[0], old.rank - 1)], type, **op.attributes)
         else:
-            wanted = View.of(old).inward(layout)
+            wanted = Arranged.of(old).inward(layout)
             tiles = [x.rank and isinstance(x.type, Tensor) for x in op.operands]
             operands = [self.in_registers(x, wanted) if tile else self[x] for x, tile in zip(op.operands, tiles)]
             made = self.value(op.name, operands, type, **{k: self.mapped(item) for k, item in op.attributes.items()})
@@ -162,9 +162,9 @@ class _Placer(Rewriter):
 
     def in_shared(self, old: Value, inner: int | None = None) -> Value:
         """With `inner` as its innermost axis, if that is given."""
-        view = View.of(old)
+        view = Arranged.of(old)
         if view.broadcasts or not view.source.rank:
-            view = View(old, old, tuple(range(old.rank)))
+            view = Arranged(old, old, tuple(range(old.rank)))
         source, inner = view.source, None if inner is None else view.axes[inner]
         shared, threads = self[source], self.layouts.threads
         with self.at_home(source):
@@ -195,7 +195,7 @@ class _Placer(Rewriter):
     def _as_register_operand(self, dot: Op) -> Value | None:
         """A stays in registers if it is made there, in the right layout, on each trip."""
         operand, layout = register_operand_layout(dot, self.layouts.threads // WARPGROUP)
-        view = View.of(operand)
+        view = Arranged.of(operand)
         if isinstance(tile := self[view.source].type, Shared) and not view.broadcasts:
             summed = view.axes[not plan_of(dot).swapped]
             if can_transpose(tile.dtype) or tile.layout.inner == summed:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tkdsl.ir.core import Block, Op, Value
 from tkdsl.ir.dtypes import float32
-from tkdsl.lowering.gpu.views import View
+from tkdsl.lowering.gpu.arranged import Arranged
 
 
 def rescalings(block: Block) -> list[Op]:
@@ -12,7 +12,7 @@ def rescalings(block: Block) -> list[Op]:
     found = []
     for loop in (op for op in block.walk() if op.name == "for"):
         for op in (op for op in loop.body.ops if op.name == "mul" and op.result.dtype is float32):
-            total, factor = op.operands[0], View.of(op.operands[1])
+            total, factor = op.operands[0], Arranged.of(op.operands[1])
             if total in loop.carried and factor.broadcasts and _is_exponential(factor.source, loop):
                 found += [op] * any(op.result in user.operands[2:] for user in loop.body.ops)
     return found
@@ -20,7 +20,7 @@ def rescalings(block: Block) -> list[Op]:
 
 def _is_exponential(value: Value, loop: Op) -> bool:
     sources = dict(zip(loop.carried, loop.body.yielded))
-    return bool(View.of(sources.get(value, value)).source.made_by("exp", "exp2"))
+    return bool(Arranged.of(sources.get(value, value)).source.made_by("exp", "exp2"))
 
 
 def rescale_lazily(block: Block) -> None:

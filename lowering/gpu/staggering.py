@@ -16,7 +16,7 @@ from tkdsl.ir.builder import loop_body, new_axis
 from tkdsl.ir.core import Block, Op, Value
 from tkdsl.ir.ops import is_guarded, is_pure, reads_memory, written_memory
 from tkdsl.ir.rewrite import Rewriter
-from tkdsl.lowering.gpu.views import View
+from tkdsl.lowering.gpu.arranged import Arranged
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Stages:
 
 
 def _reads(op: Op) -> list[Value]:
-    return [View.of(value).source for value in op.free_values()]
+    return [Arranged.of(value).source for value in op.free_values()]
 
 
 def _users(ops: Sequence[Op], values: Iterable[Value]) -> list[Op]:
@@ -53,7 +53,7 @@ def _late_with(dot: Op, loop: Op, ops: Sequence[Op]) -> set[Op]:
     while True:
         late = {dot, *_users(ops, values)}
         made = values.union(*(op.results for op in late))
-        carried = {x for x, new in zip(loop.carried, loop.body.yielded) if View.of(new).source in made}
+        carried = {x for x, new in zip(loop.carried, loop.body.yielded) if Arranged.of(new).source in made}
         if carried <= values:
             return late
         values |= carried
@@ -61,7 +61,7 @@ def _late_with(dot: Op, loop: Op, ops: Sequence[Op]) -> set[Op]:
 
 def _can_wait(waiting: set[Op], loop: Op, dots: Sequence[Op]) -> bool:
     varying = set(loop.body.defined())
-    feeds_a_product = any(View.of(x).source.producer in waiting for dot in dots for x in dot.operands[:2])
+    feeds_a_product = any(Arranged.of(x).source.producer in waiting for dot in dots for x in dot.operands[:2])
     return not feeds_a_product and all(is_pure(op) and varying.isdisjoint(_placed_by(op)) for op in waiting)
 
 
@@ -84,15 +84,15 @@ def find_stages(loop: Op, products: Collection[Op], received: Collection[Value])
     dots = [op for op in ops if op in products]
     chained = set(_users(ops, (dot.result for dot in dots)))
     leading = [dot for dot in dots if dot not in chained]
-    fed = (dot for dot in dots if any(View.of(x).source.producer in chained for x in dot.operands[:2]))
+    fed = (dot for dot in dots if any(Arranged.of(x).source.producer in chained for x in dot.operands[:2]))
     groups = (_late_with(dot, loop, ops) for dot in fed)
     late = set[Op]().union(*(group for group in groups if group.isdisjoint(leading) and _can_wait(group, loop, dots)))
     first = _with_ancestors(ops, leading)
     if not late or not all(_can_lead(op, loop, received) for op in first):
         return None
     own = {value for op in late for value in op.results}
-    own |= {x for x, new in zip(loop.carried, loop.body.yielded) if View.of(new).source in own}
-    if any(View.of(new).source in own for x, new in zip(loop.carried, loop.body.yielded) if x not in own):
+    own |= {x for x, new in zip(loop.carried, loop.body.yielded) if Arranged.of(new).source in own}
+    if any(Arranged.of(new).source in own for x, new in zip(loop.carried, loop.body.yielded) if x not in own):
         return None
     early = {*loop.carried, *(value for op in ops for value in op.results)} - own
     late_ops, between = [op for op in ops if op in late], [op for op in ops if op not in late and op not in first]
@@ -174,7 +174,7 @@ class _Trips:
         """The carried values after whichever stages have run."""
         handed = []
         for new, value in zip(self.loop.body.yielded, state):
-            if stage := late if View.of(new).source.producer in self.stages.late else early:
+            if stage := late if Arranged.of(new).source.producer in self.stages.late else early:
                 self._see(stage, [new])
             handed.append(stage[new] if stage else value)
         return handed + [early[value] for value in self.crossing if early]

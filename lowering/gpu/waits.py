@@ -6,7 +6,7 @@ from collections import Counter
 
 from tkdsl.ir.builder import Builder
 from tkdsl.ir.core import Block, Op, Value, use_counts
-from tkdsl.lowering.gpu.views import View, sources_read
+from tkdsl.lowering.gpu.arranged import Arranged, sources_read
 
 # ptxas cannot follow products in flight across these, and would wait by itself.
 _BRANCHING = ("yield", "load", "store", "staged_store", "gather", "scatter", "print")
@@ -45,7 +45,7 @@ def insert_waits(block: Block, overlap: bool, uses: Counter[Value] | None = None
 
 def insert_releases(block: Block, read_by_threads: set[str] | None = None) -> None:
     if read_by_threads is None:
-        reads = (View.of(x).source for op in block.walk() if op.name in _THREAD_READS for x in op.operands)
+        reads = (Arranged.of(x).source for op in block.walk() if op.name in _THREAD_READS for x in op.operands)
         read_by_threads = {op["channel"] for value in reads if (op := value.made_by("receive", "recall"))}
     held = {op.result: op["channel"] for op in block.ops if op.name == "recall" or op.attributes.get("kept") is False}
     last_reader = {held[value]: op for op in block.ops for value in (*op.results, *sources_read(op)) if value in held}

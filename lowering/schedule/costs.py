@@ -11,10 +11,10 @@ from tkdsl.ir.elementwise import ELEMENTWISE
 from tkdsl.ir.layouts import WARP, WARPGROUP
 from tkdsl.ir.ops import OPS
 from tkdsl.lowering.gpu.accesses import contiguous_axis, long_axes, moved_tile
+from tkdsl.lowering.gpu.arranged import Arranged
 from tkdsl.lowering.gpu.exponents import is_logistic
 from tkdsl.lowering.gpu.machine import Machine
 from tkdsl.lowering.gpu.products import DEPTH_BYTES, ROWS, instruction_depth
-from tkdsl.lowering.gpu.views import View
 from tkdsl.lowering.schedule.footprint import Footprint, stored_size
 
 Work = defaultdict[str, float]  # cycles, by unit; under "latency", those spent only waiting
@@ -80,7 +80,7 @@ def preparation(dot: Op, footprint: Footprint, machine: Machine) -> Work:
     """Moving operands to where the product wants them. Those from outside its loop are moved once, and cost nothing."""
     work: Work = defaultdict(float)
     homes = footprint.profile.homes
-    for side, source in enumerate(View.of(operand).source for operand in dot.operands[:2]):
+    for side, source in enumerate(Arranged.of(operand).source for operand in dot.operands[:2]):
         turned = (dot, side) in footprint.turned
         if (turned or source in footprint.stashed) and homes.get(source) is homes[dot.result]:
             passes = (TRANSPOSING_COST if turned else 1) * (2 if source in footprint.stashed else 1)
@@ -106,5 +106,5 @@ def _product(work: Work, dot: Op, footprint: Footprint, machine: Machine) -> Non
 
 
 def _is_in_shared(dot: Op, side: int, footprint: Footprint) -> bool:
-    source = View.of(dot.operands[side]).source
+    source = Arranged.of(dot.operands[side]).source
     return source in footprint.stashed or (source in footprint.profile.received and (dot, side) not in footprint.turned)

@@ -12,10 +12,10 @@ from tkdsl.ir.indexed import indices_of
 from tkdsl.ir.layouts import VECTOR_BYTES, WARP
 from tkdsl.ir.sizes import Symbol
 from tkdsl.lowering.gpu.accesses import contiguous_axis, is_access, long_axes, moved_tile
+from tkdsl.lowering.gpu.arranged import Arranged
 from tkdsl.lowering.gpu.machine import Machine
 from tkdsl.lowering.gpu.products import Plan, can_transpose, warpgroups_in
 from tkdsl.lowering.gpu.storing import STAGE_BYTES
-from tkdsl.lowering.gpu.views import View
 from tkdsl.lowering.schedule.profile import Level, Profile
 from tkdsl.lowering.schedule.schedule import Schedule
 from tkdsl.lowering.schedule.shapes import padded_tiling, product_granules
@@ -59,7 +59,7 @@ class Footprint:
         self.trips, self.data_registers = cache(self._trips), cache(self._data_registers)
         operands = [(dot, side) for dot in self.plans for side in (0, 1)]
         self.turned = {operand for operand in operands if self._is_turned(*operand)}
-        self.stashed = {View.of(dot.operands[side]).source for dot, side in operands if self._is_stashed(dot, side)}
+        self.stashed = {Arranged.of(dot.operands[side]).source for dot, side in operands if self._is_stashed(dot, side)}
         on_tensor_cores = ((dot, plan) for dot, plan in self.plans.items() if plan.uses_tensor_cores)
         self._row_sizes = {dot.result.shape[plan.swapped - 2] for dot, plan in on_tensor_cores}
 
@@ -133,7 +133,7 @@ class Footprint:
 
     def _is_turned(self, dot: Op, side: int) -> bool:
         """Whether this operand arrives the wrong way round for the tensor cores, and threads must fetch it."""
-        view = View.of(dot.operands[side])
+        view = Arranged.of(dot.operands[side])
         load = view.source.producer
         if not (load and view.source in self.profile.received and self.plans[dot].uses_tensor_cores):
             return False
@@ -143,7 +143,7 @@ class Footprint:
     def _is_stashed(self, dot: Op, side: int) -> bool:
         """Whether the consumers must write this operand to shared memory."""
         profile, plan, operand = self.profile, self.plans[dot], dot.operands[side]
-        source, holder = View.of(operand).source, profile.holders[operand]
+        source, holder = Arranged.of(operand).source, profile.holders[operand]
         is_a = plan.uses_tensor_cores and side == plan.swapped
         if source in profile.received:
             return (dot, side) in self.turned and not is_a
@@ -175,7 +175,7 @@ class Footprint:
         """For the indices of the rows that each of so many threads copies."""
         rows: dict[Value, float] = {}
         for gather in (load for level in self.profile.levels for load in level.loads if load.name == "gather"):
-            views = (View.of(index) for index in indices_of(gather) if index.rank)
+            views = (Arranged.of(index) for index in indices_of(gather) if index.rank)
             chunks = self.bytes(gather.result) / VECTOR_BYTES / threads
             rows |= {view.source: chunks for view in views if view.axes[gather["along"]] is None}
         return math.ceil(INDEX_REGISTERS * sum(rows.values()))
@@ -208,6 +208,8 @@ class Footprint:
             for level in self.profile.levels
             for load in level.loads
         )
-        picked = (View.of(op.operands[0]).source for at in self.profile.levels for op in at.ops if op.name == "take")
+        picked = (
+            Arranged.of(op.operands[0]).source for at in self.profile.levels for op in at.ops if op.name == "take"
+        )
         stashed = sum(self.elements(value) * value.dtype.itemsize for value in self.stashed.union(picked))
         return int(rings + stashed + self.threads // WARP * (schedule.staging or 0) * STAGE_BYTES + SPARE_SHARED_BYTES)

@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterator, Sequence
 
 from tkdsl.ir.core import Block, Op, Tensor, Value, use_counts
 from tkdsl.ir.ops import OPS
+from tkdsl.lowering.gpu.arranged import Arranged
 from tkdsl.lowering.gpu.staggering import Stages
-from tkdsl.lowering.gpu.views import View
 
 
 def _passing(body: Block) -> set[Value]:
@@ -44,7 +44,7 @@ class Liveness:
     def _sources(self, value: Value) -> list[Value]:
         found, pending = [], [value]
         while pending:
-            source = View.of(pending.pop()).source
+            source = Arranged.of(pending.pop()).source
             if source in self.passing and source.producer:
                 pending += source.producer.operands
             else:
@@ -62,7 +62,7 @@ class Liveness:
 
     def _made_for(self, op: Op) -> set[Value]:
         """The operands that take no registers until `op`, which needs them spelt out in full."""
-        views = (View.of(value) for value in op.operands[:2] if isinstance(value.type, Tensor) and value.rank)
+        views = (Arranged.of(value) for value in op.operands[:2] if isinstance(value.type, Tensor) and value.rank)
         read_in_place = self.received if op.name == "dot" else ()
         return {
             v.value

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 from tkdsl.ir.core import Op, Value
 from tkdsl.ir.ops import OPS
+from tkdsl.lowering.gpu.arranged import Arranged
 from tkdsl.lowering.gpu.products import SCALAR, Plan
-from tkdsl.lowering.gpu.views import View
 from tkdsl.lowering.union_find import UnionFind
 
 Axis = tuple[Value, int]
@@ -27,7 +27,7 @@ class Orientations:
             elif op.name == "scan":
                 for result in op.results:
                     self._join(result, op.operands)
-            elif op.name == "arrange" and not (view := View.of(op.result)).broadcasts:
+            elif op.name == "arrange" and not (view := Arranged.of(op.result)).broadcasts:
                 for i, axis in enumerate(view.axes):
                     if axis is not None:
                         self._axes.union((view.source, axis), (op.result, i))
@@ -43,7 +43,7 @@ class Orientations:
 
     def _join(self, result: Value, operands: Sequence[Value]) -> None:
         for operand in operands:
-            if not View.of(operand).broadcasts:
+            if not Arranged.of(operand).broadcasts:
                 for axis in range(operand.rank):
                     self._axes.union((result, axis), (operand, axis))
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from tkdsl.ir.core import Op, Value
-from tkdsl.lowering.gpu.views import View
+from tkdsl.lowering.gpu.arranged import Arranged
 
 
 @dataclass
@@ -35,7 +35,7 @@ def cut_into_phases(
     for op in ops:
         if op.regions or op in loads or op.name in ("yield", "arrange", "const", "index", "print"):
             continue
-        sources = [View.of(value).source for value in op.operands]
+        sources = [Arranged.of(value).source for value in op.operands]
         chained = sources[2:] if op in products else []  # an accumulator passes between products without a wait
         after = tuple(in_flight.pop(value) for value in sources if value in in_flight and value not in chained)
         if not phases or after or phases[-1].is_product:

@@ -11,8 +11,8 @@ from tkdsl.ir.dtypes import float32
 from tkdsl.ir.layouts import VECTOR_BYTES
 from tkdsl.ir.sizes import Size, as_symbol, bounds
 from tkdsl.lowering.cliffs import note_cliff
+from tkdsl.lowering.gpu.arranged import Arranged
 from tkdsl.lowering.gpu.products import COLUMNS, Plan, suits_tensor_cores
-from tkdsl.lowering.gpu.views import View
 from tkdsl.lowering.schedule.schedule import Schedule, named_tiles, tile_symbol
 from tkdsl.lowering.schedule.shapes import product_granules, products_of
 
@@ -103,7 +103,7 @@ class Space:
 
 def _note_slow_product(dot: Op) -> None:
     """A float32 product is what the user asked for; it is a cliff only if 16-bit operands were within reach."""
-    casts = [View.of(operand).source.made_by("cast") for operand in dot.operands[:2]]
+    casts = [Arranged.of(operand).source.made_by("cast") for operand in dot.operands[:2]]
     narrow = [cast.operands[0].dtype for cast in casts if cast and cast.operands[0].dtype.is_narrow_float]
     if suits_tensor_cores(dot):
         hint = "make its batch axes grid axes, so that each tile is one matrix"

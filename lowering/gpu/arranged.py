@@ -9,7 +9,7 @@ from tkdsl.ir.layouts import Layout
 
 
 @dataclass(frozen=True)
-class View:
+class Arranged:
     """Axis `i` of `value` is axis `axes[i]` of `source`, or a new one."""
 
     value: Value
@@ -17,9 +17,9 @@ class View:
     axes: tuple[int | None, ...]
 
     @staticmethod
-    def of(value: Value) -> View:
+    def of(value: Value) -> Arranged:
         op = value.made_by("arrange")
-        return View(value, op.operands[0], op["axes"]) if op else View(value, value, tuple(range(value.rank)))
+        return Arranged(value, op.operands[0], op["axes"]) if op else Arranged(value, value, tuple(range(value.rank)))
 
     @property
     def broadcasts(self) -> bool:
@@ -39,4 +39,4 @@ class View:
 
 def sources_read(op: Op) -> set[Value]:
     """The values whose data `op` reads, seen through views. Making a view reads nothing."""
-    return set() if op.name == "arrange" and op.result.rank else {View.of(x).source for x in op.free_values()}
+    return set() if op.name == "arrange" and op.result.rank else {Arranged.of(x).source for x in op.free_values()}
