@@ -80,6 +80,8 @@ class _Chooser:
             self.scalar |= {axis for axis in left & right if not (self.in_grid and axis.whole)}
             sides = [left - right, right - left, folded]
             self.sides += [side for side in sides if not (self.in_grid and all(axis.whole for axis in side))]
+            # Gathering a table such as `bias[i - j]` costs far less than multiplying one row at a time.
+            self.in_one_index = {axes for axes in self.in_one_index if not (axes & sides[0] and axes & sides[1])}
             self.multiplies = True
         self.shapes.add(folded if is_matrix_product(body) else body.axes | folded)
 

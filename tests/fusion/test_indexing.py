@@ -165,3 +165,13 @@ def test_a_grouped_product_for_one_row_is_split_by_groups():
     fused = planned(program, normal(1, 1280), normal(40, 1280), normal(40, 10), chip=HOPPER)
     partial, _ = fused.functions[-1].grids()
     assert any(op.name == "for" and op.axes[0].range.stop == 128 for op in partial.walk())
+
+
+@pytest.mark.parametrize("distance", ["i - j + 39", "tk.clip(i - j, -8, 7) + 8"])
+def test_a_table_of_relative_positions_leaves_products_as_matrices(distance):
+    lines = [
+        "i, j = tk.arange(len(x))[:, None], tk.arange(len(x))",
+        f"return tk.softmax(x @ x.T + bias[{distance}]) @ x",
+    ]
+    fused = planned(kernel_from(f"def program(x, bias):\n    {'; '.join(lines)}\n"), normal(40, 8), normal(79))
+    assert [1 in dot.result.shape for dot in fused.ops("dot")] == [False, False]
