@@ -38,7 +38,7 @@ def assumed(function: Function, assumptions: Assumptions) -> Iterator[str]:
             facts = f"axis {type.contiguous - type.rank} is contiguous"
             facts += "; not empty; the base and other strides are multiples of 16 bytes" * type.aligned
             alike.setdefault(facts, []).append(value.name or "the result")
-    yield from (f"{', '.join(names)}: {facts}" for facts, names in alike.items())
+    yield from (f"{', '.join(dict.fromkeys(names))}: {facts}" for facts, names in alike.items())
     written = written_memory(function.body)
     yield from (f"{value.name} overlaps no other argument" for value in function.parameters if value in written)
     by_limit: dict[float, list[str]] = {}
