@@ -18,6 +18,7 @@ from tkdsl.lowering.cpu.machine import Machine
 TYPICAL_LENGTH = 2048
 GUARDED_TRIPS = 16  # of a loop that may end early
 MOST_PRODUCTS_TO_ENUMERATE = 3
+LARGEST_ACCESS = 32 << 20  # bytes; one that may stick out of its array needs a stand-in in scratch memory
 
 # Cycles, roughly, on a core that starts two vector multiply-adds in each.
 PER_BYTE_STREAMED = 0.08
@@ -91,6 +92,7 @@ class CostModel:
         self.terms: list[_Term] = []
         self.resident: list[Value] = []  # the tiles of products, which want to stay in the cache together
         self.in_scratch: list[Value] = []
+        self.accessed = [accessed_tile(op) for op in grid.walk() if op.name in ACCESSES]
         self._visit(grid.body)
 
     def __call__(self, scenario: Scenario) -> float:
@@ -100,7 +102,8 @@ class CostModel:
         spills = size_of(self.resident) > 0.6 * self.machine.l2_bytes
         terms = (term for term in self.terms if spills or not term.when_spilled)
         cycles = sum(scenario.runs[term.block] * term.cycles(scenario) for term in terms)
-        return cycles * max(size_of(self.in_scratch) / self.machine.scratch_target, 1)
+        largest = max((size_of([value]) for value in self.accessed), default=0)
+        return cycles * max(size_of(self.in_scratch) / self.machine.scratch_target, largest / LARGEST_ACCESS, 1)
 
     def _visit(self, block: Block) -> None:
         for op in block.ops:

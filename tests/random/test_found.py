@@ -115,6 +115,26 @@ def program(s2, s4, x9, x10):
         None,
         None,
     ),
+    "a store that repeats a product stays small": Case(
+        """
+def program(x2, s4, x5, x6, out9):
+    for m1 in tk.grid(tk.tiles(x2[0], x2[1])):
+        for n3 in tk.grid(tk.tiles(s4)):
+            v7 = x5 @ tk.padded(x6.reshape((5, 19)), 0)[-8:-3, m1]
+            out9[n3, :, m1] = v7
+""",
+        {
+            "x2": Input("int32", (2,), 0, 19, "sorted"),
+            "s4": Input("int", None, 11),
+            "x5": Input("float16", (8, 5), -1, 1, "aligned"),
+            "x6": Input("float16", (95,), -7, 7, "aligned"),
+            "out9": Input("float64", (11, 8, 19), 0, 0, "aligned"),
+        },
+        {},
+        "sm_80",
+        None,
+        None,
+    ),
 }
 
 
