@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import resource
 import shutil
 from types import ModuleType
 
@@ -26,3 +27,8 @@ def require_program(name: str) -> str:
 def thorough(*values: object) -> object:
     """A case that the default run leaves out."""
     return pytest.param(*values, marks=pytest.mark.thorough)
+
+
+def fuzzer_memory_limit():
+    """libFuzzer watches the peak resident set, and a child process starts with its parent's."""
+    return f"-rss_limit_mb={resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024 + 2048}"

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 from fuzz import harness
-from support import require
+from support import fuzzer_memory_limit, require
 
 import tkdsl as tk
 
@@ -15,7 +15,7 @@ EMPTY = 'array "f"<>({}) {{}} {{ {} return(single=False) }}'
 @pytest.mark.parametrize("runs", [600, pytest.param(200_000, marks=pytest.mark.thorough)])
 def test_only_our_own_errors_come_out(runs, tmp_path):
     require("atheris")
-    command = [sys.executable, harness.__file__, "all", f"-runs={runs}", "-seed=1"]
+    command = [sys.executable, harness.__file__, "all", f"-runs={runs}", "-seed=1", fuzzer_memory_limit()]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace")
     assert done.returncode == 0 and f"Done {runs} runs" in done.stderr, done.stderr[-3000:]
 
