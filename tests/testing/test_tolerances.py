@@ -50,3 +50,9 @@ def test_a_quotient_is_allowed_a_reciprocal_that_underflows():
 def test_small_whole_numbers_are_exact_so_that_their_ties_are_judged():
     a = balls.exact(RNG.integers(-2, 3, (4, 50)), tk.float16)
     assert balls.product(a, balls.Ball(a.middle.T), tk.float32, 0).is_exact
+
+
+def test_only_what_is_subnormal_may_be_flushed_from_a_product():
+    a, b = balls.Ball(np.array([[2.0**-127], [2.0**-120]])), balls.Ball(np.array([[2.0**100]]))
+    share = balls.product(a, b, tk.float32, 0, flushes=True).spread / (a.middle @ b.middle)
+    assert share[0, 0] >= 1 and share[1, 0] < 1e-6

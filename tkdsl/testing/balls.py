@@ -252,8 +252,8 @@ def reduce(kind: str, ball: Ball, axes: tuple[int, ...], dtype: DType) -> Ball:
     return settled(middle, moved, terms * (sizes_of(middle) * limits.unit + reach * limits.least), dtype, reach)
 
 
-def product(a: Ball, b: Ball, dtype: DType, coarseness: float) -> Ball:
-    """`coarseness` is the relative error of each term, where the hardware drops bits."""
+def product(a: Ball, b: Ball, dtype: DType, coarseness: float, flushes: bool = False) -> Ball:
+    """`coarseness` is the relative error of each term, where the hardware drops bits. It may also drop subnormals."""
     middle = a.middle @ b.middle if dtype.is_float else a.middle.astype(dtype) @ b.middle.astype(dtype)
     if not dtype.is_float and a.radius is None and b.radius is None:
         return Ball(middle)
@@ -266,4 +266,8 @@ def product(a: Ball, b: Ball, dtype: DType, coarseness: float) -> Ball:
         return Ball(middle, np.nan_to_num(moved, nan=np.inf, posinf=np.inf))
     mass = left @ right
     error = summing_error(left.shape[-1], mass, dtype, is_whole(a, b)) + coarseness * mass
+    if flushes:
+        least = format_of(dtype).least
+        lost = (left * (left < least)) @ right + left @ (right * (right < least))
+        error = error + lost + least * (np.sign(left) @ np.sign(right))
     return settled(middle, moved, error, dtype, mass)

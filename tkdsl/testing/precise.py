@@ -15,7 +15,7 @@ import numpy as np
 from tkdsl.backends.interface import View
 from tkdsl.ir import sizes
 from tkdsl.ir.core import Block, Function, LoopAxis, Op, Value
-from tkdsl.ir.dtypes import DType, int8, int64
+from tkdsl.ir.dtypes import DType, bfloat16, int8, int64
 from tkdsl.ir.elementwise import ELEMENTWISE
 from tkdsl.ir.indexed import inside, picked
 from tkdsl.ir.ops import OPS, is_guarded
@@ -139,7 +139,10 @@ class PreciseRun:
 
     def _do_dot(self, op: Op, a: Ball, b: Ball, addend: Ball | None = None) -> Ball:
         by_precision = {"tf32": TF32_ERROR, "tf32x3": TF32_ERROR**2}.get(op.attributes.get("precision", ""), 0)
-        made = balls.product(a, b, op.result.dtype, FLOAT8_ERROR if op.operands[0].dtype.is_float8 else by_precision)
+        dtype = op.operands[0].dtype
+        made = balls.product(
+            a, b, op.result.dtype, FLOAT8_ERROR if dtype.is_float8 else by_precision, dtype is bfloat16
+        )
         return made if addend is None else balls.elementwise("add", op.result.dtype, [made, addend])
 
     def _do_scan(self, op: Op, *arrays: Ball) -> list[Ball]:
