@@ -91,7 +91,7 @@ def mma(out: Emitter, op: Op) -> None:
     left = None if packed else _SharedOperand(out, a, swapped, times(group, ROWS) if split == "rows" else "0")
     right = _SharedOperand(out, b, 1 - swapped, times(group, columns) if split == "columns" else "0")
     unit = math.gcd(columns, right.tile.layout.swizzle // 2) if right.transposed else COLUMNS
-    width = instruction_columns(columns, unit)
+    width = instruction_columns(columns, warpgroups, unit)
     wgmma = out.use(prelude.wgmma(width, a.dtype, b.dtype, left.transposed if left else None, right.transposed))
     per_register = 4 // a.dtype.itemsize
     pins = [accumulator] * bool(op.operands[2:]) + [packed] * bool(packed)

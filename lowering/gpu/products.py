@@ -15,6 +15,7 @@ from tkdsl.ir.dtypes import DType, bool_
 from tkdsl.ir.layouts import WARP, WARPGROUP, Digit, Layout
 
 ROWS, COLUMNS, MOST_COLUMNS = 64, 16, 256
+CROWDED_COLUMNS = 192  # where a thread starts with 128 registers, whatever `setmaxnreg` gives it later
 DEPTH_BYTES = 32
 
 
@@ -95,6 +96,7 @@ def can_transpose(dtype: DType) -> bool:
     return dtype.itemsize == 2
 
 
-def instruction_columns(columns: int, unit: int) -> int:
-    """The width of each wgmma, when a warpgroup covers `columns` in equal parts that are multiples of `unit`."""
-    return max(n for n in range(unit, MOST_COLUMNS + 1, unit) if columns % n == 0)
+def instruction_columns(columns: int, warpgroups: int, unit: int = COLUMNS) -> int:
+    """The widest wgmma that divides `columns`. ptxas fits each in the registers that a block starts with."""
+    most = MOST_COLUMNS if warpgroups <= 2 else CROWDED_COLUMNS
+    return max(n for n in range(unit, most + 1, unit) if columns % n == 0)

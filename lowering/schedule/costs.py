@@ -14,7 +14,7 @@ from tkdsl.lowering.gpu.accesses import contiguous_axis, long_axes, moved_tile
 from tkdsl.lowering.gpu.arranged import Arranged
 from tkdsl.lowering.gpu.exponents import is_logistic
 from tkdsl.lowering.gpu.machine import Machine
-from tkdsl.lowering.gpu.products import DEPTH_BYTES, ROWS, instruction_depth
+from tkdsl.lowering.gpu.products import DEPTH_BYTES, ROWS, instruction_columns, instruction_depth
 from tkdsl.lowering.schedule.footprint import Footprint, stored_size
 
 Work = defaultdict[str, float]  # cycles, by unit; under "latency", those spent only waiting
@@ -98,7 +98,8 @@ def _product(work: Work, dot: Op, footprint: Footprint, machine: Machine) -> Non
         return
     columns = plan.columns_each([footprint.capacity[size] for size in dot.result.shape[-2:]], footprint.warpgroups)
     blocks, steps = elements / (ROWS * columns), depth / instruction_depth(dtype)
-    rows_read = ROWS * blocks * _is_in_shared(dot, plan.swapped, footprint)
+    passes = columns // instruction_columns(columns, footprint.warpgroups) if machine.wgmma else 1
+    rows_read = ROWS * blocks * passes * _is_in_shared(dot, plan.swapped, footprint)
     # Without wgmma each warp reads B for itself, once for all its blocks of rows.
     columns_read = columns * (blocks if machine.wgmma else footprint.warpgroups * WARPGROUP // WARP)
     work["tensor"] += elements * depth * dtype.itemsize / machine.tensor_flops * (SWAPPING_COST if plan.swapped else 1)

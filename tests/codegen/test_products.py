@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 from codegen.common import arguments_for, assert_close, sampled, widened
+from matmul import matmul
 
 import tkdsl as tk
 from tkdsl.backends import sim
@@ -135,3 +136,9 @@ def test_gathers_whose_runs_show_only_once_tiles_have_sizes():
     rows = np.random.default_rng(0).integers(40, size=72)
     wide_a, wide_b = widened([a[rows], b[rows]])
     assert_close(wrapped_rows.on("sim")(a, b, rows), 2 * wide_a @ wide_b.T)
+
+
+def test_three_warpgroups_split_a_product_that_is_too_wide_for_their_first_registers():
+    a, b = (random.standard_normal(shape).astype(np.float16) for shape in ((192, 32), (32, 224)))
+    schedule = {"tiles": {"m": 192, "n": 224, "k": 32}, "warps": 12, "products": ["rows"], "staging": 0}
+    assert_close(matmul.on("sim", schedule=schedule)(a, b), a.astype(np.float32) @ b)
