@@ -90,7 +90,7 @@ def _atomic(out: Emitter, combine: str, dtype: DType, address: str, element: str
     has_instruction = combine == "add" if dtype.is_float else dtype.itemsize >= 4
     if has_instruction:
         return f"atomic_{combine}({address}, {element});"
-    # ptxas ignores `setmaxnreg`, and serialises products, in a kernel that makes calls.
+    # A call can make ptxas ignore `setmaxnreg`, or serialise products, so those kernels inline the loop.
     update, type = "atomic_update" if out.role or out.multiplies_ahead else "call_atomic_update", C_TYPES[dtype]
     changed = elementwise(combine, ["folded", "piece"], dtype)
     return f"{update}({address}, {element}, []({type} folded, {type} piece) {{ return {changed}; }});"

@@ -4,7 +4,7 @@ functions                   makes the forward and backward functions, and choose
 primal                      knows the function that is given, and refuses what has no gradient
 reverse                     walks its ops backwards, with a rule for each
 formulas, moves, scans      the rules for elementwise ops, for those that move elements, and for scans
-shifts, picks               find the maxima that need no gradient, unless a label is out of range
+shifts, picks               find the maxima that shift exponentials, whose gradient is 0 or needs only a position
 """
 
 from tkdsl.lowering.gradients.functions import Gradient, differentiate

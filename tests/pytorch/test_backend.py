@@ -191,6 +191,11 @@ WIDER_CASES = {
         randn(4, 5),
         special(4, 5),
     ),
+    "weight norm": lambda: (
+        lambda v, g: (torch._weight_norm(v, g, 0), torch._weight_norm(v.T, g.T, 1)),
+        randn(4, 5),
+        randn(4, 1),
+    ),
     "channels last": lambda: (
         lambda x: (F.group_norm(x, 2).relu(), F.avg_pool2d(x.contiguous(), 5) + 1, F.instance_norm(x)),
         randn(2, 4, 5, 11).to(memory_format=torch.channels_last),
