@@ -14,13 +14,15 @@ from tkdsl.ir.sizes import Size
 _KEEPS_ZERO = ("cast", "neg", "abs", "sqrt", "tanh", "sin", "erf", "expm1", "log1p", "floor", "ceil", "round")
 
 
-def absorb_masks(function: Function) -> Function:
-    return _MaskAbsorber().run(function)
+def absorb_masks(function: Function, skips_padding: bool) -> Function:
+    """A target that `skips_padding` ends its loops at a mask, so it keeps those that an exponential could absorb."""
+    return _MaskAbsorber(skips_padding).run(function)
 
 
 class _MaskAbsorber(Rewriter):
-    def __init__(self) -> None:
+    def __init__(self, skips_padding: bool) -> None:
         super().__init__()
+        self.absorbing = () if skips_padding else ("exp", "exp2")
         self.made: dict[tuple[Value, int, Size, float], Value] = {}
 
     def rewrite(self, op: Op) -> Sequence[Value]:
@@ -38,7 +40,7 @@ class _MaskAbsorber(Rewriter):
             return self.arrange(self._mask(op.operands[0], op["axes"][axis], extent, fill), op["axes"], value.shape)
         if op and op.name == "cast" and fill == 0 and op in self.block.ops:
             return self.cast(self._mask(op.operands[0], axis, extent, fill), value.dtype)
-        if op and op.name in ("exp", "exp2") and fill == 0 and self._vanishes(op.operands[0], axis, extent):
+        if op and op.name in self.absorbing and fill == 0 and self._vanishes(op.operands[0], axis, extent):
             return value
         masked = self.value("mask", [value], value.type, axis=axis, extent=extent, fill=fill)
         self.made[value, axis, extent, fill] = masked

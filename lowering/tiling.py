@@ -34,10 +34,10 @@ class Tiling:
         return 1 if size == 1 else round_up(self.longest(size), granule)
 
 
-def tile(function: Function, tilings: Sequence[Tiling]) -> Function:
+def tile(function: Function, tilings: Sequence[Tiling], skips_padding: bool = False) -> Function:
     """`function` is prepared, with its whole axes bounded. There is one tiling for each of its grids."""
     tiled = replace(_Tiler(dict(zip(function.grids(), tilings, strict=True))).run(function), stage=Stage.TILE)
-    tiled = simplify(absorb_masks(tiled))
+    tiled = simplify(absorb_masks(tiled, skips_padding))
     tiled = fuse_addends(tiled)
     for grid in tiled.grids():
         hoist_invariants(grid.body, written_memory(grid))

@@ -80,8 +80,12 @@ def _float_divmod(a: Register, b: Register) -> tuple[Register, Register]:
 
 
 def _extreme(a: Register, b: Register, a_wins: Register) -> Register:
-    """Propagates NaN, in two instructions on x86, where `llvm.maximum` takes six."""
-    return a.code.select(a.compare("uno", a), a, a.code.select(a_wins, a, b))
+    """Propagates NaN, in two instructions on x86, where `llvm.maximum` takes six.
+
+    The freeze keeps LLVM from merging the two selections, which would cost it the instruction for a maximum.
+    """
+    usual = a.code.select(a_wins, a, b)
+    return a.code.select(a.compare("uno", a), a, a.code.value(usual.element, usual.lanes, f"freeze {usual}"))
 
 
 def _intrinsic(name: str) -> Rule:

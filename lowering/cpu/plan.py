@@ -82,7 +82,7 @@ def _tiled(function: Function, known: Mapping[Symbol, int], machine: Machine, pi
         Tiling(dict(zip(map(tile_symbol, named_tiles(grid).values()), steps, strict=True)))
         for grid, steps in zip(function.grids(), remaining)
     ]
-    return simplify(_Narrower().run(tile(function, tilings)))
+    return simplify(_Narrower().run(tile(function, tilings, skips_padding=True)))
 
 
 class _Narrower(IndexNarrower):

@@ -1,0 +1,40 @@
+"""What the loops leave out, read from the plan and the machine code instead of being timed."""
+
+import pytest
+from cpu.kit import agrees, disassembled, random
+
+import tkdsl as tk
+from tkdsl.backends.cpu.native import host
+from tkdsl.lowering.cpu.plan import plan_for_cpu
+
+
+def planned_ops(function, *args):
+    variant = tk.kernel(function)._prepare(args, {})[0]
+    return list(plan_for_cpu(variant.function, variant.formals.assumptions, host()).function.body.walk())
+
+
+def softmax(x):
+    return tk.softmax(x, -1)
+
+
+def logsumexp(x):
+    return tk.logsumexp(x, 0)
+
+
+def attention(x):
+    return tk.softmax(x @ x.mT, -1) @ x
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"), [(softmax, (9, 1100)), (logsumexp, (40, 300)), (attention, (2, 197, 64))]
+)
+def test_sums_of_exponentials_stop_where_their_rows_do(function, shape):
+    ops = planned_ops(function, random(shape))
+    assert "mask" not in {op.name for op in ops}
+    assert not any(isinstance(depth, int) for op in ops if op.name == "reduce" for depth in op["depth"])
+    agrees(function, random(shape) / 4)
+
+
+@pytest.mark.parametrize("level", ["avx512", "avx2"])
+def test_a_maximum_uses_the_instruction_for_it(level, tmp_path):
+    assert "vmaxps" in disassembled(tmp_path, level, tk.kernel(lambda x: x.max(1)), random((9, 1100)))
