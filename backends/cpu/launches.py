@@ -113,7 +113,8 @@ class _EntryWriter(_HostWriter):
         scratch = self.slot(Slots.SCRATCH, "ptr")
         with code.when((threads > 1) & (count > 1)) as otherwise:
             pool, body = self.slot(Slots.POOL, "ptr"), code.address_of(function)
-            code.call(code.load(pool, "ptr"), pool, body, frame.address, count, scratch, scratch_bytes, threads)
+            shares = 1 if any(_grows_along(grid, axis.position) for axis in grid.axes) else threads
+            code.call(code.load(pool, "ptr"), pool, body, frame.address, count, scratch, scratch_bytes, threads, shares)
             otherwise()
             with code.when(count > 0):
                 code.call(function, frame.address, scratch, 0, count)

@@ -17,11 +17,12 @@ from tkdsl.backends.cpu import native
 from tkdsl.errors import ArgumentError
 from tkdsl.ir.sizes import round_up
 
-POOL_BYTES = 1024
+POOL_BYTES = 8192
 MOST_THREADS = 1024
 MOST_SCRATCH_KEPT = 16 << 20  # bytes for each thread; more than this is given back after the call
 ALIGNMENT = 4096
 FORKED_WITHOUT_EXEC = 0x40  # among the flags of a Linux process
+NO_OPENMP = None, None
 
 # A thread inherits the affinity of the one that starts it, so each set of processors has a pool of its own.
 _pools: dict[tuple[frozenset[int], bool], int] = {}
@@ -36,7 +37,7 @@ def team(with_torch: bool) -> tuple[int, int]:
     count = _setting() or min(len(processors), sys.modules["torch"].get_num_threads() if with_torch else MOST_THREADS)
     key = processors, with_torch
     if count > 1 and key not in _pools:
-        _pools.setdefault(key, _new_pool(_openmp() if with_torch else None))
+        _pools.setdefault(key, _new_pool(_openmp() if with_torch else NO_OPENMP))
     return _pools.get(key, 0), count
 
 
@@ -48,25 +49,26 @@ def _setting() -> int | None:
     return int(setting)
 
 
-def _openmp() -> Any:
+def _openmp() -> tuple[Any, Any]:
     """The way into torch's threads. They spin after each of its ops, and would hold the cores against ours.
 
     GNU OpenMP hangs in a forked child, which may be the first to import this.
     """
     try:
         flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
-        is_forked = flags & FORKED_WITHOUT_EXEC or os.getpid() != _importer
-        return None if is_forked else ctypes.CDLL("libgomp.so.1", mode=os.RTLD_NOLOAD).GOMP_parallel
+        library = ctypes.CDLL("libgomp.so.1", mode=os.RTLD_NOLOAD)
     except OSError:
-        return None
+        return NO_OPENMP
+    is_forked = flags & FORKED_WITHOUT_EXEC or os.getpid() != _importer
+    return NO_OPENMP if is_forked else (library.GOMP_parallel, library.omp_get_thread_num)
 
 
-def _new_pool(openmp: Any) -> int:
+def _new_pool(openmp: tuple[Any, Any]) -> int:
     """It lasts as long as the process."""
     calloc = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)(("calloc", ctypes.CDLL(None)))
     if not (address := calloc(POOL_BYTES, 1)):
         raise MemoryError("no memory for a thread pool")
-    ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(_pool_library()["prepare"])(address, openmp)
+    ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)(_pool_library()["prepare"])(address, *openmp)
     return int(address)
 
 

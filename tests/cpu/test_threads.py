@@ -118,6 +118,26 @@ def test_results_do_not_depend_on_the_number_of_threads(monkeypatch):
     assert len(set(results)) == 1
 
 
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_each_iteration_runs_once_however_they_are_shared(library, run):
+    require(library)
+    run(f"""
+        import {library} as library
+
+        @tk.kernel
+        def visit(visits, work):
+            for i in tk.grid(len(visits)):
+                visits[i] += 1 + work[:].sum()
+
+        work = library.asarray(np.zeros(1 << 17, np.float32))
+        for threads in (2, 70, 3, 5):
+            os.environ["TKDSL_NUM_THREADS"] = str(threads)
+            for count in (2, 3, 4, 61, 71, 1013):
+                visit(visits := library.asarray(np.zeros(count, np.float32)), work)
+                assert (visits == 1).all(), (threads, count)
+    """)
+
+
 def test_callers_on_many_threads_get_their_own_results(monkeypatch):
     monkeypatch.setenv("TKDSL_NUM_THREADS", "3")
     kernel, ones = tk.kernel(matmul.matmul), np.ones((300, 300), np.float32)
