@@ -266,6 +266,15 @@ def test_corners(name):
     assert assert_like_eager(*(CASES | WIDER_CASES)[name]()).kernels
 
 
+@pytest.mark.parametrize(("is_narrower", "left"), [(True, {"bmm"}), (False, {"bmm", "mm", "addmm"})])
+def test_large_products_are_kernels_where_torch_has_narrower_vectors(is_narrower, left, monkeypatch):
+    def program(x, w):
+        return x @ w, F.linear(x, w.T, w[0]).relu(), x[None, :2, :9] @ x[None, :9, :3]
+
+    monkeypatch.setattr("tkdsl.torch.backend.products.torch_has_narrower_vectors", lambda: is_narrower)
+    assert assert_like_eager(program, randn(61, 1100), randn(1100, 70) / 33).left == left
+
+
 def test_bfloat16():
     module = nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.LayerNorm(16)).bfloat16()
     assert_like_eager(module, randn(5, 8).bfloat16(), tolerance=torch.finfo(torch.bfloat16).eps * 2)

@@ -16,9 +16,9 @@ import torch
 
 from tkdsl.torch.backend.chains import MOST_OPS, find_chains
 from tkdsl.torch.backend.formulas import Formula, Kind, made_from_nothing
-from tkdsl.torch.backend.sizes import Node, elements, hint_of, is_tensor, value_of
+from tkdsl.torch.backend.products import is_faster_alone, is_faster_in_torch
+from tkdsl.torch.backend.sizes import Node, elements, is_tensor
 
-LONGEST_SUM = 1024  # past this, fusing what follows a product saves less than torch's own product does
 MOST_PRODUCTS = 2
 Region = frozenset[Node]
 _COPIES = (torch.ops.aten.clone.default, torch.ops.aten._to_copy.default)
@@ -39,7 +39,7 @@ class Regions:
         self._leave([node for node in formulas if self._computes(node) and not self._reads_a_tensor(node)])
         chains = list(find_chains(formulas))
         chained = {node for chain in chains for node in chain}
-        for node in [node for node in self._products(formulas) if node not in chained and _is_faster_in_torch(node)]:
+        for node in [node for node in self._products(formulas) if node not in chained and is_faster_in_torch(node)]:
             self._leave([node])
         self.of = {node: frozenset({node}) for node in formulas if self._computes(node)}
         self.users: defaultdict[Node, list[Node]] = defaultdict(list)  # looking through views
@@ -52,7 +52,7 @@ class Regions:
                 if self._pays(self.of[source], node) and not self._is_roundabout(self.of[source], node):
                     self._join(self.of[source] | self.of[node])
         for node, region in list(self.of.items()):
-            if len(region) == 1 and (node.target in _COPIES or self._products(region) or self._is_scalar(node)):
+            if len(region) == 1 and not self._pays_alone(node):
                 self._leave([node])
                 del self.of[node]
 
@@ -68,8 +68,11 @@ class Regions:
         """A kernel needs one, to tell it its device."""
         return not self.made_up.issuperset(filter(is_tensor, self.formulas[node].operands))
 
-    def _is_scalar(self, node: Node) -> bool:
-        return all(elements(item) == 1 for item in (node, *node.all_input_nodes) if is_tensor(item))
+    def _pays_alone(self, node: Node) -> bool:
+        if self.formulas[node].kind is Kind.PRODUCT:
+            return is_faster_alone(node)
+        is_scalar = all(elements(item) == 1 for item in (node, *node.all_input_nodes) if is_tensor(item))
+        return not is_scalar and node.target not in _COPIES
 
     def _products(self, nodes: Iterable[Node]) -> list[Node]:
         return [node for node in nodes if self.formulas[node].kind is Kind.PRODUCT]
@@ -133,10 +136,3 @@ class Regions:
                     seen.add(user)
                     pending.append(user)
         return False
-
-
-def _is_faster_in_torch(product: Node) -> bool:
-    left = value_of(product.args[-2])
-    if left.is_cuda:
-        return bool(left.dtype.itemsize > 2)  # these miss the tensor cores
-    return bool(hint_of(left.shape[-1]) > LONGEST_SUM)
