@@ -24,7 +24,17 @@ from tkdsl.ir.sizes import Expr, Symbol, symbols
 from tkdsl.language import attributes, habits, indexing, limits, shaping
 from tkdsl.language.scope import Scope
 from tkdsl.language.tables import is_table
-from tkdsl.language.values import RUN_TIME, Array, NeedsConstant, Packed, Stored, is_constant, what
+from tkdsl.language.values import (
+    CALL_IT,
+    RUN_TIME,
+    Array,
+    NeedsConstant,
+    Packed,
+    Stored,
+    is_constant,
+    is_function,
+    what,
+)
 
 _PYTHON_FAULTS = (
     ArithmeticError,
@@ -169,6 +179,8 @@ class Expressions(ABC):
     def subscript(self, owner: Any, index: Any) -> Any:
         if isinstance(owner, Array | Stored | Packed):
             return indexing.get_item(owner, index)
+        if is_function(owner):
+            raise CompileError("cannot index a function", hint=CALL_IT)
         unrolls = isinstance(index, Expr) and self.short_counters.issuperset(symbols(index))
         if not is_constant(index) and not unrolls and is_table(owner):
             return indexing.look_up(owner, index)

@@ -22,6 +22,7 @@ from tkdsl.language.values import (
     Tile,
     dtype_named,
     is_constant,
+    is_function,
     what,
 )
 
@@ -71,7 +72,8 @@ def operate(kind: type[ast.AST], *items: Any) -> Any:
         comparable = isinstance(a, tuple | list) and isinstance(b, tuple | list) and len(a) == len(b)
         same = all_of(operate(ast.Eq, x, y) for x, y in zip(a, b)) if comparable else False
         return same if name == "eq" else negate(same)
-    if not any(isinstance(item, RUN_TIME) for item in items):
+    is_uncalled = name not in ("eq", "ne") and any(map(is_function, items))
+    if not (is_uncalled or any(isinstance(item, RUN_TIME) for item in items)):
         return native(*items)
     special: dict[str, Callable[..., Any]] = {"matmul": products.matmul, "pow": arithmetic.power}
     return special[name](*items) if name in special else apply(name, *items)

@@ -37,6 +37,7 @@ _ADVICE = {
     "clamp": "use `tk.clip`",
     "amax": "use `tk.max`",
     "amin": "use `tk.min`",
+    "values indices": "`max` and `min` give just the values; their positions are `argmax` and `argmin`",
     "masked_fill masked_fill_ select": "use `tk.where(condition, a, b)`",
     "gather take index_select": "index with an integer array, as in `x[ids]`, or use `tk.take_along_axis`",
     "scatter_add index_add at": "use `tk.atomic_add(out[ids], values)`",

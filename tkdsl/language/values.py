@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -113,6 +115,7 @@ class Iteration:
     """What only a `for` statement can run over. `loops.py` has the kinds."""
 
 
+CALL_IT = "call it with parentheses, as in `x.sum()` or `tk.exp(x)`"
 RUN_TIME = (Array, Stored, Packed, Tile, Expr)
 _WEAK_DTYPES = {Kind.BOOL: bool_, Kind.INTEGER: int64, Kind.FLOAT: float64}
 _DEFAULT_DTYPES = {**_WEAK_DTYPES, Kind.FLOAT: float32}
@@ -143,8 +146,15 @@ def is_numeric(item: Any) -> bool:
     return is_weak(item) or isinstance(item, Array | Stored | np.generic)
 
 
+def is_function(item: Any) -> bool:
+    """An array's methods are partial functions."""
+    return isinstance(item, functools.partial | FunctionType)
+
+
 def what(item: Any) -> str:
     """Names a thing in a message."""
+    if is_function(item):
+        return "a function"
     if isinstance(item, Array) and item.weak:
         return f"a run-time {item.dtype.kind.name.lower()}"
     if isinstance(item, Array | Stored | Packed):
@@ -197,6 +207,7 @@ def operand(item: Any) -> Array:
     }
     hint = hints.get(type(item), "a kernel computes with its arguments, the arrays that it makes, and real numbers")
     hint = hints[np.ndarray] if hasattr(item, "__dlpack__") else hint
+    hint = CALL_IT if is_function(item) else hint
     raise CompileError(f"expected an array or a number, got {what(item)}", hint=hint)
 
 
