@@ -102,18 +102,18 @@ def w4a16_row(loop_free, seconds):
     return {"times": race(contestants, seconds, tolerance=2e-3), "targets": dict.fromkeys(list(contestants)[1:], 3)}
 
 
-def attention_row(head, causal, seconds):
+def attention_row(shape, causal, seconds):
     """Causal attention counts half the operations. NumPy's matmul is scaled to as many."""
     import torch
 
-    q, k, v = np.split(normal(3, 8, 2048, head), 3)
+    q, k, v = np.split(normal(3, *shape), 3)
     tensors, square, attention = list(map(torch.from_numpy, (q, k, v))), normal(2048, 2048), example("attention")
     contestants = {
         "tkdsl": lambda: attention(q, k, v, causal=causal),
         "SDPA": lambda: torch.nn.functional.scaled_dot_product_attention(*tensors, is_causal=causal),
         "NumPy matmul": lambda: square @ square,
     }
-    times, flops = race(contestants, seconds, unchecked=["NumPy matmul"]), 4 * 8 * 2048**2 * head / (1 + causal)
+    times, flops = race(contestants, seconds, unchecked=["NumPy matmul"]), 4 * q.size * shape[1] / (1 + causal)
     times["NumPy matmul"] *= flops / (2 * 2048**3)
     return {"times": times, "flops": flops, "targets": {"SDPA": 1, "NumPy matmul": 0.7}}
 
@@ -211,8 +211,8 @@ def rows_of(group):
             for loop_free in (False, True)
         },
         "attention": {
-            f"Attention 8 x 2048 x {head}" + ", causal" * causal: row(attention_row, head, causal)
-            for head in (64, 128)
+            f"Attention {' x '.join(map(str, shape))}" + ", causal" * causal: row(attention_row, shape, causal)
+            for shape in ((8, 2048, 64), (8, 2048, 128), (96, 577, 64))  # the last has a short last tile
             for causal in (False, True)
         },
         "rows": {f"{name} 4096 x 4096": row(rowwise_row, name) for name in ("softmax", "layer_norm")},
