@@ -2,6 +2,7 @@
 
 import argparse
 import runpy
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from transformers import AutoModelForCausalLM
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "gpt2.py"))
 PROMPT, STEPS = 512, 16
+TOLERANCE = 1e-3
 
 
 @torch.inference_mode()
@@ -38,6 +40,8 @@ def main():
             tokens = theirs(tokens, expected.past_key_values).logits.argmax(-1)
         expected.past_key_values.crop(-STEPS)
 
+    # Threads race in MKL 2024.2's first call of tanh, and one may get a coarse kernel. That moves logits by 5e-3.
+    theirs(batch)
     expected = theirs(batch, use_cache=True)
     error = np.abs(read(False) - expected.logits[0].numpy()).max()
     rows = {
@@ -50,6 +54,8 @@ def main():
         a, b = (seconds / count * 1e3 for seconds in timing.best_times(dict(enumerate(runs)), options).values())
         print(f"| {name} | {a:.1f} ms | {b:.1f} ms | {b / a:.2f} |", flush=True)
     print(f"\nThe logits differ by at most {error:.1e}.")
+    if not error <= TOLERANCE:
+        sys.exit(f"error: that is more than {TOLERANCE:.0e}")
 
 
 if __name__ == "__main__":
