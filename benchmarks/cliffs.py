@@ -6,6 +6,7 @@ spellings must take the same time; and ten times the size may cost no more than 
 """
 
 import argparse
+import gc
 import sys
 import time
 import warnings
@@ -20,6 +21,7 @@ from benchmarks.cliff_hunter.pricing import Predicted, Timed
 from benchmarks.cliff_hunter.programs import CPU_LIMITS, GPU_LIMITS, draw
 from benchmarks.cliff_hunter.properties import PROPERTIES, Finding, hunt
 from benchmarks.time_limit import OutOfTime, time_limit
+from tkdsl.lowering.pass_manager import room_for_passes
 
 MOST_SECONDS = 60  # of CPU time, for a program and its relatives
 
@@ -45,7 +47,7 @@ def findings_of(seed, options):
     program, names = draw(seed, CPU_LIMITS if options.cpu else GPU_LIMITS), options.only or list(PROPERTIES)
     price = Timed(options.seconds) if options.cpu else Predicted()
     try:
-        with time_limit(MOST_SECONDS):
+        with time_limit(MOST_SECONDS), room_for_passes():
             found = list(hunt(program, seed, price, names))
         if found and options.cpu:  # A finding that does not repeat was noise.
             found = list(hunt(program, seed, price, [finding.property for finding in found]))
@@ -70,4 +72,5 @@ def main(arguments=None):
 
 
 if __name__ == "__main__":
+    gc.freeze()  # Collections need not visit the modules.
     sys.exit(main())

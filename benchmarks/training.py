@@ -8,7 +8,6 @@ import functools
 import runpy
 from pathlib import Path
 
-import conditions
 import timing
 import torch
 import torch.nn.functional as F

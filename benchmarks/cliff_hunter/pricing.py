@@ -40,11 +40,17 @@ def _parsed(program):
     return variant.function, variant.formals.assumptions
 
 
-def floor(program) -> Floor:
-    return floor_on(H100, *_parsed(program))
+class _Pricer:
+    def __init__(self):
+        self.floors = {}
+
+    def floor(self, program) -> Floor:
+        if (key := str(program)) not in self.floors:
+            self.floors[key] = floor_on(H100, *_parsed(program))
+        return self.floors[key]
 
 
-class Predicted:
+class Predicted(_Pricer):
     """A difference of less than `noise` is a launch or two, and no cliff."""
 
     noise, is_above_floor = 5e-6, True
@@ -56,21 +62,25 @@ class Predicted:
         detail = f"{prediction.temporary_bytes:,} temporary bytes; {', '.join(launches)}"
         return Price(prediction.seconds, detail, 2 * cached / H100.dram_bytes_per_second)
 
-    def least_unfused(self, program):
-        """What its arrays that outgrow L2 take to write and read. Scheduling all its grids would take far longer."""
-        notes = prepare_for_gpu(*_parsed(program), without_fusion(H100)).notes
-        spilled = [note.nbytes for note in notes if isinstance(note, StoredNote) and note.nbytes > H100.l2_bytes]
-        return 2 * sum(spilled) / H100.dram_bytes_per_second
+    def unfused_bounds(self, program):
+        """Yields lower bounds on its time without fusion, the cheapest first. Scheduling would take far longer."""
+        yield self.floor(program).seconds
+        prepared = prepare_for_gpu(*_parsed(program), without_fusion(H100))
+        stored = [note.nbytes for note in prepared.notes if isinstance(note, StoredNote)]
+        moved = sum(nbytes + max(nbytes - H100.l2_bytes, 0) for nbytes in stored)
+        launches = len(prepared.grids()) * (H100.launch_seconds - H100.launch_overlap_seconds)
+        yield launches + moved / H100.dram_bytes_per_second
 
 
-class Timed:
+class Timed(_Pricer):
     noise, is_above_floor = 50e-6, False
 
     def __init__(self, seconds):
+        super().__init__()
         self.seconds = seconds
 
-    def least_unfused(self, program):
-        return 0
+    def unfused_bounds(self, program):
+        return [0]
 
     def __call__(self, program, fuses=True):
         cpu, kernel = find_backend("cpu"), program.kernel()
@@ -82,7 +92,7 @@ class Timed:
             start = time.perf_counter()
             call()
             times.append(time.perf_counter() - start)
-        return Price(min(times), "", floor(program).bytes / cpu.machine.chip.rates.memory)
+        return Price(min(times), "", self.floor(program).bytes / cpu.machine.chip.rates.memory)
 
 
 def _arrays(program):

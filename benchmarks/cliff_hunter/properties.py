@@ -3,7 +3,7 @@
 from random import Random
 from typing import NamedTuple
 
-from benchmarks.cliff_hunter.pricing import Price, floor
+from benchmarks.cliff_hunter.pricing import Price
 
 CHEAP_OPS = ("{}.mean()", "{}.sum()", "{}.max()", "{} * 2 + 1", "tk.softplus({}).mean()", "abs({})")
 CHEAP_OPS_ON_AXES = ("{}.sum(0)", "{}.mean(-1)", "{}.max(-1)")
@@ -17,13 +17,17 @@ class Finding(NamedTuple):
     account: str
 
 
+def exceeds(seconds, bound, price):
+    return seconds > TOLERANCE * bound + price.noise
+
+
 def _shown(program, price):
     return f"{program}# {price.seconds * 1e6:,.1f} us; {price.detail}"
 
 
 def unfused(program, base, price, random):
     """No plan is slower than one kernel for each op."""
-    if base.seconds <= price.noise or base.seconds <= price.least_unfused(program):
+    if not all(exceeds(base.seconds, least, price) for least in price.unfused_bounds(program)):
         return None
     other = price(program, fuses=False)
     return base.seconds, other.seconds, f"# one kernel for each op: {other.seconds * 1e6:,.1f} us; {other.detail}"
@@ -35,7 +39,7 @@ def appended(program, base, price, random):
         return None
     longer, alone = program.followed_by(random.choice(CHEAP_OPS + (CHEAP_OPS_ON_AXES if program.result else ())))
     both = price(longer)
-    own = price(alone) if both.seconds > base.seconds else Price(0)
+    own = price(alone) if exceeds(both.seconds, base.seconds, price) else Price(0)
     return (
         both.seconds,
         base.seconds + own.seconds,
@@ -56,7 +60,7 @@ def grown(program, base, price, random):
     """Ten times the size costs no more than the math does: as much more as the kind of work that grows most."""
     used = sorted({axis.name for parameter in program.parameters.values() for axis in parameter.axes})
     larger = program.grown(random.choice(used), GROWTH)
-    cost, before, after = price(larger), floor(program), floor(larger)
+    cost, before, after = price(larger), price.floor(program), price.floor(larger)
     growth = max(after.times[unit] / seconds for unit, seconds in before.times.items() if seconds)
     bound = (base.seconds + base.saved_by_cache) * growth  # The larger call may outgrow the cache.
     return cost.seconds, bound, f"{_shown(larger, cost)}\n# its math grows {growth:.1f} times"
@@ -64,7 +68,7 @@ def grown(program, base, price, random):
 
 def floored(program, base, price, random):
     """No prediction is below the floor."""
-    least = floor(program).seconds if price.is_above_floor else 0
+    least = price.floor(program).seconds if price.is_above_floor else 0
     return least, base.seconds, f"# its floor: {least * 1e6:,.1f} us"
 
 
@@ -76,5 +80,5 @@ def hunt(program, seed, price, names=tuple(PROPERTIES)):
     for name in names:
         if compared := PROPERTIES[name](program, base, price, Random(f"{seed} {name}")):
             seconds, bound, account = compared
-            if seconds > TOLERANCE * bound + price.noise:
+            if exceeds(seconds, bound, price):
                 yield Finding(name, seconds / bound, f"{_shown(program, base)}\n{account}")

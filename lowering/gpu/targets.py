@@ -58,6 +58,10 @@ class Machine:
     unordered_warpgroups: float = 0.05  # of their ALU work, which collides without ping-pong
     skipped_rescalings: float = 0.02  # of the ordinary work in a long loop
 
+    def __hash__(self) -> int:
+        """A search keys thousands of prices by the machine, and these fields tell most machines apart."""
+        return hash((self.arch, self.multiprocessors))
+
     @property
     def chip(self) -> Chip:
         cycles = self.multiprocessors * self.gigahertz * self.boost * 1e9

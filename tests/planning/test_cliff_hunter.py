@@ -40,6 +40,7 @@ class Erratic(Predicted):
     """One program takes a second. It is quicker unfused, and each of its relatives is far slower."""
 
     def __init__(self, program):
+        super().__init__()
         self.program = program
 
     def __call__(self, program, fuses=True):

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Hashable
-from dataclasses import dataclass
 from operator import itemgetter
+from typing import NamedTuple
 
 from tkdsl.ir.layouts import WARPGROUP
 from tkdsl.lowering.gpu.scheduler.dram_traffic import dram_bytes
@@ -27,8 +27,7 @@ STREAM_K_REGISTERS = 28  # for its shares and their merge; fitted to where ptxas
 LONG_LOOP = 24  # iterations, after which a softmax's running maximum rarely changes
 
 
-@dataclass(frozen=True)
-class Estimate:
+class Estimate(NamedTuple):
     seconds: float
     bound: str  # the busiest unit, or "latency" if none is busy half the time
     registers: int
@@ -61,13 +60,24 @@ class Estimate:
         return max(self.pressure - 1, 0) + max(self.shared_bytes / self.shared_limit - 1, 0)
 
 
-def estimate(footprint: Footprint, schedule: Schedule, machine: Machine) -> Estimate:
-    registers, shared = footprint.registers(bool(schedule.stagger), machine), footprint.shared_bytes(schedule)
+def _registers(footprint: Footprint, schedule: Schedule, machine: Machine) -> tuple[int, int]:
+    """Those that a thread needs, and those that it has."""
+    needed = footprint.registers(bool(schedule.stagger), machine)
     if schedule.stream_k and schedule.stagger:
-        registers += STREAM_K_REGISTERS
+        needed += STREAM_K_REGISTERS
+    needed += footprint.prefetching_registers(min(schedule.depth or 1, DEEPEST))
+    return needed, schedule.registers or machine.registers_per_thread(footprint.threads)
+
+
+def is_over_a_limit(footprint: Footprint, schedule: Schedule, machine: Machine) -> bool:
+    """Far quicker than an estimate, whose `excess` it implies."""
+    needed, limit = _registers(footprint, schedule, machine)
+    return needed > limit or footprint.shared_bytes(schedule) > machine.shared_bytes
+
+
+def estimate(footprint: Footprint, schedule: Schedule, machine: Machine) -> Estimate:
+    (registers, limit), shared = _registers(footprint, schedule, machine), footprint.shared_bytes(schedule)
     depth = min(schedule.depth or 1, DEEPEST)
-    registers += footprint.prefetching_registers(depth)
-    limit = schedule.registers or machine.registers_per_thread(footprint.threads)
     fitting = machine.shared_bytes // shared, machine.registers // (registers * footprint.threads)
     resident = 1 if schedule.registers else max(min(*fitting, 2 * machine.most_threads // footprint.threads), 1)
     resident = min(resident, max(math.ceil(footprint.iterations / machine.multiprocessors), 1))

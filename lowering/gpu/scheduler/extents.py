@@ -12,6 +12,7 @@ from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import LoopAxis, Op
 from tkdsl.ir.sizes import Size, Symbol, divide_up, symbols
 from tkdsl.lowering.gpu.memory.accesses import is_access, is_held
+from tkdsl.lowering.memo import memoized
 
 SAMPLES = 8  # of the iterations round a loop whose length varies
 
@@ -29,8 +30,8 @@ class Extents:
         self.lengths = {axis: self._stated.get(axis, typical_length(axis, assumptions, self._loaded)) for axis in axes}
         accessed = {op.operands[0] for op in grid.walk() if is_access(op) and not is_held(op.operands[0])}
         self.array_bytes = {x: max(assumptions.typical(math.prod(x.shape)), 1) * x.dtype.itemsize for x in accessed}
-        self._mean_trips = cache(self._mean_trip_count)
-        self._sampled_lengths, self._typical = cache(self._sample_lengths), cache(self._typical_size)
+        self._mean_trips, self.longest = cache(self._mean_trip_count), memoized(self._longest)
+        self._sampled_lengths = cache(self._sample_lengths)
 
     def trip_count(self, axis: LoopAxis, steps: Steps) -> float:
         """The mean, where it varies from one iteration of the enclosing loops to another."""
@@ -51,16 +52,16 @@ class Extents:
         lengths = self._sampled_lengths(axis, tuple(_step(outer, steps) for outer in followed))
         return 1 + (max(lengths) - min(lengths)) / fmean(lengths) * SAMPLES / (2 * SAMPLES - 2) if any(lengths) else 1
 
-    def longest(self, size: Size) -> float:
+    def _longest(self, size: Size) -> float:
         """How much of a tile's axis the arrays can fill, however long it is. Infinite where it cannot tell."""
         if (axis := self._tiled.get(size)) is None:
-            return self._typical(size)
+            return self._typical_size(size)
         return math.inf if self._followed[axis] else max(self.lengths[axis], 1)
 
     def filled(self, size: Size, steps: Steps) -> float:
         """The mean length of a tile's axis without its padding."""
         axis = self._tiled.get(size)
-        return self.longest(size) / (max(self.trip_count(axis, steps), 1) if axis else 1)
+        return max(self.longest(size) / (max(self.trip_count(axis, steps), 1) if axis else 1), 1)
 
     def _typical_size(self, size: Size) -> float:
         is_known = self.assumptions.peek(size) is not None

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from functools import cache, cached_property, lru_cache, partial
+from functools import lru_cache
 from typing import NamedTuple
 
 from tkdsl.ir.core import LoopAxis, Op, Shape, Value
@@ -23,6 +22,7 @@ from tkdsl.lowering.gpu.scheduler.grid_analysis import GridAnalysis, Level
 from tkdsl.lowering.gpu.scheduler.tile_shapes import mma_granules, padded_tiling
 from tkdsl.lowering.gpu.scheduler.timeline import Timeline
 from tkdsl.lowering.gpu.targets import Machine
+from tkdsl.lowering.memo import cached_property, memoized
 from tkdsl.lowering.passes.tiling import Tiling
 from tkdsl.lowering.schedule import Schedule
 
@@ -37,7 +37,7 @@ SCHEDULER_REGISTERS = 8  # the tile scheduler's counters, which only wgmma kerne
 COPY_REGISTERS = 44  # addresses for `cp.async`, or 4 for each that a thread starts in an iteration
 INDEX_REGISTERS = 4  # for each index of a gathered row: 64 bits, and its share of the arithmetic
 _UNSPLIT = Schedule()
-_COUNTED = ("iterations", "chunk_count", "flops", "accesses", "global_bytes", "traffic")  # changed by trip counts
+_COUNTED = ("counts", "iterations", "chunk_count", "flops", "accesses", "global_bytes", "traffic")  # by trip counts
 
 
 class Access(NamedTuple):
@@ -87,7 +87,7 @@ class Footprint:
         tiling = padded_tiling(steps, analysis.sizes, mma_granules(analysis.matmuls, plans, warps))
         self.capacity = capacity = {size: tiling.capacity(size) for size in analysis.sizes}
         # No cache refers back to its footprint, so a search frees its thousands without the garbage collector.
-        self.elements = cache(lambda value: math.prod(map(capacity.__getitem__, value.shape)))
+        self.elements = memoized(lambda value: math.prod(map(capacity.__getitem__, value.type.shape)))
         self._data_registers: dict[bool, float] = {}
         self._fewest: dict[Shape, int] = {}
         self._measure(analysis)
@@ -101,7 +101,10 @@ class Footprint:
     def _measure(self, analysis: GridAnalysis) -> None:
         """Sets all that depends on the sizes of the call."""
         self.analysis = analysis
-        self.trip_count = cache(partial(analysis.extents.trip_count, steps=self.steps))
+        extents, steps, capacity = analysis.extents, self.steps, self.capacity
+        self.trip_count = memoized(lambda axis: extents.trip_count(axis, steps))
+        self._fullest = memoized(lambda size: min(capacity[size], extents.longest(size)))
+        self._filled = memoized(lambda size: min(capacity[size], extents.filled(size, steps)))
         self._moved: dict[tuple[Op, bool], float] = {}
         self.most_parts, self.parts = 1, 1.0  # the blocks that may share a tile, and that do
         self._split_by = _UNSPLIT
@@ -109,8 +112,8 @@ class Footprint:
         self.work: dict[Hashable, dict[str, float]] = {}  # that the cost model has counted, by level or phase
 
     def _uncounted(self) -> Footprint:
-        other = copy.copy(self)
-        other._splits = {}
+        other = object.__new__(Footprint)
+        vars(other).update(vars(self), _splits={})
         for name in _COUNTED:
             vars(other).pop(name, None)
         return other
@@ -144,7 +147,7 @@ class Footprint:
             for axis in chain:
                 divisors[axis] = min(left, max(whole(axis), 1))
                 left /= divisors[axis]
-        self.trip_count = cache(lambda axis: whole(axis) / divisors.get(axis, 1))
+        self.trip_count = memoized(lambda axis: whole(axis) / divisors.get(axis, 1))
         return self
 
     # Sizes and counts
@@ -167,17 +170,14 @@ class Footprint:
 
     def filled_bytes(self, tile: Value, repeats: Sequence[int] | None = None, fullest: bool = False) -> float:
         """Of the mean tile, or of the `fullest`, which sets the pace."""
-        extents = self.analysis.extents
-        lengths = [
-            min(self.capacity[n], extents.longest(n) if fullest else extents.filled(n, self.steps)) for n in tile.shape
-        ]
-        distinct = (max(n / same, 1) for n, same in zip(lengths, repeats or [1] * tile.rank))
+        lengths = map(self._fullest if fullest else self._filled, tile.shape)
+        distinct = [max(n / same, 1) for n, same in zip(lengths, repeats)] if repeats else lengths
         return float(math.prod(distinct) * stored_size(tile))
 
     def repeats(self, level: Level) -> float:
         return math.prod(map(self.trip_count, level.loops))
 
-    @property
+    @cached_property
     def counts(self) -> list[float]:
         """The iterations along each axis of the grid. The parts of a split are its last axis."""
         return [*map(self.trip_count, self.analysis.axes), *([self.parts] if self.parts > 1 else [])]
@@ -213,7 +213,8 @@ class Footprint:
         for op, level, axes, split_axes, moving, is_scattered in self.analysis.places:
             moved = math.prod(map(self.trip_count, moving))
             nbytes = self.moved_bytes(op) * (SECTOR_BYTES / stored_size(moved_tile(op)) if is_scattered else 1)
-            nbytes *= math.prod([extents.longest_over_mean(loop, self.steps) for loop in moving])
+            for loop in moving:
+                nbytes *= extents.longest_over_mean(loop, self.steps)
             times, along = repeats[level] / moved if moved else 1, split_axes if self.parts > 1 else axes
             found.append(Access(along, nbytes * moved, times, op.operands[0], not op.results, level))
         return found

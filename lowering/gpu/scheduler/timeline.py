@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass
 from typing import NamedTuple
+
+from tkdsl.lowering.memo import cached_property
 
 UNITS = ("tensor", "alu", "special", "shared", "l2")
 ITERATIONS = 5
@@ -48,7 +49,7 @@ class Event(NamedTuple):
     end: float
 
 
-@dataclass(frozen=True)
+@dataclass
 class Timeline:
     """Each unit serves one request at a time, earliest first. If `drains`, no MMA stays in flight across iterations."""
 
@@ -74,7 +75,7 @@ class Timeline:
         """When each iteration is over."""
         return self._play(None)
 
-    @property
+    @cached_property
     def period(self) -> float:
         return max((self.ends[-1] - self.ends[-3]) / 2, *self.busy.values())
 
@@ -102,34 +103,37 @@ class Timeline:
                 own, issued = done[group], ready.pop(group)
                 step = steps[len(own)]
                 for i, lag in step.reads:
-                    issued = max(issued, arrived[i, iteration - lag])
+                    if (arrival := arrived[i, iteration - lag]) > issued:
+                        issued = arrival
                 end = issued
                 for unit, cycles in step.work.items():
                     start = issued
                     if unit != "l2":  # The producer has reserved L2 far ahead, and these requests fit in between.
-                        start = max(issued, free[unit])
+                        start = free[unit] if free[unit] > issued else issued
                         free[unit] = start + cycles
-                    end = max(end, start + cycles / (1 if step.asynchronous or unit == "tensor" else ONE_WARP_RATE))
+                    stop = start + (cycles if step.asynchronous or unit == "tensor" else cycles / ONE_WARP_RATE)
+                    end = stop if stop > end else end
                     if events is not None:
                         events.append(Event(f"warpgroup {group}", unit, step.label, iteration, start, start + cycles))
                 own.append(end := end + step.latency)
                 for i, lag in step.reads:
-                    released[i, iteration - lag] = max(released[i, iteration - lag], end)
+                    if end > released[i, iteration - lag]:
+                        released[i, iteration - lag] = end
                 clocks[group] = issued if step.asynchronous else end
                 if len(own) < len(steps):
-                    ready[group] = max([clocks[group], *(own[i] for i in steps[len(own)].after)])
+                    after = steps[len(own)].after
+                    ready[group] = max(clocks[group], *map(own.__getitem__, after)) if after else clocks[group]
             finished = [max(own, default=0.0) for own in done]
             clocks = finished if self.drains else clocks
             ends.append(max(finished))
         return ends
 
 
-@dataclass(frozen=True)
-class Run:
+class Run(NamedTuple):
     """What one SM does in a launch."""
 
     cycles: float
     waves: float
     busy: dict[str, float]  # in each wave
     ramp: float  # the cycles before the first bytes arrive, in which DRAM is idle
-    main_loop: Timeline = field(default_factory=Timeline)
+    main_loop: Timeline = Timeline()
