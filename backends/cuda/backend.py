@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -14,7 +15,7 @@ from tkdsl.backends.cuda.module import Module, generate
 from tkdsl.backends.interface import Call, Executable, View
 from tkdsl.errors import ArgumentError, BackendError, Error
 from tkdsl.ir.assumptions import Assumptions
-from tkdsl.ir.core import Function
+from tkdsl.ir.core import Function, Op
 from tkdsl.ir.ops.checks import failure
 from tkdsl.lowering.gpu.scheduler.fallback import Lowering
 from tkdsl.lowering.gpu.targets import Machine, find_machine
@@ -94,14 +95,16 @@ def simulate(module: Module) -> Executable:
             return sim.TensorMap(argument.view.numpy(), argument.box, argument.swizzle)
         return argument.numpy() if isinstance(argument, View) else argument
 
-    def start(stream: sim.Stream | None, launch: Launch, blocks: int, arguments: list[Bound]) -> None:
+    def start(
+        launches: Mapping[Op, Launch], stream: sim.Stream | None, launch: Launch, blocks: int, arguments: list[Bound]
+    ) -> None:
         shape, registers = ((blocks, 1, 1), (launch.threads, 1, 1)), usage[launch.entry].registers
         try:
             values = list(map(simulated, arguments))
             options: dict[str, Any] = {"registers": registers, "stream": stream, "dependent": launch.dependent}
             sim.launch(ptx, launch.entry, *shape, values, launch.shared_bytes, **options)
         except Error as error:
-            grid = next(grid for grid, other in module.launches.items() if other.entry == launch.entry)
+            grid = next(grid for grid, other in launches.items() if other.entry == launch.entry)
             if check := failed_check(error, grid, ptx):
                 raise failure(check) from None
             origins = (module.origin(site.line) for site in error.sites)
@@ -112,7 +115,9 @@ def simulate(module: Module) -> Executable:
         counters.numpy().fill(0)
 
     def run(call: Call) -> list[View]:
-        stream = sim.Stream() if any(launch.dependent for launch in module.launches.values()) else None
-        return HostProgram(module.function, module.launches, call, partial(start, stream), clear).results()
+        version = module.at(call.sizes)
+        function, launches = version.function, version.launches
+        stream = sim.Stream() if any(launch.dependent for launch in launches.values()) else None
+        return HostProgram(function, launches, call, partial(start, launches, stream), clear).results()
 
     return run

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
+from typing import Any
 
 from tkdsl.backends.cuda import summary
 from tkdsl.backends.cuda.cliffs import warn_of_cliff
@@ -17,7 +18,7 @@ from tkdsl.backends.cuda.toolchain import nvrtc
 from tkdsl.errors import BackendError, Location
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import Function, Op
-from tkdsl.lowering.gpu.scheduler.fallback import Lowering, Verdict
+from tkdsl.lowering.gpu.scheduler.fallback import GridLowering, Lowering, Verdict
 from tkdsl.lowering.gpu.scheduler.search import Candidate
 from tkdsl.lowering.gpu.targets import Machine
 from tkdsl.lowering.pass_manager import room_for_passes
@@ -25,10 +26,13 @@ from tkdsl.lowering.performance_warnings import note_performance_warning
 from tkdsl.lowering.schedule import Pins, Schedule
 
 RUNNERS_UP = 5
+REMEMBERED_CALLS = 8192  # choices of schedule, for each variant
 
 
 @dataclass(frozen=True)
 class Module:
+    """The source has a kernel for each of a grid's alternative schedules. The rest describes one call's choice."""
+
     function: Function  # scheduled
     assumptions: Assumptions
     machine: Machine
@@ -36,6 +40,16 @@ class Module:
     launches: dict[Op, Launch]
     source: str = ""
     quoted: Mapping[str, Location] = field(default_factory=dict)
+    versions: Versions | None = None
+
+    def at(self, sizes: Mapping[Any, Any] | None) -> Module:
+        """The module as a call of these sizes starts it. Without sizes, as best suits its whole class."""
+        return self.versions.at(sizes) if self.versions else self
+
+    @property
+    def kernels(self) -> list[Launch]:
+        """All that are in the source."""
+        return [*(self.versions.whole if self.versions else self).launches.values()]
 
     @property
     def arch(self) -> str:
@@ -56,6 +70,8 @@ class Module:
 
     @cached_property
     def binary(self) -> nvrtc.Binary:
+        if self.versions:
+            return self.versions.whole.binary
         try:
             return nvrtc.compile_source(self.source, self.function.name, self.arch)
         except BackendError as error:
@@ -69,6 +85,29 @@ class Module:
         return [Verdict(usage[x.entry].spill_bytes, f"'{x.entry}'" in diagnostics) for x in self.launches.values()]
 
 
+class Versions:
+    """Chooses among the alternative schedules of a module. `whole` has all their launches."""
+
+    def __init__(self, whole: Module, lowering: Lowering) -> None:
+        self.whole, self.lowering = whole, lowering
+        self._chosen = lru_cache(REMEMBERED_CALLS)(lambda sizes: lowering.chosen(dict(sizes)))
+        self._modules: dict[tuple[GridLowering, ...], Module] = {}
+
+    def at(self, sizes: Mapping[Any, Any] | None) -> Module:
+        whole, lowering = self.whole, self.lowering
+        chosen = tuple(lowering.grids)
+        if sizes is not None:
+            chosen = self._chosen(tuple((x, int(sizes.get(x, n))) for x, n in whole.assumptions.known.items()))
+        if chosen not in self._modules:
+            function = lowering.joined(chosen)
+            candidates = [whole.candidates[lowering.every().index(grid)] for grid in chosen]
+            launches = {grid: whole.launches[grid] for grid in function.grids()}
+            self._modules[chosen] = replace(
+                whole, function=function, candidates=candidates, launches=launches, versions=self
+            )
+        return self._modules[chosen]
+
+
 @room_for_passes()
 def generate(function: Function, assumptions: Assumptions, machine: Machine, pins: Pins) -> Module:
     """If NVRTC is available, a schedule that ptxas spills or serialises is replaced by another."""
@@ -77,12 +116,15 @@ def generate(function: Function, assumptions: Assumptions, machine: Machine, pin
 
     def printed(lowered: Function) -> Module:
         if (grids := tuple(lowered.grids())) not in assembled:
-            candidates = [grid.best(1 + RUNNERS_UP) for grid in lowering.grids]
+            candidates = [grid.best(1 + RUNNERS_UP) for grid in lowering.every()]
             assembled[grids] = print_module(lowered, assumptions, machine, candidates)
         return assembled[grids]
 
     can_assemble = nvrtc.is_available()
-    module = printed(lowering.run((lambda lowered: printed(lowered).verdicts) if can_assemble else None))
+    lowering.run((lambda lowered: printed(lowered).verdicts) if can_assemble else None)
+    module = printed(lowering.joined(lowering.every()))
+    if lowering.alternatives:
+        module = Versions(module, lowering).at(assumptions.known)
     warn_of_cliff(predict(module), function, module.function.notes, assumptions, machine)
     for grid, (spilled, serialised) in zip(module.launches, module.verdicts if can_assemble else ()):
         if spilled or serialised:

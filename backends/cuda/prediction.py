@@ -64,7 +64,8 @@ def predict(module: Module) -> Prediction:
 def predict_plan(parsed: Function, assumptions: Assumptions, machine: Machine, pins: Pins = ()) -> Prediction:
     """Quicker than generating a module, since no grid is lowered. Its `blocks` count the grids' iterations."""
     lowering = Lowering(parsed, assumptions, machine, pins)
-    return _Host(lowering.prepared, assumptions, machine, {}).prediction([x.ranked[0] for x in lowering.grids])
+    choices = [grid.ranked[0] for grid in lowering.chosen(assumptions.known)]
+    return _Host(lowering.prepared, assumptions, machine, {}).prediction(choices)
 
 
 def floor_on(machine: Machine, parsed: Function, assumptions: Assumptions) -> Floor:
@@ -125,8 +126,9 @@ class _Host(Evaluator):
 
     def do_clear(self, op: Op) -> None:
         """A memset takes about as long to start as a kernel does."""
-        self.next_gap += self.weight * self.machine.launch_seconds
-        self.follows_launch = False
+        if self.measure(op.operands[0].shape[0]):
+            self.next_gap += self.weight * self.machine.launch_seconds
+            self.follows_launch = False
 
     def do_for(self, op: Op) -> Steps:
         (axis,), outer = op.axes, (self.weight, self.followed)

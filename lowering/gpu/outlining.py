@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import cast
 
@@ -18,12 +18,12 @@ def outline(function: Function, grid: Op) -> Function:
     return replace(function, parameters=parameters, checks=Block(), body=Block(ops=[grid, Op("return", [], {}, [])]))
 
 
-def inline(block: Block, lowered: Mapping[Op, Function]) -> Block:
-    """A copy of the host program in which each grid is replaced by the body of its lowered function."""
+def inline(block: Block, lowered: Mapping[Op, Sequence[Op]]) -> Block:
+    """A copy of the host program in which each grid is replaced by the ops that it was lowered to."""
     ops: list[Op] = []
     for op in block.ops:
         if op in lowered:
-            ops += lowered[op].body.ops[:-1]
+            ops += lowered[op]
         else:
             ops.append(replace(op, regions=[inline(region, lowered) for region in op.regions]) if op.regions else op)
     return Block(block.arguments, ops)

@@ -118,7 +118,9 @@ def _even_shares(grid: Op, schedule: Schedule, tiling: Tiling, host: Builder) ->
             counts[along] = ceil_divide(counts[along], cluster) * cluster
         each = host.elementwise("floordiv", host.index(schedule.blocks), host.index(math.prod(counts)))
         each.name = "blocks_per_tile"
-        parts, counters, slots = minimum(maximum(as_size(each), 1), parts), schedule.blocks, schedule.blocks
+        parts, slots = minimum(maximum(as_size(each), 1), parts), schedule.blocks
+        # A call with too many tiles to split has no counters, and so no memset.
+        counters = schedule.blocks * minimum(maximum(schedule.blocks // 2 + 1 - math.prod(counts), 0), 1)
     part = new_axis(Range(0, parts), "part")
     return _Shares([part], part.position.size, parts, tile, counters, tile * parts, slots)
 

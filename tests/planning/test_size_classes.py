@@ -107,3 +107,14 @@ def test_a_position_in_a_cache_is_in_no_class():
 
     q, cache = np.zeros((12, 1, 64), np.float16), np.zeros((12, 8192, 64), np.float16)
     assert len({attend.compile_for(q, cache, cache, start).source for start in (3, 8000)}) == 1
+
+
+def test_the_calls_of_a_class_share_a_source_and_each_starts_its_best_kernel():
+    calls = [Call("linear", f"bf16[M={m}, K=4096], bf16[N=256, K]") for m in (4200, 6000, 8192)]
+    built = [call.kernel.compile_for(*call.views()) for call in calls]
+    reports = [each.report.to_dict() for each in built]
+    assert len({each.source for each in built}) == 1 and all(len(report["launches"]) == 1 for report in reports)
+    assert len({report["launches"][0]["entry"] for report in reports}) > 1
+    exact = calls[1].kernel.compile(calls[1].signature).report.to_dict()
+    assert reports[1]["predicted_seconds"] <= 1.1 * exact["predicted_seconds"]
+    assert "linear_kernel" not in built[1].named("other").source

@@ -9,7 +9,7 @@ from functools import cached_property
 from tkdsl.backends.cuda.c_launcher.interface import Interface
 from tkdsl.backends.cuda.c_launcher.launcher import print_launcher
 from tkdsl.backends.cuda.codegen.names import identifier
-from tkdsl.backends.cuda.module import generate
+from tkdsl.backends.cuda.module import Module, generate
 from tkdsl.backends.cuda.toolchain.sass import disassemble
 from tkdsl.errors import ArgumentError
 from tkdsl.ir.assumptions import Assumptions
@@ -26,6 +26,8 @@ class Built:
     def __init__(self, function: Function, assumptions: Assumptions, machine: Machine, pins: Pins) -> None:
         self._parsed, self._name = function, identifier(function.name)
         self._module = generate(function, assumptions, machine, pins)
+        self._kernels = self._module.kernels
+        self._linked = self._module.at(None)  # The C launcher has no cost model to choose among schedules.
 
     def __repr__(self) -> str:
         return f"<{self._module.function.name}, built for {self._module.arch}>"
@@ -35,24 +37,28 @@ class Built:
         if not isinstance(name, str) or identifier(name) != name:
             hint = "use ASCII letters and digits, with single underscores between them, and start with a letter"
             raise ArgumentError(f"{name!r} cannot name functions in C", hint=hint)
-        source, launches = self._module.source, {}
-        for grid, launch in self._module.launches.items():
-            launches[grid] = replace(launch, entry=name + launch.entry.removeprefix(self._name))
-            source = re.sub(rf"\b{launch.entry}\b", launches[grid].entry, source)
+        entries = {x.entry: name + x.entry.removeprefix(self._name) for x in self._kernels}
+        source = re.sub(r"\w+", lambda word: entries.get(word[0], word[0]), self._module.source)
+
+        def with_entries(module: Module) -> Module:
+            launches = {grid: replace(x, entry=entries[x.entry]) for grid, x in module.launches.items()}
+            return replace(module, source=source, launches=launches, versions=None)
+
         renamed = object.__new__(Built)  # not a copy, which would keep the cached texts
         renamed._parsed, renamed._name = self._parsed, name
-        renamed._module = replace(self._module, source=source, launches=launches)
+        renamed._module, renamed._linked = with_entries(self._module), with_entries(self._linked)
+        renamed._kernels = [replace(x, entry=entries[x.entry]) for x in self._kernels]
         return renamed
 
     @cached_property
     def source(self) -> str:
         """The CUDA C: the kernels, and then the launcher that a C or C++ program calls."""
-        return f"{self._module.source}\n{print_launcher(self._module, self._parsed, self._name)}"
+        return f"{self._module.source}\n{print_launcher(self._linked, self._parsed, self._name)}"
 
     @cached_property
     def header(self) -> str:
         """The launcher's declarations, for C and C++."""
-        return Interface(self._module, self._name).header()
+        return Interface(self._linked, self._name).header()
 
     @property
     def ptx(self) -> str:

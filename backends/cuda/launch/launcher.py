@@ -28,8 +28,7 @@ def device_arch(device: int) -> str:
 
 class GpuExecutable:
     def __init__(self, module: Module) -> None:
-        self.module = module
-        self.function, self.launches, self.binary = module.function, module.launches, module.binary
+        self.module, self.function, self.binary = module, module.function, module.binary
         self._loaded: dict[int, dict[str, c_void_p]] = {}  # for each context, the handle of each entry point
 
     def __call__(self, call: Call) -> list[View]:
@@ -45,7 +44,7 @@ class GpuExecutable:
         """`context` is current."""
         if context not in self._loaded:
             available = driver.attribute(device, driver.Attribute.MOST_SHARED_BYTES)
-            needs = {launch.entry: launch.shared_bytes for launch in self.launches.values()}
+            needs = {launch.entry: launch.shared_bytes for launch in self.module.kernels}
             if (needed := max(needs.values(), default=0)) > available:
                 message = f"it needs {needed:,} bytes of shared memory, and GPU {device} has {available:,}"
                 raise BackendError(message, hint="give a `schedule=` with smaller tiles or a smaller depth")
@@ -80,7 +79,8 @@ class _Player:
         self.must_finish = any(isinstance(view, Borrowed) for view in views)
 
     def _record(self) -> None:
-        self.recording = Recording(self.executable.function, self.executable.launches, self.call)
+        module = self.executable.module.at(self.call.sizes)
+        self.recording = Recording(module.function, module.launches, self.call)
         self.assumed = [(slot, word_of(self.call.arguments[slot])) for slot in self.recording.decisive]
 
     def run(self, slots: list[int]) -> None:

@@ -1,4 +1,4 @@
-"""Chooses, among a grid's best schedules, the one that suits a whole size class.
+"""Chooses the few schedules that together suit a whole size class. Each call then starts the best for its sizes.
 
 The search plans for a class's typical sizes. Its winner may owe that to a last wave that happens to be full, or to
 tiles that happen to divide those sizes, and be far behind for the other calls that the variant will serve.
@@ -8,68 +8,41 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from tkdsl.ir.assumptions import Assumptions, Guard, SizeClass
-from tkdsl.ir.core import Op
-from tkdsl.ir.sizes import Size, Symbol, symbols
+import numpy as np
+from numpy.typing import NDArray
+
+from tkdsl.ir.assumptions import Assumptions, SizeClass
+from tkdsl.ir.core import LoopAxis
+from tkdsl.ir.sizes import Symbol, symbols
 from tkdsl.lowering.gpu.scheduler.cost_model import estimate
 from tkdsl.lowering.gpu.scheduler.footprint import Footprint
 from tkdsl.lowering.gpu.scheduler.grid_analysis import GridAnalysis
-from tkdsl.lowering.gpu.scheduler.row_classes import UNALIGNED_EDGES
-from tkdsl.lowering.gpu.scheduler.tile_shapes import matmuls_of
 from tkdsl.lowering.gpu.targets import Machine
 from tkdsl.lowering.schedule import Schedule
 
-# How far through its class a length is sampled: by itself, and with the others. The last is the smallest call.
-ALONE, TOGETHER = (1, 0.5, 0.125), ((0.5, 0.125), (0.125, 0.5), (0.375, 0.375), (0.25, 0.25))
+# How far through their classes lengths are sampled. Each pair is for the even and the odd axes of the grid.
+FEW = ((1, 1), (1, 0.5), (0.5, 1), (1, 0.125), (0.125, 1), (0.5, 0.125), (0.125, 0.5), (0.375, 0.375), (0.25, 0.25))
+MANY = tuple(itertools.product((1, 0.75, 0.5, 0.25, 0.125), repeat=2))
 ROUND_SIZES = 6  # how much more often a call's lengths are powers of two than near any other sample
-SQUARE_TILE = 128 * 128  # the smallest that keeps the tensor cores nearly busy
+PROBES, FIRST_PROBES = 8, 2  # samples that are searched too; and how many, if those find nothing better
+MOST_SCHEDULES = 4  # for one grid, since NVRTC compiles them all
+TOLERATED = 1.08  # of the best time for a call's sizes. Less is not worth compiling another schedule.
 
 
-def divide_class(grids: Sequence[Op], assumptions: Assumptions, machine: Machine) -> None:
-    """Gives a kernel's only matmul one more edge, where its outputs outgrow one wave of square tiles.
-
-    Below it they need small tiles to fill the GPU, and above it large ones to feed the tensor cores.
-    """
-    multiplying = [grid for grid in grids for _ in matmuls_of(grid)]
-    if (
-        not assumptions.for_call
-        or len(multiplying) != 1
-        or assumptions.peek(outputs := _outputs(multiplying[0])) is None
-    ):
-        return
-    if all(assumptions.edges.get(x) != UNALIGNED_EDGES for x in symbols(outputs)):
-        assumptions.is_at_most(outputs, _one_wave(machine))
+def _lengths(axes: Sequence[LoopAxis], assumptions: Assumptions) -> dict[Symbol, SizeClass]:
+    found = (x for axis in axes for x in symbols(axis.range.stop - axis.range.start))
+    return {x: assumptions.class_of(x) for x in found if x in assumptions.known}
 
 
-def _outputs(grid: Op) -> Size:
-    return math.prod(axis.range.stop - axis.range.start for axis in grid.axes)
-
-
-def _one_wave(machine: Machine) -> int:
-    """A power of two, so that this edge often coincides with a class's own."""
-    return SQUARE_TILE << machine.multiprocessors.bit_length() - 1
-
-
-def wave_guards(grid: Op, assumptions: Assumptions, machine: Machine) -> dict[Guard, bool]:
-    """The two sides of the edge that `divide_class` may add, each with whether this variant is confined to it."""
-    outputs, edge = _outputs(grid), _one_wave(machine)
-    return {side: side in assumptions.guards for side in (Guard(outputs, "<=", edge), Guard(edge + 1, "<=", outputs))}
-
-
-def sample_class(analysis: GridAnalysis, machine: Machine) -> list[GridAnalysis]:
-    """The grid in other calls of its variant. Each of its lengths varies by itself, and then all of them at once."""
-    assumptions, outputs = analysis.extents.assumptions, _outputs(analysis.grid)
-    classes = {x: assumptions.class_of(x) for x in symbols(outputs) if x in assumptions.known}
-    changes: list[dict[Symbol, int]] = [{}]
-    changes += [{x: _within(classes[x], fraction)} for x in classes for fraction in ALONE]
-    changes += [{x: _within(classes[x], f) for x, f in zip(classes, itertools.cycle(pair))} for pair in TOGETHER]
-    typical = assumptions.typical_sizes()
-    samples = {tuple((typical | change).values()): typical | change for change in changes}.values()
-    sides = [side for side, is_made in wave_guards(analysis.grid, assumptions, machine).items() if is_made]
-    inside = (sizes for sizes in samples if all(side.holds(sizes) for side in sides))
-    return [analysis.at(Assumptions(sizes, for_call=False)) for sizes in inside]
+def sample_class(analysis: GridAnalysis, fractions: Sequence[tuple[float, float]]) -> list[GridAnalysis]:
+    """The grid in calls of its variant, from the typical one."""
+    assumptions = analysis.extents.assumptions
+    classes, typical = _lengths(analysis.axes, assumptions), assumptions.typical_sizes()
+    changes = ({x: _within(classes[x], f) for x, f in zip(classes, itertools.cycle(pair))} for pair in fractions)
+    samples = {tuple((typical | change).values()): typical | change for change in ({}, *changes)}
+    return [analysis.at(Assumptions(sizes, for_call=False)) for sizes in samples.values()]
 
 
 def _within(lengths: SizeClass, fraction: float) -> int:
@@ -78,20 +51,57 @@ def _within(lengths: SizeClass, fraction: float) -> int:
 
 def may_outgrow_tiles(analysis: GridAnalysis) -> bool:
     """Whether a tile that covers an axis of typical length may not cover it in another call of the class."""
-    assumptions = analysis.extents.assumptions
-    lengths = (x for axis in analysis.grid.axes if axis.tile_size for x in symbols(axis.range.stop - axis.range.start))
-    return any(x.typical < x.high for x in map(assumptions.class_of, filter(assumptions.known.__contains__, lengths)))
+    tiled = [axis for axis in analysis.axes if axis.tile_size]
+    return any(x.typical < x.high for x in _lengths(tiled, analysis.extents.assumptions).values())
 
 
 def is_round(sample: GridAnalysis) -> bool:
     return all(sample.extents.lengths[axis].bit_count() == 1 for axis in sample.grid.axes)
 
 
-def steadiest(plans: Sequence[tuple[Schedule, Footprint]], samples: Sequence[GridAnalysis], machine: Machine) -> int:
-    """The index of the plan with the least mean square of its time over that of the best plan for each sample."""
-    totals = [0.0] * len(plans)
-    for sample in samples:
-        costs = [estimate(footprint.at(sample), schedule, machine).cost for schedule, footprint in plans]
-        for i, cost in enumerate(costs):
-            totals[i] += (ROUND_SIZES if is_round(sample) else 1) * (cost / min(costs)) ** 2
-    return totals.index(min(totals))
+class Regrets:
+    """What each of some schedules costs at each sample. Its regret is that over the least that any of them does."""
+
+    def __init__(self, samples: Sequence[GridAnalysis], machine: Machine) -> None:
+        self.samples, self.machine = samples, machine
+        self.costs: dict[Schedule, list[float]] = {}
+        self._floors = [math.inf] * len(samples)
+
+    def add(self, schedule: Schedule, footprint: Footprint) -> None:
+        if schedule in self.costs:
+            return
+        machine = self.machine
+        estimates = [estimate(footprint.at(sample), schedule, machine) for sample in self.samples]
+        self.costs[schedule] = [x.cost for x in estimates]
+        floors = (
+            max(x.flops / machine.flops_per_second, x.dram_bytes / machine.dram_bytes_per_second) for x in estimates
+        )
+        self._floors = [min(old, new + machine.launch_seconds) for old, new in zip(self._floors, floors)]
+
+    def least(self) -> NDArray[np.float64]:
+        return np.array([*self.costs.values()]).min(axis=0)  # type: ignore[no-any-return]
+
+    def worth_searching(self) -> Iterator[GridAnalysis]:
+        """Yields samples at which another schedule might gain, each as far as possible from those before it."""
+        places = np.log([[max(x.extents.lengths[axis], 1) for axis in x.axes] for x in self.samples])
+        distances, at_first = np.linalg.norm(places - places[0], axis=1), self.least()
+        for done in range(PROBES):
+            if done == FIRST_PROBES and (at_first <= math.sqrt(TOLERATED) * self.least()).all():
+                return
+            distances[self.least() <= TOLERATED * np.array(self._floors)] = 0
+            if not distances[farthest := int(distances.argmax())]:
+                return
+            yield self.samples[farthest]
+            distances = np.minimum(distances, np.linalg.norm(places - places[farthest], axis=1))
+
+    def cover(self, most: int) -> list[Schedule]:
+        """The fewest schedules of which one is near the best at each sample, or else the best `most` of them."""
+        schedules, costs = [*self.costs], np.array([*self.costs.values()])
+        regrets, weights = costs / costs.min(axis=0), [ROUND_SIZES if is_round(x) else 1 for x in self.samples]
+        power = 2 if most == 1 else 16  # Several can afford to attend to the worst case.
+        for count in range(1, min(most, len(schedules)) + 1):
+            sets = np.array([*itertools.combinations(range(len(schedules)), count)])
+            chosen = sets[(regrets[sets].min(axis=1) ** power @ weights).argmin()]
+            if regrets[chosen].min(axis=0).max() <= TOLERATED:
+                break
+        return [schedules[i] for i in sorted(chosen, key=lambda i: regrets[i] ** 2 @ weights)]

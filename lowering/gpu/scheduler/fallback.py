@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import Function, Op, Stage
 from tkdsl.ir.ops.scheduled import layout_of, programs_of
+from tkdsl.ir.sizes import Symbol
 from tkdsl.lowering.gpu.dependent_launch import Neighbours, neighbours_of
 from tkdsl.lowering.gpu.memory.counter_clearing import clear_counters
 from tkdsl.lowering.gpu.memory.shared_allocation import DoesNotFit
 from tkdsl.lowering.gpu.mma.partition import suits_tensor_cores
 from tkdsl.lowering.gpu.outlining import inline, outline
 from tkdsl.lowering.gpu.passes import lower_grid, prepare_for_gpu
-from tkdsl.lowering.gpu.scheduler.class_ranking import divide_class
 from tkdsl.lowering.gpu.scheduler.cluster_search import rank_with_clusters
 from tkdsl.lowering.gpu.scheduler.cost_model import Estimate, estimate
 from tkdsl.lowering.gpu.scheduler.options import Refused
@@ -33,6 +33,7 @@ MOST_ASSEMBLIES = 6
 LIGHTER = 0.92  # A schedule that needs nearly as many registers would spill as well.
 LONGEST_IN_REGISTERS = 384  # elements of one tile in a thread; more would spill, after minutes in NVRTC
 ALIKE = 0.2  # Tile sizes that differ by less than this fraction would be timed alike.
+WEIGHTY = 0.4  # of a call's time. A shorter grid's alternatives would gain the call less than a tenth.
 
 
 class Verdict(NamedTuple):
@@ -52,12 +53,12 @@ class Lowering:
     def __init__(self, function: Function, assumptions: Assumptions, machine: Machine, pins: Pins) -> None:
         classify_rows(function, assumptions)
         self.prepared = prepare_for_gpu(function, assumptions, machine)
-        divide_class(self.prepared.grids(), assumptions, machine)
-        self.grids: list[_Grid] = []
+        self.assumptions = assumptions
+        self.grids: list[GridLowering] = []
         each, refusals = pins_for(self.prepared, pins), Counter[str]()
         neighbours = neighbours_of(self.prepared) if machine.dependent_launch else {}
         for op, pin in zip(self.prepared.grids(), each):
-            grid = _Grid(outline(self.prepared, op), f"grid{len(self.grids)}.", pin, assumptions, machine)
+            grid = GridLowering(outline(self.prepared, op), f"grid{len(self.grids)}.", pin, assumptions, machine)
             grid.neighbours = neighbours.get(op, Neighbours())
             # A schedule that all the grids share may hold decisions that only some of them can take.
             while refused := grid.rank():
@@ -69,29 +70,52 @@ class Lowering:
                 dropped: dict[str, Any] = {refused.decision: None}
                 grid.pin = replace(grid.pin, **dropped)
             self.grids.append(grid)
+        self.alternatives = self._alternatives()
+
+    def _alternatives(self) -> list[GridLowering]:
+        """Further schedules for other sizes of the class, where a grid takes enough of the call for those to count."""
+        total = sum(grid.ranked[0].estimate.cost for grid in self.grids)
+        weighty = (grid for grid in self.grids if grid.ranked[0].estimate.cost >= WEIGHTY * total)
+        return [grid.beside(c, i) for grid in weighty for i, c in enumerate(grid.ranked) if c.is_alternative]
+
+    def chosen(self, sizes: Mapping[Symbol, int]) -> tuple[GridLowering, ...]:
+        """For each grid, the schedule that is predicted to be quickest at these sizes, of those that ptxas passes."""
+        exact, chosen = Assumptions(dict(sizes), for_call=False), []
+        for grid in self.grids:
+            rivals = [x for x in self.alternatives if x.op is grid.op and not any(min(x.judged, default=()))]
+            chosen.append(min(grid, *rivals, key=lambda x: x.cost_at(exact)) if rivals else grid)
+        return tuple(chosen)
 
     def run(self, assemble: Callable[[Function], Sequence[Verdict]] | None = None) -> Function:
         """With `assemble`, a grid that ptxas spills or serialises is retried, and keeps its best attempt."""
-        unsettled, assemblies = self.grids, 0
+        unsettled, assemblies = self.every(), 0
         while unsettled:
             unsettled = [grid for grid in unsettled if grid.lower_or_fall_back()]
             if not unsettled and assemble:
                 assemblies += 1
-                verdicts = zip(self.grids, assemble(self._joined()))
-                unsettled = [grid for grid, verdict in verdicts if grid.judge(verdict, assemblies < MOST_ASSEMBLIES)]
+                verdicts = zip(self.every(), assemble(self.joined(self.every())))
+                may_retry = self.grids if assemblies < MOST_ASSEMBLIES else ()
+                unsettled = [grid for grid, verdict in verdicts if grid.judge(verdict, grid in may_retry)]
         for grid in self.grids:
             grid.attempt = grid.judged[min(grid.judged)] if grid.judged else grid.attempt
-        return self._joined()
+        return self.joined(self.chosen(self.assumptions.known))
 
-    def _joined(self) -> Function:
-        body = inline(self.prepared.body, {grid.op: grid.attempt.lowered for grid in self.grids})
-        clear_counters(joined := replace(self.prepared, body=body, stage=Stage.SCHEDULED))
+    def every(self) -> list[GridLowering]:
+        """Each grid, followed by its alternatives."""
+        return [x for grid in self.grids for x in (grid, *self.alternatives) if x.op is grid.op]
+
+    def joined(self, grids: Sequence[GridLowering]) -> Function:
+        """The host program with these launches. One that has several for a grid is for printing, and not to be run."""
+        bodies = defaultdict[Op, list[Op]](list)
+        for grid in grids:
+            bodies[grid.op] += grid.attempt.lowered.body.ops[:-1]
+        clear_counters(joined := replace(self.prepared, body=inline(self.prepared.body, bodies), stage=Stage.SCHEDULED))
         return joined
 
     def shortlist(self, count: int) -> list[Pins]:
         """Whole-kernel schedules to time: each changes one grid, and those that may gain most come first."""
         self.run()
-        candidates = [grid.best(count) for grid in self.grids]
+        candidates = [grid.best(count) for grid in self.chosen(self.assumptions.known)]
         first = [best[0].schedule for best in candidates]
         changes = [
             (rank, -best[0].estimate.seconds, grid, candidate.schedule)
@@ -103,7 +127,7 @@ class Lowering:
         return [tuple(first), *others][:count]
 
 
-class _Grid:
+class GridLowering:
     """One grid's schedules, best first. Each remedy returns a new list of them, which is empty if it does not apply."""
 
     attempt: _Attempt
@@ -115,6 +139,16 @@ class _Grid:
         self.ranked: list[Candidate] = []
         self.judged: dict[Verdict, _Attempt] = {}
         self.last_resorts = iter((self._with_halved_tiles, self._without_tensor_cores))
+
+    def beside(self, candidate: Candidate, number: int) -> GridLowering:
+        """The same grid by another schedule."""
+        other = GridLowering(self.outlined, f"{self.label}rank{number}.", self.pin, self.assumptions, self.machine)
+        other.neighbours, other.ranked = self.neighbours, [candidate, *(c for c in self.ranked if c is not candidate)]
+        return other
+
+    def cost_at(self, sizes: Assumptions) -> float:
+        first = (self.attempt.ranked if self.judged else self.ranked)[0]
+        return first.at_actual_sizes(sizes, self.machine).estimate.cost
 
     def rank(self) -> Refused | None:
         try:

@@ -14,7 +14,15 @@ from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import Op
 from tkdsl.ir.sizes import Symbol
 from tkdsl.lowering.gpu.mma.partition import MmaPartition
-from tkdsl.lowering.gpu.scheduler.class_ranking import is_round, may_outgrow_tiles, sample_class, steadiest, wave_guards
+from tkdsl.lowering.gpu.scheduler.class_ranking import (
+    FEW,
+    MANY,
+    MOST_SCHEDULES,
+    Regrets,
+    is_round,
+    may_outgrow_tiles,
+    sample_class,
+)
 from tkdsl.lowering.gpu.scheduler.cost_model import Estimate, estimate
 from tkdsl.lowering.gpu.scheduler.footprint import Footprint
 from tkdsl.lowering.gpu.scheduler.grid_analysis import GridAnalysis
@@ -47,6 +55,7 @@ class Candidate:
     schedule: Schedule
     estimate: Estimate
     footprint: Footprint  # so that the schedule can be priced again, with other constants
+    is_alternative: bool = False  # whether it is built beside the best, for other sizes of the class
 
     def at_actual_sizes(self, assumptions: Assumptions, machine: Machine) -> Candidate:
         """Priced for the call at hand. The search plans for typical sizes, so that one variant serves many calls."""
@@ -85,6 +94,7 @@ class _Ranked(NamedTuple):
     schedule: Schedule
     estimate: Estimate
     basis: Schedule  # that its footprint was made for
+    is_alternative: bool
 
 
 _RANKINGS: dict[Hashable, list[_Ranked]] = {}  # from the least recently used to the most
@@ -93,8 +103,7 @@ _RANKINGS: dict[Hashable, list[_Ranked]] = {}  # from the least recently used to
 def _question(analysis: GridAnalysis, pin: Schedule, machine: Machine) -> Hashable:
     """All that a search depends on. The layers of a model ask the same one, and so do kernels that share a launch."""
     grid, assumptions = analysis.grid, analysis.extents.assumptions
-    sizes = assumptions.for_call, tuple(wave_guards(grid, assumptions, machine).values())
-    return structure_of(grid, assumptions.priced_as), tuple(named_tiles(grid)), sizes, pin, machine
+    return structure_of(grid, assumptions.priced_as), tuple(named_tiles(grid)), assumptions.for_call, pin, machine
 
 
 class _Point(NamedTuple):
@@ -110,7 +119,16 @@ class _Point(NamedTuple):
 
 
 class _Search:
-    def __init__(self, space: SearchSpace, analysis: GridAnalysis, options: Options, machine: Machine) -> None:
+    def __init__(
+        self,
+        space: SearchSpace,
+        analysis: GridAnalysis,
+        options: Options,
+        machine: Machine,
+        typical: _Search | None = None,
+    ) -> None:
+        """A search at other sizes of a class reuses the footprints of the `typical` one."""
+        self.typical = typical
         self.space, self.analysis, self.options, self.machine = space, analysis, options, machine
         self.splits = Splits(analysis, options.pin, machine)
         self._visited: dict[Hashable, Candidate] = {}
@@ -121,20 +139,24 @@ class _Search:
         self.tried: list[Candidate] = []
 
     def rank(self) -> list[_Ranked]:
-        best = self._run()
+        best, *alternatives = self._for_the_class(*self._run())
+        for other in self.options.variations(best.schedule):
+            self.tried.append(Candidate(other, estimate(best.footprint, other, self.machine), best.footprint))
         tried = {c.schedule: c for c in self.tried}.values()
         ranked = sorted(tried, key=lambda c: (c.estimate.excess, c.schedule != best.schedule, c.estimate.cost))
-        bases = {c.footprint: c.schedule for c in self._known.values()}
-        return [_Ranked(c.schedule, c.estimate, bases[c.footprint]) for c in ranked]
+        bases, built = {c.footprint: c.schedule for c in self._known.values()}, {c.schedule for c in alternatives}
+        return [_Ranked(c.schedule, c.estimate, bases[c.footprint], c.schedule in built) for c in ranked]
 
     def candidates(self, ranking: Sequence[_Ranked]) -> list[Candidate]:
         """The best is priced again, which guards the sizes that its price hangs on, and names this grid's loads."""
-        first, *rest = (Candidate(x.schedule, x.estimate, self._footprint_for(x.basis)) for x in ranking)
+        first, *rest = (
+            Candidate(x.schedule, x.estimate, self._footprint_for(x.basis), x.is_alternative) for x in ranking
+        )
         repriced = estimate(first.footprint, first.schedule, self.machine)
         return [Candidate(first.schedule, repriced, first.footprint), *rest]
 
-    def _run(self) -> Candidate:
-        """Descends from each start in coarse steps, and then from the best result in fine steps.
+    def _run(self) -> tuple[_Point, _Point]:
+        """Descends from each start in coarse steps, and then from the best result in fine steps. Gives both ends.
 
         Fine steps use up every register, which is safe only with wgmma, whose operands and addresses take none.
         """
@@ -148,23 +170,34 @@ class _Search:
             streamed = min((start._replace(parts=STREAMED) for start in (best, starts[0])), key=self._score)
             if self._seconds(streamed) < NEAR * self._score(best):
                 best = min(best, self._descend(streamed, fine=False), key=self._score)
-        candidate = self._for_the_class(self._descend(best, fine=self.machine.mma.reads_shared), best)
-        footprint = candidate.footprint
-        for other in self.options.variations(candidate.schedule):
-            self.tried.append(Candidate(other, estimate(footprint, other, self.machine), footprint))
-        return candidate
+        return self._descend(best, fine=self.machine.mma.reads_shared), best
 
-    def _for_the_class(self, best: _Point, coarse: _Point) -> Candidate:
-        """A call's variant serves a class of sizes, so other shapes of tile get another chance, with stream-K too."""
+    def _for_the_class(self, best: _Point, coarse: _Point) -> list[Candidate]:
+        """A variant serves a class of sizes. A lone matmul, which compiles quickly, may have several schedules."""
         assumptions, winner = self.analysis.extents.assumptions, self._evaluate(best)
-        if not (assumptions.for_call and self.space.on_tensor_cores):
-            return winner
+        if not (assumptions.for_call and self.space.on_tensor_cores) or winner.estimate.excess:
+            return [winner]
         if winner.estimate.waves > MANY_WAVES and not may_outgrow_tiles(self.analysis):
-            return winner
-        if len(samples := sample_class(self.analysis, self.machine)) < 2:
-            return winner
+            return [winner]
+        is_lone = len(self.space.matmuls) == 1 and self.options.pin == _UNDECIDED and not assumptions.is_tiny()
+        if len(samples := sample_class(self.analysis, MANY if is_lone else FEW)) < 2:
+            return [winner]
+        regrets = Regrets(samples, self.machine)
+        for finalist in (c for c in self._finalists(best, coarse, [] if is_lone else samples) if not c.estimate.excess):
+            regrets.add(finalist.schedule, finalist.footprint)
+        for sample in regrets.worth_searching() if is_lone else ():
+            probe = _Search(self.space, sample, self.options, self.machine, self)
+            for point in probe._run():
+                if not (found := probe._evaluate(point)).estimate.excess:
+                    regrets.add(found.schedule, self._priced(found.schedule, point).footprint)
+        return [self._known[schedule] for schedule in regrets.cover(MOST_SCHEDULES if is_lone else 1)]
+
+    def _finalists(self, best: _Point, coarse: _Point, samples: Sequence[GridAnalysis]) -> Iterator[Candidate]:
+        """Other shapes of tile get another chance, with stream-K too."""
         extremes = [*filter(is_round, samples[1:])][:1] + samples[-1:]  # the top of a wide class, and its smallest call
-        rivals = [_Search(self.space, x, self.options, self.machine)._descend(coarse, fine=False) for x in extremes]
+        rivals = [
+            _Search(self.space, x, self.options, self.machine, self)._descend(coarse, fine=False) for x in extremes
+        ]
         outer = [name for name, axis in self.space.axes.items() if axis in self.analysis.grid.axes]
         shapes: dict[Hashable, _Point] = {}
         for point in (best, coarse, *rivals, *sorted(self._points.values(), key=self._score)):
@@ -174,11 +207,7 @@ class _Search:
         points = [point._replace(parts=parts) for point in shapes.values() for parts in (point.parts, *splits)]
         if best.parts != STREAMED and best.parts > FILLING:  # Finer parts keep its reuse of L2, and even out the waves.
             points += [best._replace(parts=parts) for parts in self.splits.choices(True) if parts > best.parts]
-        finalists = {c.schedule: c for c in map(self._evaluate, points) if not c.estimate.excess}
-        if len(finalists) < 2:
-            return winner
-        plans = [(c.schedule, c.footprint) for c in finalists.values()]
-        return [*finalists.values()][steadiest(plans, samples, self.machine)]
+        return map(self._evaluate, points)
 
     def _starts(self) -> Iterator[_Point]:
         space, options = self.space, self.options
@@ -249,9 +278,11 @@ class _Search:
         if (key := (footprint, *point.others.values())) not in self._unsplit:
             searched = decide(_UNDECIDED, tiles=sizes, warps=point.warps, products=names, **point.others)
             self._unsplit[key] = self.options.complete(footprint, searched)
-        schedule = self.splits.apply(footprint, self._unsplit[key], point.parts)
+        return self._priced(self.splits.apply(footprint, self._unsplit[key], point.parts), point)
+
+    def _priced(self, schedule: Schedule, point: _Point) -> Candidate:
         if (found := self._known.get(schedule)) is None:
-            footprint = footprint.split(schedule)
+            footprint = self._footprint_for(schedule)
             self.tried.append(found := Candidate(schedule, estimate(footprint, schedule, self.machine), footprint))
             self._known[schedule], self._points[schedule] = found, point
         return found
@@ -261,7 +292,11 @@ class _Search:
 
     def _unsplit_footprint(self, sizes: Mapping[str, int], warps: int, plans: Sequence[str]) -> Footprint:
         """Schedules with the same tiles, warps and partitions share one, with all that it has worked out."""
-        if (key := (warps, *sizes.values(), *plans)) not in self._footprints:
+        if (key := (warps, *sizes.values(), *plans)) in self._footprints:
+            return self._footprints[key]
+        if self.typical:
+            footprint = self.typical._unsplit_footprint(sizes, warps, plans).at(self.analysis)
+        else:
             steps: dict[Symbol, int] = {tile_symbol(self.space.axes[name]): size for name, size in sizes.items()}
-            self._footprints[key] = Footprint(self.analysis, warps, steps, list(map(MmaPartition.named, plans)))
-        return self._footprints[key]
+            footprint = Footprint(self.analysis, warps, steps, list(map(MmaPartition.named, plans)))
+        return self._footprints.setdefault(key, footprint)
