@@ -1,7 +1,8 @@
 """A kernel language: sequential array programs in, scheduled kernels out."""
+# ruff: noqa: F403
 
 import importlib
-from math import inf, nan, pi
+from math import e, inf, nan, pi
 from typing import TYPE_CHECKING
 
 from tkdsl import providers as _providers  # noqa: F401  (it sets the runtime's hooks)
@@ -32,24 +33,29 @@ from tkdsl.ir.dtypes import (
     uint64,
 )
 from tkdsl.ir.dtypes import bool_ as bool
+from tkdsl.language import library as _library
 from tkdsl.language.arithmetic import (
     abs,
     astype,
+    atan2,
     bitcast,
     ceil,
     clip,
+    copysign,
     cos,
     erf,
     exp,
     exp2,
     expm1,
     floor,
+    hypot,
     isfinite,
     isinf,
     isnan,
     log,
     log1p,
     log2,
+    log10,
     maximum,
     minimum,
     round,
@@ -64,9 +70,17 @@ from tkdsl.language.concatenation import concatenate, repeat, stack, take_along_
 from tkdsl.language.creation import arange, empty, empty_like, full, full_like, ones, ones_like, zeros, zeros_like
 from tkdsl.language.einsum import einsum
 from tkdsl.language.indexing.loads_stores import atomic_add, atomic_max, atomic_min, padded
+from tkdsl.language.library.creation import *
+from tkdsl.language.library.dtypes import *
+from tkdsl.language.library.elementary import *
+from tkdsl.language.library.manipulation import *
+from tkdsl.language.library.neural import *
+from tkdsl.language.library.operators import *
+from tkdsl.language.library.products import *
+from tkdsl.language.library.random import *
+from tkdsl.language.library.statistics import *
 from tkdsl.language.loops import grid, tiles
 from tkdsl.language.matmuls import matmul
-from tkdsl.language.neural import gelu, log_softmax, logsumexp, relu, sigmoid, silu, softmax, softplus
 from tkdsl.language.packed_dtypes import (
     float4_e2m1fn,
     float6_e2m3fn,
@@ -87,7 +101,6 @@ from tkdsl.language.packed_dtypes import (
     uint7,
 )
 from tkdsl.language.packing import unpack
-from tkdsl.language.random import rand
 from tkdsl.language.reducing import all, any, argmax, argmin, max, mean, min, prod, std, sum, var
 from tkdsl.language.scanning import cumprod, cumsum, scan
 from tkdsl.language.shaping import broadcast_to, reshape, swapaxes, transpose, tril, triu
@@ -104,6 +117,7 @@ if not TYPE_CHECKING:  # a type checker would take any misspelt name for an attr
 
 
 __version__ = "0.1.0"
+newaxis = None
 
 # fmt: off
 __all__ = [  # noqa: RUF022
@@ -115,15 +129,16 @@ __all__ = [  # noqa: RUF022
     "int2", "int3", "int4", "int5", "int6", "int7", "uint1", "uint2", "uint3", "uint4", "uint5", "uint6", "uint7",
     "float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn", "float8_e8m0fnu", "unpack",
     "padded", "atomic_add", "atomic_max", "atomic_min",
-    "inf", "nan", "pi",
-    "empty", "zeros", "ones", "full", "empty_like", "zeros_like", "ones_like", "full_like", "arange", "rand",
+    "inf", "nan", "pi", "e", "newaxis",
+    "empty", "zeros", "ones", "full", "empty_like", "zeros_like", "ones_like", "full_like", "arange",
     "where", "maximum", "minimum", "clip", "abs", "sign", "exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt",
     "rsqrt", "sin", "cos", "tanh", "erf", "floor", "ceil", "round", "isnan", "isinf", "isfinite", "astype", "bitcast",
-    "sum", "prod", "max", "min", "mean", "var", "std", "argmax", "argmin", "any", "all", "logsumexp", "topk",
+    "log10", "atan2", "hypot", "copysign",
+    "sum", "prod", "max", "min", "mean", "var", "std", "argmax", "argmin", "any", "all", "topk",
     "cumsum", "cumprod", "scan",
     "matmul", "einsum",
     "reshape", "transpose", "swapaxes", "broadcast_to", "tril", "triu",
     "concatenate", "stack", "repeat", "take_along_axis",
-    "softmax", "log_softmax", "sigmoid", "relu", "silu", "gelu", "softplus",
 ]
 # fmt: on
+__all__ += [name for module in vars(_library).values() for name in getattr(module, "__all__", ())]

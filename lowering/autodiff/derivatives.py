@@ -90,6 +90,17 @@ def _split_tie(g: Formula, loses: Formula, a: Formula, b: Formula) -> Formula:
     return loses.select(0, a.equals(b).select(g * 0.5, g))
 
 
+def _unless_zero(length: Formula) -> Formula:
+    """A divisor that makes the gradient of a length or an angle 0 at the origin, as torch's `abs` and `angle` do."""
+    return length.equals(0).select(1, length)
+
+
+def _over_squares(x: Formula, a: Formula, b: Formula) -> Formula:
+    """Returns `x / (a * a + b * b)`, without overflow."""
+    length = _unless_zero(a.apply("hypot", b))
+    return x / length / length
+
+
 def times(g: Formula, factor: Formula) -> Formula:
     """Returns `g * factor`, but 0 where `g` is 0 and the factor has overflowed, as in `1 / (1 + exp(-x))`.
     A finite factor is kept even where `g` is 0, because a second derivative differentiates with respect to `g`."""
@@ -111,6 +122,9 @@ _DERIVATIVES: dict[str, Derivatives] = {
         lambda g, y, a, b: b.equals(0).select(0, g * b * a.apply("pow", b - 1)),
         lambda g, y, a, b: (a.equals(0) & (b >= 0)).select(0, g * y * a.apply("log")),
     ),
+    "atan2": (lambda g, y, a, b: g * _over_squares(b, a, b), lambda g, y, a, b: -g * _over_squares(a, a, b)),
+    "hypot": (lambda g, y, a, b: g * (a / _unless_zero(y)), lambda g, y, a, b: g * (b / _unless_zero(y))),
+    "copysign": (lambda g, y, a, b: a.equals(0).select(0, a.equals(y).select(g, -g)), None),
     "maximum": (lambda g, y, a, b: _split_tie(g, a < b, a, b), lambda g, y, a, b: _split_tie(g, b < a, b, a)),
     "minimum": (lambda g, y, a, b: _split_tie(g, b < a, a, b), lambda g, y, a, b: _split_tie(g, a < b, b, a)),
     "neg": (lambda g, y, x: -g,),
@@ -122,6 +136,7 @@ _DERIVATIVES: dict[str, Derivatives] = {
     "expm1": (lambda g, y, x: times(g, y + 1),),
     "log": (lambda g, y, x: g / x,),
     "log2": (lambda g, y, x: g / (x * math.log(2)),),
+    "log10": (lambda g, y, x: g / x * math.log10(math.e),),
     "log1p": (lambda g, y, x: g / (1 + x),),
     "sin": (lambda g, y, x: g * x.apply("cos"),),
     "cos": (lambda g, y, x: -g * x.apply("sin"),),

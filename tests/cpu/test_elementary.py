@@ -23,7 +23,7 @@ def erf(x):
 
 
 REFERENCES = {
-    name: getattr(np, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "sin", "cos")
+    name: getattr(np, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "tanh", "sin", "cos")
 }
 
 
@@ -55,3 +55,4 @@ def test_the_values_that_programs_rely_on_are_exact():
     assert exp2.tolist() == [1, 0, 2, 2.0**64]
     assert log2[2:].tolist() == [0, 6]
     assert tanh[[0, 1, 3]].tolist() == [0, -1, 1]
+    assert tk.kernel(lambda x: tk.log10(x))(np.float32(10.0 ** np.arange(-37, 39))).tolist() == list(range(-37, 39))

@@ -213,10 +213,9 @@ CASES = [
     (lambda x: x + 2**64, "x + 2**64", "64 bits", "float"),
     (lambda x: exp(x), "exp", "not defined", "`tk.exp`"),  # noqa: F821
     (lambda x: np.zeros(x.shape), "np.zeros(x.shape)", "cannot run on", "`tk.zeros`"),
-    (lambda x: np.dot(x, x), "np.dot(x, x)", "cannot run on", "`a @ b`"),
+    (lambda x: np.dot(x, x), "np.dot(x, x)", "cannot run on", "`tk.dot`"),
     (lambda x: np.add.at(x, 0, 1), "np.add.at(x, 0, 1)", "cannot run on", "tk.atomic_add"),
-    (lambda x: tk.tan(x), "tk.tan", "no attribute", "lacks this part of NumPy"),
-    (lambda x: tk.logical_and(x, x), "tk.logical_and", "no attribute", "`&`"),
+    (lambda x: tk.sinc(x), "tk.sinc", "no attribute", "lacks this part of NumPy"),
     (lambda x: x ^ 2, "x ^ 2", "integers or booleans", "`**`"),
     (lambda x: list(x), "list(x)", "cannot unpack or unroll float32[3, 3]", "`for` statement"),
     (lambda x: [i for i in 3], "3", "an `int`", "`range`"),  # noqa: C416
@@ -236,7 +235,7 @@ CASES = [
     (lambda x: x[tk.program_id(0)], "tk.program_id", "no attribute", "tk.grid(tk.tiles(M))"),
     (lambda x: tk.load(x + tk.arange(3)), "tk.load", "no attribute", "no pointers or masks"),
     (lambda x: tk.store(x, 1), "tk.store", "no attribute", "out[m, n] = value"),
-    (lambda x: tk.dot(x, x), "tk.dot", "no attribute", "`a @ b`"),
+    (lambda x: tk.dot(x, x, x), "tk.dot(x, x, x)", "too many positional", "dot(a, b)"),
     (lambda x: tk.cdiv(len(x), 64), "tk.cdiv", "no attribute", "ragged"),
     (lambda x: x.stride(0), "x.stride", "no attribute", "no strides"),
     # Indexing

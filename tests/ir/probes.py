@@ -97,8 +97,8 @@ GROUPS = {
     },
     "Elementwise": {
         **_each("abs sign floor ceil round isnan isinf isfinite", lambda f, x, i: f(x)),
-        **_each("exp exp2 expm1 log log2 log1p sqrt rsqrt sin cos tanh erf", lambda f, x, i: f(x)),
-        **_each("maximum minimum", lambda f, x, i: f(x, 1)),
+        **_each("exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tanh erf", lambda f, x, i: f(x)),
+        **_each("maximum minimum atan2 hypot copysign", lambda f, x, i: f(x, 1)),
         **_each("astype bitcast", lambda f, x, i: f(x, tk.int32)),
         "where": lambda x, i, memory: tk.where(i, x, 2),
         "clip": lambda x, i, memory: tk.clip(i, 3, 9),

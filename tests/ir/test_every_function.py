@@ -1,10 +1,12 @@
 """Every function, operator and dtype of the language has a probe, which gives the same result on every back end."""
 
 from collections import Counter, namedtuple
+from types import ModuleType
 
 import numpy as np
 import pytest
 from ir.probes import GROUPS, SHAPE
+from library.calls import CALLS, QUESTIONS
 
 import tkdsl as tk
 from tkdsl.ir.core import Stage
@@ -63,8 +65,9 @@ def test_a_group_works_everywhere(title):
 
 
 def test_every_function_and_dtype_has_a_probe():
-    in_kernels = {name for name in tk.__all__ if not isinstance(getattr(tk, name), type | float)}
-    assert in_kernels - set(PROBES) == {"kernel"}
+    """Or else it is among those that `tests/library` compares with NumPy on every back end."""
+    in_kernels = {name for name in tk.__all__ if not isinstance(getattr(tk, name), type | float | ModuleType | None)}
+    assert in_kernels - {*PROBES, *CALLS, *QUESTIONS} == {"kernel"}
 
 
 def test_every_op_of_a_parsed_program_has_a_probe():

@@ -53,6 +53,8 @@ class Frame:
         if name in free:
             cell = (self.function.__closure__ or ())[free.index(name)]
             item = dependencies.read(cell, name, functools.partial(cell_contents, cell))
+        elif self.source.is_library:  # which never changes, so no call need read it again
+            item = self.function.__globals__.get(name, getattr(builtins, name, MISSING))
         else:
             module = self.function.__globals__
             item = dependencies.read(

@@ -13,6 +13,7 @@ import numpy as np
 from tkdsl.errors import CompileError
 from tkdsl.frontend.operators import OPERATORS, all_of, any_of, condition, elements, operate
 from tkdsl.ir.dtypes import Kind, float64, int64
+from tkdsl.ir.ops.elementwise import ELEMENTWISE
 from tkdsl.ir.sizes import Expr
 from tkdsl.language import arithmetic, attributes, loops
 from tkdsl.language.arithmetic import apply
@@ -61,6 +62,8 @@ def _from_math(name: str) -> Callable[..., Any]:
         if any(operand(item).shape for item in items):
             hint = "use `**`" if name == "pow" else f"use `tk.{name}`"
             raise CompileError("this function takes only a scalar in a kernel, and this is an array", hint=hint)
+        if len(items) != (arity := ELEMENTWISE[name].arity):
+            raise CompileError(f"at run time, `{name}` takes {arity} numbers, not {len(items)}", hint="write it out")
         result = apply(name, *(_number(item, float64) for item in items))
         return _number(result, int64) if name in ("floor", "ceil") else result
 
@@ -86,7 +89,7 @@ def _has_attribute(item: Any, name: str) -> bool:
     return not (isinstance(item, Array) and item.weak) and isinstance(item, Array | Stored | Packed | Tile)
 
 
-_MATH = ("sqrt", "exp", "exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "tanh", "erf", "pow", "floor", "ceil")
+_MATH = "sqrt exp exp2 expm1 log log2 log10 log1p sin cos atan2 tanh erf pow hypot copysign floor ceil"
 AT_RUN_TIME: dict[Any, Callable[..., Any]] = {
     range: loops.counted,
     len: _length,
@@ -109,7 +112,7 @@ AT_RUN_TIME: dict[Any, Callable[..., Any]] = {
     math.isfinite: arithmetic.isfinite,
     math.fabs: _from_math("abs"),
     math.prod: lambda items: functools.reduce(functools.partial(operate, ast.Mult), elements(items), 1),
-    **{getattr(math, name): _from_math(name) for name in _MATH},
+    **{getattr(math, name): _from_math(name) for name in _MATH.split()},
     **{getattr(np, name): _from_math(name) for name in ("sqrt", "exp", "exp2", "log", "log2")},  # as in `np.sqrt(D)`
     **{native: functools.partial(operate, kind) for kind, (_, native) in OPERATORS.items()},
 }

@@ -189,6 +189,7 @@ def _function(name: str) -> Callable[..., Any]:
 maximum, minimum, abs, floor, ceil, round = map(_function, ("maximum", "minimum", "abs", "floor", "ceil", "round"))
 exp, exp2, expm1, log, log2, log1p = map(_function, ("exp", "exp2", "expm1", "log", "log2", "log1p"))
 sqrt, rsqrt, sin, cos, tanh, erf = map(_function, ("sqrt", "rsqrt", "sin", "cos", "tanh", "erf"))
+log10, atan2, hypot, copysign = map(_function, ("log10", "atan2", "hypot", "copysign"))
 
 
 @builtin

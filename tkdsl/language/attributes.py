@@ -9,6 +9,7 @@ from typing import Any
 
 from tkdsl.errors import CompileError
 from tkdsl.language import arithmetic, concatenation, reducing, scanning, shaping, suggestions
+from tkdsl.language.library import manipulation, products
 from tkdsl.language.scope import builtin, current
 from tkdsl.language.values import Array, Tile, operand, what
 
@@ -29,6 +30,10 @@ METHODS: dict[str, Callable[..., Any]] = {
     "round": arithmetic.round,
     "copy": builtin(operand),
     "repeat": concatenation.repeat,
+    **{name: getattr(manipulation, name) for name in ("ravel", "squeeze", "take", "diagonal")},
+    "flatten": builtin(lambda x: shaping.reshape(operand(x), -1)),
+    "dot": products.dot,
+    "trace": products.trace,
     "swapaxes": shaping.swapaxes,
     "reshape": _taking_spread(shaping.reshape),
     "transpose": _taking_spread(shaping.transpose),

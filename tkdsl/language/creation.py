@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
+
+import numpy as np
 
 from tkdsl.errors import CompileError
 from tkdsl.ir import sizes
 from tkdsl.ir.builder import constant_of
 from tkdsl.ir.core import Memory, Shape
-from tkdsl.ir.dtypes import float32
+from tkdsl.ir.dtypes import float32, float64
 from tkdsl.ir.sizes import Size
 from tkdsl.language.arithmetic import apply, assigned, astype
 from tkdsl.language.broadcasting import stretch
 from tkdsl.language.indexing.views import Whole
+from tkdsl.language.numbers.untyped import from_float64
 from tkdsl.language.scope import builtin, current
 from tkdsl.language.values import (
     Array,
@@ -23,6 +27,7 @@ from tkdsl.language.values import (
     default_dtype,
     indexable,
     integer,
+    is_constant,
     operand,
 )
 
@@ -109,8 +114,10 @@ def full_like(x: Any, fill_value: Any, dtype: Any = None) -> Array | Stored:
 
 @builtin
 def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Array:
-    """The integers of `range(start, stop, step)`, as a vector."""
+    """The numbers of `range(start, stop, step)`, as a vector. Constant bounds and steps may be floats."""
     start, stop = (0, start) if stop is None else (start, stop)
+    if is_constant(given := (start, stop, step)) and any(isinstance(item, float | np.floating) for item in given):
+        return _float_range(float(start), float(stop), float(step), dtype)
     start, stop, step = (integer(item, "a bound of `arange`") for item in (start, stop, step))
     if not isinstance(step, int) or step == 0:
         raise NeedsConstant("the step of `arange` must be a constant other than 0", hint="multiply `arange(n)` instead")
@@ -118,3 +125,10 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Ar
     numbers = Array(current().iota(start if step == 1 else 0, length))
     numbers = numbers if step == 1 else apply("add", apply("mul", numbers, step), start)
     return numbers if dtype is None else astype(numbers, dtype)
+
+
+def _float_range(start: float, stop: float, step: float, dtype: Any) -> Array:
+    if step == 0 or not math.isfinite(count := (stop - start) / step):
+        raise CompileError("this `arange` has no end", hint="give finite bounds, and a step other than 0")
+    numbers = apply("add", apply("mul", arange(math.ceil(count), dtype=float64), step), start)
+    return from_float64(numbers) if dtype is None else astype(numbers, dtype)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from tkdsl.errors import CompileError
 from tkdsl.ir.core import Value
 from tkdsl.ir.dtypes import DType, bool_, float64, int8, int64, uint64, widened
 from tkdsl.ir.sizes import at_most
@@ -126,18 +127,20 @@ def mean(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
 
 
 @builtin
-def var(a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: bool = False) -> Any:
-    """The mean squared distance from the mean, over `ddof` fewer elements."""
-    x = _sample(a)
+def var(a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: bool = False, correction: Any = None) -> Any:
+    """The mean squared distance from the mean, over `ddof` fewer elements. `correction` is another name for `ddof`."""
+    if correction is not None and ddof != 0:
+        raise CompileError("`ddof` and `correction` are both given", hint="they mean the same: give one")
+    x, ddof = _sample(a), ddof if correction is None else correction
     centred = apply("sub", x, mean(x, axis, keepdims=True))
     squares = sum(apply("mul", centred, centred), axis, keepdims=keepdims)
     return apply("div", squares, apply("maximum", apply("sub", _count(x, axis), ddof), 0))
 
 
 @builtin
-def std(a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: bool = False) -> Any:
+def std(a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: bool = False, correction: Any = None) -> Any:
     """The square root of `var`."""
-    return arithmetic.sqrt(var(a, axis, ddof=ddof, keepdims=keepdims))
+    return arithmetic.sqrt(var(a, axis, ddof=ddof, keepdims=keepdims, correction=correction))
 
 
 def _first_extreme(kind: str, a: Any, axis: Any, keepdims: bool) -> Array:

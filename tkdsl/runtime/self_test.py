@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tkdsl.errors import BackendError, Error
-from tkdsl.language.neural import softmax
+from tkdsl.language.library.neural import softmax
 from tkdsl.runtime.kernel import kernel
 
 TOLERANCE = 5e-3

@@ -122,6 +122,7 @@ _FLOAT: dict[str, Rule] = {
     "mod": lambda a, b: _float_divmod(a, b)[1],
     "maximum": lambda a, b: _extreme(a, b, a > b),
     "minimum": lambda a, b: _extreme(a, b, a < b),
+    "copysign": lambda a, b: a.code.intrinsic("copysign", a, b),
     "rsqrt": lambda x: 1.0 / x.code.intrinsic("sqrt", x),
     "eq": lambda a, b: a.compare("oeq", b),
     "ne": lambda a, b: a.compare("une", b),

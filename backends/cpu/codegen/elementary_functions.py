@@ -21,6 +21,8 @@ TANH = (1.0, -0.333331484, 0.133259873, -0.0530529514, 0.0172569929)  # tanh(x) 
 ERF = (1.12837913, -0.376123557, 0.112804116, -0.0267177076, 0.00492478971, -0.000566015602)  # likewise, on [0, 1]
 LOG_ERFC = (-0.00526906225, -1.10835169, -0.666908441, -0.0803640438, 0.0121018244, -0.000814652459)  # on [1, 4]
 SIN = (1.0, -0.166666595, 0.00833305993, -0.000198088493, 2.60357111e-06)  # sin(r) / r, in r^2, on [0, 1.6]
+# atan(r) / r, in r^2, on [0, 1]
+ATAN = (1.0, -0.333323916, 0.19974214, -0.140413269, 0.0996847035, -0.0602030855, 0.0247340278, -0.00482252327)
 
 
 def from_c_library(name: str, *operands: Register) -> Register:
@@ -96,6 +98,14 @@ def log2(x: Register) -> Register:
     return _logarithm(x, lambda exponent, rest: x.code.multiply_add(rest, 1 / LN2, exponent))
 
 
+def log10(x: Register) -> Register:
+    """A result that is all but whole is made so, since the logarithm of a power of ten must be exact."""
+    code = x.code
+    result = _logarithm(x, lambda exponent, rest: code.multiply_add(exponent, math.log10(2), rest * math.log10(math.e)))
+    whole = code.intrinsic("rint", result)
+    return code.select(code.intrinsic("fabs", result - whole) < code.intrinsic("fabs", whole) * 1.5e-7, whole, result)
+
+
 def log1p(x: Register) -> Register:
     """Compensates for the rounding error of `1 + x`."""
     rounded = x + 1.0
@@ -134,8 +144,30 @@ def _sinusoid(name: str, x: Register) -> Register:
     return result.get()
 
 
-POLYNOMIALS: dict[str, Callable[[Register], Register]] = {
-    **{function.__name__: function for function in (exp, exp2, expm1, log, log2, log1p, tanh, erf)},
+def atan2(y: Register, x: Register) -> Register:
+    """Finds the angle in the first octant, and reflects it."""
+    code = x.code
+    y, x = code.match(y, x)
+    rise, run = code.intrinsic("fabs", y), code.intrinsic("fabs", x)
+    is_steep = rise > run
+    ratio = code.select(is_steep, run, rise) / code.select(is_steep, rise, run)
+    ratio = code.select(rise.compare("oeq", run), code.select(rise > 0.0, 1.0, rise), ratio)  # not 0 / 0 or inf / inf
+    angle = ratio * _polynomial(ratio * ratio, ATAN)
+    angle = code.select(is_steep, math.pi / 2 - angle, angle)
+    return code.intrinsic("copysign", code.select(x.bitcast("i32") < 0, math.pi - angle, angle), y)
+
+
+def hypot(a: Register, b: Register) -> Register:
+    """In float64, which holds the squares. An infinity wins over a NaN."""
+    code = a.code
+    a, b = (code.intrinsic("fabs", x) for x in code.match(a, b))
+    x, y = a.convert("fpext", "double"), b.convert("fpext", "double")
+    length = code.intrinsic("sqrt", code.multiply_add(x, x, y * y)).convert("fptrunc", "float")
+    return code.select(a.compare("oeq", math.inf) | b.compare("oeq", math.inf), math.inf, length)
+
+
+POLYNOMIALS: dict[str, Callable[..., Register]] = {
+    **{routine.__name__: routine for routine in (exp, exp2, expm1, log, log2, log10, log1p, tanh, erf, atan2, hypot)},
     "sin": lambda x: _sinusoid("sin", x),
     "cos": lambda x: _sinusoid("cos", x),
 }

@@ -19,7 +19,8 @@ short signed sizeof static static_assert static_cast struct switch template this
 typeid typename typeof union unsigned using virtual void volatile wchar_t while xor xor_eq"""
 _MACROS = "assert errno linux unix stdin stdout stderr math_errhandling offsetof i386"
 _CALLED = """threadIdx blockIdx exp exp2 expm1 log log2 log1p sqrt rsqrt sin cos tanh erf pow floor ceil rint fabs
-expm1f log1pf sqrtf rsqrtf sinf cosf tanhf erff powf floorf ceilf rintf fabsf fma fmaf printf memcpy"""
+expm1f log1pf sqrtf rsqrtf sinf cosf tanhf erff powf floorf ceilf rintf fabsf fma fmaf printf memcpy
+log10 atan2 hypot copysign log10f atan2f hypotf copysignf"""
 _OURS = "i j step chunk tid warpgroup stored tile tile_ptr piece pingpong failed_check has_waited"  # the printer's own
 
 

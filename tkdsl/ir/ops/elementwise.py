@@ -46,6 +46,9 @@ ELEMENTWISE: dict[str, Elementwise] = {
     "floordiv": Elementwise(2, NUMBER, np.floor_divide, special=True),
     "mod": Elementwise(2, NUMBER, np.mod, special=True),
     "pow": Elementwise(2, FLOAT, np.power, special=True),
+    "atan2": Elementwise(2, FLOAT, np.arctan2, special=True),
+    "hypot": Elementwise(2, FLOAT, np.hypot, special=True),
+    "copysign": Elementwise(2, FLOAT, np.copysign),
     "maximum": Elementwise(2, NUMBER, np.maximum),
     "minimum": Elementwise(2, NUMBER, np.minimum),
     "neg": Elementwise(1, NUMBER, np.negative),
@@ -63,7 +66,7 @@ ELEMENTWISE: dict[str, Elementwise] = {
     "erf": Elementwise(1, FLOAT, _erf, special=True),
     **{
         name: Elementwise(1, FLOAT, getattr(np, name), special=True)
-        for name in ("exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "sin", "cos", "tanh")
+        for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "sin", "cos", "tanh")
     },
     "eq": Elementwise(2, ANY, np.equal, compares=True),
     "ne": Elementwise(2, ANY, np.not_equal, compares=True),

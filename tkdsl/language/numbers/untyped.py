@@ -28,7 +28,7 @@ _LARGEST_FLOAT16 = 65504
 _FLOAT32_RANGE = (2.0**-126, 2.0**128)
 _STEPS = ("floor", "ceil", "round", "floordiv", "mod")
 _SCALINGS = ("where", "add", "sub", "mul", "neg", "minimum", "maximum")
-_FORGETTING = ("exp", "exp2", "expm1", "sin", "cos", "tanh", "erf")  # their results have no integer's digits
+_FORGETTING = ("exp", "exp2", "expm1", "sin", "cos", "atan2", "tanh", "erf")  # whose results lack integers' digits
 
 
 def has_float_dtype(array: Array) -> bool:
@@ -60,6 +60,11 @@ def as_untyped(array: Array, default: DType | None = None) -> Untyped:
     origin = origin_of(array)
     origin = replace(origin, default=default or origin.default)
     return untyped(converted(array, float32), converted(array, float64), origin)
+
+
+def from_float64(array: Array) -> Untyped:
+    """Makes float64 numbers untyped, so that they are rounded once, to the dtype that they meet."""
+    return untyped(converted(array, float32), array.value, Origin())
 
 
 def are_untyped(arrays: Sequence[Array]) -> bool:

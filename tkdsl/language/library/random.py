@@ -1,4 +1,4 @@
-"""Random numbers with no state, written in the language itself."""
+"""Random numbers with no state."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from tkdsl.language.arithmetic import astype
 from tkdsl.language.scope import builtin
 from tkdsl.language.values import operand, what
 
+__all__ = ["rand"]
 _GOLDEN = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio
 
 
