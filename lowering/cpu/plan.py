@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tkdsl.ir.core import Function, Op
 from tkdsl.lowering.cpu.memory.accumulators import in_destination, zero_initialized
 from tkdsl.lowering.cpu.memory.bufferization import Storage
+from tkdsl.lowering.cpu.memory.ownership import find_owned_rows
 from tkdsl.lowering.cpu.memory.scratch_allocation import Scratch
 from tkdsl.lowering.cpu.targets import Machine
 from tkdsl.lowering.cpu.vectorize.loop_fusion import Fuser
@@ -24,6 +25,7 @@ class GridPlan:
         self.scratch = Scratch(grid, fuser, machine)
         self.zero_initialized = zero_initialized(grid)
         self.in_destination = in_destination(grid, self.scratch, self.extents, self.zero_initialized)
+        self.owned_rows = find_owned_rows(grid, self.steps)
 
 
 class Plan(NamedTuple):

@@ -33,6 +33,7 @@ class Machine:
     l1_bytes: int
     l2_bytes: int
     cores: int
+    l3_bytes: int = 32 << 20  # of all the cores together
 
     @cached_property
     def _enabled(self) -> frozenset[str]:
@@ -77,6 +78,11 @@ class Machine:
     def scratch_target(self) -> int:
         """The scratch bytes that one thread's tiles aim to stay within."""
         return 6 * min(max(self.l2_bytes, 1 << 19), 1 << 20)
+
+    @property
+    def largest_cached(self) -> int:
+        """The bytes of a result that may still be in cache for its reader, beside what it was computed from."""
+        return (self.l3_bytes + self.cores * self.l2_bytes) // 2
 
     def masks_loads_of(self, dtype: DType) -> bool:
         """Whether a masked load is one instruction. Otherwise LLVM emits a branch for each lane."""

@@ -1,4 +1,7 @@
-"""Atomic updates, and privatization: a thread accumulates into its own copy of a small array, and merges it once."""
+"""Atomic updates, and two ways around them.
+
+A thread accumulates into its own copy of a small array, and merges it once. Of a large one, it may own some rows.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from tkdsl.backends.cpu.codegen.arithmetic import apply
 from tkdsl.backends.cpu.codegen.conversions import constant
@@ -13,10 +17,34 @@ from tkdsl.backends.cpu.codegen.windows import Window, dense_strides
 from tkdsl.backends.cpu.llvm.registers import Index, Register, Variable
 from tkdsl.ir.core import Op, Value
 from tkdsl.ir.dtypes import DType
+from tkdsl.lowering.cpu.memory.ownership import OwnedRows
 from tkdsl.lowering.cpu.queries import ACCESSES, contiguous_axis
+from tkdsl.lowering.cpu.targets import CACHE_LINE
 
 PRIVATE_BYTES = 1 << 20
 PRESUMED_ITERATIONS = 16  # of a loop around an update
+GOLDEN_RATIO = 0x9E3779B9  # in 32 bits; its multiples spread evenly, whatever the stride of the rows in use
+
+
+class Owners(NamedTuple):
+    """The rows are hashed to `count` owners. The running thread stands for those from `first` up to `last`."""
+
+    rows: OwnedRows
+    first: Register
+    last: Register
+    count: Register
+
+    def owns(self, row: Register, length: Index) -> Register:
+        row = row.code.select(row < 0, row + length, row)
+        owner = (row * GOLDEN_RATIO & 0xFFFFFFFF) * self.count >> 32
+        return (owner >= self.first) & (owner < self.last)
+
+
+def count_owners(rows: OwnedRows, shape: Sequence[Index], threads: Register) -> Register:
+    """All of the threads, unless the array is small enough to privatize or its rows share cache lines."""
+    code, itemsize = threads.code, rows.memory.dtype.itemsize
+    is_large = code.index(math.prod(shape)) > PRIVATE_BYTES // itemsize
+    return code.select(is_large & (code.index(shape[rows.along]) >= CACHE_LINE // itemsize), threads, 1)
 
 
 def accumulate(combine: str, dtype: DType, address: Register, value: Register, is_shared: Register) -> None:
@@ -69,18 +97,24 @@ def accumulated_arrays(grid: Op) -> dict[Value, tuple[str, int]]:
 
 @contextmanager
 def privatize(
-    memory: Value, array: Window, shape: Sequence[Index], combine: str, updates: Register, room: Register
+    memory: Value,
+    array: Window,
+    shape: Sequence[Index],
+    combine: str,
+    updates: Register,
+    room: Register,
+    is_alone: Register,
 ) -> Iterator[tuple[Window, Register]]:
     """Yields where to accumulate, and whether threads share it. A private copy in `room` is merged at the end."""
     code, dtype, element = room.code, array.dtype, array.element
     size = code.index(math.prod(shape))
-    is_private = (size <= PRIVATE_BYTES // dtype.itemsize) & (size <= 2 * updates)
+    is_private = (size <= PRIVATE_BYTES // dtype.itemsize) & (size <= 2 * updates) & ~is_alone
     totals = Window(room, dtype, dense_strides(shape, contiguous_axis(memory)))
     identity = constant(code, {"add": -0.0, "maximum": dtype.limits[0], "minimum": dtype.limits[1]}[combine], dtype)
     lanes = code.machine.lanes
     with code.when(is_private), code.count(0, size, lanes) as at:
         code.store(identity.splat(lanes), room.offset(at, element))
-    yield totals.or_else(is_private, array), ~is_private
+    yield totals.or_else(is_private, array), ~(is_private | is_alone)
     with code.when(is_private), code.loops(shape) as position:
         total, word = totals.read(position), f"i{8 * dtype.itemsize}"
         with code.when(total.bitcast(word).compare("ne", identity.bitcast(word))):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 from tkdsl.backends.cpu.codegen.atomics import PRIVATE_BYTES, accumulated_arrays, privatize
 from tkdsl.backends.cpu.codegen.blocks import BlockWriter
@@ -12,8 +13,9 @@ from tkdsl.backends.cpu.codegen.elements import Elements, Place
 from tkdsl.backends.cpu.codegen.interrupts import Interrupts
 from tkdsl.backends.cpu.codegen.loop_nests import NestWriter
 from tkdsl.backends.cpu.codegen.matmul_microkernel import Matmul
-from tkdsl.backends.cpu.codegen.prefetching import next_rows, with_prefetch
+from tkdsl.backends.cpu.codegen.prefetching import next_rows, row_selections, with_prefetch
 from tkdsl.backends.cpu.codegen.scope import Scope
+from tkdsl.backends.cpu.codegen.streaming_stores import may_stream, streamable_arrays, with_streaming
 from tkdsl.backends.cpu.codegen.transposes import write_transpose
 from tkdsl.backends.cpu.codegen.windows import SCALAR, Access, Window, dense_strides
 from tkdsl.backends.cpu.llvm.registers import Index, Register
@@ -34,6 +36,9 @@ class GridWriter(BlockWriter):
         self.plan = plan
         self.scratch = scratch
         self.outermost = grid.body.ops
+        self.streamable = streamable_arrays(grid, scope.code.machine)
+        self.has_streams = False
+        self.row_selections = row_selections(grid)
         self.open_stores: dict[Op, ExitStack] = {}
         self.scratch_bytes = plan.scratch.nbytes  # Bounce buffers follow the others, and are seldom touched.
         for value, buffer in plan.scratch.buffers.items():
@@ -44,13 +49,17 @@ class GridWriter(BlockWriter):
         }
 
     @contextmanager
-    def privatized(self, grid: Op, iterations: Register) -> Iterator[None]:
-        """Privatizes the atomic updates of the iterations that are written inside, where that is faster."""
+    def privatized(self, grid: Op, iterations: Register, is_whole: Register) -> Iterator[None]:
+        """Privatizes the atomic updates of the iterations that are written inside, where that is faster.
+
+        If those are the whole grid, nothing else can update an array that the kernel has allocated.
+        """
         scope = self.scope
         with ExitStack() as stack:
             for memory, (combine, updates) in accumulated_arrays(grid).items():
                 shape, room = list(map(scope.size, memory.shape)), self._reserve(PRIVATE_BYTES)
-                totals = privatize(memory, scope.windows[memory], shape, combine, iterations * updates, room)
+                is_alone = is_whole & bool(memory.made_by("alloc"))
+                totals = privatize(memory, scope.windows[memory], shape, combine, iterations * updates, room, is_alone)
                 scope.windows[memory], scope.is_shared[memory] = stack.enter_context(totals)
             yield
 
@@ -86,6 +95,8 @@ class GridWriter(BlockWriter):
                 context.enter_context(self.code.when(self.is_empty(loop.axes[0].range)))
             for op in (op for op in nest.ops if op.name == "store"):
                 stores[op] = with_prefetch(context.enter_context(self._storing(op)), op.operands[1], BYTES_AHEAD)
+                if op.operands[0] in self.streamable and may_stream(op, nest, self.code.machine.lanes):
+                    stores[op], self.has_streams = with_streaming(stores[op], op, nest, self.scope), True
             NestWriter(self.scope, nest, stores, self.contracted).write()
         windows.update(plain)
 
@@ -125,9 +136,23 @@ class GridWriter(BlockWriter):
                 access.copy_overlap(to_array=False)
             window = access.window(is_inside)
         if op.result.rank:
-            self.scope.windows[op.result] = window.arranged(window_axes(op))
+            ahead = self._next_row(op) if op in self.row_selections else None
+            self.scope.windows[op.result] = replace(window.arranged(window_axes(op)), ahead=ahead)
         else:
             self.scope.scalars[op.result] = window.arranged(()).read(())
+
+    def _next_row(self, load: Op) -> Window:
+        """The row that the next iteration will load. Its index is not checked, so it is only good for prefetching."""
+        scope, ((span, position, _), ops) = self.scope, self.row_selections[load]
+        present = dict(scope.scalars)
+        scope.scalars[position] = self.code.index(self.code.least(present[position] + 1, scope.size(span.stop) - 1))
+        for op in ops:
+            scope.scalars.pop(op.result, None)
+            (self.do_load if op.name == "load" else self.do_other)(op)
+        array = scope.windows[load.operands[0]]
+        row = Window(array.address(list(map(scope.size, load["origin"]))), array.dtype, array.strides)
+        scope.scalars = present
+        return row.arranged(window_axes(load))
 
     def do_scatter(self, op: Op) -> None:
         Elements(self.scope, SCALAR).scatter(op, Place())()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from tkdsl.backends.cpu.codegen.atomics import Owners, count_owners
 from tkdsl.backends.cpu.codegen.blocks import BlockWriter
 from tkdsl.backends.cpu.codegen.checks import FailureRecord
 from tkdsl.backends.cpu.codegen.grids import GridWriter
@@ -118,8 +119,12 @@ class _EntryWriter(_HostWriter):
         threads = code.select(is_large, self.slot(Slots.THREADS), 1)
         axes = balance_tiles(scope, grid, threads)
         count = math.prod((axis.iterations for axis in axes), start=code.index(1))
+        owners = None
+        if rows := self.plan.grids[grid].owned_rows:
+            owners = count_owners(rows, list(map(scope.size, rows.memory.shape)), threads)
+            count = code.select((owners > 1) & (count > 0), owners, count)
         may_fail = any(op.name == "expect" or "checks" in op.attributes for op in grid.walk())
-        frame = _Frame(scope, grid, axes, self.failures if may_fail else None, self.interrupts.state)
+        frame = _Frame(scope, grid, axes, owners, self.failures if may_fail else None, self.interrupts.state)
         function, scratch_bytes = self._write_grid(grid, frame)
         scratch = self.slot(Slots.SCRATCH, "ptr")
         with code.when((threads > 1) & (count > 1)) as otherwise:
@@ -134,11 +139,18 @@ class _EntryWriter(_HostWriter):
             frame.failures.report()
 
     def _write_grid(self, grid: Op, frame: _Frame) -> tuple[str, int]:
-        """A function that runs the iterations `first..last`, numbered with the last axis varying fastest."""
+        """A function that runs the iterations `first..last`, numbered with the last axis varying fastest.
+
+        If several threads own rows, `first..last` numbers those owners instead, and it runs every iteration.
+        """
         name = self.code.module.fresh_name("grid")
         with self.code.module.define(name, "ptr", "ptr", "i64", "i64") as code:
             address, scratch, first, last = code.parameters
-            scope, axes = frame.unpack(address)
+            scope, axes, owners = frame.unpack(address)
+            count = math.prod((axis.iterations for axis in axes), start=code.index(1))
+            if owners and (rows := self.plan.grids[grid].owned_rows):
+                scope.owners = Owners(rows, code.select(owners > 1, first, 0), code.select(owners > 1, last, 1), owners)
+                first, last = code.select(owners > 1, 0, first), code.select(owners > 1, count, last)
             interrupts = Interrupts(code.load(address, "ptr"))
             interrupts.poll()
             writer = GridWriter(scope, grid, self.plan.grids[grid], scratch, interrupts)
@@ -148,12 +160,15 @@ class _EntryWriter(_HostWriter):
             for axis in reversed(axes):
                 counters.insert(0, Variable(rest.binary("urem", axis.iterations)))
                 rest = rest.binary("udiv", axis.iterations)
-            with writer.privatized(grid, last - first), interrupts.repeat(first, last, work_of(grid.body.ops) + 1):
+            privatized = writer.privatized(grid, last - first, (last - first).compare("eq", count))
+            with privatized, interrupts.repeat(first, last, work_of(grid.body.ops) + 1):
                 for (_, position, _), axis, counter in zip(grid.axes, axes, counters):
                     number = axis.iterations - 1 - counter.get() if position in backwards else counter.get()
                     scope.scalars[position] = number * axis.step + axis.start
                 writer.write(grid.body)
                 _advance(counters, axes)
+            if writer.has_streams:
+                code.fence_streams()
         scratch_bytes = round_up(writer.scratch_bytes, PAGE)
         if scratch_bytes > MOST_SCRATCH_BYTES:
             raise CompileError(
@@ -188,13 +203,22 @@ class _Frame:
     """The closure of a grid's function: the values that it captures, in 8-byte slots. The call's state comes first."""
 
     def __init__(
-        self, outer: Scope, grid: Op, axes: list[Axis], failures: FailureRecord | None, state: Register
+        self,
+        outer: Scope,
+        grid: Op,
+        axes: list[Axis],
+        owners: Register | None,
+        failures: FailureRecord | None,
+        state: Register,
     ) -> None:
         self.outer = outer
         self.failures = failures
         self.axes = axes
+        self.owners = owners
         self.values = _free_values(grid)
         registers = [state, *(x for axis in axes for x in axis)] + ([failures.address] if failures else [])
+        if owners:
+            registers.append(owners)
         for value in self.values:
             window = outer.windows.get(value)
             parts = (window.pointer, *window.strides) if window else (outer.scalars[value],)
@@ -204,7 +228,7 @@ class _Frame:
         for register, slot in self.slots.items():
             outer.code.store(register, self.address.offset(slot, "i64"))
 
-    def unpack(self, address: Register) -> tuple[Scope, list[Axis]]:
+    def unpack(self, address: Register) -> tuple[Scope, list[Axis], Register | None]:
         code = address.code
         inner = {x: code.load(address.offset(slot, "i64"), x.element) for x, slot in self.slots.items()}
         scope = Scope(code)
@@ -215,7 +239,7 @@ class _Frame:
             else:
                 scope.scalars[value] = inner[self.outer.scalars[value]]
         scope.failures = self.failures and self.failures._replace(address=inner[self.failures.address])
-        return scope, [Axis(*(inner[x] for x in axis)) for axis in self.axes]
+        return scope, [Axis(*(inner[x] for x in axis)) for axis in self.axes], self.owners and inner[self.owners]
 
 
 def _free_values(grid: Op) -> list[Value]:

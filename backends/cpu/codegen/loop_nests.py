@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial, reduce
 
 from tkdsl.backends.cpu.codegen.arithmetic import apply
@@ -16,8 +16,9 @@ from tkdsl.backends.cpu.codegen.scope import Scope
 from tkdsl.backends.cpu.codegen.windows import SCALAR, Lanes, Window
 from tkdsl.backends.cpu.llvm.registers import Index, Register, Variable
 from tkdsl.ir.core import Op, Value
-from tkdsl.ir.dtypes import float32, float64
+from tkdsl.ir.dtypes import float32, float64, int64
 from tkdsl.ir.ops.elementwise import REDUCTIONS
+from tkdsl.ir.ops.gather_scatter import indices_of
 from tkdsl.ir.sizes import at_most, divisor
 from tkdsl.lowering.cpu.vectorize.loop_fusion import Nest
 from tkdsl.lowering.cpu.vectorize.unrolling import ADJACENT_ROWS, STREAMS
@@ -49,13 +50,22 @@ class NestWriter:
         nest = self.nest
         axes = [axis for axis in range(len(self.extents)) if axis not in (nest.axis, nest.interleaved)]
         outer, inner = ([axis for axis in axes if (axis in nest.reduced) == side] for side in (False, True))
-        with self._loops(outer):
+        with self._loops(outer), self._if_owned():
             if nest.interleaved is not None:
                 (self._reduce_adjacent_rows if nest.adjacent_rows else self._reduce_streams)(nest.interleaved)
             elif nest.axis in nest.reduced:
                 self._reduce_rows(inner, [self.position])
             else:
                 self._reduce_across_vectors(inner)
+
+    def _if_owned(self) -> AbstractContextManager[object]:
+        """Skips a row that another thread scatters."""
+        owners = self.scope.owners
+        if owners is None or owners.rows.scatter not in self.nest.ops:
+            return nullcontext()
+        index, length = (each[owners.rows.axis] for each in (indices_of(owners.rows.scatter), owners.rows.memory.shape))
+        row = cast(Elements(self.scope, SCALAR)(index, Place(tuple(self.position))), index.dtype, int64)
+        return self.code.when(owners.owns(row, self.scope.size(length)))
 
     def _reduce_across_vectors(self, inner: Sequence[int]) -> None:
         """A vertical reduction, in which each lane has its own result. A nest without reductions also comes here."""

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from tkdsl.backends.cpu.codegen.scope import Scope
 from tkdsl.backends.cpu.codegen.windows import Window, dense_strides, is_one
-from tkdsl.ir.core import Value
+from tkdsl.ir.analysis.dependence import backward_slice
+from tkdsl.ir.core import LoopAxis, Op, Value
 from tkdsl.ir.ops import window_axes
-from tkdsl.ir.sizes import divide_up
-from tkdsl.lowering.cpu.queries import contiguous_tile_axis
+from tkdsl.ir.sizes import divide_up, symbols
+from tkdsl.lowering.cpu.queries import contiguous_tile_axis, is_pointwise
 from tkdsl.lowering.cpu.targets import CACHE_LINE
 from tkdsl.lowering.cpu.vectorize.vector_axes import is_long
 
@@ -25,6 +27,30 @@ def with_prefetch(window: Window, tile: Value, nbytes: int, ahead: Window | None
     lead = window.strides[others[-1]] * divide_up(nbytes, row_bytes)
     ahead = ahead or replace(window, pointer=window.pointer.offset(lead, window.element))
     return replace(window, ahead=ahead, short_row=row if row_bytes <= 2 * CACHE_LINE else 0)
+
+
+class RowSelection(NamedTuple):
+    """The scalar ops by which each iteration along `axis` finds, in an array of indices, the row that it loads."""
+
+    axis: LoopAxis
+    ops: list[Op]
+
+
+def row_selections(grid: Op) -> dict[Op, RowSelection]:
+    """The loads of single rows that data selects, which the hardware cannot predict."""
+    found = {}
+    for loop in (op for op in grid.walk() if op.axes):
+        for load in (op for op in loop.body.ops if op.name == "load" and op.result.rank == 1):
+            origin = [symbol for start in load["origin"] for symbol in symbols(start) if isinstance(symbol, Value)]
+            needed = backward_slice(origin, loop.body.ops)
+            ops = [op for op in loop.body.ops if not needed.isdisjoint(op.results)]
+            lookups = [op for op in ops if op.name == "load"]
+            is_plain = all(op.name in ("load", "const", "index") or is_pointwise(op) for op in ops)
+            if len(lookups) != 1 or not is_plain or any(op.result.rank for op in ops):
+                continue
+            if axes := [axis for axis in loop.axes if axis.range.step == 1 and axis.position in lookups[0].symbols()]:
+                found[load] = RowSelection(axes[-1], ops)
+    return found
 
 
 def next_rows(scope: Scope, tile: Value) -> Window | None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import reduce
 
 from tkdsl.backends.cpu.codegen.arithmetic import floor_divide, is_power_of_two
+from tkdsl.backends.cpu.codegen.atomics import Owners
 from tkdsl.backends.cpu.codegen.checks import FailureRecord
 from tkdsl.backends.cpu.codegen.windows import Window
 from tkdsl.backends.cpu.llvm.builder import Code
@@ -21,6 +22,7 @@ class Scope:
         self.scalars: dict[Symbol, Register] = {}
         self.windows: dict[Value, Window] = {}  # of arrays, loads and buffered tiles
         self.is_shared: dict[Value, Register] = {}  # false at run time for an array that has been privatized
+        self.owners: Owners | None = None  # in a grid whose threads divide the rows of a scatter
         self.failures: FailureRecord | None = None  # in a grid that makes checks
 
     def window(self, value: Value) -> Window:

@@ -31,6 +31,7 @@ class Lanes(NamedTuple):
 
 
 SCALAR = Lanes(0)
+STREAM_ALIGNMENT = 16  # bytes, which is all that NumPy gives its arrays
 
 
 def is_one(stride: Index) -> bool:
@@ -56,6 +57,7 @@ class Window:
     panel_stride: int = 0
     ahead: Window | None = None  # what to prefetch, position for position
     short_row: int = 0  # the length of the rows, if each is to be prefetched all at once
+    streams: Register | None = None  # whether whole vectors are stored past the caches
 
     @property
     def element(self) -> str:
@@ -96,6 +98,12 @@ class Window:
     def write(self, value: Register, position: Sequence[Index], axis: int | None = None, lanes: Lanes = SCALAR) -> None:
         code, address = self.pointer.code, self.address(position)
         stored = self.to_stored(value).splat(lanes.width)
+        if self.streams and lanes.left is None and lanes.width * self.dtype.itemsize % STREAM_ALIGNMENT == 0:
+            with code.when(self.streams) as otherwise:
+                code.stream(stored, address, STREAM_ALIGNMENT)
+                otherwise()
+                replace(self, streams=None).write(value, position, axis, lanes)
+            return
         if axis is None or self._is_plain(axis, lanes):
             code.store(stored, address)
         else:

@@ -133,6 +133,26 @@ class Code:
     def store(self, value: Index, address: Register) -> None:
         self.do(f"store {self.index(value)}, {address}, align 1")
 
+    def stream(self, value: Register, address: Register, alignment: int) -> None:
+        """A non-temporal store, which other threads may not see before `fence_streams`.
+
+        It is made in pieces of `alignment` bytes, unless the address turns out to suit whole registers.
+        """
+
+        def store(known: int) -> None:
+            self.do(f"store {value}, {address}, align {known}, !nontemporal !{{i32 1}}")
+
+        if (whole := self.machine.vector_bytes) == alignment:
+            store(alignment)
+            return
+        with self.when((address.convert("ptrtoint", "i64") & whole - 1).compare("eq", 0)) as otherwise:
+            store(whole)
+            otherwise()
+            store(alignment)
+
+    def fence_streams(self) -> None:
+        self.call("llvm.x86.sse.sfence")
+
     def masked_load(self, address: Register, element: str, mask: Register) -> Register:
         """The other lanes are 0, and their memory is not touched."""
         zero = self.constant(element, 0).splat(mask.lanes)

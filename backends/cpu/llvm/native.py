@@ -18,7 +18,7 @@ from tkdsl.errors import ArgumentError, BackendError
 from tkdsl.lowering.cpu.targets import Machine
 
 VERSION = llvmlite.__version__, llvm.llvm_version_info
-USUAL_CACHES = {1: 32 << 10, 2: 1 << 20}
+USUAL_CACHES = {1: 32 << 10, 2: 1 << 20, 3: 32 << 20}
 # What `arch=` can hold an x86 host down to: LLVM's name for the level, and the features that the host must have.
 X86_LEVELS = {
     "avx512": ("x86-64-v4", "sse2 sse4.1 avx avx2 fma f16c avx512f avx512bw avx512dq avx512vl"),
@@ -34,7 +34,8 @@ def host(arch: str | None = None) -> Machine:
             message = f"the cpu back end needs x86-64 or AArch64 with POSIX threads, and this is {platform.platform()}"
             raise BackendError(message, hint="set TKDSL_BACKEND=interpreter")
         features = llvm.get_host_cpu_features().flatten()
-        return Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, *_caches(), os.cpu_count() or 1)
+        l1, l2, l3 = _caches(cores := os.cpu_count() or 1)
+        return Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, l1, l2, cores, l3)
     machine = host()
     levels = [name for name, (_, needs) in X86_LEVELS.items() if all(map(machine.has, needs.split()))]
     if arch not in (levels := ["neon"] if machine.is_arm else levels):
@@ -43,17 +44,19 @@ def host(arch: str | None = None) -> Machine:
     return replace(machine, cpu=cpu, features=",".join(f"+{feature}" for feature in features.split()))
 
 
-def _caches() -> tuple[int, int]:
-    """The bytes of the first two levels of data cache, where Linux tells them."""
+def _caches(cores: int) -> tuple[int, int, int]:
+    """The bytes of one core's first two levels of data cache, and of everyone's third, where Linux tells them."""
     found = dict(USUAL_CACHES)
     for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
         try:
             level, kind, size = ((folder / name).read_text().strip() for name in ("level", "type", "size"))
             if kind != "Instruction" and size.endswith("K") and int(size[:-1]):
-                found[int(level)] = int(size[:-1]) << 10
+                sharers = int((folder / "shared_cpu_map").read_text().replace(",", ""), 16).bit_count()
+                copies = max(cores // max(sharers, 1), 1) if level == "3" else 1
+                found[int(level)] = copies * int(size[:-1]) << 10
         except (OSError, ValueError):
             continue
-    return found[1], found[2]
+    return found[1], found[2], found[3]
 
 
 def _target_machine(machine: Machine) -> Any:

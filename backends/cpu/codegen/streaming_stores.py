@@ -1,0 +1,45 @@
+"""Non-temporal stores, for arrays that would not stay in cache. They save reading each line before it is replaced."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import replace
+
+from tkdsl.backends.cpu.codegen.scope import Scope
+from tkdsl.backends.cpu.codegen.windows import STREAM_ALIGNMENT, Window, is_one
+from tkdsl.ir.core import Op, Value
+from tkdsl.ir.sizes import at_most
+from tkdsl.lowering.cpu.queries import ACCESSES
+from tkdsl.lowering.cpu.targets import Machine
+from tkdsl.lowering.cpu.vectorize.loop_fusion import Nest
+
+SHORTEST_STREAM = 1024  # bytes; a line that is only partly written costs far more than a whole one
+
+
+def streamable_arrays(grid: Op, machine: Machine) -> set[Value]:
+    """The arrays that one store writes and nothing else touches. AArch64 cores detect such streams by themselves."""
+    accesses = Counter(op.operands[0] for op in grid.walk() if op.name in ACCESSES)
+    return set() if machine.is_arm else {memory for memory, count in accesses.items() if count == 1}
+
+
+def may_stream(store: Op, nest: Nest, lanes: int) -> bool:
+    """Whether the nest writes long rows in order, each with vectors that are wide enough."""
+    itemsize = store.operands[0].dtype.itemsize
+    is_long = not at_most(nest.capacity[nest.axis] * itemsize, SHORTEST_STREAM - 1)
+    return is_long and nest.reduced in ((), (nest.axis,)) and nest.unroll * lanes * itemsize % STREAM_ALIGNMENT == 0
+
+
+def with_streaming(window: Window, store: Op, nest: Nest, scope: Scope) -> Window:
+    """The store's window, set to bypass the caches if the array is large and its rows are aligned and whole vectors."""
+    code, memory, itemsize = scope.code, store.operands[0], window.dtype.itemsize
+    if not is_one(window.strides[nest.axis]):
+        return window
+    length = code.index(scope.extents(nest.extents, nest.capacity)[nest.axis])
+    offsets = window.pointer.convert("ptrtoint", "i64")
+    for axis, stride in enumerate(window.strides):
+        if axis != nest.axis:
+            offsets |= stride * itemsize
+    misfit = offsets & STREAM_ALIGNMENT - 1 | length & nest.unroll * code.machine.lanes - 1
+    is_large = code.index(math.prod(map(scope.size, memory.shape))) >= code.machine.largest_cached // itemsize
+    return replace(window, streams=is_large & (length >= SHORTEST_STREAM // itemsize) & misfit.compare("eq", 0))
