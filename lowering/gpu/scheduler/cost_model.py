@@ -94,6 +94,7 @@ def estimate(footprint: Footprint, schedule: Schedule, machine: Machine) -> Esti
     running = run.ramp / hertz + working * _cluster_cost(footprint, schedule, machine, resident)
     seconds = running + machine.launch_seconds + merge_seconds(footprint, schedule, machine, run.waves)
     busiest = max(times, key=times.__getitem__)
+    has_arrivals = footprint.has_counters and bool(footprint.analysis.states)
     return Estimate(
         seconds=seconds,
         bound=busiest if times[busiest] > seconds / 2 else "latency",
@@ -110,8 +111,7 @@ def estimate(footprint: Footprint, schedule: Schedule, machine: Machine) -> Esti
         resident=resident,
         utilisation={unit: time / seconds for unit, time in times.items()},
         main_loop=run.main_loop,
-        memset_seconds=machine.launch_seconds
-        * sum((footprint.most_parts > 1 and bool(footprint.analysis.states), bool(schedule.queue))),
+        memset_seconds=machine.launch_seconds * (has_arrivals + bool(schedule.queue)),
     )
 
 

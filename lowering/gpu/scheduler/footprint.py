@@ -106,7 +106,7 @@ class Footprint:
         self._fullest = memoized(lambda size: min(capacity[size], extents.longest(size)))
         self._filled = memoized(lambda size: min(capacity[size], extents.filled(size, steps)))
         self._moved: dict[tuple[Op, bool], float] = {}
-        self.most_parts, self.parts = 1, 1.0  # the blocks that may share a tile, and that do
+        self.parts, self.has_counters = 1.0, False  # the blocks that share a tile, and whether they need counting
         self._split_by = _UNSPLIT
         self._splits: dict[Hashable, Footprint] = {}
         self.work: dict[Hashable, dict[str, float]] = {}  # that the cost model has counted, by level or phase
@@ -136,10 +136,11 @@ class Footprint:
         """`parts` counts a short last chunk as a fraction, so that both the longest block and the total are right."""
         if (most := schedule.split or 1) == 1:
             return self
-        self.most_parts, self._split_by = most, schedule
+        self.has_counters, self._split_by = True, schedule
         if schedule.stream_k:  # Most tiles stay whole.
             return self
         filling = schedule.blocks // self.tiles_in_clusters(schedule.cluster or 1) if schedule.blocks else most
+        self.has_counters = filling > 1
         self.parts = self.chunk_count / math.ceil(self.chunk_count / max(min(most, filling), 1))
         whole, divisors = self.trip_count, dict[LoopAxis, float]()
         for chain in self.analysis.split_loops:  # Once a part has one iteration of a loop, it shortens the next.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from tkdsl.errors import CompileError
@@ -23,13 +22,14 @@ from tkdsl.lowering.gpu.scheduler.class_ranking import (
     may_outgrow_tiles,
     sample_class,
 )
-from tkdsl.lowering.gpu.scheduler.cost_model import Estimate, estimate
+from tkdsl.lowering.gpu.scheduler.cost_model import Estimate, estimate, is_over_a_limit
 from tkdsl.lowering.gpu.scheduler.footprint import Footprint
 from tkdsl.lowering.gpu.scheduler.grid_analysis import GridAnalysis
 from tkdsl.lowering.gpu.scheduler.options import Options
 from tkdsl.lowering.gpu.scheduler.search_space import SearchSpace
 from tkdsl.lowering.gpu.scheduler.splitting import FILLING, STREAMED, Splits
 from tkdsl.lowering.gpu.targets import Machine
+from tkdsl.lowering.memo import cached_property
 from tkdsl.lowering.schedule import Schedule, decide, named_tiles, tile_symbol
 
 # Where to start from: a size for every tile, and a plan for every family of matmuls.
@@ -42,6 +42,7 @@ NEAR = 1.1  # Stream-K is searched only from a start that is no slower than this
 FINALISTS = 6  # shapes of tile that are priced across a size class
 MANY_WAVES = 12  # With more, the last one matters little.
 WORTH_A_STEP = 0.995  # of the time; the model cannot tell smaller gains from none
+LONG_STEP = 0.8  # of the time; so far from the best schedule, the way there is plain
 REMEMBERED = 64  # searches
 _UNDECIDED = Schedule()
 
@@ -131,7 +132,7 @@ class _Search:
         self.typical = typical
         self.space, self.analysis, self.options, self.machine = space, analysis, options, machine
         self.splits = Splits(analysis, options.pin, machine)
-        self._visited: dict[Hashable, Candidate] = {}
+        self._plans: dict[Hashable, tuple[Footprint, Schedule]] = {}
         self._footprints: dict[Hashable, Footprint] = {}
         self._unsplit: dict[Hashable, Schedule] = {}
         self._known: dict[Schedule, Candidate] = {}
@@ -230,34 +231,51 @@ class _Search:
         return self.space.nearest(name, int(min(wanted, length)))
 
     def _descend(self, point: _Point, fine: bool) -> _Point:
+        """The steps that gained last time are tried first, and the others only if none of those gains much."""
+        gaining: list[Hashable] = []
         while True:
-            best = min(self._neighbours(point, fine), key=self._score)
-            if self._score(best) >= WORTH_A_STEP * self._score(point):
+            steps = dict(self._neighbours(point, fine))
+            gaining = self._gaining(point, {step: steps[step] for step in gaining if step in steps})
+            if not gaining or self._score(steps[gaining[0]]) > LONG_STEP * self._score(point):
+                gaining = self._gaining(point, steps)
+            if not gaining:
                 return point
-            point = best
+            point = steps[gaining[0]]
 
-    def _neighbours(self, point: _Point, fine: bool) -> Iterator[_Point]:
+    def _gaining(self, point: _Point, steps: Mapping[Hashable, _Point]) -> list[Hashable]:
+        """The best step comes first. None leads from a schedule that fits to one that does not."""
+        start = self._evaluate(point)
+        allowed = (
+            x for x in steps if start.estimate.excess or not is_over_a_limit(*self._plan(steps[x]), self.machine)
+        )
+        scores = {step: self._score(steps[step]) for step in allowed}
+        return sorted((step for step in scores if scores[step] < WORTH_A_STEP * start.score), key=scores.__getitem__)
+
+    def _neighbours(self, point: _Point, fine: bool) -> Iterator[tuple[Hashable, _Point]]:
+        """Yields each with the step to it, such as the doubling of one tile."""
         choices, tiles, reach = self.space.open_tiles, point.tiles, 2 if self.space.on_tensor_cores else 4
         for name in SEARCHED:
-            yield from (point._replace(others=point.others | {name: value}) for value in self.options.choices(name))
-        if point.parts != STREAMED:
-            yield from (point._replace(parts=parts) for parts in self.splits.choices(False))
+            for value in self.options.choices(name):
+                yield (name, value), point._replace(others=point.others | {name: value})
+        for parts in self.splits.choices(False) if point.parts != STREAMED else ():
+            yield ("parts", parts), point._replace(parts=parts)
         for family, plan in itertools.product(range(len(point.plans)), self.space.plans(point.warps)):
-            yield point._replace(plans=(*point.plans[:family], plan, *point.plans[family + 1 :]))
+            yield (family, plan), point._replace(plans=(*point.plans[:family], plan, *point.plans[family + 1 :]))
         for name in choices:
             sizes = [n for n in choices[name] if 1 / reach <= n / tiles[name] <= reach]
-            sizes += self.space.fine_tiles(name, tiles[name]) if fine else []
-            yield from (point._replace(tiles=tiles | {name: size}) for size in sizes)
+            for size in sizes + (self.space.fine_tiles(name, tiles[name]) if fine else []):
+                yield ("scale", name, size / tiles[name]), point._replace(tiles=tiles | {name: size})
         for grown, shrunk in itertools.permutations(choices, 2):  # Unlike a single change, this keeps the footprint.
             if tiles[grown] * 2 in choices[grown] and tiles[shrunk] // 2 in choices[shrunk]:
-                yield point._replace(tiles=tiles | {grown: tiles[grown] * 2, shrunk: tiles[shrunk] // 2})
+                traded = tiles | {grown: tiles[grown] * 2, shrunk: tiles[shrunk] // 2}
+                yield ("trade", grown, shrunk), point._replace(tiles=traded)
         if self.space.on_tensor_cores:  # Each number of warps has starts of its own.
             return
         for warps in self.space.warps:
-            yield point._replace(warps=warps)
+            yield ("warps", warps / point.warps), point._replace(warps=warps)
             for name in choices if warps in (2 * point.warps, point.warps // 2) else ():  # Each thread keeps its share.
                 size = self.space.nearest(name, tiles[name] * warps // point.warps)
-                yield point._replace(warps=warps, tiles=tiles | {name: size})
+                yield ("warps", warps / point.warps, name), point._replace(warps=warps, tiles=tiles | {name: size})
 
     def _seconds(self, point: _Point) -> float:
         return self._evaluate(point).estimate.cost
@@ -266,11 +284,15 @@ class _Search:
         return self._evaluate(point).score
 
     def _evaluate(self, point: _Point) -> Candidate:
-        if (found := self._visited.get(key := point.key)) is None:
-            found = self._visited[key] = self._candidate(point)
+        return self._priced(self._plan(point)[1], point)
+
+    def _plan(self, point: _Point) -> tuple[Footprint, Schedule]:
+        if (found := self._plans.get(key := point.key)) is None:
+            found = self._plans[key] = self._complete(point)
         return found
 
-    def _candidate(self, point: _Point) -> Candidate:
+    def _complete(self, point: _Point) -> tuple[Footprint, Schedule]:
+        """The footprint is without the split."""
         space = self.space
         plans = space.pinned_plans or [self.analysis.orientations.plan(dot, point.plans) for dot in space.matmuls]
         sizes, names = space.rounded(point.tiles, plans, point.warps), tuple(map(str, plans))
@@ -278,7 +300,7 @@ class _Search:
         if (key := (footprint, *point.others.values())) not in self._unsplit:
             searched = decide(_UNDECIDED, tiles=sizes, warps=point.warps, products=names, **point.others)
             self._unsplit[key] = self.options.complete(footprint, searched)
-        return self._priced(self.splits.apply(footprint, self._unsplit[key], point.parts), point)
+        return footprint, self.splits.apply(footprint, self._unsplit[key], point.parts)
 
     def _priced(self, schedule: Schedule, point: _Point) -> Candidate:
         if (found := self._known.get(schedule)) is None:
