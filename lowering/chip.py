@@ -36,6 +36,7 @@ class Chip:
     longest_matmul_axis: int  # the longest axis of a matmul that a tile may hold whole
     blocks_matmul_sums: bool = False  # each K tile is summed from zero, so its length affects the rounding
     merges_in_launch: bool = True  # whether a schedule can split a reduction without a second launch
+    longest_shared_row: int = 0  # the longest that several workers may hold in pieces, as the blocks of a cluster do
     fuses: bool = True  # Without fusion each op is a kernel of its own, which is the plan that any other has to beat.
     cache_bytes: int = 1 << 20  # what all the workers together can keep in cache
     rates: Rates = Rates()

@@ -1,10 +1,12 @@
 """Splits a grid's loops among the blocks of a cluster, which merge their states through distributed shared memory.
 
 Every block ends with the merged states, so it can go on to its chunk of the next loop without another launch.
+A loop that carries whole rows is cut the other way: each block holds a piece of them, and they merge each row's sums.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -13,12 +15,18 @@ from tkdsl.ir.core import Block, Function, LoopAxis, Op, Range, Tensor, Value
 from tkdsl.ir.ops import has_side_effects, reads_memory, written_memory
 from tkdsl.ir.ops.counters import counters_in
 from tkdsl.ir.ops.merges import merge_of, mergeable_loops
-from tkdsl.lowering.passes.loop_chunks import Chunker, separable_loops
+from tkdsl.ir.sizes import Size, bounds, divide_up, maximum, minimum, round_up
+from tkdsl.lowering.passes.axis_cutting import AxisCutter, can_cut, reductions_along
+from tkdsl.lowering.passes.loop_chunks import GRANULE, Chunker, separable_loops
 from tkdsl.lowering.schedule import Schedule
+
+SHORTEST_PIECE = 2048  # elements of a row; a block would spend more time on the cluster's barriers than on fewer
 
 
 def suits_a_cluster(grid: Op) -> bool:
     """A producer could not join the cluster's barriers, so a grid with matmuls does not."""
+    if carried_row(grid) is not None:
+        return True
     loops = mergeable_loops(grid)
     others = [op for op in grid.body.ops if op not in loops and has_side_effects(op)]
     read = {op.operands[0] for op in grid.walk() if reads_memory(op)}
@@ -30,12 +38,23 @@ def suits_a_cluster(grid: Op) -> bool:
     )
 
 
+def carried_row(grid: Op) -> Size | None:
+    """The length of the rows that a loop both reduces and carries, if a cluster's blocks can each take a piece."""
+    carried = (n for loop in grid.body.ops if loop.name == "for" for state in loop.results for n in state.shape)
+    tile_sizes = {axis.tile_size.size for axis in grid.axes if axis.tile_size}
+    for length in dict.fromkeys(n for n in carried if n not in tile_sizes and SHORTEST_PIECE < bounds(n)[1] < math.inf):
+        if reductions_along(grid.body.ops, length) and can_cut(grid.body.ops, length):
+            return length
+    return None
+
+
 def split_across_clusters(function: Function, schedule: Schedule) -> Function:
     (grid,) = function.grids()
     if (parts := schedule.split or 1) == 1 or schedule.merge != "cluster":
         return function
     part = new_axis(Range(0, parts), "part")
-    out = _Splitter(grid, part)
+    row = carried_row(grid)
+    out = _Splitter(grid, part) if row is None else _RowCutter(row, part)
     with out.inside(loop_body([*grid.axes, part])) as body:
         out.visit_all(grid.body.ops)
     out.location = grid.location
@@ -68,3 +87,20 @@ class _Splitter(Chunker):
         types = [Tensor(state.dtype, (self.count, *state.shape)) for state in states]
         parts, parameters = self.add("all_gather", rows, types).results, merge.parameters(own)
         return [*merge.build(self, [*merge.empty(self, states), *parameters], parts), *parameters]
+
+
+class _RowCutter(AxisCutter):
+    def __init__(self, length: Size, part: LoopAxis) -> None:
+        self.count = int(bounds(part.range.stop)[1])
+        piece = round_up(divide_up(int(bounds(length)[1]), self.count), GRANULE)
+        start = part.position.size * piece
+        super().__init__(length, start, maximum(minimum(length - start, piece), 0))
+
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        results = super().rewrite(op)
+        if op.name != "reduce" or not reductions_along([op], self.length):
+            return results
+        (own,) = results
+        row = self.arrange(own, [None, *range(own.rank)])
+        every = self.value("all_gather", [row], Tensor(own.dtype, (self.count, *own.shape)))
+        return [self.reduce(op["kind"], every, [0])]

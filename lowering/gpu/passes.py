@@ -6,10 +6,10 @@ import functools
 from typing import Any
 
 from tkdsl.ir.assumptions import Assumptions
-from tkdsl.ir.core import Function
+from tkdsl.ir.core import Function, Op
 from tkdsl.ir.layouts import VECTOR_BYTES, WARP, WARPGROUP
 from tkdsl.lowering.fusion.cost_model.scheduled_costs import Timer
-from tkdsl.lowering.gpu.cluster_reduction import split_across_clusters
+from tkdsl.lowering.gpu.cluster_reduction import carried_row, split_across_clusters
 from tkdsl.lowering.gpu.dependent_launch import Neighbours, overlap_launches
 from tkdsl.lowering.gpu.equal_lengths import equate_lengths
 from tkdsl.lowering.gpu.host_scalars import describe_allocations, hoist_scalars
@@ -26,6 +26,7 @@ from tkdsl.lowering.gpu.memory.tma_store import use_tma_stores
 from tkdsl.lowering.gpu.mma.legalization import drop_batch_axes, legalize_matmuls
 from tkdsl.lowering.gpu.mma.partition import select_mma_instructions
 from tkdsl.lowering.gpu.mma.permuted_operands import permute_summed_axes
+from tkdsl.lowering.gpu.outlining import outline
 from tkdsl.lowering.gpu.peepholes.combined_scales import combine_scales, mark_scalings
 from tkdsl.lowering.gpu.peepholes.exponent_folding import fold_exponents
 from tkdsl.lowering.gpu.peepholes.lane_sums import defer_lane_sums
@@ -35,7 +36,8 @@ from tkdsl.lowering.gpu.pipelining.mma_overlap import hoist_small_loads, overlap
 from tkdsl.lowering.gpu.pipelining.software_pipelining import software_pipeline
 from tkdsl.lowering.gpu.pipelining.waits import insert_releases, insert_waits
 from tkdsl.lowering.gpu.rasterization import build_tile_scheduler, choose_rasterization
-from tkdsl.lowering.gpu.scheduler.search import rank_schedules
+from tkdsl.lowering.gpu.scheduler.cluster_search import rank_with_clusters
+from tkdsl.lowering.gpu.scheduler.search import Candidate, rank_schedules
 from tkdsl.lowering.gpu.scheduler.tile_shapes import matmuls_of, tiling_for
 from tkdsl.lowering.gpu.split_k import split_reductions
 from tkdsl.lowering.gpu.streaming.hoisted_reciprocals import hoist_reciprocals
@@ -152,7 +154,13 @@ def prepare_for_gpu(function: Function, assumptions: Assumptions, machine: Machi
 def _predicted_seconds(fused: Function, machine: Machine) -> float:
     assumptions = Assumptions(for_call=False)
     prepared = finish_trial(KERNEL_PASSES, fused, assumptions=assumptions, machine=machine, chip=machine.chip)
-    return sum(rank_schedules(grid, Schedule(), assumptions, machine)[0].score for grid in prepared.grids())
+
+    def best(grid: Op) -> Candidate:
+        if carried_row(grid) is None:
+            return rank_schedules(grid, Schedule(), assumptions, machine)[0]
+        return rank_with_clusters(outline(prepared, grid), Schedule(), assumptions, machine)[0]
+
+    return sum(best(grid).score for grid in prepared.grids())
 
 
 def lower_grid(

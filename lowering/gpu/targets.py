@@ -75,7 +75,8 @@ class Machine:
             launch_seconds=self.launch_seconds + self.load_latency / self.gigahertz / 1e9,
             iteration_seconds=self.barrier_cycles / self.gigahertz / 1e9,
         )
-        return replace(HOPPER, workers=self.multiprocessors, cache_bytes=self.l2_bytes // 2, rates=rates)
+        chip = replace(HOPPER, workers=self.multiprocessors, cache_bytes=self.l2_bytes // 2, rates=rates)
+        return replace(chip, longest_shared_row=1 << 16) if self.tma else chip
 
     @property
     def flops_per_second(self) -> float:

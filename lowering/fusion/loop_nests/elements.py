@@ -68,6 +68,7 @@ class Elements:
         self.inlined = inlined
         self.holds = holds
         self.graph = Graph()
+        self.has_matmuls = True  # Without them, a matrix-vector product is an ordinary sum.
         self.found: dict[tuple[Value, Indices], Node] = {}
         self._copies = defaultdict[Value, int](int)
         self._domains: dict[tuple[Domain, Shape], Domain] = {}
@@ -289,6 +290,8 @@ class Elements:
             graph.location = op.location
             if op.name == "reduce":
                 return operands[0]
+            if not self.has_matmuls:
+                return operands[0].cast(op.result.dtype) * operands[1].cast(op.result.dtype)
             return graph.product(operands[0], operands[1], op.result.dtype, op.attributes.get("precision"), ordered)
 
         if op.name == "reduce" and (counts := self._unrolled(op, lengths)):

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from tkdsl.errors import Location
 from tkdsl.ir.core import LoopAxis, Shape, Value
 from tkdsl.ir.sizes import Size
+from tkdsl.lowering.fusion.loop_nests.crossed_sums import crossed_row
 from tkdsl.lowering.fusion.loop_nests.elements import Elements, Indices, InOrder, MustStore
 from tkdsl.lowering.fusion.loop_nests.exchanges import TOO_FAR_APART, moved_axes, repeated, unfusible
 from tkdsl.lowering.fusion.loop_nests.indices import LONGEST_PACK
@@ -29,7 +30,7 @@ from tkdsl.lowering.fusion.loop_nests.nodes import (
 from tkdsl.lowering.fusion.loop_nests.reduction_loops import Scope, Store, assign_loops
 from tkdsl.lowering.fusion.loop_nests.reshapes import flatten
 from tkdsl.lowering.fusion.loop_nests.tile_axes import CannotHold, choose_tiled, contiguous_axes, is_matmul
-from tkdsl.lowering.fusion.partition.arrays import Arrays, Dimension, Output
+from tkdsl.lowering.fusion.partition.arrays import Arrays, Dimension, Output, is_elementwise
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,7 @@ class _Choice:
     inner: set[_SubAxis]  # outside the grid
     whole: set[_SubAxis] = field(default_factory=set)  # those of `inner` that are held whole
     whole_rows: set[Shape] = field(default_factory=set)  # the lengths that reductions hold whole
+    crossed: Shape = ()  # the length of the rows that are held, if their columns are reduced too
 
 
 class Style(NamedTuple):
@@ -102,6 +104,7 @@ class Style(NamedTuple):
 
     flips_repeats: bool = False  # The axes that an outermost reduction lacks go to the grid, not a loop, or vice versa.
     holds_thin: bool = False  # A matmul's short K axis is held whole, so that a matmul inside it leaves that loop.
+    holds_crossed: bool = False  # Rows are held whole, so that the loop which reduces their columns reduces them too.
 
 
 class Planner:
@@ -115,6 +118,8 @@ class Planner:
         self.style = Style()
         self.has_repeats = False
         self.thin: set[Shape] = set()
+        self.crossed: _SubAxis | None = None  # along the rows of an array that is reduced along both its axes
+        self.is_square = False
         self.never_whole: set[Size] = set()
         self.scanned: dict[_SubAxis, bool] = {}  # the sub-axes that scans run along, each with whether it is reversed
         self.sub_axis_of: dict[Axis | None, _SubAxis] = {}
@@ -138,6 +143,14 @@ class Planner:
                 yield Style(holds_thin=True)
             if self.has_repeats:
                 yield Style(True, holds_thin)
+        if self.crossed and self.sizing.fits(self.crossed.length, self._longest_crossed()):
+            yield Style(holds_crossed=True)
+
+    def _longest_crossed(self) -> int:
+        """Workers can share a row only if its elements meet in nothing but reductions."""
+        chip, ops = self.sizing.chip, (self.arrays.definitions[value] for value in self.fused)
+        is_plain = all(is_elementwise(op) or op.name in ("load", "arrange", "iota", "reduce", "dot") for op in ops)
+        return max(chip.longest_row, chip.longest_shared_row if is_plain and not self.overwritten else 0)
 
     def plan(self, style: Style | None = None) -> Nest:
         """Raises `MustStore` for the arrays that cannot be fused into this launch."""
@@ -165,10 +178,13 @@ class Planner:
             choice = _Choice(everything - set.intersection(*per_output) | set(self.scanned))
         if self.style.holds_thin:
             choice.whole_rows.update(filter(self._may_hold, self.thin))
+        if self.style.holds_crossed and (row := self.crossed) and row.length not in self.never_whole:
+            choice = _Choice(choice.inner | {row}, {row}, crossed=(row.length,))
         graph, grid, stores = self._build(choice)
         if self.has_exchange and self._hold_exchanged(choice, stores):
             graph, grid, stores = self._build(choice)
-        if self.has_reduction and not self.within and (better := self._refined(choice, grid, stores)) != choice:
+        is_open = self.has_reduction and not (self.within or choice.crossed)
+        if is_open and (better := self._refined(choice, grid, stores)) != choice:
             graph, grid, stores = self._build(better)
         nodes = list(walk(store.node for store in stores))
         if self.has_exchange and (reasons := repeated(nodes, grid.values(), self.fused, self.inlined, self.arrays)):
@@ -205,10 +221,12 @@ class Planner:
         def holds(lengths: Shape, parent: Domain) -> bool:
             if self.within:
                 return self._holds_in_grid(lengths) or bool(self.within.streams and self._may_hold(lengths))
+            if choice.crossed:  # Down the columns of a square array, the lengths are the same.
+                return lengths == choice.crossed and (parent.depth > 0 or not self.is_square)
             return lengths in choice.whole_rows or (parent.depth > 0 and len(lengths) == 1 and self._may_hold(lengths))
 
         elements = Elements(self.arrays, self.inlined, holds)
-        graph, stores = elements.graph, []
+        graph, stores, elements.has_matmuls = elements.graph, [], not choice.crossed
         shared = [sub for axis in self.leading[0] for sub in axis if sub not in choice.inner]
         grid = {sub: Axis(sub.length, graph.root) for sub in shared}
         for output, sub_axes in zip(self.outputs, self.sub_axes):
@@ -250,6 +268,11 @@ class Planner:
         nodes = list(walk(store.node for store in stores))
         reductions = [node for node in nodes if node.op == "reduce"]
         self._find_thin_matmuls(reductions)
+        if self.outputs[1:] and not self.scanned and not self.has_exchange:
+            row = crossed_row(reductions)
+            self.crossed = self.sub_axis_of.get(row)
+            down = (node.reduces_over for node in reductions if node.reduces_over and row in node.axes)
+            self.is_square = any(row and domain.lengths == (row.length,) for domain in down)
         self._hold_short_axes(choice, grid, stores, reductions)
         self._loop_over_repeats(choice, grid, reductions)
         self._hold_rows(choice, nodes, reductions)

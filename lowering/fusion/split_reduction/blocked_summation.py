@@ -30,8 +30,10 @@ def _loses_accuracy(loop: ReductionLoop, sizing: Sizing) -> bool:
     is_narrow = any(is_matmul(x.operands[0]) and x.operands[0].operands[0].dtype.is_narrow_float for x in sums)
     if not sums or is_narrow or loop.scans or loop.domain.ordered:
         return False
-    length = math.prod(loop.domain.lengths)
-    return loop.domain is loop.recurrence.domain and not sizing.likely_at_most(length, sizing.chip.longest_row)
+    length, longest = math.prod(loop.domain.lengths), sizing.chip.longest_row
+    if loop.is_splittable and loop.body.stores and all(x.axes and all(a.whole for a in x.axes) for x in sums):
+        longest *= sizing.chip.workers  # Every worker takes a part, and has no room for a second row.
+    return loop.domain is loop.recurrence.domain and not sizing.likely_at_most(length, longest)
 
 
 def _nested(loop: ReductionLoop, sizing: Sizing) -> ReductionLoop:

@@ -35,7 +35,9 @@ def main_axis(loop: ReductionLoop, sizing: Sizing) -> Axis:
     if long := next((axis for axis in outer if not sizing.likely_at_most(axis.length, MANY_CHUNKS)), None):
         return long
     if outer and sizing.likely_short(last.length):  # A quantization group is such an axis.
-        return max(outer, key=lambda axis: sizing.rounded_up(axis.length))
+        is_along_rows = not any(axis.whole for node in loop.results.values() for axis in node.axes)
+        axes = outer if is_along_rows or not loop.body.stores else loop.domain.axes
+        return max(axes, key=lambda axis: sizing.rounded_up(axis.length))
     return last
 
 

@@ -1,12 +1,14 @@
 """Splits a loop among the workers of one launch, and merges its parts at the start of the next.
 
 A CPU splits every reduction in this way. A GPU's schedule can split one group of independent loops within a launch, so
-there this is only for a long loop whose result another long loop needs.
+there this is only for a long loop whose result another long loop needs, or whose states are whole rows, which are too
+much for one block to merge.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 
 from tkdsl.ir.analysis.dependence import forward_slice
@@ -17,17 +19,21 @@ from tkdsl.ir.core import Block, Function, LoopAxis, Memory, Op, Range, Value
 from tkdsl.ir.ops import INDEXED, reads_memory
 from tkdsl.ir.ops.merges import chunked_loops, forget_merge, merge_of, mergeable_loops
 from tkdsl.ir.rewrite import Rewriter
-from tkdsl.ir.sizes import Size, ceil_divide, substitute, symbols
+from tkdsl.ir.sizes import Size, Symbol, ceil_divide, substitute, symbols
 from tkdsl.lowering.chip import Chip
 from tkdsl.lowering.fusion.buffers import Scratch, Window
 from tkdsl.lowering.fusion.notes import SplitNote
 from tkdsl.lowering.fusion.occupancy import leaves_idle, parts_to_fill
 from tkdsl.lowering.fusion.preprocess.grid_collapsing import with_axes
 from tkdsl.lowering.fusion.sizing import Sizing
+from tkdsl.lowering.passes.axis_cutting import AxisCutter, can_cut, reductions_along
 from tkdsl.lowering.passes.loop_chunks import Chunker, Division, along_main_branch, divide, main_branch, merge_parts
 from tkdsl.lowering.passes.simplify import simplify
 from tkdsl.lowering.rewriting import expand_ops
+from tkdsl.lowering.schedule import tile_symbol
 
+ROW_GRANULE = 4  # Chunks of whole rows need not keep the boundaries of tiles, since any row starts a vector.
+SMALL_SHARE = 1 / 32  # of a loop's bytes, that its parts' states may take without mattering
 GATHER_COST = 4  # times its bytes, for its indices and for the parts of cache lines that it wastes
 
 
@@ -49,6 +55,8 @@ class _Splitter:
     def launches(self, whole: Op) -> list[Op]:
         grid = along_main_branch(whole)
         loops, in_launch = mergeable_loops(grid), self.sizing.chip.merges_in_launch
+        if len(loops) == 1 and (found := self._with_whole_rows(whole, loops[0])):
+            return found
         candidates = loops[:-1] if in_launch else loops
         if candidates and leaves_idle(blocks := _blocks(grid), self.sizing):
             long = [loop for loop in loops if self._repays(grid, loop, blocks)]
@@ -58,13 +66,41 @@ class _Splitter:
                 if not in_launch or not set(long[i:]) <= set(division.loops):
                     parts = self._best_parts(grid, division.loops)
                     self.notes.append(SplitNote(loop.location, parts))
-                    first, second = self._split(whole, division, parts)
+                    first, second = self._split(whole, division, parts, {})
                     return [first, *self.launches(second)]
                 break
         if in_launch and loops:
             heaviest = max(loops, key=lambda loop: self.sizing.assumptions.typical(self._bytes(grid, loop)))
             heaviest.attributes["heaviest"] = True
         return [whole]
+
+    def _with_whole_rows(self, grid: Op, loop: Op) -> list[Op] | None:
+        """Splits a loop whose states hold a row whole. The next launch merges them in tiles along that row."""
+        sizing, chip = self.sizing, self.sizing.chip
+        rows = {n for state in merge_of(loop).states(loop.results) for n in state.shape if self.scratch.knows(n)}
+        if len(rows := rows - {1}) != 1 or main_branch(grid) or any(op.name == "dot" for op in grid.walk()):
+            return None
+        (row,), rest = rows, [op for op in grid.body.ops if op is not loop]
+        if not can_cut(rest, row) or reductions_along(rest, row) or not leaves_idle(blocks := _blocks(grid), sizing):
+            return None
+        division = divide(grid, loop) if self._repays(grid, loop, blocks) else None
+        if not (division and self._can_keep(grid, division)):
+            return None
+        work, states = map(sizing.typical, self._traffic(grid, [loop]))
+        *_, inner = chain = [op.axes[0] for op in chunked_loops(loop)]
+        steps: dict[Symbol, int] = {inner.tile_size: ROW_GRANULE} if inner.tile_size else {}
+        chunks = sizing.typical(chain[0].range.stop - chain[0].range.start) // Chunker.granule(inner, steps)
+        filling = chip.workers // sizing.typical(blocks)
+        parts = min(filling * (2 if 4 * filling * states <= SMALL_SHARE * work else 1), work // (4 * states), chunks)
+        merging = parts * states / sizing.typical(blocks) * chip.workers / chip.rates.cache
+        if parts < 2 or (chip.merges_in_launch and merging < 2 * chip.rates.launch_seconds):
+            return None
+        self.notes.append(SplitNote(loop.location, parts))
+        first, second = self._split(grid, division, parts, steps)
+        columns = new_axis(Range(0, row, None, True), "m")
+        cutter = AxisCutter(row, columns.position.size, tile_symbol(columns).size)
+        cutter.visit_all(second.body.ops)
+        return [first, with_axes(second, [*second.axes, columns], cutter.block.ops)]
 
     def _bytes(self, grid: Op, loop: Op) -> Size:
         """What a loop reads and writes, over the whole grid."""
@@ -108,9 +144,9 @@ class _Splitter:
         own = {axis.tile_size.size for axis in grid.axes if axis.tile_size}
         return all(size in own or self.scratch.knows(size) for state in division.states for size in state.shape)
 
-    def _split(self, grid: Op, division: Division, parts: int) -> tuple[Op, Op]:
+    def _split(self, grid: Op, division: Division, parts: int, steps: Mapping[Symbol, int]) -> tuple[Op, Op]:
         part, windows = new_axis(Range(0, parts), "part"), dict[Value, Window]()
-        chunker = Chunker(division.loops, part.position.size, parts, {})
+        chunker = Chunker(division.loops, part.position.size, parts, steps)
         before = grid.body.ops[:-1] if main_branch(grid) else []
         chunker.visit_all(before)
         tested = len(chunker.block.ops)

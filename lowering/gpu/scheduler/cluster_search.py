@@ -10,7 +10,8 @@ from dataclasses import replace
 from tkdsl.errors import ArgumentError
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import Function, Op
-from tkdsl.lowering.gpu.cluster_reduction import split_across_clusters, suits_a_cluster
+from tkdsl.ir.sizes import bounds
+from tkdsl.lowering.gpu.cluster_reduction import SHORTEST_PIECE, carried_row, split_across_clusters, suits_a_cluster
 from tkdsl.lowering.gpu.memory.held_rows import held_bytes, hold_rows
 from tkdsl.lowering.gpu.scheduler.cost_model import estimate
 from tkdsl.lowering.gpu.scheduler.options import CLUSTERS, Refused
@@ -27,6 +28,7 @@ def rank_with_clusters(
     (grid,) = outlined.grids()
     _check(grid, pin, machine)
     is_pinned = pin.hold or (pin.merge == "cluster" and pin.split != 1)
+    is_pinned = is_pinned or (_must_cut_rows(grid, machine) and pin.split is None and pin.merge != "memory")
     ranked = [] if is_pinned else rank_schedules(grid, pin, assumptions, machine)
     if not (ways := _ways(grid, pin, machine, bool(ranked) and _has_few_tiles(ranked[0], machine))):
         return ranked
@@ -56,6 +58,10 @@ def _check(grid: Op, pin: Schedule, machine: Machine) -> None:
         raise ArgumentError(message, grid.location, hint)
 
 
+def _must_cut_rows(grid: Op, machine: Machine) -> bool:
+    return machine.tma and bounds(carried_row(grid) or 0)[1] > machine.chip.longest_row
+
+
 def _can_hold(grid: Op) -> bool:
     return "longest" in grid.attributes and not any(op.name == "dot" for op in grid.walk())
 
@@ -75,6 +81,10 @@ def _ways(grid: Op, pin: Schedule, machine: Machine, has_few_tiles: bool) -> lis
     def way(parts: int, hold: bool) -> Schedule:
         return replace(pin, split=parts, merge="cluster" if parts > 1 else None, hold=hold)
 
+    if (row := carried_row(grid)) is not None and not (pin.stream_k or pin.hold):
+        sizes = [n for n in _sizes(grid, pin, machine) if n > 1]
+        wanted = [n for n in sizes if bounds(row)[1] // n >= 2 * SHORTEST_PIECE][-1:]
+        return [way(parts, False) for parts in wanted or (sizes[:1] if pin.merge == "cluster" else ())]
     if pin.stream_k or not (has_few_tiles or pin.merge == "cluster" or _can_hold(grid)):
         return []
     sizes = _sizes(grid, pin, machine)

@@ -1,0 +1,133 @@
+"""One loop that reduces along both of its axes reads its arrays once, is right, and gives the same bits every time."""
+
+from dataclasses import replace
+
+import pytest
+from codegen.common import assert_close, sampled, widened
+from fusion.tools import Fused, normal
+from gradients.derived import Derived, cotangents_for
+from support import thorough
+
+import tkdsl as tk
+from tkdsl.backends import sim
+from tkdsl.backends.cuda.toolchain import nvrtc
+from tkdsl.lowering.chip import Chip, Rates
+from tkdsl.lowering.gpu.targets import MACHINES
+from tkdsl.runtime.backends import find_backend
+
+pytestmark = pytest.mark.filterwarnings("ignore::tkdsl.PerformanceWarning")
+FEW_CORES = Chip(4, 512, 64, merges_in_launch=False, cache_bytes=1 << 12, rates=Rates(launch_seconds=1e-8))
+
+
+@pytest.fixture
+def small_gpus(monkeypatch):
+    """With eight SMs, slow memory and quick launches, small arrays are planned as large ones are on a real card."""
+    for arch, machine in list(MACHINES.items()):
+        small = {"multiprocessors": 8, "l2_bytes": 1 << 14, "launch_seconds": 1e-8, "load_latency": 20}
+        monkeypatch.setitem(MACHINES, arch, replace(machine, dram_bytes_per_second=3e10, **small))
+
+
+def rms_norm(x, w):
+    y = x.astype(tk.float32)
+    return (y * tk.rsqrt((y * y).mean(-1, keepdims=True) + 1e-6) * w).astype(x.dtype)
+
+
+def layer_norm(x, w, b):
+    y = x.astype(tk.float32)
+    y = y - y.mean(-1, keepdims=True)
+    return (y * tk.rsqrt((y * y).mean(-1, keepdims=True) + 1e-5) * w + b).astype(x.dtype)
+
+
+def norm_gradients(g, x, w, *bias):
+    """By the textbook's formulas."""
+    x = x - x.mean(-1, keepdims=True) if bias else x
+    scale = ((x * x).mean(-1, keepdims=True) + (1e-5 if bias else 1e-6)) ** -0.5
+    y, d_y, rows = x * scale, g * w, tuple(range(x.ndim - 1))
+    d_x = scale * (d_y - y * (d_y * y).mean(-1, keepdims=True) - (d_y.mean(-1, keepdims=True) if bias else 0))
+    return d_x, (g * y).sum(rows), *(g.sum(rows) for _ in bias)
+
+
+def margins(x):
+    return x.sum(0), x.sum(1)
+
+
+def extremes(x):
+    return x.min(1), x.max(0), x.sum()
+
+
+def both_products(a, x, y):
+    return a @ x, a.T @ y
+
+
+def scaled_rows(x):
+    y = x / abs(x).sum(1)[:, None]
+    return y, y.mean(0), y.var(0)
+
+
+def checked_gradient(norm, shape, **options):
+    """Returns what the backward launches read and wrote, over what they had to."""
+    arguments = [normal(*shape) + 3, *(normal(shape[-1], seed=i) for i in range(1 + (norm is layer_norm)))]
+    derived = Derived(norm, arguments, **options)
+    derived.backend, backend = find_backend("interpreter"), derived.backend
+    (cotangent,), derived.backend = cotangents_for(derived.forward()), backend
+    with sim.recording(seed=1) as records:
+        found = derived.backward([cotangent])
+    assert_close(tuple(found), norm_gradients(*widened([cotangent, *arguments])), "float32")
+    return sum(x.bytes_read() + x.bytes_written() for x in records) / (3 * cotangent.nbytes)
+
+
+@pytest.mark.parametrize(("norm", "shape"), [(layer_norm, (301, 1000)), thorough(rms_norm, (3, 101, 1000))])
+def test_a_norm_s_gradient_moves_each_element_once(small_gpus, norm, shape):
+    assert checked_gradient(norm, shape, backend="sim") < 1.1
+
+
+@pytest.mark.parametrize("norm", [layer_norm, thorough(rms_norm)])
+def test_a_norm_s_gradient_on_the_cpu(norm):
+    checked_gradient(norm, (2, 1501, 700), backend="cpu")
+
+
+@pytest.mark.parametrize("length", [thorough(5000), thorough(20_008)])
+def test_the_blocks_of_a_cluster_share_a_long_row(small_gpus, length):
+    x = normal(41, length)
+    pins = [{"split": 4, "merge": "cluster"}, {}]
+    with sim.recording(seed=2) as records:
+        found = tk.kernel(scaled_rows).on("sim", schedule=pins)(x)
+    assert_close(found, scaled_rows(*widened([x])), "float32")
+    assert sum(record.bytes_read(x) for record in records) == x.nbytes
+
+
+PROGRAMS = {
+    "margins": (margins, [(300, 200)]),
+    "square": (margins, [(260, 260)]),
+    "extremes": (extremes, [(300, 200)]),
+    "products": (both_products, [(300, 200), (200,), (300,)]),
+    "scaled": (scaled_rows, [(300, 200)]),
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_each_core_sums_its_own_rows(name):
+    program, shapes = PROGRAMS[name]
+    arguments, fused = [normal(*shape) for shape in shapes], Fused(FEW_CORES)
+    assert_close(fused(program, *arguments), program(*widened(arguments)), "float32")
+    assert sum(op.operands[0] is fused.functions[-1].parameters[0] for op in fused.ops("load")) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "arch"), sampled([(name, arch) for name in PROGRAMS for arch in ("sm_80", "sm_90a")], [])
+)
+def test_a_matrix_is_read_once(small_gpus, name, arch):
+    program, shapes = PROGRAMS[name]
+    arguments = [normal(*shape) for shape in shapes]
+    with sim.recording(seed=0) as records:
+        found = tk.kernel(program).on("sim", arch=arch)(*arguments)
+    assert_close(found, program(*widened(arguments)), "float32")
+    assert sum(record.bytes_read(arguments[0]) for record in records) == arguments[0].nbytes
+
+
+@pytest.mark.parametrize("length", [4096, thorough(1024), thorough(32768)])
+def test_a_real_layer_norm_is_planned_near_its_bytes(monkeypatch, length):
+    monkeypatch.setattr(nvrtc, "is_available", lambda: False)
+    signature = f"bf16[M=32768, {length}], bf16[{length}], bf16[{length}]"
+    report = tk.kernel(layer_norm).compile(signature, gradient=True).report.to_dict()
+    assert sum(launch["predicted"]["dram_bytes"] for launch in report["launches"]) < 1.1 * 6 * 32768 * length
