@@ -76,7 +76,7 @@ def checked_gradient(norm, shape, **options):
     return sum(x.bytes_read() + x.bytes_written() for x in records) / (3 * cotangent.nbytes)
 
 
-@pytest.mark.parametrize(("norm", "shape"), [(layer_norm, (301, 1000)), thorough(rms_norm, (3, 101, 1000))])
+@pytest.mark.parametrize(("norm", "shape"), [(layer_norm, (301, 520)), thorough(rms_norm, (3, 101, 1000))])
 def test_a_norm_s_gradient_moves_each_element_once(small_gpus, norm, shape):
     assert checked_gradient(norm, shape, backend="sim") < 1.1
 

@@ -113,12 +113,13 @@ class Drafter:
         best = planner.plan()
         self.effort += len(best.nodes)
         for style in planner.other_styles():
-            if not (races(best) or style.holds_thin) and self.prices.is_near_its_floor(best):
+            if not (races(best) or style.holds_thin or style.holds_crossed) and self.prices.is_near_its_floor(best):
                 continue
             with suppress(MustStore):
                 other = planner.plan(style)
                 seconds = self.prices.seconds
-                if (races(other), seconds(other) * ABOUT_AS_FAST) < (races(best), seconds(best)):
+                margin = 1 / ABOUT_AS_FAST if style.holds_crossed else ABOUT_AS_FAST  # It relies less on the cache.
+                if (races(other), seconds(other) * margin) < (races(best), seconds(best)):
                     best = other
         return best
 
