@@ -65,7 +65,7 @@ def scaled_rows(x):
 
 
 def checked_gradient(norm, shape, **options):
-    """Returns what the backward launches read and wrote, over what they had to."""
+    """Returns how many times the backward launches read the input and the cotangent."""
     arguments = [normal(*shape) + 3, *(normal(shape[-1], seed=i) for i in range(1 + (norm is layer_norm)))]
     derived = Derived(norm, arguments, **options)
     derived.backend, backend = find_backend("interpreter"), derived.backend
@@ -73,12 +73,12 @@ def checked_gradient(norm, shape, **options):
     with sim.recording(seed=1) as records:
         found = derived.backward([cotangent])
     assert_close(tuple(found), norm_gradients(*widened([cotangent, *arguments])), "float32")
-    return sum(x.bytes_read() + x.bytes_written() for x in records) / (3 * cotangent.nbytes)
+    return [sum(record.bytes_read(x) for record in records) / x.nbytes for x in (arguments[0], cotangent)]
 
 
 @pytest.mark.parametrize(("norm", "shape"), [(layer_norm, (301, 520)), thorough(rms_norm, (3, 101, 1000))])
-def test_a_norm_s_gradient_moves_each_element_once(small_gpus, norm, shape):
-    assert checked_gradient(norm, shape, backend="sim") < 1.1
+def test_a_norm_s_gradient_reads_each_element_once(small_gpus, norm, shape):
+    assert checked_gradient(norm, shape, backend="sim") == [1, 1]
 
 
 @pytest.mark.parametrize("norm", [layer_norm, thorough(rms_norm)])
