@@ -95,7 +95,7 @@ class Versions:
 
     def at(self, sizes: Mapping[Any, Any] | None) -> Module:
         whole, lowering = self.whole, self.lowering
-        chosen = tuple(lowering.grids)
+        chosen = lowering.general()
         if sizes is not None:
             chosen = self._chosen(tuple((x, int(sizes.get(x, n))) for x, n in whole.assumptions.known.items()))
         if chosen not in self._modules:

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Container, Iterable
 
 from tkdsl.ir.assumptions import Assumptions, Guard
 from tkdsl.ir.core import Function, Memory, Op, Value
-from tkdsl.ir.sizes import Size, Symbol, bounds, substitute, symbols
+from tkdsl.ir.ops import OPS
+from tkdsl.ir.sizes import Size, Symbol, as_symbol, bounds, substitute, symbols
 from tkdsl.lowering.chip import Chip
 from tkdsl.lowering.fusion.loop_nests.indices import known_bound
-from tkdsl.lowering.passes.whole_axes import tile_sizes
+from tkdsl.lowering.passes.whole_axes import SMALLEST_CLASS, tile_sizes
+
+_STREAMED = ("load", "store", "reduce", "arrange", "const", "index", "iota", "expect", "yield")  # loops lose nothing
 
 
 def element_count(value: Value) -> Size:
@@ -35,6 +39,11 @@ class Sizing:
         self.given_bytes: Size = sum(map(byte_count, ends))
         self._typical: dict[Size, int] = {}
 
+    @functools.cached_property
+    def _has_classes(self) -> bool:
+        """Whether typical sizes are near the call's own. All of a tiny call's are the same."""
+        return bool(self.assumptions.shapes) and not self.assumptions.is_tiny()
+
     def typical(self, size: Size) -> int:
         """Returns a positive value of `size` for cost models, which is the same for every call of this variant."""
         if size not in self._typical:
@@ -54,15 +63,23 @@ class Sizing:
         return self.fits(math.prod(lengths), self.chip.longest_matmul_axis)
 
     def likely_at_most(self, size: Size, limit: int) -> bool:
-        """Use this only for performance decisions, because it assumes a typical value for an unknown size."""
-        return bounds(size)[1] <= limit or self.assumptions.is_at_most(size, limit)
+        """Only for performance decisions. To add no variant, it judges all but the shortest lengths by their class."""
+        if bounds(size)[1] <= limit:
+            return True
+        is_exact = (as_symbol(size) and limit < SMALLEST_CLASS) or not self._has_classes
+        return self.assumptions.is_at_most(size, limit) if is_exact else self.assumptions.typical(size) <= limit
+
+    def holds_row(self, length: Size) -> bool:
+        """Whether to hold a row whole that loops could sweep instead."""
+        return self.fits(length, self.chip.longest_row) and not self.assumptions.spans_many_doublings(length)
 
     def likely_short(self, length: Size) -> bool:
         return self.likely_at_most(length, self.chip.longest_matmul_axis)
 
     def rounded_up(self, size: Size) -> int:
         """Returns a positive estimate of `size` that is right to within a factor of 4."""
-        coarse = None if isinstance(size, int) else self.assumptions.size_class(size, 4, ratio=4)
+        is_exact = not (isinstance(size, int) or self._has_classes)
+        coarse = self.assumptions.size_class(size, 4, ratio=4) if is_exact else None
         return coarse or max(self.assumptions.typical(size), 1)
 
     def equal(self, a: Size, b: Size) -> bool:
@@ -91,6 +108,7 @@ class Sizing:
         positions = {axis.position for op in ops for axis in op.axes}
         widest = self.chip.longest_matmul_axis
         has_matmul = any(op.name == "dot" for op in ops)
+        streams = all(op.name in _STREAMED or OPS[op.name].elementwise for op in ops[1:])
         values = [value for op in ops for value in (*op.operands, *op.results) if not isinstance(value.type, Memory)]
         long: set[Size] = set()
         for shape in dict.fromkeys(value.shape for value in values):
@@ -101,6 +119,7 @@ class Sizing:
                     continue
                 held = _at_its_longest(held, positions)
                 alone = self.fits(held, widest if has_matmul else self.chip.longest_row)
+                alone = alone and (not streams or self.holds_row(held))
                 if alone and (room == 1 or self.fits(room * held, widest**2 if has_matmul else self.chip.longest_row)):
                     room *= held
                 else:

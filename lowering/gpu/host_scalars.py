@@ -9,7 +9,8 @@ from tkdsl.ir.core import Block, Function, Memory, Op, Type, Value
 from tkdsl.ir.layouts import VECTOR_BYTES
 from tkdsl.ir.ops import is_pure
 from tkdsl.ir.rewrite import Rewriter
-from tkdsl.ir.sizes import minimum
+from tkdsl.ir.sizes import as_symbol, minimum
+from tkdsl.lowering.gpu.scheduler.row_classes import UNALIGNED_EDGES
 
 
 def describe_allocations(function: Function, assumptions: Assumptions) -> Function:
@@ -30,7 +31,8 @@ def layout_of_allocation(type: Memory, function: Function, assumptions: Assumpti
         all(size == 1 for size in type.shape[:-1]),
         type.shape[-1] % (VECTOR_BYTES // type.dtype.itemsize),
     )
-    rows_aligned = may_assume and (one_row or assumptions.is_at_most(left_over, 0))
+    may_fit = assumptions.edges.get(as_symbol(type.shape[-1])) != UNALIGNED_EDGES  # Asking would add variants.
+    rows_aligned = may_assume and (one_row or (may_fit and assumptions.is_at_most(left_over, 0)))
     aligned = rows_aligned and not assumptions.is_at_most(minimum(*type.shape), 0)
     return replace(type, contiguous=type.rank - 1, aligned=aligned)
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from tkdsl.errors import CompileError
-from tkdsl.ir.assumptions import Assumptions
+from tkdsl.ir.assumptions import TINY_LENGTH, Assumptions, SizeClass
 from tkdsl.ir.core import Function, Op, Tensor, Value
 from tkdsl.ir.rewrite import Rewriter
-from tkdsl.ir.sizes import Size, Symbol, bounds, narrow, substitute, symbols
+from tkdsl.ir.sizes import Size, Symbol, as_symbol, bounds, narrow, substitute, symbols
 
 LONGEST_EXACT = 512  # A matmul axis along rows of up to this length is probably a head size, and worth its own variant.
 SMALLEST_CLASS = 16
@@ -27,6 +27,28 @@ def axes_of(grid: Op) -> dict[Size, Op]:
         for size in (size for value in op.results if isinstance(value.type, Tensor) for size in value.shape):
             found.setdefault(size, op)
     return found
+
+
+def lone_axis(grid: Op) -> Symbol | None:
+    """The one length that `grid` holds whole, if it has no matmul and a schedule may shrink every other axis to 1."""
+    if any(op.name == "dot" for op in grid.walk()):
+        return None
+    free = {axis.tile_size.size for op in grid.walk() for axis in op.axes if axis.tile_size and not axis.range.step}
+    held = [size for size in axes_of(grid) if size != 1 and size not in free]
+    is_square = any(value.shape.count(size) > 1 for size in held[:1] for op in grid.walk() for value in op.results)
+    return as_symbol(held[0]) if len(held) == 1 and not is_square else None
+
+
+def _bound(symbol: Symbol, function: Function, assumptions: Assumptions) -> int:
+    """A power of two. A short row that is held alone gets the top of its class, and so adds no variant."""
+    if symbol in assumptions.edges and not assumptions.is_pinned:
+        low, _, high = SizeClass.of(assumptions.known[symbol], assumptions.edges[symbol])
+        holders = (grid for grid in function.grids() if any(symbol in symbols(size) for size in axes_of(grid)))
+        if SMALLEST_CLASS < high <= TINY_LENGTH and all(lone_axis(grid) is symbol for grid in holders):
+            assumptions.require(low, "<=", symbol.size)
+            assumptions.require(symbol.size, "<=", high)
+            return high
+    return assumptions.size_class(symbol.size, SMALLEST_CLASS) or 0
 
 
 def bound_whole_axes(function: Function, assumptions: Assumptions) -> Function:
@@ -48,7 +70,7 @@ def bound_whole_axes(function: Function, assumptions: Assumptions) -> Function:
                     exact |= {symbol: assumptions.fix(symbol.size) or 0 for symbol in unknown}
                 else:
                     for symbol in unknown:
-                        narrow(symbol, assumptions.size_class(symbol.size, SMALLEST_CLASS) or 0)
+                        narrow(symbol, _bound(symbol, function, assumptions))
             if bounds(substitute(size, one_each | exact))[1] > LONGEST_BOUND:
                 raise CompileError(
                     f"a tile holds an axis of size `{size}` whole, so that size must be fixed",

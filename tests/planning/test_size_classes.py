@@ -33,15 +33,20 @@ def variants(name, signatures, target="sim"):
     return len(made)
 
 
-LENGTHS = sorted({*range(1, 70), *(n + more for n in range(64, 8192, 64) for more in (0, 1, 8)), 8192})
-ALIGNED = [n for n in LENGTHS if n % 8 == 0]
+LENGTHS = sorted({*range(1, 70), *(n + more for n in range(64, 8192, 64) for more in (0, 1, 4, 8)), 8192})
 
 
 @pytest.mark.parametrize("target", ["sim", pytest.param("cpu", marks=thorough)])
 @pytest.mark.parametrize(
     ("name", "signature"),
     [
-        ("softmax", "bf16[{0}, 4096]"),
+        ("softmax", "bf16[4096, {0}]"),
+        pytest.param("softmax", "bf16[{0}, 4096]", marks=thorough),
+        pytest.param("softmax", "f32[8, {0}]", marks=thorough),
+        pytest.param("layer_norm", "bf16[3000, {0}], f32[{0}], f32[{0}]", marks=thorough),
+        pytest.param("cross_entropy", "bf16[512, {0}], i64[512]", marks=thorough),
+        pytest.param("swiglu", "f32[512, {0}], bf16[512, {0}]", marks=thorough),
+        pytest.param("linear", "bf16[3000, 4096], bf16[{0}, 4096]", marks=thorough),
         pytest.param("linear", "bf16[{0}, 4096], bf16[4096, 4096]", marks=thorough),
         pytest.param("linear", "bf16[4096, 4096], bf16[{0}, 4096]", marks=thorough),
         pytest.param("linear", "bf16[4096, {0}], bf16[4096, {0}]", marks=thorough),
@@ -60,10 +65,24 @@ def test_sweeping_a_length_makes_few_variants(name, signature, target):
     assert variants(name, map(signature.format, LENGTHS), target) <= 12
 
 
-@thorough
-@pytest.mark.parametrize("lengths", [ALIGNED, sorted(set(LENGTHS) - set(ALIGNED))], ids=["aligned", "unaligned"])
-def test_rows_that_are_held_whole_have_few_variants_for_each_alignment(lengths):
-    assert variants("softmax", map("bf16[4096, {0}]".format, lengths)) <= 12
+@pytest.mark.parametrize(("length", "padded"), [(128, 128), (32, 32), (197, 256), (5120, 5120)])
+def test_a_held_row_is_padded_little_where_padding_costs_time(length, padded):
+    call = Call("layer_norm", f"bf16[M={(1 << 26) // length}, N={length}], bf16[N], bf16[N]")
+    built, exact = call.kernel.compile_for(*call.views()), Call(call.name, f"bf16[M={(1 << 26) // length}, {padded}]")
+    exact = call.kernel.compile(f"{exact.signature}, bf16[{padded}], bf16[{padded}]")
+    seconds = [each.report.to_dict()["predicted_seconds"] for each in (built, exact)]
+    assert seconds[0] <= 1.05 * seconds[1]
+
+
+def test_arrays_of_several_dtypes_share_their_alignments():
+    @tk.kernel
+    def add(x, y):
+        return x + y
+
+    def source(length):
+        return add.compile_for(np.empty((999, length), np.float32), np.empty((999, length), np.float16)).source
+
+    assert source(300) == source(301) != source(304)
 
 
 def test_tiny_calls_share_a_variant():

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from tkdsl.ir.sizes import Size, Symbol, at_most, evaluate, symbols
+from tkdsl.ir.sizes import Size, Symbol, as_symbol, at_most, evaluate, symbols
 
 TYPICAL_SIZE = 4096  # of a length that a signature or the data leaves open
 TYPICAL_TILE = 64  # of a tile whose size the schedule has yet to choose
@@ -63,6 +63,8 @@ class Assumptions:
     guards: list[Guard] = field(default_factory=list)
     shapes: Sequence[Sequence[Size]] = ()  # of the arguments and results of the function being lowered
     edges: dict[Symbol, Sequence[int]] = field(default_factory=dict)  # of the lengths that have other classes
+    any_alignment: set[Any] = field(default_factory=set)  # the arguments whose alignment the code does not rely on
+    is_pinned: bool = False  # whether a schedule is given, which has to suit every call of the variant
     scalars: dict[Symbol, Any] = field(default_factory=dict)  # the call's floats and booleans, for reports only
     _classes: dict[Symbol, SizeClass] = field(default_factory=dict)
 
@@ -117,6 +119,13 @@ class Assumptions:
             if found.low > 1:
                 self.require(found.low, "<=", symbol.size)
         return self._classes[symbol]
+
+    def spans_many_doublings(self, size: Size) -> bool:
+        """Whether `size` is a length whose class is so wide that padding it to the top would waste most of a tile."""
+        if (symbol := as_symbol(size)) not in self.edges:
+            return False
+        low, _, high = self.class_of(symbol)
+        return high > max(4 * low, TINY_LENGTH)
 
     def priced_as(self, symbol: Symbol) -> SizeClass | int | None:
         """What decides the typical size of `symbol`, unguarded: its class if it has one yet, and else its value."""

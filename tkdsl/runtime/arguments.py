@@ -66,9 +66,9 @@ def _size_limit(view: View) -> int:
 
 
 def kind_of(given: Given, backend: Backend | None) -> Hashable:
-    """Everything about an argument, sizes aside, that compiled code may depend on."""
+    """Everything about an argument, sizes and alignment aside, that compiled code may depend on."""
     if isinstance(given, View):
-        return given.dtype, len(given.shape), _layout_facts(given, backend), _size_limit(given)
+        return given.dtype, len(given.shape), _layout_facts(given, backend)[0], _size_limit(given)
     return given and (given.number.dtype, given.weak)
 
 
@@ -111,6 +111,13 @@ class Formals:
         formals.assumptions.known = {s: int(n) for s, n in known.items() if s.dtype.kind is Kind.INTEGER}
         formals.assumptions.scalars = {s: n for s, n in known.items() if s.dtype.kind is not Kind.INTEGER}
         return formals
+
+    def is_aligned_as(self, given: Sequence[Given], backend: Backend | None) -> bool:
+        return all(
+            getattr(value.type, "aligned", False) == _layout_facts(item, backend)[1]
+            for value, item in zip((argument.value for argument in self.arguments), given)
+            if value and isinstance(item, View) and value not in self.assumptions.any_alignment
+        )
 
     def bind(self, given: Sequence[Given]) -> dict[Value, Any]:
         """The value of each size and scalar."""

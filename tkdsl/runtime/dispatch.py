@@ -176,7 +176,8 @@ class Dispatcher(ABC):
     def _find(self, key: Hashable, given: Sequence[Given], backend: Backend | None) -> Found | None:
         for variant in self._variants.get(key, ()):
             sizes = variant.formals.bind(given)
-            if variant.suits(sizes) and variant.dependencies.unchanged():
+            suits = variant.suits(sizes) and variant.formals.is_aligned_as(given, backend)
+            if suits and variant.dependencies.unchanged():
                 twins = find_twins(self._names, given, variant.written) if backend and variant.written else {}
                 if twins == variant.twins:
                     return variant, sizes

@@ -347,8 +347,7 @@ class Planner:
         reads = [node for node in nodes if node.op == "read" and axis in node.axes]
         rank = max((len(read.axes) for read in reads), default=0)  # A vector beside a matrix does not make its rows.
         along_rows = axis in contiguous_axes(read.detail for read in reads if len(read.axes) == rank)
-        limit = self.sizing.chip.longest_row if revisited and along_rows else self.sizing.chip.longest_matmul_axis
-        return self.sizing.fits(math.prod(lengths), limit)
+        return self.sizing.holds_row(math.prod(lengths)) if revisited and along_rows else self.sizing.is_short(lengths)
 
 
 def _is_written_along(written: Shape, row: Shape) -> bool:

@@ -16,7 +16,7 @@ from tkdsl.ir.core import Function, LoopAxis, Memory, Op, Value
 from tkdsl.ir.ops import replaced, window_axes, written_memory
 from tkdsl.ir.ops.merges import chunked_loops
 from tkdsl.ir.rewrite import Rewriter
-from tkdsl.ir.sizes import divide_up, round_up
+from tkdsl.ir.sizes import Size, divide_up, round_up, symbols
 from tkdsl.lowering.passes.loop_chunks import GRANULE, Chunker
 from tkdsl.lowering.schedule import Schedule
 
@@ -52,10 +52,17 @@ def rereads(grid: Op) -> list[list[Reread]]:
 
 def bound_reread_rows(grid: Op, assumptions: Assumptions) -> None:
     """Records the `longest` that those rows can be in this variant, where the sizes tell."""
-    if lengths := {first.outer.range.stop - first.outer.range.start for first, *_ in rereads(grid)}:
-        longest = [n if isinstance(n, int) else assumptions.size_class(n, 2 * GRANULE) or math.inf for n in lengths]
-        if (most := max(longest)) < math.inf:
-            grid.attributes["longest"] = most
+    lengths = {first.outer.range.stop - first.outer.range.start for first, *_ in rereads(grid)}
+    if (most := max((_bound(length, assumptions) for length in lengths), default=math.inf)) < math.inf:
+        grid.attributes["longest"] = most
+
+
+def _bound(length: Size, assumptions: Assumptions) -> float:
+    if isinstance(length, int):
+        return length
+    if assumptions.spans_many_doublings(length):
+        return assumptions.class_of(symbols(length)[0]).high
+    return assumptions.size_class(length, 2 * GRANULE) or math.inf
 
 
 def held_length(grid: Op, row: Reread, parts: int) -> int:

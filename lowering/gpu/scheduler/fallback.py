@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -17,10 +18,11 @@ from tkdsl.lowering.gpu.memory.shared_allocation import DoesNotFit
 from tkdsl.lowering.gpu.mma.partition import suits_tensor_cores
 from tkdsl.lowering.gpu.outlining import inline, outline
 from tkdsl.lowering.gpu.passes import lower_grid, prepare_for_gpu
+from tkdsl.lowering.gpu.scheduler.class_ranking import MOST_SCHEDULES
 from tkdsl.lowering.gpu.scheduler.cluster_search import rank_with_clusters
 from tkdsl.lowering.gpu.scheduler.cost_model import Estimate, estimate
 from tkdsl.lowering.gpu.scheduler.options import Refused
-from tkdsl.lowering.gpu.scheduler.row_classes import classify_rows
+from tkdsl.lowering.gpu.scheduler.row_classes import RowBound, classify_rows, tighter_bounds
 from tkdsl.lowering.gpu.scheduler.search import Candidate, TooManyRegisters
 from tkdsl.lowering.gpu.scheduler.tile_shapes import matmuls_of
 from tkdsl.lowering.gpu.targets import Machine
@@ -34,6 +36,8 @@ LIGHTER = 0.92  # A schedule that needs nearly as many registers would spill as 
 LONGEST_IN_REGISTERS = 384  # elements of one tile in a thread; more would spill, after minutes in NVRTC
 ALIKE = 0.2  # Tile sizes that differ by less than this fraction would be timed alike.
 WEIGHTY = 0.4  # of a call's time. A shorter grid's alternatives would gain the call less than a tenth.
+PADDING_TOLERATED = 1.04  # of the time with a tighter bound
+BEST_OVER_DRAM = 1.04  # The model predicts no launch nearer than this to the time of its bytes.
 
 
 class Verdict(NamedTuple):
@@ -51,6 +55,7 @@ class _Attempt(NamedTuple):
 class Lowering:
     @room_for_passes()
     def __init__(self, function: Function, assumptions: Assumptions, machine: Machine, pins: Pins) -> None:
+        assumptions.is_pinned = any(pin != Schedule() for pin in pins)
         classify_rows(function, assumptions)
         self.prepared = prepare_for_gpu(function, assumptions, machine)
         self.assumptions = assumptions
@@ -76,14 +81,14 @@ class Lowering:
         """Further schedules for other sizes of the class, where a grid takes enough of the call for those to count."""
         total = sum(grid.ranked[0].estimate.cost for grid in self.grids)
         weighty = (grid for grid in self.grids if grid.ranked[0].estimate.cost >= WEIGHTY * total)
-        return [grid.beside(c, i) for grid in weighty for i, c in enumerate(grid.ranked) if c.is_alternative]
+        return [other for grid in weighty for other in grid.with_other_schedules() or grid.with_tighter_bounds()]
 
     def chosen(self, sizes: Mapping[Symbol, int]) -> tuple[GridLowering, ...]:
         """For each grid, the schedule that is predicted to be quickest at these sizes, of those that ptxas passes."""
         exact, chosen = Assumptions(dict(sizes), for_call=False), []
         for grid in self.grids:
-            rivals = [x for x in self.alternatives if x.op is grid.op and not any(min(x.judged, default=()))]
-            chosen.append(min(grid, *rivals, key=lambda x: x.cost_at(exact)) if rivals else grid)
+            rivals = [x for x in self.alternatives if x.op is grid.op and x.serves(sizes) and x.is_sound]
+            chosen.append(min(grid, *rivals, key=lambda x: x.estimate_at(exact).cost) if rivals else grid)
         return tuple(chosen)
 
     def run(self, assemble: Callable[[Function], Sequence[Verdict]] | None = None) -> Function:
@@ -98,17 +103,23 @@ class Lowering:
                 unsettled = [grid for grid, verdict in verdicts if grid.judge(verdict, grid in may_retry)]
         for grid in self.grids:
             grid.attempt = grid.judged[min(grid.judged)] if grid.judged else grid.attempt
-        return self.joined(self.chosen(self.assumptions.known))
+        return self.joined(self.general())
 
     def every(self) -> list[GridLowering]:
-        """Each grid, followed by its alternatives."""
-        return [x for grid in self.grids for x in (grid, *self.alternatives) if x.op is grid.op]
+        """Each grid and its alternatives, from the tightest bound on its rows."""
+        each = ([grid, *(x for x in self.alternatives if x.op is grid.op)] for grid in self.grids)
+        return [x for own in each for x in sorted(own, key=lambda x: x.bound.most if x.bound else math.inf)]
+
+    def general(self) -> tuple[GridLowering, ...]:
+        """Those that serve the whole class, when there is no cost model to choose."""
+        return tuple(x for x in self.every() if x in self.grids or (x.bound and x.is_sound))
 
     def joined(self, grids: Sequence[GridLowering]) -> Function:
-        """The host program with these launches. One that has several for a grid is for printing, and not to be run."""
+        """The host program with these launches. One with a bound comes with a test, unless it is its grid's last."""
         bodies = defaultdict[Op, list[Op]](list)
-        for grid in grids:
-            bodies[grid.op] += grid.attempt.lowered.body.ops[:-1]
+        for grid in reversed(grids):
+            ops, later = grid.attempt.lowered.body.ops[:-1], bodies[grid.op]
+            bodies[grid.op] = grid.bound.either(ops, later) if grid.bound and later else ops + later
         clear_counters(joined := replace(self.prepared, body=inline(self.prepared.body, bodies), stage=Stage.SCHEDULED))
         return joined
 
@@ -132,6 +143,7 @@ class GridLowering:
 
     attempt: _Attempt
     neighbours = Neighbours()
+    bound: RowBound | None = None  # on the calls that it serves
 
     def __init__(self, outlined: Function, label: str, pin: Schedule, assumptions: Assumptions, machine: Machine):
         self.outlined, self.label, self.pin, self.assumptions, self.machine = outlined, label, pin, assumptions, machine
@@ -140,15 +152,47 @@ class GridLowering:
         self.judged: dict[Verdict, _Attempt] = {}
         self.last_resorts = iter((self._with_halved_tiles, self._without_tensor_cores))
 
-    def beside(self, candidate: Candidate, number: int) -> GridLowering:
-        """The same grid by another schedule."""
-        other = GridLowering(self.outlined, f"{self.label}rank{number}.", self.pin, self.assumptions, self.machine)
-        other.neighbours, other.ranked = self.neighbours, [candidate, *(c for c in self.ranked if c is not candidate)]
+    def _beside(self, label: str, outlined: Function, assumptions: Assumptions) -> GridLowering:
+        other = GridLowering(outlined, f"{self.label}{label}.", self.pin, assumptions, self.machine)
+        other.op, other.neighbours = self.op, self.neighbours
         return other
 
-    def cost_at(self, sizes: Assumptions) -> float:
+    def with_other_schedules(self) -> list[GridLowering]:
+        found: list[GridLowering] = []
+        for candidate in (c for c in self.ranked if c.is_alternative):
+            found.append(other := self._beside(f"other{len(found)}", self.outlined, self.assumptions))
+            other.ranked = [candidate, *(c for c in self.ranked if c is not candidate)]
+        return found
+
+    def with_tighter_bounds(self) -> list[GridLowering]:
+        """The grid for shorter rows, wherever their padding is predicted to cost time."""
+        found, machine = [self], self.machine
+
+        def gains(before: float, after: float) -> bool:
+            return before > max(PADDING_TOLERATED * after, after + machine.launch_seconds)
+
+        for bound in tighter_bounds(self.op, self.assumptions):
+            sizes = Assumptions(self.assumptions.typical_sizes() | {bound.length: bound.most}, for_call=False)
+            now = min((x.estimate_at(sizes) for x in found if x.serves(sizes.known)), key=lambda x: x.cost)
+            least = BEST_OVER_DRAM * now.dram_bytes / machine.dram_bytes_per_second + machine.launch_seconds
+            if len(found) < MOST_SCHEDULES and gains(now.cost, least):
+                other = self._beside(f"rows{bound.most}", bound.imposed_on(self.outlined), sizes)
+                other.bound = bound
+                if not other.rank() and gains(now.cost, other.ranked[0].score):
+                    found.append(other)
+        return found[1:]
+
+    def serves(self, sizes: Mapping[Symbol, int]) -> bool:
+        return not self.bound or sizes[self.bound.length] <= self.bound.most
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether ptxas has no complaint."""
+        return not any(min(self.judged, default=()))
+
+    def estimate_at(self, sizes: Assumptions) -> Estimate:
         first = (self.attempt.ranked if self.judged else self.ranked)[0]
-        return first.at_actual_sizes(sizes, self.machine).estimate.cost
+        return first.at_actual_sizes(sizes, self.machine).estimate
 
     def rank(self) -> Refused | None:
         try:

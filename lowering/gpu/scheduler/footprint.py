@@ -157,6 +157,10 @@ class Footprint:
         return math.ceil(self.elements(value) * stored_size(value))
 
     def copies(self, value: Value) -> int:
+        """How many threads hold each element of a tile that is large enough for all to have their own."""
+        if not self.plans:
+            vectors = self.elements(value) // self.fewest_held(value)
+            return self.threads // math.gcd(vectors, self.threads) if vectors > self.threads else 1
         if not self._repeats_matmuls:
             return 1
         holder, takers = self.analysis.holders.get(value), self.analysis.takers.get(value, ())
@@ -304,7 +308,7 @@ class Footprint:
         if len(axes := long_axes(value)) != 1:
             return max(elements * self.copies(value) / self.threads * words, 1)
         if not self.analysis.uses_tensor_cores:
-            return max(elements / self.threads, min(elements, 4)) * words
+            return max(elements * self.copies(value) / self.threads, min(elements, 4)) * words
         # A row or column statistic is replicated in every thread that holds part of that row or column.
         spread = self.threads / LANES_PER_ROW if value.shape[axes[0]] in self._row_sizes else LANES_PER_ROW
         return float(elements / spread * max(words, 1))

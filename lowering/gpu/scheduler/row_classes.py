@@ -1,20 +1,70 @@
-"""Size classes for the lengths of rows. Aligned and unaligned rows need different code, so each has fewer classes."""
+"""Size classes for the lengths of rows. Aligned and unaligned rows need different code, so each has fewer classes.
+
+A tile that holds a row whole pads it to the top of its class. Where that costs time, the grid is also built for
+tighter bounds on the row, and a call starts the tightest that it fits.
+"""
 
 from __future__ import annotations
 
+from collections import defaultdict
+from dataclasses import replace
+from typing import NamedTuple
+
 from tkdsl.ir.assumptions import Assumptions
-from tkdsl.ir.core import Function, Memory
+from tkdsl.ir.builder import Builder
+from tkdsl.ir.core import Block, Function, Memory, Op, Value
 from tkdsl.ir.layouts import VECTOR_BYTES
-from tkdsl.ir.sizes import as_symbol
+from tkdsl.ir.rewrite import Rewriter
+from tkdsl.ir.sizes import Symbol, as_symbol, bounds, minimum
+from tkdsl.lowering.gpu.scheduler.tile_shapes import plain_granule
+from tkdsl.lowering.passes.whole_axes import SMALLEST_CLASS, lone_axis
 
 ALIGNED_EDGES = (2, 16, 64, 256)
 UNALIGNED_EDGES = (1, 16, 256, 8192)  # Without vectors or TMA, the best plan depends little on the length.
 
 
 def classify_rows(function: Function, assumptions: Assumptions) -> None:
+    """A length is aligned if it is so in every array. If not, only a kernel with matmuls tells its arrays apart."""
+    rows = defaultdict[Symbol, list[Value]](list)
     for array in (*function.parameters, *function.body.yielded) if assumptions.for_call else ():
         axis = array.type.contiguous if isinstance(array.type, Memory) and array in function.parameters else -1
-        length = None if axis is None or array.rank < 2 else as_symbol(array.shape[axis])
-        if length in assumptions.known and assumptions.edges.get(length) != UNALIGNED_EDGES:
-            is_aligned = assumptions.is_at_most(length.size % (VECTOR_BYTES // array.dtype.itemsize), 0)
-            assumptions.edges[length] = ALIGNED_EDGES if is_aligned else UNALIGNED_EDGES
+        if axis is not None and array.rank > 1 and (length := as_symbol(array.shape[axis])) in assumptions.known:
+            rows[length].append(array)
+    multiplies = any(op.name == "dot" for op in function.body.walk())
+    for length, arrays in rows.items():
+        vector = VECTOR_BYTES // min(array.dtype.itemsize for array in arrays)
+        is_aligned = assumptions.is_at_most(length.size % vector, 0)
+        assumptions.edges[length] = ALIGNED_EDGES if is_aligned else UNALIGNED_EDGES
+        for array in () if is_aligned or multiplies else arrays:
+            is_wider = VECTOR_BYTES // array.dtype.itemsize < vector
+            if is_wider and array in function.parameters and isinstance(array.type, Memory):
+                array.type = replace(array.type, aligned=False)
+                assumptions.any_alignment.add(array)
+
+
+class RowBound(NamedTuple):
+    length: Symbol
+    most: int
+
+    def imposed_on(self, outlined: Function) -> Function:
+        """The grid for calls that keep this bound."""
+        copier = Rewriter(Block(), {self.length: minimum(self.length.size, self.most)})
+        copier.visit_all(outlined.body.ops)
+        return replace(outlined, body=copier.block)
+
+    def either(self, within: list[Op], beyond: list[Op]) -> list[Op]:
+        """The host's branch on this bound."""
+        host = Builder()
+        fits = host.elementwise("le", host.index(self.length.size), host.index(self.most))
+        host.add("if", [fits], [], [Block(ops=[*ops, Op("yield", [], {}, [])]) for ops in (within, beyond)])
+        return host.block.ops
+
+
+def tighter_bounds(grid: Op, assumptions: Assumptions) -> list[RowBound]:
+    """The lengths within its class that a held row could be padded to: powers of two first, and from the longest."""
+    length = lone_axis(grid)
+    if not (length and length in assumptions.edges) or assumptions.is_pinned or assumptions.is_tiny():
+        return []
+    low, high = max(assumptions.class_of(length).low, SMALLEST_CLASS), int(bounds(length.size)[1])
+    unpadded = (n for n in range(high - SMALLEST_CLASS, low, -SMALLEST_CLASS) if n % plain_granule(n) == 0)
+    return [RowBound(length, n) for n in sorted(unpadded, key=int.bit_count)]

@@ -32,9 +32,12 @@ def mma_granules(matmuls: Iterable[Op], plans: Sequence[MmaPartition], warps: in
 
 
 def plain_granule(longest: int) -> int:
-    """Threads tile powers of two, so a long axis pads to a quarter of the next one, and a short axis to all of it."""
+    """Threads tile powers of two, so a long axis pads to a quarter of the next one, and a short axis to all of it.
+
+    An eighth will do once it gives a vector to every thread of a small block.
+    """
     power = 1 << (longest - 1).bit_length()
-    return power if power <= 16 else power // 4
+    return power if power <= 16 else power // 4 if power <= 4096 else power // 8
 
 
 def padded_tiling(steps: Mapping[Symbol, int], sizes: Iterable[Size], granules: dict[Size, int]) -> Tiling:
