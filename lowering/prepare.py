@@ -8,7 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from tkdsl.ir.assumptions import TINY_LENGTH, Assumptions
-from tkdsl.ir.core import Function
+from tkdsl.ir.core import Function, Op, Value
+from tkdsl.ir.rewrite import Rewriter
 from tkdsl.lowering.algebra.concatenations import distribute_over_concatenations
 from tkdsl.lowering.algebra.masked_matmuls import slice_masked_matmuls
 from tkdsl.lowering.algebra.reassociation import reorder_contractions
@@ -45,6 +46,15 @@ def measure_call(function: Function, assumptions: Assumptions, chip: Chip) -> No
     assumptions.shapes = [shape for shape in shapes if assumptions.peek(math.prod(shape)) is not None]
 
 
+def drop_gradient_stops(function: Function) -> Function:
+    return _StopDropper().run(function) if any(op.name == "stop_gradient" for op in function.body.walk()) else function
+
+
+class _StopDropper(Rewriter):
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        return [self[op.operands[0]]] if op.name == "stop_gradient" else self.copy(op)
+
+
 def fuse(function: Function, assumptions: Assumptions, chip: Chip, timer: Timer | None = None) -> Function:
     sizing, scratch = Sizing(function, assumptions, chip), Scratch(function)
     strips = StripMiner(scratch, sizing)
@@ -61,6 +71,7 @@ def fuse(function: Function, assumptions: Assumptions, chip: Chip, timer: Timer 
 
 PREPARE_PASSES: list[Pass] = [
     measure_call,  # Before any pass asks for a typical size.
+    drop_gradient_stops,
     expand_prints,
     interleave_stores,  # Before `insert_exchanges`, which follows the concatenations that it makes.
     insert_exchanges,  # Before `push_slices`, which would copy each stage of a chain for every slice of it.

@@ -1,4 +1,4 @@
-"""Reverse-mode automatic differentiation of loop-free IR. The result is fused like any other program.
+"""Reverse-mode automatic differentiation of the array stage. The result is fused like any other program.
 
 forward_backward    the entry point: builds both functions, and chooses what to save and what to rematerialize
 primal              activity analysis of the original function, and the errors for what has no gradient
@@ -9,6 +9,7 @@ scans               the VJP of a scan, which is a scan in the opposite direction
 norms               finds norms, whose subgradient at 0 is 0
 shift_invariance    finds maxima that need no gradient, such as the one that softmax subtracts
 one_hot_sums        matches sums that select one element of a row, and builds argmax masks
+loops/              gradients through loops, grids and branches
 """
 
 from tkdsl.lowering.autodiff.forward_backward import Gradient, differentiate

@@ -52,6 +52,8 @@ def as_linear(index: Value) -> LinearIndex | None:
 class ArrayBuilder(Builder):
     """A builder with helpers that allocate whole arrays, and gather and scatter their elements."""
 
+    can_allocate = True  # Inside a grid it cannot, but there the arrays are only tiles.
+
     def formula(self, value: Value) -> Formula:
         return Formula(self, value)
 
@@ -74,7 +76,8 @@ class ArrayBuilder(Builder):
 
     def materialized(self, value: Value) -> Value:
         """Forces `value` into memory, so that every use sees the same bits. Fusion never forwards a padded load."""
-        if source_of(value, "arrange", "reshape", "slice", "cast", "abs", "neg").made_by("load", "gather"):
+        source = source_of(value, "arrange", "reshape", "slice", "cast", "abs", "neg")
+        if source.made_by("load", "gather") or not self.can_allocate:
             return value
         return self.load(self.in_memory(value), [0] * value.rank, value.shape, padded=True)
 
@@ -105,7 +108,8 @@ class ArrayBuilder(Builder):
                 if rest[axis] != 0:
                     pieces.append(self.zeros(rest, pieces[0].dtype))
                 joined = concatenate(self, pieces, axis)
-                return [joined if isinstance(source.type, Memory) else self.contents(self.in_memory(joined))]
+                is_final = isinstance(source.type, Memory) or not self.can_allocate
+                return [joined if is_final else self.contents(self.in_memory(joined))]
         return [self.scatter_add(g, window_indices(op), source.shape) for op, g in windows]
 
     def _inverses(self, indices: Sequence[LinearIndex | Value], shape: Shape) -> list[Value] | None:
@@ -150,7 +154,7 @@ class ArrayBuilder(Builder):
                 lines.setdefault(line.axis, (axis, line))
         own = [axis for axis in range(gathered.rank) if axis not in lines]
         count = math.prod(gathered.shape[axis] for axis in own)
-        if not (isinstance(count, int) and count <= MAX_COMPARED):
+        if self.can_allocate and not (isinstance(count, int) and count <= MAX_COMPARED):
             memory = self.allocate(shape, gathered.dtype, 0)
             scatter(self, memory, gathered, [x for x in indices if isinstance(x, Value)], "add", padded=True)
             return self.contents(memory)

@@ -10,7 +10,7 @@ from tkdsl.errors import ArgumentError
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import Block, Function, Memory, Op, Value
 from tkdsl.ir.dtypes import widened
-from tkdsl.ir.ops import OPS, Effect, axis_map
+from tkdsl.ir.ops import OPS, Effect, axis_map, written_memory
 from tkdsl.ir.sizes import symbols
 from tkdsl.ir.verify import verify
 from tkdsl.lowering.algebra.concatenations import distribute_over_concatenations
@@ -18,7 +18,14 @@ from tkdsl.lowering.algebra.costs import Pricing
 from tkdsl.lowering.algebra.reassociation import reorder_block
 from tkdsl.lowering.algebra.selections import push_selections
 from tkdsl.lowering.autodiff.data_movement import ArrayBuilder
-from tkdsl.lowering.autodiff.primal import Primal, changed_by, refuse_control_and_updates
+from tkdsl.lowering.autodiff.loops.checkpointing import Checkpointer
+from tkdsl.lowering.autodiff.loops.costs import LoopCosts
+from tkdsl.lowering.autodiff.loops.exact_sums import make_sums_exact
+from tkdsl.lowering.autodiff.loops.normalization import normalized, without_tiling
+from tkdsl.lowering.autodiff.loops.reverse_regions import Place, RegionReversePass
+from tkdsl.lowering.autodiff.loops.stepped_scans import step_scans
+from tkdsl.lowering.autodiff.loops.tapes import Tapes, remove_dead_stores
+from tkdsl.lowering.autodiff.primal import Primal, changed_by, depending_on, mark_speculated, refuse_updates
 from tkdsl.lowering.autodiff.reverse_mode import ReversePass
 from tkdsl.lowering.autodiff.shift_invariance import ShiftAnalysis
 from tkdsl.lowering.chip import HOPPER, Chip
@@ -61,27 +68,25 @@ def differentiate(
     gradient, so that its results are the same and nothing is saved that those rewrites avoid. That may add guards.
     """
     function = simplify(fold_epilogues(function))
-    refuse_control_and_updates(function)
+    refuse_updates(function)
+    mark_speculated(function)
     parameters = [function.parameters[i] for i in wanted]
     if unfit := [value.name for value in parameters if not value.dtype.is_float]:
         raise ArgumentError(f"`{unfit[0]}` has no gradient, since it holds no floats", function.location)
     if assumptions and chip:
         measure_call(function, assumptions, chip)
+    if given is None:
+        given = [i for i, result in enumerate(function.body.yielded) if result.dtype.is_float]
+    costs = LoopCosts(function, assumptions or Assumptions(for_call=False), chip or HOPPER)
+    has_loops = any(op.regions for op in function.body.ops)
+    stepped = step_scans(without_tiling(function, costs) if has_loops else function, parameters, costs)
+    if stepped is not function:
+        return _through_loops(function, normalized(stepped, costs), parameters, given, costs)
+    if assumptions and chip:
         function = _distributed(push_selections(function, assumptions), parameters, assumptions, chip)
     primal = Primal(function, parameters)
-    given = [i for i, result in enumerate(primal.results) if result.dtype.is_float] if given is None else given
-    cotangents = [_parameter(primal.results[i], "d_") for i in given]
-
     reverse = ReversePass(primal)
-    reverse.location = function.location
-    for i, cotangent in zip(given, cotangents):
-        reverse.accumulate(primal.results[i], reverse.contents(cotangent))
-    reverse.run(primal.ops)
-    reverse.location = function.location
-    gradients: list[Value] = []
-    for parameter in parameters:
-        gradients.append(_as_result(reverse, parameter, gradients))
-    reverse.add("return", gradients, single=False)
+    cotangents = _reverse(reverse, function, parameters, given)
 
     dissolved = _reorder(function, primal, assumptions, chip) if assumptions and chip else []
     ops = [*(op for op in primal.ops if OPS[op.name].effect is not Effect.ORDERED), *dissolved, *reverse.block.ops]
@@ -98,12 +103,56 @@ def differentiate(
     buffers = dict(zip([*primal.results, *saved], returned))
     kept = {value: (keeps[value], buffers[keeps[value].result or keeps[value].value]) for value in needed}
     rematerializer = _Rematerializer(kept, reverse.shifts.weights, live)
-    parameters = [*function.parameters, *returned, *cotangents]
-    backward = Function(f"{function.name}_backward", parameters, function.sizes, Block(), Block(ops=ops))
-    backward = simplify(clear_past_lengths(simplify(rematerializer.run(replace(backward, location=function.location)))))
+    backward = _backward(function, [*returned, *cotangents], ops)
+    return _gradient(forward, rematerializer.run(backward), len(saved))
+
+
+def _through_loops(
+    forward: Function, function: Function, wanted: Sequence[Value], given: Sequence[int], costs: LoopCosts
+) -> Gradient:
+    """The forward function stays as it was written, and saves nothing. `function` is the same in normal form."""
+    tapes, body = Tapes(function), Block(ops=function.body.ops[:-1])
+    own = written_memory(body)
+    tapes.note_overwritten(body, depending_on(wanted, body.ops))
+    Checkpointer(tapes, costs, None).plan(body)
+    reverse = RegionReversePass(Primal(function, wanted, body.ops), Place(function, tapes, costs, {}))
+    cotangents = _reverse(reverse, function, wanted, given)
+    body.ops += reverse.block.ops
+    tapes.finish(body)
+    if forward.grids():
+        make_sums_exact(body, tapes, own)
+        remove_dead_stores(body)
+    tapes.become_results(body)
+    tapes.declare(body)
+    returned = [_parameter(result, "") for result in forward.body.yielded]
+    return _gradient(forward, _backward(function, [*returned, *cotangents], body.ops), 0)
+
+
+def _reverse(reverse: ReversePass, function: Function, wanted: Sequence[Value], given: Sequence[int]) -> list[Value]:
+    """Emits the backward pass and its `return`. Returns the parameters that hold the cotangents."""
+    results, reverse.location = reverse.primal.results, function.location
+    cotangents = [_parameter(results[i], "d_") for i in given]
+    for i, cotangent in zip(given, cotangents):
+        reverse.accumulate(results[i], reverse.contents(cotangent))
+    reverse.run(reverse.primal.ops)
+    reverse.location = function.location
+    gradients: list[Value] = []
+    for parameter in wanted:
+        gradients.append(_as_result(reverse, parameter, gradients))
+    reverse.add("return", gradients, single=False)
+    return cotangents
+
+
+def _backward(function: Function, added: Sequence[Value], ops: list[Op]) -> Function:
+    name, parameters = f"{function.name}_backward", [*function.parameters, *added]
+    return Function(name, parameters, function.sizes, Block(), Block(ops=ops), location=function.location)
+
+
+def _gradient(forward: Function, backward: Function, saved: int) -> Gradient:
+    backward = simplify(clear_past_lengths(simplify(backward)))
     verify(backward, "differentiation")
-    used = {value for op in backward.body.ops for value in op.inputs()}
-    return Gradient(forward, backward, len(saved), tuple(i for i, value in enumerate(parameters) if value in used))
+    used = {value for op in backward.body.walk() for value in op.inputs()}
+    return Gradient(forward, backward, saved, tuple(i for i, value in enumerate(backward.parameters) if value in used))
 
 
 def _distributed(function: Function, wanted: Sequence[Value], assumptions: Assumptions, chip: Chip) -> Function:
@@ -136,7 +185,10 @@ def _parameter(like: Value, prefix: str) -> Value:
 
 def _as_result(reverse: ReversePass, parameter: Value, taken: Sequence[Value]) -> Value:
     total = reverse.total(parameter) or reverse.zeros(parameter.shape, parameter.dtype)
-    gradient = reverse.cast(total, parameter.dtype)
+    widening = total.made_by("cast")
+    gradient = reverse.cast(
+        widening.operands[0] if widening and widening.operands[0].dtype is parameter.dtype else total, parameter.dtype
+    )
     load = gradient.made_by("load")
     if load and is_whole(load) and (memory := load.operands[0]).producer in reverse.block.ops and memory not in taken:
         return memory  # A scatter has already built the gradient in this memory.

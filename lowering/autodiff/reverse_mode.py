@@ -62,11 +62,15 @@ class ReversePass(ArrayBuilder):
             if self.active.isdisjoint(op.operands) or self.parts.keys().isdisjoint(changed_by(op)):
                 continue
             rule = self._elementwise if OPS[op.name].elementwise else getattr(self, f"_{op.name}", None)
-            if rule is None or op.attributes.get("combine") in ("maximum", "minimum"):
-                what = "an atomic maximum or minimum" if rule else f"`{op.name}`"
-                raise NotDifferentiable(f"cannot derive the gradient of {what}", op.location, REMEDY)
+            if rule is None:
+                raise NotDifferentiable(f"cannot derive the gradient of `{op.name}`", op.location, REMEDY)
+            self.refuse_atomic_extremes(op)
             for operand, cotangent in list(rule(op)):
                 self.accumulate(operand, cotangent)
+
+    def refuse_atomic_extremes(self, op: Op) -> None:
+        if op.attributes.get("combine") in ("maximum", "minimum"):
+            raise NotDifferentiable("cannot derive the gradient of an atomic maximum or minimum", op.location, REMEDY)
 
     def of(self, value: Value) -> Value:
         total = self.total(value)
@@ -84,6 +88,9 @@ class ReversePass(ArrayBuilder):
                     part = (g * result).value
                 else:
                     part = derivative(g, result, *map(self.wide, op.operands)).value
+                if "speculated" in op.attributes:
+                    own = self.formula(part)
+                    part = (g.equals(0) & own.apply("ne", own)).select(0, own).value
                 if op.name == "exp":
                     self.weighted[part] = op.result
                 yield operand, self.summed(part, range(part.rank) if not operand.rank else ())
@@ -125,7 +132,8 @@ class ReversePass(ArrayBuilder):
 
         This generalises FlashAttention's `rowsum(P * dP) == rowsum(O * dO)`: any op linear in `value` keeps the sum.
         """
-        users = [op for op in self.primal.users[value] if not op.results or any(x in self.parts for x in op.results)]
+        users = self.primal.users[value]
+        users = [op for op in users if op.regions or not op.results or any(x in self.parts for x in op.results)]
         if len(users) != 1 or len(users[0].results) != 1 or users[0].operands.count(value) != 1:
             return None
         op, shape = users[0], (*value.shape[:axis], 1, *value.shape[axis + 1 :])
@@ -162,9 +170,7 @@ class ReversePass(ArrayBuilder):
         elif op["kind"] == "prod":
             yield source, self._product_of_others(op, broadcast(g)).value
         elif op in self.shifts.reductions:  # A softmax's maximum is not worth storing `source` for.
-            with self.inside(Block()) as block:
-                is_first, attains, count = argmax_flags(self, op)
-            self.primal.ops += block.ops  # The forward function then finds and saves the position and the count.
+            is_first, attains, count = self.ties(op)
             shares = is_first | (attains & (broadcast(count) > 1))
             yield source, shares.select(broadcast(self.elementwise("div", g, self.cast(count, g.dtype))), 0).value
         else:
@@ -175,6 +181,12 @@ class ReversePass(ArrayBuilder):
             count = self.reduce("sum", self.cast(attains.value, g.dtype), op["axes"])
             none = self.formula(count).equals(0).select(self.formula(self.const(math.nan, g.dtype)), 0)
             yield source, attains.select(broadcast(self.elementwise("div", g, count)), broadcast(none.value)).value
+
+    def ties(self, extreme: Op) -> tuple[Formula, Formula, Value]:
+        with self.inside(Block()) as block:
+            flags = argmax_flags(self, extreme)
+        self.primal.ops += block.ops  # The forward function then finds and saves the position and the count.
+        return flags
 
     def _product_of_others(self, op: Op, g: Formula) -> Formula:
         """The VJP of `prod`. A single zero among the other elements stays a factor, for second derivatives."""

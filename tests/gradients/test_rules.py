@@ -82,9 +82,7 @@ def test_what_is_not_read_is_not_kept():
 @pytest.mark.parametrize(
     ("lines", "message"),
     [
-        ("for _ in range(picks[0]):\n        x = x * x\n    return x", "has a loop"),
-        ("for m in tk.grid(tk.tiles(6)):\n        y[m] = x[m]\n    return x", "has a grid"),
-        ("if x.sum() > 0:\n        x = -x\n    return x", "has a branch"),
+        ("for m in tk.grid(tk.tiles(6)): y[m] = x[m]\n    return x", "updates `y` in place"),
         ("x[0] = y[1]\n    return x", "updates `x` in place"),
         ("out = tk.zeros(6); tk.atomic_max(out[picks], x[0]); return out", "atomic maximum"),
     ],

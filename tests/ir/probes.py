@@ -97,7 +97,7 @@ GROUPS = {
     },
     "Elementwise": {
         **_each("abs sign floor ceil round isnan isinf isfinite", lambda f, x, i: f(x)),
-        **_each("exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tanh erf", lambda f, x, i: f(x)),
+        **_each("exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tanh erf stop_gradient", lambda f, x, i: f(x)),
         **_each("maximum minimum atan2 hypot copysign", lambda f, x, i: f(x, 1)),
         **_each("astype bitcast", lambda f, x, i: f(x, tk.int32)),
         "where": lambda x, i, memory: tk.where(i, x, 2),

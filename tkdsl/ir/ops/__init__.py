@@ -233,6 +233,8 @@ OPS: dict[str, OpDef] = {
         lambda op: [value.dtype for value in op.operands] == [bool_, op.result.dtype, op.result.dtype],
         lambda op, _, condition, a, b: np.where(condition, a, b),
     ),
+    # The operand itself. Only differentiation needs it, so lowering starts by removing it.
+    "stop_gradient": _pointwise(lambda op: op.operands[0].dtype is op.result.dtype, lambda op, _, x: x),
     # {value}: a scalar
     "const": OpDef(lambda op: op.result.rank == 0, meaning=lambda op, _: np.asarray(op["value"], op.result.dtype)),
     # {size}: a symbolic integer as a scalar

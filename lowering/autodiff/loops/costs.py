@@ -1,0 +1,57 @@
+"""Rough times and sizes of loops, for the choices that their gradients make."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+from tkdsl.ir.analysis.loop_lengths import loaded_ranges, typical_length
+from tkdsl.ir.assumptions import Assumptions
+from tkdsl.ir.core import Function, LoopAxis, Op, Tensor, Value
+from tkdsl.ir.ops import OPS
+from tkdsl.ir.sizes import Size, Symbol, bounds, divide_up, symbols
+from tkdsl.lowering.chip import Chip
+from tkdsl.lowering.fusion.cost_model.array_costs import elementwise_rate, matmul_rate, memory_rent
+from tkdsl.lowering.fusion.sizing import Sizing
+
+BACKWARD_WORK = 4  # times the forward's: a sweep for the states, the replay, and two products for each one
+
+
+class LoopCosts(Sizing):
+    """Times are in seconds, with the whole machine at work. Every tile size has to be pinned."""
+
+    def __init__(self, function: Function, assumptions: Assumptions, chip: Chip) -> None:
+        super().__init__(function, assumptions, chip)
+        self.rates, self._lengths = chip.rates, set(function.sizes)
+
+    def count(self, size: Size, given: Mapping[Symbol, int] | None = None) -> int:
+        """A typical value of `size`, with full tiles."""
+        tiles = {x: bounds(x.size)[1] for x in symbols(size) if x.low == 1 and x not in self._lengths}
+        full = {x: int(longest) for x, longest in tiles.items() if longest <= self.chip.longest_row}
+        return max(self.assumptions.typical(size, {**full, **(given or {})}), 1)
+
+    def nbytes(self, value: Value) -> int:
+        return self.count(math.prod(value.shape)) * value.dtype.itemsize
+
+    def trips(self, axis: LoopAxis, given: Mapping[Symbol, int] | None = None) -> int:
+        return max(divide_up(typical_length(axis, self.assumptions, given or {}), axis.range.step or 1), 1)
+
+    def seconds(self, op: Op, given: Mapping[Symbol, int] | None = None) -> float:
+        """The time of the arithmetic in one execution of `op`."""
+        if op.regions:
+            given = loaded_ranges(op, self.assumptions) if given is None else given
+            each = sum(self.seconds(inner, given) for region in op.regions for inner in region.ops)
+            return each * math.prod(self.trips(axis, given) for axis in op.axes)
+        if op.name == "dot":
+            a, b = op.multiplicands
+            rate = matmul_rate(a.dtype, op.attributes.get("precision"), self.rates)
+            return self.count(math.prod(a.shape) * b.shape[-1], given) / rate
+        if OPS[op.name].elementwise or op.name in ("reduce", "scan", "store"):
+            shape = max((x.shape for x in op.operands if isinstance(x.type, Tensor)), key=len)
+            return self.count(math.prod(shape), given) / elementwise_rate(op.name, self.rates)
+        return 0
+
+    def keeping(self, nbytes: float, work: float) -> float:
+        """What it costs to write a temporary and read it again, in a program that computes for `work` seconds."""
+        rate = self.rates.cache if nbytes <= self.chip.cache_bytes else self.rates.memory
+        return 2 * nbytes / rate + memory_rent(nbytes, self, lambda: work)

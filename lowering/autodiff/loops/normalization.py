@@ -1,0 +1,126 @@
+"""Brings a function with loops into the form that is reversed.
+
+It has no checks or prints, since the forward pass has made them. No grid lies in another, and all memory is allocated
+outside the loops. Every tile size is pinned, because a tape and its replay have to agree on it.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from tkdsl.ir.core import Block, Function, LoopAxis, Op, Tensor, Value
+from tkdsl.ir.ops import ENDLESS, is_guarded, written_memory
+from tkdsl.ir.sizes import Symbol, at_most, divide_up, round_up
+from tkdsl.lowering.autodiff.data_movement import ArrayBuilder
+from tkdsl.lowering.autodiff.loops.costs import LoopCosts
+from tkdsl.lowering.autodiff.loops.untiling import untile
+from tkdsl.lowering.fusion.preprocess.control_flow import HOST_TILE
+from tkdsl.lowering.fusion.preprocess.grid_collapsing import collapse_grids
+from tkdsl.lowering.passes.simplify import simplify
+from tkdsl.lowering.passes.slice_pushdown import push_slices
+from tkdsl.lowering.rewriting import expand_ops
+
+MATMUL_TILE = 64
+TILES_ON_CHIP = 8  # of the widest kind, in the room that a forward pass would give to one
+
+
+def without_tiling(function: Function, costs: LoopCosts) -> Function:
+    """A copy in which the loops that only tile are whole-array math."""
+    function = simplify(function)
+    expand_ops(function.body, lambda op: [] if op.name in ("expect", "print") else [op])
+    _collapse(function.body, costs)
+    return simplify(untile(function, costs))
+
+
+def normalized(function: Function, costs: LoopCosts) -> Function:
+    function = push_slices(function)
+    _pin_tiles(function.body, costs)
+    function = simplify(function)
+    for grid in function.grids():
+        written = written_memory(grid)
+        expand_ops(grid.body, lambda op, written=written: _with_loads_hoisted(op, written))  # type: ignore[misc]
+    _predicate_breaks(function.body)
+    function.body.ops = [new for op in function.body.ops for new in _with_allocations_hoisted(op)]
+    return function
+
+
+def _collapse(block: Block, costs: LoopCosts) -> None:
+    block.ops = [collapse_grids(op, costs) if op.name == "grid" else op for op in block.ops]
+    for region in (region for op in block.ops if op.name != "grid" for region in op.regions):
+        _collapse(region, costs)
+
+
+def _pin_tiles(block: Block, costs: LoopCosts) -> None:
+    for op in block.ops:
+        if op.name == "grid":
+            _pin(op, _tile_sizes(op, costs))
+            continue
+        _pin(op, {axis: HOST_TILE for axis in op.axes if not axis.range.step})
+        for region in op.regions:
+            _pin_tiles(region, costs)
+
+
+def _pin(scope: Op, steps: dict[LoopAxis, int]) -> None:
+    for op in (op for op in scope.walk() if op.axes):
+        spans = ((axis.range, steps.get(axis)) for axis in op.axes)
+        op.attributes["ranges"] = tuple(replace(x, step=round_up(n, x.multiple_of)) if n else x for x, n in spans)
+
+
+def _tile_sizes(grid: Op, costs: LoopCosts) -> dict[LoopAxis, int]:
+    """Without matmuls, the tiles double in turn while they fit on chip and the grid still fills the machine."""
+    axes = [axis for op in grid.walk() for axis in op.axes if not axis.range.step]
+    if any(op.name == "dot" for op in grid.walk()):
+        return dict.fromkeys(axes, min(MATMUL_TILE, costs.chip.longest_matmul_axis))
+    volumes = {math.prod(x.shape) for op in grid.walk() for x in op.results if isinstance(x.type, Tensor)}
+    room = max(costs.chip.longest_row // TILES_ON_CHIP, 1)
+
+    def widest(steps: dict[LoopAxis, int]) -> int:
+        given: dict[Symbol, int] = {axis.tile_size: step for axis, step in steps.items() if axis.tile_size}
+        return max((costs.count(volume, given) for volume in volumes), default=1)
+
+    def is_good(steps: dict[LoopAxis, int]) -> bool:
+        blocks = math.prod(divide_up(costs.trips(axis), steps.get(axis, 1)) for axis in grid.axes)
+        return widest(steps) <= (room if blocks >= costs.chip.workers else room // TILES_ON_CHIP)
+
+    steps, growing = dict.fromkeys(axes, 1), axes[::-1]
+    while growing:
+        axis = growing.pop(0)
+        if steps[axis] < costs.trips(axis) and is_good(doubled := steps | {axis: 2 * steps[axis]}):
+            steps, growing = doubled, [*growing, axis]
+    return steps
+
+
+def _with_loads_hoisted(loop: Op, written: set[Value]) -> list[Op]:
+    """The cotangent of an invariant load is then summed on chip, and stored once."""
+    if loop.name != "for":
+        return [loop]
+    inside = set(loop.body.defined())
+    loads = [op for op in loop.body.ops if op.name == "load" and op.operands[0] not in written]
+    hoisted = [op for op in loads if inside.isdisjoint(op.inputs()) and "bits" not in op.attributes]
+    loop.body.ops = [op for op in loop.body.ops if op not in hoisted]
+    span = loop.axes[0].range
+    for op in hoisted if is_guarded(loop) or not at_most(span.start + 1, span.stop) else ():
+        op.attributes["padded"] = True  # The program need not have made this load.
+    return [*hoisted, loop]
+
+
+def _predicate_breaks(block: Block) -> None:
+    """Outside grids, a `range` that may `break` runs to its end and skips its body, so that the host can run it."""
+    for op in (op for op in block.ops if op.name != "grid"):
+        for region in op.regions:
+            _predicate_breaks(region)
+        if is_guarded(op) and op.axes[0].range.stop != ENDLESS:
+            del op.attributes["guarded"]
+            builder, skipped = ArrayBuilder(), Block(ops=[Op("yield", op.carried, {}, [])])
+            builder.location = op.location
+            branch = builder.add("if", op.carried[:1], [x.type for x in op.carried], [Block(ops=op.body.ops), skipped])
+            builder.add("yield", branch.results)
+            op.body.ops = builder.block.ops
+
+
+def _with_allocations_hoisted(op: Op) -> list[Op]:
+    allocations = [inner for region in op.regions for inner in region.walk() if inner.name == "alloc"]
+    for region in op.regions:
+        expand_ops(region, lambda inner: [] if inner.name == "alloc" else [inner])
+    return [*allocations, op]

@@ -1,0 +1,105 @@
+"""Chooses how the iterations of a reversed grid add up the cotangent of what several of them read.
+
+Each axis is cut into *parts*. The parts run in parallel, and each adds into its own copy of the cotangent, one
+iteration after another. The copies are summed afterwards, so the order of every sum is fixed. Where data decides what
+an iteration reads, copies would be mostly empty, and the atomic sums of `exact_sums` may cost less.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from tkdsl.ir.analysis.loop_lengths import loaded_ranges
+from tkdsl.ir.core import Block, LoopAxis, Op, Value
+from tkdsl.ir.dtypes import widened
+from tkdsl.ir.ops import WINDOWED
+from tkdsl.lowering.autodiff.loops.checkpointing import needed_states
+from tkdsl.lowering.autodiff.loops.costs import BACKWARD_WORK, LoopCosts
+from tkdsl.lowering.autodiff.loops.overlap import Access, may_repeat, sharing_axes
+
+EXACT_BYTES = 48  # that an exact atomic sum moves for each addend, and again for each element of the sum
+
+
+class GridPlan(NamedTuple):
+    parts: dict[LoopAxis, int]  # of the axes that do not give each iteration a part of its own
+    sharing: dict[Value, list[LoopAxis]]  # for each array, the axes along which iterations share its elements
+    atomic: set[Value]  # the arrays whose cotangents are added atomically instead
+    blocks: int
+
+
+def plan_grid(grid: Op, accesses: Mapping[Value, Sequence[Access]], costs: LoopCosts) -> GridPlan:
+    planner = _Planner(grid, accesses, costs)
+    unwritten = [source for source in accesses if source not in planner.written]
+    forced = {source for source in unwritten if any(may_repeat(read.op) for read in accesses[source])}
+    shared = forced | {source for source in unwritten if planner.sharing[source] and _is_sparse(accesses[source])}
+    return min((planner.best(atomic) for atomic in (forced, shared)), key=lambda found: found[0])[1]
+
+
+def _is_sparse(reads: Sequence[Access]) -> bool:
+    """Whether data may decide where they read."""
+    inputs = (x for read in reads for op in (read.op, *read.within) for x in op.symbols())
+    return any(x.producer for x in inputs) or any(read.op.name not in WINDOWED for read in reads)
+
+
+def _may_race(read: Access, accesses: Sequence[Access]) -> bool:
+    """An iteration that stores a window is the only one to read it, or the program would race."""
+    stores = (x for x in accesses if x.op.name == "store" and read.within[: len(x.within)] == x.within)
+    is_own = any(x.spans == read.spans and _in_one_branch(x, read) for x in stores)
+    return not read.writes and not is_own
+
+
+def _in_one_branch(store: Access, read: Access) -> bool:
+    return any(store.op in region.ops and read.op in region.walk() for region in store.within[-1].regions)
+
+
+class _Planner:
+    def __init__(self, grid: Op, accesses: Mapping[Value, Sequence[Access]], costs: LoopCosts) -> None:
+        self.costs, given = costs, loaded_ranges(grid, costs.assumptions)
+        self.trips = {axis: costs.trips(axis, given) for axis in grid.axes}
+        self.work = BACKWARD_WORK * costs.seconds(grid)
+        self.written = {source for source, found in accesses.items() if any(access.writes for access in found)}
+        reads = {source: [x for x in found if _may_race(x, found)] for source, found in accesses.items()}
+        self.sharing = {source: sharing_axes(grid, found) for source, found in reads.items()}
+        self.elements = {source: costs.count(math.prod(source.shape)) for source in reads}
+        self.addends = {
+            source: sum(
+                costs.count(math.prod(x.op.result.shape), given) * math.prod(costs.trips(a, given) for a in x.axes)
+                for x in found
+            )
+            for source, found in reads.items()
+        }
+        self.tape = self._tape_bytes(grid.body)
+
+    def _tape_bytes(self, block: Block) -> int:
+        """Of one iteration, if its loops keep all their states."""
+        loops = (op for op in block.walk() if op.name == "for")
+        return sum(self.costs.trips(op.axes[0]) * sum(map(self.costs.nbytes, needed_states(op))) for op in loops)
+
+    def best(self, atomic: set[Value]) -> tuple[float, GridPlan]:
+        """Coordinate descent, from a part for each iteration. A store and the loads of it must share one copy."""
+        sharing = {source: [] if source in atomic else axes for source, axes in self.sharing.items()}
+        serial = {axis for source in self.written for axis in sharing[source]}
+        parts = {axis: 1 if axis in serial else trips for axis, trips in self.trips.items()}
+        free = [axis for axis in parts if axis not in serial and any(axis in axes for axes in sharing.values())]
+        for axis in free * 2:
+            counts = [self.trips[axis], *(1 << bit for bit in range((self.trips[axis] - 1).bit_length()))]
+            parts[axis] = min(counts, key=lambda count: self._seconds(parts | {axis: count}, sharing))
+        seconds = self._seconds(parts, sharing)
+        if atomic:
+            moved = sum(self.addends[source] + self.elements[source] for source in atomic)
+            seconds += self.work + EXACT_BYTES * moved / self.costs.rates.memory
+        cut = {axis: count for axis, count in parts.items() if axis in serial or count < self.trips[axis]}
+        return seconds, GridPlan(cut, sharing, atomic, math.prod(parts.values()))
+
+    def _seconds(self, parts: Mapping[LoopAxis, int], sharing: Mapping[Value, Sequence[LoopAxis]]) -> float:
+        blocks, rates = math.prod(parts.values()), self.costs.rates
+        busy, nbytes = self.work, 0
+        for source, axes in sharing.items():
+            itemsize, copies = widened(source.dtype).itemsize, math.prod(parts[axis] for axis in axes)
+            is_updated = any(parts[axis] < self.trips[axis] for axis in axes)
+            busy += 2 * self.addends[source] * itemsize / rates.cache if is_updated else 0
+            nbytes += copies * self.elements[source] * itemsize if copies > 1 or is_updated else 0
+        idleness = 1 + (self.costs.chip.workers - 1) / blocks
+        return busy * idleness + self.costs.keeping(nbytes + blocks * self.tape, self.work)

@@ -1,0 +1,124 @@
+"""Tapes, which keep values for the backward pass, and the replay of a loop's body from them.
+
+A body is *replayed* just before it is reversed. The replay computes the same values, but has no effects: its stores are
+only there to be differentiated. A load of something that is overwritten later reads a tape instead.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from tkdsl.errors import CompileError, Location
+from tkdsl.ir.analysis.dependence import backward_slice, direct_inputs
+from tkdsl.ir.core import Block, Function, LoopAxis, Memory, Op, Shape, Value
+from tkdsl.ir.dtypes import DType
+from tkdsl.ir.ops import ENDLESS, OPS, Effect, written_memory
+from tkdsl.ir.rewrite import Rewriter
+from tkdsl.ir.sizes import Size, minimum
+from tkdsl.lowering.autodiff.loops.overlap import accesses_in, may_follow
+from tkdsl.lowering.autodiff.primal import REMEDY, NotDifferentiable
+from tkdsl.lowering.fusion.buffers import Scratch, Window
+from tkdsl.lowering.passes.dce import remove_dead_code
+from tkdsl.lowering.rewriting import expand_ops
+
+# Attributes that exist only while a function is differentiated.
+REPLAYED = "replayed"  # an access in a replay
+TAPE = "tape"  # a load of something that is overwritten later; it holds the fields of the `Window` that keeps it
+OVERWRITES = "overwrites"  # a store that may replace something which has a gradient
+STATES = "states"  # how a loop gets its states back: "taped", "recomputed", or "passive" if it is not reversed at all
+
+
+class Tapes(Scratch):
+    """All the memory that the backward function adds. A tape that nothing reads is dropped, so it needs no bound."""
+
+    def __init__(self, function: Function) -> None:
+        super().__init__(function)
+        self.tapes: set[Value] = set()
+        self._unbounded: dict[Value, NotDifferentiable] = {}
+
+    def tape(self, value: Value, axes: Sequence[LoopAxis], location: Location | None) -> Window:
+        """A place for `value` in each iteration along `axes`."""
+        window = self._bounded(value.name or "tape", value.dtype, value.shape, location, axes)
+        self.tapes.add(window.memory)
+        return window
+
+    def array(self, name: str, dtype: DType, shape: Shape, location: Location | None) -> Value:
+        return self._bounded(name, dtype, shape, location, ()).memory
+
+    def _bounded(
+        self, name: str, dtype: DType, shape: Shape, location: Location | None, axes: Sequence[LoopAxis]
+    ) -> Window:
+        try:
+            if all(axis.range.stop != ENDLESS for axis in axes):
+                return self.allocate(name, dtype, shape, location, axes)
+        except CompileError:
+            pass
+        memory = Value(Memory(dtype, shape), name)
+        message = (
+            "cannot derive this gradient: it has to keep this array, and nothing known at the launch bounds how much"
+        )
+        hint = f"bound the loop or the length with `min(n, most)`, carry the value in a variable, or {REMEDY}"
+        self._unbounded[memory] = NotDifferentiable(message, location, hint)
+        return Window.whole(memory)
+
+    def note_overwritten(self, body: Block, active: Collection[Value]) -> None:
+        """Gives a `TAPE` to each load that a replay cannot simply repeat, and marks the stores that `OVERWRITES`."""
+        for accesses in accesses_in(body.ops, written_memory(body)).values():
+            writes = [access for access in accesses if access.writes]
+            for access in (access for access in accesses if access.within):
+                op = access.op
+                if access.writes:
+                    earlier = (write for write in writes if write.op.operands[1] in active)
+                    if not op.attributes.get("combine") and any(may_follow(write, access) for write in earlier):
+                        op.attributes[OVERWRITES] = True
+                elif any(may_follow(access, write) for write in writes):
+                    window = self.tape(op.result, access.axes, op.location)
+                    op.attributes[TAPE] = window.memory, window.origin, window.along
+
+    def finish(self, body: Block) -> None:
+        """Gives replays their meaning, and drops all that the results do not need."""
+        expand_ops(body, _resolved)
+        remove_dead_stores(body)
+        for op in body.walk():
+            if error := next(filter(None, map(self._unbounded.get, op.operands)), None):
+                raise error
+
+
+def _resolved(op: Op) -> list[Op]:
+    is_replayed, tape, *_ = (op.attributes.pop(name, None) for name in (REPLAYED, TAPE, OVERWRITES, STATES))
+    if not tape:
+        return [] if is_replayed else [op]
+    window = Window(*tape)
+    return [window.load(op.result, op.location)] if is_replayed else [op, window.store(op.result, op.location)]
+
+
+def remove_dead_stores(body: Block) -> None:
+    """DCE that follows memory too: a store is dead if no result depends on its array."""
+    live, needed = set(body.yielded), set[Op]()
+    writes = [x for found in accesses_in(body.ops, written_memory(body)).values() for x in found if x.writes]
+    while found := [x for x in writes if x.op.operands[0] in live and x.op not in needed]:
+        needed.update(x.op for x in found)
+        live |= backward_slice(
+            (value for x in found for op in (x.op, *x.within) for value in direct_inputs(op)), body.ops
+        )
+    dead = {x.op for x in writes} - needed
+    expand_ops(body, lambda op: [] if op in dead else [op])
+    remove_dead_code(body)
+
+
+class LoopCopier(Rewriter):
+    def enter(self, loop: Op, position: Size, carried: Sequence[Value], is_full: bool = False) -> None:
+        """Binds the arguments of a loop's body for one iteration."""
+        ((span, old, size),) = loop.axes
+        self.bind(old, self.index(position))
+        if size and span.step:
+            self.bind(size, self.index(span.step if is_full else minimum(span.step, span.stop - position)))
+        for argument, value in zip(loop.carried, carried):
+            self.bind(argument, value)
+
+
+class Replayer(LoopCopier):
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        if OPS[op.name].effect is Effect.WRITE or TAPE in op.attributes:
+            return self.copy(op, **{REPLAYED: True})
+        return self.copy(op)

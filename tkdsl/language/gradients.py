@@ -1,0 +1,16 @@
+"""What a kernel can say about its own gradient."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tkdsl.language.scope import builtin, current
+from tkdsl.language.values import Array, Untyped, operand
+
+
+@builtin
+def stop_gradient(x: Any) -> Any:
+    """`x` itself, which a derived gradient takes for a constant."""
+    if not (array := operand(x)).dtype.is_float or isinstance(x, float | Untyped):
+        return x
+    return Array(current().elementwise("stop_gradient", array.value), array.weak)
