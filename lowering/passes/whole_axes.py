@@ -8,7 +8,7 @@ from tkdsl.errors import CompileError
 from tkdsl.ir.assumptions import TINY_LENGTH, Assumptions, SizeClass
 from tkdsl.ir.core import Function, Op, Tensor, Value
 from tkdsl.ir.rewrite import Rewriter
-from tkdsl.ir.sizes import Size, Symbol, as_symbol, bounds, narrow, substitute, symbols
+from tkdsl.ir.sizes import Compound, Size, Symbol, as_symbol, bounds, narrow, substitute, symbols, terms
 
 LONGEST_EXACT = 512  # A matmul axis along rows of up to this length is probably a head size, and worth its own variant.
 SMALLEST_CLASS = 16
@@ -88,8 +88,10 @@ def _class_of(size: Size, values: Mapping[Symbol, int]) -> float:
 
 def _unbounded(size: Size) -> list[Symbol]:
     """Returns the arguments' sizes and scalars that `size` may grow with, if it has no useful bound yet."""
-    if bounds(size)[1] <= LONGEST_BOUND:
-        return []
+    quotients = (atom for atom, _ in terms(size) if isinstance(atom, Compound) and atom.operator == "div")
+    if bounds(size)[1] <= LONGEST_BOUND:  # The longest possible array does not usefully bound its number of tiles.
+        is_short = bounds(size)[1] <= LONGEST_EXACT
+        return [] if is_short else [symbol for atom in quotients for symbol in _unbounded(atom.arguments[0])]
     found: list[Symbol] = []
     for symbol in symbols(size):
         is_position = symbol.high is not None and bool(symbols(symbol.high))

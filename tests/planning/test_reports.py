@@ -55,6 +55,14 @@ def reversed_twice(x):
     return out
 
 
+@tk.kernel
+def highest(x):
+    out = tk.zeros_like(x[0])
+    for i in tk.grid(len(x)):
+        tk.atomic_max(out[:], x[i])
+    return out
+
+
 def test_figures_are_for_the_real_sizes():
     small, large = (reversed_twice.compile_for(np.empty((n, 4096), np.float32)).report.to_dict() for n in (5000, 8000))
     assert [launch["blocks"] for launch in small["launches"]] == [5000, 5000]
@@ -108,8 +116,8 @@ def test_refusals():
         relax.compile_for(x, 1, 1.0, gradient=np.ones(2))
     with pytest.raises(tk.ArgumentError, match="returns no array of floats"):
         relax.compile_for(x, 1, 1.0, gradient=True)
-    with pytest.raises(tk.CompileError, match="which has a grid"):
-        reversed_twice.compile("f32[N, 8]", gradient=True)
+    with pytest.raises(tk.CompileError, match="atomic maximum"):
+        highest.compile("f32[N, 8]", gradient=True)
     (own := tk.kernel(scaled, example=scaled.example)).backward(lambda *args: None)
     with pytest.raises(tk.ArgumentError, match="has a registered backward"):
         own.compile(gradient=True)

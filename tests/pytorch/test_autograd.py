@@ -113,11 +113,23 @@ def test_a_result_that_the_backward_does_not_read_may_be_changed():
 
 
 @EAGER_AND_TRACED
-def test_loops_need_a_backward(run):
+def test_a_grid_has_a_gradient(run):
     kernel, (x,) = tk.kernel(tiled_square), leaves(5)
+    run(kernel)(x).sum().backward()
+    assert_close(x.grad, 2 * x)
+
+
+@EAGER_AND_TRACED
+def test_an_atomic_maximum_needs_a_backward(run):
+    def program(x):
+        out = tk.zeros_like(x)
+        tk.atomic_max(out[:], x * x)
+        return out
+
+    kernel, (x,) = tk.kernel(program), leaves(5)
     result = run(kernel)(x)
     assert_close(result, x * x)
-    with pytest.raises(tk.CompileError, match=r"(?s)test_autograd.py.*tk.grid.*backward"):
+    with pytest.raises(tk.CompileError, match=r"(?s)test_autograd.py.*tk.atomic_max.*backward"):
         result.sum().backward()
 
 

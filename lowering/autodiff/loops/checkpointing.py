@@ -17,7 +17,7 @@ from tkdsl.ir.sizes import Size, maximum, minimum
 from tkdsl.lowering.autodiff.loops.costs import BACKWARD_WORK, LoopCosts
 from tkdsl.lowering.autodiff.loops.tapes import STATES, LoopCopier, Replayer, Tapes
 from tkdsl.lowering.fusion.loop_nests.indices import known_bound
-from tkdsl.lowering.fusion.split_reduction.mergeable_loops import _accumulates as accumulates
+from tkdsl.lowering.fusion.split_reduction.mergeable_loops import accumulates
 
 MOST_UNROLLED_OPS = 400  # which bounds the compile time
 WORTH_REWRITING = 0.9  # A rewrite has to cut the time to this share.

@@ -69,7 +69,7 @@ def mark_user_loop(loop: Op) -> None:
         return
     uses, count, steps = use_counts(loop.body), len(loop.results), list[Step]()
     for slot, (total, start) in enumerate(zip(loop.body.yielded, loop.carried)):
-        kinds = (kind for kind in ("sum", "max", "min") if _accumulates(kind, total, start, uses))
+        kinds = (kind for kind in ("sum", "max", "min") if accumulates(kind, total, start, uses))
         if not (kind := next(kinds, None)):
             return
         reduced = Step("reduce", start.dtype, (count + slot,), kind)
@@ -89,16 +89,16 @@ def _stores_own_tile(op: Op, loop: Op) -> bool:
     return (position.size, size.size if size else None) in zip(op["origin"], op["extent"])
 
 
-def _accumulates(kind: str, total: Value, start: Value, uses: Counter[Value]) -> bool:
+def accumulates(kind: str, total: Value, start: Value, uses: Counter[Value]) -> bool:
     """Whether `total` is `start` combined with other terms, and nothing on the way there has another use."""
     if total is start or uses[total] != 1:
         return uses[total] == 1
     if op := total.made_by(REDUCTIONS[kind].combine):
-        return any(_accumulates(kind, operand, start, uses) for operand in op.operands)
+        return any(accumulates(kind, operand, start, uses) for operand in op.operands)
     if kind == "sum" and (op := total.made_by("sub")):
-        return _accumulates(kind, op.operands[0], start, uses)
+        return accumulates(kind, op.operands[0], start, uses)
     if (op := total.made_by("for")) and not is_guarded(op):
         i = op.results.index(total)
-        inside = _accumulates(kind, op.body.yielded[i], op.carried[i], uses)
-        return inside and _accumulates(kind, op.operands[i], start, uses)
+        inside = accumulates(kind, op.body.yielded[i], op.carried[i], uses)
+        return inside and accumulates(kind, op.operands[i], start, uses)
     return False
