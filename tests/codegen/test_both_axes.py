@@ -131,3 +131,22 @@ def test_a_real_layer_norm_is_planned_near_its_bytes(monkeypatch, length):
     signature = f"bf16[M=32768, {length}], bf16[{length}], bf16[{length}]"
     report = tk.kernel(layer_norm).compile(signature, gradient=True).report.to_dict()
     assert sum(launch["predicted"]["dram_bytes"] for launch in report["launches"]) < 1.1 * 6 * 32768 * length
+
+
+def add_rows(out, rows, x):
+    for m, n in tk.grid(tk.tiles(len(x)), tk.tiles(x.shape[1])):
+        tk.atomic_add(out[rows[m], n], x[m, n])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "arch"), [(np.float32, "sm_90a"), thorough(np.float16, "sm_90a"), thorough(np.float32, "sm_80")]
+)
+def test_neighbours_share_an_atomic_addition(dtype, arch):
+    random = np.random.default_rng(0)
+    rows, x = random.integers(0, 7, 20), random.integers(-9, 10, (20, 72)).astype(dtype)[:, :69]
+    out, want = np.zeros((7, 72), dtype), np.zeros((7, 72))
+    np.add.at(want[:, :69], rows, x)
+    with sim.recording() as records:
+        tk.kernel(add_rows).on("sim", arch=arch)(out[:, :69], rows, x)
+    np.testing.assert_array_equal(out, want)
+    assert any("red." in line.text and ".v" in line.text for line in records[0].lines) == (arch == "sm_90a")

@@ -38,6 +38,9 @@ def test_matches_numpy(name):
             if "matrix" in name
         ),
         ("write_reusing", "wait_group.read"),
+        ("add_2d", "cp.reduce.async.bulk.tensor.2d.global.shared::cta.add"),
+        ("sm90_atomic_fp32", "add.v2.f32"),
+        ("sm90_atomic_fp16", "add.noftz.v2.f16"),
         ("staged_acc16", "k16.f16.f16.f16"),
         ("copy_to_mbarrier", "cp.async.mbarrier.arrive.noinc"),
         ("read_multicast", "multicast::cluster"),
@@ -79,6 +82,8 @@ def test_a_case_holds_the_instruction_that_it_pins(name, spelling):
         ("tma_k128", "cp.async.bulk.wait_group", RaceError, "exits while a bulk store"),
         ("tma_k128", "mbarrier.try_wait", RaceError, "asynchronous copy .* may still be writing"),
         ("write_reusing", "cp.async.bulk.wait_group.read", RaceError, "bulk store .* may still be reading"),
+        ("add_2d", "fence.proxy.async", RaceError, "bulk store .* not published to the async proxy"),
+        ("add_2d", "cp.async.bulk.wait_group", RaceError, "exits while a bulk store"),
         ("tma_ws", "mbarrier.arrive.shared", DeadlockError, "waiting for parity"),
         ("tma_ws", "setmaxnreg.dec", DeadlockError, "more registers"),
         ("read_multicast", "barrier.cluster", RaceError, "initialis"),

@@ -160,6 +160,17 @@ def box(shape, block, at, store=False, dtype="fp16"):
     return build(kernels.box_kernel, 90, [Descriptor(view, block), flat], constants, (1,), out, want, 0)
 
 
+def box_sum(shape, block, at):
+    """TMA reductions into a box that hangs over the far edges of its array."""
+    rng = np.random.default_rng(0)
+    out, terms = (rng.integers(-99, 100, size).astype(np.float32) for size in (shape, (3, *block)))
+    want = out.copy()
+    inside = want[tuple(slice(start, start + side) for start, side in zip(at, block))]
+    inside += terms.sum(0)[tuple(map(slice, inside.shape))]
+    constants = {"AT": at, "SIZE": terms[0].size}
+    return build(kernels.box_sum_kernel, 90, [Descriptor(out, block), terms], constants, (3,), out, want, 0)
+
+
 def reuse():
     out, layout = np.full((32, 64), np.nan, np.float16), gl.NVMMASharedLayout(128, 16)
     want = np.arange(out.size).reshape(out.shape)
@@ -308,6 +319,8 @@ CASES = {
     **{f"read_{rank}d": partial(box, *geometry) for rank, geometry in BOXES.items()},
     **{f"write_{rank}d": partial(box, *geometry, store=True) for rank, geometry in BOXES.items()},
     "write_reusing": reuse,
+    "add_2d": partial(box_sum, (20, 72), (16, 64), (8, 16)),
+    "add_4d": partial(box_sum, (2, 3, 20, 40), (1, 1, 16, 32), (1, 2, 8, 16)),
     "staged_acc16": partial(staged, 128, size=64, acc=gl.float16),
     **{
         f"{name}_x{count}{'_trans' * trans}": partial(relayout, count, trans, store)

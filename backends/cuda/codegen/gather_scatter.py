@@ -11,6 +11,7 @@ from tkdsl.backends.cuda.codegen.emitter import Emitter, register_count
 from tkdsl.backends.cuda.codegen.index_expressions import Number, coordinate, spread, times, total
 from tkdsl.backends.cuda.codegen.lines import guarded
 from tkdsl.backends.cuda.codegen.loads_stores import (
+    add_statement,
     load_statement,
     shared_address,
     store_statement,
@@ -23,6 +24,7 @@ from tkdsl.ir.ops.counters import is_flagged
 from tkdsl.ir.ops.gather_scatter import indices_of
 from tkdsl.ir.ops.scheduled import OTHER_LANE, OTHER_WARP, OWN_THREAD, layout_of
 from tkdsl.ir.sizes import Size, at_most, divisor
+from tkdsl.lowering.gpu.memory.accesses import has_vector_atomics
 from tkdsl.lowering.gpu.peepholes.combined_scales import distinct_registers
 
 
@@ -169,12 +171,15 @@ def scatter(out: Emitter, op: Op) -> None:
         look_back.publish(out, op)
         return
     tile = op.operands[1]
-    variable, vector = out.array(tile, f"{op.operands[0].name}_tile"), 1 if op["combine"] else _vector(op, tile)
+    variable = out.array(tile, f"{op.operands[0].name}_tile")
+    vector = _vector(op, tile) if not op["combine"] or has_vector_atomics(op) else 1
     guards = out.first_replica(layout_of(tile) if tile.rank else None) + out.guards
     with out.repeated(register_count(tile), vector) as i:
         address, tests, inside = _clipped(out, op, tile, op["extent"], i, vector)
         condition = " && ".join(tests + guards)
-        if op["combine"]:
+        if op["combine"] and vector > 1:
+            out.line(add_statement(out, tile.dtype, total([variable, i]), vector, address, condition, inside))
+        elif op["combine"]:
             update = _atomic(out, op["combine"], tile.dtype, address, f"{variable}[{i}]" if tile.rank else variable)
             out.line(guarded([condition], update))
         else:

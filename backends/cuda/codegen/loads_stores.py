@@ -5,16 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
+from tkdsl.backends.cuda.codegen import prelude
 from tkdsl.backends.cuda.codegen.emitter import Emitter, register_count
 from tkdsl.backends.cuda.codegen.index_expressions import Number, coordinate, minus, shared_offset, total
 from tkdsl.backends.cuda.codegen.lines import guarded
 from tkdsl.backends.cuda.codegen.scalars import C_TYPES, grouped
 from tkdsl.ir.core import Memory, Op, Shared, Value
+from tkdsl.ir.dtypes import DType
 from tkdsl.ir.layouts import VECTOR_BYTES, Layout, places
 from tkdsl.ir.ops import window_axes
 from tkdsl.ir.ops.scheduled import layout_of
 from tkdsl.ir.sizes import Size, at_most, divisor, minimum
-from tkdsl.lowering.gpu.memory.accesses import contiguous_axis, is_held, moved_tile
+from tkdsl.lowering.gpu.memory.accesses import contiguous_axis, has_vector_atomics, is_held, moved_tile
 
 
 class Window:
@@ -105,6 +107,15 @@ def store_statement(source: str, vector: int, address: str, condition: str, insi
     return guarded([condition], move)
 
 
+def add_statement(
+    out: Emitter, dtype: DType, source: str, vector: int, address: str, condition: str, inside: str | None
+) -> str:
+    if vector == 1:
+        return guarded([condition, *([f"{inside} > 0"] if inside else [])], f"atomic_add({address}, *({source}));")
+    add = out.use(prelude.vector_atomic_add(dtype, vector))
+    return guarded([condition], f"{add}({address}, {source}, {inside or vector});")
+
+
 def load_or_store(out: Emitter, op: Op) -> None:
     tile = moved_tile(op)
     layout, shape = layout_of(tile), tile.type.static_shape
@@ -113,6 +124,7 @@ def load_or_store(out: Emitter, op: Op) -> None:
     if op.name == "store":
         window.guards += out.first_replica(layout if tile.rank else None) + out.guards
     vector = window.vector(1 if window.inner is None else layout.run(window.inner))
+    vector = 1 if "combine" in op.attributes and not has_vector_atomics(op) else vector
     own = [out.thread_offset(layout, axis) for axis in range(tile.rank)]
     with out.braces():
         window.tile_ptr(own)
@@ -122,6 +134,8 @@ def load_or_store(out: Emitter, op: Op) -> None:
             offsets = [str(coordinate(i, layout.registers, axis)) for axis in range(tile.rank)]
             registers = total([variable, i]) if tile.rank else f"&{variable}"
             address = total(["tile_ptr", window.distance(offsets)])
+            if "combine" in op.attributes:
+                return add_statement(out, tile.dtype, registers, vector, address, *check(offsets, vector))
             move = load_statement if op.name == "load" else store_statement
             return move(registers, vector, address, *check(offsets, vector))
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 
+from tkdsl.backends.cuda.codegen.scalars import C_TYPES
 from tkdsl.ir.dtypes import DType
 from tkdsl.lowering.gpu.mma.instructions import MMA_SYNC, WGMMA, MmaInstruction
 
@@ -71,13 +72,29 @@ def tma_prefetch(rank: int) -> tuple[str, str]:
     )
 
 
-def tma_store(rank: int) -> tuple[str, str]:
-    name, (parameters, places, operands) = f"tma_store_{rank}d", _coordinates(rank, 2)
+def tma_store(rank: int, adds: bool = False) -> tuple[str, str]:
+    name, (parameters, places, operands) = f"tma_{'add' if adds else 'store'}_{rank}d", _coordinates(rank, 2)
+    opcode = f"cp{'.reduce' if adds else ''}.async.bulk.tensor.{rank}d.global.shared::cta{'.add' if adds else ''}"
     return name, (
         f"DEVICE void {name}(int offset, const TensorMap& map{parameters}) {{\n"
-        f'  asm volatile(\n      "cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group"\n'
+        f'  asm volatile(\n      "{opcode}.bulk_group"\n'
         f'      " [%1, {{{places}}}], [%0];\\n"\n'
         f'      "cp.async.bulk.commit_group;" ::"r"(address(offset)), "l"(&map){operands} : "memory");\n}}\n'
+    )
+
+
+def vector_atomic_add(dtype: DType, count: int) -> tuple[str, str]:
+    """Only the first `inside` elements are within bounds. Before sm_90 each takes an instruction of its own."""
+    name, type = f"atomic_add_{dtype.short}x{count}", C_TYPES[dtype]
+    places = ", ".join(f"%{i + 1}" for i in range(count))
+    element = '"f"(x[{}])' if dtype.itemsize == 4 else '"h"(bit_cast<unsigned short>(x[{}]))'
+    operands = _wrapped(map(element.format, range(count)))
+    opcode = f"red.global.add{'' if dtype.itemsize == 4 else '.noftz'}.v{count}.{dtype.short}"
+    return name, (
+        f"DEVICE void {name}({type}* at, const {type}* x, int inside) {{\n#if __CUDA_ARCH__ >= 900\n"
+        f'  if (inside >= {count}) asm volatile("{opcode} [%0], {{{places}}};"\n'
+        f'      ::"l"(__cvta_generic_to_global(at)), {operands} : "memory");\n  else\n#endif\n'
+        f"  UNROLLED for (int j = 0; j < {count}; ++j) if (j < inside) atomicAdd(at + j, x[j]);\n}}\n"
     )
 
 

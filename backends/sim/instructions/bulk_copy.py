@@ -15,6 +15,7 @@ from ..execution.barriers import MBarrier
 from ..execution.copy_queues import CommitQueue
 from ..execution.lanes import Lanes
 from ..execution.machine import Block, Step, Warpgroup
+from ..floats import flush
 from ..memory.base import Access
 from ..memory.global_memory import Region
 from ..memory.shared_memory import CHUNK, swizzled_range
@@ -23,7 +24,7 @@ from ..memory.tensor_map import ENCODED_BYTES, box_bytes, box_units, read_box, w
 from ..ptx.literals import integer
 from ..ptx.opcodes import instruction
 from ..ptx.operands import Instruction
-from ..ptx.types import UNITS, Array
+from ..ptx.types import F32, UNITS, Array
 from ..race_detection.clocks import line_of, make_stamp, time_of
 from ..race_detection.shadow_memory import Kind, Touch
 from .mbarrier import find_mbarrier
@@ -88,6 +89,8 @@ def _box_locator(ins: Instruction, text: str, writing: bool) -> Locator:
             raise BoundsError(f"a box cannot be stored at the negative position {tuple(corner)}")
         if writing and not tensor.array.flags.writeable:
             raise BoundsError("a box is stored to a read-only array")
+        if "reduce" in ins.opcode and tensor.array.dtype != F32:
+            raise BackendError(f"a bulk reduction of {tensor.array.dtype} is not simulated")
         read, write = partial(read_box, tensor, corner), partial(write_box, tensor, corner)
         units, size = box_units(tensor, corner)
         touch = _global_touch(access, units + region.offset_of(tensor.array) // size, size, writing)
@@ -166,7 +169,13 @@ def load(ins: Instruction) -> Step:
     return step
 
 
-def _start_store(access: Access, side: GlobalSide, offset: int) -> None:
+def _add_to(side: GlobalSide, contents: Array) -> None:
+    """Like `red.global.add.f32`, this flushes subnormals."""
+    old, terms = (flush(x.view(F32), "f32") for x in (side.read(), contents))
+    side.write(flush(old + terms, "f32"))
+
+
+def _start_store(access: Access, side: GlobalSide, offset: int, adds: bool) -> None:
     group, shared, clocks = access.group, access.group.block.shared, access.group.clocks
     chunks = shared.chunks(offset, side.size, side.alignment, "the source of a bulk store")
     time, warps = clocks.tick(), group.warps(access.lanes)
@@ -177,24 +186,27 @@ def _start_store(access: Access, side: GlobalSide, offset: int) -> None:
     if side.touch:
         stamps = make_stamp(time, clocks.bulk_writes + warps, access.line)
         moved = len(np.asarray(side.touch.units)) * side.touch.size
-        side.touch.agrees = lambda: np.full(moved, side.read().tobytes() == contents.tobytes())
-        side.region.shadow.note(Kind.WRITE, side.touch, stamps)
-    work = BulkStore(time, partial(side.write, contents))
+        side.touch.agrees = lambda: np.full(moved, not adds and side.read().tobytes() == contents.tobytes())
+        side.region.shadow.note(Kind.REDUCTION if adds else Kind.WRITE, side.touch, stamps)
+    work = BulkStore(time, partial(_add_to, side, contents) if adds else partial(side.write, contents))
     group.bulk_reads.issue(access.lanes, work)
     group.bulk_writes.issue(access.lanes, work)
 
 
-@instruction(f"cp async bulk {_TENSOR} {_STORE}", f"cp async bulk {_STORE}")
+@instruction(
+    f"cp async bulk {_TENSOR} {_STORE}", f"cp async bulk {_STORE}", f"cp reduce async bulk {_TENSOR} {_STORE} add"
+)
 def store(ins: Instruction) -> Step:
     op, line = ins.opcode, ins.line
-    is_run = "tensor" not in op
+    is_run, adds = "tensor" not in op, "reduce" in op
     target, origin, *rest = ins.expect(2 + is_run + ("L2::cache_hint" in op))
     locate = _run_locator(ins, target, rest[0], True) if is_run else _box_locator(ins, target, True)
     source = ins.address(origin, "shared").read
 
     def step(group: Warpgroup, lanes: Lanes) -> None:
         for thread, access in each_thread(Access(group, lanes, line)):
-            _start_store(access, locate(access, thread), int(source(group.registers)[thread]) - group.block.shared.base)
+            offset = int(source(group.registers)[thread]) - group.block.shared.base
+            _start_store(access, locate(access, thread), offset, adds)
 
     return step
 

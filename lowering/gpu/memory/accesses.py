@@ -17,6 +17,12 @@ def is_held(memory: Value | None) -> bool:
     return bool(memory and memory.made_by("alloc_shared"))
 
 
+def has_vector_atomics(access: Op) -> bool:
+    """Whether one instruction can do this atomic update for a vector of neighbours, from sm_90 on."""
+    dtype = access.operands[0].dtype
+    return access.attributes.get("combine") == "add" and dtype.is_float and dtype.itemsize in (2, 4)
+
+
 def moved_tile(access: Op) -> Value:
     return access.result if access.results else access.operands[1]
 
