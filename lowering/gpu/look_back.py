@@ -24,12 +24,11 @@ from tkdsl.ir.sizes import Size, round_up
 from tkdsl.lowering.fusion.loop_nests.indices import known_bound
 from tkdsl.lowering.gpu.memory.contiguity import mark_contiguity
 from tkdsl.lowering.gpu.scheduler.look_back_costs import radix_for, words_in
-from tkdsl.lowering.gpu.scheduler.search import TooManyRegisters, rank_schedules
+from tkdsl.lowering.gpu.scheduler.search import best_seconds
 from tkdsl.lowering.gpu.targets import Machine
 from tkdsl.lowering.passes.carried_scans import ScanChunker, ScanLoop, ScanNote, last_along, scan_loop_of
 from tkdsl.lowering.passes.dce import remove_dead_code
 from tkdsl.lowering.rewriting import expand_ops, positions_along
-from tkdsl.lowering.schedule import Schedule
 
 CHUNKS_PER_SM = 8  # at most, and more than half as many
 
@@ -42,7 +41,7 @@ def choose_look_backs(function: Function, assumptions: Assumptions, machine: Mac
         if grid.name != "grid" or not (found := scan_loop_of(grid)):
             return [grid]
         candidates = [grid, *_lifted(grid, found, assumptions, machine)]
-        best = min(candidates, key=lambda candidate: _seconds(candidate, assumptions, machine))
+        best = min(candidates, key=lambda candidate: best_seconds(candidate, assumptions, machine))
         if best is not grid:
             notes.append(ScanNote(found.loop.location, "among blocks, by look-back"))
         return [best]
@@ -65,13 +64,6 @@ def _lifted(grid: Op, found: ScanLoop, assumptions: Assumptions, machine: Machin
         length = assumptions.typical(longest) // (CHUNKS_PER_SM * machine.multiprocessors)
         step = round_up(1 << length.bit_length(), span.step or 1)
         yield _LoopLifter(found).lifted(grid, new_axis(Range(0, longest, step), "chunk"))
-
-
-def _seconds(grid: Op, assumptions: Assumptions, machine: Machine) -> float:
-    try:
-        return rank_schedules(grid, Schedule(), assumptions, machine)[0].score
-    except TooManyRegisters:
-        return math.inf
 
 
 class _LoopLifter(ScanChunker):

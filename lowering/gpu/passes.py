@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import Function, Op
 from tkdsl.ir.layouts import VECTOR_BYTES, WARP, WARPGROUP
-from tkdsl.lowering.fusion.cost_model.scheduled_costs import Timer
+from tkdsl.lowering.fusion.cost_model.scheduled_costs import Timer, scheduled_seconds
+from tkdsl.lowering.fusion.sizing import Sizing
 from tkdsl.lowering.gpu.cluster_reduction import carried_row, split_across_clusters
 from tkdsl.lowering.gpu.dependent_launch import Neighbours, overlap_launches
 from tkdsl.lowering.gpu.equal_lengths import equate_lengths
@@ -19,6 +21,7 @@ from tkdsl.lowering.gpu.look_back import choose_look_backs, expand_look_backs
 from tkdsl.lowering.gpu.memory.barrier_insertion import insert_barriers
 from tkdsl.lowering.gpu.memory.contiguity import mark_contiguity
 from tkdsl.lowering.gpu.memory.held_rows import bound_reread_rows, hold_rows
+from tkdsl.lowering.gpu.memory.held_slices import hold_slices
 from tkdsl.lowering.gpu.memory.packed_loads import split_packed_loads, unpack_in_pairs
 from tkdsl.lowering.gpu.memory.shared_allocation import allocate_shared
 from tkdsl.lowering.gpu.memory.strided_loads import load_strided_windows
@@ -58,14 +61,17 @@ from tkdsl.lowering.passes.simplify import hoist_loop_invariants, simplify, simp
 from tkdsl.lowering.passes.small_iterations import Lanes, tile_small_iterations
 from tkdsl.lowering.passes.tiling import AFTER_TILING, tile
 from tkdsl.lowering.passes.whole_axes import bound_whole_axes
-from tkdsl.lowering.prepare import PREPARE_PASSES, finish_trial
+from tkdsl.lowering.prepare import PREPARE_PASSES, finish_trial, fuse
 from tkdsl.lowering.schedule import Schedule
 
 
 def batch_small_iterations(function: Function, assumptions: Assumptions, machine: Machine) -> Function:
-    """The smallest block is a warpgroup, in which each thread can move a vector of four words."""
-    resident = machine.multiprocessors * 2 * machine.most_threads // WARPGROUP
-    return tile_small_iterations(function, assumptions, Lanes(WARPGROUP * VECTOR_BYTES // 4, resident, True))
+    """The smallest block is a warpgroup. The cost model decides, unless each of its threads has several vectors."""
+    lanes = Lanes(WARPGROUP * VECTOR_BYTES, machine.multiprocessors * 2 * machine.most_threads // WARPGROUP, True)
+    later = [fuse, simplify, *KERNEL_PASSES[KERNEL_PASSES.index(batch_small_iterations) + 1 :]]
+    timer = Timer(functools.partial(_predicted_seconds, machine=machine, passes=later), is_complete=True)
+    seconds = functools.partial(scheduled_seconds, sizing=Sizing(function, assumptions, machine.chip), timer=timer)
+    return tile_small_iterations(function, assumptions, lanes, seconds)
 
 
 def apply_tile_sizes(function: Function, schedule: Schedule) -> Function:
@@ -94,7 +100,8 @@ KERNEL_PASSES: list[Pass] = [
     bound_reread_rows,
     hoist_loop_invariants,  # So that the cost model counts each op as often as it will run.
     mark_scalings,  # Before scheduling, which prices them, and may split their loops.
-    choose_look_backs,  # Last, because it asks the cost model.
+    hold_slices,  # These two come last, because they ask the cost model.
+    choose_look_backs,
 ]
 
 # These apply a schedule to a function that has only one grid.
@@ -151,9 +158,9 @@ def prepare_for_gpu(function: Function, assumptions: Assumptions, machine: Machi
     return run_passes(KERNEL_PASSES, function, **context)
 
 
-def _predicted_seconds(fused: Function, machine: Machine) -> float:
+def _predicted_seconds(fused: Function, machine: Machine, passes: Sequence[Pass] = KERNEL_PASSES) -> float:
     assumptions = Assumptions(for_call=False)
-    prepared = finish_trial(KERNEL_PASSES, fused, assumptions=assumptions, machine=machine, chip=machine.chip)
+    prepared = finish_trial(passes, fused, assumptions=assumptions, machine=machine, chip=machine.chip)
 
     def best(grid: Op) -> Candidate:
         if carried_row(grid) is None:

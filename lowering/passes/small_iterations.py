@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,11 +18,12 @@ from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.builder import loop_body, new_axis
 from tkdsl.ir.core import INDEX, Block, Function, LoopAxis, Memory, Op, Range, Tensor, Value
 from tkdsl.ir.dtypes import int32, int64
-from tkdsl.ir.ops import is_pure, reads_memory, replaced, written_memory
+from tkdsl.ir.ops import INDEXED, is_pure, reads_memory, replaced, written_memory
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.sizes import Size, Symbol, maximum, minimum, round_up, symbols
 from tkdsl.lowering.passes.batching import Batcher, CannotBatch
 from tkdsl.lowering.passes.simplify import simplify
+from tkdsl.lowering.rewriting import expand_ops
 
 SPREAD = 1.5  # the longest of a tile's loaded ranges, over the typical one
 # A range is long if it would keep its tile going for more trips than it takes to run one iteration alone.
@@ -38,13 +39,32 @@ class Lanes(NamedTuple):
     predicate: bool  # whether lanes that skip an op cost less than an iteration of their own would
 
 
-def tile_small_iterations(function: Function, assumptions: Assumptions, lanes: Lanes) -> Function:
+def tile_small_iterations(
+    function: Function, assumptions: Assumptions, lanes: Lanes, seconds: Callable[[Op], float] | None = None
+) -> Function:
+    """If the target can predict a grid's `seconds`, `lanes` only says which are worth trying."""
     changed = False
-    for grid in function.grids():
+
+    def loops_of(grid: Op) -> list[_ParallelLoop]:
         inner = [op for op in grid.walk() if "independent" in op.attributes]
-        for loop in (*reversed(inner), grid):
-            while _ParallelLoop(loop, grid, assumptions, lanes).tile_one_axis():
-                changed = True
+        return [_ParallelLoop(loop, grid, assumptions, lanes) for loop in (*reversed(inner), grid)]
+
+    def chosen(grid: Op) -> list[Op]:
+        nonlocal changed
+        if grid.name != "grid" or not any(loop.is_small() for loop in loops_of(grid)):
+            return [grid]
+        (copier := Rewriter()).visit(grid)
+        (batched,) = copier.block.ops
+        tiled = 0
+        for loop in loops_of(batched):
+            while _ParallelLoop(loop.loop, batched, assumptions, lanes).tile_one_axis():
+                tiled += 1
+        if not tiled or (seconds and seconds(batched) > seconds(grid)):
+            return [grid]
+        changed = True
+        return [batched]
+
+    expand_ops(function.body, chosen)
     return simplify(function) if changed else function
 
 
@@ -54,7 +74,6 @@ class _ParallelLoop:
     def __init__(self, loop: Op, grid: Op, assumptions: Assumptions, lanes: Lanes) -> None:
         self.loop, self.grid, self.assumptions, self.lanes = loop, grid, assumptions, lanes
         self.ops = [op for op in loop.body.ops if op.name != "yield"]
-        self.written = written_memory(grid)
 
     @functools.cached_property
     def given(self) -> Mapping[Symbol, int]:
@@ -72,14 +91,25 @@ class _ParallelLoop:
         shapes = {x.shape for op in scope.walk() for x in op.results if isinstance(x.type, Tensor)}
         return max((self.assumptions.typical(math.prod(shape), self.given) for shape in shapes), default=1)
 
+    @functools.cached_property
+    def written(self) -> set[Value]:
+        return written_memory(self.grid)
+
+    @property
+    def scalar_axes(self) -> list[LoopAxis]:
+        return [axis for axis in self.loop.axes if not axis.tile_size and axis.range.trips != 1]
+
+    def is_small(self) -> bool:
+        """Whether its iterations leave lanes idle, and are too many to run at once."""
+        if not self.scalar_axes or 2 * self._width(self.loop) > self.lanes.elements:
+            return False
+        counted = dict.fromkeys(axis for axis in (*self.grid.axes, *self.scalar_axes) if not axis.tile_size)
+        return math.prod(self.assumptions.typical(x.range.trips, self.given) for x in counted) > self.lanes.iterations
+
     def tile_one_axis(self) -> bool:
-        scalar = [axis for axis in self.loop.axes if not axis.tile_size and axis.range.trips != 1]
-        if not scalar or 2 * self._width(self.loop) > self.lanes.elements:
+        if not self.is_small():
             return False
-        counted = dict.fromkeys(axis for axis in (*self.grid.axes, *scalar) if not axis.tile_size)
-        if math.prod(self.assumptions.typical(x.range.trips, self.given) for x in counted) <= self.lanes.iterations:
-            return False
-        old = max(reversed(scalar), key=self._is_contiguous)
+        old = max(reversed(self.scalar_axes), key=self._is_contiguous)
         bounds = (old.range.start, old.range.stop) if old.range.step == 1 else (0, old.range.trips)
         new = new_axis(Range(*bounds, None, True), old.position.name)
         try:
@@ -107,6 +137,8 @@ class _ParallelLoop:
             raise CannotBatch
         for loop, ragged in batcher.ragged_loops.items():
             ragged.attributes["typical_length"] = math.ceil(SPREAD * self._length(loop))
+            for access in (op for op in ragged.body.ops if op.name in INDEXED):
+                access.attributes["active"] = 1 / SPREAD  # The lanes of rows that have ended move nothing.
         if is_long:
             self._one_at_a_time(batcher, is_long, old, new)
         return batcher.block.ops

@@ -170,7 +170,8 @@ class Footprint:
     def moved_bytes(self, access: Op, fullest: bool = False) -> float:
         """What an access moves: no padding, and an element that a gather names repeatedly only once."""
         if (key := (access, fullest)) not in self._moved:
-            self._moved[key] = self.filled_bytes(moved_tile(access), access.attributes.get("repeats"), fullest)
+            filled = self.filled_bytes(moved_tile(access), access.attributes.get("repeats"), fullest)
+            self._moved[key] = filled * access.attributes.get("active", 1)
         return self._moved[key]
 
     def filled_bytes(self, tile: Value, repeats: Sequence[int] | None = None, fullest: bool = False) -> float:

@@ -82,7 +82,16 @@ def _rule_for(op: Op, analysis: GridAnalysis) -> Callable[[Work, Op, Footprint, 
 
 
 def _held_access(work: Work, op: Op, footprint: Footprint, machine: Machine) -> None:
-    work["shared"] += footprint.bytes(moved_tile(op)) / machine.shared_rate
+    """A column meets only some of the banks."""
+    memory, tile = op.operands[0].type, moved_tile(op)
+    assert isinstance(memory, Memory) and memory.contiguous is not None
+    pitch = memory.shape[memory.contiguous]
+    if contiguous_axis(op) is None and isinstance(pitch, int):
+        conflicts = math.gcd(pitch * tile.dtype.itemsize // 4, WARP)
+        work["shared"] += max(footprint.elements(tile) * conflicts / WARP, footprint.threads / WARP)
+        work["alu"] += SCALAR_ACCESS_INSTRUCTIONS * max(footprint.elements(tile), footprint.threads) / machine.lanes
+    else:
+        work["shared"] += footprint.bytes(tile) / machine.shared_rate
 
 
 def _all_gather(work: Work, op: Op, footprint: Footprint, machine: Machine) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -87,6 +88,14 @@ def rank_schedules(grid: Op, pin: Schedule, assumptions: Assumptions, machine: M
             message = f"gathering this grid's rows needs about {first.pressure:.0f} times the producer's registers"
         raise TooManyRegisters(message, grid.location, "use smaller tiles, or loop over whole axes with `tk.tiles`")
     return ranked
+
+
+def best_seconds(grid: Op, assumptions: Assumptions, machine: Machine) -> float:
+    """For passes that choose between two forms of a grid."""
+    try:
+        return rank_schedules(grid, Schedule(), assumptions, machine)[0].score
+    except TooManyRegisters:
+        return math.inf
 
 
 class _Ranked(NamedTuple):
