@@ -73,7 +73,8 @@ class Pricing:
             read = set[Value]().union(*(sources.get(operand, {operand}) for operand in op.operands))
             if op.name in ("dot", "reduce"):
                 arithmetic += share * self._arithmetic(op)
-                rest += share * (self._transfer([*read, op.result]) + self.rates.launch_seconds)
+                saved = sum(self.saved_by_recomputing(value) for value in read if value.producer not in shares)
+                rest += share * (self._transfer([*read, op.result]) - saved + self.rates.launch_seconds)
             else:
                 rest += share * self._arithmetic(op)
                 sources[op.result] = read
@@ -95,6 +96,15 @@ class Pricing:
 
     def _transfer(self, values: Iterable[Value]) -> float:
         return sum(self.elements(value) * value.dtype.itemsize for value in values) / self.rates.memory
+
+    def saved_by_recomputing(self, value: Value) -> float:
+        """An array that is made from a thin matmul is cheaper to compute again than to read."""
+        source = value
+        while (op := source.made_by("cast", "arrange")) and op.operands[0].rank:
+            source = op.operands[0]
+        if not (dot := source.made_by("dot")):
+            return 0
+        return max(self._transfer([value]) - self._arithmetic(dot) - self._transfer(dot.operands), 0)
 
     def _arithmetic(self, op: Op) -> float:
         if op.name == "dot":

@@ -170,7 +170,8 @@ class _Search:
         precision = precisions.pop() if len(precisions) == 1 else None
         written = self.pricing.cost(shares)
         plans = [Plan(term, result, dtype, precision, self.pricing) for term in expansion.terms]
-        if not Cost(sum(plan.order.seconds for plan in plans if plan.order), 0).beats(written):
+        saved = sum(self.pricing.saved_by_recomputing(x.value) for plan in plans for x in plan.factors)
+        if not Cost(sum(plan.order.seconds for plan in plans if plan.order) - saved, 0).beats(written):
             return None
 
         shared = self.pricing.fused_producers(x.value for term in expansion.terms for x in term.factors)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 
 from tkdsl.ir.assumptions import Assumptions, Guard
 from tkdsl.ir.core import Function, Memory, Op, Value
@@ -72,6 +72,14 @@ class Sizing:
     def holds_row(self, length: Size) -> bool:
         """Whether to hold a row whole that loops could sweep instead."""
         return self.fits(length, self.chip.longest_row) and not self.assumptions.spans_many_doublings(length)
+
+    def pads_little(self, lengths: Sequence[Size]) -> bool:
+        """Whether a tile that holds all these axes, each up to a power of two, fits on chip and is over half full."""
+        if not (self._has_classes and self.fits(volume := math.prod(lengths), self.chip.longest_row)):
+            return False
+        tops = (n if isinstance(n, int) else self.assumptions.size_class(n, SMALLEST_CLASS) for n in lengths)
+        padded = math.prod(top or math.inf for top in tops)
+        return padded <= self.chip.longest_row and not self.assumptions.is_at_most(volume, int(padded) // 2)
 
     def likely_short(self, length: Size) -> bool:
         return self.likely_at_most(length, self.chip.longest_matmul_axis)

@@ -19,6 +19,7 @@ from tkdsl.lowering.passes.dce import rewrite_function, rewrite_in_place
 from tkdsl.lowering.rewriting import expand_ops
 
 _RIGHT_IDENTITY = {"mul": 1, "div": 1, "sub": 0}
+_OPPOSITE = {"min": "max", "max": "min"}
 _COMMUTATIVE = {"add", "mul", "and", "or", "xor", "eq", "ne"}  # `maximum` is not, for zeros of opposite signs
 
 
@@ -76,6 +77,8 @@ class Simplifier(Rewriter):
         if name == "mask" or not OPS[name].elementwise:
             return self.value(name, operands, type, **attributes)
         operands = [self._unbroadcast(operand) for operand in operands]
+        if name == "neg" and type.dtype.is_float and (extreme := self._opposite_extreme(operands[0])):
+            return extreme
         if name == "div" and type.dtype.is_float and (reciprocal := _exact_reciprocal(operands[1])):
             name, operands = "mul", [operands[0], self.const(reciprocal, type.dtype)]
         if name in _COMMUTATIVE:
@@ -88,6 +91,14 @@ class Simplifier(Rewriter):
         else:
             result = operands[0] if identity else self.elementwise(name, *operands, dtype=type.dtype, **attributes)
         return result if result.rank == type.rank else self.full(type.shape, result)
+
+    def _opposite_extreme(self, value: Value) -> Value | None:
+        """`-(-x).min()` is `x.max()`."""
+        op = value.made_by("reduce")
+        negated = op.operands[0].made_by("neg") if op and op["kind"] in _OPPOSITE else None
+        if not (op and negated):
+            return None
+        return self.value("reduce", negated.operands, value.type, **op.attributes | {"kind": _OPPOSITE[op["kind"]]})
 
     def _unbroadcast(self, value: Value) -> Value:
         op = value.made_by("arrange")

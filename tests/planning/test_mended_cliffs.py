@@ -142,3 +142,103 @@ def test_dividing_by_a_power_of_two_keeps_every_bit(dtype, divisor):
     x = np.array([0, -0.0, 1, 3 * np.finfo(dtype).smallest_subnormal, np.finfo(dtype).max, np.inf], dtype)
     with np.errstate(over="ignore"):
         assert Fused()(lambda x: x / divisor, x).tobytes() == (x / dtype(divisor)).tobytes()
+
+
+def test_a_negated_minimum_of_negations_is_a_maximum():
+    signature = "f32[16777216], f32[128]"
+    negated = plan(lambda x, y: -(-abs(x[:, None] - y)).min(0), signature)
+    assert negated.seconds == pytest.approx(plan(lambda x, y: abs(x[:, None] - y).max(0), signature).seconds)
+    x, i = normal(3, 5), np.array([-128, 5], np.int8)
+    assert_agree(Fused()(lambda x, i: (-(-x).max(0), -(-i).min()), x, i), (x.min(0), np.int8(-128)))
+
+
+def flat_rows(table, rows):
+    return table.reshape(-1)[rows[:, None] * table.shape[1] + tk.arange(table.shape[1])]
+
+
+def rows_of_a_flat_table(table, rows):
+    return table[rows[:, None] * 64 + tk.arange(64)]
+
+
+def rows_by_flat_positions(table, rows):
+    at = tk.arange(len(rows) * table.shape[1])
+    return table[rows[at // table.shape[1]], at % table.shape[1]].reshape(len(rows), table.shape[1])
+
+
+def test_a_flat_index_of_whole_rows_costs_what_the_rows_do():
+    signature = "bf16[50257, 4096], i64[8192]"
+    assert plan(flat_rows, signature).seconds < 1.15 * plan(lambda table, rows: table[rows], signature).seconds
+
+
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("sim", marks=pytest.mark.thorough)])
+def test_flat_indices_wrap_and_are_checked(backend):
+    table, rows, flat = normal(7, 24), np.array([0, -1, 6, -7, 3]), normal(7 * 64 + 5)
+    for program in (flat_rows, rows_by_flat_positions):
+        assert_agree(tk.kernel(program).on(backend)(table, rows), table[rows])
+    assert_agree(tk.kernel(rows_of_a_flat_table).on(backend)(flat, rows), flat[rows[:, None] * 64 + np.arange(64)])
+    for row in (7, -8):
+        with pytest.raises(tk.BoundsError):
+            tk.kernel(flat_rows).on(backend)(table, np.array([0, 1, 2, 3, row]))
+
+
+def test_an_index_that_wraps_into_range_needs_no_check():
+    assert len(plan(lambda w: w[tk.arange(len(w)) - 1], "f32[1048576]").launches) == 1
+    shifted = tk.kernel(lambda w: w[tk.arange(len(w)) - 3]).on("interpreter")
+    assert_agree(shifted(np.arange(5.0)), np.roll(np.arange(5.0), 3))
+    with pytest.raises(tk.BoundsError):
+        shifted(np.arange(2.0))
+
+
+def softmax_of_planes(x):
+    weights = tk.exp(x - x.max((1, 2), keepdims=True))
+    return weights / weights.sum((1, 2), keepdims=True)
+
+
+def softmax_of_split_rows(x):
+    return softmax_of_planes(x.reshape(len(x), -1, 64)).reshape(x.shape)
+
+
+@pytest.mark.parametrize(
+    ("program", "shape"), [(softmax_of_planes, "[8192, 64, 64]"), (softmax_of_split_rows, "[8192, 4096]")]
+)
+def test_a_row_of_several_axes_is_held_as_a_flat_one_is(program, shape):
+    assert plan(program, f"f32{shape}").seconds < 1.15 * plan(lambda x: tk.softmax(x), "f32[8192, 4096]").seconds
+
+
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("sim", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize(
+    ("program", "shape"), [(softmax_of_planes, (2, 13, 400)), (softmax_of_split_rows, (2, 13 * 64))]
+)
+def test_a_row_of_several_axes_is_right(program, shape, backend):
+    x = normal(*shape)
+    weights = np.exp(x.reshape(2, -1))
+    assert_agree(tk.kernel(program).on(backend)(x), (weights / weights.sum(1, keepdims=True)).reshape(shape))
+
+
+def scaled_groups(x):
+    groups = x.reshape(len(x), -1, 128)
+    return (groups / (abs(groups).max(-1, keepdims=True) + 1e-6)).reshape(x.shape)
+
+
+def test_a_reduction_over_scaled_groups_reads_each_once():
+    signature = "f32[1024, 16384]"
+    assert plan(lambda x: scaled_groups(x).max(), signature).seconds < plan(scaled_groups, signature).seconds
+    planned(lambda x: (scaled_groups(x).sum(), tk.logsumexp(scaled_groups(x), -1)), normal(3, 384))
+
+
+def test_a_trial_does_not_flatter_a_launch_that_holds_a_short_axis():
+    def twice(x, a, b):
+        return (x @ a).astype(x.dtype) @ b.mT
+
+    signature = "f16[16777216], f16[16777216, 4], f16[256, 4]"
+    assert plan(twice, signature).seconds < 1.15 * plan(lambda x, a, b: x @ a, signature).seconds
+
+
+@pytest.mark.thorough
+def test_the_gram_matrix_of_a_thin_product_is_summed_without_being_made():
+    def summed(x, w):
+        y = (x @ w).astype(x.dtype)
+        return (y @ y.mT).sum(1)
+
+    narrow, wide = (plan(summed, f"bf16[4096, 512, 4], bf16[4096, 4, {n}]") for n in (256, 2560))
+    assert wide.seconds < 11.5 * narrow.seconds and wide.temporary_bytes < 1 << 30

@@ -14,7 +14,7 @@ from tkdsl.ir.analysis.value_ranges import RangeAnalysis, ends_of
 from tkdsl.ir.builder import Builder, constant_of
 from tkdsl.ir.core import Block, Function, Op, Value
 from tkdsl.ir.ops import INDEXED, WINDOWED, is_guarded, source_shape, window_axes
-from tkdsl.ir.ops.checks import expect_index, index_attributes, is_inside
+from tkdsl.ir.ops.checks import before_wrapping, expect_index, index_attributes, is_inside
 from tkdsl.ir.ops.gather_scatter import indices_of
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.sizes import Size, Symbol, at_most
@@ -114,7 +114,16 @@ class _Checker:
             required = _in_range(ends.low, ends.high, [index.shape[i] for i in sorted(ends.axes)], length, name)
             if all(self._verdicts(required, path)):
                 return required
-        return self._each_index(place, index, length, name)
+        return [] if self._wraps_into_range(index, length) else self._each_index(place, index, length, name)
+
+    def _wraps_into_range(self, index: Value, length: Size) -> bool:
+        """Whether an index such as `arange(n) - 1` lies between `-length` and `length`, unless it is empty."""
+        written = before_wrapping(index, length)
+        if not (written and (ends := ends_of(written))):
+            return False
+        spare = [0, *(count - 1 for count in written.shape)]
+        margins = ends.low + length, length - 1 - ends.high
+        return all(any(at_most(n, margin) for n in spare) or self._always(0, margin) for margin in margins)
 
     def _verdicts(self, required: Sequence[Inequality], path: Sequence[_Place]) -> Iterator[bool | None]:
         """Whether each holds in every iteration, or None if only the run can tell. They matter only under a `where`."""

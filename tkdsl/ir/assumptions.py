@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from tkdsl.ir.sizes import Size, Symbol, as_symbol, at_most, evaluate, symbols
+from tkdsl.ir.sizes import Size, Symbol, as_symbol, at_most, evaluate, minimum_parts, symbols
 
 TYPICAL_SIZE = 4096  # of a length that a signature or the data leaves open
 TYPICAL_TILE = 64  # of a tile whose size the schedule has yet to choose
@@ -157,7 +157,10 @@ class Assumptions:
             if isinstance(symbol.low, int) and isinstance(symbol.high, int) and high > TYPICAL_SIZE:
                 return max(low, TYPICAL_SIZE)
             is_tile_size = symbol.low == 1 and not isinstance(symbol.high, int)
-            return max(min(high, TYPICAL_TILE), 1) if is_tile_size else (low + high) // 2
+            if not is_tile_size:
+                return (low + high) // 2
+            is_chosen = any(isinstance(part, int) for part in minimum_parts(symbol.high))
+            return max(high if is_chosen else min(high, TYPICAL_TILE), 1)
 
         scalars = [symbol for symbol in symbols(size) if symbol not in given and self._is_scalar_argument(symbol)]
         values = {symbol: of(symbol) for symbol in symbols(size) if symbol not in scalars}

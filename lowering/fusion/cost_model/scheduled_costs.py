@@ -27,8 +27,8 @@ def scheduled_seconds(grid: Op, sizing: Sizing, timer: Timer) -> float:
     lengths = [symbol for value in free for size in value.shape for symbol in symbols(size)]
     used = [symbol for op in grid.walk() for symbol in op.symbols() if symbol in free]
     sizes = {symbol: sizing.assumptions.typical(symbol.size) for symbol in (*lengths, *used)}
-    # Whether an axis that is held whole fits the registers hangs on its length, so that is taken at its longest.
-    held = {as_symbol(size) for size in axes_of(grid)}
+    # Whether an axis that is held beside a matmul fits the registers hangs on its length, so its longest is timed too.
+    held = {as_symbol(size) for size in axes_of(grid)} if any(op.name == "dot" for op in grid.walk()) else ()
     longest = {x: sizing.assumptions.class_of(x).high for x in sizes if x in held and x in sizing.assumptions.known}
     excess = max((length / sizes[x] for x, length in longest.items()), default=1)  # Its rivals may not hold that axis.
     operands = {value for op in grid.walk() for value in op.operands}
@@ -36,7 +36,10 @@ def scheduled_seconds(grid: Op, sizing: Sizing, timer: Timer) -> float:
     function = Function("launch", parameters, [], Block(), Block(ops=[grid, Op("return", [], {}, [])]))
     try:
         with collect_performance_warnings(strict=False):
-            return timer.seconds(_Outliner(sizes=sizes | longest).run(function)) / excess
+            seconds = timer.seconds(_Outliner(sizes=sizes).run(function))
+            if excess > 1:
+                seconds = max(seconds, timer.seconds(_Outliner(sizes=sizes | longest).run(function)) / excess)
+            return seconds
     except CompileError:  # No schedule fits the machine.
         return math.inf
 

@@ -16,7 +16,8 @@ from tkdsl.ir.ops.gather_scatter import indices_of
 from tkdsl.ir.sizes import Size, as_symbol, at_most
 from tkdsl.lowering.fusion.buffers import Window
 from tkdsl.lowering.fusion.loop_nests.exchanges import TOO_FAR_APART, Place
-from tkdsl.lowering.fusion.loop_nests.indices import TINY, as_index, is_window
+from tkdsl.lowering.fusion.loop_nests.flat_indices import index_of
+from tkdsl.lowering.fusion.loop_nests.indices import TINY, is_window
 from tkdsl.lowering.fusion.loop_nests.nodes import (
     Access,
     Axis,
@@ -183,7 +184,7 @@ class Elements:
 
     def looked_up(self, arrays: Sequence[Value], indices: Sequence[Size]) -> Indices:
         """Returns the element at `indices` of each index array, as an index expression."""
-        return tuple(as_index(self.at(array, indices)) for array in arrays)
+        return tuple(index_of(self.at(array, indices)) for array in arrays)
 
     def _gathered(self, op: Op, indices: Indices) -> Node:
         graph, source, positions = self.graph, op.operands[0], self.looked_up(indices_of(op), indices)

@@ -295,7 +295,12 @@ class Planner:
         def worth_holding(axis: Axis) -> bool:
             inside = (x for x in reductions if x.domain.depth > axis.domain.depth and axis not in x.axes)
             repeats = any(not axis.domain.depth or axis in reduction.domain.enclosing_axes() for reduction in inside)
-            return repeats and self._may_hold((axis.length,))
+            return (repeats or is_group(axis)) and self._may_hold((axis.length,))
+
+        def is_group(axis: Axis) -> bool:
+            """Whether its loop finds a statistic of each run along it, such as a quantization group's scale."""
+            own = (x.detail.axes for x in reductions if x.domain is axis.domain and axis not in x.axes)
+            return bool(axis.domain.axes[1:]) and any([x.length for x in axes] == [axis.length] for axes in own)
 
         domains = dict.fromkeys([*(node.reduces_over for node in reductions), *(store.domain for store in stores)])
         innermost = [domain.axes[-1] for domain in domains if domain and domain.axes]
@@ -338,11 +343,14 @@ class Planner:
         """Persistent reduction: whether to hold the reduced rows on chip, so that they are read or computed once."""
         reductions = [node for node in nodes if node.reduces_over and node.reduces_over.lengths == lengths]
         fixed = all(isinstance(length, int) for length in lengths)
-        if not reductions or not self.never_whole.isdisjoint(lengths) or (len(lengths) > 1 and not fixed):
+        if not reductions or not self.never_whole.isdisjoint(lengths):
             return False
         if any(map(is_matmul, nodes)):
-            return rewritten and (fixed or self._recomputes(lengths, nodes)) and self._may_hold(lengths)
+            is_dear = fixed or (len(lengths) == 1 and self._recomputes(lengths, nodes))
+            return rewritten and is_dear and self._may_hold(lengths)
         revisited = rewritten or any(node in reductions for outer in reductions for node in walk(outer.operands))
+        if len(lengths) > 1 and not fixed and not (revisited and self.sizing.pads_little(lengths)):
+            return False
         axis = reductions[0].detail.axes[-1]
         reads = [node for node in nodes if node.op == "read" and axis in node.axes]
         rank = max((len(read.axes) for read in reads), default=0)  # A vector beside a matrix does not make its rows.

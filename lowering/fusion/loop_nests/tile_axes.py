@@ -73,6 +73,8 @@ class _Chooser:
         self.has_matmul = False
         for node in (node for node in nodes if node.op in ("reduce", "partial") and not node.reduces_over):
             self._add_reduction(node.operands[0], frozenset(node.detail.axes))
+        # Whether a row that a reshape has split may be held, by a gather of vectors.
+        self.gathers_rows = not self.has_matmul and not any(node.op == "exchange" for node in nodes)
         self.axes = in_order(frozenset().union(*self.shapes))
         self.whole = {axis for axis in self.axes if axis.whole}
         self.contiguous = contiguous_axes(self.accesses)
@@ -107,7 +109,8 @@ class _Chooser:
             is_slow = axis in self.irregular and (
                 self.has_matmul or self.sizing.likely_at_most(axis.length, LONGEST_PACK)
             )
-            if axis in self.scalar or any(is_slow or len(group & self.whole) > 1 for group in others):
+            clashes = not self.gathers_rows and any(len(group & self.whole) > 1 for group in others)
+            if axis in self.scalar or (others and is_slow) or clashes:
                 raise CannotHold(axis.length)
         chip = self.sizing.chip
         room = chip.longest_matmul_axis**2 if self.has_matmul else chip.longest_row

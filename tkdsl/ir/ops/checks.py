@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tkdsl import errors
-from tkdsl.ir.builder import Builder, constant_of
+from tkdsl.ir.builder import Builder, constant_of, size_of
 from tkdsl.ir.core import Block, Op, Value
 from tkdsl.ir.dtypes import int8, int16, int32, int64, uint32, uint64
 from tkdsl.ir.sizes import Size, at_most
@@ -62,6 +62,17 @@ def _as_written(builder: Builder, index: Value) -> Value:
     choice = index.made_by("where")
     negative = choice.operands[0].made_by("lt") if choice else None
     return choice.operands[2] if choice and negative and negative.operands[0] is choice.operands[2] else index
+
+
+def before_wrapping(index: Value, length: Size) -> Value | None:
+    """The int64 index that `from_the_end` has made `index` of."""
+    choice = (spread.operands[0] if (spread := index.made_by("arrange")) else index).made_by("where")
+    if not choice or index.dtype is not int64:
+        return None
+    test, moved, written = choice.operands[0].made_by("lt"), choice.operands[1].made_by("add"), choice.operands[2]
+    if not (test and moved and test.operands[0] is written and moved.operands[0] is written):
+        return None
+    return written if constant_of(test.operands[1]) == 0 and size_of(moved.operands[1]) == length else None
 
 
 def is_inside(builder: Builder, index: Value, length: Size) -> Value:
