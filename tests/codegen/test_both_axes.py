@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from codegen.common import assert_close, sampled, widened
 from fusion.tools import Fused, normal
