@@ -33,6 +33,7 @@ from tkdsl.lowering.gpu.targets import find_machine
 from tkdsl.lowering.schedule import Pins
 
 _COPYING = "a tile before its copy has landed"
+_OUR_FAULT = "this is a fault in tkdsl; please report it"
 
 
 @dataclass(eq=False)
@@ -151,7 +152,11 @@ class ScheduledInterpreter(ArrayInterpreter):
         self.moves += 1
 
     def do_recall(self, op: Op) -> None:
-        self.values[op.result] = self.rings[op["channel"]].held[0][op["part"]]
+        self.values[op.result] = self._held_slot(op)[op["part"]]
+
+    def _held_slot(self, op: Op) -> list[_Guarded]:
+        held = self.rings[op["channel"]].held
+        return held[-2 if op.attributes.get("previous") else -1]
 
     def do_copy(self, op: Op) -> None:
         ring = self.rings[op["channel"]]
@@ -169,7 +174,10 @@ class ScheduledInterpreter(ArrayInterpreter):
                 tile.fault = None if tile.fault == _COPYING else tile.fault
 
     def do_release(self, op: Op) -> None:
-        for tile in self.rings[op["channel"]].held.popleft():
+        slot = self._held_slot(op)
+        if slot is not self.rings[op["channel"]].held.popleft():
+            raise RaceError("`release` frees a slot before an older one", op.location, _OUR_FAULT)
+        for tile in slot:
             tile.fault = "a tile after its release"
         self.moves += 1
 
@@ -224,7 +232,7 @@ def _checked_read(item: Any, reader: Op) -> Any:
     if not isinstance(item, _Guarded):
         return item
     if fault := (item.owner or item).fault:
-        raise RaceError(f"`{reader.name}` reads {fault}", reader.location, "this is a fault in tkdsl; please report it")
+        raise RaceError(f"`{reader.name}` reads {fault}", reader.location, _OUR_FAULT)
     return item.data
 
 

@@ -79,7 +79,7 @@ class Emitter(Lines):
         self.wrappers: dict[str, str] = {}
         self.parameters: dict[plan.Parameter, tuple[str, str]] = {}  # each with its type and name
         self.rings: dict[str, str] = {}
-        self.slots: dict[str, str] = {}  # the latest one received on each channel
+        self.first_slots: dict[Value, int] = {}  # where each tile of a ring of several slots lies in the first
         self.row_pointers: dict[Op, str] = {}  # for each gather into a channel, what was hoisted out of its loop
         self.row_masks: dict[Op, str] = {}
         self.guards: list[str] = []  # conditions on every store, atomic and print

@@ -22,6 +22,7 @@ from tkdsl.ir.core import Op, Shared, Value
 from tkdsl.ir.layouts import VECTOR_BYTES, WARPGROUP, Digit, Layout, places
 from tkdsl.ir.ops import replaced
 from tkdsl.ir.ops.scheduled import layout_of
+from tkdsl.lowering.gpu.layouts.views import Arranged
 from tkdsl.lowering.gpu.mma.instructions import MMA_SYNC, WGMMA, instruction_of
 from tkdsl.lowering.gpu.mma.partition import MmaPartition
 from tkdsl.lowering.gpu.mma.permuted_operands import digits_before
@@ -78,14 +79,18 @@ def permute(out: Emitter, op: Op) -> None:
 class _SharedOperand:
     """The matrix descriptor of a `wgmma` operand in shared memory. `outer` is its M or N axis."""
 
-    def __init__(self, out: Emitter, value: Value, outer: int, first: str) -> None:
+    def __init__(self, out: Emitter, value: Value, outer: int, first: str, all_move: bool) -> None:
         assert isinstance(value.type, Shared)
         self.tile, self.outer = value.type, outer
         layout = self.tile.layout
         self.transposed = layout.inner == outer
         self.name = out.names.fresh(f"{out.variables[value]}_desc")
         panel = layout.rows(self.tile.static_shape) * layout.swizzle if self.transposed else 16
-        start = total([out.variables[value], self._offset(first, "0")])
+        tile, own = out.variables[value], self._offset(first, "0")
+        start = total([tile, own])
+        if all_move:
+            fixed = out.first_slots[Arranged.of(value).source]
+            start = f"{total([str(fixed), own])}, opaque(unsigned({tile}) - {fixed})"
         out.line(f"const uint64 {self.name} = descriptor<{layout.swizzle}, {panel}>({start});")
 
     def _offset(self, position: str, depth: str) -> str:
@@ -119,8 +124,11 @@ def _wgmma(out: Emitter, op: Op, part: _Partition, packed: str | None, accumulat
     a, b, split, warpgroups, columns, depth = part.a, part.b, op["split"], part.warpgroups, part.columns, part.depth
     group = "warpgroup" if warpgroups > 1 else "0"
 
-    left = None if packed else _SharedOperand(out, a, part.row, times(group, WGMMA.rows) if split == "rows" else "0")
-    right = _SharedOperand(out, b, part.column, times(group, columns) if split == "columns" else "0")
+    # Where one operand stays put, its descriptors fill the uniform registers, and the other's have none to spare.
+    all_move = all(Arranged.of(x).source in out.first_slots for x in op.multiplicands if isinstance(x.type, Shared))
+    first_row = times(group, WGMMA.rows) if split == "rows" else "0"
+    left = None if packed else _SharedOperand(out, a, part.row, first_row, all_move)
+    right = _SharedOperand(out, b, part.column, times(group, columns) if split == "columns" else "0", all_move)
     unit = math.gcd(columns, right.tile.layout.swizzle // 2) if right.transposed else WGMMA.column_step
     width = WGMMA.columns(columns, warpgroups, unit)
     wgmma = out.use(prelude.wgmma(width, a.dtype, b.dtype, left.transposed if left else None, right.transposed))

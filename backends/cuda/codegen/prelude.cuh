@@ -411,11 +411,11 @@ DEVICE void mbarrier_arrive_expect_tx(unsigned barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 //: mbarrier_wait
-DEVICE void mbarrier_wait(unsigned barrier, int parity) {
+template <int Offset = 0> DEVICE void mbarrier_wait(unsigned barrier, int parity) {
   asm volatile(
       "{\n.reg .pred done;\n"
-      "RETRY:\nmbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-      "@!done bra RETRY;\n}" ::"r"(barrier), "r"(parity) : "memory");
+      "RETRY:\nmbarrier.try_wait.parity.shared::cta.b64 done, [%0 + %2], %1;\n"
+      "@!done bra RETRY;\n}" ::"r"(barrier), "r"(parity), "n"(Offset) : "memory");
 }
 //: fence_mbarrier_init
 DEVICE void fence_mbarrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
@@ -444,49 +444,56 @@ DEVICE void mbarrier_arrive_remote(unsigned barrier) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 //: PipelineState
-// A position in a ring buffer: the offset of the slot's 8-byte mbarrier, and the phase parity to wait for.
+// A position in a ring buffer, and the phase parity to wait for there. Slots count down, 8 bytes apart like their
+// mbarriers, to a multiple of 1,024 that may be an address. It starts just before the first slot.
 template <int Depth> struct PipelineState {
-  static constexpr bool is_power_of_two = (Depth & (Depth - 1)) == 0;
-  unsigned count = 0, odd = 0;
+  unsigned slot = 0, phase = 1;
 
-  DEVICE unsigned barrier() const { return is_power_of_two ? count % (8 * Depth) : count; }
-  DEVICE unsigned phase() const { return is_power_of_two ? count / (8 * Depth) % 2 : odd; }
-  DEVICE int tile(int slot_bytes) const { return barrier() * (slot_bytes / 8); }
-  DEVICE void advance() {
-    if ((count += 8) == 8 * Depth && !is_power_of_two) count = 0, odd ^= 1;
+  static DEVICE unsigned offset(unsigned slot, int slot_bytes) { return slot % 1024 * (slot_bytes / 8); }
+  DEVICE void advance() {  // As selects, this would take two more instructions.
+    if (Depth == 1) phase ^= 1;
+    else asm("{\n.reg .pred wraps;\n.reg .b32 low;\nand.b32 low, %0, 1023;\nsetp.eq.u32 wraps, low, 0;\n"
+             "@wraps add.u32 %0, %0, %2;\nsub.u32 %0, %0, 8;\n@wraps xor.b32 %1, %1, 1;\n}" : "+r"(slot), "+r"(phase) : "n"(8 * Depth));
   }
 };
+//: shared_start
+// ptxas would work this address out again in every iteration, but it cannot see through a shuffle.
+DEVICE unsigned shared_start() { return __shfl_sync(~0u, address(0), 0); }
 //: RingBuffer
 // A pipeline of Depth slots in shared memory, each with a "full" and an "empty" mbarrier. Each thread tracks its position.
 // With multicast, the producers of Peers blocks write each slot, so it is empty only once all their consumers release it.
-template <int Offset, int SlotBytes, int Depth, int Barriers, int Peers> struct RingBuffer {
-  PipelineState<Depth> next, oldest;
-  const unsigned full = address(Barriers), empty = full + 8 * Depth;
-  // Lane i of each warp signals peer i. ptxas may recompute this address where it is short of registers.
-  const unsigned peer_empty = Peers > 1 ? map_to_peer(empty, threadIdx.x % Peers) : empty;
+template <int Offset, int SlotBytes, int Depth, int Full, int Peers> struct RingBuffer {
+  static constexpr int Empty = Full + 8 * Depth;
+  PipelineState<Depth> newest;
+  unsigned previous = 0;  // the slot before that
+  // Lane i of each warp signals peer i.
+  const unsigned to_peer = Peers > 1 ? map_to_peer(newest.slot, threadIdx.x % Peers) - newest.slot : 0;
 
+  explicit DEVICE RingBuffer(unsigned start) : newest{start} {}
   DEVICE void init(int senders, int warps) const {
-    UNROLLED for (int at = 0; at < 8 * Depth; at += 8) mbarrier_init(full + at, senders), mbarrier_init(empty + at, warps * Peers);
+    UNROLLED for (int at = 0; at < 8 * Depth; at += 8) mbarrier_init(address(Full + at), senders), mbarrier_init(address(Empty + at), warps * Peers);
   }
-  DEVICE int tile() const { return Offset + next.tile(SlotBytes); }
-  DEVICE unsigned full_barrier() const { return full + next.barrier(); }
-  DEVICE void advance() { next.advance(); }
-  // Producer: wait for an empty slot. A new mbarrier counts as having completed phase 1.
-  DEVICE int acquire() const {
-    mbarrier_wait(empty + next.barrier(), next.phase() ^ 1);
-    return tile();
+  static DEVICE int tile(unsigned slot) { return Offset + PipelineState<Depth>::offset(slot, SlotBytes); }
+  DEVICE unsigned full_barrier() const { return newest.slot + Full; }
+  // Producer: wait for the next slot to be empty. A new mbarrier counts as having completed phase 1.
+  DEVICE void acquire() {
+    newest.advance();
+    mbarrier_wait<Empty>(newest.slot, newest.phase ^ 1);
   }
-  // Consumers: `receive` waits for the next full slot, `recall` gives the oldest one held, and `release` frees that.
-  DEVICE int receive() {
-    mbarrier_wait(full_barrier(), next.phase());
-    const int received = tile();
-    advance();
-    return received;
+  // Consumers: wait for the next slot to be full. A ring that keeps step with another takes that one's position.
+  DEVICE void receive(PipelineState<Depth> next) {
+    previous = newest.slot, newest = next;
+    mbarrier_wait<Full>(newest.slot, newest.phase);
   }
-  DEVICE int recall() const { return Offset + oldest.tile(SlotBytes); }
-  DEVICE void release() {
-    if (threadIdx.x % 32 < Peers) Peers > 1 ? mbarrier_arrive_remote(peer_empty + oldest.barrier()) : mbarrier_arrive(peer_empty + oldest.barrier());
-    oldest.advance();
+  DEVICE void receive() {
+    PipelineState<Depth> next = newest;
+    next.advance();
+    receive(next);
+  }
+  // Were the position itself used in the branch, ptxas would move it out of the uniform registers.
+  DEVICE void release(unsigned slot) const {
+    const unsigned empty = opaque(slot + to_peer + Empty);
+    if (threadIdx.x % 32 < Peers) Peers > 1 ? mbarrier_arrive_remote(empty) : mbarrier_arrive(empty);
   }
 };
 //: take_ticket
@@ -502,7 +509,7 @@ DEVICE unsigned take_ticket(unsigned* counter, int offset) {
 // The same for warp roles. One thread of a cluster's first block takes each number, and sends it to all the cluster's warps.
 template <int Offset, int Depth, int Peers> struct TicketRing {
   static constexpr int Empty = 8 * Depth, Ticket = 16 * Depth;  // from a slot's "full" mbarrier
-  PipelineState<Depth> next;
+  PipelineState<Depth> last;
 
   static DEVICE void arrive(unsigned barrier, int peer) {
     if constexpr (Peers == 1) mbarrier_arrive(barrier);
@@ -520,8 +527,10 @@ template <int Offset, int Depth, int Peers> struct TicketRing {
   }
   DEVICE void send(unsigned* counter, bool leads) const {
     if (!leads || blockIdx.x % Peers) return;
-    const unsigned full = address(Offset + next.barrier());
-    wait(full + Empty, next.phase() ^ 1);
+    PipelineState<Depth> next = last;
+    next.advance();
+    const unsigned full = address(Offset + next.slot);
+    wait(full + Empty, next.phase ^ 1);
     const unsigned ticket = atomicAdd(counter, 1u);
     UNROLLED for (int peer = 0; peer < Peers; ++peer) {
       if constexpr (Peers == 1) asm volatile("st.shared.u32 [%0], %1;" ::"r"(full + Ticket), "r"(ticket) : "memory");
@@ -530,26 +539,29 @@ template <int Offset, int Depth, int Peers> struct TicketRing {
     }
   }
   template <bool IsWholeWarp> DEVICE unsigned receive() {
-    const unsigned full = address(Offset + next.barrier());
+    last.advance();
+    const unsigned full = address(Offset + last.slot);
     unsigned ticket = 0;
-    wait(full, next.phase());
+    wait(full, last.phase);
     asm volatile("ld.shared.u32 %0, [%1];" : "=r"(ticket) : "r"(full + Ticket) : "memory");
     if constexpr (IsWholeWarp) __syncwarp();
     if (threadIdx.x % 32 == 0) arrive(full + Empty, 0);
-    next.advance();
     return IsWholeWarp ? __shfl_sync(~0u, ticket, 0) : ticket;
   }
 };
 //: PingPong
 // Ping-pong scheduling: the turn to issue MMAs goes round the warpgroups. Each waits for it at its own named barrier.
 template <int Warpgroups, int FirstBarrier> struct PingPong {
-  const int own;
+  const int own, tid;
+  // The shuffles keep these in ordinary registers, which is where the instructions take them from.
+  const int barrier = __shfl_xor_sync(~0u, FirstBarrier + tid / 128, 1);
+  const int next_barrier = __shfl_xor_sync(~0u, FirstBarrier + (tid / 128 + 1) % Warpgroups, 1);
 
-  explicit DEVICE PingPong(int warpgroup) : own(warpgroup) {
+  explicit DEVICE PingPong(int warpgroup, int tid) : own(warpgroup), tid(tid) {
     if (own == Warpgroups - 1) arrive();
   }
-  DEVICE void wait() const { asm volatile("bar.sync %0, 256;" ::"r"(FirstBarrier + own) : "memory"); }
-  DEVICE void arrive() const { asm volatile("bar.arrive %0, 256;" ::"r"(FirstBarrier + (own + 1) % Warpgroups) : "memory"); }
+  DEVICE void wait() const { asm volatile("bar.sync %0, 256;" ::"r"(barrier) : "memory"); }
+  DEVICE void arrive() const { asm volatile("bar.arrive %0, 256;" ::"r"(next_barrier) : "memory"); }
   DEVICE void finish() const {
     if (own == 0) wait();
   }
@@ -574,9 +586,8 @@ template <int Offset, int SlotBytes, int Depth> struct CpAsyncRing {
   PipelineState<Depth> filling, reading;
 
   static DEVICE int advance(PipelineState<Depth>& state) {
-    const int tile = Offset + state.tile(SlotBytes);
     state.advance();
-    return tile;
+    return Offset + state.offset(state.slot, SlotBytes);
   }
   DEVICE int acquire() { return advance(filling); }
   DEVICE int receive() { return advance(reading); }
@@ -611,10 +622,11 @@ struct alignas(64) TensorMap { unsigned char opaque[128]; };
 #endif
 //: descriptor
 // A wgmma matrix descriptor, for swizzled panels W bytes wide and PanelBytes apart. Adding 1 advances it by 16 bytes.
-template <int W, int PanelBytes> DEVICE uint64 descriptor(int offset) {
+// The tile may have `moved` along a ring buffer. With that given apart, the rest is worked out before the loop.
+template <int W, int PanelBytes> DEVICE uint64 descriptor(int offset, unsigned moved = 0) {
   constexpr uint64 mode = W == 128 ? 1 : W == 64 ? 2 : 3;
   const unsigned low = (address(0) & 0x3FFFF) / 16 + (PanelBytes / 16 << 16) + unsigned(offset) / 16;
-  return mode << 62 | uint64(8 * W / 16) << 32 | low;
+  return mode << 62 | uint64(8 * W / 16) << 32 | (low + moved / 16);
 }
 //: pack
 template <class T, class... Each> DEVICE unsigned pack(Each... each) {

@@ -86,7 +86,7 @@ def _program(out: Emitter, body: Block, threads: int) -> None:
     if "pingpong_wait" in uses:
         # Each warpgroup waits for its turn at a named barrier of its own, after those of the roles.
         first = max(len(programs_of(out.grid)), 2) + 1 + (out.role.first_thread // WARPGROUP if out.role else 0)
-        out.line(f"PingPong<{threads // WARPGROUP}, {first}> pingpong(warpgroup);")
+        out.line(f"PingPong<{threads // WARPGROUP}, {first}> pingpong(warpgroup, tid);")
     dependent_launch.declare_flag(out, body)
     with checks.deferring(out, body):
         print_tile_scheduler(out, lambda: _block(out, body))

@@ -21,11 +21,16 @@ from tkdsl.lowering.gpu.warp_specialization.channels import LONGEST_BOX
 
 
 def declare_rings(out: Emitter) -> None:
+    start = out.names.fresh("shared_address")
+    if any(channel.barriers is not None for channel in out.grid["channels"]):
+        out.line(f"const unsigned {start} = shared_start();")
     for channel in out.grid["channels"]:
         name = out.rings[channel.name] = out.names.fresh(f"{channel.name}_ring")
         shape = f"{channel.offset}, {channel.slot_bytes}, {channel.depth}"
-        synchronised = f"RingBuffer<{shape}, {channel.barriers}, {channel.peers}>"
-        out.line(f"{f'CpAsyncRing<{shape}>' if channel.barriers is None else synchronised} {name};")
+        if channel.barriers is None:
+            out.line(f"CpAsyncRing<{shape}> {name};")
+        else:
+            out.line(f"RingBuffer<{shape}, {channel.barriers}, {channel.peers}> {name}({start});")
 
 
 def _channel(out: Emitter, op: Op) -> Channel:
@@ -37,20 +42,46 @@ def _tile(out: Emitter, op: Op) -> Shared:
     return tile
 
 
+def _leader(out: Emitter, channel: Channel) -> Channel | None:
+    """The first ring buffer that is always received from just before this one, and so is at the same position."""
+    homes = {op: block for block in out.grid.body.blocks() for op in block.ops if _waits(op)}
+    waits = [op for op in out.grid.walk() if op in homes]
+    own = [op for op in waits if op["channel"] == channel.name]
+    for other in out.grid["channels"]:
+        both = [op for op in waits if op["channel"] in (channel.name, other.name)]
+        alternates = both[1::2] == own and len(both) == 2 * len(own)
+        if other.depth == channel.depth and alternates and all(homes[a] is homes[b] for a, b in zip(both[::2], own)):
+            return other
+    return None
+
+
+def _waits(op: Op) -> bool:
+    return op.name == "receive" and op["part"] == 0
+
+
+def _held_slot(out: Emitter, op: Op) -> str:
+    return f"{out.rings[op['channel']]}.{'previous' if op.attributes.get('previous') else 'newest.slot'}"
+
+
 def receive(out: Emitter, op: Op) -> None:
-    channel = op["channel"]
-    copies = (other for other in out.grid.walk() if other.name in ("send", "copy") and other["channel"] == channel)
-    array = next((other.operands[0].name for other in copies if other["part"] == op["part"]), "")
-    name = out.variables[op.result] = out.names.fresh(op.result.name or f"{array or channel}_tile")
-    slot = out.slots[channel] if op.name == "receive" and op["part"] else f"{out.rings[channel]}.{op.name}()"
-    offset = total([slot, str(_channel(out, op).start_of(op["part"]))])
+    channel, ring = _channel(out, op), out.rings[op["channel"]]
+    copies = (x for x in out.grid.walk() if x.name in ("send", "copy") and x["channel"] == channel.name)
+    stem = next((other.operands[0].name for other in copies if other["part"] == op["part"]), "") or channel.name
+    name = out.variables[op.result] = out.names.fresh(op.result.name or f"{stem}_tile")
+    slot = f"{ring}.receive()" if channel.barriers is None else f"{ring}.tile({_held_slot(out, op)})"
+    if _waits(op) and channel.barriers is not None:
+        leader = _leader(out, channel)
+        out.line(f"{ring}.receive({out.rings[leader.name]}.newest);" if leader else f"{ring}.receive();")
+    if channel.depth > 1:
+        out.first_slots[op.result] = channel.offset + channel.start_of(op["part"])
+    offset = total([slot, str(channel.start_of(op["part"]))])
     out.line(f"{'' if out.uses[op.result] else '[[maybe_unused]] '}const int {name} = {offset};")
-    if op.name == "receive" and not op["part"]:
-        out.slots[channel] = name
 
 
 def release(out: Emitter, op: Op) -> None:
-    out.line(f"{'__syncwarp(); ' if op['by_threads'] else ''}{out.rings[op['channel']]}.release();")
+    out.line(
+        f"{'__syncwarp(); ' if op['by_threads'] else ''}{out.rings[op['channel']]}.release({_held_slot(out, op)});"
+    )
 
 
 def copy(out: Emitter, op: Op) -> None:
@@ -82,8 +113,10 @@ def send(out: Emitter, op: Op) -> None:
             return _copy_by_tma(out, op, ring)
 
     with out.braces():
-        offset = f"{ring}.tile() + {channel.start_of(op['part'])}" if op["part"] else f"{ring}.acquire()"
-        out.line(f"const int tile = {offset};")
+        if op["part"] == 0:
+            out.line(f"{ring}.acquire();")
+        start = total([f"{ring}.tile({ring}.newest.slot)", str(channel.start_of(op["part"]))])
+        out.line(f"const int tile = {start};")
         if op.operands[1:]:
             gather_rows(out, op, _tile(out, op))
             out.line(f"cp_async_mbarrier_arrive({ring}.full_barrier());")
@@ -96,8 +129,6 @@ def send(out: Emitter, op: Op) -> None:
             by_tma()
         else:
             by_threads()
-        if op["part"] == len(channel.tiles) - 1:
-            out.line(f"{ring}.advance();")
 
 
 def tensor_map(out: Emitter, memory: Value, box: dict[int, int], swizzle: int) -> tuple[str, tuple[int, ...]]:

@@ -63,7 +63,8 @@ def _overlap(builder: Builder, loop: Op, wait: Op) -> None:
 
     builder.location, inner.body.ops = wait.location, [op for op in body if op not in releases]
     with builder.inside(inner.body):
-        builder.when(precedes(span.start, position.size), [Op("release", [], op.attributes, []) for op in releases])
+        late = [Op("release", [], op.attributes | {"previous": True}, []) for op in releases]
+        builder.when(precedes(span.start, position.size), late)
     inner.body.ops.append(end)
     # ptxas serialises the MMAs if a path that skips the loop joins this one before the last wait.
     with builder.inside(Block(ops=[inner])) as running:

@@ -55,6 +55,20 @@ def insert_releases(consumer: Block, grid: Op) -> None:
         read_by_threads = {op["channel"] for value in reads if (op := value.made_by("receive", "recall"))}
         for block in consumer.blocks():
             _insert_releases(block, read_by_threads)
+        _mark_previous(consumer, Counter())
+
+
+def _mark_previous(block: Block, held: Counter[str]) -> None:
+    """Marks the ops that mean the slot before the newest, so that no counter has to track the oldest one."""
+    for op in block.ops:
+        if op.name == "receive" and op["part"] == 0:
+            held[op["channel"]] += 1
+        elif op.name in ("recall", "release"):
+            if held[op["channel"]] > 1:
+                op.attributes["previous"] = True
+            held[op["channel"]] -= op.name == "release"
+        for region in op.regions:
+            _mark_previous(region, held.copy())
 
 
 def _insert_releases(block: Block, read_by_threads: set[str]) -> None:

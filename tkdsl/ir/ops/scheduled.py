@@ -168,9 +168,9 @@ _OPS = {
     "copy_wait": OpDef(lambda op: op["pending"] >= 0, Effect.ORDERED),
     # {channel, part, kept}: a tile of the next full slot, which part 0 waits for. A `kept` one is recalled later.
     "receive": OpDef(lambda op: op.result.rank > 0, Effect.ORDERED),
-    # {channel, part}: a tile of the oldest slot that is held
+    # {channel, part}: a tile of the oldest slot that is held. That is the last one received, unless it is {previous}.
     "recall": OpDef(lambda op: op.result.rank > 0, Effect.ORDERED),
-    # {channel, by_threads}: hand back the oldest slot that is held, which threads may have read for themselves
+    # {channel, by_threads}: hand back that slot, which threads may have read for themselves
     "release": OpDef(lambda op: not op.operands, Effect.ORDERED),
     # {offset}: registers to shared memory
     "store_shared": OpDef(lambda op: _moves(op, Tensor, Shared), Effect.ORDERED),
