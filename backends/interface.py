@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import Function, Value
-from tkdsl.ir.dtypes import DType
+from tkdsl.ir.dtypes import DType, complex64, uint64
 from tkdsl.ir.layouts import VECTOR_BYTES
 from tkdsl.lowering.schedule import Pins
 
@@ -61,7 +61,7 @@ class View:
     def numpy(self) -> NDArray[Any]:
         """The same host memory as a NumPy array."""
         if isinstance(self.owner, np.ndarray):
-            return np.asarray(self.owner)
+            return np.asarray(self.owner).view(self.dtype.dtype)
         if 0 in self.shape:
             return np.empty(self.shape, self.dtype.dtype)
         return self.raw().view(self.dtype.dtype)
@@ -86,7 +86,14 @@ class Call:
     allocate: Callable[[tuple[int, ...], DType], View]  # contiguous, in the caller's library and on its device
 
     def values(self, function: Function) -> dict[Value, Any]:
-        return self.sizes | dict(zip(function.parameters, self.arguments))
+        return self.sizes | {x: _as_declared(item, x) for x, item in zip(function.parameters, self.arguments)}
+
+
+def _as_declared(argument: Any, parameter: Value) -> Any:
+    """Lowering turns a complex parameter into one of 64-bit words."""
+    if parameter.dtype is not uint64 or complex64 != getattr(argument, "dtype", None):
+        return argument
+    return replace(argument, dtype=uint64) if isinstance(argument, View) else argument.view(np.uint64)
 
 
 class Executable(Protocol):

@@ -28,6 +28,7 @@ from tkdsl.lowering.fusion.preprocess.strip_mining import StripMiner
 from tkdsl.lowering.fusion.sizing import Sizing
 from tkdsl.lowering.fusion.split_reduction.second_launch import split_across_launches
 from tkdsl.lowering.pass_manager import Pass, observe_passes, run_passes
+from tkdsl.lowering.passes.complex_numbers import complex_as_words
 from tkdsl.lowering.passes.corrected_two_pass import correct_means
 from tkdsl.lowering.passes.interleaved_stores import interleave_stores
 from tkdsl.lowering.passes.one_hot_gathers import gather_one_hot_sums
@@ -70,6 +71,7 @@ def fuse(function: Function, assumptions: Assumptions, chip: Chip, timer: Timer 
 
 
 PREPARE_PASSES: list[Pass] = [
+    complex_as_words,  # No later pass knows complex numbers.
     measure_call,  # Before any pass asks for a typical size.
     drop_gradient_stops,
     expand_prints,

@@ -18,6 +18,7 @@ from tkdsl.errors import (
 )
 from tkdsl.ir.dtypes import (
     bfloat16,
+    complex64,
     float8_e4m3fn,
     float8_e5m2,
     float16,
@@ -71,12 +72,15 @@ from tkdsl.language.creation import arange, empty, empty_like, full, full_like, 
 from tkdsl.language.einsum import einsum
 from tkdsl.language.gradients import stop_gradient
 from tkdsl.language.indexing.loads_stores import atomic_add, atomic_max, atomic_min, padded
+from tkdsl.language.library import fft, linalg
+from tkdsl.language.library.complex_numbers import *
 from tkdsl.language.library.creation import *
 from tkdsl.language.library.dtypes import *
 from tkdsl.language.library.elementary import *
 from tkdsl.language.library.manipulation import *
 from tkdsl.language.library.neural import *
 from tkdsl.language.library.operators import *
+from tkdsl.language.library.packing import *
 from tkdsl.language.library.products import *
 from tkdsl.language.library.random import *
 from tkdsl.language.library.statistics import *
@@ -126,7 +130,7 @@ __all__ = [  # noqa: RUF022
     "Error", "CompileError", "ArgumentError", "BoundsError", "RaceError", "DeadlockError", "BackendError",
     "PerformanceWarning",
     "float64", "float32", "float16", "bfloat16", "int8", "int16", "int32", "int64",
-    "uint8", "uint16", "uint32", "uint64", "bool", "float8_e4m3fn", "float8_e5m2",
+    "uint8", "uint16", "uint32", "uint64", "bool", "float8_e4m3fn", "float8_e5m2", "complex64",
     "int2", "int3", "int4", "int5", "int6", "int7", "uint1", "uint2", "uint3", "uint4", "uint5", "uint6", "uint7",
     "float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn", "float8_e8m0fnu", "unpack",
     "padded", "atomic_add", "atomic_max", "atomic_min", "stop_gradient",
@@ -140,6 +144,9 @@ __all__ = [  # noqa: RUF022
     "matmul", "einsum",
     "reshape", "transpose", "swapaxes", "broadcast_to", "tril", "triu",
     "concatenate", "stack", "repeat", "take_along_axis",
+    "fft", "linalg",
 ]
 # fmt: on
-__all__ += [name for module in vars(_library).values() for name in getattr(module, "__all__", ())]
+__all__ += [
+    name for module in vars(_library).values() if module not in (fft, linalg) for name in getattr(module, "__all__", ())
+]

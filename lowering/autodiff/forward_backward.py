@@ -17,6 +17,7 @@ from tkdsl.lowering.algebra.concatenations import distribute_over_concatenations
 from tkdsl.lowering.algebra.costs import Pricing
 from tkdsl.lowering.algebra.reassociation import reorder_block
 from tkdsl.lowering.algebra.selections import push_selections
+from tkdsl.lowering.autodiff.complex_arrays import with_complex_arrays
 from tkdsl.lowering.autodiff.data_movement import ArrayBuilder
 from tkdsl.lowering.autodiff.loops.checkpointing import Checkpointer
 from tkdsl.lowering.autodiff.loops.costs import LoopCosts
@@ -55,6 +56,7 @@ class Gradient:
 
 
 @room_for_passes()
+@with_complex_arrays
 def differentiate(
     function: Function,
     wanted: Sequence[int],

@@ -202,7 +202,7 @@ CASES = [
     (lambda x: x.max(1).values, "x.max(1).values", "no attribute `values`", "`argmax`"),
     (lambda x: x.sum(dim=0), "x.sum(dim=0)", "'dim'", "write `axis=`"),
     (lambda x: tk.zeros(3, 3), "tk.zeros(3, 3)", "not a supported dtype", "one tuple"),
-    (lambda x: x.astype(np.complex64), "x.astype(np.complex64)", "not a supported dtype", "tk.float32"),
+    (lambda x: x.astype(np.complex128), "x.astype(np.complex128)", "not a supported dtype", "tk.float32"),
     (lambda x: tk.tiles(3, size=len(x)), "tk.tiles(3, size=len(x))", "constant", "keyword-only"),
     (lambda x: tk.grid(x.shape), "tk.grid(x.shape)", "must be an integer", "`*`"),
     (lambda x: list(tk.tiles(3)), "list(tk.tiles(3))", "a run-time loop", "`for` statement"),

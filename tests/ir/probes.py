@@ -1,7 +1,7 @@
 """One small use of each function of the language, in groups that each share a kernel.
 
 A probe gets 16 x 16 tiles: `x` of float32 between 0.5 and 1.5, and `i` of int32 between 0 and 15. `memory` has two
-such matrices: `spare`, of int32, and `bytes`.
+such matrices: `spare`, of int32, and `bytes`. It also has `numbers`, of complex64.
 """
 
 import operator
@@ -65,6 +65,11 @@ def _tiles(x, i, memory):
     for t in tk.grid(tk.tiles(16)):
         memory.spare[t, 0] = t.index
     return x
+
+
+def _complex(x, i, memory):
+    memory.numbers[...] *= tk.exp(1j * x)
+    return memory.numbers[...].imag
 
 
 def _print(x, i, memory):
@@ -142,7 +147,9 @@ GROUPS = {
         "assert": _assert,
     },
     "Dtypes": {dtype.name: _using(dtype, lambda dtype, x, i: x.astype(dtype)) for dtype in DTYPES},
+    "Complex numbers": {"complex64": _complex},
     "Packed numbers": {
+        "pack": lambda x, i, memory: tk.pack(tk.concatenate([x, i], 1), tk.float4_e2m1fn),
         "unpack": lambda x, i, memory: tk.unpack(~i.astype(tk.uint8), tk.uint4)[:, :16].astype(tk.int8),
         **{dtype.name: _unpacking(dtype) for dtype in PACKED_DTYPES},
     },

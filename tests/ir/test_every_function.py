@@ -15,29 +15,29 @@ from tkdsl.ir.ops.counters import COUNTER_OPS
 
 BACKENDS = {"interpreter": {"stage": "tile"}, "cpu": {}, "sim": {"arch": "sm_90a"}}  # `sim` also assembles the cubin
 PROBES = {name: probe for group in GROUPS.values() for name, probe in group.items()}
-Memory = namedtuple("Memory", "spare bytes")
+Memory = namedtuple("Memory", "spare bytes numbers")
 
 
 @tk.kernel
-def batch(x, i, spare, bytes, *, probes):
-    assert x.shape == i.shape == bytes.shape == SHAPE and spare.shape[1] == 16
+def batch(x, i, spare, bytes, numbers, *, probes):
+    assert x.shape == i.shape == bytes.shape == numbers.shape == SHAPE and spare.shape[1] == 16
     out = tk.empty((len(probes), *SHAPE))
     for _ in tk.grid(1):
         for row, probe in enumerate(probes):
-            out[row] = probe(x[...], i[...], Memory(spare, bytes))
+            out[row] = probe(x[...], i[...], Memory(spare, bytes, numbers))
     return out
 
 
 def arguments():
     random = np.random.default_rng(0)
     x, (i, spare) = np.float32(random.uniform(0.5, 1.5, SHAPE)), random.integers(0, 16, (2, *SHAPE), np.int32)
-    return x, i, spare, np.uint8(random.permutation(256).reshape(SHAPE))
+    return x, i, spare, np.uint8(random.permutation(256).reshape(SHAPE)), x + 1j * x.T
 
 
 def outcome(kernel, probes):
     """What each probe gives, and the memory after them all."""
-    x, i, spare, bytes = arguments()
-    return kernel(x, i, spare, bytes, probes=probes), spare
+    x, i, spare, *others = arguments()
+    return kernel(x, i, spare, *others, probes=probes), spare
 
 
 def ops_in(*probes):

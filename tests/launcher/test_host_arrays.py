@@ -108,7 +108,7 @@ def test_autograd_notices_a_store_into_a_saved_tensor():
     "make, problem",
     [
         (lambda torch: torch.ones(2).to_sparse(), "sparse"),
-        (lambda torch: torch.ones(2, dtype=torch.complex64), "unsupported dtype"),
+        (lambda torch: torch.ones(2, dtype=torch.complex128), "unsupported dtype"),
         (lambda torch: torch.ones(2, dtype=torch.complex64).conj().imag, "negated"),
         (lambda torch: Lent(torch.ones(2, requires_grad=True)), "through DLPack"),
     ],

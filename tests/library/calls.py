@@ -9,8 +9,9 @@ from hypothesis.extra import numpy as hnp
 import tkdsl as tk
 
 FLOATS, INTEGERS = ["float32", "float64", "float16"], ["int32", "int64", "uint8"]
-MOVED = ["float32", "int64", "bool"]
-SUMMED = ["float32", "float64", "int32"]
+MOVED = ["float32", "int64", "bool", "complex64"]
+ORDERED = ["float32", "float64", "int32"]
+SUMMED = [*ORDERED, "complex64"]
 SIZES = [0, 1e-320, 1e-45, 1e-38, 1e-20, 1e-4, 0.3, 0.5, 1 - 2**-24, 1, 1 + 2**-23, np.pi / 2, 2.5, 11, 89, 710, 1e4]
 SIZES += [3e8, 1e18, 2e19, 3e38, 1e160, 1.7e308, np.inf, np.nan]
 
@@ -82,7 +83,8 @@ class Draws:
 
     def array(self, shape):
         """Small whole numbers, so that any order of summation is exact."""
-        return np.asarray(self.numbers.integers(-3, 4, shape)).astype(self.dtype)
+        real, imag = self.numbers.integers(-3, 4, (2, *np.broadcast_shapes(shape)))
+        return np.asarray(real + 1j * imag if self.dtype == "complex64" else real).astype(self.dtype)
 
     def choose(self, *options):
         return options[self.numbers.integers(len(options))]
@@ -152,6 +154,17 @@ def _diagonal(d):
     return call(d.x, d.integer(-5, 5), *d.axes(2))
 
 
+def _transform(d):
+    axis, n, norm = d.axis(), d.choose(2, 4, 8, 32), d.choose(None, "ortho", "forward")
+    x = d.array(np.where(np.arange(d.rank) == axis % d.rank, d.choose(1, 5, 40), d.shape).tolist())
+    return call(x, n=n, axis=axis, norm=norm)
+
+
+def _transforms(d):
+    x = d.array([max(n, 1) for n in d.shape])
+    return call(x, s=(d.choose(1, 4), 8), axes=d.axes(2), norm=d.choose(None, "ortho"))
+
+
 CALLS = {
     **each(
         "exp exp2 expm1 log log2 log10 log1p sqrt sin cos tan tanh sinh cosh asin acos atan asinh acosh atanh arcsin "
@@ -173,11 +186,12 @@ CALLS = {
     **each("bitwise_and bitwise_or bitwise_xor", elementwise(2, [*INTEGERS, "bool"])),
     **each("bitwise_left_shift bitwise_right_shift left_shift right_shift", elementwise(2, INTEGERS)),
     **each("bitwise_invert bitwise_not invert", elementwise(1, [*INTEGERS, "bool"])),
-    **each("logical_and logical_or logical_xor", elementwise(2, MOVED)),
-    "logical_not": elementwise(1, MOVED),
-    "clip": calls(lambda d: call(d.x, min=d.choose(None, -1, d.array(d.shape)), max=d.choose(None, 2)), SUMMED),
-    "where": calls(lambda d: call(d.x > 0, d.x, d.array(d.shape[1:]))),
-    "astype": calls(lambda d: call(d.x, np.dtype(d.choose(*MOVED)))),
+    **each("logical_and logical_or logical_xor", elementwise(2, MOVED[:3])),
+    "logical_not": elementwise(1, MOVED[:3]),
+    "clip": calls(lambda d: call(d.x, min=d.choose(None, -1, d.array(d.shape)), max=d.choose(None, 2)), ORDERED),
+    "where": calls(lambda d: call(d.x != 0, d.x, d.array(d.shape[1:]))),
+    "astype": calls(lambda d: call(d.x, np.dtype(d.choose(*MOVED))), MOVED[:3]),
+    **each("real imag conj conjugate angle", calls(lambda d: call(d.x), ["complex64", "complex64", "float32"], 0)),
     # Making
     **each("zeros ones", calls(lambda d: call(d.shape, dtype=d.dtype), least_rank=0)),
     **each("zeros_like ones_like", calls(lambda d: call(d.x, dtype=d.choose(None, "int32")), least_rank=0)),
@@ -188,12 +202,12 @@ CALLS = {
     "arange": calls(lambda d: call(d.integer(-4, 4), d.integer(-9, 9), d.choose(1, -2, 0.25, -0.7))),
     "eye": calls(lambda d: call(d.integer(0, 5), d.choose(None, 3), k=d.integer(-3, 3), dtype=d.dtype)),
     "linspace": calls(
-        lambda d: call(d.choose(-1, d.x), 2.5, d.integer(0, 9), endpoint=d.flag(), dtype=d.dtype), SUMMED
+        lambda d: call(d.choose(-1, d.x), 2.5, d.integer(0, 9), endpoint=d.flag(), dtype=d.dtype), ORDERED
     ),
     "meshgrid": calls(lambda d: call(*map(d.array, d.shape), indexing=d.choose("xy", "ij"))),
     **each(
         "asarray array",
-        calls(lambda d: call(d.choose(d.x, [d.x, d.x], d.x.tolist()), dtype=d.choose(*SUMMED)), least_size=1),
+        calls(lambda d: call(d.choose(d.x, [d.x, d.x], d.x.tolist()), dtype=d.choose(*SUMMED)), MOVED[:3], 1, 1),
     ),
     **each("tril triu", calls(lambda d: call(d.x, k=d.integer(-3, 3)), least_rank=2)),
     # Shaping
@@ -225,11 +239,12 @@ CALLS = {
     "take_along_axis": calls(lambda d: call(d.x, _indices(d, axis := d.axis(), d.shape), axis=axis), least_size=1),
     "diagonal": calls(_diagonal, least_rank=2),
     # Reducing and scanning
-    **each("sum prod", calls(_reduction, ["float64", "int32"])),
+    **each("sum prod", calls(_reduction, ["float64", "int32", "complex64"])),
     **each("any all count_nonzero", calls(_reduction)),
-    **each("max min amax amin mean", calls(_reduction, SUMMED, least_size=1)),
+    **each("max min amax amin", calls(_reduction, ORDERED, least_size=1)),
+    "mean": calls(_reduction, SUMMED, least_size=1),
     **each("var std", calls(lambda d: call(d.x, axis=d.axis(), correction=d.choose(0, 0.5)), SUMMED, least_size=1)),
-    **each("argmax argmin", calls(lambda d: call(d.x, axis=d.choose(None, d.axis())), least_size=1)),
+    **each("argmax argmin", calls(lambda d: call(d.x, axis=d.choose(None, d.axis())), ORDERED, least_size=1)),
     **each(
         "cumulative_sum cumulative_prod", calls(lambda d: call(d.x, axis=d.axis(), include_initial=d.flag()), SUMMED)
     ),
@@ -244,6 +259,23 @@ CALLS = {
     "vecdot": calls(lambda d: call(d.x, d.array((2, *d.shape)), axis=d.integer(-d.rank, -1)), SUMMED),
     "outer": calls(lambda d: call(d.x, d.array(3)), SUMMED),
     "trace": calls(_diagonal, SUMMED, least_rank=2),
+    # The extensions
+    **each("fft.fft fft.ifft fft.irfft fft.hfft", calls(_transform, ["complex64", "float32"])),
+    **each("fft.rfft fft.ihfft", calls(_transform, ["float32"])),
+    **each("fft.fftn fft.ifftn fft.irfftn fft.fft2 fft.ifft2 fft.irfft2", calls(_transforms, ["complex64"], 2)),
+    **each("fft.rfftn fft.rfft2", calls(_transforms, ["float32"], 2)),
+    **each("fft.fftfreq fft.rfftfreq", calls(lambda d: call(d.integer(1, 9), d=d.choose(1.0, 0.3)))),
+    **each("fft.fftshift fft.ifftshift", calls(lambda d: call(d.x, axes=d.choose(None, d.axis(), d.axes(1))))),
+    **each("linalg.diagonal linalg.trace", calls(lambda d: call(d.x, offset=d.integer(-2, 2)), SUMMED, 2)),
+    "linalg.cross": calls(lambda d: call(d.array((3, *d.shape)), d.array((3, *d.shape)), axis=0), SUMMED),
+    "linalg.matrix_power": calls(lambda d: call(d.array((*d.shape, 3, 3)), d.integer(0, 5)), SUMMED, 0),
+    "linalg.vector_norm": calls(
+        lambda d: call(d.x, axis=d.axis(), keepdims=d.flag(), ord=d.choose(0, 1, 2, 3, np.inf)), SUMMED, 1, 1
+    ),
+    "linalg.matrix_norm": calls(
+        lambda d: call(d.x, keepdims=d.flag(), ord=d.choose("fro", 1, -1, np.inf, -np.inf)), SUMMED, 2, 1
+    ),
+    "linalg.norm": calls(lambda d: call(d.x, d.choose(None, 1, np.inf), d.choose(d.axis(), d.axes(2))), SUMMED, 2, 1),
 }
 
 # The functions whose results are constants: each gives something that a kernel and NumPy must agree on.

@@ -29,7 +29,7 @@ unstack var vecdot where zeros zeros_like
 """.split()  # noqa: SIM905
 SHAPED_BY_DATA = {"nonzero", "unique_all", "unique_counts", "unique_inverse", "unique_values"}
 BETWEEN_LIBRARIES = {"from_dlpack"}  # a kernel's arguments already come through DLPack
-NOT_YET_BUILT = {"sort", "argsort", "searchsorted", "conj", "real", "imag"}  # each leaves when it joins `CALLS`
+NOT_YET_BUILT = {"sort", "argsort", "searchsorted"}  # each leaves when it joins `CALLS`
 TOLERANCES = {"float16": 1e-3, "float32": 1e-5, "float64": 1e-13, "complex64": 1e-5}
 EXACT = {"copysign", "nextafter", "trunc", "round", "rint", "floor", "ceil"}
 ZEROS_OF_EITHER_SIGN = {"maximum", "minimum", "sign", "nextafter"}  # NumPy's differ by dtype or by processor
@@ -38,11 +38,13 @@ ZEROS_OF_EITHER_SIGN = {"maximum", "minimum", "sign", "nextafter"}  # NumPy's di
 def assert_like_numpy(name, got, want, signs=False):
     got, want = np.asarray(got), np.asarray(want)
     assert got.shape == want.shape
-    if want.dtype == np.float64 and got.dtype == np.float32:  # the default float
-        want = want.astype(np.float32)
+    if (want.dtype, got.dtype) in (("float64", "float32"), ("complex128", "complex64")):  # the default dtypes
+        want = want.astype(got.dtype)
     assert got.dtype == want.dtype
     tolerance = 0 if name in EXACT else TOLERANCES.get(want.dtype.name, 0)
     flushed = np.finfo(want.dtype).smallest_normal if tolerance else 0
+    if name.startswith("fft."):  # the error of a transform is relative to its largest result
+        tolerance, flushed = 0, 1e-6 * np.abs(want).max(initial=0)
     np.testing.assert_allclose(got, want, rtol=tolerance, atol=flushed)
     if signs and want.dtype.kind == "f" and name not in ZEROS_OF_EITHER_SIGN:
         np.testing.assert_array_equal(np.signbit(got[want == 0]), np.signbit(want[want == 0]))
@@ -61,6 +63,14 @@ def compare(name, call, backend):
 def test_no_function_of_the_standard_is_missing():
     wanted = set(STANDARD) - SHAPED_BY_DATA - BETWEEN_LIBRARIES
     assert wanted - set(tk.__all__) == wanted - {*CALLS, *QUESTIONS} == NOT_YET_BUILT
+
+
+@pytest.mark.parametrize("extension", ["fft", "linalg"])
+def test_every_function_of_an_extension_is_compared(extension):
+    module = getattr(tk, extension)
+    own = {name for name in module.__all__ if getattr(module, name) is not getattr(tk, name, None)}
+    assert {f"{extension}.{name}" for name in own} <= set(CALLS)
+    assert extension == "linalg" or own == set(np.fft.__all__)
 
 
 @pytest.mark.parametrize(

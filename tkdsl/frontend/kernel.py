@@ -25,6 +25,7 @@ from tkdsl.language.indexing.views import Whole
 from tkdsl.language.scope import Scope, active_scope, check_rank
 from tkdsl.language.values import Array, Packed, is_numeric, strong, what, wrap
 from tkdsl.lowering.algebra.transpositions import orient_matmuls
+from tkdsl.lowering.passes.complex_numbers import split_complex
 from tkdsl.lowering.passes.length_masks import clear_past_lengths
 
 
@@ -66,7 +67,7 @@ def parse(
     parsed.location = frame.locate(definition)
     resolver = Rewriter(sizes=scope.equal)
     parsed = promote(resolver.run(parsed), {resolver[memory] for memory in parser.updated})
-    parsed = clear_past_lengths(parsed)
+    parsed = clear_past_lengths(split_complex(parsed))
     note_scattered(parsed)
     add_checks(parsed, scope)  # late, since the masks that spare some indices are all in place by now
     parsed = orient_matmuls(parsed)

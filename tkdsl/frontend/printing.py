@@ -9,6 +9,8 @@ from tkdsl.errors import CompileError
 from tkdsl.frontend.dependencies import evaluate
 from tkdsl.ir.core import Value
 from tkdsl.ir.dtypes import float32
+from tkdsl.language.complex_rules import is_complex
+from tkdsl.language.library.complex_numbers import imag, real
 from tkdsl.language.scope import current
 from tkdsl.language.values import RUN_TIME, Tile, is_constant, operand, what
 
@@ -38,6 +40,8 @@ def _pieces(item: Any, quoted: bool = False) -> Iterator[str | Value]:
         yield evaluate(repr if quoted else str, item)
     elif isinstance(item, Tile):
         yield from (*_pieces(item.start), ":", *_pieces(item.stop))
+    elif is_complex(item):
+        yield from (*_pieces(real(item)), " + ", *_pieces(imag(item)), "j")
     elif isinstance(item, RUN_TIME):
         value = operand(item).value
         yield current().cast(value, float32) if value.dtype.is_float8 else value

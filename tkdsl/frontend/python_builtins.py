@@ -17,6 +17,7 @@ from tkdsl.ir.ops.elementwise import ELEMENTWISE
 from tkdsl.ir.sizes import Expr
 from tkdsl.language import arithmetic, attributes, loops
 from tkdsl.language.arithmetic import apply
+from tkdsl.language.library.complex_numbers import joined
 from tkdsl.language.values import (
     RUN_TIME,
     Array,
@@ -103,6 +104,7 @@ AT_RUN_TIME: dict[Any, Callable[..., Any]] = {
     divmod: lambda a, b: (apply("floordiv", a, b), apply("mod", a, b)),
     float: lambda item: _number(item, float64),
     int: lambda item: _number(item, int64),
+    complex: joined,
     bool: condition,
     round: _round,
     isinstance: _is_instance,

@@ -17,6 +17,7 @@ class Kind(IntEnum):
     BOOL = 0
     INTEGER = 1
     FLOAT = 2
+    COMPLEX = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +46,11 @@ class DType:
         return self.kind is Kind.FLOAT
 
     @property
+    def is_inexact(self) -> bool:
+        """Whether it is a float or complex, and so can have a gradient."""
+        return self.kind >= Kind.FLOAT
+
+    @property
     def is_narrow_float(self) -> bool:
         return self.is_float and self.itemsize < 4
 
@@ -56,7 +62,7 @@ class DType:
     @property
     def limits(self) -> tuple[Any, Any]:
         """The least and greatest values."""
-        if self.is_float:
+        if self.is_inexact:
             return -np.inf, np.inf
         if self.kind is Kind.BOOL:
             return False, True
@@ -88,9 +94,12 @@ UNSIGNED = {size: DType(f"uint{8 * size}", f"u{8 * size}", Kind.INTEGER, size, F
 int8, int16, int32, int64 = SIGNED.values()
 uint8, uint16, uint32, uint64 = UNSIGNED.values()
 bool_ = DType("bool", "bool", Kind.BOOL, 1, False)
+complex64 = DType("complex64", "c64", Kind.COMPLEX, 8)
+COMPLEX_ADVICE = "take `.real`, `.imag` or `tk.abs` of them first"
 
+# Those that back ends know. They see a complex number as two floats, or as a word of memory.
 DTYPES = (float64, float32, float16, bfloat16, *LARGEST_FLOAT8, *SIGNED.values(), *UNSIGNED.values(), bool_)
-_BY_NAME = {name: dtype for dtype in DTYPES for name in (dtype.name, dtype.short)}
+_BY_NAME = {name: dtype for dtype in (*DTYPES, complex64) for name in (dtype.name, dtype.short)}
 _BY_PYTHON_TYPE: dict[type, DType] = {float: float64, int: int64, bool: bool_}
 
 
@@ -110,6 +119,9 @@ def promote(a: DType, b: DType) -> DType:
         return a
     if a.is_float8 or b.is_float8:
         raise CompileError(f"{a} does not mix with {b}", hint=FLOAT8_ADVICE)
+    if {a, b} == {float64, complex64}:
+        hint = "there is no complex128: round the float64 with `astype(tk.float32)`, or keep the two parts apart"
+        raise CompileError(f"{a} does not mix with {b}", hint=hint)
     if a.kind != b.kind:
         return a if a.kind > b.kind else b
     if a.signed != b.signed:

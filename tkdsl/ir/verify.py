@@ -8,6 +8,7 @@ from tkdsl.ir.ops import (  # noqa: F401  (for their ops)
     OPS,
     WINDOWED,
     Effect,
+    complex_numbers,
     concatenate,
     counters,
     gather_scatter,

@@ -3,5 +3,5 @@
 `values` defines what a kernel's variables hold, and `size_facts` proves or guards relations between their sizes.
 `broadcasting` and `numbers/` promote operands, and `indexing/` implements subscripts. `arithmetic` has the elementwise
 ops; the other modules are named after their functions, and `suggestions` has hints for NumPy, torch and Triton users.
-`library/` has the functions that are written in the language itself.
+`library/` has the functions that are written in the language itself, and `complex_rules` sends complex operands there.
 """

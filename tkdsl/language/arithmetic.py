@@ -11,10 +11,24 @@ from tkdsl.ir.analysis.index import ON_SIZES
 from tkdsl.ir.analysis.value_ranges import RangeAnalysis
 from tkdsl.ir.builder import constant_of
 from tkdsl.ir.core import Value
-from tkdsl.ir.dtypes import FLOAT8_ADVICE, DType, Kind, bool_, convert, float16, float32, float64, int8, int64, widened
+from tkdsl.ir.dtypes import (
+    FLOAT8_ADVICE,
+    DType,
+    Kind,
+    bool_,
+    complex64,
+    convert,
+    float16,
+    float32,
+    float64,
+    int8,
+    int64,
+    widened,
+)
 from tkdsl.ir.ops.elementwise import ELEMENTWISE
 from tkdsl.ir.sizes import Expr
 from tkdsl.language.broadcasting import broadcast_together, common_dtype
+from tkdsl.language.complex_rules import is_complex, on_complex
 from tkdsl.language.numbers import overflow, python_numbers, untyped
 from tkdsl.language.numbers.magnitudes import EXACT_UP_TO, magnitude
 from tkdsl.language.numbers.python_numbers import is_python_integer, narrowed
@@ -55,6 +69,8 @@ def apply(name: str, *items: Any, **attributes: Any) -> Any:
         return tile.shifted(ON_SIZES[name](0, integer(items[1], "a tile's offset")))
     if name == "add" and isinstance(items[1], Tile):
         return apply(name, *reversed(items))
+    if any(map(is_complex, items)):
+        return on_complex(name, *(item.read() if isinstance(item, Stored) else item for item in items))
 
     arrays = [operand(item) for item in items]
     if any(array.dtype.is_float8 for array in arrays):
@@ -117,6 +133,11 @@ def power(base: Any, exponent: Any) -> Any:
     if type(exponent) in (int, float) and exponent in (0.5, -0.5):
         return apply("sqrt" if exponent > 0 else "rsqrt", base)
     whole = type(exponent) is int or (type(exponent) is float and exponent.is_integer())
+    if kind is Kind.COMPLEX:
+        if not whole:
+            return on_complex("pow", base, exponent)
+        product = _unrolled_power(base, max(int(exponent), -int(exponent)))
+        return product if exponent >= 0 else apply("div", 1, product)
     if whole and (0 <= exponent <= _LONGEST_POWER_CHAIN or kind < Kind.FLOAT):
         if exponent < 0 and not is_weak(base):
             raise CompileError("an integer array has no negative powers", hint=_FLOAT_BASE)
@@ -174,7 +195,7 @@ def truth(item: Any) -> Array:
 
 def _function(name: str) -> Callable[..., Any]:
     def unary(x: Any) -> Any:
-        rounds_an_integer = name in ("floor", "ceil", "round") and not operand(x).dtype.is_float
+        rounds_an_integer = name in ("floor", "ceil", "round") and not operand(x).dtype.is_inexact
         return x if rounds_an_integer and is_weak(x) else operand(x) if rounds_an_integer else apply(name, x)
 
     def binary(x1: Any, x2: Any) -> Any:
@@ -211,8 +232,8 @@ def assigned(item: Any, dtype: DType) -> Value:
 def bitcast(x: Any, dtype: Any) -> Array:
     """The same bits, read as another dtype of the same width."""
     value, target = strong(x), as_dtype(dtype)
-    if value.dtype.itemsize != target.itemsize or bool_ in (value.dtype, target):
-        hint = "both must be numbers of one width; `tk.unpack` splits integers into narrower fields"
+    if value.dtype.itemsize != target.itemsize or not {bool_, complex64}.isdisjoint((value.dtype, target)):
+        hint = "both must be real numbers of one width; `tk.unpack` splits integers into narrower fields"
         raise CompileError(f"cannot bitcast {value.dtype} to {target}", hint=hint)
     return Array(value if value.dtype is target else current().elementwise("bitcast", value, dtype=target))
 
@@ -220,6 +241,8 @@ def bitcast(x: Any, dtype: Any) -> Array:
 @builtin
 def where(condition: Any, x: Any, y: Any) -> Any:
     """`x` where `condition` holds, else `y`."""
+    if is_complex(x) or is_complex(y):
+        return on_complex("where", truth(condition), x, y)
     arrays = [truth(condition), operand(x), operand(y)]
     weak = all(array.weak for array in arrays)
     dtype = common_dtype(arrays[1:], weak)
@@ -249,6 +272,8 @@ def clip(a: Any, min: Any = None, max: Any = None) -> Any:
 def sign(x: Any) -> Any:
     """-1, 0 or 1; NaN stays NaN."""
     x = operand(x)
+    if is_complex(x):
+        return on_complex("sign", x)
     rest = floor(x)  # only 0 and NaN are left, and unlike `x` itself it has no gradient
     return where(apply("gt", x, 0), 1, where(apply("lt", x, 0), -1, rest) if x.dtype.signed else rest)
 
@@ -263,10 +288,10 @@ def isnan(x: Any) -> Any:
 @builtin
 def isinf(x: Any) -> Any:
     """Whether each element is infinite."""
-    return apply("eq", abs(x), float("inf"))
+    return on_complex("isinf", x) if is_complex(x) else apply("eq", abs(x), float("inf"))
 
 
 @builtin
 def isfinite(x: Any) -> Any:
     """Whether each element is neither infinite nor NaN."""
-    return apply("lt", abs(x), float("inf"))
+    return on_complex("isfinite", x) if is_complex(x) else apply("lt", abs(x), float("inf"))

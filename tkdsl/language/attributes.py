@@ -9,7 +9,7 @@ from typing import Any
 
 from tkdsl.errors import CompileError
 from tkdsl.language import arithmetic, concatenation, reducing, scanning, shaping, suggestions
-from tkdsl.language.library import manipulation, products
+from tkdsl.language.library import complex_numbers, manipulation, products
 from tkdsl.language.scope import builtin, current
 from tkdsl.language.values import Array, Tile, operand, what
 
@@ -32,6 +32,8 @@ METHODS: dict[str, Callable[..., Any]] = {
     "repeat": concatenation.repeat,
     **{name: getattr(manipulation, name) for name in ("ravel", "squeeze", "take", "diagonal")},
     "flatten": builtin(lambda x: shaping.reshape(operand(x), -1)),
+    "conj": complex_numbers.conj,
+    "conjugate": complex_numbers.conj,
     "dot": products.dot,
     "trace": products.trace,
     "swapaxes": shaping.swapaxes,
@@ -43,6 +45,8 @@ _OF_ARRAYS: dict[str, Callable[[Any], Any]] = {
     "ndim": lambda x: len(x.shape),
     "size": lambda x: math.prod(x.shape),
     "dtype": lambda x: x.dtype,
+    "real": complex_numbers.real,
+    "imag": complex_numbers.imag,
     "T": shaping.transpose,
     "mT": lambda x: shaping.swapaxes(x, -1, -2),
     **{name: functools.partial(functools.partial, method) for name, method in METHODS.items()},

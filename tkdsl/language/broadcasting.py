@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 from tkdsl.ir.core import Shape, Value
-from tkdsl.ir.dtypes import DType, float16, float32, promote
+from tkdsl.ir.dtypes import DType, complex64, float16, float32, promote
 from tkdsl.ir.sizes import Size
 from tkdsl.language.numbers.python_numbers import narrowed
 from tkdsl.language.scope import current
@@ -19,6 +19,8 @@ def common_dtype(arrays: Sequence[Array], stay_weak: bool) -> DType:
         return functools.reduce(promote, (array.dtype for array in arrays))
     kind = max(array.dtype.kind for array in arrays)
     deciding = [a.dtype for a in arrays if a.dtype.kind == kind and not (a.weak or isinstance(a, Untyped))]
+    if complex64 in deciding:  # which cannot hold a float64
+        deciding += [a.dtype for a in arrays if not (a.weak or isinstance(a, Untyped))]
     if float16 in deciding and any(isinstance(a, Untyped) and a.origin.exceeds_float16 for a in arrays):
         deciding.append(float32)
     return functools.reduce(promote, deciding or [default_dtype(a) for a in arrays if a.dtype.kind == kind])

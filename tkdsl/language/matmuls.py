@@ -12,6 +12,7 @@ from tkdsl.ir.ops import TF32_BITS
 from tkdsl.ir.sizes import at_most
 from tkdsl.language.arithmetic import abs, apply, astype, bitcast, isfinite, where
 from tkdsl.language.broadcasting import common_shape, stretch
+from tkdsl.language.complex_rules import is_complex, on_complex
 from tkdsl.language.numbers.magnitudes import EXACT_UP_TO, magnitude
 from tkdsl.language.numbers.untyped import accumulated, are_untyped, has_float_dtype
 from tkdsl.language.scope import builtin, current
@@ -28,6 +29,8 @@ def matmul(a: Any, b: Any, precision: Any = None) -> Array:
         shown = repr(precision) if is_constant(precision) else what(precision)
         raise CompileError(f"there is no precision {shown}", hint='use None (true float32), "tf32" or "tf32x3"')
     factors = [operand(a), operand(b)]
+    if any(map(is_complex, factors)):
+        return on_complex("matmul", *factors, precision)  # type: ignore[no-any-return]
     if are_untyped(factors):
         return accumulated(factors, lambda x, y: matmul(x, y, precision))
     scope, (left, right) = current(), as_factors(factors)

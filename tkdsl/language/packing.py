@@ -81,7 +81,7 @@ def _loaded_as_fields(fields: Fields) -> Array | None:
     return Array(scope.arrange(codes, axes, fields.shape))
 
 
-def _field_dtype(dtype: Any, words: DType) -> PackedDType:
+def field_dtype(dtype: Any, words: DType) -> PackedDType:
     if is_constant(dtype):
         if packed := find_packed(dtype):
             return packed
@@ -95,7 +95,7 @@ def _field_dtype(dtype: Any, words: DType) -> PackedDType:
 def unpack(bytes: Any, dtype: Any, axis: Any = -1) -> Packed:
     """View one axis of an integer array as narrower numbers, low bits first. Index it, then use `astype`."""
     base = indexable(bytes)
-    packed = _field_dtype(dtype, base.dtype)
+    packed = field_dtype(dtype, base.dtype)
     if base.dtype.kind is not Kind.INTEGER or not base.shape:
         hint = "give it an axis, with `w[None]`"
         if base.shape:

@@ -7,10 +7,11 @@ from typing import Any
 
 from tkdsl.errors import CompileError
 from tkdsl.ir.core import Value
-from tkdsl.ir.dtypes import DType, bool_, float64, int8, int64, uint64, widened
+from tkdsl.ir.dtypes import COMPLEX_ADVICE, DType, bool_, complex64, float64, int8, int64, uint64, widened
 from tkdsl.ir.sizes import at_most
 from tkdsl.language import arithmetic
 from tkdsl.language.arithmetic import apply, astype, truth, where
+from tkdsl.language.complex_rules import on_complex
 from tkdsl.language.numbers.untyped import accumulated, as_untyped, has_float_dtype, keeps_untyped
 from tkdsl.language.scope import builtin, current
 from tkdsl.language.values import Array, Untyped, as_dtype, axis_numbers, converted, operand, strong
@@ -30,7 +31,7 @@ def _reduce(kind: str, x: Value, axis: Any, keepdims: bool, finds: bool = False)
 
 def accumulator(source: DType, asked: Any) -> tuple[DType, DType]:
     """The accumulator dtype and the result dtype of a sum or a product."""
-    natural = widened(source) if source.is_float else int64 if source.signed or source is bool_ else uint64
+    natural = widened(source) if source.is_inexact else int64 if source.signed or source is bool_ else uint64
     wanted = natural if asked is None else as_dtype(asked)
     return int64 if wanted is bool_ else widened(wanted), wanted
 
@@ -40,6 +41,8 @@ def _accumulate(kind: str, a: Any, axis: Any, dtype: Any, keepdims: bool) -> Arr
         return accumulated([a], lambda x: _reduce(kind, x.value, axis, keepdims))
     x = a if isinstance(a, Untyped) else Array(strong(a))
     working, wanted = accumulator(x.dtype, dtype)
+    if working is complex64:
+        return on_complex(kind, astype(x, working), axis, keepdims)  # type: ignore[no-any-return]
     return astype(_reduce(kind, converted(x, working), axis, keepdims), wanted)
 
 
@@ -49,6 +52,8 @@ def with_digits(a: Any) -> Array:
 
 
 def comparable(x: Value) -> Value:
+    if x.dtype is complex64:
+        raise CompileError("complex numbers have no order", hint=COMPLEX_ADVICE)
     return current().cast(x, int8 if x.dtype is bool_ else widened(x.dtype))
 
 
@@ -70,12 +75,16 @@ def _extreme(a: Any, kind: str, axis: Any, keepdims: bool) -> Array:
 def floating(a: Any) -> Array:
     """Convert `a` to the float dtype in which its statistics are computed."""
     x = operand(a)
+    if x.dtype is complex64:
+        raise CompileError("this function does not take complex numbers", hint=COMPLEX_ADVICE)
     return astype(x, widened(x.dtype)) if has_float_dtype(x) else as_untyped(x)
 
 
 def _sample(a: Any) -> Array:
     """`floating`, for a mean or a variance. Those of integers that float32 cannot hold are float64, as in NumPy."""
     array = operand(a)
+    if array.dtype is complex64:
+        return array
     return floating(array) if array.dtype.is_float or array.dtype.itemsize < 4 else as_untyped(array, float64)
 
 
@@ -133,7 +142,8 @@ def var(a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: bool = False, corr
         raise CompileError("`ddof` and `correction` are both given", hint="they mean the same: give one")
     x, ddof = _sample(a), ddof if correction is None else correction
     centred = apply("sub", x, mean(x, axis, keepdims=True))
-    squares = sum(apply("mul", centred, centred), axis, keepdims=keepdims)
+    distances = arithmetic.abs(centred) if x.dtype is complex64 else centred
+    squares = sum(apply("mul", distances, distances), axis, keepdims=keepdims)
     return apply("div", squares, apply("maximum", apply("sub", _count(x, axis), ddof), 0))
 
 

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tkdsl.errors import CompileError
 from tkdsl.ir.analysis.dependence import backward_slice, operands_of
 from tkdsl.ir.builder import constant_of
 from tkdsl.ir.core import Block, Op, Shape, Tensor, Value
-from tkdsl.ir.dtypes import DType, float32, float64
+from tkdsl.ir.dtypes import DType, complex64, float32, float64
 from tkdsl.ir.ops import OPS, has_side_effects, scans
+from tkdsl.ir.ops.complex_numbers import PARTS, from_parts, part_of
 from tkdsl.ir.ops.scans import Combiner, Step
 from tkdsl.language.arithmetic import astype
 from tkdsl.language.broadcasting import common_dtype, common_shape, stretch
+from tkdsl.language.complex_rules import on_complex
 from tkdsl.language.indexing.selections import Run, Selection
 from tkdsl.language.numbers.python_numbers import narrowed
 from tkdsl.language.numbers.untyped import accumulated, are_untyped, combined, has_float_dtype, origin_of, untyped
@@ -42,6 +44,8 @@ def _running(name: str, a: Any, axis: Any, dtype: Any) -> Array:
         a = astype(a, accumulator(a.dtype, dtype)[0])
     x, axis = flattened_unless(a, axis)
     working, wanted = accumulator(x.dtype, dtype)
+    if working is complex64:
+        return on_complex("cumsum" if name == "add" else "cumprod", astype(x, working), axis)  # type: ignore[no-any-return]
     combiner = Combiner((Step(name, working, (0, 1)),), (2,))
     return astype(Array(scans.scan(current(), [astype(x, working).value], axis, combiner)[0]), wanted)
 
@@ -80,13 +84,26 @@ def scan(combine: Any, xs: Any, axis: Any = 0, reverse: Any = False) -> Any:
     def flipped(value: Value) -> Value:
         return _flip(value, shape, axis) if reverse else value
 
-    operands = [*(astype(x, dtype).value for x, dtype in zip(arrays, dtypes)), *captured]
+    operands = [*_in_parts(astype(x, dtype).value for x, dtype in zip(arrays, dtypes)), *captured]
     results = scans.scan(scope, [flipped(stretch(value, shape)) for value in operands], axis, combiner)
-    totals = [Array(flipped(value)) for value in results[: len(arrays)]]
+    totals = [Array(flipped(value)) for value in _from_parts(results, dtypes)]
     if stays_untyped:
         origin = combined([origin_of(x) for x in arrays])
         totals = [untyped(scope.cast(x.value, float32), x.value, origin) if x.dtype is float64 else x for x in totals]
     return same_kind(xs, totals) if several else totals[0]
+
+
+def _in_parts(values: Iterable[Value]) -> list[Value]:
+    """A complex array is scanned as two real ones."""
+    found: list[Value] = []
+    for value in values:
+        found += [part_of(current(), value, name) for name in PARTS] if value.dtype is complex64 else [value]
+    return found
+
+
+def _from_parts(values: Iterable[Value], dtypes: Sequence[DType]) -> list[Value]:
+    rest = iter(values)
+    return [from_parts(current(), next(rest), next(rest)) if dtype is complex64 else next(rest) for dtype in dtypes]
 
 
 def _flip(value: Value, shape: Shape, axis: int) -> Value:
@@ -99,8 +116,10 @@ class _Trace:
 
     def __init__(self, combine: Any, model: Sequence[Any] | None, dtypes: list[DType]) -> None:
         scope = current()
-        self.earlier, self.later = sides = [[Value(Tensor(dtype)) for dtype in dtypes] for _ in range(2)]
+        real_dtypes = [part for dtype in dtypes for part in ([float32, float32] if dtype is complex64 else [dtype])]
+        self.earlier, self.later = ([Value(Tensor(dtype)) for dtype in real_dtypes] for _ in range(2))
         with scope.inside(Block()) as self.block:
+            sides = [_from_parts(side, dtypes) for side in (self.earlier, self.later)]
             items = [same_kind(model, map(Array, side)) if model else Array(side[0]) for side in sides]
             returned = scope.call(combine, items, {})
             parts = list(returned) if model and isinstance(returned, tuple | list) else [returned]
@@ -109,8 +128,8 @@ class _Trace:
                 hint = "`combine(earlier, later)` takes and returns the same kind of thing as `xs`"
                 raise CompileError(f"`combine` must return {wanted}, not {what(returned)}", hint=hint)
             results = list(map(operand, parts))
-            self.dtypes = [common_dtype([Array(x), y], False) for x, y in zip(self.later, results)]
-            self.results = list(map(narrowed, results, self.dtypes))
+            self.dtypes = [common_dtype([Array(x), y], False) for x, y in zip(sides[1], results)]
+            self.results = _in_parts(map(narrowed, results, self.dtypes))
 
     def close(self) -> tuple[Combiner, list[Value]]:
         """Closure conversion: the combiner and its captured values, each of which is scanned as one more, constant

@@ -12,8 +12,9 @@ from tkdsl.errors import ArgumentError, CompileError, Location
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.builder import Builder, constant_of
 from tkdsl.ir.core import INDEX, Block, Op, Range, Value
-from tkdsl.ir.dtypes import DType, Kind, float16, float32, int64
+from tkdsl.ir.dtypes import COMPLEX_ADVICE, DType, Kind, bool_, complex64, float16, float32, int64
 from tkdsl.ir.ops.checks import expect, expect_index
+from tkdsl.ir.ops.complex_numbers import PARTS, from_parts, part_of
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.sizes import Size, Symbol, as_symbol, at_most, symbols
 from tkdsl.language import limits, suggestions
@@ -75,12 +76,22 @@ class Scope(Builder, SizeFacts):
 
     def cast(self, value: Value, dtype: DType) -> Value:
         """Back ends convert fp8 only to and from the floats of 16 and 32 bits."""
+        if (value.dtype is complex64) != (dtype is complex64):
+            return self._complex_cast(value, dtype)
         other = dtype if value.dtype.is_float8 else value.dtype if dtype.is_float8 else float16
         is_direct = value.dtype is dtype or (other.is_float and other.itemsize in (2, 4))
         result = super().cast(value if is_direct else super().cast(value, float32), dtype)
         if result.type == INDEX and value.dtype.kind is Kind.INTEGER and value.dtype.itemsize < 8:
             result.low, result.high = value.dtype.limits  # so that a loop between int32 bounds is known to fit int32
         return result
+
+    def _complex_cast(self, value: Value, dtype: DType) -> Value:
+        if dtype is complex64:
+            return from_parts(self, self.cast(value, float32), self.const(0, float32))
+        if dtype is not bool_:
+            message = f"converting complex numbers to {dtype} would drop their imaginary parts"
+            raise CompileError(message, hint=COMPLEX_ADVICE)
+        return self.elementwise("or", *(self.cast(part_of(self, value, name), bool_) for name in PARTS))
 
     def positions_along(self, axis: int, rank: int, length: Size) -> Value:
         """0, 1, ... along one axis, with size 1 along the others."""

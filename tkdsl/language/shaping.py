@@ -92,7 +92,9 @@ def reshape(a: Any, shape: Any) -> Any:
         raise CompileError("a shape may hold one -1, and no other negative size", hint="spell the other sizes out")
     if -1 in wanted:
         wanted[wanted.index(-1)] = _inferred(x.shape, wanted)
-    if not scope.equate(total, math.prod(wanted)):
+    shared = [size for size in x.shape if x.shape.count(size) == wanted.count(size)]
+    in_loops = [size for size in shared if not scope.known_at_launch(size)]  # which no guard could speak of
+    if not scope.equate(*(math.prod(size for size in sizes if size not in in_loops) for sizes in (x.shape, wanted))):
         message = f"cannot reshape {what(x)} to {scope.describe(tuple(wanted))}"
         raise scope.mismatch(total, math.prod(wanted), message)
     sizes = tuple(map(scope.resolve, wanted))

@@ -15,7 +15,7 @@ from tkdsl.errors import CompileError
 from tkdsl.ir.analysis.index import ON_SIZES
 from tkdsl.ir.builder import as_size
 from tkdsl.ir.core import Shape, Value
-from tkdsl.ir.dtypes import DTYPES, DType, Kind, bool_, find_dtype, float32, float64, int64, uint64
+from tkdsl.ir.dtypes import DTYPES, DType, Kind, bool_, complex64, find_dtype, float32, float64, int64, uint64
 from tkdsl.ir.sizes import Expr, Size
 from tkdsl.language.indexing.selections import Selection
 from tkdsl.language.packed_dtypes import PackedDType, find_packed
@@ -164,7 +164,7 @@ def is_weak(item: Any) -> bool:
 
 
 def is_numeric(item: Any) -> bool:
-    return is_weak(item) or isinstance(item, Array | Stored | np.generic)
+    return is_weak(item) or isinstance(item, Array | Stored | np.generic | complex)
 
 
 def is_function(item: Any) -> bool:
@@ -194,7 +194,7 @@ def dtype_named(spec: Any) -> DType | None:
 
 def as_dtype(spec: Any) -> DType:
     if (dtype := dtype_named(spec)) is None:
-        hint = f"use one of {', '.join(f'tk.{dtype}' for dtype in DTYPES)}"
+        hint = f"use one of {', '.join(f'tk.{dtype}' for dtype in (*DTYPES, complex64))}"
         if is_weak(spec) or isinstance(spec, Tile):
             hint = "a shape is one tuple, as in `tk.zeros((m, n))`, and the dtype follows it"
         elif is_constant(spec) and find_packed(spec):
@@ -221,6 +221,8 @@ def operand(item: Any) -> Array:
             )
         dtype = uint64 if kind is Kind.INTEGER and item >= 1 << 63 else _WEAK_DTYPES[kind]
         return Array(scope.const(item, dtype), weak=True)
+    if isinstance(item, complex):
+        return Array(scope.const(item, complex64))
     if isinstance(item, np.generic):
         return Array(scope.const(item, as_dtype(item.dtype)))
     hints = {
@@ -229,7 +231,7 @@ def operand(item: Any) -> Array:
         np.ndarray: "pass arrays to the kernel as arguments, or make them with `tk.zeros` or `tk.arange`",
         type(None): "guard an optional argument with `if x is not None:`",
     }
-    hint = hints.get(type(item), "a kernel computes with its arguments, the arrays that it makes, and real numbers")
+    hint = hints.get(type(item), "a kernel computes with its arguments, the arrays that it makes, and numbers")
     hint = hints[np.ndarray] if hasattr(item, "__dlpack__") else hint
     hint = CALL_IT if is_function(item) else hint
     raise CompileError(f"expected an array or a number, got {what(item)}", hint=hint)
@@ -243,7 +245,7 @@ def default_dtype(array: Array) -> DType:
 def converted(array: Array, dtype: DType) -> Value:
     """A cast. An untyped float is taken from its float64 form, unless the target is a narrower float."""
     if isinstance(array, Untyped):
-        return current().cast(array.single if dtype.is_float and dtype is not float64 else array.double, dtype)
+        return current().cast(array.single if dtype.is_inexact and dtype is not float64 else array.double, dtype)
     return current().cast(array.value, dtype)
 
 

@@ -43,6 +43,8 @@ def describe(item: Any, name: str) -> Given:
         return None
     if isinstance(item, np.generic) and not isinstance(item, float) and find_dtype(item.dtype):  # np.float64 is a float
         return Scalar(item, weak=False)
+    if isinstance(item, complex):
+        return Scalar(np.complex64(item), weak=False)
     if isinstance(item, int | float):
         dtype = bool_ if isinstance(item, bool) else int64 if isinstance(item, int) else float64
         if dtype is int64 and not int64.limits[0] <= item <= int64.limits[1]:

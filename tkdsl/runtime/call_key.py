@@ -73,7 +73,7 @@ def _tensor_reader() -> Callable[[Any], Reading]:
     tracks_gradients = sys.modules["torch"].is_grad_enabled
 
     def read(tensor: Any) -> Reading:
-        if (tensor.requires_grad and tracks_gradients()) or tensor.is_neg():
+        if (tensor.requires_grad and tracks_gradients()) or tensor.is_neg() or tensor.is_conj():
             return None
         try:
             address = tensor.data_ptr()

@@ -50,8 +50,8 @@ def wanted_parameters(kernel: Dispatcher, function: Function, gradient: Any) -> 
     if kernel._backward:
         message = f"`{kernel.__name__}` has a registered backward, so no derived one would run"
         raise ArgumentError(message, hint="compile the kernels that its backward calls")
-    floats = {x.name: i for i, x in enumerate(function.parameters) if isinstance(x.type, Memory) and x.dtype.is_float}
-    if not floats or not any(result.dtype.is_float for result in function.body.yielded):
+    floats = {x.name: i for i, x in enumerate(function.parameters) if isinstance(x.type, Memory) and x.dtype.is_inexact}
+    if not floats or not any(result.dtype.is_inexact for result in function.body.yielded):
         lacking = "returns" if floats else "takes"
         raise ArgumentError(f"`{kernel.__name__}` has no gradient: it {lacking} no array of floats", function.location)
     names = list(floats) if gradient is True else [gradient] if isinstance(gradient, str) else gradient

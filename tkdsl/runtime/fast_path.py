@@ -36,7 +36,8 @@ class FastPath:
         self.is_watched = torch_tensors.watcher() if any(is_torch(view.owner) for view in views.values()) else None
         self.model = min(views, default=None)
         model = None if self.model is None else views[self.model]
-        self.allocators = [allocator(model, *array) for array in (*replay.results, *replay.temporaries)]
+        results = [(shape, dtype) for (shape, _), dtype in zip(replay.results, variant.result_dtypes)]
+        self.allocators = [allocator(model, *array) for array in (*results, *replay.temporaries)]
         self.results = len(replay.results)
 
     def take(self, args: Sequence[Any], words: list[int]) -> Any:

@@ -14,7 +14,7 @@ from tkdsl.errors import ArgumentError
 from tkdsl.frontend.kernel import Argument
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import Memory, Value
-from tkdsl.ir.dtypes import DTYPES, DType, bool_, find_dtype, float64, int64
+from tkdsl.ir.dtypes import DTYPES, DType, bool_, complex64, find_dtype, float64, int64
 from tkdsl.runtime.arguments import USUAL_SIZE_LIMIT, Formals, new_size, scalar_argument
 
 GRAMMAR = r"""
@@ -26,6 +26,7 @@ NAME: /[^\W\d]\w*/
 INT: /[0-9]{1,18}/
 %ignore /\s+/
 """
+_DTYPE_NAMES = ", ".join(dtype.short for dtype in (*DTYPES, complex64))
 _FORM = "write one entry per run-time parameter, such as `f16[M, K=4096, 128], f32, none`"
 
 
@@ -70,9 +71,7 @@ def parse_signature(text: str) -> Signature:
 def _entry(text: str, tuned: dict[str, int], name: Any, shape: Any, order: Any) -> Entry:
     dtype = find_dtype(str(name))
     if dtype is None and (name.lower() != "none" or shape):
-        raise _refusal(
-            f"`{name}` is no dtype", text, name.start_pos, f"use one of {', '.join(d.short for d in DTYPES)}"
-        )
+        raise _refusal(f"`{name}` is no dtype", text, name.start_pos, f"use one of {_DTYPE_NAMES}")
     sizes: list[int | str] = []
     for head, *value in (size.children for size in (shape.children if shape else ())):
         sizes.append(int(head) if head.type == "INT" else str(head))
@@ -100,8 +99,8 @@ def formals_of(text: str, parameters: Sequence[inspect.Parameter]) -> Formals:
                 named[size] = new_size(size, max(USUAL_SIZE_LIMIT, 4 * signature.tuned.get(size, 0)))
         formals.arguments.append(_argument(parameter.name, entry, named))
     for parameter in parameters[count:]:
-        dtype = {bool: bool_, int: int64, float: float64}.get(type(parameter.default))
-        formals.arguments.append(scalar_argument(parameter.name, dtype, weak=True))
+        dtype = {bool: bool_, int: int64, float: float64, complex: complex64}.get(type(parameter.default))
+        formals.arguments.append(scalar_argument(parameter.name, dtype, weak=dtype is not complex64))
     formals.sizes = list(named.values())
     formals.assumptions.known = {named[name]: value for name, value in signature.tuned.items()}
     return formals

@@ -39,6 +39,7 @@ class Variant:
             self.function = merge_twins(self.function, {place(i): place(first) for i, first in self.twins.items()})
             self.sources = [i for i in self.sources if i not in self.twins]
         self.check_bounds = BoundsCheck(self.function)
+        self.result_dtypes = [result.dtype for result in self.function.body.yielded]
         self.returns_one: bool = self.function.body.ops[-1]["single"]
 
     def suits(self, sizes: dict[Value, Any]) -> bool:
@@ -70,7 +71,7 @@ class Variant:
         for item in map(given.__getitem__, self.written):
             if isinstance(item, View) and is_torch(item.owner):
                 mark_written(item.owner)
-        arrays = tuple(as_result(view, _model(given)) for view in results)
+        arrays = tuple(as_result(view, dtype, _model(given)) for view, dtype in zip(results, self.result_dtypes))
         return arrays[0] if self.returns_one else arrays or None
 
 

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 
 from tkdsl.errors import ArgumentError
 from tkdsl.runtime.dispatch import Dispatcher
-from tkdsl.torch.gradients import Gradient, gradient_for, refuse
+from tkdsl.torch.gradients import Gradient, gradient_for, is_inexact, refuse
 from tkdsl.torch.shapes import variant_for
 
 
@@ -25,7 +25,7 @@ def call_with_gradients(kernel: Dispatcher, args: Sequence[Any], constants: dict
     variant = variant_for(kernel, args, constants)
     tracked = [item for item in args if isinstance(item, torch.Tensor) and item.requires_grad]
     is_a_step = any(_is_trained(args[i]) for i in variant.written)
-    for i in (i for i in variant.written if args[i].is_floating_point() and not _is_trained(args[i])):
+    for i in (i for i in variant.written if is_inexact(args[i]) and not _is_trained(args[i])):
         if args[i].requires_grad or not is_a_step:  # an optimiser's own state stays out of the graph
             reason = (
                 f"`{kernel._names[i]}` has no gradient after `{kernel.__name__}` has written to it\n"

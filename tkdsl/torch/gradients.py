@@ -70,10 +70,15 @@ def _chip_for(kernel: Dispatcher, on_device: bool) -> Chip | None:
         return HOPPER
 
 
+def is_inexact(tensor: Any) -> bool:
+    return bool(tensor.is_floating_point() or tensor.is_complex())
+
+
 def _or_zeros(grad: Any, output: Any) -> Any:
     """The gradient, or zeros for None. It is made dense, since no vector load or TMA can read a sum's broadcast one."""
     if grad is None:
-        return torch.zeros_like(output) if output.is_floating_point() else None
+        return torch.zeros_like(output) if is_inexact(output) else None
+    grad = grad.resolve_conj()
     return grad.contiguous() if 0 in [stride for stride in grad.stride() if isinstance(stride, int)] else grad
 
 
@@ -161,7 +166,7 @@ class Derived(Gradient):
 
     def backward(self, args: Sequence[Any], outputs: Sequence[Any], grads: Sequence[Any]) -> Sequence[Any]:
         pairs = zip(grads[: self.results], outputs)
-        cotangents = [_or_zeros(grad, output) for grad, output in pairs if output.is_floating_point()]
+        cotangents = [_or_zeros(grad, output) for grad, output in pairs if is_inexact(output)]
         if torch.is_grad_enabled():  # for a second derivative, the statistics are results in their own right
             outputs = self.forward(args)
         return as_tuple(self.backwards._call([*self._present(args), *outputs, *cotangents], {}))

@@ -22,6 +22,7 @@ from tkdsl.torch.autograd import call_with_gradients, is_tracked
 from tkdsl.torch.shapes import empty_results, variant_for
 
 _SCALARS = {Kind.BOOL: "bool", Kind.INTEGER: "SymInt", Kind.FLOAT: "Scalar"}  # a `float` cannot be symbolic
+_SCALARS[Kind.COMPLEX] = "Scalar"
 _library = torch.library.Library("tkdsl", "FRAGMENT")
 
 

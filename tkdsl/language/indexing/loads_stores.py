@@ -9,7 +9,7 @@ from typing import Any
 
 from tkdsl.errors import CompileError
 from tkdsl.ir.builder import constant_of
-from tkdsl.ir.dtypes import bool_, float32
+from tkdsl.ir.dtypes import bool_, complex64, float32
 from tkdsl.ir.ops.gather_scatter import gather
 from tkdsl.language.arithmetic import assigned
 from tkdsl.language.broadcasting import stretch
@@ -80,7 +80,7 @@ def padded(x: Any, fill: Any = 0) -> Padded:
     base = indexable(x)
     filler = assigned(fill, base.dtype)
     number = constant_of(filler)
-    view = Padded(base, None if number == 0 and math.copysign(1, number) > 0 else filler)
+    view = Padded(base, None if number == 0 and math.copysign(1, number.real) > 0 else filler)
     if isinstance(x, Untyped):
         return _PaddedUntyped(
             view.base, view.fill, padded(Array(x.single), fill), padded(Array(x.double), fill), x.origin
@@ -94,7 +94,7 @@ def _atomic(name: str, combine: str, meaning: str) -> Callable[..., None]:
         if not isinstance(owner, Stored | Packed):
             hint = f"write `tk.{name}(out[i], v)`, where `out` is an argument or an array made outside the grid"
             raise CompileError(f"`{name}` needs a place in memory, and {what(owner)} is a value", hint=hint)
-        if isinstance(owner, Stored) and (owner.dtype is bool_ or owner.dtype.is_float8):
+        if isinstance(owner, Stored) and (owner.dtype in (bool_, complex64) or owner.dtype.is_float8):
             raise CompileError(f"`{name}` cannot update {what(owner)}", hint="accumulate in an int32 or float32 array")
         set_item(owner, index, value, combine)
 

@@ -9,11 +9,11 @@ import numpy as np
 
 from tkdsl.errors import CompileError
 from tkdsl.ir.core import Tensor, Value
-from tkdsl.ir.dtypes import DType, Kind
+from tkdsl.ir.dtypes import DType, Kind, complex64, float32
 from tkdsl.language.broadcasting import common_dtype
 from tkdsl.language.packed_dtypes import PackedDType, find_packed
 from tkdsl.language.scope import builtin
-from tkdsl.language.values import RUN_TIME, Array, as_dtype, dtype_named, is_numeric, operand
+from tkdsl.language.values import RUN_TIME, Array, as_dtype, is_numeric, operand
 
 __all__ = ["can_cast", "finfo", "iinfo", "isdtype", "result_type"]
 
@@ -24,7 +24,7 @@ _KINDS: dict[str, Callable[[DType], bool]] = {
     "unsigned integer": lambda dtype: dtype.kind is Kind.INTEGER and not dtype.signed,
     "integral": lambda dtype: dtype.kind is Kind.INTEGER,
     "real floating": lambda dtype: dtype.is_float,
-    "complex floating": lambda dtype: dtype.kind > Kind.FLOAT,
+    "complex floating": lambda dtype: dtype.kind is Kind.COMPLEX,
     "numeric": lambda dtype: dtype.kind is not Kind.BOOL,
 }
 
@@ -59,7 +59,8 @@ def _named(item: Any) -> Any:
 
 
 def _described(item: Any) -> DType | PackedDType:
-    return dtype_named(_named(item)) or find_packed(_named(item)) or as_dtype(_named(item))
+    spec = _named(item)
+    return spec if isinstance(spec, PackedDType) else find_packed(spec) or as_dtype(spec)
 
 
 @_never_inlined
@@ -67,7 +68,7 @@ def finfo(dtype: Any) -> FloatLimits:
     """The limits of a float dtype, packed or not, or of an array's. They are Python numbers."""
     import ml_dtypes  # only for those who need it, since it is slow to import
 
-    found = _described(dtype)
+    found = float32 if (described := _described(dtype)) is complex64 else described
     if not found.is_float:
         raise CompileError(f"{found} is not a float dtype", hint="use `tk.iinfo` for integers")
     facts = ml_dtypes.finfo(getattr(ml_dtypes, found.name, found.name))

@@ -6,6 +6,7 @@ import string
 from typing import Any
 
 from tkdsl.language.einsum import einsum
+from tkdsl.language.library.complex_numbers import conj
 from tkdsl.language.library.manipulation import diagonal, moveaxis, ravel
 from tkdsl.language.library.support import as_array, as_constant, as_tuple, axes_in, require, require_equal
 
@@ -46,7 +47,7 @@ def vecdot(x1: Any, x2: Any, *, axis: Any = -1) -> Any:
     """The dot products of the vectors along `axis`, with the first conjugated. The other axes broadcast."""
     x, y = moveaxis(x1, axis, -1), moveaxis(x2, axis, -1)
     require_equal(x.shape[-1], y.shape[-1], "the vectors of a dot product differ in length")
-    products = einsum("...,...->...", x, y)  # these are as wide as a matmul's
+    products = einsum("...,...->...", conj(x), y)  # these are as wide as a matmul's
     return products.sum(-1, None if products.dtype.is_float else products.dtype)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from tkdsl.errors import CompileError
 from tkdsl.ir.dtypes import DType
 from tkdsl.ir.sizes import Size
-from tkdsl.language import reducing
+from tkdsl.language import complex_rules, reducing
 from tkdsl.language.arithmetic import astype, truth
 from tkdsl.language.broadcasting import common_dtype
 from tkdsl.language.indexing.loads_stores import get_item
@@ -30,6 +30,7 @@ from tkdsl.language.values import (
 )
 
 floating: Callable[[Any], Any] = builtin(reducing.floating)
+is_complex, _on_complex = builtin(complex_rules.is_complex), builtin(complex_rules.on_complex)
 as_integer: Callable[[Any, str], Any] = builtin(integer)
 axis_in: Callable[[Any, int], int] = builtin(axis_number)
 axes_in: Callable[[Any, int], list[int]] = builtin(axis_numbers)
@@ -112,9 +113,10 @@ def rounded_like(result: Any, *operands: Any) -> Any:
 
 def float_function(formula: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """Decorates a formula so that it takes integers, and computes narrow floats in float32 with one rounding."""
+    name = formula.__name__
 
     @functools.wraps(formula)
     def function(x: Any) -> Any:
-        return rounded_like(formula(floating(x)), x)
+        return _on_complex(name, as_array(x)) if is_complex(x) else rounded_like(formula(floating(x)), x)
 
     return function

@@ -17,7 +17,7 @@ from typing import Any, TypeVar, cast
 from tkdsl.ir import sizes
 from tkdsl.ir.builder import constant_of
 from tkdsl.ir.core import Value
-from tkdsl.ir.dtypes import DType, float32, float64
+from tkdsl.ir.dtypes import DType, complex64, float32, float64
 from tkdsl.language.numbers.magnitudes import EXACT_UP_TO, holds_exactly, magnitude
 from tkdsl.language.scope import current
 from tkdsl.language.values import Array, Origin, Untyped, converted, operand
@@ -69,7 +69,8 @@ def from_float64(array: Array) -> Untyped:
 
 def are_untyped(arrays: Sequence[Array]) -> bool:
     """Whether there are untyped floats among `arrays`, and no float dtype for them to take."""
-    return any(isinstance(array, Untyped) for array in arrays) and not any(map(has_float_dtype, arrays))
+    is_typed = any(has_float_dtype(array) or array.dtype is complex64 for array in arrays)
+    return any(isinstance(array, Untyped) for array in arrays) and not is_typed
 
 
 def has_many_digits(array: Array) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -61,6 +62,9 @@ def _from_torch(tensor: Any, name: str) -> View:
             f"`{name}` is a negated view, whose memory has the other sign",
             hint="pass `.resolve_neg()`, which is a copy",
         )
+    if tensor.is_conj():
+        message = f"`{name}` is a conjugated view, whose memory has the other imaginary parts"
+        raise ArgumentError(message, hint="pass `.resolve_conj()`, which is a copy, or call `tk.conj` in the kernel")
     dtype, device = supported_dtype(tensor.dtype, name), tensor.get_device() if tensor.is_cuda else None
     try:
         pointer = tensor.data_ptr()
@@ -127,8 +131,11 @@ def allocate_like(model: View | None, shape: tuple[int, ...], dtype: DType) -> V
     return View(array, address, dtype, shape, row_major(shape), model.device if model else None)
 
 
-def as_result(view: View, model: View | None) -> Any:
+def as_result(view: View, dtype: DType, model: View | None) -> Any:
     """The finished array, in the library of `model` if that follows the array API standard."""
+    if dtype is not view.dtype:  # back ends make complex arrays as 64-bit words
+        spec = getattr(sys.modules["torch"], dtype.name) if is_torch(view.owner) else dtype.dtype
+        view = replace(view, owner=view.owner.view(spec), dtype=dtype)
     if model is None or type(view.owner) is type(model.owner) or isinstance(model.owner, np.ndarray):
         return view.owner
     if hasattr(model.owner, "__array_namespace__") and not is_cupy(model.owner):

@@ -18,7 +18,7 @@ def supported_dtype(spec: Any, name: str) -> DType:
         if (dtype := find_dtype(spec) or find_dtype(str(spec).removeprefix("torch."))) is None:
             hint = f"convert it to a dtype that holds its values, out of {', '.join(map(str, DTYPES))}"
             if "complex" in str(spec):
-                hint = "pass its `.real` and `.imag` as two arrays"
+                hint = "round it to complex64, or pass its `.real` and `.imag` as two arrays"
             raise ArgumentError(f"`{name}` has the unsupported dtype {spec}", hint=hint)
         _SEEN[spec] = dtype
     return dtype
