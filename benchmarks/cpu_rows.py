@@ -178,6 +178,17 @@ def rowwise_row(name, seconds):
     return {"times": times, "targets": {"torch": 1, "torch.compile": 1, "Numba": 1, "copy": 1 / 1.5}}
 
 
+def fft_row(name, batch, n, seconds):
+    """NumPy's `fft` and `rfft` compute in float64 unless they scale their results, as its inverses always do."""
+    import tkdsl as tk
+
+    length = n // 2 + 1 if name == "irfft" else n
+    x = normal(batch, n) if name == "rfft" else normal(batch, 2 * length).view(np.complex64)
+    kernel = tk.kernel(lambda x: getattr(tk.fft, name)(x))
+    times = race({"tkdsl": lambda: kernel(x), "NumPy": lambda: getattr(np.fft, name)(x)}, seconds)
+    return {"times": times, "targets": {"NumPy": 1 / 1.5}}
+
+
 def scaling_row(name, seconds):
     square = normal(2048, 2048)
     arrays = [square] * 2 if name == "matmul" else [normal(1, 8, 2048, 128)] * 3
@@ -230,6 +241,7 @@ def rows_of(group):
             for causal in (False, True)
         },
         "rows": {f"{name} 4096 x 4096": row(rowwise_row, name) for name in ("softmax", "layer_norm")},
+        "fft": {f"{name} 1024 x 1024": row(fft_row, name, 1024, 1024) for name in ("fft", "ifft", "rfft", "irfft")},
         "contractions": {
             name: row(contraction_row, name) for name in importlib.import_module("contractions").CONTRACTIONS
         },

@@ -42,6 +42,29 @@ def convolution(x, w):
     return F.conv2d(x.permute(0, 3, 1, 2), w.permute(3, 2, 0, 1), padding=len(w) // 2).permute(0, 2, 3, 1)
 
 
+def masked_cross_entropy(logits, labels, *, ignore_index=-100):
+    wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    return torch.nn.functional.cross_entropy(wide, labels, ignore_index=ignore_index)
+
+
+def fft_convolution(x, filters):
+    n = 2 * x.shape[-1]
+    return torch.fft.irfft(torch.fft.rfft(x, n) * torch.fft.rfft(filters, n))[..., : n // 2]
+
+
+def quantise_nvfp4(x, tensor_scale):
+    """Always in float32. A code counts the midpoints below its number, and a tie goes to the even code."""
+    blocks = x.float().unflatten(1, (-1, 16))
+    tensor_scale = torch.as_tensor(tensor_scale, dtype=torch.float32, device=x.device)
+    scales = (blocks.abs().amax(-1, keepdim=True) / (6 * tensor_scale)).clamp(max=448).to(torch.float8_e4m3fn)
+    steps = scales.float() * tensor_scale
+    scaled = torch.where(steps > 0, blocks / steps, 0).flatten(1)
+    sizes = scaled.abs()
+    codes = sum(sizes > tie for tie in (0.25, 1.25, 2.5, 5)) + sum(sizes >= tie for tie in (0.75, 1.75, 3.5))
+    codes = (codes + 8 * scaled.signbit()).to(torch.uint8)
+    return codes[:, ::2] | codes[:, 1::2] << 4, scales[..., 0]
+
+
 def histogram(x, *, bins=256, low=-2.0, high=2.0):
     inside = x[(x >= low) & (x < high)]
     return torch.bincount(((inside - low) * (bins / (high - low))).long(), minlength=bins)

@@ -281,5 +281,12 @@ WORKLOADS = {
     **_own_inputs("nearest_neighbours", (8192, 65536, 128), [Peer("cuBLAS", "cublas_nearest")], _matmul_flops),
     **_own_inputs("dropout", (16384, 4096), [Peer("torch", "torch_dropout")]),
     **_own_inputs("histogram", (1 << 26,), [Peer("torch", "torch_histogram")]),
+    **_own_inputs("quantise_nvfp4", (16384, 7168), [peers.inductor("quantise_nvfp4")]),
+    **_own_inputs("fft_convolution", (16, 768, 2048), [peers.eager("torch", "fft_convolution")]),
+    **_own_inputs(
+        "masked_cross_entropy",
+        (8192, 32000),
+        [peers.eager("torch", "masked_cross_entropy"), peers.inductor("masked_cross_entropy")],
+    ),
     **{f"call {name}": _call(name, call) for name, call in CALLS.items()},
 }

@@ -59,6 +59,9 @@ CASES = [
     Case("nearest_neighbours"),
     Case("dropout", None),
     Case("histogram", None),
+    Case("quantise_nvfp4", None),
+    Case("fft_convolution", None),
+    Case("masked_cross_entropy", None),
 ]
 VARIATIONS = [
     Case("attention_varlen", constants={"causal": False}, sizes={"T": 40, "H": 2, "S": 30}),
