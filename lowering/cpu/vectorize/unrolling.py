@@ -29,12 +29,14 @@ def unroll_nests(fuser: Fuser, machine: Machine) -> None:
         nest.may_overrun = _may_overrun(nest, nest.unroll * machine.lanes)
         _interleave_rows(nest, ops, machine)
         for value in (value for value in nest.reads if is_tile(value) and value.made_by("load")):
-            if nest.interleaved is None or _row_bytes(value, fuser.storage) < LONG_ROW_BYTES:
-                readers[value].append((sum(map(instructions, ops)), nest))
+            readers[value].append((sum(map(instructions, ops)), nest))
     for value, nests in readers.items():  # The reader with the most time for each stream hides the prefetch best.
         busiest = max(nests, key=lambda pair: pair[0] / (1 + len(pair[1].prefetches)))[1]
-        streams = STREAMS if busiest.interleaved is not None and not busiest.adjacent_rows else 1
-        busiest.prefetches[value] = max(value.type.nbytes, BYTES_AHEAD) if len(nests) > 1 else BYTES_AHEAD // streams
+        if len(nests) > 1:
+            busiest.prefetches[value] = max(value.type.nbytes, BYTES_AHEAD)
+        elif busiest.interleaved is None or _row_bytes(value, fuser.storage) < LONG_ROW_BYTES:
+            streams = STREAMS if busiest.interleaved is not None and not busiest.adjacent_rows else 1
+            busiest.prefetches[value] = BYTES_AHEAD // streams
 
 
 def _most_vectors(nest: Nest, storage: Storage, machine: Machine) -> int:
