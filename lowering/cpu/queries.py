@@ -53,6 +53,12 @@ def source_of(value: Value) -> Value:
     return value
 
 
+def uncast(value: Value) -> Value:
+    while op := value.made_by("cast"):
+        value = op.operands[0]
+    return value
+
+
 def is_broadcast(value: Value) -> bool:
     op = value.made_by("arrange")
     repeats = op is not None and any(axis is None and size != 1 for axis, size in zip(op["axes"], value.shape))

@@ -8,9 +8,13 @@ from tkdsl.backends.cpu.llvm.native import host
 from tkdsl.lowering.cpu.passes import plan_for_cpu
 
 
-def planned_ops(function, *args):
+def planned(function, *args):
     variant = tk.kernel(function)._prepare(args, {})[0]
-    return list(plan_for_cpu(variant.function, variant.formals.assumptions, host()).function.body.walk())
+    return plan_for_cpu(variant.function, variant.formals.assumptions, host())
+
+
+def planned_ops(function, *args):
+    return list(planned(function, *args).function.body.walk())
 
 
 def softmax(x):
@@ -33,6 +37,13 @@ def test_sums_of_exponentials_stop_where_their_rows_do(function, shape):
     assert "mask" not in {op.name for op in ops}
     assert not any(isinstance(depth, int) for op in ops if op.name == "reduce" for depth in op["depth"])
     agrees(function, random(shape) / 4)
+
+
+def test_scores_become_a_packed_operand_in_place():
+    ((grid, plan),) = planned(attention, random((2, 700, 64))).grids.items()
+    scores, values = (op for op in grid.walk() if op.name == "dot")
+    weights = values.operands[plan.storage.layouts.vector_operand(values)]
+    assert plan.scratch.buffers[scores.result] is plan.scratch.buffers[weights]
 
 
 @pytest.mark.parametrize("level", ["avx512", "avx2"])

@@ -13,7 +13,7 @@ from tkdsl.backends.cpu.codegen.elements import Elements, Place
 from tkdsl.backends.cpu.codegen.interrupts import Interrupts
 from tkdsl.backends.cpu.codegen.loop_nests import NestWriter
 from tkdsl.backends.cpu.codegen.matmul_microkernel import Matmul
-from tkdsl.backends.cpu.codegen.prefetching import next_rows, row_selections, with_prefetch
+from tkdsl.backends.cpu.codegen.prefetching import next_operand, next_rows, row_selections, with_prefetch
 from tkdsl.backends.cpu.codegen.scope import Scope
 from tkdsl.backends.cpu.codegen.streaming_stores import may_stream, streamable_arrays, with_streaming
 from tkdsl.backends.cpu.codegen.transposes import write_transpose
@@ -38,6 +38,7 @@ class GridWriter(BlockWriter):
         self.outermost = grid.body.ops
         self.streamable = streamable_arrays(grid, scope.code.machine)
         self.has_streams = False
+        self.loops = {op: loop for loop in grid.walk() if loop.name == "for" for op in loop.body.ops}
         self.row_selections = row_selections(grid)
         self.open_stores: dict[Op, ExitStack] = {}
         self.scratch_bytes = plan.scratch.nbytes  # Bounce buffers follow the others, and are seldom touched.
@@ -122,7 +123,9 @@ class GridWriter(BlockWriter):
             accumulates = self.scope.scalars[position] > self.scope.size(span.start)
         rows, columns = (op.result.type.static_shape[axis] for axis in order[-2:])
         deepest, extents = op.operands[0].type.static_shape[-1], self._extents(op.result)
-        matmul = Matmul(scalars, vectors, initial, result, accumulates, op["instruction"], (rows, deepest, columns))
+        upcoming = next_operand(self.scope, b, self.loops[op], order) if op in self.loops else None
+        capacity = rows, deepest, columns
+        matmul = Matmul(scalars, vectors, initial, result, accumulates, op["instruction"], capacity, upcoming)
         matmul.write([extents[axis] for axis in order], *self.scope.extents(op["depth"], [deepest]))
 
     def do_load(self, op: Op) -> None:

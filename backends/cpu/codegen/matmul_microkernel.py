@@ -19,6 +19,7 @@ from tkdsl.lowering.cpu.targets import CACHE_LINE, DotInstruction
 TALLEST_BLOCK = 12
 TALLEST_FROM_ARRAYS = 8  # rows a power of two apart compete for one set of the first-level cache
 STEPS_AHEAD = 3  # by which prefetches lead the loads of a panel
+LINES_AHEAD = 8  # by which they lead scalars whose rows are adjacent
 SHALLOW = 64  # a depth at which rows of scalars are too short to be worth keeping in the first-level cache
 VECTORS_UNROLLED = 8  # loaded in one iteration of the largest microkernel's loop
 
@@ -49,6 +50,7 @@ class Matmul:
     accumulates: Register  # whether to add the addend
     instruction: DotInstruction | None
     capacity: tuple[int, int, int]  # rows, depth, columns
+    upcoming: Window | None = None  # what will be packed next, in the shape of `vectors`
 
     def write(self, extents: Sequence[Index], depth: Index) -> None:
         code = self.result.pointer.code
@@ -67,7 +69,24 @@ class Matmul:
                     block = replace(block, unroll=VECTORS_UNROLLED // code.machine.unroll if block == largest else 1)
                     block = replace(block, is_masked=least < width and not is_padded)
                     panel = (column - first).binary("udiv", width)
+                    if self.upcoming and width == widest:
+                        self._prefetch_share(self.upcoming, [*batch, row, column], height, (rows, depth, columns))
                     self._call(block, [*batch, row, column], depth, last - column, panel)
+
+    def _prefetch_share(self, upcoming: Window, corner: list[Index], height: int, sizes: Sequence[Index]) -> None:
+        """Spreads the next tile over the calls: its rows over the panels, and its columns over the rows."""
+        code, (*batch, row, column), (rows, depth, columns) = upcoming.pointer.code, corner, sizes
+        width = code.machine.panel_width(self.result.dtype)
+        tall, wide = (
+            code.index(length + parts - 1).binary("udiv", code.greatest(parts, 1))
+            for length, parts in ((depth, code.index(columns).binary("udiv", width)), (columns, rows))
+        )
+        top, line = code.index(column).binary("udiv", width) * tall, CACHE_LINE // upcoming.dtype.itemsize
+        with (
+            code.count(top, code.least(top + tall, depth)) as k,
+            code.count(row * wide, code.least((row + height) * wide, columns), line) as at,
+        ):
+            upcoming.prefetch([*batch, k, at], 1)
 
     def _largest_block(self, code: Code) -> _Microkernel:
         machine = code.machine
@@ -152,6 +171,8 @@ def _multiply_block(code: Code, block: _Microkernel) -> None:
         if block.fetches_vectors:
             for column in range(0, columns.stop, line):
                 code.prefetch(panel_row.offset(column + STEPS_AHEAD * block.vector_stride, element))
+        if block.scalar_strides[0] == 1:  # Each step down the columns takes another line.
+            code.prefetch(row_starts[-1].offset((k + LINES_AHEAD) * along, element))
         for row, start in enumerate(row_starts):
             scalar = code.load(start.offset(k * along, element), element).splat(lanes)
             for column, vector in factors.items():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,8 +11,9 @@ from tkdsl.backends.cpu.codegen.windows import Window, dense_strides, is_one
 from tkdsl.ir.analysis.dependence import backward_slice
 from tkdsl.ir.core import LoopAxis, Op, Value
 from tkdsl.ir.ops import window_axes
-from tkdsl.ir.sizes import divide_up, symbols
-from tkdsl.lowering.cpu.queries import contiguous_tile_axis, is_pointwise
+from tkdsl.ir.sizes import divide_up, substitute, symbols
+from tkdsl.lowering.cpu.queries import contiguous_tile_axis, is_pointwise, source_of, uncast
+from tkdsl.lowering.cpu.scheduler.cost_model import has_room_ahead
 from tkdsl.lowering.cpu.targets import CACHE_LINE
 from tkdsl.lowering.cpu.vectorize.vector_axes import is_long
 
@@ -66,3 +68,16 @@ def next_rows(scope: Scope, tile: Value) -> Window | None:
     origin[axes[along]] *= rows
     start = scope.windows[load.operands[0]].address(origin)
     return Window(start, tile.dtype, dense_strides(tile.type.static_shape, along))
+
+
+def next_operand(scope: Scope, packed: Value, loop: Op, order: Sequence[int]) -> Window | None:
+    """The rows of an array that the next iteration of `loop` will pack for a matmul, if the cache has room for them."""
+    tile = uncast(packed)
+    load = source_of(tile).made_by("load")
+    if not (load and load in loop.body.ops) or not has_room_ahead(packed.type.nbytes, scope.code.machine):
+        return None
+    ((span, position, _),) = loop.axes
+    origin = [substitute(start, {position: position.size + (span.step or 1)}) for start in load["origin"]]
+    start = scope.windows[load.operands[0]].address(list(map(scope.size, origin)))
+    window = replace(scope.window(tile), pointer=start).arranged(order)
+    return window if is_one(window.strides[-1]) and tuple(origin) != tuple(load["origin"]) else None

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 
+from tkdsl.ir.analysis.dependence import reachable
 from tkdsl.ir.core import Block, Op, Value
-from tkdsl.ir.ops import written_memory
+from tkdsl.ir.ops import OPS, written_memory
 from tkdsl.lowering.cpu.queries import (
     contiguous_tile_axis,
     defining_blocks,
@@ -56,6 +57,31 @@ class Storage:
             if op.name == "dot":
                 self._materialize(op.operands[1 - self.layouts.vector_operand(op)])
         insert_after_definitions(self.grid.body, self.added)
+        if self.panelled:
+            self._panel_sources()
+
+    def _panel_sources(self) -> None:
+        """Gives the tiles from which a packed operand is computed its layout, so that one buffer can serve them all."""
+        readers: dict[Value, list[Op]] = defaultdict(list)
+        for op in self.grid.body.walk():
+            for operand in op.operands:
+                readers[operand].append(op)
+
+        def is_aligned(op: Op, operand: Value) -> bool:
+            is_elementwise = OPS[op.name].elementwise and op not in self.transposes
+            return is_elementwise and is_tile(operand) and self.layouts[op.result] == self.layouts[operand]
+
+        def sources(value: Value) -> list[Value]:
+            return [x for x in op.operands if is_aligned(op, x)] if (op := value.producer) else []
+
+        def inlined_readers(value: Value) -> list[Value]:
+            return [op.result for op in readers[value] if is_aligned(op, value) and op.result not in self.buffered]
+
+        for value in reachable(self.panelled, sources) & self.buffered - self.panelled:
+            op, copies = value.producer, reachable([value], inlined_readers)
+            is_free = op and (is_aligned(op, value) or (op.name == "dot" and not op.accumulator))
+            if is_free and all(use.name == "reduce" or is_aligned(use, x) for x in copies for use in readers[x]):
+                self.panelled.add(value)
 
     def _snapshot_written_memory(self) -> None:
         """Copies loads from arrays that the grid writes. Loads are otherwise lazy, and would see a later store."""

@@ -11,7 +11,15 @@ from tkdsl.ir.core import Block, Op, Value
 from tkdsl.ir.ops import is_guarded
 from tkdsl.ir.ops.elementwise import ELEMENTWISE
 from tkdsl.ir.sizes import Size, Symbol, evaluate, symbols
-from tkdsl.lowering.cpu.queries import ACCESSES, accessed_tile, defining_blocks, is_pointwise, is_tile, source_of
+from tkdsl.lowering.cpu.queries import (
+    ACCESSES,
+    accessed_tile,
+    defining_blocks,
+    is_pointwise,
+    is_tile,
+    source_of,
+    uncast,
+)
 from tkdsl.lowering.cpu.targets import Machine
 from tkdsl.lowering.cpu.vectorize.vector_axes import Layouts
 
@@ -29,7 +37,13 @@ PER_ELEMENT_TRANSPOSED = 0.4
 PER_ELEMENT_SPILLED = 0.25  # for each traversal of a tile that does not fit L2
 PER_HORIZONTAL_REDUCTION = 20
 PER_LOOP_NEST = 20
+UNHIDDEN = 0.5  # the share of streaming that remains if the previous matmul prefetches the tile
 BLOCK_SET_UP = 6  # loading and storing the microkernel's accumulators, counted in steps along K
+
+
+def has_room_ahead(nbytes: int, machine: Machine) -> bool:
+    """Whether the successor of a packed matmul operand can be prefetched, and wait beside it in L2."""
+    return nbytes <= machine.l2_bytes // 4
 
 
 class Scenario:
@@ -89,9 +103,11 @@ class CostModel:
         self.layouts = layouts
         self.machine = machine
         self.blocks = defining_blocks(grid.body)
+        self.loop_bodies = {op.body for op in grid.walk() if op.name == "for"}
         self.terms: list[_Term] = []
         self.resident: list[Value] = []  # matmul operands and results, which should fit L2 together
         self.in_scratch: list[Value] = []
+        self.packed: set[Value] = set()  # loads in loops, which are packed as they lie
         self.accessed = [accessed_tile(op) for op in grid.walk() if op.name in ACCESSES]
         self._visit(grid.body)
 
@@ -128,7 +144,13 @@ class CostModel:
         if is_tile(value):
             row, per_element = value.shape[self.layouts[value]], value.dtype.itemsize * PER_BYTE_STREAMED
             per_row = 0 if isinstance(row, int) else PER_ROW_STREAMED
-            self.terms.append(_Term(block, lambda at: at.elements(value) * (per_element + per_row / max(at(row), 1))))
+
+            def cycles(at: Scenario) -> float:
+                is_prefetched = value in self.packed and has_room_ahead(at.elements(value) * 4, self.machine)
+                alone = at.elements(value) * (per_element + per_row / max(at(row), 1))
+                return alone * (UNHIDDEN if is_prefetched else 1)
+
+            self.terms.append(_Term(block, cycles))
 
     def _idle_lanes(self, length: int) -> float:
         return max(self.machine.lanes / max(length, 1), 1)
@@ -154,6 +176,8 @@ class CostModel:
         transposed = {read.position for read in self.layouts.reads(op) if self.layouts.needs_transpose(read)}
         if 1 - position in transposed or scalars.dtype is not result.dtype or not source_of(scalars).made_by("load"):
             copied.append(scalars)
+        if position not in transposed and self.blocks.get(source_of(uncast(vectors))) in self.loop_bodies:
+            self.packed.add(source_of(uncast(vectors)))
         per_pass = 4 * PER_BYTE_STREAMED if scalars in copied else PER_ELEMENT_REFETCHED
 
         def cycles(at: Scenario) -> float:

@@ -25,9 +25,11 @@ def unroll_nests(fuser: Fuser, machine: Machine) -> None:
     readers: dict[Value, list[tuple[int, Nest]]] = defaultdict(list)
     for nest in (step for steps in fuser.steps.values() for step in steps if isinstance(step, Nest)):
         ops = [op for op in fuser.computed(nest) if is_pointwise(op) and op.result.rank]
-        nest.unroll = _unroll(ops, _most_vectors(nest, fuser.storage, machine))
+        nest.unroll = _unroll(ops, _most_vectors(nest, machine))
         nest.may_overrun = _may_overrun(nest, nest.unroll * machine.lanes)
         _interleave_rows(nest, ops, machine)
+        if not fuser.storage.panelled.isdisjoint((*nest.reads, *nest.results)):
+            nest.unroll = min(nest.unroll, machine.unroll)  # A vector must not cross from one panel to the next.
         for value in (value for value in nest.reads if is_tile(value) and value.made_by("load")):
             readers[value].append((sum(map(instructions, ops)), nest))
     for value, nests in readers.items():  # The reader with the most time for each stream hides the prefetch best.
@@ -39,13 +41,13 @@ def unroll_nests(fuser: Fuser, machine: Machine) -> None:
             busiest.prefetches[value] = BYTES_AHEAD // streams
 
 
-def _most_vectors(nest: Nest, storage: Storage, machine: Machine) -> int:
+def _most_vectors(nest: Nest, machine: Machine) -> int:
     """The largest unroll factor. Unrolling lengthens a scan, but gives a reduction independent accumulators."""
     along = [op.name for op in nest.ops if op.name in ("scan", "reduce") and nest.axis in nest.reduced]
     if "scan" in along:
         return 1
     has_registers = 0 < len(along) * CHAINS <= machine.registers // 2
-    return CHAINS if has_registers and storage.panelled.isdisjoint(nest.results) else machine.unroll
+    return CHAINS if has_registers else machine.unroll
 
 
 def _row_bytes(value: Value, storage: Storage) -> int:
