@@ -1,8 +1,8 @@
 """Writes a network as matmuls in its cheapest order, with the range of the order that the user wrote.
 
 `k.T @ v` may overflow where `q @ k.T` and the result do not. So before two arrays meet that the program does not
-multiply, the smaller is divided by a power of two that brings its absolute sum to about 1. Their product is then as
-large as the other array, and the power multiplies the result. Powers of two change no rounding.
+multiply, the smaller is divided by a power of two that brings its absolute sum to just under 1. Their product is then
+no larger than the other array, and the power multiplies the result. Powers of two change no rounding.
 """
 
 from __future__ import annotations
@@ -12,11 +12,14 @@ import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from tkdsl.ir.builder import Builder, constant_of
 from tkdsl.ir.core import Shape, Tensor, Value
 from tkdsl.ir.dtypes import SIGNED, DType, bfloat16, float16, float32, float64
 from tkdsl.ir.ops import accumulator_dtype
 from tkdsl.ir.ops.gather_scatter import gather
+from tkdsl.ir.sizes import Size
 from tkdsl.lowering.algebra.contraction_order import Order, Problem, Tree, cheapest_order
 from tkdsl.lowering.algebra.costs import Pricing
 from tkdsl.lowering.algebra.networks import Factor, Label, Network, flattened
@@ -157,6 +160,9 @@ class Evaluator(Builder):
         options = {"precision": precision} if precision and dtype is float32 else {}
         return Operand(self.reshaped(self.dot(left, right, **options, folded=True), _shape(labels)), labels, magnitude)
 
+    def reciprocal(self, value: Value) -> Value:
+        return self.elementwise("div", self.const(1, self.dtype), value)
+
     def power_of_two_below(self, value: Value) -> Value:
         """It is a normal number with a normal reciprocal, even for 0, infinity and NaN."""
         integer, shift = SIGNED[self.dtype.itemsize], _MANTISSA_BITS[self.dtype]
@@ -175,7 +181,7 @@ class _Term:
         self.moderate = [factor for factor in plan.scales if _is_moderate(factor.value)]
         self.written = {factors.difference(self.moderate) for factors in plan.network.written}
         self.scales = [(x.divides, evaluator.operand(x)) for x in plan.scales if x not in self.moderate]
-        self.headroom = 1.0
+        self.headrooms: list[Operand] = []  # factors of at least 1, which are therefore applied last
 
     def value(self) -> Value:
         emit, plan = self.emit, self.plan
@@ -192,8 +198,8 @@ class _Term:
             value = emit.elementwise("div" if divides else "mul", value, emit.spread(scale, plan.result, dtype))
         if plan.repeats != 1:
             value = emit.elementwise("mul", value, emit.cast(emit.index(plan.repeats), dtype))
-        if self.headroom != 1:
-            value = emit.elementwise("mul", value, emit.const(self.headroom, dtype))
+        for headroom in self.headrooms:
+            value = emit.elementwise("mul", value, emit.spread(headroom, plan.result, dtype))
         return emit.cast(value, self.dtype)
 
     def _labels(self, tree: Tree) -> set[Label]:
@@ -228,15 +234,14 @@ class _Term:
         emit = self.emit
         x = emit.operand(factor)
         if factor.divides:
-            x = x._replace(value=emit.elementwise("div", emit.const(1, self.dtype), emit.cast(x.value, self.dtype)))
+            x = x._replace(value=emit.reciprocal(emit.cast(x.value, self.dtype)))
         if not (axes := [axis for axis, label in enumerate(x.labels) if label not in kept]):
             return x
         value = emit.cast(x.value, self.dtype)
         if not stays_in_range([factor.value], self.dtype):
-            count = math.prod(emit.pricing.length(value.shape[axis]) for axis in axes)
-            headroom = 2.0 ** (2 * count - 1).bit_length()
-            value = emit.elementwise("mul", value, emit.const(1 / headroom, self.dtype))
-            self.headroom *= headroom
+            room = self._room_for(math.prod(value.shape[axis] for axis in axes), 2)
+            value = emit.elementwise("mul", value, emit.reciprocal(room))
+            self.headrooms.append(Operand(room, ()))
             emit.rescales = True
         return Operand(emit.reduce("sum", value, axes), tuple(filter(kept.__contains__, x.labels)), x.magnitude)
 
@@ -244,14 +249,24 @@ class _Term:
         """Each position along the result's axes has its own power, so a NaN spoils only what it would have."""
         emit, apply = self.emit, self.emit.elementwise
         labels = tuple(label for label in x.labels if label in self.plan.result)
-        wide = emit.cast(x.value, self.dtype)
+        scaled = emit.cast(x.value, self.dtype)
         axes = [i for i, label in enumerate(x.labels) if label not in labels]
-        total = emit.reduce("sum", apply("abs", wide), axes)
+        total = emit.reduce("sum", apply("abs", scaled), axes)
         if axes and total.producer:
             total.producer.attributes["range_guard"] = True
-        power = Operand(emit.power_of_two_below(total), labels)
-        inverse = power._replace(value=apply("div", emit.const(1, self.dtype), power.value))
-        scaled = apply("mul", wide, emit.spread(inverse, x.labels))
-        self.scales.append((False, power))
+        power = emit.power_of_two_below(apply("mul", total, emit.const(4, self.dtype)))
+        # A sum near the largest number, or beyond it, needs a greater power than there is, and so takes two.
+        fits = apply("le", total, emit.const(float(np.finfo(self.dtype.dtype).max) / 16, self.dtype))
+        room = self._room_for(math.prod(scaled.shape[axis] for axis in axes), 8)
+        room = apply("where", fits, emit.const(1, self.dtype), room)
+        for divisor in (power, room):
+            scaled = apply("mul", scaled, emit.spread(Operand(emit.reciprocal(divisor), labels), x.labels))
+        self.scales.append((False, Operand(power, labels)))
+        self.headrooms.append(Operand(room, labels))
         emit.rescales = True
         return Operand(emit.cast(scaled, bfloat16) if x.value.dtype is bfloat16 else scaled, x.labels)
+
+    def _room_for(self, terms: Size, each: int) -> Value:
+        """A power of two that is more than `each` for every term."""
+        emit = self.emit
+        return emit.power_of_two_below(emit.cast(emit.index(2 * each * terms), self.dtype))

@@ -185,6 +185,26 @@ def test_a_new_order_has_the_range_of_the_written_one(name):
     assert run.notes and judged >= 16
 
 
+@pytest.mark.parametrize("name", ["chain", "vector"])
+@pytest.mark.parametrize("scale", [1e37, 3.3e38])
+def test_both_arrays_that_newly_meet_may_be_near_the_largest_float(name, scale):
+    program, shapes = EXTREMES[name]
+    data = [abs(normal(*shape, seed=i)).clip(0.9, 1) for i, shape in enumerate(shapes)]
+    arguments = [x * np.float32(each) for x, each in zip(data, (2e-42, scale, 3.3e38))]
+    run, want = Reordered(program, data), program(*(x.astype(np.float64) for x in arguments))
+    assert_allclose(run(*arguments)[0], want, rtol=1e-5)
+    assert run.notes and np.isfinite(program(*arguments)).all()
+
+
+@pytest.mark.parametrize("scales", [(1e-38, 3e38), (1e30, 2e-38)], ids=str)
+def test_a_sum_that_moves_before_a_matmul_neither_overflows_nor_underflows(scales):
+    def total(a, b):
+        return (a @ b).sum(-1)
+
+    a, b = (abs(normal(600, 600, seed=i)).clip(0.6, 1) * np.float32(scale) for i, scale in enumerate(scales))
+    assert_allclose(tk.kernel(total)(a, b), total(a.astype(np.float64), b.astype(np.float64)), rtol=1e-5)
+
+
 @pytest.mark.parametrize("name", EXTREMES)
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_a_nan_or_an_infinity_reaches_the_same_results(name, poison):
