@@ -40,6 +40,7 @@ class Schedule:
     stream_k: stream-K: if whole waves of `blocks` leave at most so many tiles over, all the blocks share those out,
         each taking at least one `split`th of a tile. With 0, every tile is split alike.
     hold: whether a block keeps in shared memory its part of the rows that a later loop would load again.
+    deterministic: whether tiles that add to the same elements wait for their turn, so that every run has the same bits.
     """
 
     tiles: Mapping[str, int] = field(default_factory=dict)
@@ -61,6 +62,7 @@ class Schedule:
     merge: str | None = None
     stream_k: int | None = None
     hold: bool | None = None
+    deterministic: bool | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.tiles, Mapping):
@@ -103,6 +105,8 @@ class Schedule:
             "tiles from a queue": self.queue,
             f"clusters of {self.cluster}": (self.cluster or 1) > 1,
             f"groups of {self.group}": (self.group or 1) > 1,
+            "adds in a fixed order": self.deterministic,
+            "unordered adds": self.deterministic is False,
             "longest first": self.longest_first,
             "TMA stores" if self.staging == 1 else f"TMA stores from {self.staging} buffers": self.staging,
         }
@@ -112,7 +116,7 @@ class Schedule:
 LARGEST_COUNT = 1 << 30
 _LEAST_COUNTS = {"warps": 1, "depth": 1, "registers": 1, "blocks": 0, "cluster": 1, "group": 1, "staging": 0}
 _LEAST_COUNTS |= {"split": 1, "stream_k": 0}
-_SWITCHES = ("overlap", "stagger", "pingpong", "lazy_rescale", "longest_first", "queue", "hold")
+_SWITCHES = ("overlap", "stagger", "pingpong", "lazy_rescale", "longest_first", "queue", "hold", "deterministic")
 _all_but_tiles = attrgetter("products", "merge", *_LEAST_COUNTS, *_SWITCHES)
 
 Pins = tuple[Schedule, ...]  # none, one for all the grids, or one for each

@@ -75,7 +75,10 @@ class ArrayInterpreter(Evaluator):
         del self.axes[len(self.axes) - len(op.axes) :], self.grids[-1]
 
     def grid_iterations(self, grid: Op) -> Iterable[Sequence[dict[Value, Any]]]:
-        return itertools.product(*map(self.iterations, grid.axes))
+        along = [list(self.iterations(axis)) for axis in grid.axes]
+        if grid.attributes.get("adds_backwards"):
+            along[grid["adds_along"]].reverse()
+        return itertools.product(*along)
 
     def do_for(self, op: Op) -> Steps:
         self.axes += op.axes
@@ -113,6 +116,12 @@ class ArrayInterpreter(Evaluator):
         if not counters.array[at]:
             raise DeadlockError(f"a block waits for {counters.name}[{at}], which no earlier block sets", op.location)
         self.values[op.result] = np.int64(counters.array[at])
+        self.grids[-1].acquire(counters, at)
+
+    def do_await_count(self, op: Op) -> None:
+        counters, at = self._counter(op)
+        if counters.array[at] < self.values[op.operands[1]]:
+            raise DeadlockError(f"a block waits for a count that {counters.name}[{at}] never reaches", op.location)
         self.grids[-1].acquire(counters, at)
 
     def _is_checked(self, op: Op) -> bool:
@@ -174,8 +183,9 @@ class ArrayInterpreter(Evaluator):
     def do_store(self, op: Op) -> None:
         array = self.values[op.operands[0]].array
         outer, inner = self._windows(op, array.shape)
-        self._touch(op, outer, WRITES)
-        array[outer] = _with_all_axes(op, self.read(op.operands[1], op))[inner]
+        self._touch(op, outer, ATOMICALLY.get(op.attributes.get("combine", ""), WRITES))
+        tile = _with_all_axes(op, self.read(op.operands[1], op))[inner]
+        array[outer] = array[outer] + tile if "combine" in op.attributes else tile
 
     def _addressed(self, op: Op, limits: Sequence[int], shape: Shape) -> tuple[NDArray[np.bool_], Elements]:
         """Which elements of the value have their indices in range, and the positions that those name."""

@@ -119,7 +119,8 @@ class ScheduledInterpreter(ArrayInterpreter):
                 if at := next(steps, None):
                     waiting[name] = at
             if len(waiting) == len(running) and self.moves == before:
-                stuck = "; ".join(f"{name} at `{at.name}` on {at['channel']}" for name, at in waiting.items())
+                rings = {name: at.attributes.get("channel") or at["ring"] for name, at in waiting.items()}
+                stuck = "; ".join(f"{name} at `{at.name}` on {rings[name]}" for name, at in waiting.items())
                 raise DeadlockError(f"no role can advance: {stuck}", next(iter(waiting.values())).location)
             running = {name: running[name] for name in waiting}
 
@@ -149,6 +150,24 @@ class ScheduledInterpreter(ArrayInterpreter):
                 yield op
             ring.held.append(ring.full.popleft())
         self.values[op.result] = ring.held[-1][op["part"]]
+        self.moves += 1
+
+    def do_stage(self, op: Op) -> Steps:
+        ring = self.rings[op["ring"]]
+        while len(ring.full) == ring.channel.depth:
+            yield op
+        ring.full.append([_Guarded(self.read(op.operands[0], op))])
+        self.moves += 1
+
+    def do_tma_add(self, op: Op) -> Steps:
+        """TMA moves the whole tile, as far as it lies within the array."""
+        ring = self.rings[op["ring"]]
+        while not ring.full:
+            yield op
+        tile = Value(ring.channel.tiles[0])
+        self.values[tile], lengths = ring.full.popleft()[0], iter(tile.shape)
+        window = {"origin": op["origin"], "extent": tuple(n if n is None else next(lengths) for n in op["extent"])}
+        self.do_store(Op("store", [op.operands[0], tile], {**window, "combine": "add"}, [], location=op.location))
         self.moves += 1
 
     def do_recall(self, op: Op) -> None:

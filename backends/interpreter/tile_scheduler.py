@@ -38,10 +38,18 @@ def check_tile_scheduler(grid: Op, values: dict[Value, Any]) -> list[tuple[int, 
         faults.append("lets the blocks of a cluster fall out of step")
     if any(map(is_flagged, grid.walk())) and (not order.queue or order.backwards or order.cluster > 1):
         faults.append("lets a block wait for a tile that may not have started")
+    if "adds_backwards" in grid.attributes and not _keeps_turns(grid):
+        faults.append("lets a block wait for its turn after a tile that may not have started")
     if faults:
         hint = "this is a fault in tkdsl; please report it"
         raise InternalError(f"the tile scheduler {faults[0]}", grid.location, hint)
     return writers
+
+
+def _keeps_turns(grid: Op) -> bool:
+    order = grid["rasterization"]
+    is_backwards = grid["adds_along"] in order.backwards
+    return bool(order.queue and order.cluster == 1 and is_backwards == grid["adds_backwards"])
 
 
 class _Runner(Evaluator):

@@ -52,6 +52,20 @@ class StripMiningNote:
 
 
 @dataclass(frozen=True)
+class SharedSweepNote:
+    name: str
+    location: Location | None
+    is_in_turn: bool
+
+    def __str__(self) -> str:
+        how = "its tiles add to it in memory, in a fixed order" if self.is_in_turn else "a later launch adds its parts"
+        return f"shared sweep: {self.name} ({place_of(self.location)}) is summed along a launch's grid, and {how}"
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"kind": "shared sweep", "name": self.name, "line": _line(self.location), "in_turn": self.is_in_turn}
+
+
+@dataclass(frozen=True)
 class SweepNote:
     """Describes one reduction loop, which the report calls a sweep."""
 

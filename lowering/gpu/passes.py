@@ -29,12 +29,14 @@ from tkdsl.lowering.gpu.memory.tma_store import use_tma_stores
 from tkdsl.lowering.gpu.mma.legalization import drop_batch_axes, legalize_matmuls
 from tkdsl.lowering.gpu.mma.partition import select_mma_instructions
 from tkdsl.lowering.gpu.mma.permuted_operands import permute_summed_axes
+from tkdsl.lowering.gpu.ordered_adds import order_adds
 from tkdsl.lowering.gpu.outlining import outline
 from tkdsl.lowering.gpu.peepholes.combined_scales import combine_scales, mark_scalings
 from tkdsl.lowering.gpu.peepholes.exponent_folding import fold_exponents
 from tkdsl.lowering.gpu.peepholes.lane_sums import defer_lane_sums
 from tkdsl.lowering.gpu.peepholes.lazy_rescaling import rescale_lazily
 from tkdsl.lowering.gpu.pipelining.cp_async_pipeline import pipeline_cp_async
+from tkdsl.lowering.gpu.pipelining.matmul_order import order_matmuls
 from tkdsl.lowering.gpu.pipelining.mma_overlap import hoist_small_loads, overlap_iterations
 from tkdsl.lowering.gpu.pipelining.software_pipelining import software_pipeline
 from tkdsl.lowering.gpu.pipelining.waits import insert_releases, insert_waits
@@ -47,6 +49,7 @@ from tkdsl.lowering.gpu.streaming.hoisted_reciprocals import hoist_reciprocals
 from tkdsl.lowering.gpu.streaming.load_pipelining import pipeline_loads
 from tkdsl.lowering.gpu.streaming.private_reductions import privatize_reductions
 from tkdsl.lowering.gpu.targets import Machine
+from tkdsl.lowering.gpu.warp_specialization.adding_warp import add_by_tma
 from tkdsl.lowering.gpu.warp_specialization.channels import open_channels
 from tkdsl.lowering.gpu.warp_specialization.gather_indices import hoist_gather_indices
 from tkdsl.lowering.gpu.warp_specialization.pingpong import insert_pingpong
@@ -99,6 +102,7 @@ KERNEL_PASSES: list[Pass] = [
     select_mma_instructions,  # After every pass that makes a matmul.
     bound_reread_rows,
     hoist_loop_invariants,  # So that the cost model counts each op as often as it will run.
+    order_matmuls,  # After `fuse_accumulators`, so that a matmul and its sum move together.
     mark_scalings,  # Before scheduling, which prices them, and may split their loops.
     hold_slices,  # These two come last, because they ask the cost model.
     choose_look_backs,
@@ -117,10 +121,12 @@ GRID_PASSES: list[Pass] = [
     split_packed_loads,  # After masks have become the loads' `zeroed` axes, which it keeps.
     simplify,
     mark_contiguity,  # Again, now that shapes are static and packed loads may have become gathers.
+    order_adds,  # After tiling, which fixes the number of tiles.
     hoist_scalars,  # Before `specialize_warps`, or each role would compute them.
     open_channels,  # After `split_packed_loads` and `mark_contiguity`, which show the loads that can be prefetched.
     choose_rasterization,  # After `open_channels`, because only loads into channels can be multicast.
     specialize_warps,  # With TMA. After `choose_rasterization`, which marks the loads to multicast.
+    add_by_tma,  # After `specialize_warps`, whose producer has warps to spare.
     hoist_gather_indices,  # After `specialize_warps`, since only a producer has the registers to keep them.
     pipeline_cp_async,  # Without TMA. Before `split_loops`, so that prefetching continues across the split.
     fold_exponents,  # Before `software_pipeline`, which would separate a maximum from its exponentials.

@@ -29,6 +29,8 @@ def choose_rasterization(grid: Op, schedule: Schedule) -> None:
         common = {i: shared for i, shared in common.items() if i < len(grid.axes) - len(STREAM_AXES)}
     axis = max(common, key=lambda i: sum(load.result.type.nbytes for load in common[i]), default=0)
     backwards = growing_axes(grid) if schedule.longest_first else ()
+    if "adds_backwards" in grid.attributes:  # Tiles must start in the order in which they add.
+        backwards = (grid["adds_along"],) if grid["adds_backwards"] else ()
     cluster = (schedule.cluster or 1) if common else 1
     if schedule.merge == "cluster" and schedule.split:
         cluster, axis, backwards = schedule.split, len(grid.axes) - 1, ()
@@ -54,8 +56,8 @@ def build_tile_scheduler(function: Function) -> None:
 
 
 def _queue_counter(function: Function, grid: Op) -> Value:
-    """A look-back leaves room for it, so that one memset clears both."""
-    if totals := next(filter(is_flagged, grid.walk()), None):
+    """A look-back and ordered adds leave room for it, so that one memset clears both."""
+    if totals := next((op for op in grid.walk() if is_flagged(op) or op.name == "await_count"), None):
         return totals.operands[0]
     counter = Value(Memory(uint32, (1,), 0), "queue")
     function.body.ops.insert(0, Op("alloc", [], {"fill": None}, [counter], location=grid.location))

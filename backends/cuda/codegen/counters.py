@@ -21,8 +21,16 @@ def _address(out: Emitter, op: Op) -> str:
 
 def signal(out: Emitter, op: Op) -> None:
     """The barrier makes the one thread's release cover what all the threads have written."""
-    barrier(out, op)
-    out.line(guarded(["tid == 0", *out.guards], f"counter_signal({_address(out, op)}, {out.element(op.operands[1])});"))
+    is_alone = out.role is not None and out.role.active == 1
+    if not is_alone:
+        barrier(out, op)
+    store = f"counter_signal({_address(out, op)}, {out.element(op.operands[1])});"
+    out.line(guarded(["" if is_alone else "tid == 0", *out.guards], store))
+
+
+def await_count(out: Emitter, op: Op) -> None:
+    """Every thread polls, which takes one request for each warp, and no barrier."""
+    out.line(f"counter_await_count({_address(out, op)}, {out.element(op.operands[1])});")
 
 
 def read_counter(out: Emitter, op: Op) -> None:

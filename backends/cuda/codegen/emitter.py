@@ -23,7 +23,7 @@ from tkdsl.lowering.gpu.layouts.views import Arranged
 MOST_THREADS = 1024
 LONGEST_INLINE = 6  # ops in one expression
 _ABSORBING = {"reduce", "partial", "mma", "warp_mma", "store_shared", "if", "store", "tma_store"}
-_ABSORBING |= {"gather", "take", "shuffle", "scatter", "send", "copy"}
+_ABSORBING |= {"gather", "take", "shuffle", "scatter", "send", "copy", "stage"}
 
 
 def register_count(value: Value) -> int:

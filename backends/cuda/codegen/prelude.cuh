@@ -352,6 +352,14 @@ DEVICE unsigned counter_await(const unsigned* counter) {
     if (value) return value;
   }
 }
+//: counter_await_count
+// The loop is one statement, so that ptxas keeps MMAs in flight across it.
+DEVICE void counter_await_count(const unsigned* counter, unsigned count) {
+  asm volatile(
+      "{\n.reg .pred early;\n.reg .u32 seen;\n"
+      "RETRY:\nld.acquire.gpu.global.u32 seen, [%0];\nsetp.lt.u32 early, seen, %1;\n"
+      "@early bra RETRY;\n}" ::"l"(__cvta_generic_to_global(counter)), "r"(count) : "memory");
+}
 //: publish_word
 // A word and its flag are one 64-bit access, so a reader that sees the flag needs no fence to see the word.
 DEVICE void publish_word(unsigned* words, int64 at, unsigned word) {
@@ -390,6 +398,8 @@ template <int W> DEVICE int swizzled(int thread_offset, int register_offset) {
 template <int Id, int Threads> DEVICE void named_barrier_sync() { asm volatile("bar.sync %0, %1;" ::"n"(Id), "n"(Threads) : "memory"); }
 //: fence_async_proxy
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+//: fence_async_global
+DEVICE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 //: launch_dependents
 DEVICE void launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
 //: wait_for_earlier_launches
@@ -573,6 +583,8 @@ template <int Pending> DEVICE void tma_store_wait_read(bool all) {
   else asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
   __syncwarp();
 }
+//: tma_store_wait_source
+DEVICE void tma_store_wait_source() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 //: tma_store_wait_all
 DEVICE void tma_store_wait_all() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 //: stmatrix

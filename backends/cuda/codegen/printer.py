@@ -16,6 +16,7 @@ from tkdsl.backends.cuda.codegen import (
     loads_stores,
     matmuls,
     online_softmax,
+    ordered_adds,
     prefetched_tiles,
     prints,
     reductions,
@@ -33,8 +34,9 @@ from tkdsl.errors import Location
 from tkdsl.ir.core import Block, Op, Shared, Value
 from tkdsl.ir.layouts import WARP, WARPGROUP
 from tkdsl.ir.ops import ENDLESS, is_guarded
-from tkdsl.ir.ops.scheduled import Role, programs_of
+from tkdsl.ir.ops.scheduled import CONSUMERS, Role, programs_of
 from tkdsl.ir.ops.tile_scheduler import scheduler_of
+from tkdsl.ir.sizes import divide_up
 from tkdsl.lowering.gpu.layouts.views import Arranged
 
 _PARAMETER_ORDER = (plan.TensorMap, plan.Pointer, plan.Stride, plan.Scalar)
@@ -116,26 +118,42 @@ def _roles(out: Emitter, op: Op) -> None:
     with out.braces("if (tid == 0)"):
         for channel in out.grid["channels"]:
             arrivals = len(channel.tiles) + (roles[channel.source].active - 1) * len(channel.gathered)
-            out.line(f"{out.rings[channel.name]}.init({arrivals}, {roles[channel.destination].threads // WARP});")
+            if channel.source == CONSUMERS:  # Each warp arrives once.
+                arrivals = roles[CONSUMERS].threads // WARP
+            warps = divide_up(roles[channel.destination].active, WARP)
+            out.line(f"{out.rings[channel.name]}.init({arrivals}, {warps});")
         init_ticket_ring(out)
         out.line("fence_async_proxy();")
         if out.grid["rasterization"].cluster > 1:
             out.line("fence_mbarrier_init();")
     out.line("cluster_sync();" if out.grid["rasterization"].cluster > 1 else "__syncthreads();")
     out.line("")
-    for i, (role, region) in enumerate(programs_of(out.grid)):
-        out.role, out.named_barrier = role, len(roles) - i
+    programs = programs_of(out.grid)
+    leaders = [program for program in programs if program[0].first_thread % WARPGROUP == 0]
+    for i, (role, region) in enumerate(leaders):
+        out.role, out.named_barrier = role, len(leaders) - i
         first, count = role.first_thread // WARPGROUP, role.threads // WARPGROUP
-        test = f"warpgroup == {first}" if count == 1 else f"{first} <= warpgroup && warpgroup < {first + count}"
-        with out.braces("else" if i == len(roles) - 1 else f"else if ({test})" if i else f"if ({test})"):
+        test = f"warpgroup == {first}" if count <= 1 else f"{first} <= warpgroup && warpgroup < {first + count}"
+        with out.braces("else" if i == len(leaders) - 1 else f"else if ({test})" if i else f"if ({test})"):
             out.lines[-1] += f"  // {role.name}"
             out.line(f"setmaxnreg_{'inc' if role.computes else 'dec'}<{role.registers}>();")
+            if role.threads < WARPGROUP:
+                _lone_threads(out, [program for program in programs if program[0].first_thread // WARPGROUP == first])
+                continue
             if role.active < role.threads:
                 out.line(f"if (tid >= {role.first_thread + role.active}) return;")
             if role.computes and role.first_thread:  # Layouts number a consumer's threads from 0.
                 out.line(f"const int tid = threadIdx.x - {role.first_thread};")
                 _declare_warpgroup(out)
             _program(out, region, role.threads)
+
+
+def _lone_threads(out: Emitter, programs: Sequence[tuple[Role, Block]]) -> None:
+    """Roles of one thread each can share a warpgroup, in warps of their own."""
+    for out.role, region in programs:
+        with out.braces(f"if (tid == {out.role.first_thread})"):
+            out.lines[-1] += f"  // {out.role.name}"
+            _program(out, region, out.role.threads)
 
 
 def _parallel_copy(out: Emitter, targets: Sequence[Value], values: Sequence[Value]) -> None:
@@ -239,6 +257,9 @@ _PRINTERS: dict[str, Callable[[Emitter, Op], None]] = {
     "barrier": counters.barrier,
     "fetch_add": counters.read_counter,
     "await": counters.read_counter,
+    "await_count": counters.await_count,
     "signal": counters.signal,
+    "stage": ordered_adds.stage,
+    "tma_add": ordered_adds.tma_add,
     "fence": lambda out, op: out.line("fence_async_proxy();"),
 }

@@ -141,20 +141,24 @@ def tensor_map(out: Emitter, memory: Value, box: dict[int, int], swizzle: int) -
 
 def prefetch(out: Emitter, op: Op) -> None:
     tile = channels_of(out.grid)[op["ring"]].tiles[op["part"]]
-    for _, name, coordinates in _boxes(out, op, tile):
+    for _, name, coordinates in boxes(out, op, tile):
         out.call(out.use(prelude.tma_prefetch(op.operands[0].rank)), [name, *coordinates])
 
 
 def _copy_by_tma(out: Emitter, op: Op, ring: str) -> None:
     tile, load = _tile(out, op), out.use(prelude.tma_load(op.operands[0].rank, op["peers"]))
     out.line(f"mbarrier_arrive_expect_tx({ring}.full_barrier(), {tile.nbytes});")
-    for target, name, coordinates in _boxes(out, op, tile):
+    for target, name, coordinates in boxes(out, op, tile):
         out.call(load, [target, name, f"{ring}.full_barrier()", *coordinates])
 
 
-def _boxes(out: Emitter, op: Op, tile: Shared) -> Iterator[tuple[str, str, list[str]]]:
+def boxes(out: Emitter, op: Op, tile: Shared) -> Iterator[tuple[str, str, list[str]]]:
     """This block's share of a tile, box by box: its place in shared memory, its tensor map and its coordinates."""
     memory, peers = op.operands[0], op["peers"]
+    if tile.rank == 1:
+        name, order = tensor_map(out, memory, {window_axes(op)[0]: tile.static_shape[0]}, 0)
+        yield "tile", name, [out.small_size(op["origin"][axis]) for axis in reversed(order)]
+        return
     (rows, columns), itemsize = (tile.static_shape[axis] for axis in tile.layout.order), tile.dtype.itemsize
     row_axis, inner_axis = (window_axes(op)[axis] for axis in tile.layout.order)
     width, share = tile.layout.swizzle or columns * itemsize, rows // peers

@@ -11,12 +11,15 @@ from tkdsl.ir.dtypes import DType, int64
 from tkdsl.ir.ops.elementwise import REDUCTIONS
 from tkdsl.ir.ops.gather_scatter import scatter
 from tkdsl.ir.sizes import Size, substitute
+from tkdsl.lowering.fusion.emit.chained_sums import chain_sums
 from tkdsl.lowering.fusion.emit.masked_tile_skipping import shrink, skipping_masks
+from tkdsl.lowering.fusion.emit.shared_sums import share_sum
 from tkdsl.lowering.fusion.emit.tiles import Frame, Order, Tile, TileWriter
 from tkdsl.lowering.fusion.loop_nests.indices import is_window
-from tkdsl.lowering.fusion.loop_nests.nodes import Axis, Domain, Node, axes_in
+from tkdsl.lowering.fusion.loop_nests.nodes import Axis, Domain, Node, axes_in, in_order
 from tkdsl.lowering.fusion.loop_nests.planning import Nest
 from tkdsl.lowering.fusion.loop_nests.reduction_loops import Chunk, ReductionLoop, Scope, Store
+from tkdsl.lowering.fusion.loop_nests.reshapes import flatten
 from tkdsl.lowering.fusion.split_reduction.mergeable_loops import online_merge
 
 
@@ -37,7 +40,10 @@ class _Emitter(TileWriter):
             self._scope(nest.scope, nest.graph.root)
         self.location = nest.location
         if not in_grid:
-            self.grid(axes, body)
+            chain_sums(body)
+            grid = self.grid(axes, body)
+            for sharing in (store.sharing for store in nest.stores if store.sharing):
+                self.block.ops[-1] = share_sum(grid, nest.grid.index(sharing.axis), sharing)
 
     def _open(self, chunk: Chunk, name: str) -> LoopAxis:
         tiled = chunk.axis in self.tiled
@@ -146,6 +152,12 @@ class _Emitter(TileWriter):
             self._write(store, tile)
         self.when(first, then.ops)
 
+    def _progress(self, domain: Domain) -> Size:
+        """Returns how many positions of the enclosing loops lie before the end of this iteration's tile."""
+        axes = in_order(domain.enclosing_axes())
+        start = flatten([self.starts[axis] for axis in axes], [axis.length for axis in axes])
+        return start + self.extents.get(axes[-1], 1)
+
     def _write(self, store: Store, tile: Tile) -> None:
         memory, indices, *_ = store.place
         if store.check:
@@ -153,6 +165,8 @@ class _Emitter(TileWriter):
             self.add("expect", [tile.value, *shown], **store.check.attributes)
         elif not store.combine and is_window(indices, self.tiled) and tile.axes == self.along(store.place):
             self.store(memory, tile.value, *self.window(store.place))
+            if store.sharing:
+                self.block.ops[-1].attributes["turn"] = self._progress(store.domain)
         else:
             positions = [self.operand(self.nest.graph.index(index), tile.axes) for index in indices]
             scatter(self, memory, tile.value, positions, store.combine)

@@ -36,6 +36,8 @@ def skipping_masks(loop: ReductionLoop) -> Iterator[tuple[Node, bool]]:
 
 
 def _added_by(store: Store) -> Node | None:
+    if store.sharing:
+        return store.node.operands[0]
     old, addend = store.node.operands if store.node.op == "add" else (None, None)
     return addend if old and old.op == "read" and old.detail == store.place else None
 

@@ -213,6 +213,8 @@ class TileWriter(Builder):
         (body,), reduced = node.operands, self.order(frozenset(node.detail.axes))
         if is_matmul(body) and (product := self._as_dot(body, order, reduced)):
             return product
+        if not reduced:
+            return self.broadcast(body, order)
         if node.detail.kind == "sum" and body.axes.isdisjoint(reduced):
             count = self.cast(self.index(math.prod(self.shape(reduced))), node.dtype)
             return self.elementwise("mul", self.broadcast(body, order), count)

@@ -15,6 +15,19 @@ from tkdsl.lowering.fusion.online_reduction.recurrence import Recurrence, Step
 from tkdsl.lowering.fusion.online_reduction.states import Values
 
 
+class Sharing(NamedTuple):
+    """How the tiles along one axis of the grid add their terms to one array, which starts as zeros.
+
+    They take turns, or else the array's first axis numbers its `parts`: one for each chunk of the axis, or with a
+    `step`, for each tile that long.
+    """
+
+    axis: Axis
+    parts: Size = 1
+    step: int | None = None
+    is_in_turn: bool = False  # whether the tiles all add to one part, each after the one before
+
+
 @dataclass(frozen=True)
 class Store:
     """Writes `node` to `place`, within `domain`. If `tile` is given, `node` defines that tile instead."""
@@ -27,6 +40,7 @@ class Store:
     overwrites: bool = False  # whether the launch also reads this memory
     combine: str | None = None  # of a scatter that accumulates
     check: Op | None = None  # For an `expect`, nothing is written, and `node` holds the check's operands.
+    sharing: Sharing | None = None  # set if `node` is one tile's part of a sum
 
     @property
     def axes(self) -> frozenset[Axis]:
@@ -112,8 +126,11 @@ def assign_loops(graph: Graph, domain: Domain, roots: Sequence[Node], stores: Se
         if store.overwrites and (free or _is_read(store.place.source, others)):
             free = len(latest)  # The store must follow every loop that reduces.
         later = [loop for i, loop in enumerate(scope.loops) if i >= free or not loop.recurrence.reductions]
-        if not (loop := next((loop for loop in later if loop.domain is store.domain), None)):
-            scope.loops.append(loop := ReductionLoop(store.domain, Recurrence(graph, store.domain)))
+        own = store.domain
+        while own.parent and own.parent is not domain:
+            own = own.parent
+        if not (loop := next((loop for loop in later if loop.domain is own), None)):
+            scope.loops.append(loop := ReductionLoop(own, Recurrence(graph, own)))
         writes.setdefault(loop, []).append(store)
 
     for loop in scope.loops:

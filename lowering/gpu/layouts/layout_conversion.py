@@ -107,9 +107,9 @@ class _LayoutConverter(Rewriter):
             memory, *tiles = op.operands
             layout = self.layouts.for_store(op)
             return self.copy(op, [self[memory], *(self.in_registers(x, layout) if x.rank else self[x] for x in tiles)])
-        if op.name == "expect":  # On a GPU, a failed check prints no values, so it needs only the condition.
-            holds = op.operands[0]
-            return self.copy(op, [self.in_registers(holds, self._natural(holds)) if holds.rank else self[holds]])
+        if op.name in ("expect", "stage"):  # On a GPU, a failed check prints no values, so it needs only the condition.
+            tile = op.operands[0]
+            return self.copy(op, [self.in_registers(tile, self._natural(tile)) if tile.rank else self[tile]])
         if op.name in ("gather", "take"):
             source, *indices = op.operands
             source = self.in_shared(source) if op.name == "take" and source.rank else self[source]

@@ -2,10 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from tkdsl.ir.core import Block, Memory, Op, Value
+from tkdsl.ir.layouts import VECTOR_BYTES
 from tkdsl.ir.ops import OPS, Effect, window_axes
+from tkdsl.ir.sizes import Size, at_most, divisor
+
+MOST_TMA_AXES = 5
+LONGEST_TMA_AXIS = 1 << 30  # coordinates are 32-bit
+
+
+def suits_tma(memory: Memory, origin: Sequence[Size], inner: int) -> bool:
+    return (
+        memory.aligned
+        and memory.contiguous == inner
+        and memory.rank <= MOST_TMA_AXES
+        and all(at_most(size, LONGEST_TMA_AXIS) for size in memory.shape)
+        and divisor(origin[inner]) * memory.dtype.itemsize % VECTOR_BYTES == 0
+    )
 
 
 def is_access(op: Op) -> bool:

@@ -11,8 +11,7 @@ from tkdsl.ir.ops import window_axes
 from tkdsl.ir.ops.scheduled import layout_of
 from tkdsl.ir.sizes import at_most, divisor, minimum
 from tkdsl.lowering.gpu.layouts.coalescing import SWIZZLES
-from tkdsl.lowering.gpu.memory.accesses import contiguous_axis, is_access, long_axes, outside_loops
-from tkdsl.lowering.gpu.warp_specialization.roles import suits_tma
+from tkdsl.lowering.gpu.memory.accesses import contiguous_axis, is_access, long_axes, outside_loops, suits_tma
 from tkdsl.lowering.schedule import Schedule
 
 WARP_ROWS = 16

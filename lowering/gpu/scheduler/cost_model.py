@@ -9,6 +9,8 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from tkdsl.ir.layouts import WARPGROUP
+from tkdsl.lowering.gpu.ordered_adds import adds_backwards
+from tkdsl.lowering.gpu.scheduler.add_costs import lag_cycles, tma_adds, turn_cycles
 from tkdsl.lowering.gpu.scheduler.dram_traffic import dram_bytes
 from tkdsl.lowering.gpu.scheduler.footprint import Footprint
 from tkdsl.lowering.gpu.scheduler.grid_analysis import Level
@@ -136,6 +138,8 @@ def _waves(footprint: Footprint, schedule: Schedule, places: int) -> float:
     waves = max(iterations / min(places, schedule.blocks or places), 1)
     if share := streamed_share(footprint, schedule):
         waves = iterations // (schedule.blocks or places) + share
+    elif schedule.deterministic and adds_backwards(analysis.grid):  # The longest tiles start last.
+        waves += 1
     elif analysis.growing:  # The last blocks finish unevenly.
         waves += 0.2 if schedule.longest_first else 1
     else:
@@ -159,6 +163,8 @@ def _pipelined_run(footprint: Footprint, schedule: Schedule, machine: Machine, r
         timeline, repeats = footprint.timelines[key], footprint.repeats(level)
         if level.matmuls:
             iteration = _loop_cycles(level, timeline, footprint, schedule, machine)
+            if level.is_innermost:
+                iteration = max(iteration, turn_cycles(footprint, schedule, machine))
             iteration += _ramp_cycles(level, timeline, footprint, schedule, machine)
         else:
             waiting = sum(step.latency for step in timeline.steps)
@@ -172,6 +178,7 @@ def _pipelined_run(footprint: Footprint, schedule: Schedule, machine: Machine, r
     # Where some iterations have an empty range, the others take longer than the mean.
     waves = max([waves, *(1 / n for x in footprint.analysis.levels[1:] if (n := footprint.trip_count(x.loops[-1])))])
     starting = machine.pipeline_cycles * (1 if schedule.blocks else waves / resident)
+    starting += lag_cycles(footprint, schedule, machine)
     cycles, main_loop = sum(cycles for cycles, _ in costs) * waves + starting, max(costs, key=itemgetter(0))[1]
     return Run(cycles, waves, busy, machine.pipeline_cycles, main_loop)
 
@@ -238,5 +245,6 @@ def _timeline(level: Level, footprint: Footprint, schedule: Schedule, machine: M
         # A tile from outside the innermost loop is prefetched while that loop runs.
         latency, depth = (machine.load_latency, schedule.depth or 1) if level.is_innermost else (0, 2)
         loads.append(Load(f"load {load.operands[0].name}", cycles, filling, latency, depth, work["alu"] * resident))
+    loads += tma_adds(level.ops, footprint, machine)
     drains = not schedule.overlap or any(phase.ops and not phase.is_mma for phase in phases)
     return Timeline(steps, loads, groups * resident, drains)

@@ -29,6 +29,7 @@ from tkdsl.lowering.schedule import Schedule
 SECTOR_BYTES = 32  # the least that moves between L2 and an SM, or DRAM
 LANES_PER_ROW = 4  # of an accumulator
 SPARE_SHARED_BYTES = 2048  # for barriers, alignment and reductions
+PART_BYTES = 1024  # the least that a part takes of a slot, which is aligned for the widest swizzle
 SPARE_REGISTERS = 44  # for addresses, counters and temporaries
 ROUTINE_REGISTERS = 16  # for a division or the like, which is many instructions or a call
 FRAGMENT_REGISTERS = 16  # operands on their way to `mma.sync`, and 8 more for each block of rows
@@ -349,6 +350,7 @@ class Footprint:
             spare += 0 if machine.mma.reads_shared else self._fragment_registers()
             spare += 0 if machine.tma else self._copy_registers() + self.gathering_registers(self.threads)
             spare += SCHEDULER_REGISTERS if machine.tma and not machine.mma.reads_shared else 0
+            spare += 0 if machine.tma else math.ceil(sum(map(self._registers, self.analysis.staged_vectors)))
             loaded = (dot.operands[side] for dot, side in self.transposed)
             spare += max((self.elements(x) * x.dtype.itemsize // (4 * self.threads) for x in loaded), default=0)
         return math.ceil(self.data_registers(pipelined)) + spare
@@ -365,6 +367,9 @@ class Footprint:
 
     def shared_bytes(self, schedule: Schedule) -> int:
         staging = self.threads // WARP * (schedule.staging or 0) * STAGE_BYTES
+        if schedule.registers:  # With a producer, vectors join the tiles, and adds have a slot.
+            staging += (schedule.depth or 1) * len(self.analysis.staged_vectors) * PART_BYTES
+            staging += sum(self.bytes(add.operands[1]) for add in self.analysis.tma_adds)
         return (schedule.depth or 1) * self._stage_bytes + self._unbuffered_bytes + staging + SPARE_SHARED_BYTES
 
     @cached_property

@@ -21,6 +21,7 @@ from tkdsl.lowering.gpu.layouts.views import Arranged
 from tkdsl.lowering.gpu.memory.accesses import contiguous_axis, is_access, is_held, long_axes, moved_tile, outside_loops
 from tkdsl.lowering.gpu.memory.packed_loads import unpacks_in_pairs
 from tkdsl.lowering.gpu.memory.tma_store import independent_stores
+from tkdsl.lowering.gpu.ordered_adds import adds_in
 from tkdsl.lowering.gpu.peepholes.combined_scales import scalings
 from tkdsl.lowering.gpu.peepholes.exponent_folding import constant_factor, from_matmuls, is_logistic
 from tkdsl.lowering.gpu.pipelining.software_pipelining import Stages, find_stages
@@ -33,7 +34,8 @@ from tkdsl.lowering.gpu.split_k import can_stream, division_of
 from tkdsl.lowering.gpu.streaming.load_pipelining import prefetchable_loads
 from tkdsl.lowering.gpu.streaming.private_reductions import private_loops
 from tkdsl.lowering.gpu.tile_reuse import TileReuse, follows_data, growing_axes
-from tkdsl.lowering.gpu.warp_specialization.channels import producer_loads
+from tkdsl.lowering.gpu.warp_specialization.adding_warp import suits_tma_add
+from tkdsl.lowering.gpu.warp_specialization.channels import producer_loads, staged_vectors
 from tkdsl.lowering.passes.whole_axes import axes_of
 
 ROUTINES = ("div", "floordiv", "mod", "pow", "erf", "tanh", "sin", "cos", "expm1", "log1p", "sqrt")
@@ -89,6 +91,8 @@ class GridAnalysis:
         self.sizes = list(axes_of(grid))
         self.shapes = {x.shape for op in grid.walk() for x in op.results if isinstance(x.type, Tensor)}
         self.received = {load.result for load in producer_loads(grid.body, on_tensor_cores)}
+        self.adds = list(adds_in(grid))
+        self.staged_vectors = [load.result for load in staged_vectors(grid)] if on_tensor_cores else []
         self.levels = list(self._levels(grid, ()))
         self.holders = {x: self.orientations.holder(x) for op in grid.walk() for x in (*op.operands, *op.results)}
         self.takers = {x: self.orientations.takers(x) for x, holder in self.holders.items() if not holder}
@@ -110,6 +114,7 @@ class GridAnalysis:
         takers = {load: next((dot for dot in self.matmuls if load.result in feeds[dot]), None) for load in packed}
         self.unpacked = {dot: [load for load in packed if takers[load] is dot] for dot in self.matmuls}
         self.common_loads = self.dependence.common_along([load for load in loads if load.name == "load"])
+        self.tma_adds = [add for add in self.adds if loads and not self.gathers and suits_tma_add(add)]
         self.growing, self.follows_data = growing_axes(grid), follows_data(grid)
         self.stores = [op for op in independent_stores(grid.body) if self.holders[op.operands[1]]]
 
@@ -139,8 +144,9 @@ class GridAnalysis:
         self.mixes_work = len(self.matmuls) > 1 or any(phase.ops and not phase.is_mma for phase in phases)
         stages = [level.stages for level in self.levels if level.stages]
         self.can_pipeline = bool(stages)
+        in_shared = self.received.union(self.staged_vectors)
         self.live_sets = {
-            pipelined: Liveness(grid.body, positions, self.received, stages if pipelined else ()).sets
+            pipelined: Liveness(grid.body, positions, in_shared, stages if pipelined else ()).sets
             for pipelined in {False, self.can_pipeline}
         }
 

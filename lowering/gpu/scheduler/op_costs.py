@@ -14,10 +14,11 @@ from tkdsl.ir.ops.elementwise import ELEMENTWISE
 from tkdsl.ir.ops.gather_scatter import indices_of
 from tkdsl.ir.ops.scheduled import SHARED_MEMORY
 from tkdsl.lowering.gpu.layouts.views import Arranged
-from tkdsl.lowering.gpu.memory.accesses import contiguous_axis, is_held, long_axes, moved_tile
+from tkdsl.lowering.gpu.memory.accesses import contiguous_axis, has_vector_atomics, is_held, long_axes, moved_tile
 from tkdsl.lowering.gpu.mma.instructions import MMA_SYNC, instruction_of
 from tkdsl.lowering.gpu.peepholes.combined_scales import PAIR_INSTRUCTIONS
 from tkdsl.lowering.gpu.peepholes.exponent_folding import is_logistic
+from tkdsl.lowering.gpu.scheduler.add_costs import add_work
 from tkdsl.lowering.gpu.scheduler.footprint import LANES_PER_ROW, Footprint, stored_size
 from tkdsl.lowering.gpu.scheduler.grid_analysis import GridAnalysis
 from tkdsl.lowering.gpu.scheduler.look_back_costs import look_back_work
@@ -66,6 +67,8 @@ def _rule_for(op: Op, analysis: GridAnalysis) -> Callable[[Work, Op, Footprint, 
     """Returns the function that adds the work of `op` under any schedule, or None if it is free."""
     if op.name in ("load", "store") and is_held(op.operands[0]):
         return _held_access
+    if op in analysis.adds:
+        return _add
     if op.name in ("load", "store", "gather", "scatter"):
         return _access
     if rule := {"all_gather": _all_gather, "look_back": _look_back, "dot": _matmul}.get(op.name):
@@ -92,6 +95,11 @@ def _held_access(work: Work, op: Op, footprint: Footprint, machine: Machine) -> 
         work["alu"] += SCALAR_ACCESS_INSTRUCTIONS * max(footprint.elements(tile), footprint.threads) / machine.lanes
     else:
         work["shared"] += footprint.bytes(tile) / machine.shared_rate
+
+
+def _add(work: Work, op: Op, footprint: Footprint, machine: Machine) -> None:
+    for unit, cycles in add_work(op, footprint, machine).items():
+        work[unit] += cycles
 
 
 def _all_gather(work: Work, op: Op, footprint: Footprint, machine: Machine) -> None:
@@ -205,8 +213,10 @@ def _addressing(op: Op, footprint: Footprint, machine: Machine) -> float:
         is_vectorized = memory.aligned and contiguous_axis(op) is not None
         return 0 if is_vectorized else SCALAR_ACCESS_INSTRUCTIONS * footprint.bytes(tile) / memory.dtype.itemsize
     distinct = math.prod(max(footprint.capacity[size] / same, 1) for size, same in zip(tile.shape, op["repeats"]))
-    is_vectorized = memory.aligned and op["along"] is not None and not op.attributes.get("combine")
-    vectors = distinct / (VECTOR_BYTES // tile.dtype.itemsize if is_vectorized else 1)
+    vector = VECTOR_BYTES // tile.dtype.itemsize if memory.aligned and op["along"] is not None else 1
+    if op.attributes.get("combine"):  # A thread holds only pairs of an accumulator's neighbours.
+        vector = min(vector, 2 if analysis.holders[tile] else vector) if machine.tma and has_vector_atomics(op) else 1
+    vectors = distinct / vector
     if machine.tma and tile in analysis.received:
         return float(vectors * _producer_addressing(op, footprint))
     # A thread that prefetches copies one vector of each row. Others share a row's arithmetic among its vectors.

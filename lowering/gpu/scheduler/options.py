@@ -19,7 +19,7 @@ from tkdsl.lowering.gpu.targets import GATHERING_PRODUCER, LEAN_PRODUCER, ROOMY_
 from tkdsl.lowering.schedule import Schedule, decide
 
 CLUSTERS = (1, 2, 4, 8)
-IN_ORDER = "the tiles of a scan must start in order"
+IN_ORDER = "the tiles of a scan, or of ordered adds, must start in order"
 GROUPS = (1, 2, 4, 8, 16)
 LEAST_CONSUMER = {1: 240, 2: 168, 3: 128}  # `setmaxnreg.inc` can only raise the count at entry.
 
@@ -43,6 +43,8 @@ class Options:
         self.has_producer = machine.tma and bool(analysis.received)
         self.loads_indices = any(op.name == "load" and not op.result.rank for op in analysis.grid.walk())
         self.looks_back = any(op.name == "look_back" for op in analysis.grid.body.ops)
+        self.takes_turns = bool(analysis.adds) and pin.deterministic is not False
+        self.is_in_order = self.looks_back or self.takes_turns
         asynchronous = machine.mma.is_asynchronous and analysis.uses_tensor_cores
         synchronous = None if asynchronous else f"it has no asynchronous MMAs on {machine.arch}"
         no_overlap = "it needs `overlap` and a `depth` of 2 or more" if pin.overlap is False or pin.depth == 1 else None
@@ -54,10 +56,10 @@ class Options:
             "pingpong": synchronous or _unless(pin.warps != 4, "one warpgroup has no other to take turns with"),
             "lazy_rescale": _unless(bool(rescalings(analysis.grid.body)), "no loop rescales an accumulator"),
             "cluster": _unless(machine.multicast, f"{machine.arch} has no multicast")
-            or _unless(bool(analysis.common_loads) and not self.looks_back, no_sharing),
+            or _unless(bool(analysis.common_loads) and not (self.looks_back or analysis.adds), no_sharing),
             "staging": _unless(machine.tma, f"{machine.arch} has no TMA")
             or _unless(bool(analysis.stores), "it stores no matmul once"),
-            "longest_first": _unless(not self.looks_back, IN_ORDER),
+            "longest_first": _unless(not self.is_in_order, IN_ORDER),
             "registers": _unless(self.has_producer, "it has no producer to take registers from"),
             "split": _unless(bool(analysis.split_loops), "no loop of it can run in parts, and merge their states"),
             "stream_k": _unless(analysis.can_stream, "it has no reduction that is different for every tile")
@@ -77,7 +79,7 @@ class Options:
         if over := (pin.blocks or 0) % (pin.cluster or 1):
             hint = f"give a multiple of {pin.cluster}"
             raise ArgumentError(cannot("blocks", f"that leaves {over} over"), location, hint)
-        if self.looks_back and pin.queue is False:
+        if self.is_in_order and pin.queue is False:
             raise Refused.because(IN_ORDER, "queue", pin, self.analysis.grid)
         for name, reason in self.obstacles.items():
             off = 1 if name in ("cluster", "split") else 0
@@ -103,7 +105,7 @@ class Options:
         if name == "queue":  # Without persistent blocks, the hardware's own block scheduler is a queue.
             may_persist = self.has_producer if self.pin.blocks is None else self.pin.blocks
             may_gain = may_persist and self.analysis.follows_data
-            return (True,) if self.looks_back else (True, False) if may_gain else (False,)
+            return (True,) if self.is_in_order else (True, False) if may_gain else (False,)
         if name == "depth":  # Ring buffers are as deep as shared memory allows.
             return (None, 2, DEEPEST) if self.analysis.prefetchable else (None,)
         off, on = {"stagger": (False, True), "cluster": (1, 2), "staging": (0, None)}[name]
@@ -125,7 +127,7 @@ class Options:
         decided["pingpong"] &= footprint.warpgroups > 1
         decided["overlap"] = decided["overlap"] if wanted["overlap"] else None
         decided["registers"] = decided["registers"] or None
-        schedule = decide(schedule, **decided)
+        schedule = decide(schedule, **decided, deterministic=self.takes_turns if analysis.adds else None)
         for sized in self._buffer_choices(schedule):  # Take the largest that fits, or else the smallest.
             if footprint.shared_bytes(sized) <= machine.shared_bytes:
                 break

@@ -229,11 +229,21 @@ class _Search:
                 if plan in space.plans(warps) and (warps != 12 or len(counts) == 1 or plan == MmaPartition("rows")):
                     tiles = {name: self._start_size(name, size) for name in space.open_tiles}
                     yield _Point(warps, tiles, (plan,) * families, others)
+            for add in self.analysis.adds if families else ():
+                yield self._start_for(add, counts[0], others)
             return
         contiguous = {name for name, axis in space.axes.items() if tile_symbol(axis).size in self.analysis.vectors}
         for along, across in PLAIN_STARTS:
             tiles = {name: self._start_size(name, along if name in contiguous else across) for name in space.open_tiles}
             yield _Point(counts[0], tiles, (MmaPartition("rows"),) * families, others)
+
+    def _start_for(self, add: Op, warps: int, others: dict[str, Any]) -> _Point:
+        """The rows of an added tile are the loop's, which are too few for the warpgroups to split."""
+        orientations, outer = self.analysis.orientations, self.analysis.grid.axes
+        added = set(orientations.axes(add.operands[1])) if warps > 4 else None
+        plans = tuple(MmaPartition("columns" if set(x) == added else "rows") for x in orientations.families)
+        sizes = {name: 16 * warps if self.space.axes[name] in outer else 64 for name in self.space.open_tiles}
+        return _Point(warps, {name: self._start_size(name, size) for name, size in sizes.items()}, plans, others)
 
     def _start_size(self, name: str, wanted: int) -> int:
         length = self.analysis.extents.longest(tile_symbol(self.space.axes[name]).size)

@@ -11,11 +11,11 @@ from dataclasses import replace
 
 from tkdsl.ir.analysis.dependence import backward_slice, forward_slice, operands_of
 from tkdsl.ir.core import Block, Memory, Op, Shared, Value
-from tkdsl.ir.layouts import VECTOR_BYTES
-from tkdsl.ir.ops import OPS, written_memory
+from tkdsl.ir.layouts import VECTOR_BYTES, SharedLayout
+from tkdsl.ir.ops import OPS, window_axes, written_memory
 from tkdsl.ir.ops.scheduled import CONSUMERS, PRODUCER, Channel
 from tkdsl.lowering.gpu.layouts.coalescing import swizzled
-from tkdsl.lowering.gpu.memory.accesses import contiguous_axis, long_axes
+from tkdsl.lowering.gpu.memory.accesses import contiguous_axis, long_axes, suits_tma
 from tkdsl.lowering.gpu.mma.partition import column_pieces, tensor_core_dots
 from tkdsl.lowering.gpu.targets import Machine
 from tkdsl.lowering.gpu.tile_reuse import control_inputs
@@ -30,6 +30,16 @@ def producer_loads(body: Block, matmuls: Sequence[Op]) -> dict[Op, list[Op]]:
     matrices = {op: loops for op, loops in reachable.items() if op.results and len(long_axes(op.result)) >= 2}
     feeding = set[Op]().union(*map(_feeding, matmuls))
     return {op: loops for op, loops in matrices.items() if op in feeding} or matrices
+
+
+def staged_vectors(grid: Op) -> list[Op]:
+    """The loads of vectors that arrive with a loop's tiles, where its accumulators leave no registers to prefetch them.
+
+    That is so in a loop that sums along both its axes. Threads read them from shared memory as they need them.
+    """
+    found = _producer_candidates(grid.body) if "adds_along" in grid.attributes else {}
+    loads = (op for op, loops in found.items() if op.name == "load" and loops and _is_innermost(grid.body, loops))
+    return [op for op in loads if op.result.rank == 1 and contiguous_axis(op) == 0 and _is_aligned(op)]
 
 
 def producer_checks(body: Block) -> set[Op]:
@@ -48,9 +58,13 @@ def _feeding(dot: Op) -> set[Op]:
     return {value.producer for value in found if value.producer}
 
 
+def _is_aligned(access: Op) -> bool:
+    memory = access.operands[0].type
+    return isinstance(memory, Memory) and memory.aligned
+
+
 def _gathers_rows(op: Op) -> bool:
-    memory = op.operands[0].type
-    return op["along"] is not None and isinstance(memory, Memory) and memory.aligned
+    return op["along"] is not None and _is_aligned(op)
 
 
 def _suits_a_producer(op: Op, result: Value) -> bool:
@@ -133,7 +147,21 @@ def open_channels(grid: Op, schedule: Schedule, machine: Machine) -> None:
             channels[name] = replace(channels[name], gathered=(*channels[name].gathered, load["part"]))
             _absorb_masks(load, body)
         last = load
+    for load in staged_vectors(grid) if machine.tma else ():
+        follows = last in homes[load].ops[: homes[load].ops.index(load)]  # A slot's parts are sent in order.
+        if last and follows and last.name == "load" and _fits_one_box(load):
+            channel = channels[last["channel"]]
+            vector = Shared(load.result.dtype, load.result.shape, SharedLayout((0,), 0))
+            channels[channel.name] = replace(channel, tiles=(*channel.tiles, vector))
+            load.attributes.update(channel=channel.name, part=len(channel.tiles))
     grid.attributes["channels"] = tuple(channels.values())
+
+
+def _fits_one_box(vector: Op) -> bool:
+    memory, (axis,), type = vector.operands[0].type, window_axes(vector), vector.result.type
+    assert isinstance(memory, Memory)
+    is_short = type.static_shape[0] <= LONGEST_BOX and type.nbytes % VECTOR_BYTES == 0
+    return is_short and not vector["zeroed"] and suits_tma(memory, vector["origin"], axis)
 
 
 def _absorb_masks(gather: Op, body: Block) -> None:

@@ -10,29 +10,17 @@ from dataclasses import replace
 from typing import Any
 
 from tkdsl.ir.core import Block, Memory, Op, Value
-from tkdsl.ir.layouts import VECTOR_BYTES, WARPGROUP
+from tkdsl.ir.layouts import WARPGROUP
 from tkdsl.ir.ops import OPS, Effect, window_axes
 from tkdsl.ir.ops.counters import COUNTER_OPS
 from tkdsl.ir.ops.scheduled import CONSUMERS, Channel, Role, channels_of
 from tkdsl.ir.rewrite import Rewriter
-from tkdsl.ir.sizes import Size, at_most, divisor, minimum
+from tkdsl.ir.sizes import at_most, minimum
+from tkdsl.lowering.gpu.memory.accesses import suits_tma
 from tkdsl.lowering.gpu.targets import COPYING_PRODUCER, LEAN_PRODUCER, consumer_registers, producer_registers
 from tkdsl.lowering.gpu.warp_specialization.channels import producer_checks
 from tkdsl.lowering.passes.dce import rewrite_in_place
 from tkdsl.lowering.schedule import Schedule
-
-MOST_TMA_AXES = 5
-LONGEST_TMA_AXIS = 1 << 30  # coordinates are 32-bit
-
-
-def suits_tma(memory: Memory, origin: Sequence[Size], inner: int) -> bool:
-    return (
-        memory.aligned
-        and memory.contiguous == inner
-        and memory.rank <= MOST_TMA_AXES
-        and all(at_most(size, LONGEST_TMA_AXIS) for size in memory.shape)
-        and divisor(origin[inner]) * memory.dtype.itemsize % VECTOR_BYTES == 0
-    )
 
 
 def specialize_warps(grid: Op, schedule: Schedule) -> None:
@@ -112,7 +100,8 @@ class _Producer(Rewriter):
         memory, axes = load.operands[0].type, window_axes(load)
         tile = self.channels[load["channel"]].tiles[load["part"]]
         assert isinstance(memory, Memory)
-        origin, extent, (rows, inner) = self.mapped(load["origin"]), self.mapped(load["extent"]), tile.layout.order
+        origin, extent, order = self.mapped(load["origin"]), self.mapped(load["extent"]), tile.layout.order
+        rows, inner = order[0], order[-1]
         tma = suits_tma(memory, origin, axes[inner])
         # TMA fills zeros only past the end of the array, and a tile may end before that.
         fetched = ((axes[i], minimum(tile.shape[i], memory.shape[axes[i]] - origin[axes[i]])) for i in load["zeroed"])

@@ -11,7 +11,7 @@ from tkdsl.ir.core import INDEX, Block, Memory, Op, Stage, Value
 from tkdsl.ir.dtypes import uint32
 from tkdsl.ir.ops import OPS, Effect, OpDef
 
-COUNTER_OPS = ("fetch_add", "signal", "await")
+COUNTER_OPS = ("fetch_add", "signal", "await", "await_count")
 _USERS = (*COUNTER_OPS, "take_ticket")
 
 
@@ -41,5 +41,7 @@ OPS["fetch_add"] = OpDef(lambda op: _fits(op, 0, 1), Effect.ORDERED)
 OPS["signal"] = OpDef(lambda op: _fits(op, 1, 0), Effect.ORDERED)
 # {at}: waits until that counter is not 0, and gives it. It acquires. Only a block that has started may be waited for.
 OPS["await"] = OpDef(lambda op: _fits(op, 0, 1), Effect.ORDERED)
+# {at}: waits until that counter is at least the second operand. It acquires.
+OPS["await_count"] = OpDef(lambda op: _fits(op, 1, 0), Effect.ORDERED)
 # The host zeroes the counters, in order with its launches.
 OPS["clear"] = OpDef(lambda op: _fits(op, 0, 0), Effect.ORDERED, stages=frozenset({Stage.SCHEDULED}))

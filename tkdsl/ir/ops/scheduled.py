@@ -172,6 +172,10 @@ _OPS = {
     "recall": OpDef(lambda op: op.result.rank > 0, Effect.ORDERED),
     # {channel, by_threads}: hand back that slot, which threads may have read for themselves
     "release": OpDef(lambda op: not op.operands, Effect.ORDERED),
+    # {ring}: write a tile to the next free slot of that channel, and publish it
+    "stage": OpDef(lambda op: op.operands[0].rank > 0, Effect.ORDERED),
+    # {ring, origin, extent, peers}: add the next full slot to a window by TMA, release it, and wait for the adds
+    "tma_add": OpDef(lambda op: isinstance(op.operands[0].type, Memory), Effect.ORDERED),
     # {offset}: registers to shared memory
     "store_shared": OpDef(lambda op: _moves(op, Tensor, Shared), Effect.ORDERED),
     # shared memory to registers
@@ -226,6 +230,7 @@ _OPS = {
 }
 # These appear while the tiles still lack layouts, as may any elementwise op.
 _EARLY = {"roles", "send", "copy", "copy_commit", "copy_wait", "receive", "recall", "barrier", "permute"}
+_EARLY |= {"stage", "tma_add"}
 for _name, _definition in _OPS.items():
     _stages = {Stage.TILE, Stage.SCHEDULED} if _name in _EARLY or _definition.elementwise else {Stage.SCHEDULED}
     OPS[_name] = replace(_definition, stages=frozenset(_stages))
