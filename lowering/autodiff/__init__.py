@@ -1,6 +1,7 @@
 """Reverse-mode automatic differentiation of the array stage. The result is fused like any other program.
 
 forward_backward    the entry point: builds both functions, and chooses what to save and what to rematerialize
+saved_matmuls       chooses the large matmuls that are quicker to save than to repeat
 primal              activity analysis of the original function, and the errors for what has no gradient
 reverse_mode        the backward pass, with a vector-Jacobian product (VJP) rule for each op
 derivatives         the derivatives of elementwise ops

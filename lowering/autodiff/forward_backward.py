@@ -28,6 +28,7 @@ from tkdsl.lowering.autodiff.loops.stepped_scans import step_scans
 from tkdsl.lowering.autodiff.loops.tapes import Tapes, remove_dead_stores
 from tkdsl.lowering.autodiff.primal import Primal, changed_by, depending_on, mark_speculated, refuse_updates
 from tkdsl.lowering.autodiff.reverse_mode import ReversePass
+from tkdsl.lowering.autodiff.saved_matmuls import worth_saving
 from tkdsl.lowering.autodiff.shift_invariance import ShiftAnalysis
 from tkdsl.lowering.chip import HOPPER, Chip
 from tkdsl.lowering.fusion.sizing import Sizing
@@ -94,6 +95,12 @@ def differentiate(
     ops = [*(op for op in primal.ops if OPS[op.name].effect is not Effect.ORDERED), *dissolved, *reverse.block.ops]
     keeps = {value: keep for op in primal.ops for value in op.results if (keep := _saved_form(value, primal, function))}
     live, needed = _liveness(ops, keeps)
+    if assumptions and chip:
+        repeated = [op for op in primal.ops if op.name == "dot" and op in live]
+        forms = {op: keep for op in repeated if (keep := _saved_form(op.result, primal, function, of_any_size=True))}
+        if costly := worth_saving({op: keep.value for op, keep in forms.items()}, Sizing(function, assumptions, chip)):
+            keeps |= {op.result: forms[op] for op in costly}
+            live, needed = _liveness(ops, keeps)
     if scans := [op for op in sums_under_extremes(needed, live) if op.name == "scan"]:  # their order is free
         keeps |= {value: _Saved(value) for op in primal.ops if op in scans for value in op.results}
         live, needed = _liveness(ops, keeps)
@@ -206,7 +213,7 @@ class _Saved(NamedTuple):
     result: Value | None = None
 
 
-def _saved_form(value: Value, primal: Primal, function: Function) -> _Saved | None:
+def _saved_form(value: Value, primal: Primal, function: Function, of_any_size: bool = False) -> _Saved | None:
     """Checkpointing policy: saves a reduction or matmul that is small, or that contracts a large array."""
     op = value.made_by("reduce", "dot", "topk", "div")
     if op and op.name == "div" and not sum_in_mean(op):  # A corrected mean cannot be recomputed from its sum.
@@ -229,7 +236,7 @@ def _saved_form(value: Value, primal: Primal, function: Function) -> _Saved | No
         return own if primal.is_small(value) else None
     larger = [operand for operand in op.operands if primal.volume(operand) >= primal.volume(value)]
     contracts = any(primal.volume(x) > primal.volume(value) and not primal.is_small(x) for x in larger)
-    return own if contracts or (larger and primal.is_small(value)) else None
+    return own if of_any_size or contracts or (larger and primal.is_small(value)) else None
 
 
 def _is_invertible(op: Op) -> bool:

@@ -130,12 +130,31 @@ def test_a_label_out_of_range_leaves_a_gradient_for_the_shift(axis):
         )
 
 
+def test_saved_logits_give_the_same_gradient():
+    x, w, labels = normal(9, 300), normal(300, 40, seed=1) / 16, LABELS
+    assert Derived(m.linear_cross_entropy, [x, w, labels], chip=CPU).gradient.saved == 3
+    weights = m.reference(m.softmax)(x.astype(np.float64) @ w) - np.eye(40)[labels]
+    got = gradients(m.linear_cross_entropy, [x, w, labels], [np.ones(9, np.float32)], backend="cpu")
+    assert_agree(tuple(got), (weights @ w.T, x.T @ weights), 1e-5)
+
+
 @pytest.mark.parametrize(("width", "products"), [(256, 4), (1024, 3)])
 @pytest.mark.parametrize("program", [m.linear_cross_entropy, picked_by_hand], ids=["library", "by hand"])
 def test_cross_entropy_never_stores_its_logits(program, width, products):
     arguments = [blank(8192, width), blank(width, 128000), blank(8192, dtype=np.int64)]
     backward, nbytes = backward_plan(program, arguments, HOPPER)
     assert len(dots(backward)) == products and nbytes < 128 << 20  # of 4 GiB
+
+
+def gated_mlp(x, gate, up, down):
+    return (tk.silu(x @ gate) * (x @ up)) @ down
+
+
+@pytest.mark.parametrize(("tokens", "width", "saved"), [(2048, 768, 2), (1 << 17, 768, 1), (2048, 128, 0)])
+def test_deep_matmuls_are_saved_while_they_take_little_memory(tokens, width, saved):
+    shapes = (tokens, width), (width, 2048), (width, 2048), (2048, width)
+    gradient = Derived(gated_mlp, [blank(*shape) for shape in shapes], chip=CPU).gradient
+    assert (gradient.saved, len(dots(gradient.backward))) == (saved, 8 - saved)
 
 
 def next_token_loss(x, w, bias, labels):

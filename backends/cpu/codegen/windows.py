@@ -31,6 +31,7 @@ class Lanes(NamedTuple):
 
 
 SCALAR = Lanes(0)
+BYTES_PAST_THE_END = 1024
 STREAM_ALIGNMENT = 16  # bytes, which is all that NumPy gives its arrays
 
 
@@ -84,6 +85,8 @@ class Window:
             stored = code.load(address, self.element, 0 if axis is None else lanes.width, may_move=axis is None)
         elif is_one(self.strides[axis]):
             stored = code.masked_load(address, self.element, lanes.mask(code))
+            if not self.ahead:  # Short rows are often adjacent, and the hardware prefetcher ignores masked loads.
+                code.prefetch(address.offset(BYTES_PAST_THE_END), 2)
         elif lanes.left is None and (self.dtype.itemsize < 4 or not code.machine.has("avx512bw")):
             scalars = [code.load(address, self.element)]
             while len(scalars) < lanes.width:
