@@ -57,6 +57,10 @@ class InOrder(MustStore):
         self.flipped = flipped
 
 
+class _TooDeep(Exception):
+    """Abandons the reduction that is being built."""
+
+
 class Elements:
     """Builds the expressions of one launch. Values in `inlined` are computed here even though they are stored.
 
@@ -70,6 +74,7 @@ class Elements:
         self.holds = holds
         self.graph = Graph()
         self.has_matmuls = True  # Without them, a matrix-vector product is an ordinary sum.
+        self.too_deep: dict[Value, str] = {}  # the reductions that must be stored, for which the graph is of no use
         self.found: dict[tuple[Value, Indices], Node] = {}
         self._copies = defaultdict[Value, int](int)
         self._domains: dict[tuple[Domain, Shape], Domain] = {}
@@ -121,7 +126,12 @@ class Elements:
         if value in arrays.stored and value not in self.inlined:
             return graph.access("read", Access(arrays.stored[value].memory, arrays.stored[value].locate(indices)))
         assert op is not None
-        return self._computed(op, indices)
+        if value not in self.too_deep:
+            try:
+                return self._computed(op, indices)
+            except _TooDeep:
+                pass
+        return graph.access("held", Access(value, indices))  # It stands in, so that one attempt finds all of these.
 
     def _is_better_recomputed(self, op: Op, indices: Indices) -> bool:
         """Whether to recompute an element, because gathering it from its tile is slow and hides the indices."""
@@ -334,7 +344,8 @@ class Elements:
         if not lengths or self.holds(lengths, parent):
             return (), self.whole_axes(lengths, outer)
         if parent.depth >= MAX_DEPTH and op.result not in self.inlined and self.arrays.is_pending(op.result):
-            raise MustStore({op.result: "it would be computed in too deep a nest of loops"})
+            self.too_deep[op.result] = "it would be computed in too deep a nest of loops"
+            raise _TooDeep
         if len(lengths) > 1 and op.name == "reduce" and self.holds(lengths[-1:], self.graph.root):
             return self.domain(parent, lengths[:-1]).axes, self.whole_axes(lengths[-1:], outer)
         return self.domain(parent, lengths).axes, ()

@@ -242,6 +242,8 @@ class Planner:
             at = {d: d.length - 1 - axis.size if self.scanned.get(d) else axis.size for d, axis in axes.items()}
             indices = tuple(flatten([at[sub] for sub in axis], [d.length for d in axis]) for axis in sub_axes)
             stores.append(self._store(output, indices, domain, elements))
+        if elements.too_deep:
+            raise MustStore(elements.too_deep)
         return graph, grid, stores
 
     def _store(self, output: Output, indices: Indices, domain: Domain, elements: Elements) -> Store:
