@@ -29,7 +29,7 @@ def axes_of(grid: Op) -> dict[Size, Op]:
     return found
 
 
-def lone_axis(grid: Op) -> Symbol | None:
+def _lone_axis(grid: Op) -> Symbol | None:
     """The one length that `grid` holds whole, if it has no matmul and a schedule may shrink every other axis to 1."""
     if any(op.name == "dot" for op in grid.walk()):
         return None
@@ -44,7 +44,7 @@ def _bound(symbol: Symbol, function: Function, assumptions: Assumptions) -> int:
     if symbol in assumptions.edges and not assumptions.is_pinned:
         low, _, high = SizeClass.of(assumptions.known[symbol], assumptions.edges[symbol])
         holders = (grid for grid in function.grids() if any(symbol in symbols(size) for size in axes_of(grid)))
-        if SMALLEST_CLASS < high <= TINY_LENGTH and all(lone_axis(grid) is symbol for grid in holders):
+        if SMALLEST_CLASS < high <= TINY_LENGTH and all(_lone_axis(grid) is symbol for grid in holders):
             assumptions.require(low, "<=", symbol.size)
             assumptions.require(symbol.size, "<=", high)
             return high

@@ -74,6 +74,13 @@ def test_a_held_row_is_padded_little_where_padding_costs_time(length, padded):
     assert seconds[0] <= 1.05 * seconds[1]
 
 
+def test_a_split_reduction_fills_the_gpu_low_in_its_class():
+    variance = tk.kernel(lambda x: x.astype(tk.float32).var(1))
+    built = variance.compile_for(*Call("", "bf16[640, 1048576]").views()), variance.compile("bf16[640, 1048576]")
+    for_class, exact = (each.report.to_dict()["predicted_seconds"] for each in built)
+    assert for_class <= 1.1 * exact
+
+
 def test_arrays_of_several_dtypes_share_their_alignments():
     @tk.kernel
     def add(x, y):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -18,11 +18,11 @@ from tkdsl.lowering.gpu.memory.shared_allocation import DoesNotFit
 from tkdsl.lowering.gpu.mma.partition import suits_tensor_cores
 from tkdsl.lowering.gpu.outlining import inline, outline
 from tkdsl.lowering.gpu.passes import lower_grid, prepare_for_gpu
-from tkdsl.lowering.gpu.scheduler.class_ranking import MOST_SCHEDULES
+from tkdsl.lowering.gpu.scheduler.alternatives import Version, alternatives_to
 from tkdsl.lowering.gpu.scheduler.cluster_search import rank_with_clusters
 from tkdsl.lowering.gpu.scheduler.cost_model import Estimate, estimate
 from tkdsl.lowering.gpu.scheduler.options import Refused
-from tkdsl.lowering.gpu.scheduler.row_classes import RowBound, classify_rows, tighter_bounds
+from tkdsl.lowering.gpu.scheduler.row_classes import RowBound, classify_rows
 from tkdsl.lowering.gpu.scheduler.search import Candidate, TooManyRegisters
 from tkdsl.lowering.gpu.scheduler.tile_shapes import matmuls_of
 from tkdsl.lowering.gpu.targets import Machine
@@ -36,8 +36,6 @@ LIGHTER = 0.92  # A schedule that needs nearly as many registers would spill as 
 LONGEST_IN_REGISTERS = 384  # elements of one tile in a thread; more would spill, after minutes in NVRTC
 ALIKE = 0.2  # Tile sizes that differ by less than this fraction would be timed alike.
 WEIGHTY = 0.4  # of a call's time. A shorter grid's alternatives would gain the call less than a tenth.
-PADDING_TOLERATED = 1.04  # of the time with a tighter bound
-BEST_OVER_DRAM = 1.04  # The model predicts no launch nearer than this to the time of its bytes.
 
 
 class Verdict(NamedTuple):
@@ -81,7 +79,7 @@ class Lowering:
         """Further schedules for other sizes of the class, where a grid takes enough of the call for those to count."""
         total = sum(grid.ranked[0].estimate.cost for grid in self.grids)
         weighty = (grid for grid in self.grids if grid.ranked[0].estimate.cost >= WEIGHTY * total)
-        return [other for grid in weighty for other in grid.with_other_schedules() or grid.with_tighter_bounds()]
+        return [other for grid in weighty for other in grid.alternatives()]
 
     def chosen(self, sizes: Mapping[Symbol, int]) -> tuple[GridLowering, ...]:
         """For each grid, the schedule that is predicted to be quickest at these sizes, of those that ptxas passes."""
@@ -152,38 +150,15 @@ class GridLowering:
         self.judged: dict[Verdict, _Attempt] = {}
         self.last_resorts = iter((self._with_halved_tiles, self._without_tensor_cores))
 
-    def _beside(self, label: str, outlined: Function, assumptions: Assumptions) -> GridLowering:
-        other = GridLowering(outlined, f"{self.label}{label}.", self.pin, assumptions, self.machine)
-        other.op, other.neighbours = self.op, self.neighbours
-        return other
-
-    def with_other_schedules(self) -> list[GridLowering]:
-        found: list[GridLowering] = []
-        for candidate in (c for c in self.ranked if c.is_alternative):
-            found.append(other := self._beside(f"other{len(found)}", self.outlined, self.assumptions))
-            other.ranked = [candidate, *(c for c in self.ranked if c is not candidate)]
-        return found
-
-    def with_tighter_bounds(self) -> list[GridLowering]:
-        """The grid for shorter rows, wherever their padding is predicted to cost time."""
-        found, machine = [self], self.machine
-
-        def gains(before: float, after: float) -> bool:
-            return before > max(PADDING_TOLERATED * after, after + machine.launch_seconds)
-
-        for bound in tighter_bounds(self.op, self.assumptions):
-            sizes = Assumptions(self.assumptions.typical_sizes() | {bound.length: bound.most}, for_call=False)
-            now = min((x.estimate_at(sizes) for x in found if x.serves(sizes.known)), key=lambda x: x.cost)
-            least = BEST_OVER_DRAM * now.dram_bytes / machine.dram_bytes_per_second + machine.launch_seconds
-            if len(found) < MOST_SCHEDULES and gains(now.cost, least):
-                other = self._beside(f"rows{bound.most}", bound.imposed_on(self.outlined), sizes)
-                other.bound = bound
-                if not other.rank() and gains(now.cost, other.ranked[0].score):
-                    found.append(other)
-        return found[1:]
+    def alternatives(self) -> Iterator[GridLowering]:
+        best = Version(self.outlined, self.assumptions, self.ranked)
+        for i, (outlined, assumptions, ranked, bound) in enumerate(alternatives_to(best, self.machine)):
+            other = GridLowering(outlined, f"{self.label}other{i}.", self.pin, assumptions, self.machine)
+            other.op, other.neighbours, other.ranked, other.bound = self.op, self.neighbours, ranked, bound
+            yield other
 
     def serves(self, sizes: Mapping[Symbol, int]) -> bool:
-        return not self.bound or sizes[self.bound.length] <= self.bound.most
+        return not self.bound or self.bound.admits(sizes)
 
     @property
     def is_sound(self) -> bool:

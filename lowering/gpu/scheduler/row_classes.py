@@ -7,6 +7,7 @@ tighter bounds on the row, and a call starts the tightest that it fits.
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,8 +17,8 @@ from tkdsl.ir.core import Block, Function, Memory, Op, Value
 from tkdsl.ir.layouts import VECTOR_BYTES
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.sizes import Symbol, as_symbol, bounds, minimum
-from tkdsl.lowering.gpu.scheduler.tile_shapes import plain_granule
-from tkdsl.lowering.passes.whole_axes import SMALLEST_CLASS, lone_axis
+from tkdsl.lowering.gpu.scheduler.tile_shapes import matmuls_of, plain_granule
+from tkdsl.lowering.passes.whole_axes import SMALLEST_CLASS, axes_of
 
 ALIGNED_EDGES = (2, 16, 64, 256)
 UNALIGNED_EDGES = (1, 16, 256, 8192)  # Without vectors or TMA, the best plan depends little on the length.
@@ -46,6 +47,9 @@ class RowBound(NamedTuple):
     length: Symbol
     most: int
 
+    def admits(self, sizes: Mapping[Symbol, int]) -> bool:
+        return sizes[self.length] <= self.most
+
     def imposed_on(self, outlined: Function) -> Function:
         """The grid for calls that keep this bound."""
         copier = Rewriter(Block(), {self.length: minimum(self.length.size, self.most)})
@@ -61,10 +65,12 @@ class RowBound(NamedTuple):
 
 
 def tighter_bounds(grid: Op, assumptions: Assumptions) -> list[RowBound]:
-    """The lengths within its class that a held row could be padded to: powers of two first, and from the longest."""
-    length = lone_axis(grid)
-    if not (length and length in assumptions.edges) or assumptions.is_pinned or assumptions.is_tiny():
+    """What else its longest held row could be padded to, in its class: powers of two first, and from the top."""
+    held = [x for x in map(as_symbol, axes_of(grid)) if x and x in assumptions.known]
+    if not held or matmuls_of(grid):
         return []
-    low, high = max(assumptions.class_of(length).low, SMALLEST_CLASS), int(bounds(length.size)[1])
+    length = max(held, key=lambda x: bounds(x.size)[1])
+    lows = (low for low, _, size in assumptions.guards if size == length.size and isinstance(low, int))
+    low, high = max([SMALLEST_CLASS, *lows]), int(bounds(length.size)[1])
     unpadded = (n for n in range(high - SMALLEST_CLASS, low, -SMALLEST_CLASS) if n % plain_granule(n) == 0)
     return [RowBound(length, n) for n in sorted(unpadded, key=int.bit_count)]
