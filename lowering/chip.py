@@ -34,6 +34,8 @@ class Chip:
     workers: int  # SMs or CPU cores: the number of grid iterations that run at once
     longest_row: int  # the longest axis that a tile may hold whole, in a launch without matmuls
     longest_matmul_axis: int  # the longest axis of a matmul that a tile may hold whole
+    widest_head: int = 0  # the same for the result of a matmul of a matmul, whose tiles would each repeat the first
+    deepest_head: int = 0  # and for the summed axis of that first one
     blocks_matmul_sums: bool = False  # each K tile is summed from zero, so its length affects the rounding
     merges_in_launch: bool = True  # whether a schedule can split a reduction without a second launch
     longest_shared_row: int = 0  # the longest that several workers may hold in pieces, as the blocks of a cluster do
@@ -46,6 +48,8 @@ HOPPER = Chip(
     workers=132,
     longest_row=16384,
     longest_matmul_axis=256,
+    widest_head=640,  # An accumulator of 64 such rows takes five eighths of the registers.
+    deepest_head=640,
     cache_bytes=25 << 20,
     rates=Rates(3e12, 9e12, 30e12, 4e12, 18e12, 450e12, launch_seconds=2.4e-6, iteration_seconds=6e-8),
 )

@@ -117,6 +117,8 @@ class Machine:
             cores,
             32768,
             512,
+            widest_head=640,
+            deepest_head=640,
             blocks_matmul_sums=True,
             merges_in_launch=False,
             cache_bytes=2 * cores * self.l2_bytes,

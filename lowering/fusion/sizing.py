@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Container, Iterable, Sequence
 
+from tkdsl.ir.analysis.dependence import backward_slice
 from tkdsl.ir.assumptions import Assumptions, Guard
 from tkdsl.ir.core import Function, Memory, Op, Value
+from tkdsl.ir.dtypes import DType
 from tkdsl.ir.ops import OPS
 from tkdsl.ir.sizes import Size, Symbol, as_symbol, bounds, substitute, symbols
 from tkdsl.lowering.chip import Chip
 from tkdsl.lowering.fusion.loop_nests.indices import known_bound
 from tkdsl.lowering.passes.whole_axes import SMALLEST_CLASS, tile_sizes
 
+THICKEST_BESIDE_HEADS = 32  # A tile size that the user has fixed any higher may leave no room for wide heads.
 _STREAMED = ("load", "store", "reduce", "arrange", "const", "index", "iota", "expect", "yield")  # loops lose nothing
 
 
@@ -62,6 +66,15 @@ class Sizing:
         """Whether a matmul's tiles may hold axes of these lengths whole."""
         return self.fits(math.prod(lengths), self.chip.longest_matmul_axis)
 
+    def is_wide_head(self, length: Size, is_summed: bool = False) -> bool:
+        """Whether only chained matmuls may hold this axis whole."""
+        longest = self.chip.deepest_head if is_summed else self.chip.widest_head
+        return not self.is_short([length]) and self.fits(length, longest)
+
+    def has_room_for(self, heads: Sequence[Size], dtypes: Iterable[DType]) -> bool:
+        """Whether the operands fit on chip, given each matmul's wide axes."""
+        return all(dtype.itemsize <= 4 for dtype in dtypes) and self.fits(sum(heads), 2 * self.chip.deepest_head)
+
     def likely_at_most(self, size: Size, limit: int) -> bool:
         """Only for performance decisions. To add no variant, it judges all but the shortest lengths by their class."""
         if bounds(size)[1] <= limit:
@@ -109,6 +122,22 @@ class Sizing:
         known = self.assumptions.peek(size)
         return self.assumptions.typical(size) if known is None else known
 
+    def _wide_heads(self, ops: Sequence[Op]) -> set[Size]:
+        """The axes to hold though they are not short, or each tile of one matmul would repeat the one before it."""
+        dots = [op for op in ops if op.name == "dot"]
+        fixed = {a.tile_size.size: a.range.step or 1 for op in ops for a in op.axes if a.tile_size}
+        heads: set[Size] = set()
+        for second, side in itertools.product(dots[1:], (0, 1)):
+            width, sources = second.result.shape[-1 - side], backward_slice([second.operands[side]], ops[:1])
+            depths = [dot.operands[0].shape[-1] for dot in dots if dot is not second and dot.result in sources]
+            if depths and width not in fixed and self.is_wide_head(width):
+                heads.update([width], (n for n in depths if n not in fixed and self.is_wide_head(n, is_summed=True)))
+        axes = [sizes for dot in dots if (sizes := {n for x in dot.operands for n in x.shape}) & heads]
+        if not heads or any(fixed.get(n, 1) > THICKEST_BESIDE_HEADS for sizes in axes for n in sizes):
+            return set()
+        wide = [n for sizes in axes for n in sizes & heads]
+        return heads if self.has_room_for(wide, (dot.operands[0].dtype for dot in dots)) else set()
+
     def long_axes(self, grid: Op) -> set[Size]:
         """Returns the sizes in a user's grid that no tile can hold whole."""
         ops = list(grid.walk())
@@ -119,6 +148,7 @@ class Sizing:
         streams = all(op.name in _STREAMED or OPS[op.name].elementwise for op in ops[1:])
         values = [value for op in ops for value in (*op.operands, *op.results) if not isinstance(value.type, Memory)]
         long: set[Size] = set()
+        heads = self._wide_heads(ops) if has_matmul else set()
         for shape in dict.fromkeys(value.shape for value in values):
             room: Size = 1
             for size in reversed(shape):
@@ -126,7 +156,7 @@ class Sizing:
                 if held == 1 or size in long:
                     continue
                 held = _at_its_longest(held, positions)
-                alone = self.fits(held, widest if has_matmul else self.chip.longest_row)
+                alone = size in heads or self.fits(held, widest if has_matmul else self.chip.longest_row)
                 alone = alone and (not streams or self.holds_row(held))
                 if alone and (room == 1 or self.fits(room * held, widest**2 if has_matmul else self.chip.longest_row)):
                     room *= held

@@ -9,6 +9,7 @@ from tkdsl.lowering.chip import HOPPER, Chip, Rates
 from tkdsl.lowering.gpu.mma.instructions import MMA_SYNC, WGMMA, MmaInstruction
 
 BEST_MATMUL = 0.9  # of the tensor cores' cycles: the share that a large matmul keeps them busy for
+HEAD_BYTES = 2 * (64 + 2 * 2 * 16)  # for each column of a head: an MMA's 64 rows, and two stages of two thin tiles
 SCALAR_MATMUL = 0.6  # of the instructions of a float32 matmul: the share that are multiply-adds
 
 
@@ -76,6 +77,7 @@ class Machine:
             iteration_seconds=self.barrier_cycles / self.gigahertz / 1e9,
         )
         chip = replace(HOPPER, workers=self.multiprocessors, cache_bytes=self.l2_bytes // 2, rates=rates)
+        chip = replace(chip, deepest_head=min(chip.deepest_head, self.shared_bytes // HEAD_BYTES))
         return replace(chip, longest_shared_row=1 << 16) if self.tma else chip
 
     @property

@@ -10,7 +10,7 @@ from tkdsl.ir.core import Function, Op, Tensor, Value
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.sizes import Compound, Size, Symbol, as_symbol, bounds, narrow, substitute, symbols, terms
 
-LONGEST_EXACT = 512  # A matmul axis along rows of up to this length is probably a head size, and worth its own variant.
+LONGEST_EXACT = 640  # A matmul axis along rows of up to this length is probably a head size, and worth its own variant.
 SMALLEST_CLASS = 16
 MAX_PADDING = 2
 LONGEST_BOUND = 1 << 24

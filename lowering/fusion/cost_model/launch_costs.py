@@ -91,7 +91,9 @@ def price_launch(nest: Nest, sizing: Sizing, within: UserGrid | None) -> LaunchC
     seconds += launch_seconds(sizing.chip, within)
     is_small = math.prod(work.lengths[axis] for axis in work.grid) < sizing.chip.workers
     writing = sum(not loop.results for loop in nest.scope.loops)
-    doubts = counter.at_risk > seconds / 2, is_small and (counter.nests_reductions or writing > 1)
+    held = (length for axis, length in zip(counter.numbers, counter.lengths) if axis.whole and nest.has_matmul)
+    only_just_fits = not within and max(held, default=0) > sizing.chip.longest_matmul_axis
+    doubts = only_just_fits or counter.at_risk > seconds / 2, is_small and (counter.nests_reductions or writing > 1)
     outline = tuple(axis.length for axis in nest.grid), *(loop.domain.lengths for loop in nest.scope.walk())
     return LaunchCost(seconds, counter.needed, counter.traffic, workers, *doubts, work, outline)
 

@@ -237,7 +237,7 @@ class _Drafting:
         gathered = [gathered_axis(value, indices) is not None for indices in accesses]
         if op.name != "scan" and any(gathered) and not all(gathered) and "gather_by_reduction" not in op.attributes:
             self._mark(op, "gather_by_reduction")
-        elif op.name != "scan" and "ordered" not in op.attributes and not self.drafter.costs.is_worth_its_memory(value):
+        elif op.name != "scan" and "ordered" not in op.attributes and not self._is_better_stored(value):
             self._mark(op, "ordered")
         elif not self.arrays.is_deferred(value) or value in self.isolated:
             return False
@@ -248,6 +248,12 @@ class _Drafting:
             self._store(self.drafter.best_to_store(value), SUMMED_TWICE)
             self.settled.add(value)
         return True
+
+    def _is_better_stored(self, value: Value) -> bool:
+        try:
+            return self.drafter.costs.is_worth_its_memory(value) and bool(self.drafter.window_of(value))
+        except CompileError:  # Nothing bounds its size.
+            return False
 
     def _mark(self, op: Op, mark: str) -> None:
         op.attributes[mark] = True

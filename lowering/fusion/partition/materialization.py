@@ -102,7 +102,8 @@ def _inner_matmul(dot: Op, costs: ArrayCosts) -> tuple[Value, Value, float] | No
     for operand, width in zip(dot.operands, (dot.result.shape[-1], dot.result.shape[-2])):
         for value in reversed(arrays.upstream([operand])):
             if arrays.definitions[value].name == "dot" and arrays.volume(value) == arrays.volume(operand):
-                if sizing.likely_short(width) or sizing.likely_short(dot.operands[0].shape[-1]):
+                is_short = sizing.likely_short(width) or sizing.likely_short(dot.operands[0].shape[-1])
+                if is_short or sizing.likely_at_most(width, sizing.chip.widest_head):
                     continue  # A block may hold it on chip.
                 wasted = (sizing.typical(width) / sizing.chip.longest_matmul_axis - 1) * costs.alone(value)
                 if wasted > costs.storing(value):

@@ -69,7 +69,8 @@ class StripMiner:
 
     def _fuses_well(self, work: Separable) -> bool:
         """Whether narrow matmuls read it, and none confines its tiles to the few rows of one matrix in a batch."""
-        if not all(map(self.sizing.likely_short, work.widths.values())):
+        wide = [width for width in work.widths.values() if not self.sizing.likely_short(width)]
+        if wide and not self._holds_heads(work, wide):
             return False
         variation, batch = Variation(), frozenset(range(work.matmul.rank - 2))
 
@@ -79,6 +80,13 @@ class StripMiner:
 
         is_thin = self.sizing.typical(work.matmul.shape[-2]) < TYPICAL_TILE
         return not (is_thin and any(paired(x) > paired(work.matmul) for x in work.widths if x.rank == work.matmul.rank))
+
+    def _holds_heads(self, work: Separable, widths: list[Size]) -> bool:
+        assert work.matmul.producer
+        sizing, left = self.sizing, work.matmul.producer.operands[0]
+        depths = [n for n in left.shape[-1:] if n in widths or sizing.is_wide_head(n, is_summed=True)]
+        is_chain = len(work.widths) == 1 and sizing.is_wide_head(widths[0])
+        return is_chain and sizing.has_room_for([*depths, *widths], [left.dtype])
 
     def _seconds(self, matmul: Op) -> float:
         return matmul_seconds(matmul, self.sizing.typical(element_count(matmul.result)), self.sizing)
