@@ -10,6 +10,7 @@ from tkdsl.ir.builder import as_size, size_of
 from tkdsl.ir.core import Block, Op, Tensor, Value
 from tkdsl.ir.dtypes import int32, int64
 from tkdsl.ir.ops import OPS
+from tkdsl.ir.ops.elementwise import ELEMENTWISE
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.sizes import bounds
 from tkdsl.lowering.passes.dce import rewrite_in_place
@@ -60,6 +61,9 @@ class IndexNarrower(Rewriter):
             return self.copy(op)
         wide = [value for value in op.operands if value.dtype is int64]
         known = [found for value in wide if (found := self._narrowed(value))]
+        compares = op.name in ELEMENTWISE and ELEMENTWISE[op.name].compares
+        if len(wide) == 2 and len(known) == 1 and compares and known[0][1][1] < int32.limits[1]:
+            known = [found for value in wide if (found := self._narrowed(value) or self._saturated(value))]
         interval = _interval(op, [span for _, span in known]) if len(known) == len(wide) else None
         if len(known) < len(wide) or (op.result.dtype is int64 and not _fits(interval)):
             return self.copy(op)
@@ -70,6 +74,15 @@ class IndexNarrower(Rewriter):
         if op.result.dtype is int64 and interval:
             self.narrow[op.result], result.name = (result, interval), op.result.name
         return [self.cast(result, op.result.dtype)]
+
+    def _saturated(self, value: Value) -> tuple[Value, Interval] | None:
+        """A broadcast, such as each row's label, clipped to 32 bits. It compares with a narrower number as before."""
+        view = value.made_by("arrange")
+        if not (view and 0 < view.operands[0].rank < value.rank):
+            return None
+        low, high = (self.const(limit, int64) for limit in int32.limits)
+        clipped = self.elementwise("minimum", self.elementwise("maximum", self[view.operands[0]], low), high)
+        return self.arrange(self.cast(clipped, int32), view["axes"], value.shape), int32.limits
 
     def _narrowed(self, value: Value) -> tuple[Value, Interval] | None:
         if value.rank or size_of(value) is None or not _fits(span := bounds(as_size(value))):
