@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from types import BuiltinFunctionType, MethodType
+from types import BuiltinFunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -112,6 +112,8 @@ class Dependencies:
         fetch = functools.partial(getattr, owner, name, MISSING)
         if id(owner) in self._made:
             return self._record(getattr, fetch.args, {}, name, is_pure=True)
+        if type(owner) is ModuleType and name in vars(owner):  # Every call reads it again, and this way is quicker.
+            return self.read(owner, name, functools.partial(vars(owner).get, name, MISSING))
         if (id(owner), name) in self._reads or freeze(fetch()) == freeze(fetch()):
             return self.read(owner, name, fetch)
         return self._record(getattr, fetch.args, {}, name, is_pure=False)

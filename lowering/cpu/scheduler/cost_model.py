@@ -187,10 +187,10 @@ class CostModel:
             return PER_LOOP_NEST + at.elements(result) * steps * narrow / (2 * machine.lanes)
 
         def refetches(at: Scenario) -> float:
-            """L2 misses: the packed operand evicts itself, and the other is reread for each half of L2 it fills."""
-            halves = at.elements(vectors) * 4 / (machine.l2_bytes / 2)
-            crowding = min(max(halves - 0.5, 0), 2) * at.elements(vectors) * PER_ELEMENT_PACKED
-            return crowding + max(halves - 1, 0) * at.elements(scalars) * per_pass
+            """L2 misses: a large copy evicts itself, and scalars are reread for each half of L2 that vectors fill."""
+            half, sizes = machine.l2_bytes / 2 / 4, [at.elements(value) for value in copied]
+            crowding = sum(min(max(size / half - 0.5, 0), 2) * size for size in sizes) * PER_ELEMENT_PACKED
+            return crowding + max(at.elements(vectors) / half - 1, 0) * at.elements(scalars) * per_pass
 
         self.terms += [_Term(self.blocks[result], cycles), _Term(self.blocks[result], refetches)]
         self._per_element(result, PER_ELEMENT_SPILLED, when_spilled=True)
