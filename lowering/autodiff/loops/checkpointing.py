@@ -1,27 +1,29 @@
 """Chooses which states of a loop are kept for its backward pass, and which are recomputed.
 
 Reversing a loop tapes the state of each of its iterations. So every other policy is a rewrite of the loop. Nested in a
-loop over chunks, it keeps one *checkpoint* for each chunk, and the states of one chunk at a time. With its chunks
-unrolled, those states never leave the chip.
+loop over chunks, it keeps one *checkpoint* for each chunk, and the states of one chunk at a time. If those
+are few, they stay in cache or in shared memory.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from tkdsl.ir.builder import Builder, as_size, loop_body, new_axis
 from tkdsl.ir.core import INDEX, Block, Op, Range, Value, use_counts
 from tkdsl.ir.ops import ENDLESS, is_guarded
+from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.sizes import Size, maximum, minimum
 from tkdsl.lowering.autodiff.loops.costs import BACKWARD_WORK, LoopCosts
-from tkdsl.lowering.autodiff.loops.tapes import STATES, LoopCopier, Replayer, Tapes
+from tkdsl.lowering.autodiff.loops.tapes import STATES, Replayer, Tapes
 from tkdsl.lowering.fusion.loop_nests.indices import known_bound
 from tkdsl.lowering.fusion.split_reduction.mergeable_loops import accumulates
 
-MOST_UNROLLED_OPS = 400  # which bounds the compile time
 WORTH_REWRITING = 0.9  # A rewrite has to cut the time to this share.
-OPEN_LEVELS, OPEN_SLOTS = 2, (32, 8)  # for a loop with no known bound: levels of checkpoints, and how many in each
+# A loop with no known bound has this many levels of checkpoints. Each has many slots, unless the states are large.
+OPEN_LEVELS, MANY_SLOTS, FEW_SLOTS = 2, 32, 8
 
 
 def needed_states(loop: Op) -> list[Value]:
@@ -30,12 +32,33 @@ def needed_states(loop: Op) -> list[Value]:
     return [x for x, total in zip(loop.carried, loop.body.yielded) if not accumulates("sum", total, x, uses)]
 
 
+class Policy(NamedTuple):
+    seconds: float  # that keeping and recomputing the states takes
+    chunk: int = 1  # the iterations from one checkpoint to the next
+
+
+def best_policy(loop: Op, copies: int, costs: LoopCosts) -> Policy:
+    """For a loop that runs `copies` times at once."""
+    trips, sweep = costs.trips(loop.axes[0]), costs.seconds(loop) * copies
+    state, work = copies * sum(map(costs.nbytes, needed_states(loop))), BACKWARD_WORK * sweep
+
+    def chunked(chunk: int) -> Policy:
+        count = trips / chunk
+        within = count * costs.keeping(state * chunk, work / count)
+        return Policy(sweep + costs.keeping(state * count, work) + within, chunk)
+
+    plain = Policy(costs.keeping(state * trips, work))
+    best = min((chunked(1 << bit) for bit in range(1, trips.bit_length() - 1)), default=plain)
+    gains = work + best.seconds < WORTH_REWRITING * (work + plain.seconds)
+    return best if gains and not costs.assumptions.is_tiny() else plain
+
+
 class Checkpointer(Builder):
     """Plans the loops of one block. If that is in a grid, `copies` of it run, each with its own tapes."""
 
-    def __init__(self, tapes: Tapes, costs: LoopCosts, copies: int | None) -> None:
+    def __init__(self, tapes: Tapes, costs: LoopCosts, copies: int = 1) -> None:
         super().__init__()
-        self.tapes, self.costs, self.copies, self.in_grid = tapes, costs, copies or 1, copies is not None
+        self.tapes, self.costs, self.copies = tapes, costs, copies
 
     def plan(self, block: Block) -> None:
         ops, block.ops, self.block = block.ops, [], block
@@ -46,36 +69,18 @@ class Checkpointer(Builder):
             else:
                 self.append(op)
 
-    def _plan(self, loop: Op, may_unroll: bool = True) -> None:
-        (axis,), costs = loop.axes, self.costs
-        state = sum(map(costs.nbytes, needed_states(loop)))
-        if known_bound(axis.range.stop - axis.range.start, True, lambda x: self.tapes.knows(x.size)) is None:
-            many, few = OPEN_SLOTS
-            is_small = (
-                OPEN_LEVELS * many * state * self.copies <= costs.typical(costs.given_bytes) + costs.chip.cache_bytes
-            )
-            self._define(loop, self._open(loop, many if is_small else few, OPEN_LEVELS if state else 0))
+    def _plan(self, loop: Op) -> None:
+        span = loop.axes[0].range
+        if known_bound(span.stop - span.start, True, lambda symbol: self.tapes.knows(symbol.size)) is None:
+            state = self.copies * sum(map(self.costs.nbytes, needed_states(loop)))
+            slots = MANY_SLOTS if self.costs.is_free(OPEN_LEVELS * MANY_SLOTS * state) else FEW_SLOTS
+            self._define(loop, self._open(loop, slots, OPEN_LEVELS if state else 0))
             return
-        trips, sweep = costs.trips(axis), costs.seconds(loop) * self.copies
-        tape, work = state * self.copies * trips, BACKWARD_WORK * sweep
-        if tape > costs.chip.cache_bytes and not costs.assumptions.is_tiny():
-            limit = WORTH_REWRITING * (work + costs.keeping(tape, work))
-            count = self._unrollable(loop, state) if may_unroll else 1
-            if count > 1 and work + costs.keeping(tape / count, work) < limit:
-                self._unroll(loop, count)
-                return
-            count = 1 << trips.bit_length() // 2
-            if (
-                work
-                + sweep
-                + costs.keeping(tape / count, work)
-                + trips / count * costs.keeping(tape * count / trips, work / trips * count)
-                < limit
-            ):
-                self._define(loop, self._chunked(loop, count))
-                return
-        loop.attributes[STATES] = "taped"
-        self.append(loop)
+        if (chunk := best_policy(loop, self.copies, self.costs).chunk) > 1:
+            self._define(loop, self._chunked(loop, chunk))
+        else:
+            loop.attributes[STATES] = "taped"
+            self.append(loop)
 
     def _define(self, loop: Op, results: Sequence[Value]) -> None:
         """Lets the loop that made `results` define those of `loop` instead."""
@@ -99,7 +104,7 @@ class Checkpointer(Builder):
         return loop.results
 
     def _part(self, loop: Op, start: Size, stop: Size, initial: Sequence[Value], states: str) -> list[Value]:
-        results = part_of(LoopCopier(self.block), loop, start, stop, initial)
+        results = part_of(Rewriter(self.block), loop, start, stop, initial)
         self.block.ops[-1].attributes[STATES] = states
         return results
 
@@ -108,34 +113,9 @@ class Checkpointer(Builder):
         length = count * (span.step or 1)
 
         def chunk(start: Size, carried: list[Value]) -> list[Value]:
-            return self._part(loop, start, minimum(start + length, span.stop), carried, "taped")
+            return self._part(loop, start, start + minimum(length, span.stop - start), carried, "taped")
 
         return self._emit(Range(span.start, span.stop, length), loop.operands, "chunk", "taped", chunk)
-
-    def _unrollable(self, loop: Op, state: int) -> int:
-        """How many iterations can keep their states on chip."""
-        if not self.in_grid or any(op.regions for op in loop.body.ops):
-            return 1
-        most = min(4 * self.costs.chip.longest_row // state, MOST_UNROLLED_OPS // len(loop.body.ops))
-        return 1 << max(min(most, self.costs.trips(loop.axes[0])).bit_length() - 1, 0)
-
-    def _unroll(self, loop: Op, count: int) -> None:
-        """Whole chunks are unrolled, and a second loop runs the iterations that are left."""
-        span = loop.axes[0].range
-        step = span.step or 1
-        chunks = maximum(span.stop - span.start, 0) // (count * step)
-
-        def chunk(number: Size, carried: list[Value]) -> list[Value]:
-            for i in range(count):
-                copier = LoopCopier(self.block)
-                copier.enter(loop, span.start + (number * count + i) * step, carried, is_full=True)
-                carried = copier.inline(loop.body)
-            return carried
-
-        states = self._emit(Range(0, chunks), loop.operands, "chunk", "taped", chunk)
-        self._plan(self.block.ops.pop(), may_unroll=False)
-        start = span.start + chunks * count * step
-        self._define(loop, self._part(loop, start, minimum(start + count * step, span.stop), states, "taped"))
 
     def _open(self, loop: Op, slots: int, levels: int) -> list[Value]:
         """Cuts a loop with no known bound into at most `slots` chunks, and those again. The last level recomputes."""
@@ -181,7 +161,7 @@ class Checkpointer(Builder):
         return replace(self.block.ops.pop(), results=results)
 
 
-def part_of(copier: LoopCopier, loop: Op, start: Size, stop: Size, initial: Sequence[Value]) -> list[Value]:
+def part_of(copier: Rewriter, loop: Op, start: Size, stop: Size, initial: Sequence[Value]) -> list[Value]:
     """Emits a loop over a part of the range of `loop`, without its guard."""
     (old,) = loop.axes
     axis = copier.copy_axis(old._replace(range=replace(old.range, start=start, stop=stop)))

@@ -51,6 +51,9 @@ class LoopCosts(Sizing):
             return self.count(math.prod(shape), given) / elementwise_rate(op.name, self.rates)
         return 0
 
+    def is_free(self, nbytes: float) -> bool:
+        return not memory_rent(nbytes, self)
+
     def keeping(self, nbytes: float, work: float) -> float:
         """What it costs to write a temporary and read it again, in a program that computes for `work` seconds."""
         rate = self.rates.cache if nbytes <= self.chip.cache_bytes else self.rates.memory

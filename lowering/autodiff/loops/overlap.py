@@ -123,9 +123,12 @@ def may_repeat(op: Op) -> bool:
     return any(size != 1 and axis not in stepped for axis, size in enumerate(op.result.shape))
 
 
-def covers(access: Access) -> bool:
-    """Whether the executions of a window access are sure to touch every element of its array between them."""
-    op, axes = access.op, access.axes
+def covers(access: Access, besides: Collection[LoopAxis]) -> bool:
+    """Whether the executions of a window access are sure to touch every element of its array between them.
+
+    That has to hold in each iteration along the axes `besides`.
+    """
+    op, axes = access.op, [axis for axis in access.axes if axis not in besides]
     if op.name not in WINDOWED or any(outer.name == "if" or is_guarded(outer) for outer in access.within):
         return False
     for start, length, size in zip(op["origin"], op["extent"], op.operands[0].shape):

@@ -12,10 +12,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tkdsl.ir.analysis.loop_lengths import loaded_ranges
-from tkdsl.ir.core import Block, LoopAxis, Op, Value
+from tkdsl.ir.core import LoopAxis, Op, Value
 from tkdsl.ir.dtypes import widened
 from tkdsl.ir.ops import WINDOWED
-from tkdsl.lowering.autodiff.loops.checkpointing import needed_states
+from tkdsl.lowering.autodiff.loops.checkpointing import best_policy
 from tkdsl.lowering.autodiff.loops.costs import BACKWARD_WORK, LoopCosts
 from tkdsl.lowering.autodiff.loops.overlap import Access, may_repeat, sharing_axes
 
@@ -70,12 +70,7 @@ class _Planner:
             )
             for source, found in reads.items()
         }
-        self.tape = self._tape_bytes(grid.body)
-
-    def _tape_bytes(self, block: Block) -> int:
-        """Of one iteration, if its loops keep all their states."""
-        loops = (op for op in block.walk() if op.name == "for")
-        return sum(self.costs.trips(op.axes[0]) * sum(map(self.costs.nbytes, needed_states(op))) for op in loops)
+        self.loops = [op for op in grid.walk() if op.name == "for"]
 
     def best(self, atomic: set[Value]) -> tuple[float, GridPlan]:
         """Coordinate descent, from a part for each iteration. A store and the loads of it must share one copy."""
@@ -102,4 +97,6 @@ class _Planner:
             busy += 2 * self.addends[source] * itemsize / rates.cache if is_updated else 0
             nbytes += copies * self.elements[source] * itemsize if copies > 1 or is_updated else 0
         idleness = 1 + (self.costs.chip.workers - 1) / blocks
-        return busy * idleness + self.costs.keeping(nbytes + blocks * self.tape, self.work)
+        states = sum(best_policy(loop, blocks, self.costs).seconds for loop in self.loops)
+        serial = math.prod(self.trips.values()) / blocks
+        return busy * idleness + self.costs.keeping(nbytes, self.work) + serial * states

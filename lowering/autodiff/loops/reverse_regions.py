@@ -141,7 +141,7 @@ class RegionReversePass(ReversePass):
         self, replay: Block, seeds: Sequence[tuple[Value, Value]], sources: Sequence[Value], place: Place
     ) -> RegionReversePass:
         """Emits a replayed body and its reverse. `sources` are the states in it that depend on the arguments."""
-        Checkpointer(place.tapes, place.costs, place.blocks).plan(replay)
+        Checkpointer(place.tapes, place.costs, place.blocks or 1).plan(replay)
         leaving = Op("yield", [value for value, _ in seeds], {}, [])
         inner = RegionReversePass(Primal(place.function, {*self.active, *sources}, [*replay.ops, leaving]), place)
         self.block.ops += replay.ops
@@ -271,7 +271,7 @@ class RegionReversePass(ReversePass):
                 shape = (*(count for _, count in copies), *source.shape)
                 dtype = source.dtype if is_last and not source.dtype.is_float8 else widened(source.dtype)
                 memory = self.place.tapes.array(f"d_{source.name}", dtype, shape, op.location)
-                if not (is_once and any(map(covers, found))):
+                if not (is_once and any(covers(access, sharing) for access in found)):
                     self._fill(memory, self.zeros(memory.shape, dtype))
                 update = "atomic" if is_atomic else "store" if is_once else "add"
                 shadows[source] = Shadow(memory, update, tuple(number for number, _ in copies))

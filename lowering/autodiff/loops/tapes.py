@@ -106,18 +106,16 @@ def remove_dead_stores(body: Block) -> None:
     remove_dead_code(body)
 
 
-class LoopCopier(Rewriter):
-    def enter(self, loop: Op, position: Size, carried: Sequence[Value], is_full: bool = False) -> None:
+class Replayer(Rewriter):
+    def enter(self, loop: Op, position: Size, carried: Sequence[Value]) -> None:
         """Binds the arguments of a loop's body for one iteration."""
         ((span, old, size),) = loop.axes
         self.bind(old, self.index(position))
         if size and span.step:
-            self.bind(size, self.index(span.step if is_full else minimum(span.step, span.stop - position)))
+            self.bind(size, self.index(minimum(span.step, span.stop - position)))
         for argument, value in zip(loop.carried, carried):
             self.bind(argument, value)
 
-
-class Replayer(LoopCopier):
     def rewrite(self, op: Op) -> Sequence[Value]:
         if OPS[op.name].effect is Effect.WRITE or TAPE in op.attributes:
             return self.copy(op, **{REPLAYED: True})

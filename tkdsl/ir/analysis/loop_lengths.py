@@ -12,7 +12,7 @@ from tkdsl.ir.builder import size_of
 from tkdsl.ir.core import Block, Function, LoopAxis, Op, Value
 from tkdsl.ir.ops import ENDLESS, OPS, Effect, reads_memory
 from tkdsl.ir.ops.gather_scatter import indices_of
-from tkdsl.ir.sizes import Size, Symbol, ceil_divide, minimum, symbols
+from tkdsl.ir.sizes import Size, Symbol, bounds, ceil_divide, minimum, symbols
 
 WHILE_ITERATIONS = 8
 _FAR = 1 << 20
@@ -26,7 +26,8 @@ def typical_length(axis: LoopAxis, assumptions: Assumptions, given: Mapping[Symb
     typical = assumptions.typical(length, given)
     if typical > 0 or isinstance(length, int) or any(x in given and x.low is not None for x in symbols(length)):
         return max(typical, 0)
-    return TYPICAL_SIZE  # Two bounds of one class, or both unknown, are typically equal, and seem to enclose nothing.
+    # Two bounds of one class, or both unknown, are typically equal, and seem to enclose nothing. So does a remainder.
+    return int(max(min(TYPICAL_SIZE, bounds(length)[1]), 0))
 
 
 def loaded_ranges(grid: Op | Block, assumptions: Assumptions) -> dict[Symbol, int]:
@@ -36,8 +37,8 @@ def loaded_ranges(grid: Op | Block, assumptions: Assumptions) -> dict[Symbol, in
     """
     values: dict[Symbol, int] = {}
     for start, stop, reaches in _ranges(grid):
-        length, bounds = stop - start, (*symbols(start), *symbols(stop))
-        tables = {x: table for x in bounds if x not in values and (table := _table_of(x))}
+        length, used = stop - start, (*symbols(start), *symbols(stop))
+        tables = {x: table for x in used if x not in values and (table := _table_of(x))}
         zeros = values | dict.fromkeys(tables, 0)
         ends = [
             x for x in tables if assumptions.typical(length, zeros | {x: _FAR}) > assumptions.typical(length, zeros)
