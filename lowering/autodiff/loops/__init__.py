@@ -7,6 +7,7 @@ overlap          dependence tests: whether two accesses can touch the same eleme
 tapes            the memory that keeps states and overwritten loads, and the replay of a body from it
 checkpointing    chooses which states of a loop are kept, and which are recomputed
 partial_sums     chooses how the iterations of a grid add up the cotangent of what they all read
+distribution     takes all but the recurrence out of a reversed loop, where that gains
 reverse_regions  the VJPs of `for`, `grid` and `if`, and of the accesses in them
 exact_sums       makes atomic sums independent of their order
 costs            the estimates behind these choices

@@ -7,6 +7,7 @@ are few, they stay in cache or in shared memory.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -17,7 +18,7 @@ from tkdsl.ir.ops import ENDLESS, is_guarded
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.sizes import Size, maximum, minimum
 from tkdsl.lowering.autodiff.loops.costs import BACKWARD_WORK, LoopCosts
-from tkdsl.lowering.autodiff.loops.tapes import STATES, Replayer, Tapes
+from tkdsl.lowering.autodiff.loops.tapes import STATES, Replayer, Tapes, taped_dtype
 from tkdsl.lowering.fusion.loop_nests.indices import known_bound
 from tkdsl.lowering.fusion.split_reduction.mergeable_loops import accumulates
 
@@ -40,7 +41,8 @@ class Policy(NamedTuple):
 def best_policy(loop: Op, copies: int, costs: LoopCosts) -> Policy:
     """For a loop that runs `copies` times at once."""
     trips, sweep = costs.trips(loop.axes[0]), costs.seconds(loop) * copies
-    state, work = copies * sum(map(costs.nbytes, needed_states(loop))), BACKWARD_WORK * sweep
+    sizes = (costs.count(math.prod(x.shape)) * taped_dtype(loop, x).itemsize for x in needed_states(loop))
+    state, work = copies * sum(sizes), BACKWARD_WORK * sweep
 
     def chunked(chunk: int) -> Policy:
         count = trips / chunk
@@ -56,9 +58,9 @@ def best_policy(loop: Op, copies: int, costs: LoopCosts) -> Policy:
 class Checkpointer(Builder):
     """Plans the loops of one block. If that is in a grid, `copies` of it run, each with its own tapes."""
 
-    def __init__(self, tapes: Tapes, costs: LoopCosts, copies: int = 1) -> None:
+    def __init__(self, tapes: Tapes, costs: LoopCosts, copies: int | None = 1) -> None:
         super().__init__()
-        self.tapes, self.costs, self.copies = tapes, costs, copies
+        self.tapes, self.costs, self.copies = tapes, costs, copies or 1
 
     def plan(self, block: Block) -> None:
         ops, block.ops, self.block = block.ops, [], block

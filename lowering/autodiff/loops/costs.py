@@ -14,6 +14,7 @@ from tkdsl.lowering.chip import Chip
 from tkdsl.lowering.fusion.cost_model.array_costs import elementwise_rate, matmul_rate, memory_rent
 from tkdsl.lowering.fusion.sizing import Sizing
 
+MATMUL_LATENCY = 4  # in overheads of a loop's iteration, to stage a matmul's operands and wait for its result
 BACKWARD_WORK = 4  # times the forward's: a sweep for the states, the replay, and two products for each one
 
 
@@ -45,11 +46,16 @@ class LoopCosts(Sizing):
         if op.name == "dot":
             a, b = op.multiplicands
             rate = matmul_rate(a.dtype, op.attributes.get("precision"), self.rates)
-            return self.count(math.prod(a.shape) * b.shape[-1], given) / rate
+            latency = MATMUL_LATENCY * self.rates.iteration_seconds / self.chip.workers
+            return self.count(math.prod(a.shape) * b.shape[-1], given) / rate + latency
         if OPS[op.name].elementwise or op.name in ("reduce", "scan", "store"):
             shape = max((x.shape for x in op.operands if isinstance(x.type, Tensor)), key=len)
             return self.count(math.prod(shape), given) / elementwise_rate(op.name, self.rates)
         return 0
+
+    def idleness(self, blocks: int) -> float:
+        """How much longer work takes for having only so many blocks. A worker needs several to hide their waits."""
+        return 1 + (self.chip.workers - 1) / blocks
 
     def is_free(self, nbytes: float) -> bool:
         return not memory_rent(nbytes, self)

@@ -38,8 +38,7 @@ def normalized(function: Function, costs: LoopCosts) -> Function:
     _pin_tiles(function.body, costs)
     function = simplify(function)
     for grid in function.grids():
-        written = written_memory(grid)
-        expand_ops(grid.body, lambda op, written=written: _with_loads_hoisted(op, written))  # type: ignore[misc]
+        hoist_loads(grid)
     _predicate_breaks(function.body)
     function.body.ops = [new for op in function.body.ops for new in _with_allocations_hoisted(op)]
     return function
@@ -68,10 +67,14 @@ def _pin(scope: Op, steps: dict[LoopAxis, int]) -> None:
 
 
 def _tile_sizes(grid: Op, costs: LoopCosts) -> dict[LoopAxis, int]:
-    """Without matmuls, the tiles double in turn while they fit on chip and the grid still fills the machine."""
+    """Beside matmuls, a short axis such as a head is one tile, so that no iterations share along it.
+
+    Otherwise the tiles double in turn, while they fit on chip and the grid still fills the machine.
+    """
     axes = [axis for op in grid.walk() for axis in op.axes if not axis.range.step]
     if any(op.name == "dot" for op in grid.walk()):
-        return dict.fromkeys(axes, min(MATMUL_TILE, costs.chip.longest_matmul_axis))
+        steps = dict.fromkeys(axes, min(MATMUL_TILE, costs.chip.longest_matmul_axis))
+        return {axis: 2 * step if step < costs.trips(axis) <= 2 * step else step for axis, step in steps.items()}
     volumes = {math.prod(x.shape) for op in grid.walk() for x in op.results if isinstance(x.type, Tensor)}
     room = max(costs.chip.longest_row // TILES_ON_CHIP, 1)
 
@@ -91,8 +94,13 @@ def _tile_sizes(grid: Op, costs: LoopCosts) -> dict[LoopAxis, int]:
     return steps
 
 
+def hoist_loads(grid: Op) -> None:
+    """Moves invariant loads out of the grid's loops. Their cotangents are then summed on chip, and stored once."""
+    written = written_memory(grid)
+    expand_ops(grid.body, lambda op: _with_loads_hoisted(op, written))
+
+
 def _with_loads_hoisted(loop: Op, written: set[Value]) -> list[Op]:
-    """The cotangent of an invariant load is then summed on chip, and stored once."""
     if loop.name != "for":
         return [loop]
     inside = set(loop.body.defined())

@@ -9,15 +9,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from tkdsl.ir.analysis.loop_lengths import loaded_ranges
-from tkdsl.ir.core import LoopAxis, Op, Value
+from tkdsl.ir.builder import new_axis
+from tkdsl.ir.core import LoopAxis, Op, Range, Value
 from tkdsl.ir.dtypes import widened
 from tkdsl.ir.ops import WINDOWED
+from tkdsl.ir.sizes import Size, ceil_divide, minimum
 from tkdsl.lowering.autodiff.loops.checkpointing import best_policy
 from tkdsl.lowering.autodiff.loops.costs import BACKWARD_WORK, LoopCosts
+from tkdsl.lowering.autodiff.loops.normalization import hoist_loads
 from tkdsl.lowering.autodiff.loops.overlap import Access, may_repeat, sharing_axes
+from tkdsl.lowering.autodiff.loops.tapes import Replayer
+from tkdsl.lowering.fusion.preprocess.grid_collapsing import as_loops, with_axes
 
 EXACT_BYTES = 48  # that an exact atomic sum moves for each addend, and again for each element of the sum
 
@@ -27,14 +33,18 @@ class GridPlan(NamedTuple):
     sharing: dict[Value, list[LoopAxis]]  # for each array, the axes along which iterations share its elements
     atomic: set[Value]  # the arrays whose cotangents are added atomically instead
     blocks: int
+    seconds: float
 
 
-def plan_grid(grid: Op, accesses: Mapping[Value, Sequence[Access]], costs: LoopCosts) -> GridPlan:
-    planner = _Planner(grid, accesses, costs)
+def plan_grid(
+    grid: Op, accesses: Mapping[Value, Sequence[Access]], costs: LoopCosts, work: float = BACKWARD_WORK
+) -> GridPlan:
+    """Reversing the grid takes `work` times as much arithmetic as running it."""
+    planner = _Planner(grid, accesses, costs, work)
     unwritten = [source for source in accesses if source not in planner.written]
     forced = {source for source in unwritten if any(may_repeat(read.op) for read in accesses[source])}
     shared = forced | {source for source in unwritten if planner.sharing[source] and _is_sparse(accesses[source])}
-    return min((planner.best(atomic) for atomic in (forced, shared)), key=lambda found: found[0])[1]
+    return min(map(planner.best, (forced, shared)), key=lambda plan: plan.seconds)
 
 
 def _is_sparse(reads: Sequence[Access]) -> bool:
@@ -55,10 +65,10 @@ def _in_one_branch(store: Access, read: Access) -> bool:
 
 
 class _Planner:
-    def __init__(self, grid: Op, accesses: Mapping[Value, Sequence[Access]], costs: LoopCosts) -> None:
+    def __init__(self, grid: Op, accesses: Mapping[Value, Sequence[Access]], costs: LoopCosts, work: float) -> None:
         self.costs, given = costs, loaded_ranges(grid, costs.assumptions)
         self.trips = {axis: costs.trips(axis, given) for axis in grid.axes}
-        self.work = BACKWARD_WORK * costs.seconds(grid)
+        self.work = work * costs.seconds(grid)
         self.written = {source for source, found in accesses.items() if any(access.writes for access in found)}
         reads = {source: [x for x in found if _may_race(x, found)] for source, found in accesses.items()}
         self.sharing = {source: sharing_axes(grid, found) for source, found in reads.items()}
@@ -70,9 +80,12 @@ class _Planner:
             )
             for source, found in reads.items()
         }
+        # The arrays whose loads can leave the serial loops, so that their cotangents are summed on chip.
+        self.direct = {x for x, found in accesses.items() if all(len(read.within) == 1 for read in found)}
+        self.direct -= {x for x, found in accesses.items() if _is_sparse(found)}
         self.loops = [op for op in grid.walk() if op.name == "for"]
 
-    def best(self, atomic: set[Value]) -> tuple[float, GridPlan]:
+    def best(self, atomic: set[Value]) -> GridPlan:
         """Coordinate descent, from a part for each iteration. A store and the loads of it must share one copy."""
         sharing = {source: [] if source in atomic else axes for source, axes in self.sharing.items()}
         serial = {axis for source in self.written for axis in sharing[source]}
@@ -86,17 +99,43 @@ class _Planner:
             moved = sum(self.addends[source] + self.elements[source] for source in atomic)
             seconds += self.work + EXACT_BYTES * moved / self.costs.rates.memory
         cut = {axis: count for axis, count in parts.items() if axis in serial or count < self.trips[axis]}
-        return seconds, GridPlan(cut, sharing, atomic, math.prod(parts.values()))
+        return GridPlan(cut, sharing, atomic, math.prod(parts.values()), seconds)
 
     def _seconds(self, parts: Mapping[LoopAxis, int], sharing: Mapping[Value, Sequence[LoopAxis]]) -> float:
         blocks, rates = math.prod(parts.values()), self.costs.rates
         busy, nbytes = self.work, 0
         for source, axes in sharing.items():
             itemsize, copies = widened(source.dtype).itemsize, math.prod(parts[axis] for axis in axes)
-            is_updated = any(parts[axis] < self.trips[axis] for axis in axes)
+            serial = {axis for axis in parts if parts[axis] < self.trips[axis]}
+            is_updated = not serial.isdisjoint(axes) and not (source in self.direct and serial.issubset(axes))
             busy += 2 * self.addends[source] * itemsize / rates.cache if is_updated else 0
             nbytes += copies * self.elements[source] * itemsize if copies > 1 or is_updated else 0
-        idleness = 1 + (self.costs.chip.workers - 1) / blocks
         states = sum(best_policy(loop, blocks, self.costs).seconds for loop in self.loops)
         serial = math.prod(self.trips.values()) / blocks
-        return busy * idleness + self.costs.keeping(nbytes, self.work) + serial * states
+        return busy * self.costs.idleness(blocks) + self.costs.keeping(nbytes, self.work) + serial * states
+
+
+class Part(NamedTuple):
+    number: Size
+    count: Size
+
+
+def cut_into_parts(grid: Op, plan: GridPlan) -> tuple[Op, dict[LoopAxis, Part]]:
+    """Returns the grid of the parts, whose iterations are loops, and which part runs along each axis that has several."""
+    copier, parallel, serial, parts = Replayer(), [], [], {}
+    for old in grid.axes:
+        span, count, step = old.range, plan.parts.get(old), old.range.step or 1
+        if count is None:
+            parallel.append(axis := copier.copy_axis(old))
+            parts[old] = Part((axis.position.size - span.start) // step, span.trips)
+            continue
+        if count > 1:
+            parallel.append(axis := new_axis(Range(0, count), f"{old.position.name}_part"))
+            parts[old], length = Part(axis.position.size, count), ceil_divide(span.trips, count) * step
+            start = span.start + axis.position.size * length
+            span = replace(span, start=start, stop=minimum(start + length, span.stop))
+        serial.append(copier.copy_axis(old._replace(range=span)))
+    copier.visit_all(grid.body.ops)
+    cut = with_axes(grid, parallel, as_loops(serial, copier.block.ops, grid))
+    hoist_loads(cut)
+    return cut, parts

@@ -6,11 +6,10 @@ its window of the shadow. A store reads its window, and clears it if it overwrot
 
 from __future__ import annotations
 
-import contextlib
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from tkdsl.ir.analysis.dependence import backward_slice
 from tkdsl.ir.builder import loop_body, new_axis
@@ -19,26 +18,42 @@ from tkdsl.ir.dtypes import widened
 from tkdsl.ir.ops import INDEXED, OPS, WINDOWED, Effect, window_axes
 from tkdsl.ir.ops.gather_scatter import gather, indices_of, scatter
 from tkdsl.ir.rewrite import Rewriter
-from tkdsl.ir.sizes import Size, ceil_divide, minimum
+from tkdsl.ir.sizes import Size, ceil_divide
 from tkdsl.lowering.autodiff.derivatives import Formula
 from tkdsl.lowering.autodiff.loops.checkpointing import Checkpointer, part_of
-from tkdsl.lowering.autodiff.loops.costs import LoopCosts
+from tkdsl.lowering.autodiff.loops.costs import BACKWARD_WORK, LoopCosts
+from tkdsl.lowering.autodiff.loops.distribution import (
+    RECURRENCE_WORK,
+    REST_WORK,
+    Distributed,
+    distributable_loop,
+    distribute,
+    independent_iterations,
+    recurrence_seconds,
+)
 from tkdsl.lowering.autodiff.loops.overlap import Access, accesses_in, covers, may_follow, may_repeat
-from tkdsl.lowering.autodiff.loops.partial_sums import GridPlan, plan_grid
+from tkdsl.lowering.autodiff.loops.partial_sums import GridPlan, Part, cut_into_parts, plan_grid
 from tkdsl.lowering.autodiff.loops.tapes import OVERWRITES, STATES, Replayer, Tapes
 from tkdsl.lowering.autodiff.one_hot_sums import argmax_flags
-from tkdsl.lowering.autodiff.primal import Primal, differentiable_operands
+from tkdsl.lowering.autodiff.primal import Primal, depending_on, differentiable_operands
 from tkdsl.lowering.autodiff.reverse_mode import ReversePass
-from tkdsl.lowering.fusion.preprocess.grid_collapsing import as_loops
 from tkdsl.lowering.passes.slice_pushdown import is_whole
 from tkdsl.lowering.rewriting import source_of
 
+Update = Literal["store", "add", "atomic"]  # "store" if each element gets at most one addend
 
-@dataclass(frozen=True)
-class Shadow:
+
+class Shadow(NamedTuple):
     memory: Value
-    update: Literal["store", "add", "atomic"] = "add"  # "store" if each element gets at most one addend
+    update: Update = "add"
     copy: tuple[Size, ...] = ()  # which of its copies this part of a grid adds to
+    is_borrowed: bool = False  # whether it is where the cotangent was anyway, and is only read
+
+
+class _PlannedGrid(NamedTuple):
+    grid: Op
+    accesses: Mapping[Value, Sequence[Access]]
+    plan: GridPlan
 
 
 @dataclass(frozen=True)
@@ -122,10 +137,14 @@ class RegionReversePass(ReversePass):
             return
         sources = [x for x in op.free_values() if x in reached and x not in self.place.shadows]
         accesses = accesses_in([op], sources) if self.can_allocate else {}
-        with self._shadowed(op, accesses) as shadows:
-            place = replace(self.place, shadows={**self.place.shadows, **shadows})
-            outer = [x for x in _captured(op) if x in reached]
-            (self._loop if op.name == "for" else self._branch)(op, reached, outer, place)
+        shadows = {
+            source: self._written(source, found) if any(x.writes for x in found) else self._zeroed(source)
+            for source, found in accesses.items()
+        }
+        place = replace(self.place, shadows={**self.place.shadows, **shadows})
+        outer = [x for x in _captured(op) if x in reached]
+        (self._loop if op.name == "for" else self._branch)(op, reached, outer, place)
+        self._collect(shadows)
 
     def _reached(self, op: Op) -> set[Value]:
         """The values in and around `op` that get a cotangent from it. Zeros for the others could meet infinities."""
@@ -181,7 +200,7 @@ class RegionReversePass(ReversePass):
         )
         at = span.start + (trips - 1 - axis.position.size) * step
         with self.inside(loop_body([axis], carried)) as body:
-            states, keep = self._states(loop, at)
+            states = self._states(loop, at)
             replayer = Replayer(self.block)
             replayer.enter(loop, at, states)
             with replayer.inside(Block()) as replay:
@@ -191,117 +210,103 @@ class RegionReversePass(ReversePass):
             sums = [(total, inner.total(value)) for total, value in zip(carried[len(carries) :], outer)]
             added = [self.elementwise("add", total, g) if g else total for total, g in sums]
             self.add("yield", [*map(inner._total_or_zeros, sources), *added])
-        loop.body.ops[:0] = keep
         for value, g in zip([*(loop.operands[i] for i in carries), *outer], self.loop(axis, initial, body).results):
             self.accumulate(value, g)
 
-    def _states(self, loop: Op, at: Size) -> tuple[list[Value], list[Op]]:
-        """Returns the states with which the iteration `at` began, and the stores by which `loop` has to keep them."""
-        (axis,) = loop.axes
+    def _states(self, loop: Op, at: Size) -> list[Value]:
+        """The states with which the iteration `at` began. A replay takes those that are taped from their tapes."""
         if loop[STATES] == "recomputed":
-            return part_of(Replayer(self.block), loop, axis.range.start, at, loop.operands), []
-        states, stores, moved = [], [], Rewriter(sizes={axis.position: at})
-        for carried in loop.carried:
-            window = self.place.tapes.tape(carried, [*self.place.grid, axis], loop.location)
-            stores.append(window.store(carried, loop.location))
-            states.append(Value(carried.type, carried.name))
-            self.append(replace(window, origin=moved.mapped(window.origin)).load(states[-1], loop.location))
-        return states, stores
+            return part_of(Replayer(self.block), loop, loop.axes[0].range.start, at, loop.operands)
+        if loop[STATES] == "taped":
+            self.place.tapes.keep_states(loop, [*self.place.grid, *loop.axes])
+        return [self.value("arrange", [x], x.type, axes=tuple(range(x.rank))) for x in loop.operands]
 
     def _grid(self, grid: Op, reached: set[Value]) -> None:
+        tapes, costs = self.place.tapes, self.place.costs
+        planned = self._planned(grid, reached)
+        if loop := distributable_loop(grid, tapes):
+            rest = self._planned(independent_iterations(grid, loop, {}), reached, REST_WORK)
+            if rest.plan.seconds + recurrence_seconds(grid, loop, costs) < planned.plan.seconds:
+                self._distributed(distribute(grid, loop, reached, self.active, tapes, costs, self.block))
+                return
+        self._reverse_grid(planned)
+
+    def _distributed(self, grids: Distributed) -> None:
+        outer, tapes = self.place, grids.probes.values()
+        self.active |= {*grids.probes, *tapes}
+        shadows = {probe: Shadow(tape, "store") for probe, tape in grids.probes.items()}
+        self.place = replace(outer, shadows={**outer.shadows, **shadows, **{tape: Shadow(tape) for tape in tapes}})
+        for grid, work in ((grids.recurrence, RECURRENCE_WORK), (grids.rest, REST_WORK)):
+            self.active |= depending_on(self.active, [grid])
+            self._reverse_grid(self._planned(grid, self._reached(grid), work))
+        self.place = outer
+
+    def _planned(self, grid: Op, reached: set[Value], work: float = BACKWARD_WORK) -> _PlannedGrid:
         sources = [x for x in grid.free_values() if x in reached]
         grid = _with_slices(grid, [x for x in _captured(grid) if x in reached])
         accesses = accesses_in([grid], sources)
-        plan = plan_grid(grid, accesses, self.place.costs)
-        replayer, parallel, serial, parts = Replayer(), [], [], {}
-        for old in grid.axes:
-            span, count = old.range, plan.parts.get(old)
-            if count is None:
-                parallel.append(axis := replayer.copy_axis(old))
-                parts[old] = (axis.position.size - span.start) // (span.step or 1), span.trips
-                continue
-            if count > 1:
-                parallel.append(part := new_axis(Range(0, count), f"{old.position.name}_part"))
-                length = ceil_divide(span.trips, count) * (span.step or 1)
-                start = span.start + part.position.size * length
-                span, parts[old] = (
-                    replace(span, start=start, stop=minimum(start + length, span.stop)),
-                    (part.position.size, count),
-                )
-            serial.append(replayer.copy_axis(old._replace(range=span)))
-        replayer.visit_all(grid.body.ops)
-        with self._shadowed(grid, accesses, plan, parts) as shadows:
-            place = replace(self.place, shadows=shadows, grid=tuple(parallel), blocks=plan.blocks)
-            with self.inside(Block()) as inner:
-                self._reversed(replayer.block, [], [], place)
-            body = loop_body(parallel)
-            body.ops = as_loops(serial, inner.ops, grid)
-            for op in body.walk():
-                op.attributes.pop("independent", None)
-            self.grid(parallel, body)
+        return _PlannedGrid(grid, accesses, plan_grid(grid, accesses, self.place.costs, work))
+
+    def _reverse_grid(self, planned: _PlannedGrid) -> None:
+        plan, shadows = planned.plan, {}
+        grid, parts = cut_into_parts(planned.grid, plan)
+        for source, accesses in accesses_in([grid], planned.accesses).items():
+            sharing, is_atomic = plan.sharing[source], source in plan.atomic
+            copies = [parts[axis] for axis in sharing if axis in parts]
+            if (outer := self.place.shadows.get(source)) and not copies:
+                shadows[source] = outer._replace(update="atomic") if is_atomic else outer
+            elif any(access.writes for access in accesses):
+                shadows[source] = self._written(source, accesses)
+            elif is_atomic or not _are_disjoint(accesses):
+                shadows[source] = self._zeroed(source, copies, "atomic" if is_atomic else "add")
+            else:
+                is_covered = any(covers(access, sharing) for access in planned.accesses[source])
+                shadows[source] = self._zeroed(source, copies, "store", is_covered)
+        place = replace(self.place, shadows=shadows, grid=tuple(grid.axes), blocks=plan.blocks)
+        with self.inside(loop_body(grid.axes)) as body:
+            self._reversed(Block(ops=grid.body.ops), [], [], place)
+        self.grid(grid.axes, body)
+        self._collect(shadows)
 
     # Shadows
 
-    @contextlib.contextmanager
-    def _shadowed(
-        self,
-        op: Op,
-        accesses: Mapping[Value, Sequence[Access]],
-        plan: GridPlan | None = None,
-        parts: Mapping[LoopAxis, tuple[Size, Size]] | None = None,
-    ) -> Iterator[dict[Value, Shadow]]:
-        """Makes the shadows for a region, and afterwards takes the cotangents from them.
+    def _zeroed(
+        self, source: Value, copies: Sequence[Part] = (), update: Update = "add", is_covered: bool = False
+    ) -> Shadow:
+        """The shadow of an array that a region only reads. It needs no zeros if stores are sure to cover it."""
+        is_final = update == "store" and not copies and len(self.primal.users[source]) == 1
+        dtype = source.dtype if is_final and not source.dtype.is_float8 else widened(source.dtype)
+        shape = (*(part.count for part in copies), *source.shape)
+        memory = self.place.tapes.array(f"d_{source.name}", dtype, shape, self.location)
+        if not is_covered:
+            self._fill(memory, self.zeros(memory.shape, dtype))
+        return Shadow(memory, update, tuple(part.number for part in copies))
 
-        `parts` has, for each parallel axis of a grid, the number of the present part and the count of them.
-        """
-        shadows, fresh = {}, []
-        for source, found in accesses.items():
-            sharing = plan.sharing[source] if plan else []
-            copies = [parts[axis] for axis in sharing if parts and axis in parts]
-            is_atomic = bool(plan and source in plan.atomic)
-            if source in self.place.shadows and not copies:
-                shadows[source] = replace(self.place.shadows[source], update="atomic" if is_atomic else "add")
-            elif any(access.writes for access in found):
-                shadows[source], is_copy = self._written(source, found)
-                fresh += [source] if is_copy else []
-            else:
-                is_once = bool(plan) and len(copies) == len(sharing) and not is_atomic and _are_disjoint(found)
-                is_once = is_once and bool(plan and plan.parts.keys().isdisjoint(sharing))
-                is_last = is_once and not copies and len(self.primal.users[source]) == 1
-                shape = (*(count for _, count in copies), *source.shape)
-                dtype = source.dtype if is_last and not source.dtype.is_float8 else widened(source.dtype)
-                memory = self.place.tapes.array(f"d_{source.name}", dtype, shape, op.location)
-                if not (is_once and any(covers(access, sharing) for access in found)):
-                    self._fill(memory, self.zeros(memory.shape, dtype))
-                update = "atomic" if is_atomic else "store" if is_once else "add"
-                shadows[source] = Shadow(memory, update, tuple(number for number, _ in copies))
-                fresh.append(source)
-        yield shadows
-        self.location = op.location
-        for source in fresh:
-            memory, count = shadows[source].memory, len(shadows[source].copy)
-            total = self.load(memory, [0] * memory.rank, (*memory.shape[:count], *source.shape))
-            total = self.reduce("sum", total, range(count))
-            if isinstance(source.type, Memory) and (outer := self.place.shadows.get(source)):
-                self._fill(
-                    outer.memory,
-                    self.elementwise("add", self.contents(outer.memory), self.cast(total, outer.memory.dtype)),
-                )
+    def _collect(self, shadows: Mapping[Value, Shadow]) -> None:
+        """After a region, takes the cotangents from the shadows that were made for it."""
+        for source, (memory, _, copy, is_borrowed) in shadows.items():
+            outer = self.place.shadows.get(source)
+            if is_borrowed or (outer and outer.memory is memory):
+                continue
+            total = self.load(memory, [0] * memory.rank, (*memory.shape[: len(copy)], *source.shape))
+            total = self.reduce("sum", total, range(len(copy)))
+            if outer and isinstance(source.type, Memory):
+                self._fill(outer.memory, self.elementwise("add", self.contents(outer.memory), total))
             else:
                 self.accumulate(source, total)
 
-    def _written(self, memory: Value, accesses: Sequence[Access]) -> tuple[Shadow, bool]:
-        """The shadow of an array that a region writes, and whether it is a copy that takes the cotangent's place."""
+    def _written(self, memory: Value, accesses: Sequence[Access]) -> Shadow:
+        """The shadow of an array that a region writes. It starts as the cotangent so far."""
         g = self._total_or_zeros(memory)
         load = source_of(g, "cast").made_by("load")
         is_unchanged = all(x.writes and OVERWRITES not in x.op.attributes for x in accesses)
         if is_unchanged and load and is_whole(load) and load.result in (g, *g.producer.operands):
-            return Shadow(load.operands[0]), False
+            return Shadow(load.operands[0], is_borrowed=True)
         self.parts.pop(memory, None)
         self.totals.pop(memory, None)
         shadow = Shadow(self.place.tapes.array(f"d_{memory.name}", g.dtype, g.shape, self.location))
         self._fill(shadow.memory, g)
-        return shadow, True
+        return shadow
 
     def _fill(self, memory: Value, value: Value) -> None:
         self.store(memory, value, [0] * value.rank, value.shape)

@@ -7,11 +7,12 @@ only there to be differentiated. A load of something that is overwritten later r
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from tkdsl.errors import CompileError, Location
-from tkdsl.ir.analysis.dependence import backward_slice, direct_inputs
-from tkdsl.ir.core import Block, Function, LoopAxis, Memory, Op, Shape, Value
-from tkdsl.ir.dtypes import DType
+from tkdsl.ir.analysis.dependence import backward_slice, direct_inputs, forward_slice, operands_of
+from tkdsl.ir.core import Block, Function, LoopAxis, Memory, Op, Shape, Tensor, Value
+from tkdsl.ir.dtypes import DType, bfloat16, float16, float32, widened
 from tkdsl.ir.ops import ENDLESS, OPS, Effect, written_memory
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.sizes import Size, minimum
@@ -23,9 +24,11 @@ from tkdsl.lowering.rewriting import expand_ops
 
 # Attributes that exist only while a function is differentiated.
 REPLAYED = "replayed"  # an access in a replay
-TAPE = "tape"  # a load of something that is overwritten later; it holds the fields of the `Window` that keeps it
+TAPE = "tape"  # an op whose result replays load instead; it holds the fields of the `Window` that keeps it
 OVERWRITES = "overwrites"  # a store that may replace something which has a gradient
-STATES = "states"  # how a loop gets its states back: "taped", "recomputed", or "passive" if it is not reversed at all
+STATES = "states"  # how a loop gets its states back: "taped", "at hand", "recomputed", or "passive" if not at all
+
+_LINEAR = ("add", "sub", "mul", "arrange")
 
 
 class Tapes(Scratch):
@@ -41,6 +44,20 @@ class Tapes(Scratch):
         window = self._bounded(value.name or "tape", value.dtype, value.shape, location, axes)
         self.tapes.add(window.memory)
         return window
+
+    def keep(self, op: Op, axes: Sequence[LoopAxis], dtype: DType | None = None) -> None:
+        """Tapes the result of `op`, so that replays load it instead."""
+        kept = Value(Tensor(dtype or op.result.dtype, op.result.shape), op.result.name)
+        window = self.tape(kept, axes, op.location)
+        op.attributes[TAPE] = window.memory, window.origin, window.along
+
+    def keep_states(self, loop: Op, axes: Sequence[LoopAxis]) -> None:
+        """Passes each state through an op that tapes it, at the start of the loop's body."""
+        dtypes = [taped_dtype(loop, carried) for carried in loop.carried]
+        for carried, dtype in zip(loop.carried, dtypes):
+            entering = loop.body.arguments[loop.body.arguments.index(carried)] = Value(carried.type, carried.name)
+            loop.body.ops.insert(0, identity := _identity(entering, carried, loop.location))
+            self.keep(identity, axes, dtype)
 
     def array(self, name: str, dtype: DType, shape: Shape, location: Location | None) -> Value:
         return self._bounded(name, dtype, shape, location, ()).memory
@@ -72,8 +89,7 @@ class Tapes(Scratch):
                     if not op.attributes.get("combine") and any(may_follow(write, access) for write in earlier):
                         op.attributes[OVERWRITES] = True
                 elif any(may_follow(access, write) for write in writes):
-                    window = self.tape(op.result, access.axes, op.location)
-                    op.attributes[TAPE] = window.memory, window.origin, window.along
+                    self.keep(op, access.axes)
 
     def finish(self, body: Block) -> None:
         """Gives replays their meaning, and drops all that the results do not need."""
@@ -87,9 +103,35 @@ class Tapes(Scratch):
 def _resolved(op: Op) -> list[Op]:
     is_replayed, tape, *_ = (op.attributes.pop(name, None) for name in (REPLAYED, TAPE, OVERWRITES, STATES))
     if not tape:
+        widening = op.operands[0].made_by("cast") if op.name == "cast" else None
+        if (
+            widening
+            and (source := widening.operands[0]).dtype is op.result.dtype
+            and widening.result.dtype is widened(source.dtype)
+        ):
+            return [_identity(source, op.result, op.location)]  # A matmul can then take the tape as it is.
         return [] if is_replayed else [op]
     window = Window(*tape)
-    return [window.load(op.result, op.location)] if is_replayed else [op, window.store(op.result, op.location)]
+    kept = Value(Tensor(window.memory.dtype, op.result.shape), op.result.name)
+    if is_replayed:
+        return [window.load(kept, op.location), Op("cast", [kept], {}, [op.result], location=op.location)]
+    return [op, Op("cast", [op.result], {}, [kept], location=op.location), window.store(kept, op.location)]
+
+
+def _identity(source: Value, result: Value, location: Location | None) -> Op:
+    return Op("arrange", [source], {"axes": tuple(range(source.rank))}, [result], location=location)
+
+
+def moved(window: Window, rewriter: Rewriter) -> Window:
+    return replace(window, origin=rewriter.mapped(window.origin))
+
+
+def taped_dtype(loop: Op, state: Value) -> DType:
+    """A state is taped in 16 bits if the loop only scales it, adds to it, and rounds it to those for any other use."""
+    linear = forward_slice([state], loop.body.ops, lambda op: op.name in _LINEAR, operands_of)
+    others = [op for op in loop.body.ops[:-1] if op.name not in _LINEAR and not linear.isdisjoint(op.free_values())]
+    dtypes = {op.result.dtype if op.name == "cast" else state.dtype for op in others}
+    return dtypes.pop() if state.dtype is float32 and dtypes in ({float16}, {bfloat16}) else state.dtype
 
 
 def remove_dead_stores(body: Block) -> None:
