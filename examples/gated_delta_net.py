@@ -9,7 +9,7 @@ import tkdsl as tk
 
 
 def solve_unit_lower(lower, y, i, dtype):
-    """Solves `x + lower @ x = y`. The inverse is built from blocks that double in size, and then `x` is refined once."""
+    """Solves `x + lower @ x = y`. It inverts blocks that double in size, and then refines `x` once."""
     inverse = tk.where(i[:, None] == i, 1.0, 0) - tk.where((i[:, None] == i + 1) & (i % 2 == 0), lower, 0)
     for block in (2, 4, 8, 16, 32):
         corners = tk.where((i[:, None] // block == i // block + 1) & (i // block % 2 == 0), lower, 0)
@@ -49,7 +49,7 @@ def reference(q, k, v, decay, beta):
 
 
 def inputs(draw, B=1, H=1, N=136, D=64):
-    q, k = (draw.normal(B, H, N, D, scale=D**-0.5) for _ in range(2))
+    q, k = (draw.normal(B, H, N, D) * D**-0.5 for _ in range(2))
     decay, beta = -draw.scales(B, H, N, dtype=np.float32), 8 * draw.scales(B, H, N, dtype=np.float32)
     return q, k, draw.normal(B, H, N, D), decay, beta
 

@@ -1,6 +1,6 @@
 """Mamba-2's state-space duality (SSD), in chunks. Only the forward loop is written, and its gradient is derived.
 
-For each head, `h[t] = exp(dt[t] * a) * h[t - 1] + outer(b[t], dt[t] * x[t])` and `y[t] = c[t] @ h[t]`. Heads share b and c.
+Each head has `h[t] = exp(dt[t] * a) * h[t - 1] + outer(b[t], dt[t] * x[t])` and `y[t] = c[t] @ h[t]`.
 """
 
 import numpy as np

@@ -62,6 +62,13 @@ def _is_arithmetic(op: Op) -> bool:
     return op.name == "dot" or (any(result.dtype.is_float for result in op.results) and not selects)
 
 
+def _checkpoint_bytes(grid: Op, prediction: Prediction, floor: Floor) -> float:
+    """A loop's gradient has to keep states. Moving them is no fault, unless they outgrow the arguments and results."""
+    accesses = {(op.name, op.operands[0]) for op in grid.walk() if op.name in ("load", "store")}
+    tapes = (x for _, x in accesses if x.producer and x.producer.attributes.get("is_tape"))
+    return sum(nbytes for x in tapes if (nbytes := prediction.temporaries.get(x, 0)) <= floor.bytes)
+
+
 def _excess(
     prediction: Prediction, floor: Floor, notes: Sequence[Note], rates: Rates, has_own_loop: bool
 ) -> tuple[float, Cause]:
@@ -69,7 +76,8 @@ def _excess(
     spent: dict[str, dict[Op, float]] = defaultdict(lambda: defaultdict(float))  # by unit, and by the op to blame
     passes = {launch.grid: min(launch.starts, 1) if has_own_loop else launch.starts for launch in prediction.launches}
     for launch in prediction.launches:
-        spent["dram"][launch.grid] = passes[launch.grid] * launch.choice.estimate.dram_bytes / rates.dram
+        moved = launch.choice.estimate.dram_bytes - _checkpoint_bytes(launch.grid, prediction, floor)
+        spent["dram"][launch.grid] = passes[launch.grid] * max(moved, 0) / rates.dram
         footprint = launch.choice.footprint
         for level in footprint.analysis.levels:
             times = launch.starts * footprint.iterations * footprint.repeats(level)

@@ -26,7 +26,7 @@ RECURRENCE_WORK, REST_WORK = 2, 3  # times the forward's, in the first two grids
 
 
 class Distributed(NamedTuple):
-    """Two programs to reverse in place of the grid. The first adds `probes` to the states, and the second stores them."""
+    """Two programs to reverse in place of a grid. The first adds `probes` to the states, and the second stores them."""
 
     recurrence: Op
     rest: Op

@@ -15,7 +15,7 @@ from tkdsl.ir.ops import written_memory
 from tkdsl.ir.ops.gather_scatter import gather, indices_of, scatter
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.lowering.autodiff.data_movement import ArrayBuilder
-from tkdsl.lowering.autodiff.loops.tapes import Tapes
+from tkdsl.lowering.autodiff.loops.tapes import Tapes, is_tape
 
 # Adding and subtracting such a multiple of the largest addend rounds. float64 also sums what the first leaves over.
 SPLITTERS = 2.0**24, 2.0**-4
@@ -51,7 +51,7 @@ class _TwoPasses(Rewriter, ArrayBuilder):
     def emit(self, op: Op, summed: Sequence[Value]) -> None:
         self.location = op.location
         self.largest = {x: self._like(x, self.zeros(x.shape, x.dtype)) for x in summed}
-        others = written_memory(op) - self.tapes.tapes - set(summed)
+        others = {x for x in written_memory(op) if not is_tape(x) and x not in summed}
         for memory in (value for value in op.free_values() if value in others):  # The first pass must leave no trace.
             self.bind(memory, self._like(memory, self.contents(memory)))
         self.visit(op)

@@ -121,7 +121,7 @@ class Part(NamedTuple):
 
 
 def cut_into_parts(grid: Op, plan: GridPlan) -> tuple[Op, dict[LoopAxis, Part]]:
-    """Returns the grid of the parts, whose iterations are loops, and which part runs along each axis that has several."""
+    """Returns the grid of the parts, which run their iterations in loops, and the present part along each axis."""
     copier, parallel, serial, parts = Replayer(), [], [], {}
     for old in grid.axes:
         span, count, step = old.range, plan.parts.get(old), old.range.step or 1

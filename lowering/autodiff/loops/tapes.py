@@ -31,18 +31,22 @@ STATES = "states"  # how a loop gets its states back: "taped", "at hand", "recom
 _LINEAR = ("add", "sub", "mul", "arrange")
 
 
+def is_tape(memory: Value) -> bool:
+    return bool(memory.producer and memory.producer.attributes.get("is_tape"))
+
+
 class Tapes(Scratch):
     """All the memory that the backward function adds. A tape that nothing reads is dropped, so it needs no bound."""
 
     def __init__(self, function: Function) -> None:
         super().__init__(function)
-        self.tapes: set[Value] = set()
         self._unbounded: dict[Value, NotDifferentiable] = {}
 
     def tape(self, value: Value, axes: Sequence[LoopAxis], location: Location | None) -> Window:
         """A place for `value` in each iteration along `axes`."""
         window = self._bounded(value.name or "tape", value.dtype, value.shape, location, axes)
-        self.tapes.add(window.memory)
+        if allocation := window.memory.producer:
+            allocation.attributes["is_tape"] = True
         return window
 
     def keep(self, op: Op, axes: Sequence[LoopAxis], dtype: DType | None = None) -> None:
