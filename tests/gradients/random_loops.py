@@ -1,7 +1,6 @@
-"""The random programs of `tests/random` that have loops, in float64 and without updates in place, for their gradients."""
+"""The random programs of `tests/random` that have loops, in float64 and without updates in place."""
 
 import re
-import sys
 import warnings
 from dataclasses import replace
 
@@ -50,7 +49,7 @@ def check(seed, **options):
         results = program.on("interpreter")(*arguments)
     except tk.Error:  # The new numbers may make an index that is out of range, for example.
         return False
-    if not any(map(is_float, results)) or not all(np.isfinite(x).all() for x in results):
+    if not any(map(is_float, results or ())) or not all(np.isfinite(x).all() for x in results):
         return False
     print(source)
     with warnings.catch_warnings():

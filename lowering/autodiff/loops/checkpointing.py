@@ -16,14 +16,14 @@ from tkdsl.ir.builder import Builder, as_size, loop_body, new_axis
 from tkdsl.ir.core import INDEX, Block, Op, Range, Value, use_counts
 from tkdsl.ir.ops import ENDLESS, is_guarded
 from tkdsl.ir.rewrite import Rewriter
-from tkdsl.ir.sizes import Size, maximum, minimum
+from tkdsl.ir.sizes import Size, maximum, minimum, symbols
 from tkdsl.lowering.autodiff.loops.costs import BACKWARD_WORK, LoopCosts
 from tkdsl.lowering.autodiff.loops.tapes import STATES, Replayer, Tapes, taped_dtype
 from tkdsl.lowering.fusion.loop_nests.indices import known_bound
 from tkdsl.lowering.fusion.split_reduction.mergeable_loops import accumulates
 
 WORTH_REWRITING = 0.9  # A rewrite has to cut the time to this share.
-# A loop with no known bound has this many levels of checkpoints. Each has many slots, unless the states are large.
+# A loop with no useful bound has this many levels of checkpoints. Each has many slots, unless the states are large.
 OPEN_LEVELS, MANY_SLOTS, FEW_SLOTS = 2, 32, 8
 
 
@@ -72,10 +72,12 @@ class Checkpointer(Builder):
                 self.append(op)
 
     def _plan(self, loop: Op) -> None:
-        span = loop.axes[0].range
-        if known_bound(span.stop - span.start, True, lambda symbol: self.tapes.knows(symbol.size)) is None:
-            state = self.copies * sum(map(self.costs.nbytes, needed_states(loop)))
-            slots = MANY_SLOTS if self.costs.is_free(OPEN_LEVELS * MANY_SLOTS * state) else FEW_SLOTS
+        span, costs = loop.axes[0].range, self.costs
+        state = self.copies * sum(map(costs.nbytes, needed_states(loop)))
+        longest = known_bound(span.stop - span.start, True, lambda symbol: self.tapes.knows(symbol.size))
+        is_loaded = any(isinstance(x, Value) and x.producer for x in symbols(span.stop - span.start))
+        if longest is None or (is_loaded and not costs.is_free(state * costs.count(longest) / (span.step or 1))):
+            slots = MANY_SLOTS if costs.is_free(OPEN_LEVELS * MANY_SLOTS * state) else FEW_SLOTS
             self._define(loop, self._open(loop, slots, OPEN_LEVELS if state else 0))
             return
         if (chunk := best_policy(loop, self.copies, self.costs).chunk) > 1:
@@ -120,7 +122,7 @@ class Checkpointer(Builder):
         return self._emit(Range(span.start, span.stop, length), loop.operands, "chunk", "taped", chunk)
 
     def _open(self, loop: Op, slots: int, levels: int) -> list[Value]:
-        """Cuts a loop with no known bound into at most `slots` chunks, and those again. The last level recomputes."""
+        """Cuts a loop with no useful bound into at most `slots` chunks, and those again. The last level recomputes."""
         whole = loop.axes[0].range
         step = whole.step or 1
 

@@ -23,11 +23,15 @@ class LoopCosts(Sizing):
 
     def __init__(self, function: Function, assumptions: Assumptions, chip: Chip) -> None:
         super().__init__(function, assumptions, chip)
-        self.rates, self._lengths = chip.rates, set(function.sizes)
+        self.rates, self._given = chip.rates, {*function.sizes, *function.parameters}
+
+    def knows(self, size: Size) -> bool:
+        """Whether the host can evaluate `size` before any launch."""
+        return self._given.issuperset(symbols(size))
 
     def count(self, size: Size, given: Mapping[Symbol, int] | None = None) -> int:
         """A typical value of `size`, with full tiles."""
-        tiles = {x: bounds(x.size)[1] for x in symbols(size) if x.low == 1 and x not in self._lengths}
+        tiles = {x: bounds(x.size)[1] for x in symbols(size) if x.low == 1 and x not in self._given}
         full = {x: int(longest) for x, longest in tiles.items() if longest <= self.chip.longest_row}
         return max(self.assumptions.typical(size, {**full, **(given or {})}), 1)
 

@@ -9,12 +9,13 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from tkdsl.ir.core import Block, Function, LoopAxis, Op, Tensor, Value
-from tkdsl.ir.ops import ENDLESS, is_guarded, written_memory
-from tkdsl.ir.sizes import Symbol, at_most, divide_up, round_up
+from tkdsl.ir.core import Block, Function, LoopAxis, Op, Range, Tensor, Value
+from tkdsl.ir.ops import ENDLESS, is_guarded, source_shape, written_memory
+from tkdsl.ir.sizes import Symbol, at_most, divide_up, maximum, minimum, round_up
 from tkdsl.lowering.autodiff.data_movement import ArrayBuilder
 from tkdsl.lowering.autodiff.loops.costs import LoopCosts
 from tkdsl.lowering.autodiff.loops.untiling import untile
+from tkdsl.lowering.fusion.loop_nests.indices import known_bound
 from tkdsl.lowering.fusion.preprocess.control_flow import HOST_TILE
 from tkdsl.lowering.fusion.preprocess.grid_collapsing import collapse_grids
 from tkdsl.lowering.passes.simplify import simplify
@@ -30,6 +31,7 @@ def without_tiling(function: Function, costs: LoopCosts) -> Function:
     function = simplify(function)
     expand_ops(function.body, lambda op: [] if op.name in ("expect", "print") else [op])
     _collapse(function.body, costs)
+    _bound_loaded_ranges(function)
     return simplify(untile(function, costs))
 
 
@@ -42,6 +44,26 @@ def normalized(function: Function, costs: LoopCosts) -> Function:
     _predicate_breaks(function.body)
     function.body.ops = [new for op in function.body.ops for new in _with_allocations_hoisted(op)]
     return function
+
+
+def _bound_loaded_ranges(function: Function) -> None:
+    """A range stays inside the arrays that each of its iterations indexes. That bounds the size of its tapes."""
+    known = {*function.sizes, *function.parameters}.__contains__
+
+    def bounded(loop: Op, axis: LoopAxis) -> Range:
+        span, position, size = axis
+        if known_bound(span.stop - span.start, True, known) is not None:
+            return span
+        for op in (op for op in loop.body.ops if op.name in ("load", "store") and not op.attributes.get("padded")):
+            for start, extent, length in zip(op["origin"], op["extent"], source_shape(op)):
+                if isinstance(shift := start - position.size, int) and extent == (size and size.size):
+                    return replace(span, start=maximum(span.start, -shift), stop=minimum(span.stop, length - shift))
+        return span
+
+    for op in (op for op in function.body.walk() if op.axes):
+        op.attributes["ranges"] = tuple(bounded(op, axis) for axis in op.axes)
+        for axis in op.axes:
+            axis.bound()
 
 
 def _collapse(block: Block, costs: LoopCosts) -> None:

@@ -68,6 +68,8 @@ class _Planner:
     def __init__(self, grid: Op, accesses: Mapping[Value, Sequence[Access]], costs: LoopCosts, work: float) -> None:
         self.costs, given = costs, loaded_ranges(grid, costs.assumptions)
         self.trips = {axis: costs.trips(axis, given) for axis in grid.axes}
+        # The host cannot count the iterations along these, so it could not allocate a copy or a tape for each.
+        self.loaded = {axis for axis in grid.axes if not costs.knows(axis.range.stop - axis.range.start)}
         self.work = work * costs.seconds(grid)
         self.written = {source for source, found in accesses.items() if any(access.writes for access in found)}
         reads = {source: [x for x in found if _may_race(x, found)] for source, found in accesses.items()}
@@ -98,7 +100,7 @@ class _Planner:
         if atomic:
             moved = sum(self.addends[source] + self.elements[source] for source in atomic)
             seconds += self.work + EXACT_BYTES * moved / self.costs.rates.memory
-        cut = {axis: count for axis, count in parts.items() if axis in serial or count < self.trips[axis]}
+        cut = {axis: count for axis, count in parts.items() if axis in serial | self.loaded or count < self.trips[axis]}
         return GridPlan(cut, sharing, atomic, math.prod(parts.values()), seconds)
 
     def _seconds(self, parts: Mapping[LoopAxis, int], sharing: Mapping[Value, Sequence[LoopAxis]]) -> float:

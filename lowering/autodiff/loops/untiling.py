@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 
 from tkdsl.ir.builder import loop_body, new_axis
 from tkdsl.ir.core import Block, Function, LoopAxis, Op, Range, Tensor, Value
-from tkdsl.ir.ops import is_guarded, source_shape, written_memory
+from tkdsl.ir.ops import is_guarded, written_memory
 from tkdsl.ir.ops.concatenate import concatenate
 from tkdsl.ir.rewrite import Rewriter
-from tkdsl.ir.sizes import Size, at_most, minimum, symbols
+from tkdsl.ir.sizes import Size, at_most, symbols
 from tkdsl.lowering.fusion.loop_nests.indices import known_bound
 from tkdsl.lowering.fusion.sizing import Sizing
 from tkdsl.lowering.passes.batching import Batcher, CannotBatch
@@ -60,48 +60,37 @@ class _Untiler(Simplifier):
                 self.keeps_nests = False
             return []
         is_nest = self.keeps_nests and any(inner.regions for inner in op.walk() if inner is not op)
-        if op.name == "for" and _is_free(op, op.axes[0]) and not is_nest and self._is_bounded(op, op.axes[0]):
+        if op.name == "for" and _is_free(op, op.axes[0]) and not is_nest and self._is_bounded(op.axes[0]):
 
             def body() -> list[Value]:
                 for carried, value in zip(op.carried, op.operands):
                     self.bind(carried, self[value])
                 return self.inline(op.body)
 
-            return self._one_tile(op, op.axes, [self[value] for value in op.operands], body)
+            return self._one_tile(op.axes, [self[value] for value in op.operands], body)
         return super().rewrite(op)
 
-    def _one_tile(
-        self, loop: Op, axes: Sequence[LoopAxis], skipped: list[Value], body: Callable[[], list[Value]]
-    ) -> list[Value]:
+    def _one_tile(self, axes: Sequence[LoopAxis], skipped: list[Value], body: Callable[[], list[Value]]) -> list[Value]:
         """Emits one iteration that covers the axes. An empty range has none, and gives the values `skipped`."""
         if not axes:
             return body()
         (old, *rest), location = axes, self.location
         span = self.mapped(old.range)
-        length = self._length(loop, old)
+        length = span.stop - span.start
         assert old.tile_size
         self.bind(old.position, self.index(span.start))
         self.bind(old.tile_size, self.index(length))
         if self._has_elements(length):
-            return self._one_tile(loop, rest, skipped, body)
+            return self._one_tile(rest, skipped, body)
         with self.inside(Block()) as taken:
-            self.add("yield", self._one_tile(loop, rest, skipped, body))
+            self.add("yield", self._one_tile(rest, skipped, body))
         self.location = location
         test, otherwise = self.elementwise("lt", self.index(0), self.index(length)), Op("yield", skipped, {}, [])
         return self.add("if", [test], [value.type for value in skipped], [taken, Block(ops=[otherwise])]).results
 
-    def _length(self, loop: Op, axis: LoopAxis) -> Size:
-        """A loaded range is no longer than an array that it indexes. Fusion needs a bound for what it may store."""
-        length = self.mapped(axis.range.stop - axis.range.start)
-        if known_bound(length, True, self.known.__contains__) is not None:
-            return length
-        windows = (op for op in loop.body.ops if op.name in ("load", "store") and not op.attributes.get("padded"))
-        spans = (span for op in windows for span in zip(op["origin"], op["extent"], source_shape(op)))
-        own = axis.position.size, axis.tile_size and axis.tile_size.size
-        return minimum(length, *(self.mapped(size) for *window, size in spans if tuple(window) == own))
-
-    def _is_bounded(self, loop: Op, axis: LoopAxis) -> bool:
-        return known_bound(self._length(loop, axis), True, self.known.__contains__) is not None
+    def _is_bounded(self, axis: LoopAxis) -> bool:
+        """Fusion needs a bound for whatever it may store."""
+        return known_bound(self.mapped(axis.range.stop - axis.range.start), True, self.known.__contains__) is not None
 
     def _has_elements(self, length: Size) -> bool:
         is_known = self.known.issuperset(symbols(length))
@@ -110,11 +99,11 @@ class _Untiler(Simplifier):
     def _raised(self, grid: Op) -> bool:
         """Emits the whole grid as array math, if it can."""
         tiled = [axis for axis in grid.axes if axis.tile_size]
-        if not (all(_is_free(grid, axis) and self._is_bounded(grid, axis) for axis in tiled) and _is_all_free(grid)):
+        if not (all(_is_free(grid, axis) and self._is_bounded(axis) for axis in tiled) and _is_all_free(grid)):
             return False
         scalar = [self.copy_axis(axis) for axis in grid.axes if not axis.tile_size]
         with self.inside(loop_body(scalar)) as body:
-            self._one_tile(grid, tiled, [], lambda: self.visit_all(grid.body.ops) or [])
+            self._one_tile(tiled, [], lambda: self.visit_all(grid.body.ops) or [])
         try:
             for axis in reversed(scalar):
                 if not self._has_elements(axis.range.trips) or any(op.regions for op in body.ops):
