@@ -55,7 +55,8 @@ def bound_whole_axes(function: Function, assumptions: Assumptions) -> Function:
     """Specialises on the exact length of a short matmul axis, and on a power-of-two bucket for other axes."""
     exact: dict[Symbol, Size] = {}
     row_lengths = {symbol for array in function.parameters if array.rank for symbol in symbols(array.shape[-1])}
-    for grid in function.grids():
+    # Matmuls come first, since a size that another grid has bounded would no longer be fixed.
+    for grid in sorted(function.grids(), key=lambda grid: not any(op.name == "dot" for op in grid.walk())):
         one_each: dict[Symbol, Size] = dict.fromkeys(tile_sizes(grid), 1)
         multiplied = {size for op in grid.walk() if op.name == "dot" for value in op.operands for size in value.shape}
         for size, op in sorted(axes_of(grid).items(), key=lambda pair: pair[0] not in multiplied):

@@ -116,6 +116,9 @@ def _can_split(loop: ReductionLoop, scope: Scope) -> bool:
     """
     if loop.scans:
         return not loop.results and len(scope.loops) == 1
+    stores = (store for inner in (loop, *loop.body.walk()) for store in inner.body.stores)
+    if any(store.sharing and not store.sharing.step for store in stores):
+        return False
     return not loop.domain.ordered and bool(loop.results or not loop.body.loops)
 
 

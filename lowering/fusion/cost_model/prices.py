@@ -51,10 +51,23 @@ class Prices:
         """Returns the scheduler's time for `nests`. The estimates of quick ones stand."""
         return sum(map(self._check, nests))
 
+    def checked_exactly(self, *nests: Nest) -> float:
+        """The same, for nests whose rivals all hold the same axes whole. Nests without matmuls keep their estimates."""
+
+        def seconds(nest: Nest) -> float:
+            if not self.timer or not nest.has_matmul or self._is_quick(nest):
+                return self.seconds(nest)
+            return scheduled_seconds(self.emit(nest), self.sizing, self.timer, is_exact=True)
+
+        return sum(map(seconds, nests))
+
+    def _is_quick(self, nest: Nest) -> bool:
+        is_short = self.estimate(nest).seconds <= WORTH_CHECKING / 2 * self.launch_seconds
+        return is_short or self.sizing.assumptions.is_tiny()
+
     def _check(self, nest: Nest) -> float:
         cost = self.estimate(nest)
-        is_quick = cost.seconds <= WORTH_CHECKING / 2 * self.launch_seconds or self.sizing.assumptions.is_tiny()
-        if is_quick or not self.timer:
+        if self._is_quick(nest) or not self.timer:
             return cost.seconds
         if cost.key not in self._checked:
             # The scheduler sees constant sizes, which may allow tricks that the real launch will not get.

@@ -21,8 +21,11 @@ class Timer(NamedTuple):
     is_complete: bool  # whether it counts memory and idle workers too, and so can settle a close call
 
 
-def scheduled_seconds(grid: Op, sizing: Sizing, timer: Timer) -> float:
-    """Times a copy of `grid` at its typical sizes, so that the target's passes specialise nothing in the original."""
+def scheduled_seconds(grid: Op, sizing: Sizing, timer: Timer, is_exact: bool = False) -> float:
+    """Times a copy of `grid` at its typical sizes, so that the target's passes specialise nothing in the original.
+
+    With `is_exact`, the axes that it holds beside a matmul are specialised on, as they are in every rival plan.
+    """
     free = grid.free_values()
     lengths = [symbol for value in free for size in value.shape for symbol in symbols(size)]
     used = [symbol for op in grid.walk() for symbol in op.symbols() if symbol in free]
@@ -30,6 +33,8 @@ def scheduled_seconds(grid: Op, sizing: Sizing, timer: Timer) -> float:
     # Whether an axis that is held beside a matmul fits the registers hangs on its length, so its longest is timed too.
     held = {as_symbol(size) for size in axes_of(grid)} if any(op.name == "dot" for op in grid.walk()) else ()
     longest = {x: sizing.assumptions.class_of(x).high for x in sizes if x in held and x in sizing.assumptions.known}
+    if is_exact:
+        sizes, longest = sizes | {x: sizing.assumptions.fix(x.size) or sizes[x] for x in longest}, {}
     excess = max((length / sizes[x] for x, length in longest.items()), default=1)  # Its rivals may not hold that axis.
     operands = {value for op in grid.walk() for value in op.operands}
     parameters = [value for value in free if value in operands]

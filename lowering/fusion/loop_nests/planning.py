@@ -383,7 +383,7 @@ def _match_axes(outputs: Sequence[Output], arrays: Arrays) -> list[list[list[_Su
     merges = {output: sum(len(x.sub_axes) > 1 for x in arrays.dimensions(output.value)) for output in outputs}
     for output in sorted(outputs, key=lambda output: (output.is_check, -merges[output], -output.value.rank)):
         value, taken = output.value, set[int]()
-        sources = {dimension.source for dimension in arrays.dimensions(value)}
+        sources = {dimension.source for dimension in arrays.dimensions(value) if dimension.source}
         matched[output] = []
         for axis, (length, dimension) in enumerate(zip(value.shape, arrays.dimensions(value))):
             if (length == 1 and not dimension.is_row) or (output.window and output.window.along[axis] is None):

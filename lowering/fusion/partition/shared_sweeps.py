@@ -17,6 +17,7 @@ from tkdsl.ir.ops.elementwise import ELEMENTWISE
 from tkdsl.ir.sizes import ceil_divide
 from tkdsl.lowering.fusion.buffers import Window
 from tkdsl.lowering.fusion.cost_model.array_costs import ABOUT_AS_FAST
+from tkdsl.lowering.fusion.cost_model.prices import Prices
 from tkdsl.lowering.fusion.loop_nests.elements import MustStore
 from tkdsl.lowering.fusion.loop_nests.grafting import Graft, find_graft, with_store
 from tkdsl.lowering.fusion.loop_nests.nodes import Access, Node, volume, walk
@@ -49,9 +50,16 @@ def share_sweeps(nests: list[Nest], drafter: Drafter) -> tuple[list[Nest], list[
             continue
         plans = [plan for host, guest in (pair, pair[::-1]) for plan in _plans(nests, host, guest, drafter)]
         best = min(plans, key=lambda plan: prices.seconds(*plan.new), default=None)
-        if best and all(time(*best.new) * ABOUT_AS_FAST < time(*best.old) for time in (prices.seconds, prices.checked)):
+        if best and _gains(best, prices):
             nests, notes = best.nests, [*notes, best.note]
     return nests, notes
+
+
+def _gains(plan: _Plan, prices: Prices) -> bool:
+    """Only a scheduler knows whether all the accumulators fit."""
+    if prices.seconds(*plan.new) * ABOUT_AS_FAST >= prices.seconds(*plan.old):
+        return False
+    return prices.checked_exactly(*plan.new) < prices.checked_exactly(*plan.old)
 
 
 def _plans(nests: list[Nest], host: Nest, guest: Nest, drafter: Drafter) -> Iterator[_Plan]:
