@@ -77,6 +77,11 @@ def _state_space(draw, x, dt, a, b, c):
     dt[...], a[...] = np.abs(dt) / 16, -np.abs(a)
 
 
+def _delta_rule(draw, q, k, v, decay, beta):
+    _shrink(q, k)
+    decay[...], beta[...] = -np.abs(decay) / 16, np.tanh(np.abs(beta))
+
+
 def _saved_statistics(draw, q, k, v, out, d_out, lse):
     """The kernel only applies them, so they need be no more than plausible."""
     lse[...] = np.log(q.shape[2]) + 1
@@ -95,9 +100,10 @@ _FILLS = {
     "attention_within_documents": lambda draw, q, k, v, ids: np.copyto(ids, np.arange(q.shape[2]) * 8 // q.shape[2]),
     "cholesky": lambda draw, a: np.copyto(a, a @ a.mT + np.eye(a.shape[1], dtype=a.dtype)),
     "decoder_layer": lambda draw, x, norm, w_q, keys, values, w_out, _, *mlp: _shrink(w_q, w_out, *mlp),
+    "gated_delta_net": _delta_rule,
     "grouped_linear": lambda draw, x, w, starts: _equal_parts(starts, len(x)),
     "matmul_w4a16": _quantised,
     "mlp": lambda draw, x, norm, *weights: _shrink(*weights),
-    "selective_scan": _state_space,
+    **dict.fromkeys(("selective_scan", "mamba2_ssd"), _state_space),
     "sparse_matvec": _sparse_matrix,
 }

@@ -102,6 +102,11 @@ def _scans():
         signature = f"f16[B={b}, L={length}, D=4096], f32[B, L, D], f32[D, 16], f16[B, L, 16], f16[B, L, 16]"
         yield f"scan_{b}", Call("selective_scan", signature)
         yield f"scangrad_{b}", Call("selective_scan", signature, gradient=True)
+    delta = f"{_heads(4, 32, 4096, 128, 'bf16')}, f32[B, H, N], f32[B, H, N]"
+    ssd = "f16[B=4, L=4096, H=64, 64], f32[B, L, H], f32[H], f16[B, L, 128], f16[B, L, 128]"
+    for tag, name, signature in (("delta", "gated_delta_net", delta), ("ssd", "mamba2_ssd", ssd)):
+        yield tag, Call(name, signature)
+        yield f"{tag}_grad", Call(name, signature, gradient=True)
 
 
 _WEIGHTS = (4096, 4096), (14336, 4096), (4096, 14336), (1024, 8192), (8192, 8192)
@@ -129,6 +134,7 @@ CALLS = {
     "tf32x3_nt": Call("product", f"{_SQUARE}:T", {"precision": "tf32x3"}),
     "chained_products": Call("chained_products", _heads(4, 32, 4096, 64, "f32")),
     **dict(_attention()),
+    "attn_tiled_grad": Call("attention_tiled", _heads(4, 32, 4096, 128), {"causal": True}, gradient=True),
     "gqa_grad": Call(
         "attention_grouped", "f16[B=4, 32, N=4096, 128], f16[B, 8, N, 128], f16[B, 8, N, 128]", gradient=True
     ),
@@ -160,6 +166,7 @@ CALLS = {
     "regrouped_softmax": Call("regrouped_softmax", "f32[4, N=32001]"),
     "regrouped_softmax_grad": Call("regrouped_softmax", "f32[4, N=32001]", gradient=True),
     "sinkhorn": Call("sinkhorn", "f32[B=64, 256, 256]"),
+    "sinkhorn_grad": Call("sinkhorn", "f32[B=64, 256, 256]", gradient=True),
     "ce": Call("cross_entropy", "bf16[M=8192, N=128256], i64[M]"),
     "ce_grad": Call("cross_entropy", "bf16[M=8192, N=128256], i64[M]", gradient=True),
     "ce_50257": Call("cross_entropy", "bf16[M=8192, N=50257], i64[M]"),

@@ -161,7 +161,7 @@ def attention_backward(q, k, v, out, d_out, lse, *, causal=False):
     return tuple(torch.stack(gradients, 1) for gradients in zip(*heads))
 
 
-# Recurrences. The two linear attentions work in chunks, as their fastest kernels do.
+# Recurrences. The linear attentions work in chunks, as their fastest kernels do.
 
 
 def _chunks(length, *arrays):
@@ -184,6 +184,34 @@ def gated_linear_attention(q, k, v, g):
     for chunk in range(q.shape[2] - 1):
         states.append(states[-1] * whole[:, :, chunk].mT.exp() + updates[:, :, chunk])
     return ((q @ early.mT).tril() @ v + q @ torch.stack(states, 2).to(v.dtype)).flatten(2, 3) * q.shape[-1] ** -0.5
+
+
+def _fading(so_far):
+    """How much of each earlier position of a chunk is left at each later one."""
+    is_later = torch.ones(2 * so_far.shape[-1:], dtype=torch.bool, device=so_far.device).triu(1)
+    return (so_far[..., None] - so_far[..., None, :]).masked_fill(is_later, -math.inf).exp()
+
+
+def gated_delta_net(q, k, v, decay, beta):
+    arrays = _chunks(64, *(x.to(decay.dtype) for x in (q, k, v)), decay, beta[..., None])
+    state, chunks = decay.new_zeros(*q.shape[:2], q.shape[3], v.shape[3]), []
+    for queries, keys, values, steps, rate in zip(*(x.unbind(2) for x in arrays)):
+        fade, so_far = _fading(steps.cumsum(-1)), steps.cumsum(-1)[..., None]
+        errors = rate * (values - so_far.exp() * (keys @ state))
+        updates = torch.linalg.solve_triangular(keys @ keys.mT * rate * fade, errors, upper=False, unitriangular=True)
+        chunks.append(so_far.exp() * (queries @ state) + (queries @ keys.mT * fade) @ updates)
+        state = state * so_far[..., -1:, :].exp() + keys.mT @ (updates * (so_far[..., -1:, :] - so_far).exp())
+    return torch.cat(chunks, 2).to(v.dtype)
+
+
+def mamba2_ssd(x, dt, a, b, c):
+    heads = (x * dt[..., None]).transpose(1, 2), (dt * a).transpose(1, 2), *(y[:, None].to(dt.dtype) for y in (b, c))
+    state, chunks = dt.new_zeros(len(x), x.shape[2], b.shape[2], x.shape[3]), []
+    for drive, steps, into, out_of in zip(*(y.unbind(2) for y in _chunks(64, *heads))):
+        so_far = steps.cumsum(-1)[..., None]
+        chunks.append((out_of @ into.mT * _fading(so_far[..., 0])) @ drive + so_far.exp() * (out_of @ state))
+        state = state * so_far[..., -1:, :].exp() + into.mT @ (drive * (so_far[..., -1:, :] - so_far).exp())
+    return torch.cat(chunks, 2).transpose(1, 2).to(x.dtype)
 
 
 def selective_scan(x, dt, a, b, c):

@@ -269,6 +269,8 @@ WORKLOADS = {
     ),
     **_own_inputs("selective_scan", (2, 2048, 4096), [peers.TRITON_SCAN]),
     **_own_inputs("gated_linear_attention", (8, 32, 2048, 128), [peers.inductor("gated_linear_attention")]),
+    **_own_inputs("gated_delta_net", (4, 32, 4096, 128)),
+    **_own_inputs("mamba2_ssd", (4, 4096, 64, 64, 128)),
     **_own_inputs(
         "convolution", (32, 56, 56, 128, 128), [Peer("cuDNN", "cudnn_convolution")], lambda *n: 18 * math.prod(n)
     ),

@@ -54,6 +54,8 @@ CASES = [
     Case("matmul_int8_slices", "int8"),
     Case("selective_scan", None),
     Case("gated_linear_attention"),
+    Case("gated_delta_net"),
+    Case("mamba2_ssd"),
     Case("convolution"),
     Case("matmul_block_sparse"),
     Case("nearest_neighbours"),

@@ -61,7 +61,7 @@ class _TwoPasses(Rewriter, ArrayBuilder):
         for memory, sums in self.sums.items():
             total = self.formula(self.contents(memory))
             for part in sums:
-                total += self.formula(self.cast(self.contents(part), memory.dtype))
+                total += self.formula(self.cast(self.load(part, [0] * part.rank, memory.shape), memory.dtype))
             self.store(memory, total.value, [0] * memory.rank, memory.shape)
 
     def _like(self, memory: Value, contents: Value) -> Value:
