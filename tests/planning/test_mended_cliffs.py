@@ -242,3 +242,21 @@ def test_the_gram_matrix_of_a_thin_product_is_summed_without_being_made():
 
     narrow, wide = (plan(summed, f"bf16[4096, 512, 4], bf16[4096, 4, {n}]") for n in (256, 2560))
     assert wide.seconds < 11.5 * narrow.seconds and wide.temporary_bytes < 1 << 30
+
+
+@pytest.mark.parametrize(
+    "program", [lambda x, rows: x[rows].cumsum(0), lambda x, rows: x[::-1].cumsum(0)], ids=["gathered", "reversed"]
+)
+def test_a_long_scan_is_shared_out_though_its_tiles_are_gathered(program):
+    assert plan(program, "f32[262144, 4, 64], i32[262144]").seconds < 1e-3
+    planned(program, normal(70, 2, 3), np.arange(70) % 9)
+
+
+@pytest.mark.parametrize(
+    ("program", "signature"),
+    [(lambda x: x.var(1), "bf16[{}, 1048576]"), (lambda x, y: abs(x[:, None] - y).max(0), "f32[16777216], f32[{}]")],
+    ids=["split", "padded"],
+)
+def test_a_schedule_without_mmas_suits_the_low_end_of_its_class(program, signature):
+    low, top = (plan(program, signature.format(n)).seconds for n in (640, 1024))
+    assert low < 0.75 * top

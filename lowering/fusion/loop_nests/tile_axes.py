@@ -82,7 +82,10 @@ class _Chooser:
         self.only_checked -= {axis for store in stores if not store.check for axis in store.axes}
         self.only_checked -= {axis for node in nodes if node.op == "partial" for axis in node.detail.axes}
         self.scalar |= {axis for axis in self.axes if axis.domain.step == 1}
-        self.scalar |= {node.detail.axis for node in nodes if node.op == "scan" and self._is_best_in_steps(node)}
+        scans = [node for node in nodes if node.op == "scan"]
+        self.scalar |= {node.detail.axis for node in scans if self._is_best_in_steps(node)}
+        # Blocks can share a scan only in tiles, which is worth a gather.
+        self.scanned = set() if self.has_matmul or in_grid else {node.detail.axis for node in scans}
 
     def _add_reduction(self, body: Node, reduced: frozenset[Axis]) -> None:
         if is_matmul(body):
@@ -120,9 +123,10 @@ class _Chooser:
 
     def choose(self) -> frozenset[Axis]:
         free = [axis for axis in reversed(self.axes) if axis not in self.scalar and not axis.whole]
-        free.sort(key=lambda axis: (axis not in self.contiguous, axis in self.irregular, -axis.domain.depth))
+        slow = self.irregular - self.scanned
+        free.sort(key=lambda axis: (axis not in self.contiguous, axis in slow, -axis.domain.depth))
         along_memory = set() if self.has_matmul else self._along_largest_arrays()
-        candidates = [axis for axis in free if axis not in self.irregular or axis in along_memory]
+        candidates = [axis for axis in free if axis not in slow or axis in along_memory]
         chosen = self._greedily(candidates)
         if not chosen.issuperset(candidates):
             chosen = self._greedily(sorted(candidates, key=lambda axis: axis in chosen and self._is_too_short(axis)))
