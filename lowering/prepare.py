@@ -17,13 +17,13 @@ from tkdsl.lowering.algebra.selections import push_selections
 from tkdsl.lowering.algebra.tiny_matmuls import expand_tiny_matmuls
 from tkdsl.lowering.chip import Chip
 from tkdsl.lowering.fusion.buffers import Scratch
-from tkdsl.lowering.fusion.cost_model.scheduled_costs import Timer
+from tkdsl.lowering.fusion.cost_model.scheduled_costs import Timer, scheduled_seconds
 from tkdsl.lowering.fusion.emit.loaded_scalars import sink_loaded_scalars
 from tkdsl.lowering.fusion.partition.arrays import Arrays
 from tkdsl.lowering.fusion.partition.launches import Launcher
 from tkdsl.lowering.fusion.partition.statements import fuse_block
 from tkdsl.lowering.fusion.preprocess.control_flow import ControlFlowLowering, data_dependent
-from tkdsl.lowering.fusion.preprocess.stages import insert_exchanges
+from tkdsl.lowering.fusion.preprocess.stages import with_exchanges
 from tkdsl.lowering.fusion.preprocess.strip_mining import StripMiner
 from tkdsl.lowering.fusion.sizing import Sizing
 from tkdsl.lowering.fusion.split_reduction.second_launch import split_across_launches
@@ -37,6 +37,7 @@ from tkdsl.lowering.passes.row_scales import split_row_scales
 from tkdsl.lowering.passes.running_products import split_exponents
 from tkdsl.lowering.passes.simplify import simplify
 from tkdsl.lowering.passes.slice_pushdown import push_slices
+from tkdsl.lowering.performance_warnings import collect_performance_warnings
 
 
 def measure_call(function: Function, assumptions: Assumptions, chip: Chip) -> None:
@@ -54,6 +55,24 @@ def drop_gradient_stops(function: Function) -> Function:
 class _StopDropper(Rewriter):
     def rewrite(self, op: Op) -> Sequence[Value]:
         return [self[op.operands[0]]] if op.name == "stop_gradient" else self.copy(op)
+
+
+def insert_exchanges(
+    function: Function, assumptions: Assumptions, chip: Chip, timer: Timer | None = None
+) -> Function | None:
+    """Where the target can predict whole launches, it chooses between inlining a short chain and holding it on chip."""
+    first, *rivals = with_exchanges(function, assumptions, chip, bool(timer and timer.is_complete))
+    if not (timer and rivals):
+        return first
+
+    def seconds(marked: Function | None) -> float:
+        passes = PREPARE_PASSES[PREPARE_PASSES.index(insert_exchanges) + 1 : PREPARE_PASSES.index(fuse) + 1]
+        with observe_passes(None), collect_performance_warnings(strict=False):
+            fused = run_passes(passes, simplify(marked or function), assumptions=assumptions, chip=chip, timer=timer)
+        sizing = Sizing(fused, assumptions, chip)
+        return sum(scheduled_seconds(grid, sizing, timer) for grid in fused.grids())
+
+    return min(first, *rivals, key=seconds)
 
 
 def fuse(function: Function, assumptions: Assumptions, chip: Chip, timer: Timer | None = None) -> Function:

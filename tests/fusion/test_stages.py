@@ -268,3 +268,15 @@ def test_a_sort_within_a_warp_needs_no_shared_memory():
 def test_chains_that_span_warps_and_vectors(program, backend):
     x, kernel = normal(3, 512), tk.kernel(program)
     assert_agree(kernel.on(backend)(x, n=512), kernel.on("interpreter")(x, n=512))
+
+
+def test_a_short_chain_of_costly_stages_is_held_because_that_is_predicted_to_be_faster():
+    def smoothed(x):
+        for _ in (0, 1, 2):
+            x = (x[:, :-2] + x[:, 1:-1] + x[:, 2:]) * 0.3
+            x = tk.tanh(x) + tk.erf(x)
+        return x
+
+    built = tk.kernel(smoothed).compile_for(np.empty((8192, 1024), np.float32))
+    report = built.report.to_dict()
+    assert built.ir.count("tanh(") == 3 and report["predicted_seconds"] < 1.5 * report["floor_seconds"]

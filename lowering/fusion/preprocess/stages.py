@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tkdsl.ir.analysis.index import affine_of
@@ -33,6 +33,7 @@ from tkdsl.lowering.union_find import UnionFind
 COPIES_PER_EXCHANGE = 12
 COPIES_PER_STORE = 27
 WIDEST_BUTTERFLY = 4  # An array that is repeated no more often than this may be a stage, read by each of its outputs.
+LENIENCIES = (1, 1 / 3, 4)  # multiples of the first, at which rivals are made. More copies would be slow to compile.
 FEWEST_MOVES = 4  # that can make a chain
 
 
@@ -76,24 +77,34 @@ class Stage:
         return Independence.common(map(independence_of, {op for route in routes for op in route}))
 
 
-def insert_exchanges(function: Function, assumptions: Assumptions, chip: Chip) -> Function | None:
+def with_exchanges(function: Function, assumptions: Assumptions, chip: Chip, rivals: bool) -> list[Function | None]:
+    """The function with its chains marked, or None if it has none. A short chain has `rivals`, inlined more or less."""
     moves = [op for op in function.body.walk() if op.name in ("slice", "take", "concatenate") or _pooled(op)]
     if len(moves) < FEWEST_MOVES:
-        return None
+        return [None]
     function = simplify(function)  # After CSE, the reads of one array share their operand.
-    chains = _all_chains(function)
-    if exact := _merged_rows(chains, assumptions):
+    stages = _all_stages(function)
+    if exact := _merged_rows(_all_chains(stages), assumptions):
         function = simplify(Rewriter(sizes=exact).run(function))
-        chains = _all_chains(function)
-    sizing, marker = Sizing(function, assumptions, chip), _Marker()
-    for chain in chains:
-        _place(chain, sizing, marker)
-    return marker.run(function) if marker.exchanged or marker.stored else None
+        stages = _all_stages(function)
+    sizing, markers = Sizing(function, assumptions, chip), dict[Hashable, _Marker]()
+    for leniency in LENIENCIES if rivals and any(stages) and not assumptions.is_tiny() else LENIENCIES[:1]:
+        chains, marker = _all_chains(stages, leniency), _Marker()
+        if leniency >= 1 or not _merged_rows(chains, replace(assumptions, guards=[])):  # A rival specialises nothing.
+            for chain in chains:
+                _place(chain, sizing, marker)
+            markers.setdefault((frozenset(marker.exchanged), frozenset(marker.stored)), marker)
+    return [marker.run(function) if marker.exchanged or marker.stored else None for marker in markers.values()]
 
 
-def _all_chains(function: Function) -> list[list[Stage]]:
+def _all_stages(function: Function) -> list[list[Stage]]:
+    """Of each block."""
     copied = _plain_copies(function.body)
-    return [chain for block in function.body.blocks() for chain in _chains(_stages(block, copied))]
+    return [_stages(block, copied) for block in function.body.blocks()]
+
+
+def _all_chains(stages: Iterable[Sequence[Stage]], leniency: float = 1) -> list[list[Stage]]:
+    return [chain for own in stages for chain in _chains(own, leniency)]
 
 
 def _merged_rows(chains: Iterable[Sequence[Stage]], assumptions: Assumptions) -> dict[Symbol, Size]:
@@ -206,7 +217,7 @@ class _Inlining:
     def __init__(self) -> None:
         self.copies: dict[Stage | Op, Counter[Stage]] = defaultdict(Counter)
 
-    def exceeds(self, stage: Stage, limit: int) -> bool:
+    def exceeds(self, stage: Stage, limit: float) -> bool:
         """Inlines `stage` into its readers, but not the stages before it if that makes more than `limit` copies."""
         earlier = self.copies[stage]
         # Even if each reader needs one copy, a long chain with a reader at each stage is copied for all of them.
@@ -218,16 +229,16 @@ class _Inlining:
         return is_over
 
 
-def _chains(stages: Sequence[Stage]) -> list[list[Stage]]:
+def _chains(stages: Sequence[Stage], leniency: float) -> list[list[Stage]]:
     """Returns the sets of connected stages that are too costly to inline, each in program order."""
     inlining = _Inlining()
-    costly = [stage for stage in stages if inlining.exceeds(stage, COPIES_PER_EXCHANGE)]
+    costly = [stage for stage in stages if inlining.exceeds(stage, leniency * COPIES_PER_EXCHANGE)]
     repeated = {stage for copies in inlining.copies.values() for stage, count in copies.items() if count > 1}
     repeated.update(costly)
     connected: UnionFind[Stage] = UnionFind()
     members: dict[Stage, None] = {}
     for stage in stages:
-        stage.sources = [source for source in stage.sources if source in members]
+        stage.sources = [source for source in members if stage in source.copies]
         if stage.sources or stage in repeated:  # A chain does not start at an array that is merely split in parts.
             members[stage] = None
             for source in stage.sources:
