@@ -54,8 +54,9 @@ def test_streamed_stores_take_any_alignment_and_length(dtype, arch):
         out[...] = x + 1
 
     kernel = tk.kernel(add)._bound_to(Cpu(replace(host(arch), l3_bytes=0, cores=1, l2_bytes=4096)))
-    for start, length, stride in [(0, 2048, 2048), (4, 2048, 2064), (1, 2048, 2064), (0, 2048, 2051), (0, 2050, 2064)]:
-        x, whole = random((7, length), dtype), guarded(np.zeros((7, stride), dtype))
+    long = [(0, 2048, 2048), (4, 2048, 2064), (1, 2048, 2064), (0, 2048, 2051), (0, 2050, 2064)]
+    for start, length, stride in [*long, (0, 64, 64), (0, 64, 80), (0, 60, 60)]:
+        x, whole = random((70, length), dtype), guarded(np.zeros((70, stride), dtype))
         expected = whole.copy()
         expected[:, start : start + length] = x + 1
         kernel(x, whole[:, start : start + length])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -88,6 +89,10 @@ class _Call(torch.autograd.Function):
             ]
             found = dict(zip(context.gradient.wanted, context.gradient.backward(items[:arity], items[arity:], grads)))
         return None, *map(found.get, range(arity))
+
+
+# Each `apply` asks for this, and working it out takes a tenth of a small call.
+_Call.forward.__signature__ = inspect.signature(_Call.forward)  # type: ignore[attr-defined]
 
 
 class _Overwritten(torch.autograd.Function):

@@ -18,15 +18,20 @@ SHORTEST_STREAM = 1024  # bytes; a line that is only partly written costs far mo
 
 
 def streamable_arrays(grid: Op, machine: Machine) -> set[Value]:
-    """The arrays that one store writes and nothing else touches. AArch64 cores detect such streams by themselves."""
+    """The arrays that one store writes and nothing else touches.
+
+    AArch64 cores detect such streams by themselves, and a matmul's stores are too small a part of its time.
+    """
+    if machine.is_arm or any(op.name == "dot" for op in grid.walk()):
+        return set()
     accesses = Counter(op.operands[0] for op in grid.walk() if op.name in ACCESSES)
-    return set() if machine.is_arm else {memory for memory, count in accesses.items() if count == 1}
+    return {memory for memory, count in accesses.items() if count == 1}
 
 
 def may_stream(store: Op, nest: Nest, lanes: int) -> bool:
-    """Whether the nest writes long rows in order, each with vectors that are wide enough."""
+    """Whether the nest writes a large tile row by row, with vectors that are wide enough."""
     itemsize = store.operands[0].dtype.itemsize
-    is_long = not at_most(nest.capacity[nest.axis] * itemsize, SHORTEST_STREAM - 1)
+    is_long = not at_most(math.prod(nest.capacity) * itemsize, SHORTEST_STREAM - 1)
     return is_long and nest.reduced in ((), (nest.axis,)) and nest.unroll * lanes * itemsize % STREAM_ALIGNMENT == 0
 
 
@@ -35,11 +40,14 @@ def with_streaming(window: Window, store: Op, nest: Nest, scope: Scope) -> Windo
     code, memory, itemsize = scope.code, store.operands[0], window.dtype.itemsize
     if not is_one(window.strides[nest.axis]):
         return window
-    length = code.index(scope.extents(nest.extents, nest.capacity)[nest.axis])
+    extents = scope.extents(nest.extents, nest.capacity)
+    run = length = code.index(extents[nest.axis])
     offsets = window.pointer.convert("ptrtoint", "i64")
-    for axis, stride in enumerate(window.strides):
-        if axis != nest.axis:
-            offsets |= stride * itemsize
+    others = [axis for axis in range(len(extents)) if axis != nest.axis]
+    for axis in others:
+        offsets |= window.strides[axis] * itemsize
+    if others:  # Adjacent rows make one stream.
+        run = code.select(length.compare("eq", window.strides[others[-1]]), length * extents[others[-1]], length)
     misfit = offsets & STREAM_ALIGNMENT - 1 | length & nest.unroll * code.machine.lanes - 1
     is_large = code.index(math.prod(map(scope.size, memory.shape))) >= code.machine.largest_cached // itemsize
-    return replace(window, streams=is_large & (length >= SHORTEST_STREAM // itemsize) & misfit.compare("eq", 0))
+    return replace(window, streams=is_large & (run >= SHORTEST_STREAM // itemsize) & misfit.compare("eq", 0))
