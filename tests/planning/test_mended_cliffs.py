@@ -29,7 +29,7 @@ def banded(q, k, v):
 
 
 def test_keys_that_no_query_sees_cost_nothing_though_the_scores_are_stored():
-    few, many = (plan(causal, f"bf16[1000, 16, 512], bf16[1000, {n}, 512], bf16[1000, {n}, 512]") for n in (64, 5120))
+    few, many = (plan(causal, "bf16[500, 16, 1024]" + f", bf16[500, {n}, 1024]" * 2) for n in (64, 5120))
     assert many.seconds < 1.15 * few.seconds
 
 
@@ -38,7 +38,7 @@ def test_the_reader_of_stored_scores_skips_masked_tiles():
     def dense(q, k, v):
         return tk.softmax(q @ k.mT * 0.125).astype(v.dtype) @ v
 
-    masked, whole = (plan(program, ", ".join(["bf16[16, 4096, 512]"] * 3)) for program in (causal, dense))
+    masked, whole = (plan(program, ", ".join(["bf16[16, 4096, 1024]"] * 3)) for program in (causal, dense))
     assert masked.seconds < 0.95 * whole.seconds
 
 

@@ -8,6 +8,7 @@ from tkdsl.ir.core import Op
 from tkdsl.lowering.fusion.cost_model.launch_costs import LaunchCost, launch_seconds, price_launch
 from tkdsl.lowering.fusion.cost_model.scheduled_costs import Timer, scheduled_seconds
 from tkdsl.lowering.fusion.loop_nests.planning import Nest, UserGrid
+from tkdsl.lowering.fusion.loop_nests.tile_axes import is_matmul
 from tkdsl.lowering.fusion.sizing import Sizing
 
 NEAR = 1.3  # An estimate is usually within this factor of the scheduler's time, and a good launch of its floor.
@@ -62,6 +63,9 @@ class Prices:
         return sum(map(seconds, nests))
 
     def _is_quick(self, nest: Nest) -> bool:
+        held = (axis.length for node in nest.nodes if is_matmul(node) for axis in node.axes if axis.whole)
+        if not all(map(self.sizing.likely_short, held)):  # The estimate does not see how few tiles wide heads allow.
+            return False
         is_short = self.estimate(nest).seconds <= WORTH_CHECKING / 2 * self.launch_seconds
         return is_short or self.sizing.assumptions.is_tiny()
 

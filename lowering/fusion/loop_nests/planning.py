@@ -105,6 +105,7 @@ class Style(NamedTuple):
     flips_repeats: bool = False  # The axes that an outermost reduction lacks go to the grid, not a loop, or vice versa.
     holds_thin: bool = False  # A matmul's short K axis is held whole, so that a matmul inside it leaves that loop.
     holds_crossed: bool = False  # Rows are held whole, so that the loop which reduces their columns reduces them too.
+    holds_heads: bool = False  # The wide outer axes of chained matmuls are held whole, so that the first runs once.
 
 
 class Planner:
@@ -118,6 +119,7 @@ class Planner:
         self.style = Style()
         self.has_repeats = False
         self.thin: set[Shape] = set()
+        self.has_wide_head = False
         self.crossed: _SubAxis | None = None  # along the rows of an array that is reduced along both its axes
         self.is_square = False
         self.never_whole: set[Size] = set()
@@ -138,6 +140,8 @@ class Planner:
 
     def other_styles(self) -> Iterator[Style]:
         """Yields the styles that the plans so far show to differ."""
+        if self.has_wide_head:
+            yield Style(holds_heads=True)
         for holds_thin in (False, True) if self.thin else (False,):
             if holds_thin:
                 yield Style(holds_thin=True)
@@ -189,9 +193,16 @@ class Planner:
         nodes = list(walk(store.node for store in stores))
         if self.has_exchange and (reasons := repeated(nodes, grid.values(), self.fused, self.inlined, self.arrays)):
             raise MustStore(reasons)
+        if self.style.holds_heads and not self._heads_fit(nodes):
+            raise MustStore({})
         scope = assign_loops(graph, graph.root, [], stores)
         tiled = choose_tiled(scope.roots(), stores, self.sizing, self.within is not None)
         return Nest(graph, list(grid.values()), scope, tiled, self.outputs, stores, self.fused, nodes)
+
+    def _heads_fit(self, nodes: Sequence[Node]) -> bool:
+        matmuls = list(filter(is_matmul, nodes))
+        wide = [x.length for node in matmuls for x in node.axes if x.whole and not self.sizing.is_short([x.length])]
+        return self.sizing.has_room_for(wide, (node.operands[0].dtype for node in matmuls))
 
     def _hold_exchanged(self, choice: _Choice, stores: Sequence[Store]) -> bool:
         """Holds whole the axes along which exchanged elements are read. Returns whether that changes `choice`."""
@@ -214,8 +225,11 @@ class Planner:
         held = self.within.held
         return self.never_whole.isdisjoint(lengths) and all(n in held for n in lengths)
 
-    def _may_hold(self, lengths: Shape) -> bool:
-        return (self.never_whole | self.sequences).isdisjoint(lengths) and self.sizing.is_short(lengths)
+    def _may_hold(self, lengths: Shape, is_summed: bool = True) -> bool:
+        if not (self.never_whole | self.sequences).isdisjoint(lengths):
+            return False
+        is_head = self.style.holds_heads and len(lengths) == 1
+        return self.sizing.is_short(lengths) or (is_head and self.sizing.is_wide_head(lengths[0], is_summed))
 
     def _build(self, choice: _Choice) -> tuple[Graph, dict[_SubAxis, Axis], list[Store]]:
         def holds(lengths: Shape, parent: Domain) -> bool:
@@ -295,9 +309,11 @@ class Planner:
         last = {sub_axes[-1][-1] for sub_axes in self.leading if sub_axes and sub_axes[-1]}
 
         def worth_holding(axis: Axis) -> bool:
-            inside = (x for x in reductions if x.domain.depth > axis.domain.depth and axis not in x.axes)
+            inside = [x for x in reductions if x.domain.depth > axis.domain.depth and axis not in x.axes]
             repeats = any(not axis.domain.depth or axis in reduction.domain.enclosing_axes() for reduction in inside)
-            return (repeats or is_group(axis)) and self._may_hold((axis.length,))
+            if repeats and any(x.is_dot for x in inside) and axis.length not in self.sequences:
+                self.has_wide_head |= self.sizing.is_wide_head(axis.length)
+            return (repeats or is_group(axis)) and self._may_hold((axis.length,), is_summed=False)
 
         def is_group(axis: Axis) -> bool:
             """Whether its loop finds a statistic of each run along it, such as a quantization group's scale."""
