@@ -8,6 +8,7 @@ derivatives         the derivatives of elementwise ops
 data_movement       the VJPs of loads, slices and gathers
 scans               the VJP of a scan, which is a scan in the opposite direction
 norms               finds norms, whose subgradient at 0 is 0
+normalizers         factors the sum of a softmax out of its gradient
 shift_invariance    finds maxima that need no gradient, such as the one that softmax subtracts
 one_hot_sums        matches sums that select one element of a row, and builds argmax masks
 complex_arrays      differentiates each complex array as a pair of real ones

@@ -26,6 +26,7 @@ from tkdsl.lowering.autodiff.loops.normalization import normalized, without_tili
 from tkdsl.lowering.autodiff.loops.reverse_regions import Place, RegionReversePass
 from tkdsl.lowering.autodiff.loops.stepped_scans import step_scans
 from tkdsl.lowering.autodiff.loops.tapes import Tapes, remove_dead_stores
+from tkdsl.lowering.autodiff.normalizers import factor_normalizers
 from tkdsl.lowering.autodiff.primal import Primal, changed_by, depending_on, mark_speculated, refuse_updates
 from tkdsl.lowering.autodiff.reverse_mode import ReversePass
 from tkdsl.lowering.autodiff.saved_matmuls import worth_saving
@@ -158,7 +159,7 @@ def _backward(function: Function, added: Sequence[Value], ops: list[Op]) -> Func
 
 
 def _gradient(forward: Function, backward: Function, saved: int) -> Gradient:
-    backward = simplify(clear_past_lengths(simplify(backward)))
+    backward = simplify(clear_past_lengths(factor_normalizers(simplify(backward))))
     verify(backward, "differentiation")
     used = {value for op in backward.body.walk() for value in op.inputs()}
     return Gradient(forward, backward, saved, tuple(i for i, value in enumerate(backward.parameters) if value in used))
