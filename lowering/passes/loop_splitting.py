@@ -86,14 +86,24 @@ class _LoopSplitter(Rewriter):
         position = loop.axes[0].position
         varying = {*loop.body.arguments, *(value for op in loop.body.walk() for value in op.results)}
         vanishing, lows, highs = {}, [], []
+        invariant: dict[Op, list[Size]] = {}
         for candidate in _candidates(loop):
             open_margins = [margin for margin in candidate.margins if not at_most(0, margin)]
             slopes = [dict(terms(margin)).get(position, 0) for margin in open_margins]
             rests = [margin - position.size * slope for margin, slope in zip(open_margins, slopes)]
-            if all(slopes) and varying.isdisjoint(symbol for rest in rests for symbol in symbols(rest)):
+            if not varying.isdisjoint(symbol for rest in rests for symbol in symbols(rest)):
+                continue
+            if candidate.op.name == "mask" and open_margins and not any(slopes) and all(map(symbols, rests)):
+                invariant[candidate.op] = rests
+            elif all(slopes):
                 vanishing[candidate.op] = candidate.outcome
                 lows += [ceil_divide(-self.mapped(rest), k) for rest, k in zip(rests, slopes) if k > 0]
                 highs += [self.mapped(rest) // -k + 1 for rest, k in zip(rests, slopes) if k < 0]
+        if highs and any(op.name == "dot" for op in loop.body.ops):
+            # Loop unswitching: the grid's ragged tiles run all their iterations in the last loop, which has every mask.
+            stop = self.mapped(loop.axes[0].range.stop)
+            highs += [stop * minimum(maximum(self.mapped(x) + 1, 0), 1) for rests in invariant.values() for x in rests]
+            vanishing |= dict.fromkeys(invariant, True)
         return vanishing, lows, highs
 
     def _part(self, loop: Op, start: Size, stop: Size, initial: list[Value], vanished: dict[Op, bool]) -> list[Value]:

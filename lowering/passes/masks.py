@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 
 from tkdsl.ir.builder import constant_of
@@ -16,18 +17,42 @@ _KEEPS_ZERO = ("cast", "neg", "abs", "sqrt", "tanh", "sin", "erf", "expm1", "log
 
 def absorb_masks(function: Function, skips_padding: bool = False) -> Function:
     """A target that `skips_padding` ends its loops at a mask, so it keeps the masks that an `exp` could absorb."""
-    return _MaskAbsorber(skips_padding).run(function)
+    return _MaskAbsorber(skips_padding, {} if skips_padding else _masked_both_ways(function)).run(function)
+
+
+def _masked_both_ways(function: Function) -> dict[Op, dict[Op, int]]:
+    """Finds the casts that are zeroed along several axes, as when two matmuls sum them along one each.
+
+    Each comes with its masks and their axes. One copy with all the masks takes fewer registers than a copy for each.
+    """
+    found = defaultdict[Op, dict[Op, int]](dict)
+    for block in function.body.blocks():
+        for mask in (op for op in block.ops if op.name == "mask" and op["fill"] == 0):
+            value, axis = mask.operands[0], mask["axis"]
+            while (view := value.made_by("arrange")) and view["axes"][axis] is not None:
+                value, axis = view.operands[0], view["axes"][axis]
+            if (cast := value.made_by("cast")) and cast in block.ops:
+                found[cast][mask] = axis
+    return {cast: masks for cast, masks in found.items() if len(set(masks.values())) > 1}
 
 
 class _MaskAbsorber(Rewriter):
-    def __init__(self, skips_padding: bool) -> None:
+    def __init__(self, skips_padding: bool, shared: dict[Op, dict[Op, int]]) -> None:
         super().__init__()
+        self.shared = shared
         self.absorbing = () if skips_padding else ("exp", "exp2")
         self.made: dict[tuple[Value, int, Size, float], Value] = {}
 
     def rewrite(self, op: Op) -> Sequence[Value]:
+        if op in self.shared:
+            value = self[op.operands[0]]
+            for axis, extent in dict.fromkeys((axis, mask["extent"]) for mask, axis in self.shared[op].items()):
+                value = self._mask(value, axis, self.mapped(extent), 0)
+            return self.copy(op, [value])
         if op.name != "mask":
             return self.copy(op)
+        if any(op in masks for masks in self.shared.values()):
+            return [self[op.operands[0]]]
         return [self._mask(self[op.operands[0]], op["axis"], self.mapped(op["extent"]), op["fill"])]
 
     def _mask(self, value: Value, axis: int, extent: Size, fill: float) -> Value:

@@ -16,7 +16,8 @@ def barrier(out: Emitter, op: Op) -> None:
 
 def _address(out: Emitter, op: Op) -> str:
     counters = op.operands[0]
-    return f"{out.parameter(plan.Pointer(counters), 'unsigned*', counters.name or 'counters')} + ({out.size(op['at'])})"
+    pointer = out.parameter(plan.Pointer(counters), "unsigned*", counters.name or "counters")
+    return f"{pointer} + unsigned({out.size(op['at'])})"
 
 
 def signal(out: Emitter, op: Op) -> None:
