@@ -13,22 +13,19 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdsl.ir.assumptions import EDGES, Assumptions, SizeClass
+from tkdsl.ir.assumptions import Assumptions, SizeClass
 from tkdsl.ir.core import LoopAxis
 from tkdsl.ir.sizes import Symbol, symbols
-from tkdsl.lowering.gpu.scheduler.cost_model import Estimate, estimate
+from tkdsl.lowering.gpu.scheduler.cost_model import estimate
 from tkdsl.lowering.gpu.scheduler.footprint import Footprint
 from tkdsl.lowering.gpu.scheduler.grid_analysis import GridAnalysis
-from tkdsl.lowering.gpu.scheduler.timeline import overlapped
 from tkdsl.lowering.gpu.targets import Machine
 from tkdsl.lowering.schedule import Schedule
 
 # How far through their classes lengths are sampled. Each pair is for the even and the odd axes of the grid.
 FEW = ((1, 1), (1, 0.5), (0.5, 1), (1, 0.125), (0.125, 1), (0.5, 0.125), (0.125, 0.5), (0.375, 0.375), (0.25, 0.25))
-MANY = tuple(itertools.product((1, 0.75, 0.5, 0.25, 0.125), repeat=2))
+MANY = tuple(itertools.product((1, 0.75, 0.5, 0.25, 0.125, 0.03125), repeat=2))
 ROUND_SIZES = 6  # how much more often a call's lengths are powers of two than near any other sample
-EXTRA = 0.5  # of a block on the busiest SM, and of a wave, that rounding up adds on average
-FIXED_SECONDS = 5e-6  # for a launch, its first loads and its merge
 PROBES, FIRST_PROBES = 8, 2  # samples that are searched too; and how many, if those find nothing better
 MOST_SCHEDULES = 4  # for one grid, since NVRTC compiles them all
 TOLERATED = 1.08  # of the best time for a call's sizes. Less is not worth compiling another schedule.
@@ -56,23 +53,6 @@ def may_outgrow_tiles(analysis: GridAnalysis) -> bool:
     """Whether a tile that covers an axis of typical length may not cover it in another call of the class."""
     tiled = [axis for axis in analysis.axes if axis.tile_size]
     return any(x.typical < x.high for x in _lengths(tiled, analysis.extents.assumptions).values())
-
-
-def uneven_seconds(estimate: Estimate, footprint: Footprint) -> float:
-    """What a grid without MMAs is expected to lose in other calls of its class, to its last tiles and its last wave."""
-    analysis, extents = footprint.analysis, footprint.analysis.extents
-    if analysis.uses_tensor_cores or not extents.assumptions.for_call:
-        return 0
-    varying = [axis for axis in analysis.axes if symbols(axis.range.stop) and extents.lengths[axis] > EDGES[-1]]
-    if not varying:
-        return 0
-    padding = sum(EXTRA / 2 / footprint.trip_count(axis) for axis in varying if axis.tile_size)
-    memory = estimate.utilisation["dram"]
-    busy = max(share for unit, share in estimate.utilisation.items() if unit != "dram")
-    waiting = max(1 - FIXED_SECONDS / estimate.seconds - max(busy, memory), 0)
-    longer = busy * (1 + padding + EXTRA / max(estimate.waves * estimate.resident, 1))
-    shares = overlapped(longer, memory) - overlapped(busy, memory), waiting * EXTRA / math.ceil(estimate.waves or 1)
-    return estimate.seconds * sum(shares)
 
 
 def is_round(sample: GridAnalysis) -> bool:

@@ -40,7 +40,7 @@ def rank_with_clusters(
             leaves_sms_over = way.merge and found.estimate.resident == 1
             priced = estimate(found.footprint, schedule, machine) if leaves_sms_over else found.estimate
             ranked.append(Candidate(schedule, priced, found.footprint))
-    return sorted(ranked, key=lambda candidate: (candidate.estimate.excess, candidate.cost))
+    return sorted(ranked, key=lambda candidate: (candidate.estimate.excess, candidate.estimate.cost))
 
 
 def _check(grid: Op, pin: Schedule, machine: Machine) -> None:

@@ -22,7 +22,6 @@ from tkdsl.lowering.gpu.scheduler.class_ranking import (
     is_round,
     may_outgrow_tiles,
     sample_class,
-    uneven_seconds,
 )
 from tkdsl.lowering.gpu.scheduler.cost_model import Estimate, estimate, is_over_a_limit
 from tkdsl.lowering.gpu.scheduler.footprint import Footprint
@@ -66,13 +65,9 @@ class Candidate:
         return Candidate(self.schedule, estimate(footprint, self.schedule, machine), footprint)
 
     @cached_property
-    def cost(self) -> float:
-        return self.estimate.cost + uneven_seconds(self.estimate, self.footprint)
-
-    @cached_property
     def score(self) -> float:
         """Schedules over a limit are priced so that the descent finds its way back."""
-        return self.cost * (5 + 100 * self.estimate.excess if self.estimate.excess else 1)
+        return self.estimate.cost * (5 + 100 * self.estimate.excess if self.estimate.excess else 1)
 
 
 def rank_schedules(grid: Op, pin: Schedule, assumptions: Assumptions, machine: Machine) -> list[Candidate]:
