@@ -31,7 +31,8 @@ def layout_of_allocation(type: Memory, function: Function, assumptions: Assumpti
         all(size == 1 for size in type.shape[:-1]),
         type.shape[-1] % (VECTOR_BYTES // type.dtype.itemsize),
     )
-    may_fit = assumptions.edges.get(as_symbol(type.shape[-1])) != UNALIGNED_EDGES  # Asking would add variants.
+    row = as_symbol(type.shape[-1])
+    may_fit = not row or assumptions.edges.get(row) != UNALIGNED_EDGES  # Asking would add variants.
     rows_aligned = may_assume and (one_row or (may_fit and assumptions.is_at_most(left_over, 0)))
     aligned = rows_aligned and not assumptions.is_at_most(minimum(*type.shape), 0)
     return replace(type, contiguous=type.rank - 1, aligned=aligned)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import Function
 from tkdsl.ir.sizes import Symbol
-from tkdsl.lowering.gpu.scheduler.class_ranking import MOST_SCHEDULES, TOLERATED, sample_class
+from tkdsl.lowering.gpu.scheduler.class_ranking import MOST_SCHEDULES, TOLERATED, may_outgrow_tiles, sample_class
 from tkdsl.lowering.gpu.scheduler.cluster_search import rank_with_clusters
 from tkdsl.lowering.gpu.scheduler.cost_model import Estimate
 from tkdsl.lowering.gpu.scheduler.row_classes import RowBound, tighter_bounds
@@ -52,12 +52,11 @@ class _Versions:
 
     def add_tighter_bounds(self) -> None:
         """The grid for shorter rows, wherever their padding is predicted to cost time."""
-        best, machine = self.best, self.machine
-        for bound in tighter_bounds(*best.outlined.grids(), best.assumptions):
+        best = self.best
+        for bound in tighter_bounds(best.outlined.grids()[0], best.assumptions):
             sizes = best.assumptions.typical_sizes() | {bound.length: bound.most}
             now = self._at(sizes)
-            least = BEST_OVER_DRAM * now.dram_bytes / machine.dram_bytes_per_second + machine.launch_seconds
-            if self._gains(now.cost, least, PADDING_TOLERATED):
+            if self._gains(now.cost, self._least(now), PADDING_TOLERATED):
                 self._try(bound.imposed_on(best.outlined), sizes, bound, now.cost, PADDING_TOLERATED)
 
     def add_other_sizes(self) -> None:
@@ -68,9 +67,17 @@ class _Versions:
         fixed = self.machine.launch_seconds + winner.estimate.memset_seconds
         for sample, volume in zip(samples[1:], volumes[1:]):
             sizes = sample.extents.assumptions.known
-            in_proportion = fixed + (winner.estimate.cost - fixed) * volume / volumes[0]
-            if self._gains(now := self._at(sizes).cost, in_proportion, TOLERATED):
-                self._try(self.best.outlined, sizes, None, now, TOLERATED)
+            now, hoped = self._at(sizes), fixed + (winner.estimate.cost - fixed) * volume / volumes[0]
+            if sample is samples[1] and may_outgrow_tiles(winner.footprint.analysis):  # Larger tiles would fit here.
+                hoped = min(hoped, self._least(now))
+            if self._gains(now.cost, hoped, TOLERATED):
+                self._try(self.best.outlined, sizes, None, now.cost, TOLERATED)
+
+    def _least(self, estimate: Estimate) -> float:
+        """What any schedule would take."""
+        machine = self.machine
+        moving = BEST_OVER_DRAM * estimate.dram_bytes / machine.dram_bytes_per_second
+        return max(moving, estimate.flops / machine.flops_per_second) + machine.launch_seconds
 
     def _at(self, sizes: Mapping[Symbol, int]) -> Estimate:
         exact = Assumptions(dict(sizes), for_call=False)

@@ -36,7 +36,7 @@ def _lengths(axes: Sequence[LoopAxis], assumptions: Assumptions) -> dict[Symbol,
     return {x: assumptions.class_of(x) for x in found if x in assumptions.known}
 
 
-def sample_class(analysis: GridAnalysis, fractions: Sequence[tuple[float, float]]) -> list[GridAnalysis]:
+def sample_class(analysis: GridAnalysis, fractions: Sequence[Sequence[float]]) -> list[GridAnalysis]:
     """The grid in calls of its variant, from the typical one."""
     assumptions = analysis.extents.assumptions
     classes, typical = _lengths(analysis.axes, assumptions), assumptions.typical_sizes()

@@ -204,7 +204,7 @@ class _Search:
 
     def _finalists(self, best: _Point, coarse: _Point, samples: Sequence[GridAnalysis]) -> Iterator[Candidate]:
         """Other shapes of tile get another chance, with stream-K too."""
-        extremes = [*filter(is_round, samples[1:])][:1] + samples[-1:]  # the top of a wide class, and its smallest call
+        extremes = [*[*filter(is_round, samples[1:])][:1], *samples[-1:]]  # a wide class's top, and its smallest call
         rivals = [
             _Search(self.space, x, self.options, self.machine, self)._descend(coarse, fine=False) for x in extremes
         ]
