@@ -81,8 +81,8 @@ class Machine:
 
     @property
     def largest_cached(self) -> int:
-        """The bytes of a result that may still be in cache for its reader, beside what it was computed from."""
-        return (self.l3_bytes + self.cores * self.l2_bytes) // 2
+        """The bytes that a grid can read and write, and leave most of in cache for the next."""
+        return (self.l3_bytes + self.cores * self.l2_bytes) * 3 // 4
 
     def masks_loads_of(self, dtype: DType) -> bool:
         """Whether a masked load is one instruction. Otherwise LLVM emits a branch for each lane."""

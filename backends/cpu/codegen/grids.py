@@ -15,7 +15,7 @@ from tkdsl.backends.cpu.codegen.loop_nests import NestWriter
 from tkdsl.backends.cpu.codegen.matmul_microkernel import Matmul
 from tkdsl.backends.cpu.codegen.prefetching import next_operand, next_rows, row_selections, with_prefetch
 from tkdsl.backends.cpu.codegen.scope import Scope
-from tkdsl.backends.cpu.codegen.streaming_stores import may_stream, streamable_arrays, with_streaming
+from tkdsl.backends.cpu.codegen.streaming_stores import may_stream, streamable_stores, with_streaming
 from tkdsl.backends.cpu.codegen.transposes import write_transpose
 from tkdsl.backends.cpu.codegen.windows import SCALAR, Access, Window, dense_strides
 from tkdsl.backends.cpu.llvm.registers import Index, Register
@@ -36,7 +36,7 @@ class GridWriter(BlockWriter):
         self.plan = plan
         self.scratch = scratch
         self.outermost = grid.body.ops
-        self.streamable = streamable_arrays(grid, scope.code.machine)
+        self.streamable = streamable_stores(grid, scope.code.machine)
         self.has_streams = False
         self.loops = {op: loop for loop in grid.walk() if loop.name == "for" for op in loop.body.ops}
         self.row_selections = row_selections(grid)
@@ -96,8 +96,9 @@ class GridWriter(BlockWriter):
                 context.enter_context(self.code.when(self.is_empty(loop.axes[0].range)))
             for op in (op for op in nest.ops if op.name == "store"):
                 stores[op] = with_prefetch(context.enter_context(self._storing(op)), op.operands[1], BYTES_AHEAD)
-                if op.operands[0] in self.streamable and may_stream(op, nest, self.code.machine.lanes):
-                    stores[op], self.has_streams = with_streaming(stores[op], op, nest, self.scope), True
+                if op in self.streamable and may_stream(op, nest, self.code.machine.lanes):
+                    stores[op] = with_streaming(stores[op], op, self.streamable[op], nest, self.scope)
+                    self.has_streams = True
             NestWriter(self.scope, nest, stores, self.contracted).write()
         windows.update(plain)
 

@@ -8,24 +8,27 @@ from dataclasses import replace
 
 from tkdsl.backends.cpu.codegen.scope import Scope
 from tkdsl.backends.cpu.codegen.windows import STREAM_ALIGNMENT, Window, is_one
-from tkdsl.ir.core import Op, Value
+from tkdsl.ir.core import Op, Shape
 from tkdsl.ir.sizes import at_most
-from tkdsl.lowering.cpu.queries import ACCESSES
+from tkdsl.lowering.cpu.queries import ACCESSES, accessed_tile
 from tkdsl.lowering.cpu.targets import Machine
 from tkdsl.lowering.cpu.vectorize.loop_fusion import Nest
 
 SHORTEST_STREAM = 1024  # bytes; a line that is only partly written costs far more than a whole one
 
 
-def streamable_arrays(grid: Op, machine: Machine) -> set[Value]:
-    """The arrays that one store writes and nothing else touches.
+def streamable_stores(grid: Op, machine: Machine) -> dict[Op, int]:
+    """The stores to arrays that nothing else touches, and for each the bytes that the grid moves with an element.
 
     AArch64 cores detect such streams by themselves, and a matmul's stores are too small a part of its time.
     """
     if machine.is_arm or any(op.name == "dot" for op in grid.walk()):
-        return set()
-    accesses = Counter(op.operands[0] for op in grid.walk() if op.name in ACCESSES)
-    return {memory for memory, count in accesses.items() if count == 1}
+        return {}
+    accesses = [op for op in grid.walk() if op.name in ACCESSES]
+    counts, moved = Counter(op.operands[0] for op in accesses), Counter[Shape]()
+    for memory, shape in {(op.operands[0], accessed_tile(op).shape) for op in accesses}:
+        moved[shape] += memory.dtype.itemsize
+    return {op: moved[op.operands[1].shape] for op in accesses if op.name == "store" and counts[op.operands[0]] == 1}
 
 
 def may_stream(store: Op, nest: Nest, lanes: int) -> bool:
@@ -35,7 +38,7 @@ def may_stream(store: Op, nest: Nest, lanes: int) -> bool:
     return is_long and nest.reduced in ((), (nest.axis,)) and nest.unroll * lanes * itemsize % STREAM_ALIGNMENT == 0
 
 
-def with_streaming(window: Window, store: Op, nest: Nest, scope: Scope) -> Window:
+def with_streaming(window: Window, store: Op, moved: int, nest: Nest, scope: Scope) -> Window:
     """The store's window, set to bypass the caches if the array is large and its rows are aligned and whole vectors."""
     code, memory, itemsize = scope.code, store.operands[0], window.dtype.itemsize
     if not is_one(window.strides[nest.axis]):
@@ -49,5 +52,5 @@ def with_streaming(window: Window, store: Op, nest: Nest, scope: Scope) -> Windo
     if others:  # Adjacent rows make one stream.
         run = code.select(length.compare("eq", window.strides[others[-1]]), length * extents[others[-1]], length)
     misfit = offsets & STREAM_ALIGNMENT - 1 | length & nest.unroll * code.machine.lanes - 1
-    is_large = code.index(math.prod(map(scope.size, memory.shape))) >= code.machine.largest_cached // itemsize
+    is_large = code.index(math.prod(map(scope.size, memory.shape))) >= code.machine.largest_cached // moved
     return replace(window, streams=is_large & (run >= SHORTEST_STREAM // itemsize) & misfit.compare("eq", 0))
