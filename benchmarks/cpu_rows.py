@@ -125,7 +125,7 @@ def attention_row(shape, causal, seconds):
     }
     times, flops = race(contestants, seconds, unchecked=["NumPy matmul"]), 4 * q.size * shape[1] / (1 + causal)
     times["NumPy matmul"] *= flops / (2 * 2048**3)
-    return {"times": times, "flops": flops, "targets": {"SDPA": 1, "NumPy matmul": 0.7}}
+    return {"times": times, "flops": flops, "targets": {"SDPA": 1.15, "NumPy matmul": 0.7}}
 
 
 def numba_kernels():
