@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from tkdsl.backends.cuda.prediction import LaunchPrediction, Prediction, floor_on, rates_of
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import Function, Note, Op
+from tkdsl.ir.ops import OPS, Effect
 from tkdsl.lowering.floor import Floor, Rates
 from tkdsl.lowering.floor.cliffs import FAR_ABOVE, SLOW_SECONDS, Cause, note_cliff, stored_cause
 from tkdsl.lowering.floor.counting import SWEEPS, cost_of
@@ -64,7 +65,7 @@ def _is_arithmetic(op: Op) -> bool:
 
 def _checkpoint_bytes(grid: Op, prediction: Prediction, floor: Floor) -> float:
     """A loop's gradient has to keep states. Moving them is no fault, unless they outgrow the arguments and results."""
-    accesses = {(op.name, op.operands[0]) for op in grid.walk() if op.name in ("load", "store")}
+    accesses = {(OPS[op.name].effect is Effect.WRITE, x) for op in grid.walk() for x in op.operands[:1]}
     tapes = (x for _, x in accesses if x.producer and x.producer.attributes.get("is_tape"))
     return sum(nbytes for x in tapes if (nbytes := prediction.temporaries.get(x, 0)) <= floor.bytes)
 

@@ -15,6 +15,7 @@ from tkdsl.lowering.fusion.cost_model.array_costs import elementwise_rate, matmu
 from tkdsl.lowering.fusion.sizing import Sizing
 
 MATMUL_LATENCY = 4  # in overheads of a loop's iteration, to stage a matmul's operands and wait for its result
+STEP_LATENCY = 4  # in the same, for the loads and the reductions of one iteration
 BACKWARD_WORK = 4  # times the forward's: a sweep for the states, the replay, and two products for each one
 
 
@@ -24,15 +25,19 @@ class LoopCosts(Sizing):
     def __init__(self, function: Function, assumptions: Assumptions, chip: Chip) -> None:
         super().__init__(function, assumptions, chip)
         self.rates, self._given = chip.rates, {*function.sizes, *function.parameters}
+        self._rows = {x for array in function.parameters for size in array.shape[-1:] for x in symbols(size)}
 
     def knows(self, size: Size) -> bool:
         """Whether the host can evaluate `size` before any launch."""
         return self._given.issuperset(symbols(size))
 
     def count(self, size: Size, given: Mapping[Symbol, int] | None = None) -> int:
-        """A typical value of `size`, with full tiles."""
+        """A typical value of `size`, with full tiles. A short row counts as what a tile pads it to."""
         tiles = {x: bounds(x.size)[1] for x in symbols(size) if x.low == 1 and x not in self._given}
         full = {x: int(longest) for x, longest in tiles.items() if longest <= self.chip.longest_row}
+        for row in (x for x in symbols(size) if x in self._rows and self.likely_short(x.size)):
+            if not self.assumptions.is_tiny() and (longest := self.assumptions.size_class(row.size, 4)):
+                full[row] = longest
         return max(self.assumptions.typical(size, {**full, **(given or {})}), 1)
 
     def nbytes(self, value: Value) -> int:
@@ -60,6 +65,12 @@ class LoopCosts(Sizing):
     def idleness(self, blocks: int) -> float:
         """How much longer work takes for having only so many blocks. A worker needs several to hide their waits."""
         return 1 + (self.chip.workers - 1) / blocks
+
+    def waiting(self, loop: Op) -> float:
+        """The least time that one worker needs to run a loop, since each iteration waits for the one before."""
+        inner = sum(self.waiting(op) for region in loop.regions for op in region.ops if op.regions)
+        trips = self.trips(loop.axes[0]) if loop.name == "for" else 1
+        return trips * (inner or STEP_LATENCY * self.rates.iteration_seconds * (loop.name == "for"))
 
     def is_free(self, nbytes: float) -> bool:
         return not memory_rent(nbytes, self)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from tkdsl.ir.analysis.value_ranges import RangeAnalysis, ends_of
@@ -123,7 +123,7 @@ def may_repeat(op: Op) -> bool:
     return any(size != 1 and axis not in stepped for axis, size in enumerate(op.result.shape))
 
 
-def covers(access: Access, besides: Collection[LoopAxis]) -> bool:
+def covers(access: Access, besides: Collection[LoopAxis], equal: Callable[[Size, Size], bool]) -> bool:
     """Whether the executions of a window access are sure to touch every element of its array between them.
 
     That has to hold in each iteration along the axes `besides`.
@@ -133,10 +133,10 @@ def covers(access: Access, besides: Collection[LoopAxis]) -> bool:
         return False
     for start, length, size in zip(op["origin"], op["extent"], op.operands[0].shape):
         axis = next((axis for axis in axes if start == axis.position.size), None)
-        if axis and (axis.range.start, axis.range.stop) == (0, size):
+        if axis and axis.range.start == 0 and equal(axis.range.stop, size):
             if not (length == axis.tile_size.size if axis.tile_size else axis.range.step == (length or 1)):
                 return False
             axes.remove(axis)
-        elif (start, 1 if length is None else length) != (0, size):
+        elif start != 0 or not equal(1 if length is None else length, size):
             return False
     return all(at_most(axis.range.start + 1, axis.range.stop) for axis in axes)

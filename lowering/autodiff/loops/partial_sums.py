@@ -70,7 +70,7 @@ class _Planner:
         self.trips = {axis: costs.trips(axis, given) for axis in grid.axes}
         # The host cannot count the iterations along these, so it could not allocate a copy or a tape for each.
         self.loaded = {axis for axis in grid.axes if not costs.knows(axis.range.stop - axis.range.start)}
-        self.work = work * costs.seconds(grid)
+        self.work, self.waiting = work * costs.seconds(grid), work * costs.waiting(grid)
         self.written = {source for source, found in accesses.items() if any(access.writes for access in found)}
         reads = {source: [x for x in found if _may_race(x, found)] for source, found in accesses.items()}
         self.sharing = {source: sharing_axes(grid, found) for source, found in reads.items()}
@@ -114,7 +114,7 @@ class _Planner:
             nbytes += copies * self.elements[source] * itemsize if copies > 1 or is_updated else 0
         states = sum(best_policy(loop, blocks, self.costs).seconds for loop in self.loops)
         serial = math.prod(self.trips.values()) / blocks
-        return busy * self.costs.idleness(blocks) + self.costs.keeping(nbytes, self.work) + serial * states
+        return max(busy * self.costs.idleness(blocks), serial * self.waiting) + self.costs.keeping(nbytes, self.work) + serial * states
 
 
 class Part(NamedTuple):
