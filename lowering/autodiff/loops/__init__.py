@@ -9,6 +9,7 @@ checkpointing    chooses which states of a loop are kept, and which are recomput
 partial_sums     chooses how the iterations of a grid add up the cotangent of what they all read
 distribution     takes all but the recurrence out of a reversed loop, where that gains
 reverse_regions  the VJPs of `for`, `grid` and `if`, and of the accesses in them
+statistics       stores the row statistics that a forward pass would have saved
 exact_sums       makes atomic sums independent of their order
 costs            the estimates behind these choices
 """

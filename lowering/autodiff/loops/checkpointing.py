@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from tkdsl.ir.analysis.dependence import forward_slice
 from tkdsl.ir.builder import Builder, as_size, loop_body, new_axis
 from tkdsl.ir.core import INDEX, Block, Op, Range, Value, use_counts
 from tkdsl.ir.ops import ENDLESS, is_guarded
@@ -22,6 +23,7 @@ from tkdsl.lowering.autodiff.loops.tapes import STATES, Replayer, Tapes, taped_d
 from tkdsl.lowering.fusion.loop_nests.indices import known_bound
 from tkdsl.lowering.fusion.split_reduction.mergeable_loops import accumulates
 
+_AFFINE = ("add", "sub", "neg", "cast", "where", "arrange", "reshape", "slice", "store", "for", "yield")
 WORTH_REWRITING = 0.9  # A rewrite has to cut the time to this share.
 # A loop with no useful bound has this many levels of checkpoints. Each has many slots, unless the states are large.
 OPEN_LEVELS, MANY_SLOTS, FEW_SLOTS = 2, 32, 8
@@ -31,6 +33,19 @@ def needed_states(loop: Op) -> list[Value]:
     """The carried values that a backward pass may read. It does not read a sum that the loop only adds to."""
     uses = use_counts(loop.body)
     return [x for x, total in zip(loop.carried, loop.body.yielded) if not accumulates("sum", total, x, uses)]
+
+
+def is_linear(loop: Op) -> bool:
+    """Whether all that depends on the states is affine in them. The recurrence of their cotangents then needs none."""
+    dependent = forward_slice(loop.carried, [loop], inputs=lambda op: () if op.regions else op.operands)
+    for op in loop.body.walk():
+        count = sum(operand in dependent for operand in op.operands)
+        is_affine = (
+            op.name in _AFFINE or op.attributes.get("kind") == "sum" or (op.name in ("mul", "dot") and count == 1)
+        )
+        if count and not is_affine:
+            return False
+    return True
 
 
 class Policy(NamedTuple):
@@ -58,9 +73,9 @@ def best_policy(loop: Op, copies: int, costs: LoopCosts) -> Policy:
 class Checkpointer(Builder):
     """Plans the loops of one block. If that is in a grid, `copies` of it run, each with its own tapes."""
 
-    def __init__(self, tapes: Tapes, costs: LoopCosts, copies: int | None = 1) -> None:
+    def __init__(self, tapes: Tapes, costs: LoopCosts, copies: int = 1) -> None:
         super().__init__()
-        self.tapes, self.costs, self.copies = tapes, costs, copies or 1
+        self.tapes, self.costs, self.copies = tapes, costs, copies
 
     def plan(self, block: Block) -> None:
         ops, block.ops, self.block = block.ops, [], block
@@ -81,7 +96,7 @@ class Checkpointer(Builder):
             self._define(loop, self._open(loop, slots, OPEN_LEVELS if state else 0))
             return
         if (chunk := best_policy(loop, self.copies, self.costs).chunk) > 1:
-            self._define(loop, self._chunked(loop, chunk))
+            self.cut(loop, chunk)
         else:
             loop.attributes[STATES] = "taped"
             self.append(loop)
@@ -112,14 +127,15 @@ class Checkpointer(Builder):
         self.block.ops[-1].attributes[STATES] = states
         return results
 
-    def _chunked(self, loop: Op, count: int) -> list[Value]:
-        span = loop.axes[0].range
+    def cut(self, loop: Op, count: int) -> None:
+        """Emits `loop` within a loop over chunks of `count` iterations."""
+        span, self.location = loop.axes[0].range, loop.location
         length = count * (span.step or 1)
 
         def chunk(start: Size, carried: list[Value]) -> list[Value]:
             return self._part(loop, start, start + minimum(length, span.stop - start), carried, "taped")
 
-        return self._emit(Range(span.start, span.stop, length), loop.operands, "chunk", "taped", chunk)
+        self._define(loop, self._emit(Range(span.start, span.stop, length), loop.operands, "chunk", "taped", chunk))
 
     def _open(self, loop: Op, slots: int, levels: int) -> list[Value]:
         """Cuts a loop with no useful bound into at most `slots` chunks, and those again. The last level recomputes."""

@@ -16,12 +16,13 @@ from tkdsl.ir.core import Block, Memory, Op, Tensor, Value
 from tkdsl.ir.dtypes import DType, widened
 from tkdsl.ir.ops import OPS, Effect, is_guarded, reads_memory, written_memory
 from tkdsl.ir.rewrite import Rewriter
-from tkdsl.lowering.autodiff.loops.checkpointing import needed_states
-from tkdsl.lowering.autodiff.loops.costs import LoopCosts
+from tkdsl.lowering.autodiff.loops.checkpointing import Checkpointer, is_linear, needed_states
+from tkdsl.lowering.autodiff.loops.costs import STEP_LATENCY, LoopCosts
 from tkdsl.lowering.autodiff.loops.tapes import OVERWRITES, STATES, Tapes, moved, taped_dtype
 from tkdsl.lowering.fusion.buffers import Window
 from tkdsl.lowering.rewriting import Uses
 
+SEGMENTS_PER_WORKER = 2
 RECURRENCE_WORK, REST_WORK = 2, 3  # times the forward's, in the first two grids and in the third
 
 
@@ -48,7 +49,24 @@ def recurrence_seconds(grid: Op, loop: Op, costs: LoopCosts) -> float:
     blocks, work = math.prod(map(costs.trips, grid.axes)), costs.seconds(grid)
     states = sum(costs.count(math.prod(x.shape)) * taped_dtype(loop, x).itemsize for x in loop.carried)
     tapes = costs.keeping(2 * states * blocks * costs.trips(loop.axes[0]), (RECURRENCE_WORK + REST_WORK) * work)
-    return RECURRENCE_WORK * work * costs.idleness(blocks) + tapes
+    waiting = costs.waiting(grid) / (STEP_LATENCY if is_linear(loop) else 1)  # Without reductions, loads run ahead.
+    return RECURRENCE_WORK * max(work * costs.idleness(blocks), waiting) + tapes
+
+
+def in_segments(grid: Op, loop: Op, tapes: Tapes, costs: LoopCosts) -> Op | None:
+    """A copy of a grid of few blocks, with its loop cut into enough segments to fill the machine if they ran at once."""
+    count = SEGMENTS_PER_WORKER * costs.chip.workers // math.prod(map(costs.trips, grid.axes))
+    if count < 2 or (length := costs.trips(loop.axes[0]) // count) < 2 or not is_linear(loop):
+        return None
+    copier = Rewriter()
+    copier.copy(grid)
+    (copy,), place = copier.block.ops, grid.body.ops.index(loop)
+    cutter = Checkpointer(tapes, costs)
+    cutter.cut(copy.body.ops[place], 1 << length.bit_length() - 1)
+    copy.body.ops[place : place + 1] = cutter.block.ops
+    for op in copy.walk():
+        op.attributes.pop(STATES, None)
+    return copy
 
 
 def independent_iterations(grid: Op, loop: Op, given: Mapping[int, Window]) -> Op:
@@ -118,7 +136,7 @@ class _Cutter(Rewriter):
     def __init__(self, loop: Op, probes: Mapping[int, Window]) -> None:
         super().__init__()
         self.loop, self.probes = loop, probes
-        self.inner = set(loop.body.walk())
+        self.inner, self.is_linear = set(loop.body.walk()), is_linear(loop)
         self.outer = {x for x in loop.free_values() if x.dtype.is_float and not isinstance(x.type, Memory)}
 
     def rewrite(self, op: Op) -> Sequence[Value]:
@@ -133,7 +151,8 @@ class _Cutter(Rewriter):
                 load = moved(window, self).load(Value(operands[i].type), op.location)
                 probe = self.load(window.memory, load["origin"], load["extent"])
                 operands[i] = self.elementwise("add", operands[i], probe)
-        results = self.copy(op, operands)
+        is_plain_loop = op.name == "for" and not is_guarded(op)
+        results = self.copy(op, operands, **{STATES: "recomputed"} if is_plain_loop and self.is_linear else {})
         return (
             list(map(self._stopped, results))
             if reads_memory(op) or (is_access and op.operands[0] in self.outer)

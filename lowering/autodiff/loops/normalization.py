@@ -10,9 +10,10 @@ import math
 from dataclasses import replace
 
 from tkdsl.ir.core import Block, Function, LoopAxis, Op, Range, Tensor, Value
-from tkdsl.ir.ops import ENDLESS, is_guarded, source_shape, written_memory
-from tkdsl.ir.sizes import Symbol, at_most, divide_up, maximum, minimum, round_up
+from tkdsl.ir.ops import ENDLESS, INDEXED, OPS, Effect, is_guarded, source_shape, written_memory
+from tkdsl.ir.sizes import Symbol, at_most, divide_up, maximum, minimum, round_up, symbols
 from tkdsl.lowering.autodiff.data_movement import ArrayBuilder
+from tkdsl.lowering.autodiff.loops.checkpointing import is_linear, needed_states
 from tkdsl.lowering.autodiff.loops.costs import LoopCosts
 from tkdsl.lowering.autodiff.loops.untiling import untile
 from tkdsl.lowering.fusion.loop_nests.indices import known_bound
@@ -22,6 +23,7 @@ from tkdsl.lowering.passes.simplify import simplify
 from tkdsl.lowering.passes.slice_pushdown import push_slices
 from tkdsl.lowering.rewriting import expand_ops
 
+OPEN = "open"  # an attribute of a grid: for each axis, whether the program left its tile size open
 MATMUL_TILE = 64
 TILES_ON_CHIP = 8  # of the widest kind, in the room that a forward pass would give to one
 
@@ -75,11 +77,30 @@ def _collapse(block: Block, costs: LoopCosts) -> None:
 def _pin_tiles(block: Block, costs: LoopCosts) -> None:
     for op in block.ops:
         if op.name == "grid":
+            op.attributes[OPEN] = tuple(not axis.range.step for axis in op.axes)
             _pin(op, _tile_sizes(op, costs))
             continue
         _pin(op, {axis: HOST_TILE for axis in op.axes if not axis.range.step})
         for region in op.regions:
             _pin_tiles(region, costs)
+
+
+def reopen_tiles(body: Block) -> None:
+    """Leaves a tile size to the scheduler again, where no copy or tape has come to depend on it."""
+
+    def is_free(grid: Op, axis: LoopAxis) -> bool:
+        own = axis.position.size, axis.tile_size and axis.tile_size.size
+        for op in (op for op in grid.walk() if OPS[op.name].effect in (Effect.READ, Effect.WRITE)):
+            windows = zip(op.attributes.get("origin", ()), op.attributes.get("extent", ()))
+            moving = [window for window in windows if axis.position in symbols(window[0])]
+            if op.name in INDEXED or (moving != [own] and (moving or OPS[op.name].effect is Effect.WRITE)):
+                return False
+        return True
+
+    for grid in (op for op in body.walk() if OPEN in op.attributes):
+        pairs = zip(grid.axes, grid.attributes.pop(OPEN))
+        spans = (replace(x.range, step=None) if was_open and is_free(grid, x) else x.range for x, was_open in pairs)
+        grid.attributes["ranges"] = tuple(spans)
 
 
 def _pin(scope: Op, steps: dict[LoopAxis, int]) -> None:
@@ -98,6 +119,8 @@ def _tile_sizes(grid: Op, costs: LoopCosts) -> dict[LoopAxis, int]:
         steps = dict.fromkeys(axes, min(MATMUL_TILE, costs.chip.longest_matmul_axis))
         return {axis: 2 * step if step < costs.trips(axis) <= 2 * step else step for axis, step in steps.items()}
     volumes = {math.prod(x.shape) for op in grid.walk() for x in op.results if isinstance(x.type, Tensor)}
+    # The segments of such a loop can fill the machine.
+    has_loop = any(op.name == "for" and needed_states(op) and is_linear(op) for op in grid.body.ops)
     room = max(costs.chip.longest_row // TILES_ON_CHIP, 1)
 
     def widest(steps: dict[LoopAxis, int]) -> int:
@@ -106,7 +129,7 @@ def _tile_sizes(grid: Op, costs: LoopCosts) -> dict[LoopAxis, int]:
 
     def is_good(steps: dict[LoopAxis, int]) -> bool:
         blocks = math.prod(divide_up(costs.trips(axis), steps.get(axis, 1)) for axis in grid.axes)
-        return widest(steps) <= (room if blocks >= costs.chip.workers else room // TILES_ON_CHIP)
+        return widest(steps) <= (room if blocks >= costs.chip.workers or has_loop else room // TILES_ON_CHIP)
 
     steps, growing = dict.fromkeys(axes, 1), axes[::-1]
     while growing:

@@ -114,7 +114,11 @@ class _Planner:
             nbytes += copies * self.elements[source] * itemsize if copies > 1 or is_updated else 0
         states = sum(best_policy(loop, blocks, self.costs).seconds for loop in self.loops)
         serial = math.prod(self.trips.values()) / blocks
-        return max(busy * self.costs.idleness(blocks), serial * self.waiting) + self.costs.keeping(nbytes, self.work) + serial * states
+        return (
+            max(busy * self.costs.idleness(blocks), serial * self.waiting)
+            + self.costs.keeping(nbytes, self.work)
+            + serial * states
+        )
 
 
 class Part(NamedTuple):

@@ -7,6 +7,7 @@ its window of the shadow. A store reads its window, and clears it if it overwrot
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
@@ -28,9 +29,11 @@ from tkdsl.lowering.autodiff.loops.distribution import (
     Distributed,
     distributable_loop,
     distribute,
+    in_segments,
     independent_iterations,
     recurrence_seconds,
 )
+from tkdsl.lowering.autodiff.loops.normalization import OPEN
 from tkdsl.lowering.autodiff.loops.overlap import Access, accesses_in, covers, may_follow, may_repeat
 from tkdsl.lowering.autodiff.loops.partial_sums import GridPlan, Part, cut_into_parts, plan_grid
 from tkdsl.lowering.autodiff.loops.tapes import OVERWRITES, STATES, Replayer, Tapes
@@ -222,14 +225,21 @@ class RegionReversePass(ReversePass):
         return [self.value("arrange", [x], x.type, axes=tuple(range(x.rank))) for x in loop.operands]
 
     def _grid(self, grid: Op, reached: set[Value]) -> None:
+        """Reverses it whole, or distributes its loop, or distributes a loop over segments of that."""
         tapes, costs = self.place.tapes, self.place.costs
-        planned = self._planned(grid, reached)
-        if loop := distributable_loop(grid, tapes):
-            rest = self._planned(independent_iterations(grid, loop, {}), reached, REST_WORK)
-            if rest.plan.seconds + recurrence_seconds(grid, loop, costs) < planned.plan.seconds:
-                self._distributed(distribute(grid, loop, reached, self.active, tapes, costs, self.block))
-                return
-        self._reverse_grid(planned)
+        whole, seconds = self._planned(grid, reached), {}
+        loop = distributable_loop(grid, tapes)
+        for form in filter(None, [grid, in_segments(grid, loop, tapes, costs)] if loop else []):
+            (outer,) = (op for op in form.body.ops if op.regions)
+            rest = self._planned(independent_iterations(form, outer, {}), reached, REST_WORK)
+            seconds[form, outer] = rest.plan.seconds + recurrence_seconds(form, outer, costs)
+        if min(seconds.values(), default=math.inf) >= whole.plan.seconds:
+            self._reverse_grid(whole)
+            return
+        form, loop = min(seconds, key=seconds.__getitem__)
+        grid.attributes, grid.regions = form.attributes, form.regions
+        self.active |= depending_on(self.active, [grid])
+        self._distributed(distribute(grid, loop, self._reached(grid), self.active, tapes, costs, self.block))
 
     def _distributed(self, grids: Distributed) -> None:
         outer, tapes = self.place, grids.probes.values()
@@ -265,7 +275,9 @@ class RegionReversePass(ReversePass):
         place = replace(self.place, shadows=shadows, grid=tuple(grid.axes), blocks=plan.blocks)
         with self.inside(loop_body(grid.axes)) as body:
             self._reversed(Block(ops=grid.body.ops), [], [], place)
-        self.grid(grid.axes, body)
+        reversed_grid = self.grid(grid.axes, body)
+        if not plan.parts and OPEN in planned.grid.attributes:
+            reversed_grid.attributes[OPEN] = planned.grid[OPEN]
         self._collect(shadows)
 
     # Shadows
