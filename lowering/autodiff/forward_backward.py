@@ -22,8 +22,9 @@ from tkdsl.lowering.autodiff.data_movement import ArrayBuilder
 from tkdsl.lowering.autodiff.loops.checkpointing import Checkpointer
 from tkdsl.lowering.autodiff.loops.costs import LoopCosts
 from tkdsl.lowering.autodiff.loops.exact_sums import make_sums_exact
-from tkdsl.lowering.autodiff.loops.normalization import normalized, without_tiling
+from tkdsl.lowering.autodiff.loops.normalization import normalized, reopen_tiles, without_tiling
 from tkdsl.lowering.autodiff.loops.reverse_regions import Place, RegionReversePass
+from tkdsl.lowering.autodiff.loops.statistics import store_statistics
 from tkdsl.lowering.autodiff.loops.stepped_scans import step_scans
 from tkdsl.lowering.autodiff.loops.tapes import Tapes, remove_dead_stores
 from tkdsl.lowering.autodiff.normalizers import factor_normalizers
@@ -124,7 +125,7 @@ def _through_loops(
     tapes, body = Tapes(function), Block(ops=function.body.ops[:-1])
     own = written_memory(body)
     tapes.note_overwritten(body, depending_on(wanted, body.ops))
-    Checkpointer(tapes, costs, None).plan(body)
+    Checkpointer(tapes, costs).plan(body)
     reverse = RegionReversePass(Primal(function, wanted, body.ops), Place(function, tapes, costs, {}))
     cotangents = _reverse(reverse, function, wanted, given)
     body.ops += reverse.block.ops
@@ -132,10 +133,12 @@ def _through_loops(
     if forward.grids():
         make_sums_exact(body, tapes, own)
         remove_dead_stores(body)
+    reopen_tiles(body)
     tapes.become_results(body)
     tapes.declare(body)
     returned = [_parameter(result, "") for result in forward.body.yielded]
-    return _gradient(forward, _backward(function, [*returned, *cotangents], body.ops), 0)
+    backward = simplify(_backward(function, [*returned, *cotangents], body.ops))
+    return _gradient(forward, store_statistics(backward, cotangents), 0)
 
 
 def _reverse(reverse: ReversePass, function: Function, wanted: Sequence[Value], given: Sequence[int]) -> list[Value]:

@@ -18,7 +18,7 @@ from tkdsl.ir.ops import OPS, Effect, is_guarded, reads_memory, written_memory
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.lowering.autodiff.loops.checkpointing import Checkpointer, is_linear, needed_states
 from tkdsl.lowering.autodiff.loops.costs import STEP_LATENCY, LoopCosts
-from tkdsl.lowering.autodiff.loops.tapes import OVERWRITES, STATES, Tapes, moved, taped_dtype
+from tkdsl.lowering.autodiff.loops.tapes import OVERWRITES, STATES, Tapes, moved, placeholder, taped_dtype
 from tkdsl.lowering.fusion.buffers import Window
 from tkdsl.lowering.rewriting import Uses
 
@@ -54,7 +54,7 @@ def recurrence_seconds(grid: Op, loop: Op, costs: LoopCosts) -> float:
 
 
 def in_segments(grid: Op, loop: Op, tapes: Tapes, costs: LoopCosts) -> Op | None:
-    """A copy of a grid of few blocks, with its loop cut into enough segments to fill the machine if they ran at once."""
+    """A copy of a grid of few blocks, whose loop is cut into segments that would fill the machine together."""
     count = SEGMENTS_PER_WORKER * costs.chip.workers // math.prod(map(costs.trips, grid.axes))
     if count < 2 or (length := costs.trips(loop.axes[0]) // count) < 2 or not is_linear(loop):
         return None
@@ -76,8 +76,8 @@ def independent_iterations(grid: Op, loop: Op, given: Mapping[int, Window]) -> O
     with copier.inside(loop_body(axes)) as body:
         before = grid.body.ops[: grid.body.ops.index(loop)]
         copier.visit_all([op for op in before if OPS[op.name].effect is not Effect.WRITE])
-        for carried in loop.carried:
-            copier.bind(carried, copier.full(copier.mapped(carried.shape), copier.const(0, carried.dtype)))
+        for carried, initial in zip(loop.carried, loop.operands):
+            copier.bind(carried, placeholder(copier, copier[initial]))
         states = copier.inline(loop.body)
         for i, window in given.items():
             copier.append(moved(window, copier).store(states[i], loop.location))

@@ -11,7 +11,7 @@ from tkdsl.ir.analysis.value_ranges import RangeAnalysis, ends_of
 from tkdsl.ir.core import INDEX, Block, LoopAxis, Op, Value
 from tkdsl.ir.ops import INDEXED, OPS, WINDOWED, Effect, is_guarded, reads_memory, written_memory
 from tkdsl.ir.ops.gather_scatter import indices_of
-from tkdsl.ir.sizes import Size, Symbol, at_most, substitute
+from tkdsl.ir.sizes import Size, Symbol, at_most, minimum, substitute
 from tkdsl.lowering.autodiff.data_movement import as_linear
 
 Renaming = Mapping[Symbol, Size]
@@ -133,10 +133,19 @@ def covers(access: Access, besides: Collection[LoopAxis], equal: Callable[[Size,
         return False
     for start, length, size in zip(op["origin"], op["extent"], op.operands[0].shape):
         axis = next((axis for axis in axes if start == axis.position.size), None)
-        if axis and axis.range.start == 0 and equal(axis.range.stop, size):
-            if not (length == axis.tile_size.size if axis.tile_size else axis.range.step == (length or 1)):
-                return False
+        if axis:
+            is_dense = length == axis.tile_size.size if axis.tile_size else axis.range.step == (length or 1)
             axes.remove(axis)
+            while outer := next((outer for outer in axes if _is_chunk_of(axis, outer)), None):
+                axes.remove(axis := outer)
+            if not (is_dense and axis.range.start == 0 and equal(axis.range.stop, size)):
+                return False
         elif start != 0 or not equal(1 if length is None else length, size):
             return False
     return all(at_most(axis.range.start + 1, axis.range.stop) for axis in axes)
+
+
+def _is_chunk_of(inner: LoopAxis, outer: LoopAxis) -> bool:
+    start, step = outer.position.size, outer.range.step or 1
+    ends = start + minimum(step, outer.range.stop - start), minimum(start + step, outer.range.stop)
+    return inner.range.start == start and inner.range.stop in ends

@@ -36,7 +36,7 @@ from tkdsl.lowering.autodiff.loops.distribution import (
 from tkdsl.lowering.autodiff.loops.normalization import OPEN
 from tkdsl.lowering.autodiff.loops.overlap import Access, accesses_in, covers, may_follow, may_repeat
 from tkdsl.lowering.autodiff.loops.partial_sums import GridPlan, Part, cut_into_parts, plan_grid
-from tkdsl.lowering.autodiff.loops.tapes import OVERWRITES, STATES, Replayer, Tapes
+from tkdsl.lowering.autodiff.loops.tapes import OVERWRITES, STATES, Replayer, Tapes, placeholder
 from tkdsl.lowering.autodiff.one_hot_sums import argmax_flags
 from tkdsl.lowering.autodiff.primal import Primal, depending_on, differentiable_operands
 from tkdsl.lowering.autodiff.reverse_mode import ReversePass
@@ -222,7 +222,7 @@ class RegionReversePass(ReversePass):
             return part_of(Replayer(self.block), loop, loop.axes[0].range.start, at, loop.operands)
         if loop[STATES] == "taped":
             self.place.tapes.keep_states(loop, [*self.place.grid, *loop.axes])
-        return [self.value("arrange", [x], x.type, axes=tuple(range(x.rank))) for x in loop.operands]
+        return [placeholder(self, value) for value in loop.operands]
 
     def _grid(self, grid: Op, reached: set[Value]) -> None:
         """Reverses it whole, or distributes its loop, or distributes a loop over segments of that."""

@@ -1,4 +1,4 @@
-"""Computes the row statistics of large arrays first, and stores them, as a loop-free kernel's forward pass would have."""
+"""Computes the row statistics of large arrays first, and stores them, as a loop-free forward pass would have."""
 
 from __future__ import annotations
 

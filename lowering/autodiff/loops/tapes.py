@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from tkdsl.errors import CompileError, Location
 from tkdsl.ir.analysis.dependence import backward_slice, direct_inputs, forward_slice, operands_of
+from tkdsl.ir.builder import Builder
 from tkdsl.ir.core import Block, Function, LoopAxis, Memory, Op, Shape, Tensor, Value
 from tkdsl.ir.dtypes import DType, bfloat16, float16, float32, widened
 from tkdsl.ir.ops import ENDLESS, OPS, Effect, written_memory
@@ -56,11 +57,11 @@ class Tapes(Scratch):
         op.attributes[TAPE] = window.memory, window.origin, window.along
 
     def keep_states(self, loop: Op, axes: Sequence[LoopAxis]) -> None:
-        """Passes each state through an op that tapes it, at the start of the loop's body."""
+        """Passes each state through an op that tapes it. That is a cast, since builders see through an `arrange`."""
         dtypes = [taped_dtype(loop, carried) for carried in loop.carried]
         for carried, dtype in zip(loop.carried, dtypes):
             entering = loop.body.arguments[loop.body.arguments.index(carried)] = Value(carried.type, carried.name)
-            loop.body.ops.insert(0, identity := _identity(entering, carried, loop.location))
+            loop.body.ops.insert(0, identity := Op("cast", [entering], {}, [carried], location=loop.location))
             self.keep(identity, axes, dtype)
 
     def array(self, name: str, dtype: DType, shape: Shape, location: Location | None) -> Value:
@@ -113,7 +114,9 @@ def _resolved(op: Op) -> list[Op]:
             and (source := widening.operands[0]).dtype is op.result.dtype
             and widening.result.dtype is widened(source.dtype)
         ):
-            return [_identity(source, op.result, op.location)]  # A matmul can then take the tape as it is.
+            return [
+                Op("cast", [source], {}, [op.result], location=op.location)
+            ]  # A matmul can then take the tape as it is.
         return [] if is_replayed else [op]
     window = Window(*tape)
     kept = Value(Tensor(window.memory.dtype, op.result.shape), op.result.name)
@@ -122,8 +125,9 @@ def _resolved(op: Op) -> list[Op]:
     return [op, Op("cast", [op.result], {}, [kept], location=op.location), window.store(kept, op.location)]
 
 
-def _identity(source: Value, result: Value, location: Location | None) -> Op:
-    return Op("arrange", [source], {"axes": tuple(range(source.rank))}, [result], location=location)
+def placeholder(builder: Builder, like: Value) -> Value:
+    """Stands for a state that a replay will take from its tape. No analysis can mistake it for `like`."""
+    return builder.value("stop_gradient", [like], like.type)
 
 
 def moved(window: Window, rewriter: Rewriter) -> Window:
