@@ -13,6 +13,7 @@ from tkdsl.lowering.floor.sampling import SAMPLES, Point, Sampler, spread
 
 Test = Callable[[Point], Any]
 WITNESSES = np.linspace(0, 1, 5)  # where along a dropped axis to look for an element that is used
+COSTLIEST_TEST = 64  # calls of other tests
 WORTH_JOINING = 1.02  # A union that is no larger than this is not worth evaluating both of its parts again.
 
 
@@ -33,6 +34,7 @@ class Usage:
     def __init__(self, body: Block, sampler: Sampler) -> None:
         self._sampler = sampler
         self._used: dict[Value, Used] = {}
+        self._calls = 0  # of tests
         self.work: dict[Op, Used] = {}
         self._visit(body)
 
@@ -49,8 +51,20 @@ class Usage:
                     self._add(operand, used if operand in local and operand.rank else Used(operand.shape))
 
     def _sampled(self, shape: Shape, test: Test) -> Used:
-        share = float(np.mean(test(self._sampler.points(shape))))
-        return Used(shape) if share == 1 else Used(shape, test, share)
+        """A test calls those that it was made from, and in a chain of butterflies they multiply at each stage.
+        So one that has become costly gives way to as many elements from the start, which only lowers the floor."""
+        sampler, before = self._sampler, self._calls
+
+        def counted(point: Point) -> Any:
+            self._calls += 1
+            return test(point)
+
+        share = float(np.mean(counted(sampler.points(shape))))
+        if share == 1:
+            return Used(shape)
+        if self._calls - before > COSTLIEST_TEST:
+            return Used(shape, lambda point: sampler.flattened(point, shape) < share * sampler.volume(shape), share)
+        return Used(shape, counted, share)
 
     def _add(self, value: Value, used: Used) -> None:
         small, large = sorted((used, self._used.get(value, used)), key=lambda item: item.share)
