@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
 
+from tkdsl.backends.cpu.codegen.arithmetic import is_power_of_two
 from tkdsl.backends.cpu.codegen.atomics import accumulate
 from tkdsl.backends.cpu.codegen.conversions import widen
 from tkdsl.backends.cpu.codegen.windows import Lanes, Window, is_one
@@ -49,6 +50,8 @@ class IndexedAccess:
             return self.window.from_stored(_look_up(table, self.indices[0]))
         if axis is not None:
             stored = self._read_run(axis)
+        elif self._is_permutation():
+            stored = self._read_lanes()
         elif (addresses := self._addresses(code.data(bytes(8)))).lanes:
             stored = code.gather(addresses, element)
         else:
@@ -168,6 +171,21 @@ class IndexedAccess:
             with code.when(code.constant("i1", 1) if self.check_indices else overlaps):
                 result.set(shuffled(masked) if may_mask else self._read_each())
         return result.get()
+
+    def _is_permutation(self) -> bool:
+        """Whether constant indices shuffle axes whose lengths are powers of two, as a bit reversal does."""
+        shuffled = [size for size, run in zip(self.shape, self.runs) if run is None]
+        return self.stays_inside and bool(shuffled) and all(map(is_power_of_two, shuffled))
+
+    def _read_lanes(self) -> Register:
+        """Needs no vector of addresses, and no tests. A mask keeps the indices of padding inside the buffer."""
+        indices = [x & size - 1 if run is None else x for x, run, size in zip(self.indices, self.runs, self.shape)]
+
+        def index_of(index: Register, run: Run | None, lane: int) -> Register:
+            return index.lane(lane) if run is None else index if run.is_uniform else index + run.offsets[lane]
+
+        places = ([index_of(*pair, lane) for pair in zip(indices, self.runs)] for lane in range(self.lanes.width))
+        return self.code.vector([self.code.load(self.window.address(place), self.window.element) for place in places])
 
     def _read_each(self) -> Register:
         code, element, width = self.code, self.window.element, self.lanes.width

@@ -11,6 +11,7 @@ from tkdsl.ir.analysis.dependence import reachable
 from tkdsl.ir.core import Block, Op, Value
 from tkdsl.ir.ops import OPS, written_memory
 from tkdsl.lowering.cpu.queries import (
+    SHORTEST_VECTOR,
     contiguous_tile_axis,
     defining_blocks,
     insert_after_definitions,
@@ -20,11 +21,14 @@ from tkdsl.lowering.cpu.queries import (
     is_tile,
     new_cast,
     source_of,
+    stays_inside,
 )
+from tkdsl.lowering.cpu.vectorize.contiguity import dense_axis, index_runs
 from tkdsl.lowering.cpu.vectorize.vector_axes import Layouts, Read
 
 CHEAP = 3  # vector instructions that are better repeated than stored and loaded
 LONGEST_CHAIN = 96  # of instructions in one expression, which bounds recursion and register pressure
+WIDE_VECTOR = 32  # lanes, once a loop is unrolled
 SHORTEST_TRANSPOSE = 4  # along shorter axes, gathering is as quick
 
 
@@ -101,7 +105,7 @@ class Storage:
         repeated: set[Value] = set()
         for block in self.grid.body.blocks():
             for op in (op for op in block.ops if op.name != "arrange"):
-                for operand in filter(is_tile, op.operands):
+                for operand in filter(is_tile, op.operands[:1] if self._has_scalar_indices(op) else op.operands):
                     source = source_of(operand)
                     readers[source].add(op)
                     if is_broadcast(operand) or self.blocks.get(source, block) is not block or op.name == "group":
@@ -116,6 +120,13 @@ class Storage:
                     self.buffered.add(value)
                 else:
                     costs[value] = cost
+
+    def _has_scalar_indices(self, op: Op) -> bool:
+        """Whether a take reads dense vectors, and so needs only the first index of each. A buffer would be slower."""
+        if op.name != "take" or not is_tile(op.result):
+            return False
+        axis = self.layouts[op.result]
+        return stays_inside(op, axis, SHORTEST_VECTOR) and dense_axis(index_runs(op, axis, WIDE_VECTOR)) is not None
 
     def _materialize(self, value: Value) -> None:
         """Gives `value` an address: that of a buffer or, for a load, that of its array."""

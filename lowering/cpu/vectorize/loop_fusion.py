@@ -39,6 +39,12 @@ class Nest:
     def results(self) -> list[Value]:
         return [result for op in self.ops for result in op.results]
 
+    @property
+    def is_exchange(self) -> bool:
+        """Whether it reads a computed tile of its own shape at other positions, as a stage of butterflies does."""
+        moved = (value for value, aligned in self.reads.items() if not aligned and is_tile(value))
+        return any(value.shape == self.capacity and not value.made_by("load") for value in moved)
+
 
 Step = Nest | Op  # an op is scalar, or is a load, transpose, matmul, loop or branch
 
@@ -126,8 +132,10 @@ class Fuser:
         tiles = {value for value, aligned in nest.reads.items() if aligned and is_tile(value)}
         for step in reversed(steps[-1 if op.name in WRITES else -FURTHEST_FUSION :]):
             needed = [value for value in step.results if value in nest.reads]
-            if isinstance(step, Nest) and (needed or tiles & step.reads.keys()) and self._can_fuse(step, nest, needed):
-                return step
+            if isinstance(step, Nest):
+                are_one_stage = nest.is_exchange and step.is_exchange  # as a real and an imaginary part are
+                if (needed or tiles & step.reads.keys() or are_one_stage) and self._can_fuse(step, nest, needed):
+                    return step
             if needed:
                 break
         return None
