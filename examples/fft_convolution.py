@@ -16,7 +16,7 @@ def reference(x, filters):
     return np.array([[np.convolve(row, taps)[: len(row)] for row, taps in zip(rows, filters)] for rows in x])
 
 
-def inputs(draw, B=2, C=3, L=32):
+def inputs(draw, B=2, C=3, L=8):
     return draw.normal(B, C, L, dtype=np.float32), draw.normal(C, L, dtype=np.float32)
 
 

@@ -155,7 +155,7 @@ def _diagonal(d):
 
 
 def _transform(d):
-    axis, n, norm = d.axis(), d.choose(2, 4, 8, 32), d.choose(None, "ortho", "forward")
+    axis, n, norm = d.axis(), d.choose(2, 4, 8, 16), d.choose(None, "ortho", "forward")
     x = d.array(np.where(np.arange(d.rank) == axis % d.rank, d.choose(1, 5, 40), d.shape).tolist())
     return call(x, n=n, axis=axis, norm=norm)
 

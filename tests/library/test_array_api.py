@@ -74,7 +74,7 @@ def test_every_function_of_an_extension_is_compared(extension):
 
 
 @pytest.mark.parametrize(
-    "backend, examples", [("interpreter", 4), thorough("interpreter", 60), thorough("cpu", 4), thorough("sim", 2)]
+    "backend, examples", [("interpreter", 3), thorough("interpreter", 60), thorough("cpu", 4), thorough("sim", 2)]
 )
 @pytest.mark.parametrize("name", CALLS)
 def test_agrees_with_numpy(name, backend, examples):

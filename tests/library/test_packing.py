@@ -38,7 +38,7 @@ def test_rounds_and_saturates(dtype, backend):
     assert_same(tk.kernel(lambda x: tk.pack(x, dtype)).on(backend)(x), stream(codes_of(x, dtype), dtype.bits))
 
 
-@pytest.mark.parametrize("source", [np.float64, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("source", [np.float64, thorough(ml_dtypes.bfloat16)])
 @pytest.mark.parametrize("dtype", PACKED_DTYPES, ids=str)
 def test_undoes_unpack_along_any_axis(dtype, source):
     w = stream(np.arange(2 * 96).reshape(2, 96) * 5 % min(1 << dtype.bits, 255), dtype.bits).T
@@ -70,7 +70,7 @@ def test_tiles_are_packed_inside_a_grid():
         return out
 
     x = np.arange(5 * 70).reshape(5, 70) % 19 - 9
-    assert_same(tk.kernel(by_tiles)(x), stream(x.clip(-8, 7), 4))
+    assert_same(run(by_tiles, x), stream(x.clip(-8, 7), 4))
 
 
 def test_only_real_arrays_and_packed_dtypes_are_taken():

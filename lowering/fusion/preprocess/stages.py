@@ -32,7 +32,6 @@ from tkdsl.lowering.union_find import UnionFind
 # What it costs to compute a value once, counted in inlined copies of it.
 COPIES_PER_EXCHANGE = 12
 COPIES_PER_STORE = 27
-WIDEST_BUTTERFLY = 4  # An array that is repeated no more often than this may be a stage, read by each of its outputs.
 LENIENCIES = (1, 1 / 3, 4)  # multiples of the first, at which rivals are made. More copies would be slow to compile.
 FEWEST_MOVES = 4  # that can make a chain
 
@@ -198,9 +197,8 @@ def _through(op: Op, position: int, later: Sequence[_Path]) -> Iterable[_Path]:
 
 def _adds_batch_axis(op: Op) -> bool:
     """Whether `op` repeats a whole array, such as a table of twiddle factors, which is then no part of the chain."""
-    axes = ((axis, size) for axis, size in zip(op.attributes.get("axes", ()), op.result.shape) if size != 1)
-    source, size = next(axes, (0, 1))
-    return source is None and not (isinstance(size, int) and size <= WIDEST_BUTTERFLY)
+    sources = (axis for axis, size in zip(op.attributes.get("axes", ()), op.result.shape) if size != 1)
+    return next(sources, 0) is None
 
 
 def _positional(block: Block) -> set[Value]:

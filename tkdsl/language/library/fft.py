@@ -7,9 +7,9 @@ from typing import Any
 from tkdsl.language.arithmetic import astype, where
 from tkdsl.language.creation import arange
 from tkdsl.language.indexing.loads_stores import padded
+from tkdsl.language.library.butterflies import FORWARD, INVERSE, real_inverse, real_transform, transform
 from tkdsl.language.library.complex_numbers import conj, joined, parts
 from tkdsl.language.library.manipulation import roll
-from tkdsl.language.library.stockham import FORWARD, INVERSE, real_inverse, real_transform, transform
 from tkdsl.language.library.support import (
     along,
     as_array,

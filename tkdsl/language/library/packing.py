@@ -7,12 +7,11 @@ import math
 import operator
 from typing import Any
 
-from tkdsl.ir.dtypes import int32, uint8
+from tkdsl.ir.dtypes import int32, uint8, uint32
 from tkdsl.language import arithmetic as tk
-from tkdsl.language.concatenation import stack
+from tkdsl.language.creation import arange
 from tkdsl.language.indexing.loads_stores import padded
 from tkdsl.language.library.dtypes import iinfo
-from tkdsl.language.library.elementary import signbit
 from tkdsl.language.library.support import along, as_array, axis_in, floating, is_surely_at_most
 from tkdsl.language.packing import field_dtype
 from tkdsl.language.scope import builtin
@@ -45,11 +44,11 @@ def _float_codes(x: Any, dtype: Any) -> Any:
     kept, bias = dtype.bits - 1 - dtype.exponent_bits, (1 << dtype.exponent_bits - 1) - 1
     largest = (2 - 0.5**kept) * 2 ** (bias + 1)
     size = tk.where(tk.isnan(x), 0, tk.minimum(tk.abs(x), largest)).astype(x.dtype)
-    least = (1 << x.dtype.bits - fraction_bits - 2) - bias  # the exponent field of the format's least normal number
-    exponent = tk.maximum(size.bitcast(words) >> fraction_bits, least)
-    rounder = exponent + (fraction_bits - kept) << fraction_bits
-    steps = (size + rounder.bitcast(x.dtype)).bitcast(words) - rounder
-    return (steps + (exponent - least << kept) + tk.where(signbit(x), 1 << dtype.bits - 1, 0)).astype(uint8)
+    least = tk.astype(2.0 ** (1 - bias), x.dtype).bitcast(words)  # the format's least normal number
+    power = tk.maximum(size.bitcast(words) & -1 << fraction_bits, least)
+    steps = (size + (power + (fraction_bits - kept << fraction_bits)).bitcast(x.dtype)).bitcast(words)
+    sign = x.bitcast(words) >> x.dtype.bits - dtype.bits & 1 << dtype.bits - 1
+    return (steps + (power - least >> fraction_bits - kept) | sign).astype(uint8)
 
 
 def _exponent_codes(x: Any) -> Any:
@@ -61,21 +60,13 @@ def _exponent_codes(x: Any) -> Any:
 
 
 def _stream(codes: Any, bits: int, axis: int) -> Any:
-    """Lays the codes end to end along `axis`, low bits first, in the shortest groups that fill whole bytes."""
+    """Lays the codes end to end along `axis`, low bits first."""
     before, length, after = codes.shape[:axis], codes.shape[axis], codes.shape[axis + 1 :]
-    count, size = 8 // math.gcd(bits, 8), bits // math.gcd(bits, 8)  # the codes and the bytes in a group
-    is_whole = is_surely_at_most(length, length // count * count)
-    groups = length // count if is_whole else (length + count - 1) // count
-    if not is_whole:
-        codes = along(padded(codes), axis, slice(groups * count))
-    grouped = reshape(codes, (*before, groups, count, *after))
-    fields = [(along(grouped, axis + 1, i), i * bits) for i in range(count)]
-
-    def byte(start: int) -> Any:
-        held = [(field, at - start) for field, at in fields if start - bits < at < start + 8]
-        return functools.reduce(operator.or_, [field << at if at >= 0 else field >> -at for field, at in held])
-
-    if size == 1:
-        return byte(0)
-    stream = reshape(stack([byte(8 * i) for i in range(size)], axis + 1), (*before, groups * size, *after))
-    return stream if is_whole else along(stream, axis, slice((length * bits + 7) // 8))
+    count = math.ceil((8 + bits - math.gcd(bits, 8)) / bits)  # the most codes that reach into one byte
+    if count * bits == 8 and is_surely_at_most(length, length // count * count):
+        grouped = reshape(codes, (*before, length // count, count, *after))
+        return functools.reduce(operator.or_, [along(grouped, axis + 1, i) << i * bits for i in range(count)])
+    starts = 8 * arange((length * bits + 7) // 8)
+    fields = [along(padded(codes), axis, starts // bits + i).astype(uint32) << i * bits for i in range(count)]
+    skipped = reshape(starts % bits, starts.shape + (1,) * len(after)).astype(uint32)
+    return (functools.reduce(operator.or_, fields) >> skipped).astype(uint8)

@@ -8,7 +8,7 @@ from typing import Any
 
 from tkdsl.errors import CompileError
 from tkdsl.ir.dtypes import DType
-from tkdsl.ir.sizes import Size
+from tkdsl.ir.sizes import Size, symbols
 from tkdsl.language import complex_rules, reducing
 from tkdsl.language.arithmetic import astype, truth
 from tkdsl.language.broadcasting import common_dtype
@@ -64,7 +64,7 @@ def fixed(size: Any, name: str) -> int:
     """The integer itself, for a function whose code depends on it. A call's variant is specialized on it."""
     scope, size = current(), integer(size, name)
     number = scope.assumptions.peek(size)
-    if number is None or not scope.equate(size, number):
+    if number is None or not all(scope.equate(x.size, scope.assumptions.known[x]) for x in symbols(size)):
         hint = "give it a value in the signature, or make it a keyword-only parameter; it cannot be a tile's or loaded"
         raise NeedsConstant(f"{name} must be known when the kernel compiles", hint=hint)
     return number
