@@ -31,12 +31,18 @@ class Loop:
 def _subtracts_large_anchors(skipped):
     """Whether these are the exact form of a softmax's exponents, which runs only for scores past 64."""
     text = " ".join(skipped)
-    return "FADD" in text and "FMUL" in text and not re.search("GMMA|MUFU|BRA|FMNMX", text)
+    return "FADD" in text and "FMUL" in text and not re.search("GMMA|MUFU.EX2|BRA|FMNMX", text)
 
 
 def _scales_twice(skipped):
     """Whether these apply one of two block scales by itself, which runs only if their product is out of range."""
     return any("FMUL" in line for line in skipped) and all(re.match(r"@!?P\d FMUL|FSEL", line) for line in skipped)
+
+
+def _scales_by_a_scalar(skipped):
+    """Whether these multiply scores by a run-time scale, which they do only if it is negative or extreme."""
+    factors = [set(re.findall(r"R\d+", line)[1:]) if line.startswith("FMUL") else set() for line in skipped]
+    return len(factors) > 1 and bool(set.intersection(*factors))
 
 
 def _parsed(sass):
@@ -65,6 +71,22 @@ def streaming_loop(sass, opcode="LDG.E.128"):
     return max(loops, key=lambda loop: (loop.count(opcode), -len(loop.instructions)))
 
 
+def fma_iteration(sass, inner_trips):
+    """One iteration over tiles of a matmul without tensor cores. A loop of FMAs within it counts `inner_trips` times.
+
+    Any other loop within it copies a ragged tile, and is left out with the branch that leads to it.
+    """
+    instructions, labels, jumps = _parsed(sass)
+    spans = [range(labels[label], after) for after, label in jumps if labels[label] < after]
+    multiplying = [span for span in spans if any("FFMA" in instructions[i] for i in span)]
+    outer = min((span for span in multiplying if any("LDG" in instructions[i] for i in span)), key=len)
+    inner = [span for span in spans if span != outer and span[0] in outer and span[-1] in outer]
+    skips = [range(after, labels[label]) for after, label in jumps if after in outer and labels[label] in outer]
+    ragged = [min((x for x in skips if span[0] in x), key=len) for span in inner if span not in multiplying]
+    times = {i: inner_trips for span in inner for i in span} | {i: 0 for skip in ragged for i in skip}
+    return Loop([instructions[i] for i in outer for _ in range(times.get(i, 1))])
+
+
 def gathering_loop(sass):
     """The innermost loop that copies rows by `cp.async`, less its branch for rows that end inside a vector."""
     instructions, labels, jumps = _parsed(sass)
@@ -81,7 +103,7 @@ def mma_loops(sass):
     instructions, labels, jumps = _parsed(sass)
     spans = [range(labels[label], after) for after, label in jumps if labels[label] < after]
     skips = (range(after, labels[label]) for after, label in jumps)
-    tests = _subtracts_large_anchors, _scales_twice
+    tests = _subtracts_large_anchors, _scales_twice, _scales_by_a_scalar
     rare = {i for skip in skips if any(test(instructions[skip.start : skip.stop]) for test in tests) for i in skip}
     loops = {span: Loop([instructions[i] for i in span if i not in rare]) for span in spans}
     loops = {span: loop for span, loop in loops.items() if loop.megaflops and "EXIT" not in "".join(loop.instructions)}

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import tkdsl as tk
-from benchmarks.machine_code import gathering_loop, steady_state, streaming_loop
+from benchmarks.machine_code import fma_iteration, gathering_loop, steady_state
+from tkdsl.backends.cuda.toolchain.sass import disassemble
 
 
 @tk.kernel(example="f32[M=4096, K=4096], f32[K, N=4096]")
@@ -12,42 +13,54 @@ def matmul_float32(a, b):
     return a @ b
 
 
-def per_weight(sass):
+def per_weight(code):
     """The weights are the MMAs' A operand, of which a thread holds 8 for each instruction."""
-    loop = steady_state(sass)
+    loop = steady_state(code.sass)
     return len(loop.instructions) / (8 * loop.count("HGMMA"))
 
 
-def share_of_fmas(sass):
-    loop = streaming_loop(sass, "FFMA")
+def share_of_fmas(code):
+    """Of a whole iteration, with its copies. Our loop within a tile takes four steps at a time; Triton has none."""
+    loop = fma_iteration(code.sass, inner_trips=code.tiles.get("k", 0) // 4)
     return 100 * loop.count("FFMA") / len(loop.instructions)
+
+
+class Code(NamedTuple):
+    sass: str
+    tiles: dict[str, int]
 
 
 class Count(NamedTuple):
     what: str
-    of: Callable[[str], float]
+    of: Callable[[Code], float]
     target: float
     is_floor: bool = False
 
+    def holds(self, code):
+        found = self.of(code)
+        return "STL" not in code.sass and (found >= self.target if self.is_floor else found <= self.target)
+
 
 COUNTS = {
-    "matmul_fp8": Count("FMULs in an iteration", lambda sass: steady_state(sass).count("FMUL"), 4),
+    "matmul_fp8": Count("FMULs in an iteration", lambda code: steady_state(code.sass).count("FMUL"), 4),
     "convolution": Count(
-        "the producer's instructions in an iteration", lambda sass: len(gathering_loop(sass).instructions), 100
+        "instructions of the loop that gathers", lambda code: len(gathering_loop(code.sass).instructions), 100
     ),
     "matmul_w4a16": Count("instructions for each weight", per_weight, 2.5),
     "matmul_float32": Count("percentage of FFMAs", share_of_fmas, 85, is_floor=True),
-    "attention_fp8": Count("instructions per MFLOP", lambda sass: steady_state(sass).per_megaflop, 110),
+    "attention_fp8": Count("instructions per MFLOP", lambda code: steady_state(code.sass).per_megaflop, 110),
 }
 
 
-def sass_of(name):
+def code_of(name):
     kernel = matmul_float32 if name == "matmul_float32" else getattr(__import__(name), name)
-    return kernel.compile().sass
+    built = kernel.compile()
+    return Code(built.sass, built.report.to_dict()["launches"][0]["schedule"]["tiles"])
 
 
-def rows():
-    for name, (what, count, target, is_floor) in COUNTS.items():
-        found = count(sass_of(name))
-        holds = found >= target if is_floor else found <= target
-        yield f"{name}: {what} (counted)", "", f"{found:.3g}", f"at {'least' if is_floor else 'most'} {target}", holds
+def rows(peer_cubin):
+    """`peer_cubin` gives Triton's kernel of a name. A kernel that spills misses its target."""
+    for name, count in COUNTS.items():
+        theirs, ours = Code(disassemble(peer_cubin(name)), {}), code_of(name)
+        figures, limit = (f"{count.of(code):.3g}" for code in (theirs, ours)), "least" if count.is_floor else "most"
+        yield f"{name}: {count.what} (counted)", *figures, f"at {limit} {count.target}", count.holds(ours)

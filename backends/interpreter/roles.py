@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import itertools
 from collections import ChainMap, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,7 +27,7 @@ from tkdsl.ir.core import Function, Op, Shared, Value
 from tkdsl.ir.ops import dot, meaning_of
 from tkdsl.ir.ops.counters import is_flagged
 from tkdsl.ir.ops.gather_scatter import inside, picked
-from tkdsl.ir.ops.scheduled import Channel
+from tkdsl.ir.ops.scheduled import Channel, permuted
 from tkdsl.lowering.gpu.scheduler.fallback import Lowering
 from tkdsl.lowering.gpu.targets import find_machine
 from tkdsl.lowering.schedule import Pins
@@ -135,12 +135,18 @@ class ScheduledInterpreter(ArrayInterpreter):
         return rows
 
     def do_send(self, op: Op) -> Steps:
+        return self._fill(op, lambda tile: self._fetched(op, tile))
+
+    def do_transform(self, op: Op) -> Steps:
+        return self._fill(op, lambda _: permuted(op, self.read(op.operands[0], op)))
+
+    def _fill(self, op: Op, data: Callable[[Shared], Any]) -> Steps:
         ring = self.rings[op["channel"]]
         if op["part"] == 0:
             while len(ring.full) + len(ring.held) == ring.channel.depth:
                 yield op
             ring.full.append([])
-        ring.full[-1].append(_Guarded(self._fetched(op, ring.channel.tiles[op["part"]])))
+        ring.full[-1].append(_Guarded(data(ring.channel.tiles[op["part"]])))
         self.moves += 1
 
     def do_receive(self, op: Op) -> Steps:
@@ -205,7 +211,7 @@ class ScheduledInterpreter(ArrayInterpreter):
         for other, tile in self.shared_tiles:
             if other.start < span.stop and span.start < other.stop:
                 tile.fault = "a tile that has been overwritten"
-        self.values[op.result] = stored = _Guarded(self.read(op.operands[0], op))
+        self.values[op.result] = stored = _Guarded(permuted(op, self.read(op.operands[0], op)))
         self.shared_tiles = [(span, stored), *(entry for entry in self.shared_tiles if not entry[1].fault)]
 
     def do_gather(self, op: Op) -> None:

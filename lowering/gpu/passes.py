@@ -15,6 +15,7 @@ from tkdsl.lowering.gpu.cluster_reduction import carried_row, split_across_clust
 from tkdsl.lowering.gpu.dependent_launch import Neighbours, overlap_launches
 from tkdsl.lowering.gpu.equal_lengths import equate_lengths
 from tkdsl.lowering.gpu.host_scalars import describe_allocations, hoist_scalars
+from tkdsl.lowering.gpu.layouts.bank_conflicts import fit_swizzles
 from tkdsl.lowering.gpu.layouts.layout_conversion import assign_layouts
 from tkdsl.lowering.gpu.layouts.shuffles import use_shuffles
 from tkdsl.lowering.gpu.look_back import choose_look_backs, expand_look_backs
@@ -28,7 +29,7 @@ from tkdsl.lowering.gpu.memory.strided_loads import load_strided_windows
 from tkdsl.lowering.gpu.memory.tma_store import use_tma_stores
 from tkdsl.lowering.gpu.mma.legalization import drop_batch_axes, legalize_matmuls
 from tkdsl.lowering.gpu.mma.partition import select_mma_instructions
-from tkdsl.lowering.gpu.mma.permuted_operands import permute_summed_axes
+from tkdsl.lowering.gpu.mma.permuted_operands import permute_operands
 from tkdsl.lowering.gpu.ordered_adds import order_adds
 from tkdsl.lowering.gpu.outlining import outline
 from tkdsl.lowering.gpu.peepholes.combined_scales import combine_scales, mark_scalings
@@ -52,6 +53,7 @@ from tkdsl.lowering.gpu.targets import Machine
 from tkdsl.lowering.gpu.warp_specialization.adding_warp import add_by_tma
 from tkdsl.lowering.gpu.warp_specialization.channels import open_channels
 from tkdsl.lowering.gpu.warp_specialization.gather_indices import hoist_gather_indices
+from tkdsl.lowering.gpu.warp_specialization.operand_transforms import add_transform_warps
 from tkdsl.lowering.gpu.warp_specialization.pingpong import insert_pingpong
 from tkdsl.lowering.gpu.warp_specialization.roles import specialize_warps
 from tkdsl.lowering.pass_manager import Pass, run_passes
@@ -131,7 +133,8 @@ GRID_PASSES: list[Pass] = [
     pipeline_cp_async,  # Without TMA. Before `split_loops`, so that prefetching continues across the split.
     fold_exponents,  # Before `software_pipeline`, which would separate a maximum from its exponentials.
     simplify_consumers,
-    permute_summed_axes,  # Before `software_pipeline`, so that an operand crosses an iteration already packed.
+    permute_operands,  # Before `software_pipeline`, so that an operand crosses an iteration already packed.
+    add_transform_warps,  # After `permute_operands`, whose permutations of B it takes over.
     software_pipeline,  # After loads have become `receive`s, whose slots it holds for one more iteration.
     pipeline_loads,  # Before `split_loops`, which then peels the ragged tile off the remainder loop alone.
     split_loops,  # After `specialize_warps` and `software_pipeline`, so that neither pipeline drains at the split.
@@ -139,6 +142,7 @@ GRID_PASSES: list[Pass] = [
     narrow_indices,  # After `split_loops`, which reads 64-bit indices.
     assign_layouts,  # The scheduled stage begins. From here on, a pass must give each new tile its layout.
     use_shuffles,  # After `assign_layouts`, which says which threads hold the elements that a `take` wants.
+    fit_swizzles,  # After `use_shuffles`, which removes some of the layout conversions.
     defer_lane_sums,  # After `assign_layouts`, which makes the shuffles that it moves.
     rescale_lazily,  # After `software_pipeline`, which moves the rescaling, and before `insert_waits`.
     unpack_in_pairs,  # After `assign_layouts`, which says whether a thread holds neighbouring fields.

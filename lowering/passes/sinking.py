@@ -45,6 +45,10 @@ class Sinker(Rewriter):
         """Applies the deferred op to a raw value."""
         raise NotImplementedError
 
+    def may_leave_regions(self, deferred_op: DeferredOp) -> bool:
+        """It may not if applying it needs a value that the region computes."""
+        return True
+
     def has_deferred_op(self, old: Value) -> bool:
         return self.deferred_op(old) not in (None, NEUTRAL)
 
@@ -53,7 +57,8 @@ class Sinker(Rewriter):
 
     def _find_deferred_ops(self, block: Block) -> None:
         def joined(*sources: Sequence[Value]) -> list[DeferredOp]:
-            return [join([self.deferred_op(value) for value in values]) for values in zip(*sources)]
+            shared = (join([self.deferred_op(value) for value in values]) for values in zip(*sources))
+            return [deferred_op if self.may_leave_regions(deferred_op) else None for deferred_op in shared]
 
         for op in block.ops:
             if op.name == "for":

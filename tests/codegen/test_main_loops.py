@@ -28,20 +28,9 @@ def test_attention_without_a_mask_is_as_short_at_the_first_attempt(binaries):
     assert steady_state(strictly(attention.attention).compile().sass).per_megaflop <= 115 and len(binaries) == 1
 
 
-COUNTED = [
-    ("matmul_fp8", 4),
-    ("convolution", 115),
-    ("matmul_w4a16", 3.6),
-    ("matmul_float32", 85),
-    ("attention_fp8", 160),
-]
-
-
-@pytest.mark.parametrize("name, limit", sampled(COUNTED, [("matmul_w4a16", 3.6)]))
-def test_loops_with_narrow_gathered_or_float32_operands(name, limit):
-    sass, count = static_inner_loops.sass_of(name), static_inner_loops.COUNTS[name]
-    assert count.of(sass) >= limit if count.is_floor else count.of(sass) <= limit
-    assert "STL" not in sass
+@pytest.mark.parametrize("name", sampled(list(static_inner_loops.COUNTS), ["matmul_w4a16"]))
+def test_loops_with_narrow_gathered_or_float32_operands(name):
+    assert static_inner_loops.COUNTS[name].holds(static_inner_loops.code_of(name))
 
 
 def test_a_call_with_equal_lengths_needs_only_tma(binaries):

@@ -116,4 +116,4 @@ def test_a_scalar_matmul_reads_its_operands_in_vectors(dtype, orders):
     a, b = (random.integers(-9, 10, shape).astype(dtype, order=order) for shape, order in zip(shapes, orders))
     with sim.recording() as records:
         np.testing.assert_array_equal(product.on("sim", schedule={"tiles": {"m": 64, "n": 128, "k": 16}})(a, b), a @ b)
-    assert records[0].conflicts == 0 or (dtype, orders) != ("f4", "CC")
+    assert records[0].conflicts == 0

@@ -239,13 +239,14 @@ def warp_mma(arch, dtype):
 
 def conversions(arch, fp8):
     """Multiples of 1/16, whose squares are exact in float32, so fused and unfused arithmetic round alike."""
-    rng, out = np.random.default_rng(0), np.full((8, 1024), np.nan, np.float32)
+    rng, out = np.random.default_rng(0), np.full((10, 1024), np.nan, np.float32)
     inputs = [(rng.integers(-255, 256, 1024) / 16).astype(DTYPES[name]) for name in ("fp32", "fp16", "bf16")]
     x, y, z = (each.astype(float) for each in inputs)
     want = [each.astype(DTYPES[fp8]) for each in (x, y, z)]
     want += [np.maximum((y * y - y).astype(np.float16), -y), (z * z + z).astype(DTYPES["bf16"])]
     differences = (y - x).astype(np.float16), (z - x).astype(DTYPES["bf16"])
-    want = np.array([*want, np.max([x * x + x, y, z], 0), *differences], float)
+    products = (y * x).astype(np.float16), (z * x).astype(DTYPES["bf16"])
+    want = np.array([*want, np.max([x * x + x, y, z], 0), *differences, *products], float)
     return build(kernels.conversion_kernel, arch, [*inputs, out], {"FP8": tl.dtype(fp8)}, (1,), out, want, 0)
 
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tkdsl.ir.records import record
 
 WARP = 32
 WARPGROUP = 128
 VECTOR_BYTES = 16  # the most that a thread moves in one access
+BANKS_BYTES = 128  # one word from each bank of shared memory
 
 
 @record
@@ -71,6 +72,10 @@ class Layout:
         first = self.registers[0] if self.registers else None
         return first.size if first and first.axis == axis and first.stride == 1 else 1
 
+    def along(self, axis: int) -> Layout:
+        """The same, with the registers renumbered so that neighbours along `axis` come first."""
+        return Layout.of(sorted(self.registers, key=lambda d: (d.axis, d.stride) != (axis, 1)), self.threads)
+
     def mapped(self, new_axis: Callable[[int], int | None]) -> Layout:
         """Renumber the axes. Threads that were spread along a dropped axis hold copies instead."""
 
@@ -107,7 +112,15 @@ class SharedLayout:
         return self.order[-1] if self.order else None
 
     def mapped(self, new_axis: Callable[[int], int | None]) -> SharedLayout:
-        return SharedLayout(tuple(axis for axis in map(new_axis, self.order) if axis is not None), self.swizzle)
+        return replace(self, order=tuple(axis for axis in map(new_axis, self.order) if axis is not None))
 
     def rows(self, shape: Sequence[int]) -> int:
         return math.prod(shape[axis] for axis in self.order[:-1])
+
+
+@record
+@dataclass(frozen=True)
+class XorSharedLayout(SharedLayout):
+    """The same panels, with a swizzle for threads alone: in each of `flips`, one address bit flips another."""
+
+    flips: tuple[tuple[int, int], ...]

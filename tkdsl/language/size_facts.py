@@ -11,7 +11,7 @@ from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.builder import constant_of, size_of
 from tkdsl.ir.core import Op, Shape, Value
 from tkdsl.ir.ops import is_pure
-from tkdsl.ir.sizes import Size, Symbol, as_symbol, at_most, compare, spell, substitute, symbols, terms
+from tkdsl.ir.sizes import Size, Symbol, as_symbol, at_most, compare, divisor, spell, substitute, symbols, terms
 
 
 class SizeFacts(ABC):
@@ -153,6 +153,7 @@ class SizeFacts(ABC):
                 if as_symbol(this) is symbol and all(s in self.sizes and s is not symbol for s in symbols(other)):
                     self.equal = {old: substitute(new, {symbol: other}) for old, new in self.equal.items()}
                     self.equal[symbol] = other
+                    _pass_bound_on(symbol, other)
                     return True
         return True
 
@@ -175,3 +176,11 @@ class SizeFacts(ABC):
         from_arguments = any(symbols(size) for size in (a, b)) and self.known_at_launch(a - b)
         error = ArgumentError if from_arguments else CompileError
         return error(message, hint=f"the sizes {self.describe_size(a)} and {self.describe_size(b)} must be equal")
+
+
+def _pass_bound_on(symbol: Symbol, equal: Size) -> None:
+    """A length that is twice another, as with packed fields, still fits in 32 bits."""
+    for other in symbols(equal):
+        factor = divisor(equal) // other.divisor
+        if factor > 1 and equal == other.size * factor and isinstance(symbol.high, int) and isinstance(other.high, int):
+            other.high = min(other.high, symbol.high // factor)

@@ -13,17 +13,18 @@ from tkdsl.backends.cuda.codegen.scalars import C_TYPES, fits_int, grouped, lite
 from tkdsl.backends.cuda.launch import plan
 from tkdsl.ir.builder import size_of
 from tkdsl.ir.core import INDEX, LoopAxis, Op, Tensor, Value
-from tkdsl.ir.dtypes import DType, bool_, float32, int32, int64
-from tkdsl.ir.layouts import Layout
+from tkdsl.ir.dtypes import DType, bool_, float16, float32, int32, int64
+from tkdsl.ir.layouts import Layout, places
 from tkdsl.ir.ops import OPS, written_memory
 from tkdsl.ir.ops.scheduled import Role, layout_of
 from tkdsl.ir.sizes import Size, Symbol
 from tkdsl.lowering.gpu.layouts.views import Arranged
+from tkdsl.lowering.gpu.mma.permuted_operands import digits_before
 
 MOST_THREADS = 1024
 LONGEST_INLINE = 6  # ops in one expression
 _ABSORBING = {"reduce", "partial", "mma", "warp_mma", "store_shared", "if", "store", "tma_store"}
-_ABSORBING |= {"gather", "take", "shuffle", "scatter", "send", "copy", "stage"}
+_ABSORBING |= {"gather", "take", "shuffle", "scatter", "send", "copy", "stage", "permute"}
 
 
 def register_count(value: Value) -> int:
@@ -168,13 +169,21 @@ class Emitter(Lines):
         return "int" if narrow else "int64", name
 
     def packed_word(self, value: Value, i: Number) -> str:
-        """The 32 bits that start at register `i`. One conversion from float32 makes two elements at once."""
-        source = value if (view := Arranged.of(value)).broadcasts else view.source
-        cast = source.made_by("cast") if source in self.inlined and value.dtype.is_narrow_float else None
-        direct = cast is not None and cast.operands[0].dtype is float32
-        source, type = cast.operands[0] if cast and direct else value, C_TYPES[value.dtype]
-        elements = (self.element(source, i + offset) for offset in range(4 // value.dtype.itemsize))
-        return f"{f'pack_{type}' if direct else f'pack<{type}>'}({', '.join(elements)})"
+        """The 32 bits that start at register `i`."""
+        return self._word(value, [i + offset for offset in range(4 // value.dtype.itemsize)])
+
+    def _word(self, value: Value, registers: list[Number]) -> str:
+        """One conversion from float32, or one multiplication of 16-bit floats, makes two elements at once."""
+        source, type = value if (view := Arranged.of(value)).broadcasts else view.source, C_TYPES[value.dtype]
+        op = source.producer if source in self.inlined and value.dtype.is_narrow_float else None
+        if op and op.name == "permute":
+            return self._word(op.operands[0], [_before_permute(op, i) for i in registers])
+        if op and op.name == "mul" and value.dtype.itemsize == 2:
+            a, b = (self._word(operand, registers) for operand in op.operands)
+            return f"multiply_pairs<{literal(value.dtype is float16, bool_)}>({a}, {b})"
+        if op and op.name == "cast" and op.operands[0].dtype is float32:
+            return f"pack_{type}({', '.join(self.element(op.operands[0], i) for i in registers)})"
+        return f"pack<{type}>({', '.join(self.element(value, i) for i in registers)})"
 
     def pack(self, variable: str, value: Value) -> None:
         count, each = register_count(value), 4 // value.dtype.itemsize
@@ -232,7 +241,8 @@ class Emitter(Lines):
         if user.name == "arrange" and self.uses[user.result] == 1 and not Arranged.of(user.result).broadcasts:
             user, block = self.last_user[user.result]
         absorbs = user.name in _ABSORBING or OPS[user.name].elementwise or value in self._to_pack
-        is_packed = op.name == "cast" and (value in self._to_pack or user.name in ("mma", "warp_mma"))
+        is_operand = value in self._to_pack or user.name in ("mma", "warp_mma", "permute")
+        is_packed = is_operand and (op.name in ("cast", "permute") or (op.name == "mul" and value.dtype.itemsize == 2))
         has_one_local_use = self.uses[value] <= 1 and block is self.home[value]
         if (value.name and not is_packed) or not has_one_local_use or not absorbs or weight > LONGEST_INLINE:
             self.variables[value] = self.materialise(value)
@@ -260,6 +270,8 @@ class Emitter(Lines):
         if op.name == "arrange":
             kept = [digit.axis is not None and op["axes"][digit.axis] is not None for digit in layout.registers]
             return self.element(op.operands[0], squeeze(i, layout.registers, kept))
+        if op.name == "permute":
+            return self.element(op.operands[0], _before_permute(op, i))
         sizes = [size for operand in op.operands if (size := size_of(operand)) is not None]
         if dtype is bool_ and len(sizes) == 2 == len(op.operands) and op.operands[0].dtype is int64:
             return scalars.elementwise(op.name, list(map(self.size, sizes)), int64)
@@ -273,6 +285,13 @@ class Emitter(Lines):
     def room(self, limit: Size, layout: Layout, axis: int) -> str:
         """How far `limit` lies beyond this thread's first element along `axis`."""
         return minus(self.small_size(limit), self.thread_offset(layout, axis))
+
+
+def _before_permute(op: Op, i: Number) -> Number:
+    """Each thread already holds its elements, so a `permute` only renames registers."""
+    wanted = digits_before(layout_of(op.result).registers, op["axis"], op["strides"])
+    held = places(layout_of(op.operands[0]).registers)
+    return sum((coordinate(i, wanted, d.axis).digit(d.stride, d.size) * place for d, place in held), FIRST)
 
 
 def _as(code: str, dtype: DType, is_int: bool) -> str:

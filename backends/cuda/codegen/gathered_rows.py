@@ -116,7 +116,7 @@ def hoist_before(out: Emitter, loop: Op) -> None:
 def gather_rows(out: Emitter, op: Op, tile: Shared) -> None:
     """Starts a `cp.async` gather into the slot whose offset is in the variable `tile`.
 
-    A copy of a variable number of bytes takes several more instructions, so only a thread that needs one runs those.
+    A copy of a variable number of bytes takes several more instructions, so only a warp that needs one runs those.
     """
     rows = _Rows(out, op)
     guards, vector = out.first_replica(rows.layout), rows.vector
@@ -133,7 +133,7 @@ def gather_rows(out: Emitter, op: Op, tile: Shared) -> None:
     is_cut = out.names.fresh("is_cut")
     out.line(f"bool {is_cut} = false;")
     out.each(rows.count, lambda i: f"{is_cut} |= unsigned({rows.inside(i)}) - 1u < {vector - 1}u;", vector)
-    with out.braces(f"if ({is_cut})"):
+    with out.braces(f"if (__any_sync(~0u, {is_cut}))"):
         copy(is_cut=True)
     with out.braces("else"):
         copy(is_cut=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 from tkdsl.backends.cuda.codegen import prelude
@@ -12,10 +13,11 @@ from tkdsl.backends.cuda.codegen.lines import guarded
 from tkdsl.backends.cuda.codegen.scalars import C_TYPES, grouped
 from tkdsl.ir.core import Memory, Op, Shared, Value
 from tkdsl.ir.dtypes import DType
-from tkdsl.ir.layouts import VECTOR_BYTES, Layout, places
+from tkdsl.ir.layouts import VECTOR_BYTES, Layout, XorSharedLayout
 from tkdsl.ir.ops import window_axes
 from tkdsl.ir.ops.scheduled import layout_of
 from tkdsl.ir.sizes import Size, at_most, divisor, minimum
+from tkdsl.lowering.gpu.layouts.bank_conflicts import vector_of
 from tkdsl.lowering.gpu.memory.accesses import contiguous_axis, has_vector_atomics, is_held, moved_tile
 
 
@@ -72,6 +74,12 @@ class Window:
 
     def distance(self, offsets: Sequence[str]) -> str:
         return total(self._along(axis, offset) for axis, offset in zip(self.axes, offsets))
+
+    def is_whole(self, shape: Sequence[int]) -> str:
+        """The condition, if any, under which the tile has no padding."""
+        tests = [f"{self.out.small_size(floor)} <= 0" for floor in self.floors.values()]
+        tests += [f"{self.out.small_size(limit)} >= {shape[axis]}" for axis, limit in self.limits.items()]
+        return " && ".join(self.guards + tests)
 
     def bounds(self, own: Sequence[str]) -> Callable[[Sequence[str], int], tuple[str, str | None]]:
         """Declares the bounds relative to the thread's offsets, `own`. Returns a function from a register's offsets and
@@ -152,7 +160,17 @@ def alloc_shared(out: Emitter, op: Op) -> None:
 
 def shared_place(tile: Shared, *parts: Sequence[str | Number]) -> str:
     """The offset of the element whose coordinates are the sums of `parts`: the thread's, then the register's."""
-    offsets, width = [shared_offset(tile, part) for part in parts], tile.layout.swizzle
+    return swizzled(tile, *(shared_offset(tile, part) for part in parts))
+
+
+def swizzled(tile: Shared, *offsets: str) -> str:
+    width = tile.layout.swizzle
+    if isinstance(tile.layout, XorSharedLayout):
+        masks = Counter[int]()
+        for source, target in tile.layout.flips:
+            masks[source - target] += 1 << target
+        fields = ", ".join(f"{shift}, {mask:#x}" for shift, mask in masks.items())
+        return f"xor_swizzled<{fields}>({', '.join(offsets)})" if masks else total(offsets)
     return f"swizzled<{width}>({', '.join(offsets)})" if width else total(offsets)
 
 
@@ -165,6 +183,8 @@ def held_coordinates(out: Emitter, tile: Shared, layout: Layout, i: Number) -> l
     period = dict.fromkeys(range(tile.rank), 8) | {tile.layout.inner: tile.layout.swizzle // tile.dtype.itemsize}
     digits = (digit for digit in layout.registers + layout.threads if digit.axis is not None and tile.layout.swizzle)
     carries = any(digit.stride & (digit.stride - 1) and digit.stride % period[digit.axis] for digit in digits)
+    if isinstance(tile.layout, XorSharedLayout):
+        carries = tile.nbytes.bit_count() > 1
     return [list(map(total, zip(*parts)))] if carries else parts
 
 
@@ -189,9 +209,7 @@ def move_shared(
     """Moves the part of `tile` that `layout` covers from `origin` on, in vectors, to or from `variable`."""
     type = tile.type
     assert isinstance(type, Shared)
-    runs = ((d.size, at) for d, at in places(layout.registers) if (d.axis, d.stride) == (type.layout.inner, 1))
-    run, apart = next(runs, (1, 1))
-    vector = math.gcd(run, VECTOR_BYTES // tile.dtype.itemsize)
+    vector, apart = vector_of(type, layout)
     function = f"<{vector}>" if apart == 1 else f"_strided<{vector}, {apart}>"
     guards = out.first_replica(layout) if stores else []
 
@@ -200,9 +218,6 @@ def move_shared(
             i = i.digit(vector, apart) + i.digit(vector * apart, layout.register_count) * (vector * apart)
         own, *rest = held_coordinates(out, type, layout, i)
         address = shared_address(out, tile, list(map(total, zip(own, origin))) or own, *rest)
-        if stores and (tile.dtype.itemsize, vector, apart) == (1, 4, 4):
-            block = total([variable, i.digit(16, layout.register_count) * 16])
-            return guarded(guards, f"write_column({address}, {block}, {i.digit(1, 4)});")
         if stores:
             return guarded(guards, f"write{function}({address}, {total([variable, i])});")
         return f"read{function}({total([variable, i])}, {address});"

@@ -8,9 +8,7 @@ from collections.abc import Callable
 from tkdsl.backends.cuda.codegen import prelude, scalars
 from tkdsl.backends.cuda.codegen.emitter import Emitter
 from tkdsl.backends.cuda.codegen.index_expressions import (
-    FIRST,
     Number,
-    coordinate,
     shared_offset,
     squeeze,
     times,
@@ -19,13 +17,13 @@ from tkdsl.backends.cuda.codegen.index_expressions import (
 from tkdsl.backends.cuda.codegen.loads_stores import move_shared, shared_address
 from tkdsl.backends.cuda.codegen.scalars import C_TYPES, grouped, literal
 from tkdsl.ir.core import Op, Shared, Value
-from tkdsl.ir.layouts import VECTOR_BYTES, WARPGROUP, Digit, Layout, places
+from tkdsl.ir.layouts import WARPGROUP, Digit, Layout
 from tkdsl.ir.ops import replaced
 from tkdsl.ir.ops.scheduled import layout_of
+from tkdsl.lowering.gpu.layouts.bank_conflicts import scalar_fragment
 from tkdsl.lowering.gpu.layouts.views import Arranged
 from tkdsl.lowering.gpu.mma.instructions import MMA_SYNC, WGMMA, instruction_of
 from tkdsl.lowering.gpu.mma.partition import MmaPartition
-from tkdsl.lowering.gpu.mma.permuted_operands import digits_before
 
 
 def _accumulator(out: Emitter, op: Op) -> str:
@@ -40,40 +38,26 @@ def dot(out: Emitter, op: Op) -> None:
 
     It takes several steps along the summed axis at once, so that an operand in either order is read in vectors.
     """
-    a, b = op.multiplicands
     layout, dtype, rank = layout_of(op.result), op.result.dtype, op.result.rank
     variable = _accumulator(out, op)
     if not op.accumulator:
         out.assign(variable, op.result, lambda i: literal(0, dtype))
 
-    depth = a.type.static_shape[-1]
-    steps = math.gcd(depth, VECTOR_BYTES // max(a.dtype.itemsize, 4))
+    depth, steps = op.operands[0].type.static_shape[-1], scalar_fragment(op, 0)[1]
 
-    def fragment(tile: Value, summed: int, stem: str) -> Callable[[Number, Number], str]:
+    def fragment(side: int, stem: str) -> Callable[[Number, Number], str]:
         """Loads what the thread needs of an operand for these steps. Gives its factor for a register and a step."""
-        own = layout.mapped(lambda axis: None if axis == summed else axis)
-        held, name = Layout.of([Digit(summed, steps, 1), *own.registers], own.threads), out.names.fresh(stem)
+        tile, summed = op.operands[side], rank - 1 - side
+        held, name = scalar_fragment(op, side)[0], out.names.fresh(stem)
         out.line(f"{C_TYPES[tile.dtype]} {name}[{held.register_count}];")
         move_shared(out, tile, held, name, stores=False, origin=replaced(["0"] * rank, summed, "step"))
         kept = [digit.axis != summed for digit in layout.registers]
         return lambda i, j: scalars.cast(f"{name}[{squeeze(i, layout.registers, kept) * steps + j}]", tile.dtype, dtype)
 
     with out.braces(f"ROLLED for (int step = 0; step < {depth}; step += {steps})"):
-        left, right = fragment(a, rank - 1, "left"), fragment(b, rank - 2, "right")
+        left, right = fragment(0, "left"), fragment(1, "right")
         with out.repeated(layout.register_count) as i, out.repeated(steps, name="j") as j:
             out.line(f"{variable}[{i}] = {scalars.multiply_add(left(i, j), right(i, j), f'{variable}[{i}]', dtype)};")
-
-
-def permute(out: Emitter, op: Op) -> None:
-    """Each thread already holds its elements, so this only renames registers."""
-    source, wanted = op.operands[0], digits_before(layout_of(op.result).registers, op["axis"])
-
-    def element(i: Number) -> str:
-        held = places(layout_of(source).registers)
-        parts = (coordinate(i, wanted, digit.axis).digit(digit.stride, digit.size) * place for digit, place in held)
-        return out.element(source, sum(parts, FIRST))
-
-    out.assign(out.declare(op.result), op.result, element)
 
 
 class _SharedOperand:

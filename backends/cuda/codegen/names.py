@@ -21,7 +21,8 @@ _MACROS = "assert errno linux unix stdin stdout stderr math_errhandling offsetof
 _CALLED = """threadIdx blockIdx exp exp2 expm1 log log2 log1p sqrt rsqrt sin cos tanh erf pow floor ceil rint fabs
 expm1f log1pf sqrtf rsqrtf sinf cosf tanhf erff powf floorf ceilf rintf fabsf fma fmaf printf memcpy
 log10 atan2 hypot copysign log10f atan2f hypotf copysignf"""
-_OURS = "i j step chunk tid warpgroup stored tile tile_ptr piece pingpong failed_check has_waited"  # the printer's own
+# The printer's own:
+_OURS = "i j step chunk tid warpgroup stored tile tile_ptr piece pingpong failed_check has_waited is_first_warp"
 
 
 class Names:

@@ -37,7 +37,12 @@ def exponent(out: Emitter, op: Op) -> None:
     of_row = [digit.axis is not None and view.axes[digit.axis] is not None for digit in registers]
     variable = out.variables[op.result] = out.materialise(x, "exponent")
     offsets, large = out.names.fresh("offset"), out.names.fresh("large")
-    times, inverse, both = (literal(number, float32) for number in (factor, 1 / factor, factor * slope))
+    if factor is None:
+        times, inverse = out.array(constants[0], "factor"), out.names.fresh("inverse")
+        both = f"__fmul_rn({times}, {literal(slope, float32)})"
+        out.line(f"const float {inverse} = reciprocal({times});")
+    else:
+        times, inverse, both = (literal(number, float32) for number in (factor, 1 / factor, factor * slope))
 
     def offset(i: Number) -> str:
         return f"{offsets}[{squeeze(i, registers, of_row)}]"

@@ -60,16 +60,13 @@ DEVICE half byte_to_half(int x) { return __hsub_rn(__ushort_as_half(0x6600 + x),
 template <class T, int Bits> DEVICE T field(unsigned word, int shift) {
   return T(-1) < T(1) ? int(word << (32 - Bits - shift)) >> (32 - Bits) : int(word >> shift & ((1 << Bits) - 1));
 }
-//: field_pair
-// The two fields from bit `shift` on, as 16-bit floats. Each becomes the low mantissa bits of a constant, with its sign
-// bit flipped if it has one, and one packed subtraction then takes that constant from both.
-template <int Bits, bool Signed, bool IsHalf, class T> DEVICE void field_pair(T* to, unsigned word, unsigned shift) {
-  constexpr int gap = IsHalf ? Bits : 0;  // A half has room for the second field to stay where it is in its byte.
-  constexpr unsigned mask = (1 << Bits) - 1, sign = Signed ? 1 << (Bits - 1) : 0, magic = IsHalf ? 0x6400 : 0x4300;
-  constexpr unsigned offsets = magic | sign | ((magic - (gap << 10)) | sign << gap) << 16;
-  if (Bits < 4) word >>= shift, shift = 0;
-  unsigned both = __byte_perm(word, word >> (Bits - gap), shift / 8 * 0x101 + (gap ? 0 : 0x400));
-  asm("lop3.b32 %0, %0, %1, %2, 0x6A;" : "+r"(both) : "n"(mask | mask << gap << 16), "n"(offsets));  // (a & b) ^ c
+//: fields_to_floats
+// The fields at bits `low` and `16 + high`, as 16-bit floats. Each becomes some mantissa bits of a constant, with its
+// sign bit flipped if it has one, and one packed subtraction then takes that constant from both.
+template <int Bits, bool Signed, bool IsHalf, class T> DEVICE void fields_to_floats(T* to, unsigned both, int low, int high) {
+  constexpr unsigned mask = (1 << Bits) - 1, sign = Signed ? 1 << (Bits - 1) : 0, magic = IsHalf ? 0x6400 : 0x4300, unit = IsHalf ? 0x400 : 0x80;
+  const unsigned offsets = (magic - low * unit) | sign << low | ((magic - high * unit) | sign << high) << 16;
+  asm("lop3.b32 %0, %0, %1, %2, 0x6A;" : "+r"(both) : "r"(mask << low | mask << high << 16), "r"(offsets));  // (a & b) ^ c
   if constexpr (IsHalf) asm("sub.f16x2 %0, %0, %1;" : "+r"(both) : "r"(offsets));
 #if __CUDA_ARCH__ >= 900
   else asm("sub.bf16x2 %0, %0, %1;" : "+r"(both) : "r"(offsets));
@@ -77,6 +74,25 @@ template <int Bits, bool Signed, bool IsHalf, class T> DEVICE void field_pair(T*
   else asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(both) : "r"(0x3F803F80), "r"(offsets | 0x80008000));
 #endif
   memcpy(static_cast<void*>(to), &both, 4);
+}
+//: field_pair
+// The two neighbours from bit `shift` on.
+template <int Bits, bool Signed, bool IsHalf, class T> DEVICE void field_pair(T* to, unsigned word, unsigned shift) {
+  constexpr int gap = IsHalf ? Bits : 0;  // A half has room for the second field to stay where it is in its byte.
+  if (Bits < 4) word >>= shift, shift = 0;
+  const unsigned both = __byte_perm(word, word >> (Bits - gap), shift / 8 * 0x101 + (gap ? 0 : 0x400));
+  fields_to_floats<Bits, Signed, IsHalf>(to, both, 0, gap);
+}
+//: distant_pair
+// The fields at bit `shift` of each half of a word. Those that fit in a mantissa together share one shift.
+template <int Bits, bool Signed, bool IsHalf, class T> DEVICE void distant_pair(T* to, unsigned word, int shift) {
+  const int within = shift % (IsHalf ? 8 : 4);
+  fields_to_floats<Bits, Signed, IsHalf>(to, word >> (shift - within), within, within);
+}
+//: pair_across
+// Of the 16-bit elements in these words, the j-th of each half.
+template <int N> DEVICE unsigned pair_across(const unsigned (&words)[N], int j) {
+  return __byte_perm(words[j / 2], words[(N + j) / 2], j % 2 ? 0x7632 : 0x5410);
 }
 //: opaque
 // The C compiler cannot see where the result came from, so it keeps it in a register and does not compute it again.
@@ -88,6 +104,18 @@ template <class T> DEVICE const T* opaque(const T* x) {
   asm volatile("" : "+l"(x));
   return x;
 }
+//: HoistedRow
+// ptxas would work both members out again in every iteration, but it cannot see through a shuffle.
+template <class T> struct HoistedRow {
+  const T* start;
+  unsigned length;
+
+  DEVICE void set(const T* pointer, unsigned elements) {
+    start = reinterpret_cast<const T*>(__shfl_sync(~0u, uint64(pointer), threadIdx.x % 32));
+    length = __shfl_sync(~0u, elements, threadIdx.x % 32);
+  }
+  DEVICE T at(unsigned position) const { return position < length ? start[position] : T{}; }
+};
 //: is_normal
 DEVICE bool is_normal(float x) { return fabsf(x) >= 0x1p-126f && fabsf(x) < INF; }
 //: Float8
@@ -300,14 +328,15 @@ template <int N, int Stride, class T> DEVICE void write_strided(void* to, const 
   UNROLLED for (int j = 0; j < N; ++j) together[j] = from[j * Stride];
   write<N>(to, together);
 }
-//: write_column
-// Column j of a 4 x 4 block of bytes. The four columns share their first permutations, so a block takes eight.
-DEVICE void write_column(void* to, const void* block, int j) {
-  unsigned rows[4];
-  memcpy(rows, block, sizeof rows);
-  const unsigned side = j < 2 ? 0x5140 : 0x7362;
-  const unsigned upper = __byte_perm(rows[0], rows[1], side), lower = __byte_perm(rows[2], rows[3], side);
-  *static_cast<unsigned*>(to) = __byte_perm(upper, lower, j % 2 ? 0x7632 : 0x5410);
+//: transpose_bytes
+// `ldmatrix.trans` gives a thread 2 x 2 bytes of each matrix. This makes each two such words into two columns of four.
+DEVICE void transpose_bytes(unsigned* r, bool swaps_words, bool swaps_columns) {
+  const unsigned first = 0x6420 ^ swaps_words * 0x4444 ^ swaps_columns * 0x1111;
+  UNROLLED for (int j = 0; j < 4; j += 2) {
+    const unsigned a = r[j], b = r[j + 1];
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(r[j]) : "r"(a), "r"(b), "r"(first));
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(r[j + 1]) : "r"(a), "r"(b), "r"(first ^ 0x1111));
+  }
 }
 //: atomic_update
 // An atomic that has no instruction: a compare-and-swap loop on the word that holds the element.
@@ -394,8 +423,25 @@ template <int W> DEVICE int swizzled(int thread_offset, int register_offset) {
   const int low = register_offset % (8 * W);
   return (swizzled<W>(thread_offset) ^ swizzled<W>(low)) + (register_offset - low);
 }
+//: xor_swizzled
+// A swizzle fitted to one tile. For each pair of parameters, the bits of a mask are flipped by those a shift above them.
+template <int Shift = 0, int Mask = 0, int... Rest> DEVICE int flipped_bits(int offset) {
+  if constexpr (sizeof...(Rest) > 0) return (offset >> Shift & Mask) ^ flipped_bits<Rest...>(offset);
+  else return offset >> Shift & Mask;
+}
+template <int... Fields> DEVICE int xor_swizzled(int thread_offset, int register_offset = 0) {
+  const int low = register_offset % 128 ^ flipped_bits<Fields...>(register_offset);
+  return (thread_offset ^ flipped_bits<Fields...>(thread_offset) ^ low) + register_offset / 128 * 128;
+}
 //: named_barrier_sync
 template <int Id, int Threads> DEVICE void named_barrier_sync() { asm volatile("bar.sync %0, %1;" ::"n"(Id), "n"(Threads) : "memory"); }
+//: elect_one
+// ptxas knows that this picks one lane, so it issues TMA from uniform registers without a loop over the lanes.
+DEVICE bool elect_one() {
+  unsigned is_chosen;
+  asm volatile("{\n.reg .pred chosen;\nelect.sync _|chosen, 0xFFFFFFFF;\nselp.u32 %0, 1, 0, chosen;\n}" : "=r"(is_chosen));
+  return is_chosen;
+}
 //: fence_async_proxy
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 //: fence_async_global
@@ -646,6 +692,16 @@ template <class T, class... Each> DEVICE unsigned pack(Each... each) {
   unsigned bits;
   memcpy(&bits, all, 4);
   return bits;
+}
+//: multiply_pairs
+template <bool IsHalf> DEVICE unsigned multiply_pairs(unsigned a, unsigned b) {
+  if constexpr (IsHalf) asm("mul.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+#if __CUDA_ARCH__ >= 900
+  else asm("mul.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+#else
+  else asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000));
+#endif
+  return a;
 }
 //: pack_e4m3
 DEVICE unsigned pack_e4m3(float a, float b, float c, float d) { return e4m3::pair(a, b) | e4m3::pair(c, d) << 16; }

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from tkdsl.backends.cuda.codegen import (
@@ -16,11 +18,13 @@ from tkdsl.backends.cuda.codegen import (
     loads_stores,
     matmuls,
     online_softmax,
+    operand_transforms,
     ordered_adds,
     prefetched_tiles,
     prints,
     reductions,
     ring_buffers,
+    scale_loads,
     scans,
     stepped_pointers,
     tma_store,
@@ -34,7 +38,7 @@ from tkdsl.errors import Location
 from tkdsl.ir.core import Block, Op, Shared, Value
 from tkdsl.ir.layouts import WARP, WARPGROUP
 from tkdsl.ir.ops import ENDLESS, is_guarded
-from tkdsl.ir.ops.scheduled import CONSUMERS, Role, programs_of
+from tkdsl.ir.ops.scheduled import CONSUMERS, TRANSFORM, Role, programs_of
 from tkdsl.ir.ops.tile_scheduler import scheduler_of
 from tkdsl.ir.sizes import divide_up
 from tkdsl.lowering.gpu.layouts.views import Arranged
@@ -118,8 +122,8 @@ def _roles(out: Emitter, op: Op) -> None:
     with out.braces("if (tid == 0)"):
         for channel in out.grid["channels"]:
             arrivals = len(channel.tiles) + (roles[channel.source].active - 1) * len(channel.gathered)
-            if channel.source == CONSUMERS:  # Each warp arrives once.
-                arrivals = roles[CONSUMERS].threads // WARP
+            if channel.source in (CONSUMERS, TRANSFORM):  # Each warp arrives once.
+                arrivals = roles[channel.source].threads // WARP
             warps = divide_up(roles[channel.destination].active, WARP)
             out.line(f"{out.rings[channel.name]}.init({arrivals}, {warps});")
         init_ticket_ring(out)
@@ -128,32 +132,34 @@ def _roles(out: Emitter, op: Op) -> None:
             out.line("fence_mbarrier_init();")
     out.line("cluster_sync();" if out.grid["rasterization"].cluster > 1 else "__syncthreads();")
     out.line("")
-    programs = programs_of(out.grid)
-    leaders = [program for program in programs if program[0].first_thread % WARPGROUP == 0]
-    for i, (role, region) in enumerate(leaders):
-        out.role, out.named_barrier = role, len(leaders) - i
+    groups = [list(x) for _, x in itertools.groupby(programs_of(out.grid), lambda x: x[0].first_thread // WARPGROUP)]
+    for i, programs in enumerate(groups):
+        role, names = programs[0][0], " and ".join(role.name for role, _ in programs)
         first, count = role.first_thread // WARPGROUP, role.threads // WARPGROUP
         test = f"warpgroup == {first}" if count <= 1 else f"{first} <= warpgroup && warpgroup < {first + count}"
-        with out.braces("else" if i == len(leaders) - 1 else f"else if ({test})" if i else f"if ({test})"):
-            out.lines[-1] += f"  // {role.name}"
+        with out.braces(_branch(test, i, len(groups))):
+            out.lines[-1] += f"  // {names}"
             out.line(f"setmaxnreg_{'inc' if role.computes else 'dec'}<{role.registers}>();")
-            if role.threads < WARPGROUP:
-                _lone_threads(out, [program for program in programs if program[0].first_thread // WARPGROUP == first])
-                continue
-            if role.active < role.threads:
-                out.line(f"if (tid >= {role.first_thread + role.active}) return;")
-            if role.computes and role.first_thread:  # Layouts number a consumer's threads from 0.
-                out.line(f"const int tid = threadIdx.x - {role.first_thread};")
-                _declare_warpgroup(out)
-            _program(out, region, role.threads)
+            for j, (role, region) in enumerate(programs):  # The roles of one warpgroup resize their registers together.
+                test = f"__shfl_sync(~0u, tid, 0) < {role.first_thread + role.threads}"
+                with out.braces(_branch(test, j, len(programs))) if programs[1:] else nullcontext():
+                    out.role, out.named_barrier = role, len(roles) - list(roles).index(role.name)
+                    _role(out, role, region)
 
 
-def _lone_threads(out: Emitter, programs: Sequence[tuple[Role, Block]]) -> None:
-    """Roles of one thread each can share a warpgroup, in warps of their own."""
-    for out.role, region in programs:
-        with out.braces(f"if (tid == {out.role.first_thread})"):
-            out.lines[-1] += f"  // {out.role.name}"
-            _program(out, region, out.role.threads)
+def _branch(test: str, i: int, count: int) -> str:
+    return "else" if i == count - 1 else f"else if ({test})" if i else f"if ({test})"
+
+
+def _role(out: Emitter, role: Role, program: Block) -> None:
+    if role.active < role.threads:
+        out.line(f"if (tid >= {role.first_thread + role.active}) return;")
+    if role.active > 1 and any(op.name == "send" for op in program.walk()):
+        out.line(f"[[maybe_unused]] const bool is_first_warp = __shfl_sync(~0u, tid, 0) == {role.first_thread};")
+    if role.computes and role.first_thread:  # Layouts number a consumer's threads from 0.
+        out.line(f"const int tid = threadIdx.x - {role.first_thread};")
+        _declare_warpgroup(out)
+    _program(out, program, role.threads)
 
 
 def _parallel_copy(out: Emitter, targets: Sequence[Value], values: Sequence[Value]) -> None:
@@ -187,6 +193,7 @@ def _for(out: Emitter, op: Op) -> None:
     axis = op.axes[0]
     out.point_at(op.location)
     stepped_pointers.declare_pointers(out, op)
+    scale_loads.hoist_before(out, op)
     with out.names.scope():
         (type, name), start, stop = out.position(axis), out.size(axis.range.start), out.size(axis.range.stop)
         advance = f"++{name}" if axis.range.step == 1 else f"{name} += {axis.range.step}"
@@ -214,10 +221,11 @@ def _if(out: Emitter, op: Op) -> None:
 _PRINTERS: dict[str, Callable[[Emitter, Op], None]] = {
     "for": _for,
     "if": _if,
-    "load": loads_stores.load_or_store,
+    "load": scale_loads.load,
     "store": loads_stores.load_or_store,
-    "store_shared": loads_stores.load_or_store_shared,
-    "load_shared": loads_stores.load_or_store_shared,
+    "store_shared": operand_transforms.store_shared,
+    "load_shared": operand_transforms.load_shared,
+    "transform": operand_transforms.transform,
     "gather": gather_scatter.gather,
     "take": gather_scatter.take,
     "shuffle": gather_scatter.shuffle,
@@ -251,7 +259,6 @@ _PRINTERS: dict[str, Callable[[Emitter, Op], None]] = {
     "reduce": reductions.reduce,
     "partial": reductions.reduce,
     "dot": matmuls.dot,
-    "permute": matmuls.permute,
     "mma": matmuls.mma,
     "mma_wait": matmuls.mma_wait,
     "barrier": counters.barrier,

@@ -9,7 +9,8 @@ from tkdsl.backends.cuda.codegen import prelude
 from tkdsl.backends.cuda.codegen.emitter import Emitter
 from tkdsl.backends.cuda.codegen.gathered_rows import gather_rows
 from tkdsl.backends.cuda.codegen.index_expressions import Number, times, total
-from tkdsl.backends.cuda.codegen.loads_stores import Window, load_statement
+from tkdsl.backends.cuda.codegen.lines import guarded
+from tkdsl.backends.cuda.codegen.loads_stores import Window, load_statement, swizzled
 from tkdsl.backends.cuda.codegen.scalars import C_TYPES
 from tkdsl.backends.cuda.launch import plan
 from tkdsl.ir.core import Op, Shared, Value
@@ -96,7 +97,7 @@ def copy(out: Emitter, op: Op) -> None:
 def send(out: Emitter, op: Op) -> None:
     assert out.role is not None
     role, channel, ring = out.role, _channel(out, op), out.rings[op["channel"]]
-    leader = f"if (tid == {role.first_thread})" if role.active > 1 else ""
+    leader = "if (is_first_warp && elect_one())" if role.active > 1 else ""
     sync = f"named_barrier_sync<{out.named_barrier}, {role.active}>();"
 
     def by_threads() -> None:
@@ -189,18 +190,29 @@ def _copy_by_threads(out: Emitter, op: Op, first_thread: int, threads: int, asyn
     if chunks > across * rows:  # The tile has several panels.
         at[row_axis] += f" % {rows}"
         at[inner_axis] += f" + chunk / {across * rows} * {across * length}"
-    place = f"tile + swizzled<{tile.layout.swizzle}>(chunk * 16)" if tile.layout.swizzle else "tile + chunk * 16"
+    place = f"tile + {swizzled(tile, 'chunk * 16')}"
 
     def source(i: Number) -> tuple[str, str, str | None]:
         offsets = [total([code, i]) if axis == inner_axis else code for axis, code in enumerate(at)]
         return total(["tile_ptr", window.distance(offsets)]), *check(offsets, vector)
 
-    if asynchronous and vector == length:
-        with out.braces(out.unrolled(chunks, threads)):
+    def start_copies(heading: str, is_whole: bool) -> None:
+        with out.braces(heading):
             out.line("const int chunk = i + tid;")
             address, condition, inside = source(Number())
             count = f"{condition} ? {inside or length} : 0" if condition else inside or str(length)
-            out.call(f"if (chunk < {chunks}) cp_async" if chunks % threads else "cp_async", [place, address, count])
+            function, amount = ("cp_async_whole", "true") if is_whole else ("cp_async", count)
+            out.call(guarded([f"chunk < {chunks}"] if chunks % threads else [], function), [place, address, amount])
+
+    if asynchronous and vector == length:
+        # A copy of a variable size takes a dozen more instructions. They count only where threads also do the FMAs.
+        if any(x.name == "warp_mma" for x in out.grid.walk()) or not (is_whole := window.is_whole(shape)):
+            start_copies(out.unrolled(chunks, threads), is_whole=False)
+            return
+        with out.braces(f"if ({is_whole})"):
+            start_copies(out.unrolled(chunks, threads), is_whole=True)
+        with out.braces("else"):
+            start_copies(f"ROLLED for (int i = 0; i < {chunks}; i += {threads})", is_whole=False)
         return
     first = f"tid - {first_thread}" if first_thread else "tid"
     with out.braces(f"ROLLED for (int chunk = {first}; chunk < {chunks}; chunk += {threads})"):

@@ -8,7 +8,7 @@ from tkdsl.backends.cuda.codegen.index_expressions import Number, total
 from tkdsl.backends.cuda.codegen.lines import guarded
 from tkdsl.backends.cuda.codegen.ring_buffers import tensor_map
 from tkdsl.backends.cuda.codegen.scalars import C_TYPES
-from tkdsl.ir.core import Op
+from tkdsl.ir.core import Op, Value
 from tkdsl.ir.ops import window_axes
 from tkdsl.ir.ops.scheduled import layout_of
 from tkdsl.lowering.gpu.memory.tma_store import STAGE_BYTES, WARP_ROWS
@@ -31,12 +31,7 @@ def tma_store(out: Emitter, op: Op) -> None:
                 place = f"shared + tile + swizzled<{width}>(tid % 16 * {width} + tid / 16 % 2 * 16, {j * 4})"
                 out.call("stmatrix", [place, *(out.packed_word(tile, i + j + k) for k in range(0, 8, 2))])
         else:
-            with out.repeated(each, 2, "j") as j:
-                at = j.digit(2, 2) * (8 * width) + j.digit(4, each) * (8 * itemsize)
-                pair = ", ".join(out.element(tile, i + j + k) for k in (0, 1))
-                out.line(f"const {C_TYPES[tile.dtype]} piece[] = {{{pair}}};")
-                own = f"tid / 4 % 8 * {width} + tid % 4 * {2 * itemsize}"
-                out.line(f"write<2>(shared + tile + swizzled<{width}>({own}, {at}), piece);")
+            _write_pairs(out, tile, i, width)
         out.line("fence_async_proxy();")
         out.line("__syncwarp();")
 
@@ -46,3 +41,21 @@ def tma_store(out: Emitter, op: Op) -> None:
 
         store = out.use(prelude.tma_store(memory.rank))
         out.call(guarded(guards, store), ["tile", name, *map(where, reversed(order))])
+
+
+def _write_pairs(out: Emitter, tile: Value, i: Number, width: int) -> None:
+    """Neighbouring rows of wide elements would share banks, so half of the rows start in the middle of the panel."""
+    itemsize, type = tile.dtype.itemsize, C_TYPES[tile.dtype]
+    each, own = width // itemsize // 2, f"tid / 4 % 8 * {width} + tid % 4 * {2 * itemsize}"
+    held, rotates = out.names.fresh("panel"), f"tid / {512 // width} % 2" if itemsize >= 4 and each > 4 else None
+    out.line(f"{type} {held}[{each}];")
+    with out.repeated(each, name="j") as j:
+        out.line(f"{held}[{j}] = {out.element(tile, i + j)};")
+    with out.repeated(each, 2, "j") as j:
+        pair = [f"{held}[{j + k}]" for k in (0, 1)]
+        if rotates:
+            pair = [f"{rotates} ? {held}[({j + k}) ^ {each // 2}] : {element}" for k, element in enumerate(pair)]
+            own += f" + {rotates} * {width // 2}"
+        at = j.digit(2, 2) * (8 * width) + j.digit(4, each) * (8 * itemsize)
+        out.line(f"const {type} piece[] = {{{', '.join(pair)}}};")
+        out.line(f"write<2>(shared + tile + swizzled<{width}>({own}, {at}), piece);")

@@ -7,18 +7,21 @@ import math
 from tkdsl.backends.cuda.codegen.emitter import Emitter, register_count
 from tkdsl.backends.cuda.codegen.index_expressions import Number, coordinate, times, total
 from tkdsl.backends.cuda.codegen.loads_stores import held_coordinates, shared_address
-from tkdsl.backends.cuda.codegen.scalars import C_TYPES, literal
+from tkdsl.backends.cuda.codegen.scalars import C_TYPES, grouped, literal
 from tkdsl.ir.core import Op, Shared
 from tkdsl.ir.dtypes import bool_, float16
-from tkdsl.ir.layouts import VECTOR_BYTES
+from tkdsl.ir.layouts import VECTOR_BYTES, Digit, Layout
 from tkdsl.ir.ops import replaced
 from tkdsl.ir.ops.scheduled import layout_of
-from tkdsl.lowering.gpu.memory.packed_loads import WORD_BITS
+from tkdsl.lowering.gpu.memory.packed_loads import WORD_BITS, holds_whole_words
 
 
 def unpack(out: Emitter, op: Op) -> None:
     """Shared memory broadcasts a word to all the threads that need it."""
     layout, bits, along, dtype = layout_of(op.result), op["bits"], op["axis"], op.result.dtype
+    if dtype.is_float and holds_whole_words(op):
+        _unpack_whole_words(out, op)
+        return
     run = 2 if dtype.is_float else math.gcd(layout.run(along), 1 << (WORD_BITS // bits).bit_length() - 1)
     variable = out.declare(op.result)
     with out.repeated(register_count(op.result), run) as i:
@@ -32,12 +35,31 @@ def unpack(out: Emitter, op: Op) -> None:
         else:
             whole = _word_of_vector(out, op, i, ahead) if _threads_share_words(op) else _word_at(out, op, i, ahead, bit)
             if dtype.is_float:
-                function = f"field_pair<{bits}, {literal(op['signed'], bool_)}, {literal(dtype is float16, bool_)}>"
-                out.call(function, [total([variable, i]), whole, f"{bit} % 32"])
+                out.call(f"field_pair<{_field_format(op)}>", [total([variable, i]), whole, f"{bit} % 32"])
                 return
             out.line(f"const unsigned {word} = {whole} >> {bit} % 32;")
         with out.repeated(run, name="j") as j:
             out.line(f"{variable}[{i + j}] = field<{C_TYPES[dtype]}, {bits}>({word}, {j * bits});")
+
+
+def _field_format(op: Op) -> str:
+    return f"{op['bits']}, {literal(op['signed'], bool_)}, {literal(op.result.dtype is float16, bool_)}"
+
+
+def _unpack_whole_words(out: Emitter, op: Op) -> None:
+    """One `ldmatrix` gives a thread two words from each of its two rows."""
+    (tile,), layout, along, fields = op.operands, layout_of(op.result), op["axis"], WORD_BITS // op["bits"]
+    per_element, variable = tile.dtype.bits // op["bits"], out.declare(op.result)
+    lanes = Digit(layout.registers[1].axis, 16, 1), Digit(along, 2, VECTOR_BYTES // tile.dtype.itemsize)
+    own = [out.thread_offset(Layout.of([], [*lanes, *layout.lanes_and_warps()[1]]), i) for i in range(tile.rank)]
+    with out.repeated(register_count(op.result), 4 * fields) as i:
+        words, place = out.names.fresh("words"), [coordinate(i, layout.registers, axis) for axis in range(tile.rank)]
+        out.line(f"unsigned {words}[4];")
+        start = replaced(list(map(str, place)), along, f"{grouped(str(place[along]))} / {per_element}")
+        out.call("ldmatrix", [words, shared_address(out, tile, own, start)])
+        with out.repeated(4 * fields, 2, "j") as j:
+            word, shift = j.digit(2, 2) + j.digit(2 * fields, 2) * 2, j.digit(4, fields // 2) * op["bits"]
+            out.call(f"distant_pair<{_field_format(op)}>", [total([variable, i + j]), f"{words}[{word}]", str(shift)])
 
 
 def _word_at(out: Emitter, op: Op, i: Number, ahead: str, position: str) -> str:

@@ -50,11 +50,20 @@ def within_threads(shape: Sequence[int], threads: int, axis: int) -> Layout:
     return _distribute(shape, threads, {axis: run}, _outwards(len(shape), axis))
 
 
-def transposing(shape: Sequence[int], threads: int, before: int, after: int, itemsize: int) -> Layout:
-    """Each thread holds square blocks, so it reads whole words along one axis and writes them along the other."""
-    word = max(4 // itemsize, 1)
-    spreads = [(before, 4), *_outwards(len(shape), after, before)]
-    return _distribute(shape, threads, {before: word, after: word}, spreads)
+def thread_tile(elements: float, itemsize: int) -> tuple[int, int] | None:
+    """The rows and columns of a matmul's result that a thread computes, if it has enough for vectors along both."""
+    columns = 1 << int(elements).bit_length() // 2
+    is_large = min(columns, elements // columns) >= VECTOR_BYTES // max(itemsize, 4)
+    return (int(elements // columns), columns) if is_large else None
+
+
+def register_blocked(shape: Sequence[int], threads: int, itemsize: int) -> Layout | None:
+    """For a matmul without tensor cores: a square tile needs the fewest loads, and reads either order in vectors."""
+    if not (tile := thread_tile(math.prod(shape) / threads, itemsize)):
+        return None
+    vector, (row, column) = VECTOR_BYTES // max(itemsize, 4), range(len(shape))[-2:]
+    spreads = [(column, max(shape[column] // tile[1], 1)), *_outwards(len(shape), row)]
+    return _distribute(shape, threads, {column: vector, row: vector}, spreads)
 
 
 def warp_span(layout: Layout, axis: int) -> int:

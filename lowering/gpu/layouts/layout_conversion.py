@@ -19,8 +19,13 @@ from tkdsl.ir.layouts import WARPGROUP, Digit, Layout, places
 from tkdsl.ir.ops import OPS, Effect
 from tkdsl.ir.ops.scheduled import REGISTERS, Channel, channels_of, layout_of, programs_of
 from tkdsl.ir.rewrite import Rewriter
-from tkdsl.lowering.gpu.layouts.coalescing import coalesced, swizzled, transposing, within_warps
-from tkdsl.lowering.gpu.layouts.layout_inference import Layouts, is_received, register_operand_layout
+from tkdsl.lowering.gpu.layouts.coalescing import coalesced, swizzled, within_warps
+from tkdsl.lowering.gpu.layouts.layout_inference import (
+    Layouts,
+    accumulator_layout,
+    is_received,
+    register_operand_layout,
+)
 from tkdsl.lowering.gpu.layouts.thread_shares import (
     private_reductions,
     reduce_in_every_iteration,
@@ -167,14 +172,16 @@ class _LayoutConverter(Rewriter):
     def _make(self, old: Value, layout: Layout) -> Value:
         type, op = Tensor(old.dtype, old.shape, layout), old.producer
         if not self.layouts.is_flexible(old):
-            if layout_of(self[old]) == layout:
+            if (own := layout_of(self[old])) == layout:
                 return self[old]
+            if own.threads == layout.threads and set(own.registers) == set(layout.registers):
+                return self.value("permute", [self[old]], type, axis=0, strides=())  # This only renumbers registers.
             return self.value("load_shared", [self.in_shared(old)], type)
         assert op is not None
         if is_received(old):
             made = self.value("load_shared", [self[old]], type)
         elif op.name == "permute":
-            source, before = op.operands[0], layout_before(layout, op["axis"])
+            source, before = op.operands[0], layout_before(layout, op["axis"], op["strides"])
             own = self._natural(source)
             is_held_alike = not self.layouts.is_flexible(Arranged.of(source).source) and own.threads == before.threads
             held = self.in_registers(source, own if is_held_alike else before)
@@ -197,15 +204,25 @@ class _LayoutConverter(Rewriter):
         return self.value("load_shared", [self._store_shared(value)], Tensor(value.dtype, value.shape, layout))
 
     def _store_shared(self, value: Value, inner: int | None = None) -> Value:
-        shape, layout = value.type.static_shape, layout_of(value)
+        layout = layout_of(value)
         if inner is None:
             digits = (*layout.registers[:1], *layout.threads, *layout.registers)
             inner = next((digit.axis for digit in digits if digit.stride == 1), None) or 0
         if (value, inner) not in self.staged:
-            type = Shared(value.dtype, shape, swizzled(shape, inner, value.dtype.itemsize, self.pieces))
+            type = self._staged_type(value, inner)
             staged = self.staged[value, inner] = self.value("store_shared", [value], type, offset=0)
             staged.name = value.name and f"{value.name}_shared"
         return self.staged[value, inner]
+
+    def _staged_type(self, value: Value, inner: int) -> Shared:
+        shape = value.type.static_shape
+        return Shared(value.dtype, shape, swizzled(shape, inner, value.dtype.itemsize, self.pieces))
+
+    def _transposed(self, tile: Value, inner: int, **permutation: Any) -> Value:
+        """A copy of a received tile, with another innermost axis."""
+        if permutation:
+            return self.value("store_shared", [tile], self._staged_type(tile, inner), offset=0, **permutation)
+        return self._store_shared(tile, inner)
 
     def in_shared(self, old: Value, inner: int | None = None) -> Value:
         """`old` as a tile in shared memory, with `inner` as its innermost axis if that is given."""
@@ -213,16 +230,18 @@ class _LayoutConverter(Rewriter):
         if view.broadcasts or not view.source.rank:
             view = Arranged(old, old, tuple(range(old.rank)))
         source, inner = view.source, None if inner is None else view.axes[inner]
-        shared, threads = self[source], self.layouts.threads
+        shared = self[source]
         with self.at_home(source):
-            if source.made_by("permute") and inner is not None:
-                layout = transposing(source.type.static_shape, threads, 1 - inner, inner, old.dtype.itemsize)
-                shared = self._store_shared(self.in_registers(source, layout), inner)
+            if (permute := source.made_by("permute")) and inner is not None:
+                shared = self._transposed(self[permute.operands[0]], inner, **permute.attributes)
             elif not isinstance(shared.type, Shared):
                 shared = self._store_shared(self.in_registers(source, self._natural(source)), inner)
-            elif inner is not None and (before := shared.type.layout.inner or 0) != inner:
-                layout = transposing(shared.type.static_shape, threads, before, inner, old.dtype.itemsize)
-                shared = self._store_shared(self.in_registers(source, layout), inner)
+            elif inner is not None and (shared.type.layout.inner or 0) != inner:
+                is_regular = shared.type.layout.swizzle and self._staged_type(shared, inner).layout.swizzle
+                if is_regular and old.dtype.itemsize in (1, 4):
+                    shared = self._transposed(shared, inner)
+                else:
+                    shared = self._store_shared(self.in_registers(source, self._natural(source)), inner)
         assert isinstance(shared.type, Shared)
         type = Shared(old.dtype, old.shape, shared.type.layout.mapped(view.outer_axis))
         return shared if source is old else self.value("arrange", [shared], type, axes=view.axes)
@@ -230,7 +249,7 @@ class _LayoutConverter(Rewriter):
     def _matmul(self, op: Op) -> Value:
         plan, mma, shape = plan_of(op), instruction_of(op), op.result.type.static_shape
         warpgroups = self.layouts.threads // WARPGROUP
-        layout = plan.fragments(mma, shape, warpgroups) if plan.uses_tensor_cores else self.layouts[op.result]
+        layout = accumulator_layout(op, warpgroups) if plan.uses_tensor_cores else self.layouts[op.result]
         operands = []
         for side, operand in enumerate(op.multiplicands):
             held = self._as_register_operand(op) if may_be_in_registers(op, plan, side) else None

@@ -13,7 +13,7 @@ import heapq
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from tkdsl.ir.analysis.constant_tables import ConstantTables, Table
@@ -22,13 +22,14 @@ from tkdsl.ir.core import Block, Memory, Op, Tensor, Value
 from tkdsl.ir.layouts import VECTOR_BYTES, WARPGROUP, Layout
 from tkdsl.ir.ops import OPS, Effect, axis_map
 from tkdsl.ir.ops.gather_scatter import indices_of
-from tkdsl.lowering.gpu.layouts.coalescing import coalesced, warp_span, within_threads
+from tkdsl.lowering.gpu.layouts.coalescing import coalesced, register_blocked, warp_span, within_threads
 from tkdsl.lowering.gpu.layouts.recurrences import read_out_axes
 from tkdsl.lowering.gpu.layouts.shuffles import constant_indices, nearest_layout
 from tkdsl.lowering.gpu.layouts.views import Arranged, merged_values
 from tkdsl.lowering.gpu.memory.accesses import contiguous_axis, is_access
 from tkdsl.lowering.gpu.mma.instructions import instruction_of
-from tkdsl.lowering.gpu.mma.partition import plan_of
+from tkdsl.lowering.gpu.mma.partition import plan_of, tensor_core_dots
+from tkdsl.lowering.gpu.mma.permuted_operands import layout_before
 from tkdsl.lowering.union_find import UnionFind
 
 SHORTEST_GOOD_STORE = 16  # bytes; shorter stores cost more than a layout conversion through shared memory
@@ -61,7 +62,23 @@ def register_operand_layout(dot: Op, warpgroups: int) -> tuple[Value, Layout]:
     operand = dot.multiplicands[plan.swapped]
     rows = replace(plan, split="rows" if plan.split == "rows" else "whole")
     per_register = 4 // operand.dtype.itemsize
-    return operand, rows.fragments(instruction_of(dot), operand.type.static_shape, warpgroups, per_register)
+    layout = rows.fragments(instruction_of(dot), operand.type.static_shape, warpgroups, per_register)
+    return operand, _with_rows_permuted(layout, dot)
+
+
+def accumulator_layout(dot: Op, warpgroups: int) -> Layout:
+    layout = plan_of(dot).fragments(instruction_of(dot), dot.result.type.static_shape, warpgroups)
+    return _with_rows_permuted(layout, dot)
+
+
+def _with_rows_permuted(layout: Layout, dot: Op) -> Layout:
+    strides = dot.attributes.get("row_strides")
+    return layout_before(layout, int(plan_of(dot).swapped), strides) if strides else layout
+
+
+def are_one_scalar_shape(dots: Sequence[Op], on_tensor_cores: Sequence[Op]) -> bool:
+    """Whether these matmuls may be register-blocked. Results of several shapes would disagree on their shared rows."""
+    return not on_tensor_cores and len({dot.result.shape for dot in dots}) == 1
 
 
 class Layouts:
@@ -81,7 +98,7 @@ class Layouts:
         for op in self._ops:
             self._group(op)
         self._link()
-        self._spread(list(self._accumulators()))
+        self._spread(list(self._accumulators(block)))
         self._spread(list(self._register_operands(block)))
         read_outs = read_out_axes(block).items()
         self._spread([(x, within_threads(x.type.static_shape, threads, axis)) for x, axis in read_outs])
@@ -98,6 +115,8 @@ class Layouts:
         value, axis = store.operands[1], contiguous_axis(store)
         layout, size = self[self.stored[store]], value.dtype.itemsize
         if axis is not None and warp_span(layout, axis) * size < SHORTEST_GOOD_STORE:
+            if warp_span(renumbered := layout.along(axis), axis) * size >= SHORTEST_GOOD_STORE:
+                return renumbered
             better = coalesced(value.type.static_shape, self.threads, axis, size)
             return better if warp_span(better, axis) * size > SHORTEST_GOOD_STORE else layout
         return layout
@@ -154,20 +173,25 @@ class Layouts:
                 nearest = functools.partial(nearest_layout, op, indices, for_result=other is op.result)
                 self._links[find(given)].append((other, nearest))
 
-    def _accumulators(self) -> Iterator[tuple[Value, Layout]]:
-        for op in self._ops:
-            if op.name == "dot" and plan_of(op).uses_tensor_cores:
-                shape, warpgroups = op.result.type.static_shape, self.threads // WARPGROUP
-                yield op.result, plan_of(op).fragments(instruction_of(op), shape, warpgroups)
+    def _accumulators(self, block: Block) -> Iterator[tuple[Value, Layout]]:
+        dots = [op for op in self._ops if op.name == "dot"]
+        for op in dots:
+            if plan_of(op).uses_tensor_cores:
+                yield op.result, accumulator_layout(op, self.threads // WARPGROUP)
+        for x in (op.result for op in dots if are_one_scalar_shape(dots, tensor_core_dots(block))):
+            if layout := register_blocked(x.type.static_shape, self.threads, x.dtype.itemsize):
+                yield x, layout
 
     def _register_operands(self, block: Block) -> Iterator[tuple[Value, Layout]]:
         made_here = set(block.defined())
         for op in block.ops:
             if op.name == "dot" and plan_of(op).split in ("rows", "whole"):
                 operand, layout = register_operand_layout(op, self.threads // WARPGROUP)
-                view = Arranged.of(operand)
-                if view.source in made_here and not self.is_flexible(view.source):
-                    yield view.source, view.inward(layout)
+                source, layout = (view := Arranged.of(operand)).source, view.inward(layout)
+                if permute := source.made_by("permute"):
+                    source, layout = permute.operands[0], layout_before(layout, permute["axis"], permute["strides"])
+                if source in made_here and not self.is_flexible(source):
+                    yield source, layout
             for region in op.regions:
                 yield from self._register_operands(region)
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from tkdsl.ir.core import Block, Function, Op, Tensor, Value, use_counts
 from tkdsl.ir.dtypes import DType, bfloat16, float16
+from tkdsl.ir.layouts import Digit
 from tkdsl.ir.ops import replaced, source_shape, window_axes
 from tkdsl.ir.ops.gather_scatter import gather
 from tkdsl.ir.ops.packed import extract_fields
@@ -14,6 +15,9 @@ from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.sizes import Size, at_most, ceil_divide, divisor, minimum
 
 WORD_BITS = 32
+# For each field that becomes a 16-bit float: its share of a load, of a byte permutation or a shift, and of a mask.
+PAIRED_UNPACKING_INSTRUCTIONS, WHOLE_WORD_INSTRUCTIONS = 1.2, 0.7
+PERMUTING_INSTRUCTIONS = 1.25  # for each element of the other operand, which whole words need in another order
 
 
 def split_packed_loads(function: Function) -> Function:
@@ -25,8 +29,22 @@ def unpacks_in_pairs(bits: int, dtype: DType) -> bool:
     return bits in (1, 2, 4) and dtype in (float16, bfloat16)
 
 
+def gains_from_whole_words(bits: int, rows: int, columns: int) -> bool:
+    """Whether an A of this many rows saves more than permuting a B of this many columns costs."""
+    saved = rows * (PAIRED_UNPACKING_INSTRUCTIONS - WHOLE_WORD_INSTRUCTIONS)
+    return bits in (2, 4) and saved > columns * PERMUTING_INSTRUCTIONS
+
+
+def holds_whole_words(unpack: Op) -> bool:
+    """Whether its layout is that of an MMA's fragment, permuted by `from_whole_words`."""
+    layout, along, fields = layout_of(unpack.result), unpack["axis"], WORD_BITS // unpack["bits"]
+    rows = layout.registers[1].axis if layout.registers[1:] else None
+    pairs = Digit(along, 2, fields // 2), Digit(rows, 2, 8), Digit(along, fields // 2, 1)
+    return layout.registers[:3] == pairs and layout.lanes_and_warps()[0] == [Digit(along, 4, fields), Digit(rows, 8, 1)]
+
+
 def unpack_in_pairs(consumer: Block) -> None:
-    """Merges a conversion to 16-bit floats into its `unpack`, if each thread holds pairs of neighbours."""
+    """Merges a conversion to 16-bit floats into its `unpack`, if each thread holds pairs or whole words."""
     uses = use_counts(consumer)
     for block in consumer.blocks():
         for cast in [op for op in block.ops if op.name == "cast"]:
@@ -34,7 +52,8 @@ def unpack_in_pairs(consumer: Block) -> None:
             unpack = fields.made_by("unpack")
             if not (unpack and unpack in block.ops and uses[fields] == 1 and not fields.dtype.is_float):
                 continue
-            if unpacks_in_pairs(unpack["bits"], cast.result.dtype) and layout_of(fields).run(unpack["axis"]) % 2 == 0:
+            has_pairs = layout_of(fields).run(unpack["axis"]) % 2 == 0 or holds_whole_words(unpack)
+            if unpacks_in_pairs(unpack["bits"], cast.result.dtype) and has_pairs:
                 cast.name, cast.operands = "unpack", unpack.operands
                 cast.attributes = unpack.attributes | {"signed": fields.dtype.signed}
                 block.ops.remove(cast)

@@ -4,12 +4,15 @@ The subtracted maximum is called the anchor. A positive factor commutes exactly 
 infinity, so it sinks to the exponential and merges with log2(e). The FMA's rounding error grows with the anchor, so it
 is used only for weights that are then rounded to 16 bits or fewer, and the `exponent` op falls back to the program's
 own arithmetic when an anchor is large.
+
+A factor that is known only at run time is split in two: itself and 1 if it is positive and of a moderate size, and
+otherwise 1 and itself. The first sinks, and a warp skips the multiplication by the second if that is 1.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import permutations
 
 from tkdsl.ir.analysis.dependence import backward_slice, forward_slice, operands_of
@@ -23,6 +26,7 @@ from tkdsl.lowering.passes.dce import rewrite_in_place
 from tkdsl.lowering.passes.sinking import DeferredOp, Sinker, join
 
 _SLOPES = {"exp": math.log2(math.e), "exp2": 1.0}
+_MODERATE = 2.0**-40, 2.0**40
 _UNSCALED = (0, math.inf, -math.inf)
 
 
@@ -46,9 +50,21 @@ def constant_factor(op: Op) -> tuple[Value, float] | None:
     """`x` and `k`, if this op is `x * k` for a positive constant of a moderate size."""
     if op.name == "mul" and op.result.dtype is float32:
         for x, by in permutations(op.operands):
-            if (k := constant_of(by)) is not None and 2.0**-30 < k < 2.0**30:
+            if (k := constant_of(by)) is not None and _MODERATE[0] < k < _MODERATE[1]:
                 return x, k
     return None
+
+
+def run_time_scalings(block: Block, matmuls: Collection[Value]) -> dict[Op, tuple[Value, Value]]:
+    """The ops `x * k` for a scalar `k` that is no constant, whose exponential would fold. Each has its `x` and `k`."""
+    exponentials = [op for op in block.walk() if op.name in _SLOPES and op.operands[0] in matmuls]
+    narrowed = _narrowed_later(block) if exponentials else ()
+    differences = (op.operands[0].made_by("sub") for op in exponentials if op.result in narrowed)
+    scores = (op.operands[0] for op in differences if op and Arranged.of(op.operands[1]).broadcasts)
+    masked = backward_slice(scores, through=lambda op: op.name in ("where", "mask", "arrange"), inputs=operands_of)
+    products = (op for value in masked if (op := value.made_by("mul")) and value.dtype is float32)
+    pairs = ((op, x, Arranged.of(by).source) for op in products for x, by in permutations(op.operands))
+    return {op: (x, k) for op, x, k in pairs if x in matmuls and x.rank and not k.rank and constant_of(k) is None}
 
 
 def is_logistic(op: Op) -> bool:
@@ -63,20 +79,27 @@ def fold_exponents(consumer: Block) -> None:
 
 
 class _ExponentFolder(Sinker):
-    """A value's deferred op is the constant factor that it still lacks."""
+    """A value's deferred op is the constant factor that it still lacks, or the op that has a run-time one."""
 
     neutral_constants = _UNSCALED
 
     def __init__(self, body: Block) -> None:
         self.matmuls = from_matmuls(body)
         self.narrowed = _narrowed_later(body)
+        self.scalings = run_time_scalings(body, self.matmuls)
+        self.factors: dict[DeferredOp, Value] = {}  # the part of each that sinks
         super().__init__(body)
+
+    def may_leave_regions(self, deferred_op: DeferredOp) -> bool:
+        return deferred_op not in self.scalings
 
     def deferred_op_after(self, op: Op) -> DeferredOp:
         if op.result.dtype is not float32:
             return None
         if (factor := constant_factor(op)) and factor[0] in self.matmuls:
             return factor[1]
+        if op in self.scalings:
+            return op
         if op.name == "where":
             return join([self.deferred_op(x) for x in op.operands[1:]])
         commutes = (
@@ -89,10 +112,16 @@ class _ExponentFolder(Sinker):
     def without(self, op: Op) -> Value:
         if factor := constant_factor(op):
             return self[factor[0]]
+        if op in self.scalings:
+            (x, k), one = (self[value] for value in self.scalings[op]), self.const(1, float32)
+            low, high = (self.const(limit, float32) for limit in _MODERATE)
+            sinks = self.elementwise("and", self.elementwise("lt", low, k), self.elementwise("lt", k, high))
+            self.factors[op] = self.elementwise("where", sinks, k, one)
+            return self.elementwise("rescale", x, self.elementwise("where", sinks, one, k))
         return self.copy(op, list(map(self.raw, op.operands)))[0]
 
     def pay(self, raw: Value, deferred_op: DeferredOp) -> Value:
-        return self.elementwise("mul", raw, self.const(deferred_op, float32))
+        return self.elementwise("mul", raw, self._factor(deferred_op))
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         if is_logistic(op):
@@ -104,15 +133,15 @@ class _ExponentFolder(Sinker):
     def _exponent(self, op: Op) -> Value | None:
         """The base-2 exponent of an exponential, in one instruction for each element."""
         x, slope = op.operands[0], _SLOPES[op.name]
-        if self.has_deferred_op(x):
-            return self.pay(self.raw(x), self._factor(x) * slope)
+        if isinstance(constant := self.deferred_op(x), float):
+            return self.pay(self.raw(x), constant * slope)
         if not (difference := x.made_by("sub")) or x.dtype is not float32:
             return None
         x, anchor = difference.operands
         if x not in self.matmuls or not Arranged.of(anchor).broadcasts:
             return None
-        factor = self.const(self._factor(x), float32)
+        factor = self._factor(self.deferred_op(x) if self.has_deferred_op(x) else 1.0)
         return self.elementwise("exponent", self.raw(x), self[anchor], factor, self.const(slope, float32))
 
-    def _factor(self, value: Value) -> float:
-        return deferred_op if isinstance(deferred_op := self.deferred_ops.get(value), float) else 1.0
+    def _factor(self, deferred_op: DeferredOp) -> Value:
+        return self.factors.get(deferred_op) or self.const(deferred_op, float32)

@@ -1,4 +1,4 @@
-"""The multistage `cp.async` pipeline, for GPUs without TMA: the computing threads copy tiles some iterations ahead.
+"""The multistage `cp.async` pipeline, for grids without a producer: the computing threads copy tiles ahead.
 
 One barrier per iteration replaces a ring buffer's "full" and "empty" mbarriers. After it, every thread's copies for
 this iteration have landed, and every thread has finished with the slots that the next copies will overwrite.
@@ -21,7 +21,7 @@ from tkdsl.lowering.gpu.warp_specialization.roles import receive, start_copy
 
 
 def pipeline_cp_async(grid: Op, machine: Machine) -> None:
-    if machine.tma:
+    if not any(channel.source == channel.destination for channel in grid["channels"]):
         return
     # This is checked first, because the pipeline's prologue grows with the depth.
     check_fit(grid, sum(c.depth * c.slot_bytes for c in grid["channels"]), machine, "the ring buffers need")

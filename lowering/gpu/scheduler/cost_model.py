@@ -241,7 +241,7 @@ def _timeline(level: Level, footprint: Footprint, schedule: Schedule, machine: M
         peers = (schedule.cluster or 1) if load in common else 1
         work = work_of([load], footprint, machine)
         cycles = work["l2"] * resident / peers
-        filling = footprint.bytes(load.result) * resident / machine.shared_rate
+        filling = (footprint.bytes(load.result) / machine.shared_rate + work["shared"]) * resident
         # A tile from outside the innermost loop is prefetched while that loop runs.
         latency, depth = (machine.load_latency, schedule.depth or 1) if level.is_innermost else (0, 2)
         loads.append(Load(f"load {load.operands[0].name}", cycles, filling, latency, depth, work["alu"] * resident))

@@ -11,17 +11,19 @@ from tkdsl.ir.core import LoopAxis, Op, Shape, Value
 from tkdsl.ir.layouts import VECTOR_BYTES, WARP
 from tkdsl.ir.ops.gather_scatter import indices_of
 from tkdsl.ir.sizes import Symbol, round_up
-from tkdsl.lowering.gpu.layouts.coalescing import coalesced, within_threads
+from tkdsl.lowering.gpu.layouts.coalescing import coalesced, thread_tile, within_threads
 from tkdsl.lowering.gpu.layouts.views import Arranged
 from tkdsl.lowering.gpu.memory.accesses import contiguous_axis, long_axes, moved_tile
+from tkdsl.lowering.gpu.memory.packed_loads import gains_from_whole_words
 from tkdsl.lowering.gpu.memory.tma_store import STAGE_BYTES
 from tkdsl.lowering.gpu.mma.instructions import instruction_of
 from tkdsl.lowering.gpu.mma.partition import MmaPartition, may_be_in_registers, required_inner_axis, warpgroups_in
-from tkdsl.lowering.gpu.mma.permuted_operands import may_permute
+from tkdsl.lowering.gpu.mma.permuted_operands import may_permute, may_permute_rows
 from tkdsl.lowering.gpu.scheduler.grid_analysis import GridAnalysis, Level
 from tkdsl.lowering.gpu.scheduler.tile_shapes import mma_granules, padded_tiling
 from tkdsl.lowering.gpu.scheduler.timeline import Timeline
 from tkdsl.lowering.gpu.targets import Machine
+from tkdsl.lowering.gpu.warp_specialization.operand_transforms import transformed_depth
 from tkdsl.lowering.memo import cached_property, memoized
 from tkdsl.lowering.passes.tiling import Tiling
 from tkdsl.lowering.schedule import Schedule
@@ -34,6 +36,7 @@ SPARE_REGISTERS = 44  # for addresses, counters and temporaries
 ROUTINE_REGISTERS = 16  # for a division or the like, which is many instructions or a call
 FRAGMENT_REGISTERS = 16  # operands on their way to `mma.sync`, and 8 more for each block of rows
 MIXING_REGISTERS = 28  # when ptxas interleaves the loads of those fragments with other work
+FACTOR_REGISTERS = 3  # for each row and column of a thread's tile: ptxas keeps most of a vector of each at once
 SCHEDULER_REGISTERS = 8  # the tile scheduler's counters, which only wgmma kernels keep in uniform registers
 COPY_REGISTERS = 44  # addresses for `cp.async`, or 4 for each that a thread starts in an iteration
 INDEX_REGISTERS = 4  # for each index of a gathered row: 64 bits, and its share of the arithmetic
@@ -76,6 +79,10 @@ def stored_size(value: Value) -> float:
     return bits / 8
 
 
+def _source(dot: Op, side: int) -> Value:
+    return Arranged.of(dot.operands[side]).source
+
+
 class Footprint:
     def __init__(
         self, analysis: GridAnalysis, warps: int, steps: Mapping[Symbol, int], plans: Sequence[MmaPartition]
@@ -95,7 +102,13 @@ class Footprint:
         self.timelines: dict[Hashable, Timeline] = {}  # that the cost model has played
         operands = [(dot, side) for dot in self.plans for side in (0, 1)]
         self.transposed = {operand for operand in operands if self._is_transposed(*operand)}
-        self.staged = {Arranged.of(dot.operands[side]).source for dot, side in operands if self._is_staged(dot, side)}
+        self.staged = {_source(dot, side) for dot, side in operands if self._is_staged(dot, side)}
+        self.in_whole_words = set(filter(self._takes_whole_words, analysis.whole_words))
+        b_operands = ((dot, 1 - plan.swapped) for dot, plan in self.plans.items())
+        changed = {x: _source(*x) for x in b_operands if x in self.transposed or x[0] in self.in_whole_words}
+        self.transformed = analysis.transformable.intersection(changed.values())  # and so not by the consumers
+        self.transposed -= {operand for operand, source in changed.items() if source in self.transformed}
+        self.staged -= self.transformed
         on_tensor_cores = ((dot, plan) for dot, plan in self.plans.items() if plan.uses_tensor_cores)
         self._row_sizes = {dot.result.shape[plan.swapped - 2] for dot, plan in on_tensor_cores}
 
@@ -286,6 +299,18 @@ class Footprint:
         inner = required_inner_axis(dot, self.plans[dot], side)
         return (inner is not None and contiguous_axis(load) != view.axes[inner]) or "bits" in load.attributes
 
+    def has_permuted_rows(self, dot: Op) -> bool:
+        def is_a_transposed(other: Op) -> bool:
+            operand = other, int(self.plans[other].swapped)
+            return operand in self.transposed and stored_size(_source(*operand)) >= 1
+
+        return may_permute_rows(dot, self.analysis.orientations, is_a_transposed)
+
+    def _takes_whole_words(self, dot: Op) -> bool:
+        plan, (m, n) = self.plans[dot], map(self.capacity.__getitem__, dot.result.shape[-2:])
+        gains = gains_from_whole_words(self.analysis.whole_words[dot]["bits"], *((n, m) if plan.swapped else (m, n)))
+        return gains and may_permute(dot, plan) and _source(dot, 1 - plan.swapped) in self.analysis.transformable
+
     def _is_staged(self, dot: Op, side: int) -> bool:
         """Whether the consumers must write this operand to shared memory."""
         analysis, plan, operand = self.analysis, self.plans[dot], dot.operands[side]
@@ -300,7 +325,7 @@ class Footprint:
         spread_alike = self.warpgroups == 1 or self.plans[holder].split == ("rows" if plan.split == "rows" else "whole")
         is_packed = stored_size(Arranged.of(dot.operands[1 - side]).source) < 1
         is_permuted = may_permute(dot, plan) and (dot, 1 - side) in self.transposed and not is_packed
-        fits_fragments = operand.dtype.itemsize == 2 or is_permuted
+        fits_fragments = operand.dtype.itemsize == 2 or (operand.dtype.itemsize == 1 and is_permuted)
         return self.is_swapped(operand, holder) != plan.swapped or not spread_alike or not fits_fragments
 
     # Resources
@@ -308,6 +333,8 @@ class Footprint:
     def _registers(self, value: Value) -> float:
         words, elements = max(value.dtype.itemsize, 2) / 4, self.elements(value)
         if len(axes := long_axes(value)) != 1:
+            if value.dtype.is_narrow_float and self.analysis.uses_tensor_cores:  # It is packed into fragments.
+                words = value.dtype.itemsize / 4
             return max(elements * self.copies(value) / self.threads * words, 1)
         if not self.analysis.uses_tensor_cores:
             return max(elements * self.copies(value) / self.threads, min(elements, 4)) * words
@@ -353,7 +380,14 @@ class Footprint:
             spare += 0 if machine.tma else math.ceil(sum(map(self._registers, self.analysis.staged_vectors)))
             loaded = (dot.operands[side] for dot, side in self.transposed)
             spare += max((self.elements(x) * x.dtype.itemsize // (4 * self.threads) for x in loaded), default=0)
+        elif self.analysis.matmuls and (square := self.thread_tile(self.analysis.matmuls[0])):
+            spare += FACTOR_REGISTERS * sum(square)
         return math.ceil(self.data_registers(pipelined)) + spare
+
+    def thread_tile(self, dot: Op) -> tuple[int, int] | None:
+        """A thread's rows and columns of a matmul without tensor cores, if it is register-blocked."""
+        each = self.elements(dot.result) / self.threads
+        return thread_tile(each, dot.result.dtype.itemsize) if self.analysis.blocks_registers else None
 
     def prefetching_registers(self, depth: int) -> int:
         """For the loads that a loop without matmuls has in flight. ptxas widens narrow ones as they arrive."""
@@ -367,10 +401,13 @@ class Footprint:
 
     def shared_bytes(self, schedule: Schedule) -> int:
         staging = self.threads // WARP * (schedule.staging or 0) * STAGE_BYTES
+        depth, transformed = schedule.depth or 1, map(self.bytes, self.transformed)
         if schedule.registers:  # With a producer, vectors join the tiles, and adds have a slot.
-            staging += (schedule.depth or 1) * len(self.analysis.staged_vectors) * PART_BYTES
+            staging += depth * len(self.analysis.staged_vectors) * PART_BYTES
             staging += sum(self.bytes(add.operands[1]) for add in self.analysis.tma_adds)
-        return (schedule.depth or 1) * self._stage_bytes + self._unbuffered_bytes + staging + SPARE_SHARED_BYTES
+        rings = depth * self._stage_bytes + sum(n * transformed_depth(depth, n) for n in transformed)
+        rings += (depth - 1) * sum(self.bytes(load.result) for load in self.analysis.buffered)  # One is `staged`.
+        return rings + self._unbuffered_bytes + staging + SPARE_SHARED_BYTES
 
     @cached_property
     def _stage_bytes(self) -> int:

@@ -15,15 +15,16 @@ from tkdsl.ir.core import LoopAxis, Op, Tensor, Value
 from tkdsl.ir.ops import reads_memory
 from tkdsl.ir.ops.gather_scatter import indices_of
 from tkdsl.ir.ops.merges import chunked_loops
-from tkdsl.lowering.gpu.layouts.layout_inference import index_functions
+from tkdsl.lowering.gpu.layouts.layout_inference import are_one_scalar_shape, index_functions
 from tkdsl.lowering.gpu.layouts.recurrences import read_out_axes
 from tkdsl.lowering.gpu.layouts.views import Arranged
 from tkdsl.lowering.gpu.memory.accesses import contiguous_axis, is_access, is_held, long_axes, moved_tile, outside_loops
 from tkdsl.lowering.gpu.memory.packed_loads import unpacks_in_pairs
 from tkdsl.lowering.gpu.memory.tma_store import independent_stores
+from tkdsl.lowering.gpu.mma.instructions import instruction_of
 from tkdsl.lowering.gpu.ordered_adds import adds_in
 from tkdsl.lowering.gpu.peepholes.combined_scales import scalings
-from tkdsl.lowering.gpu.peepholes.exponent_folding import constant_factor, from_matmuls, is_logistic
+from tkdsl.lowering.gpu.peepholes.exponent_folding import constant_factor, from_matmuls, is_logistic, run_time_scalings
 from tkdsl.lowering.gpu.pipelining.software_pipelining import Stages, find_stages
 from tkdsl.lowering.gpu.scheduler.extents import Extents
 from tkdsl.lowering.gpu.scheduler.liveness import Liveness
@@ -35,7 +36,8 @@ from tkdsl.lowering.gpu.streaming.load_pipelining import prefetchable_loads
 from tkdsl.lowering.gpu.streaming.private_reductions import private_loops
 from tkdsl.lowering.gpu.tile_reuse import TileReuse, follows_data, growing_axes
 from tkdsl.lowering.gpu.warp_specialization.adding_warp import suits_tma_add
-from tkdsl.lowering.gpu.warp_specialization.channels import producer_loads, staged_vectors
+from tkdsl.lowering.gpu.warp_specialization.channels import buffered_loads, producer_loads, staged_vectors
+from tkdsl.lowering.gpu.warp_specialization.operand_transforms import read_once
 from tkdsl.lowering.passes.whole_axes import axes_of
 
 ROUTINES = ("div", "floordiv", "mod", "pow", "erf", "tanh", "sin", "cos", "expm1", "log1p", "sqrt")
@@ -102,6 +104,9 @@ class GridAnalysis:
         self.taken = _taken_together(grid)
         self.private = dict.fromkeys(op for loop in private_loops(grid) for op in loop.reductions)
         self.prefetchable = {loop.axes[0]: loads for loop, loads in prefetchable_loads(grid).items()}
+        self.blocks_registers = are_one_scalar_shape(self.matmuls, on_tensor_cores)
+        self.buffered = buffered_loads(grid.body) if self.matmuls and not on_tensor_cores else {}
+        self.prefetchable |= {loops[-1].axes[0]: [] for loops in self.buffered.values()}  # but not into registers
         self.read_outs = {} if on_tensor_cores else read_out_axes(grid.body)
 
         self.dependence = TileReuse(grid)
@@ -136,6 +141,8 @@ class GridAnalysis:
         bits = {load.result: load["bits"] for load in packed}
         casts = (op for op in grid.walk() if op.name == "cast" and op.operands[0] in bits)
         self.paired = {op.operands[0] for op in casts if unpacks_in_pairs(bits[op.operands[0]], op.result.dtype)}
+        self.whole_words = {dot: load for dot in on_tensor_cores if (load := self._packed_along_depth(dot))}
+        self.transformable = set() if self.tma_adds else _transformable(grid, loads, on_tensor_cores)
         self.folded = set(_folded(grid, positions))
         routines = (op for op in grid.walk() if op.name in ROUTINES and op not in self.folded and not is_logistic(op))
         fewest_axes = 2 if on_tensor_cores else 1  # Beside an accumulator, a routine on a vector costs nothing.
@@ -156,6 +163,12 @@ class GridAnalysis:
         other.extents = Extents(self.grid, assumptions)
         return other
 
+    def _packed_along_depth(self, dot: Op) -> Op | None:
+        """The load of 16-bit floats' fields that lie along this matmul's summed axis in memory."""
+        depth, loads = dot.operands[0].shape[-1], (x for x in self.unpacked[dot] if x.result in self.paired)
+        rows = (x for x in loads if (axis := contiguous_axis(x)) is not None and x.result.shape[axis] == depth)
+        return next((load for load in rows if load["extent"][load["packed_axis"]] == depth), None)
+
     def _place(self, access: Op, level: int) -> Place:
         axes, values = self.dependence.place_of(access)
         is_split = any(chain[0].position in values for chain in self.split_loops)
@@ -174,9 +187,18 @@ class GridAnalysis:
             yield from self._levels(op, (*loops, *op.axes))
 
 
+def _transformable(grid: Op, loads: Sequence[Op], on_tensor_cores: Sequence[Op]) -> set[Value]:
+    """The received tiles that transform warps could take, which they do only if TMA serves all the loads."""
+    by_tma = all(op.name == "load" and getattr(op.operands[0].type, "aligned", False) for op in loads)
+    if not (by_tma and any(instruction_of(dot).reads_shared for dot in on_tensor_cores)):
+        return set()
+    return read_once([load.result for load in loads if "bits" not in load.attributes], grid.walk())
+
+
 def _folded(grid: Op, positions: Collection[Value]) -> Iterator[Op]:
     """The ops that most iterations skip: scales folded into an exponential, and masks that only edge tiles need."""
     matmuls, exponentiates = from_matmuls(grid.body), any(op.name in ("exp", "exp2") for op in grid.walk())
+    yield from run_time_scalings(grid.body, matmuls) if exponentiates else ()
     for op in (op for op in grid.walk() if len(op.results) == 1):
         scales = exponentiates and (factor := constant_factor(op)) and factor[0] in matmuls
         masks = op.name == "where" and op.operands[0] in positions and constant_of(op.operands[2]) is not None

@@ -58,6 +58,9 @@ class Orientations:
         plan = family_plans[family]
         return MmaPartition(plan.split, plan.swapped != (self.axes(dot.result) != self.families[family]))
 
+    def family(self, dot: Op) -> list[Op]:
+        return [other for other, family in self._members.items() if family == self._members[dot]]
+
     def holder(self, matrix: Value) -> Op | None:
         """A matmul whose accumulator layout `matrix` inherits."""
         axes = set(self.axes(matrix)) if matrix.rank >= 2 else None

@@ -30,7 +30,9 @@ def plain_run(footprint: Footprint, machine: Machine, resident: int, dram_bytes:
     missing = min(dram_bytes / max(loads * footprint.iterations * CACHE_LINE, 1), 1)
     waiting = busy.pop("latency") + loads * machine.load_latency * (missing + L2_LATENCY * (1 - missing))
     computing = max(busy["alu"], busy["special"], busy["shared"]) * max(WARPS_TO_SATURATE * WARP / footprint.threads, 1)
-    alone, busiest = waiting + busy["l2"] + computing, max(busy.values())
+    is_buffered = depth > 1 and footprint.analysis.buffered  # Then a block's copies overlap its own matmuls.
+    alone = waiting + (max(busy["l2"], computing) if is_buffered else busy["l2"] + computing)
+    busiest = max(busy.values())
     blocks = math.ceil(footprint.iterations / machine.multiprocessors)  # on the SM that has most
     waves = math.ceil(blocks / resident)
     # The first blocks all wait together, and the last ones finish alone.
@@ -47,6 +49,13 @@ def _prefetch(work: Work, trips: float, depth: int, machine: Machine) -> None:
         work["loads"] *= 1 - pipelined / trips * (1 - exposed)
         work["latency"] *= 1 - pipelined / trips * (1 - 1 / depth)  # The unrolled copies interleave.
         work["l2"] *= 1 + depth / trips
+
+
+def _buffer(work: Work, trips: float, depth: int, operands: int, machine: Machine) -> None:
+    """`cp.async` starts its copies whole iterations ahead, and one barrier then serves all of a matmul's operands."""
+    lead = (depth - 1) * work["alu"] / machine.boost
+    work["loads"] *= 1 - max(trips - 1, 0) / max(trips, 1) * min(lead / machine.load_latency, 1)
+    work["latency"] = max(work["latency"] - (2 * operands - 1) * machine.barrier_cycles, 0)
 
 
 def _iteration_work(level: Level, footprint: Footprint, machine: Machine) -> Work:
@@ -69,7 +78,11 @@ def _block_work(footprint: Footprint, machine: Machine, depth: int) -> Work:
             iteration = footprint.work[key] = _iteration_work(level, footprint, machine)
         work = defaultdict(float, iteration)
         if depth > 1 and level.loops and level.loops[-1] in footprint.analysis.prefetchable:
-            _prefetch(work, footprint.trip_count(level.loops[-1]), depth, machine)
+            trips, buffered = footprint.trip_count(level.loops[-1]), footprint.analysis.buffered
+            if operands := sum(op in buffered for op in level.accesses):
+                _buffer(work, trips, depth, operands, machine)
+            else:
+                _prefetch(work, trips, depth, machine)
         repeats = footprint.repeats(level)
         for unit, each in work.items():
             total[unit] += each * repeats

@@ -15,6 +15,7 @@ from tkdsl.ir.ops.gather_scatter import indices_of
 from tkdsl.ir.ops.scheduled import SHARED_MEMORY
 from tkdsl.lowering.gpu.layouts.views import Arranged
 from tkdsl.lowering.gpu.memory.accesses import contiguous_axis, has_vector_atomics, is_held, long_axes, moved_tile
+from tkdsl.lowering.gpu.memory.packed_loads import PAIRED_UNPACKING_INSTRUCTIONS, WHOLE_WORD_INSTRUCTIONS
 from tkdsl.lowering.gpu.mma.instructions import MMA_SYNC, instruction_of
 from tkdsl.lowering.gpu.peepholes.combined_scales import PAIR_INSTRUCTIONS
 from tkdsl.lowering.gpu.peepholes.exponent_folding import is_logistic
@@ -41,14 +42,14 @@ SHUFFLE_CYCLES = 25
 ADDRESS_INSTRUCTIONS = 5  # for each index of a gathered vector: a 64-bit bounds test, and its share of the address
 SCALAR_ACCESS_INSTRUCTIONS = 3  # for each element that cannot move as part of a vector
 UNPACKING_INSTRUCTIONS = 3.5  # for each field: its share of a load and of an address, and a shift each way
-PAIRED_UNPACKING_INSTRUCTIONS = 1.2  # for each field: its share of a load, a byte permutation and a mask
 HOISTED_ROW_INSTRUCTIONS = 6  # for a vector that a producer copies: a 64-bit addition, its test, and the copy
 BYTEWISE_INSTRUCTIONS = 2.5  # for each 8-bit element that moves to or from a fragment: an access, a shift and a mask
 CROSSWISE_COST = 4  # bank conflicts, in a transpose through registers
-TRANSPOSING_COST = 3  # bank conflicts, on the way through registers
-K_MAJOR_CONFLICTS = 4  # wavefronts for each one needed, when a scalar matmul reads its right operand along K
+TRANSPOSING_COST = 3  # wavefronts for each one needed, when a fragment's elements are read one by one
+TRANSFORM_INSTRUCTIONS = 0.6  # for each byte that is transposed or permuted within shared memory
+FRAGMENT_INSTRUCTIONS = 0.35  # for each element of an A that is transposed on its way into registers, in vectors
 STAGING_INSTRUCTIONS = 14  # for each vector of its operands: a bounds test, an address, a load and a store
-SCALAR_LOOP_INSTRUCTIONS = 16  # for the counter and the addresses of a scalar matmul's loop
+SCALAR_LOOP_INSTRUCTIONS = 8  # for the counter and the addresses of a scalar matmul's loop
 SWAPPING_COST = 1.01  # Other things being equal, a matmul stays as it was written.
 
 
@@ -201,6 +202,9 @@ def _access(work: Work, op: Op, footprint: Footprint, machine: Machine) -> None:
         if op.results and len(long_axes(tile)) > 1 and analysis.uses_tensor_cores:
             work["latency"] = max(work["latency"], machine.load_latency)
     work["l2"] += footprint.moved_bytes(op, fullest=True) * waste / machine.l2_rate
+    if tile in footprint.transformed:
+        work["alu"] += TRANSFORM_INSTRUCTIONS * footprint.bytes(tile) / machine.lanes
+        work["shared"] += 2 * footprint.bytes(tile) / machine.shared_rate
     if tile.rank:
         work["alu"] += _addressing(op, footprint, machine) / machine.lanes
 
@@ -239,18 +243,24 @@ def preparation(dot: Op, footprint: Footprint, machine: Machine) -> Work:
     work: Work = defaultdict(float)
     homes = footprint.analysis.homes
     for side, source in enumerate(Arranged.of(operand).source for operand in dot.multiplicands):
-        transposed = (dot, side) in footprint.transposed
-        if (transposed or source in footprint.staged) and homes.get(source) is homes[dot.result]:
-            passes = (TRANSPOSING_COST if transposed else 1) * (2 if source in footprint.staged else 1)
-            work["shared"] += passes * footprint.bytes(dot.operands[side]) / machine.shared_rate
-            # Only a tile that goes from shared memory to shared memory moves in whole words.
-            is_bytewise = stored_size(source) == 1 and transposed != (source in footprint.staged)
-            is_bytewise &= transposed or bool(footprint.analysis.holders[source])
+        transposed, staged = (dot, side) in footprint.transposed, source in footprint.staged
+        if not (transposed or staged) or homes.get(source) is not homes[dot.result]:
+            continue
+        size = dot.operands[side].dtype.itemsize
+        if transposed and staged and stored_size(source) == size:
+            passes, each = 2, TRANSFORM_INSTRUCTIONS * size
+        elif transposed and footprint.has_permuted_rows(dot):
+            passes, each = 1, FRAGMENT_INSTRUCTIONS
+        else:
+            passes = (TRANSPOSING_COST if transposed else 1) * (2 if staged else 1)
+            is_bytewise = stored_size(source) == 1 and (transposed or footprint.analysis.holders[source])
             each = BYTEWISE_INSTRUCTIONS if is_bytewise else 1
-            work["alu"] += each * footprint.elements(dot.operands[side]) / machine.lanes
-            work["latency"] += 2 * machine.barrier_cycles if source in footprint.staged else 0
+        work["shared"] += passes * footprint.bytes(dot.operands[side]) / machine.shared_rate
+        work["alu"] += each * footprint.elements(dot.operands[side]) / machine.lanes
+        work["latency"] += 2 * machine.barrier_cycles if staged else 0
+    paired = WHOLE_WORD_INSTRUCTIONS if dot in footprint.in_whole_words else PAIRED_UNPACKING_INSTRUCTIONS
     for load in footprint.analysis.unpacked[dot]:
-        each = PAIRED_UNPACKING_INSTRUCTIONS if load.result in footprint.analysis.paired else UNPACKING_INSTRUCTIONS
+        each = paired if load.result in footprint.analysis.paired else UNPACKING_INSTRUCTIONS
         work["alu"] += each * footprint.elements(load.result) / machine.lanes
     return work
 
@@ -273,15 +283,13 @@ def _matmul(work: Work, dot: Op, footprint: Footprint, machine: Machine) -> None
 
 
 def _scalar_matmul(work: Work, dot: Op, footprint: Footprint, machine: Machine) -> None:
-    """A thread holds one vector of columns in each of its rows, and loads a vector along K for each row and column."""
+    """A thread loads a vector for each of its rows and columns. Unless its tile is square, it is one vector wide."""
     each = max(footprint.elements(dot.result) / footprint.threads, 1)
     steps = footprint.capacity[dot.operands[0].shape[-1]] * footprint.threads
     vector = VECTOR_BYTES // max(dot.result.dtype.itemsize, 4)
-    columns, right = min(each, vector), Arranged.of(dot.operands[1])
-    rows, load = each / columns, right.source.made_by("load")
-    conflicts = K_MAJOR_CONFLICTS if load and contiguous_axis(load) == right.axes[-2] else 1
+    rows, columns = footprint.thread_tile(dot) or (each / min(each, vector), min(each, vector))
     work["alu"] += (each + (rows + columns + SCALAR_LOOP_INSTRUCTIONS) / vector) * steps / machine.lanes
-    work["shared"] += (rows / vector + columns * conflicts) * steps / WARP
+    work["shared"] += (rows / vector + columns) * steps / WARP
     homes = footprint.analysis.homes
     staged = sum(footprint.bytes(x) for x in dot.multiplicands if homes.get(Arranged.of(x).source) is homes[dot.result])
     work["alu"] += STAGING_INSTRUCTIONS * staged / VECTOR_BYTES / machine.lanes

@@ -107,7 +107,8 @@ class Options:
             may_gain = may_persist and self.analysis.follows_data
             return (True,) if self.is_in_order else (True, False) if may_gain else (False,)
         if name == "depth":  # Ring buffers are as deep as shared memory allows.
-            return (None, 2, DEEPEST) if self.analysis.prefetchable else (None,)
+            depths = (2,) if self.analysis.buffered else (2, DEEPEST)  # One matmul hides a load's latency.
+            return (None, *depths) if self.analysis.prefetchable else (None,)
         off, on = {"stagger": (False, True), "cluster": (1, 2), "staging": (0, None)}[name]
         return (off,) if self.obstacles[name] or (name == "cluster" and (self.pin.blocks or 0) % 2) else (on, off)
 
@@ -148,7 +149,8 @@ class Options:
             spare = _consumer_range(groups, GATHERING_PRODUCER)
             return next((n for n in spare if n > needed), spare[-1])
         roomy = consumer_registers(groups, ROOMY_PRODUCER)
-        return roomy if self.loads_indices and needed <= roomy else consumer_registers(groups, LEAN_PRODUCER)
+        is_roomy = footprint.transformed or (self.loads_indices and needed <= roomy)
+        return roomy if is_roomy else consumer_registers(groups, LEAN_PRODUCER)
 
     def _pinned_or(self, name: str, wanted: Any) -> Any:
         pinned = getattr(self.pin, name)

@@ -1,6 +1,6 @@
 """Chooses the loads to prefetch, and gives each a channel: a ring buffer of pipeline stages in shared memory.
 
-A load qualifies if it feeds an MMA, if the grid never writes its array, and if its address and its condition need no
+A load qualifies if it feeds a matmul, if the grid never writes its array, and if its address and its condition need no
 matmul or reduction. A gather of whole rows counts as a load.
 """
 
@@ -40,6 +40,14 @@ def staged_vectors(grid: Op) -> list[Op]:
     found = _producer_candidates(grid.body) if "adds_along" in grid.attributes else {}
     loads = (op for op, loops in found.items() if op.name == "load" and loops and _is_innermost(grid.body, loops))
     return [op for op in loads if op.result.rank == 1 and contiguous_axis(op) == 0 and _is_aligned(op)]
+
+
+def buffered_loads(body: Block) -> dict[Op, list[Op]]:
+    """The loads that `cp.async` could prefetch for matmuls without tensor cores, each with its enclosing loops."""
+    loads = producer_loads(body, [op for op in body.walk() if op.name == "dot"])
+    inner = (op for op, loops in loads.items() if loops and op in loops[-1].body.ops and _is_innermost(body, loops))
+    windows = (op for op in inner if op.name == "load" and "bits" not in op.attributes)
+    return {op: loads[op] for op in windows if _is_aligned(op) and contiguous_axis(op) is not None}
 
 
 def producer_checks(body: Block) -> set[Op]:
@@ -125,17 +133,18 @@ def open_channels(grid: Op, schedule: Schedule, machine: Machine) -> None:
     body, depth, pieces = grid.body, schedule.depth or 0, column_pieces(grid)
     # Tile sizes can reveal rows to gather that the scheduler did not see, and so kept no producer's registers for.
     matmuls = tensor_core_dots(body) if depth else []
-    source = PRODUCER if machine.tma else CONSUMERS
+    source = PRODUCER if machine.tma and matmuls else CONSUMERS
+    loads = producer_loads(body, matmuls) if matmuls or depth < 2 else buffered_loads(body)
     channels: dict[str, Channel] = {}
     raw = {value for op in body.walk() if op.name != "unpack" for value in op.operands}  # also read as whole words
     packed = {op.operands[0]: op["bits"] for op in body.walk() if op.name == "unpack" and op.operands[0] not in raw}
     feeds = [_feeding(dot) for dot in matmuls]
     homes = {op: block for block in body.blocks() for op in block.ops}
     last: Op | None = None
-    for load, loops in producer_loads(body, matmuls).items():
+    for load, loops in loads.items():
         if not (tile := _tile_for(load, packed.get(load.result), pieces)):
             continue
-        if machine.tma and last and homes[last] is homes[load] and any({last, load} <= fed for fed in feeds):
+        if source == PRODUCER and last and homes[last] is homes[load] and any({last, load} <= fed for fed in feeds):
             name = last["channel"]
             channels[name] = replace(channels[name], tiles=(*channels[name].tiles, tile))
         else:
@@ -147,7 +156,7 @@ def open_channels(grid: Op, schedule: Schedule, machine: Machine) -> None:
             channels[name] = replace(channels[name], gathered=(*channels[name].gathered, load["part"]))
             _absorb_masks(load, body)
         last = load
-    for load in staged_vectors(grid) if machine.tma else ():
+    for load in staged_vectors(grid) if source == PRODUCER else ():
         follows = last in homes[load].ops[: homes[load].ops.index(load)]  # A slot's parts are sent in order.
         if last and follows and last.name == "load" and _fits_one_box(load):
             channel = channels[last["channel"]]

@@ -20,7 +20,7 @@ from tkdsl.ir.ops.scans import in_numpy
 from tkdsl.ir.records import record
 from tkdsl.ir.sizes import round_up
 
-PRODUCER, CONSUMERS = "producer", "consumers"  # the usual roles' names
+PRODUCER, TRANSFORM, CONSUMERS = "producer", "transform", "consumers"  # the usual roles' names
 REGISTERS, SHARED_MEMORY = "registers", "shared"  # memory spaces
 OWN_THREAD, OTHER_LANE, OTHER_WARP = range(3)  # how far a `shuffle` has to reach for an element
 
@@ -133,8 +133,13 @@ def _exponent(op: Op, _: Measure, x: Any, anchor: Any, factor: Any, slope: Any) 
     return (x * factor - anchor) * slope
 
 
-def _permute(op: Op, _: Measure, x: Any) -> Any:
-    return np.take(x, np.arange(x.shape[op["axis"]]).reshape(-1, 2, 4, 2).swapaxes(1, 2).ravel(), op["axis"])
+def permuted(op: Op, x: Any) -> Any:
+    """`x` with the permutation that the attributes of `op` give, if they give one."""
+    if not (strides := op.attributes.get("strides")):
+        return x
+    after = np.arange(x.shape[op["axis"]])
+    within = sum((after >> bit & 1) * stride for bit, stride in enumerate(strides))
+    return np.take(x, (after >> len(strides) << len(strides)) + within, op["axis"])
 
 
 def _scaled_add(op: Op, _: Measure, x: Any, s: Any, t: Any, total: Any) -> Any:
@@ -176,8 +181,10 @@ _OPS = {
     "stage": OpDef(lambda op: op.operands[0].rank > 0, Effect.ORDERED),
     # {ring, origin, extent, peers}: add the next full slot to a window by TMA, release it, and wait for the adds
     "tma_add": OpDef(lambda op: isinstance(op.operands[0].type, Memory), Effect.ORDERED),
-    # {offset}: registers to shared memory
-    "store_shared": OpDef(lambda op: _moves(op, Tensor, Shared), Effect.ORDERED),
+    # {channel, part}: copy a received tile into the next slot, in that slot's layout. It may `permute` on the way.
+    "transform": OpDef(lambda op: len(op.operands) == 1, Effect.ORDERED),
+    # {offset}: registers to shared memory. A tile that is there already is transposed, and it may `permute` too.
+    "store_shared": OpDef(lambda op: _moves(op, Tensor, Shared) or _moves(op, Shared, Shared), Effect.ORDERED),
     # shared memory to registers
     "load_shared": OpDef(lambda op: _moves(op, Shared, Tensor), Effect.ORDERED),
     # {origin, extent, panel, buffers, offset}: a `store` that each warp hands to TMA, `panel` bytes of its rows at once
@@ -196,8 +203,8 @@ _OPS = {
     "scan_chunks": OpDef(lambda op: len(op.results) >= len(op.operands), meaning=_scan_chunks),
     # {axis, combine, span}: finish that scan, given the scan of the totals in shared memory
     "join_chunks": OpDef(lambda op: 2 * len(op.results) == len(op.operands), meaning=_join_chunks),
-    # {axis}: in each 16 along it, the elements 2q, 2q + 1, 2q + 8 and 2q + 9 move to 4q onwards, within their thread
-    "permute": OpDef(lambda op: op.operands[0].shape == op.result.shape, meaning=_permute),
+    # {axis, strides}: each element comes from the position in which the low bits of its own have these strides
+    "permute": OpDef(lambda op: op.operands[0].shape == op.result.shape, meaning=lambda op, _, x: permuted(op, x)),
     # {mma, swapped, split}: start a `dot` by the instruction `mma`. If `swapped`, that computes its transpose.
     "mma": OpDef(_mma_fits, Effect.ORDERED),
     # {mma, swapped, split}: the same, by an instruction that finishes before the next op
@@ -207,7 +214,7 @@ _OPS = {
     # wait for the warpgroup before this one to pass the turn, and pass it to the next
     "pingpong_wait": OpDef(lambda op: not op.operands, Effect.ORDERED),
     "pingpong_arrive": OpDef(lambda op: not op.operands, Effect.ORDERED),
-    # (x * factor - anchor) * slope, for a constant factor and slope. One `fma` approximates it about a small anchor.
+    # (x * factor - anchor) * slope, for a positive scalar factor and a constant slope. It is one `fma` near 0.
     "exponent": replace(OPS["where"], well_typed=lambda op: len(op.operands) == 4, meaning=_exponent),
     # {repeats}: x * s * t + total, which may multiply s by t first. Both repeat that often along each axis (0: always).
     "scaled_add": replace(OPS["where"], well_typed=lambda op: len(op.operands) == 4, meaning=_scaled_add),
@@ -230,7 +237,7 @@ _OPS = {
 }
 # These appear while the tiles still lack layouts, as may any elementwise op.
 _EARLY = {"roles", "send", "copy", "copy_commit", "copy_wait", "receive", "recall", "barrier", "permute"}
-_EARLY |= {"stage", "tma_add"}
+_EARLY |= {"stage", "tma_add", "transform", "release"}
 for _name, _definition in _OPS.items():
     _stages = {Stage.TILE, Stage.SCHEDULED} if _name in _EARLY or _definition.elementwise else {Stage.SCHEDULED}
     OPS[_name] = replace(_definition, stages=frozenset(_stages))
@@ -244,7 +251,7 @@ def _role_fault(grid: Op) -> str | None:
     for role, program in programs:
         for op in (op for op in program.walk() if "channel" in op.attributes):
             channel = channels[op["channel"]]
-            if role.name != (channel.source if op.name in ("send", "copy") else channel.destination):
+            if role.name != (channel.source if op.name in ("send", "copy", "transform") else channel.destination):
                 return f"has a `{op.name}` in the role {role.name}, which is not at that end of {channel.name}"
     return None
 
