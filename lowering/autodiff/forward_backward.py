@@ -100,7 +100,8 @@ def differentiate(
     if assumptions and chip:
         repeated = [op for op in primal.ops if op.name == "dot" and op in live]
         forms = {op: keep for op in repeated if (keep := _saved_form(op.result, primal, function, of_any_size=True))}
-        if costly := worth_saving({op: keep.value for op, keep in forms.items()}, Sizing(function, assumptions, chip)):
+        candidates = {op: keep.value for op, keep in forms.items()}
+        if costly := worth_saving(candidates, primal.ops, Sizing(function, assumptions, chip)):
             keeps |= {op.result: forms[op] for op in costly}
             live, needed = _liveness(ops, keeps)
     if scans := [op for op in sums_under_extremes(needed, live) if op.name == "scan"]:  # their order is free

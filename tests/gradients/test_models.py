@@ -150,7 +150,9 @@ def gated_mlp(x, gate, up, down):
     return (tk.silu(x @ gate) * (x @ up)) @ down
 
 
-@pytest.mark.parametrize(("tokens", "width", "saved"), [(2048, 768, 2), (1 << 17, 768, 1), (2048, 128, 0)])
+@pytest.mark.parametrize(
+    ("tokens", "width", "saved"), [(2048, 768, 2), (2048, 256, 2), (1 << 22, 256, 0), (2048, 128, 0)]
+)
 def test_deep_matmuls_are_saved_while_they_take_little_memory(tokens, width, saved):
     shapes = (tokens, width), (width, 2048), (width, 2048), (2048, width)
     gradient = Derived(gated_mlp, [blank(*shape) for shape in shapes], chip=CPU).gradient

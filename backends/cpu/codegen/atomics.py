@@ -27,16 +27,16 @@ GOLDEN_RATIO = 0x9E3779B9  # in 32 bits; its multiples spread evenly, whatever t
 
 
 class Owners(NamedTuple):
-    """The rows are hashed to `count` owners. The running thread stands for those from `first` up to `last`."""
+    """The rows are hashed to `total` owners. The running thread stands for those from `first` up to `last`."""
 
     rows: OwnedRows
     first: Register
     last: Register
-    count: Register
+    total: Register
 
     def owns(self, row: Register, length: Index) -> Register:
         row = row.code.select(row < 0, row + length, row)
-        owner = (row * GOLDEN_RATIO & 0xFFFFFFFF) * self.count >> 32
+        owner = (row * GOLDEN_RATIO & 0xFFFFFFFF) * self.total >> 32
         return (owner >= self.first) & (owner < self.last)
 
 

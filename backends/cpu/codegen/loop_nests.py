@@ -63,7 +63,7 @@ class NestWriter:
         owners = self.scope.owners
         if owners is None or owners.rows.scatter not in self.nest.ops:
             return nullcontext()
-        index, length = (each[owners.rows.axis] for each in (indices_of(owners.rows.scatter), owners.rows.memory.shape))
+        index, length = indices_of(owners.rows.scatter)[owners.rows.axis], owners.rows.memory.shape[owners.rows.axis]
         row = cast(Elements(self.scope, SCALAR)(index, Place(tuple(self.position))), index.dtype, int64)
         return self.code.when(owners.owns(row, self.scope.size(length)))
 

@@ -82,8 +82,8 @@ class Storage:
             return [op.result for op in readers[value] if is_aligned(op, value) and op.result not in self.buffered]
 
         for value in reachable(self.panelled, sources) & self.buffered - self.panelled:
-            op, copies = value.producer, reachable([value], inlined_readers)
-            is_free = op and (is_aligned(op, value) or (op.name == "dot" and not op.accumulator))
+            maker, copies = value.producer, reachable([value], inlined_readers)
+            is_free = maker and (is_aligned(maker, value) or (maker.name == "dot" and not maker.accumulator))
             if is_free and all(use.name == "reduce" or is_aligned(use, x) for x in copies for use in readers[x]):
                 self.panelled.add(value)
 

@@ -38,7 +38,8 @@ def find_owned_rows(grid: Op, steps: Mapping[Block, Sequence[Step]]) -> OwnedRow
     is_read = any(op.name in ACCESSES and op is not scatter and op.operands[0] is memory for op in grid.walk())
     if nest is None or is_read or not memory.made_by("alloc"):
         return None
-    rows = math.prod(nest.capacity) // nest.capacity[nest.axis]
+    shape = scatter.operands[1].type.static_shape
+    rows = math.prod(shape) // shape[nest.axis]
     along = dense_axis(index_runs(scatter, nest.axis, SHORTEST_VECTOR))
     if along is None or any(_elements(step) > rows for step in everything if step is not nest):
         return None
