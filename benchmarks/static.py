@@ -21,7 +21,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
 
 from benchmarks.machine_code import steady_state
 
-MOST_INSTRUCTIONS = {"matmul": 25, "attention": 115}
+MOST_INSTRUCTIONS = {"matmul": 21, "attention": 105}
 MOST_COMPILE_TIME = 1.5  # times Triton's
 OURS, PEER = "tkdsl", "Triton"
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import tkdsl as tk
+from benchmarks.gpu_suite.kernels import latent_decode
 from benchmarks.machine_code import fma_iteration, gathering_loop, steady_state
 from tkdsl.backends.cuda.toolchain.sass import disassemble
 
@@ -58,9 +59,26 @@ def code_of(name):
     return Code(built.sass, built.report.to_dict()["launches"][0]["schedule"]["tiles"])
 
 
+_CACHE = 128 * 4096 * 576
+LATENT = {  # each with its signature, if it is not the example's
+    "latent decoding": "f16[B=128, H=128, 576], f16[B, N=4096, 576]",
+    "paged latent decoding": None,
+}
+
+
+def bytes_over_needed(name):
+    """From DRAM, as the cost model predicts them for all of a call's launches."""
+    kernel = latent_decode if LATENT[name] else __import__("attention_latent").attention_latent
+    launches = kernel.compile(LATENT[name]).report.to_dict()["launches"]
+    return sum(launch["predicted"]["dram_bytes"] for launch in launches) / (2 * (_CACHE + 128 * 128 * (576 + 512)))
+
+
 def rows(peer_cubin):
     """`peer_cubin` gives Triton's kernel of a name. A kernel that spills misses its target."""
     for name, count in COUNTS.items():
         theirs, ours = Code(disassemble(peer_cubin(name)), {}), code_of(name)
         figures, limit = (f"{count.of(code):.3g}" for code in (theirs, ours)), "least" if count.is_floor else "most"
         yield f"{name}: {count.what} (counted)", *figures, f"at {limit} {count.target}", count.holds(ours)
+    for name in LATENT:
+        found = bytes_over_needed(name)
+        yield f"{name}: bytes over needed (predicted)", "", f"{found:.2f}", "at most 1.05", found <= 1.05

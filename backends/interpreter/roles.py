@@ -155,7 +155,7 @@ class ScheduledInterpreter(ArrayInterpreter):
             while not ring.full or len(ring.full[0]) < len(ring.channel.tiles):
                 yield op
             ring.held.append(ring.full.popleft())
-        self.values[op.result] = ring.held[-1][op["part"]]
+        self.values[op.result] = self._part_of(ring.held[-1], op)
         self.moves += 1
 
     def do_stage(self, op: Op) -> Steps:
@@ -177,7 +177,16 @@ class ScheduledInterpreter(ArrayInterpreter):
         self.moves += 1
 
     def do_recall(self, op: Op) -> None:
-        self.values[op.result] = self._held_slot(op)[op["part"]]
+        self.values[op.result] = self._part_of(self._held_slot(op), op)
+
+    def _part_of(self, slot: list[_Guarded], op: Op) -> _Guarded:
+        part: int = op["part"]
+        if part >= 0:
+            return slot[part]
+        channel = self.rings[op["channel"]].channel
+        part, first, columns = channel.subtiles[part]
+        data = np.take(slot[part].data, range(first, first + columns), channel.tiles[part].layout.order[-1])
+        return _Guarded(data, owner=slot[part])
 
     def _held_slot(self, op: Op) -> list[_Guarded]:
         held = self.rings[op["channel"]].held

@@ -146,6 +146,12 @@ def attention_paged(q, k_pages, v_pages, table, lengths):
     return scores.softmax(-1) @ v
 
 
+def attention_latent(q, pages, table, lengths, width=512):
+    rows = pages[table].flatten(1, 2)
+    scores = _scores(q, rows, lambda query, key: key < lengths[:, None, None])
+    return scores.softmax(-1) @ rows[..., :width]
+
+
 def attention_varlen(q, k, v, starts):
     sequences = zip(*(x.transpose(0, 1)[None].split(starts.diff().tolist(), 2) for x in (q, k, v)))
     return torch.cat([attention(*sequence, causal=True) for sequence in sequences], 2)[0].transpose(0, 1)

@@ -251,6 +251,7 @@ WORKLOADS = {
     **_fused_matmuls("fused_mlp", _mlp, (16384, 128, 4096), lambda m, d, hidden: 4 * m * d * hidden),
     **_fused_matmuls("linear_cross_entropy", _classifier, (8192, 1024, 32768), _matmul_flops),
     **_own_inputs("attention_paged", (64, 8, 2048, 128), [Peer("Inductor, unpaged", "flex_on_gathered")]),
+    **_own_inputs("attention_latent", (128, 128, 4096), [peers.inductor("attention_latent")]),
     **_own_inputs("attention_varlen", (16384, 16, 128, 16), [Peer("flash SDPA", "flash_varlen", needs_gpu=True)]),
     **_own_inputs("rope", (16384, 32, 128), [peers.inductor("rope")]),
     **_own_inputs(

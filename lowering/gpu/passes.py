@@ -24,6 +24,7 @@ from tkdsl.lowering.gpu.memory.contiguity import mark_contiguity
 from tkdsl.lowering.gpu.memory.held_rows import bound_reread_rows, hold_rows
 from tkdsl.lowering.gpu.memory.held_slices import hold_slices
 from tkdsl.lowering.gpu.memory.packed_loads import split_packed_loads, unpack_in_pairs
+from tkdsl.lowering.gpu.memory.paged_loads import fix_page_sizes, load_pages
 from tkdsl.lowering.gpu.memory.shared_allocation import allocate_shared
 from tkdsl.lowering.gpu.memory.strided_loads import load_strided_windows
 from tkdsl.lowering.gpu.memory.tma_store import use_tma_stores
@@ -96,7 +97,8 @@ KERNEL_PASSES: list[Pass] = [
     bound_whole_axes,  # After `fuse`, which decides the axes that a tile holds whole.
     batch_small_iterations,  # After `bound_whole_axes`, because a size that differs between iterations needs a bound.
     equate_lengths,
-    describe_allocations,  # After the two passes that specialise sizes, on which alignment depends.
+    fix_page_sizes,
+    describe_allocations,  # After the passes that specialise sizes, on which alignment depends.
     load_strided_windows,  # After `describe_allocations`, which says along which axis memory is contiguous.
     legalize_matmuls,  # Before scheduling, which partitions the matmuls that remain.
     fuse_accumulators,  # After `legalize_matmuls`, which separates matmuls from their accumulators.
@@ -116,6 +118,7 @@ GRID_PASSES: list[Pass] = [
     split_across_clusters,
     hold_rows,  # After `split_across_clusters`, so that a block holds only its chunk.
     privatize_reductions,  # After the splits, whose parts start from merged states, and before tiling forgets merges.
+    load_pages,  # Before tiling, whose masks then become the loads' `zeroed` axes.
     apply_tile_sizes,  # The tile stage begins.
     *AFTER_TILING,
     expand_look_backs,  # After tiling, which fixes the number of tiles and the size of their totals.

@@ -13,13 +13,13 @@ from benchmarks.machine_code import steady_state
 
 def test_matmul():
     sass = strictly(matmul.matmul).compile().sass
-    assert steady_state(sass).per_megaflop <= 25
+    assert steady_state(sass).per_megaflop <= 21
     assert [name for name in ("UTMALDG.2D.MULTICAST", "STSM", "UTMASTG") if name not in sass] == []
 
 
 def test_attention_takes_its_exponentials_while_a_matmul_is_in_flight():
     loop = steady_state(strictly(attention.attention).compile(constants={"causal": True}).sass)
-    assert loop.per_megaflop <= 115 and loop.hidden_exponentials > 0.9
+    assert loop.per_megaflop <= 109 and loop.hidden_exponentials > 0.9
     assert sum("SHFL" in line for line in loop.instructions) == 4  # for two rows' maxima, and none for their sums
 
 
@@ -76,3 +76,16 @@ def test_statistics_see_neither_the_folded_scale_nor_unfinished_sums():
     (out, *statistics), (expected, *exact) = (with_statistics.on(name)(*arguments) for name in ("sim", "interpreter"))
     assert_close(out, expected)
     assert_close(statistics, tuple(exact), "float32")
+
+
+@tk.kernel
+def up_to_labels(x, labels):
+    positions = tk.arange(x.shape[1])
+    return tk.where(positions < labels[:, None], x, 0) + tk.where(positions == labels[:, None], 100, 0)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "sim"])
+def test_labels_beyond_32_bits_compare_rightly_with_narrowed_positions(backend):
+    x, labels = np.ones((6, 40), np.float32), np.int64([3, 2**32 + 3, 3 - 2**32, 2**31, -(2**63), 2**63 - 1])
+    expected = (np.arange(40) < labels[:, None]) + 100 * (np.arange(40) == labels[:, None])
+    np.testing.assert_array_equal(up_to_labels.on(backend)(x, labels), expected)

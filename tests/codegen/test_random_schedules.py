@@ -23,6 +23,7 @@ EXAMPLES = {
     "attention_tiled": ("mn", 2, HEADS, {"causal": True}),
     "attention": ("mk", 2, HEADS, {}),
     "attention_window": ("mk", 2, HEADS, {"window": 70}),
+    "attention_latent": ("hk", 2, None, {}),
     "linear_attention": ("c", 4, HEADS, {}),
     "fused_mlp": ("mh", 2, "f16[150, 32], f16[32, 136], f16[136, 48]", {}),
     "convolution": ("pfc", 1, None, {}),

@@ -40,6 +40,7 @@ class Case:
 
 CASES = [
     Case("attention_paged"),
+    Case("attention_latent"),
     Case("attention_varlen"),
     Case("rope", None),
     Case("matmul_moe"),

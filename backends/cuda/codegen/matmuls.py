@@ -25,6 +25,8 @@ from tkdsl.lowering.gpu.layouts.views import Arranged
 from tkdsl.lowering.gpu.mma.instructions import MMA_SYNC, WGMMA, instruction_of
 from tkdsl.lowering.gpu.mma.partition import MmaPartition
 
+MOST_HOISTED = 8  # steps along K, each of which takes four of the 63 uniform registers
+
 
 def _accumulator(out: Emitter, op: Op) -> str:
     if op.accumulator:
@@ -63,7 +65,7 @@ def dot(out: Emitter, op: Op) -> None:
 class _SharedOperand:
     """The matrix descriptor of a `wgmma` operand in shared memory. `outer` is its M or N axis."""
 
-    def __init__(self, out: Emitter, value: Value, outer: int, first: str, all_move: bool) -> None:
+    def __init__(self, out: Emitter, value: Value, outer: int, first: str, is_hoisted: bool) -> None:
         assert isinstance(value.type, Shared)
         self.tile, self.outer = value.type, outer
         layout = self.tile.layout
@@ -72,8 +74,8 @@ class _SharedOperand:
         panel = layout.rows(self.tile.static_shape) * layout.swizzle if self.transposed else 16
         tile, own = out.variables[value], self._offset(first, "0")
         start = total([tile, own])
-        if all_move:
-            fixed = out.first_slots[Arranged.of(value).source]
+        if not is_hoisted:
+            fixed = out.first_slots.get(Arranged.of(value).source, 0)
             start = f"{total([str(fixed), own])}, opaque(unsigned({tile}) - {fixed})"
         out.line(f"const uint64 {self.name} = descriptor<{layout.swizzle}, {panel}>({start});")
 
@@ -108,11 +110,13 @@ def _wgmma(out: Emitter, op: Op, part: _Partition, packed: str | None, accumulat
     a, b, split, warpgroups, columns, depth = part.a, part.b, op["split"], part.warpgroups, part.columns, part.depth
     group = "warpgroup" if warpgroups > 1 else "0"
 
-    # Where one operand stays put, its descriptors fill the uniform registers, and the other's have none to spare.
-    all_move = all(Arranged.of(x).source in out.first_slots for x in op.multiplicands if isinstance(x.type, Shared))
+    # The descriptors of an operand that stays put leave its loop, if the uniform registers can hold them all.
+    sources = [Arranged.of(x).source for x in op.multiplicands if isinstance(x.type, Shared)]
+    has_room = depth <= MOST_HOISTED * WGMMA.depth(a.dtype)
+    hoists = has_room and any(x not in out.first_slots for x in sources)
     first_row = times(group, WGMMA.rows) if split == "rows" else "0"
-    left = None if packed else _SharedOperand(out, a, part.row, first_row, all_move)
-    right = _SharedOperand(out, b, part.column, times(group, columns) if split == "columns" else "0", all_move)
+    left = None if packed else _SharedOperand(out, a, part.row, first_row, hoists)
+    right = _SharedOperand(out, b, part.column, times(group, columns) if split == "columns" else "0", hoists)
     unit = math.gcd(columns, right.tile.layout.swizzle // 2) if right.transposed else WGMMA.column_step
     width = WGMMA.columns(columns, warpgroups, unit)
     wgmma = out.use(prelude.wgmma(width, a.dtype, b.dtype, left.transposed if left else None, right.transposed))

@@ -608,19 +608,16 @@ template <int Offset, int Depth, int Peers> struct TicketRing {
 //: PingPong
 // Ping-pong scheduling: the turn to issue MMAs goes round the warpgroups. Each waits for it at its own named barrier.
 template <int Warpgroups, int FirstBarrier> struct PingPong {
-  const int own, tid;
   // The shuffles keep these in ordinary registers, which is where the instructions take them from.
-  const int barrier = __shfl_xor_sync(~0u, FirstBarrier + tid / 128, 1);
-  const int next_barrier = __shfl_xor_sync(~0u, FirstBarrier + (tid / 128 + 1) % Warpgroups, 1);
+  const int barrier, next_barrier;
 
-  explicit DEVICE PingPong(int warpgroup, int tid) : own(warpgroup), tid(tid) {
-    if (own == Warpgroups - 1) arrive();
+  DEVICE PingPong(int warpgroup, int tid)
+      : barrier(__shfl_xor_sync(~0u, FirstBarrier + tid / 128, 1)),
+        next_barrier(__shfl_xor_sync(~0u, FirstBarrier + (tid / 128 + 1) % Warpgroups, 1)) {
+    if (warpgroup == Warpgroups - 1) arrive();
   }
   DEVICE void wait() const { asm volatile("bar.sync %0, 256;" ::"r"(barrier) : "memory"); }
   DEVICE void arrive() const { asm volatile("bar.arrive %0, 256;" ::"r"(next_barrier) : "memory"); }
-  DEVICE void finish() const {
-    if (own == 0) wait();
-  }
 };
 //: tma_store_wait_read
 // Waits until at most Pending of this warp's TMA stores are still reading shared memory, or none if `all`.
@@ -641,14 +638,14 @@ DEVICE void stmatrix(void* row, unsigned a, unsigned b, unsigned c, unsigned d) 
 //: CpAsyncRing
 // A ring buffer that the consumers fill themselves by cp.async. Block-wide barriers take the place of mbarriers.
 template <int Offset, int SlotBytes, int Depth> struct CpAsyncRing {
-  PipelineState<Depth> filling, reading;
+  PipelineState<Depth> filling, newest;
 
-  static DEVICE int advance(PipelineState<Depth>& state) {
-    state.advance();
-    return Offset + state.offset(state.slot, SlotBytes);
+  static DEVICE int tile(unsigned slot) { return Offset + PipelineState<Depth>::offset(slot, SlotBytes); }
+  DEVICE int acquire() {
+    filling.advance();
+    return tile(filling.slot);
   }
-  DEVICE int acquire() { return advance(filling); }
-  DEVICE int receive() { return advance(reading); }
+  DEVICE void receive() { newest.advance(); }
 };
 //: cp_async
 // Starts copying 16 bytes, of which only the first `inside` elements are read; the rest become 0.

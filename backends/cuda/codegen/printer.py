@@ -98,7 +98,9 @@ def _program(out: Emitter, body: Block, threads: int) -> None:
         print_tile_scheduler(out, lambda: _block(out, body))
     out.point_at(None)
     if "pingpong_wait" in uses:
-        out.line("pingpong.finish();")
+        # Beside a queue's loaded bounds, no uniform register is left to keep `warpgroup` in until here.
+        is_first = f"__all_sync(~0u, tid < {WARPGROUP})" if out.grid["rasterization"].queue else "warpgroup == 0"
+        out.line(f"if ({is_first}) pingpong.wait();  // for the last turn, which has been passed on")
     if "send" in uses and any(channel.gathered for channel in out.grid["channels"]):
         out.line("cp_async_commit(); cp_async_wait<0>();")
     if "tma_store" in uses:

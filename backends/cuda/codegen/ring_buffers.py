@@ -18,7 +18,7 @@ from tkdsl.ir.layouts import VECTOR_BYTES
 from tkdsl.ir.ops import window_axes
 from tkdsl.ir.ops.scheduled import Channel, channels_of
 from tkdsl.ir.sizes import maximum
-from tkdsl.lowering.gpu.warp_specialization.channels import LONGEST_BOX
+from tkdsl.lowering.gpu.warp_specialization.channels import LONGEST_BOX, LONGEST_UNROLLED_ROW
 
 
 def declare_rings(out: Emitter) -> None:
@@ -69,9 +69,9 @@ def receive(out: Emitter, op: Op) -> None:
     copies = (x for x in out.grid.walk() if x.name in ("send", "copy") and x["channel"] == channel.name)
     stem = next((other.operands[0].name for other in copies if other["part"] == op["part"]), "") or channel.name
     name = out.variables[op.result] = out.names.fresh(op.result.name or f"{stem}_tile")
-    slot = f"{ring}.receive()" if channel.barriers is None else f"{ring}.tile({_held_slot(out, op)})"
-    if _waits(op) and channel.barriers is not None:
-        leader = _leader(out, channel)
+    slot = f"{ring}.tile({_held_slot(out, op)})"
+    if _waits(op):
+        leader = _leader(out, channel) if channel.barriers is not None else None
         out.line(f"{ring}.receive({out.rings[leader.name]}.newest);" if leader else f"{ring}.receive();")
     if channel.depth > 1:
         out.first_slots[op.result] = channel.offset + channel.start_of(op["part"])
@@ -91,7 +91,7 @@ def copy(out: Emitter, op: Op) -> None:
         if op.operands[1:]:
             gather_rows(out, op, _tile(out, op))
         else:
-            _copy_by_threads(out, op, 0, out.grid["threads"], asynchronous=True)
+            _copy_by_threads(out, op, 0, out.grid["threads"])
 
 
 def send(out: Emitter, op: Op) -> None:
@@ -101,7 +101,8 @@ def send(out: Emitter, op: Op) -> None:
     sync = f"named_barrier_sync<{out.named_barrier}, {role.active}>();"
 
     def by_threads() -> None:
-        _copy_by_threads(out, op, role.first_thread, role.active, asynchronous=False)
+        if _copy_by_threads(out, op, role.first_thread, role.active):
+            out.line("cp_async_commit(); cp_async_wait<0>();")
         out.line("fence_async_proxy();")
         out.line(sync)
         out.line(f"{leader} mbarrier_arrive({ring}.full_barrier());")
@@ -174,8 +175,8 @@ def boxes(out: Emitter, op: Op, tile: Shared) -> Iterator[tuple[str, str, list[s
         yield target, name, list(where.values())
 
 
-def _copy_by_threads(out: Emitter, op: Op, first_thread: int, threads: int, asynchronous: bool) -> None:
-    """Each thread moves 16 bytes at a time, with zeros for all the padding. Only aligned ones can be asynchronous."""
+def _copy_by_threads(out: Emitter, op: Op, first_thread: int, threads: int) -> bool:
+    """Each thread moves 16 bytes at a time, with zeros for all the padding. Returns whether by `cp.async`."""
     tile = _tile(out, op)
     shape, (row_axis, inner_axis) = tile.static_shape, tile.layout.order
     length = VECTOR_BYTES // tile.dtype.itemsize
@@ -196,26 +197,32 @@ def _copy_by_threads(out: Emitter, op: Op, first_thread: int, threads: int, asyn
         offsets = [total([code, i]) if axis == inner_axis else code for axis, code in enumerate(at)]
         return total(["tile_ptr", window.distance(offsets)]), *check(offsets, vector)
 
+    own = f"tid - {first_thread}" if first_thread else "tid"
+    rolled = f"ROLLED for (int i = 0; i < {chunks}; i += {threads})"
+
     def start_copies(heading: str, is_whole: bool) -> None:
         with out.braces(heading):
-            out.line("const int chunk = i + tid;")
+            out.line(f"const int chunk = i + {own};")
             address, condition, inside = source(Number())
             count = f"{condition} ? {inside or length} : 0" if condition else inside or str(length)
             function, amount = ("cp_async_whole", "true") if is_whole else ("cp_async", count)
             out.call(guarded([f"chunk < {chunks}"] if chunks % threads else [], function), [place, address, amount])
 
-    if asynchronous and vector == length:
+    if vector == length and (op.name == "send" or shape[inner_axis] * tile.dtype.itemsize > LONGEST_UNROLLED_ROW):
+        start_copies(rolled, is_whole=False)  # Neither a producer nor wide tiles leave registers for many addresses.
+        return True
+    if vector == length:
         # A copy of a variable size takes a dozen more instructions. They count only where threads also do the FMAs.
         if any(x.name == "warp_mma" for x in out.grid.walk()) or not (is_whole := window.is_whole(shape)):
             start_copies(out.unrolled(chunks, threads), is_whole=False)
-            return
+            return True
         with out.braces(f"if ({is_whole})"):
             start_copies(out.unrolled(chunks, threads), is_whole=True)
         with out.braces("else"):
-            start_copies(f"ROLLED for (int i = 0; i < {chunks}; i += {threads})", is_whole=False)
-        return
-    first = f"tid - {first_thread}" if first_thread else "tid"
-    with out.braces(f"ROLLED for (int chunk = {first}; chunk < {chunks}; chunk += {threads})"):
+            start_copies(rolled, is_whole=False)
+        return True
+    with out.braces(f"ROLLED for (int chunk = {own}; chunk < {chunks}; chunk += {threads})"):
         out.line(f"{C_TYPES[tile.dtype]} piece[{length}];")
         out.each(length, lambda i: load_statement(total(["piece", i]), vector, *source(i)), vector)
         out.line(f"write<{length}>(shared + {place}, piece);")
+    return False

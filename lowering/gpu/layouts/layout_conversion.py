@@ -107,7 +107,7 @@ class _LayoutConverter(Rewriter):
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         if op.name in ("receive", "recall"):
-            return [self.value(op.name, [], self.channels[op["channel"]].tiles[op["part"]], **op.attributes)]
+            return [self.value(op.name, [], self.channels[op["channel"]].tile_of(op["part"]), **op.attributes)]
         if OPS[op.name].effect is Effect.WRITE and op.operands[1].rank:
             memory, *tiles = op.operands
             layout = self.layouts.for_store(op)

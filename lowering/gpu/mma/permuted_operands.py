@@ -68,7 +68,7 @@ def permute_operands(consumer: Block, grid: Op) -> None:
 
 def _received_tile(value: Value, grid: Op) -> Shared | None:
     receive = value.made_by("receive")
-    return channels_of(grid)[receive["channel"]].tiles[receive["part"]] if receive else None
+    return channels_of(grid)[receive["channel"]].tile_of(receive["part"]) if receive else None
 
 
 def _is_transposed(dot: Op, side: int, grid: Op) -> bool:

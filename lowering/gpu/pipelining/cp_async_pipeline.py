@@ -45,13 +45,13 @@ class _Prefetcher(Rewriter):
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         if op.name == "for" and not is_guarded(op):
-            copies = (load for load in op.body.ops if "channel" in load.attributes)
+            copies = (load for load in op.body.ops if "channel" in load.attributes and load["part"] >= 0)
             deep = (load for load in copies if self.channels[load["channel"]].depth > 1)
             if ahead := {load: ops for load in deep if (ops := _address_ops(load, op)) is not None}:
                 return self._pipelined(op, ahead)
         if "channel" not in op.attributes:
             return self.copy(op)
-        if op not in self.prefetched:
+        if op not in self.prefetched and op["part"] >= 0:
             self.add("barrier")
             start_copy(self, "copy", op)
             self.add("copy_commit")

@@ -125,7 +125,7 @@ def _cluster_cost(footprint: Footprint, schedule: Schedule, machine: Machine, re
 
 
 def _producer_pressure(footprint: Footprint, schedule: Schedule) -> float:
-    if not (footprint.analysis.gathers and schedule.registers):
+    if not (footprint.gathers and schedule.registers):
         return 0
     needed = footprint.gathering_registers(WARPGROUP) + ROOMY_PRODUCER
     return needed / producer_registers(footprint.warpgroups, schedule.registers)

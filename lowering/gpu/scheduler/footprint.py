@@ -23,6 +23,7 @@ from tkdsl.lowering.gpu.scheduler.grid_analysis import GridAnalysis, Level
 from tkdsl.lowering.gpu.scheduler.tile_shapes import mma_granules, padded_tiling
 from tkdsl.lowering.gpu.scheduler.timeline import Timeline
 from tkdsl.lowering.gpu.targets import Machine
+from tkdsl.lowering.gpu.warp_specialization.channels import LONGEST_UNROLLED_ROW
 from tkdsl.lowering.gpu.warp_specialization.operand_transforms import transformed_depth
 from tkdsl.lowering.memo import cached_property, memoized
 from tkdsl.lowering.passes.tiling import Tiling
@@ -39,6 +40,7 @@ MIXING_REGISTERS = 28  # when ptxas interleaves the loads of those fragments wit
 FACTOR_REGISTERS = 3  # for each row and column of a thread's tile: ptxas keeps most of a vector of each at once
 SCHEDULER_REGISTERS = 8  # the tile scheduler's counters, which only wgmma kernels keep in uniform registers
 COPY_REGISTERS = 44  # addresses for `cp.async`, or 4 for each that a thread starts in an iteration
+ROLLED_COPY_REGISTERS = 12
 INDEX_REGISTERS = 4  # for each index of a gathered row: 64 bits, and its share of the arithmetic
 _UNSPLIT = Schedule()
 _COUNTED = ("counts", "iterations", "chunk_count", "flops", "accesses", "global_bytes", "traffic")  # by trip counts
@@ -349,13 +351,20 @@ class Footprint:
             self._data_registers[pipelined] = max((sum(map(each.__getitem__, live)) for live in live_sets), default=0)
         return self._data_registers[pipelined]
 
+    @cached_property
+    def gathers(self) -> list[Op]:
+        """The producer's gathers, but for those that become plain loads because no tile crosses a page."""
+        loads = (load for level in self.analysis.levels for load in level.loads if load.name == "gather")
+        return [load for load in loads if not ((pages := self.analysis.pages.get(load)) and pages.hold(self.steps))]
+
     def gathering_registers(self, threads: int) -> int:
         """The registers for row indices, if `threads` threads share the copying of gathered rows."""
         rows: dict[Value, float] = {}
-        for gather in (load for level in self.analysis.levels for load in level.loads if load.name == "gather"):
+        for gather in self.gathers:
             views = (Arranged.of(index) for index in indices_of(gather) if index.rank)
-            chunks = self.bytes(gather.result) / VECTOR_BYTES / threads
-            rows |= {view.source: chunks for view in views if view.axes[gather["along"]] is None}
+            shape, along = tuple(map(self.capacity.__getitem__, gather.result.shape)), gather["along"]
+            each = _spread(shape, threads, along, gather.result.dtype.itemsize, along).others
+            rows |= {view.source: each for view in views if view.axes[gather["along"]] is None}
         return math.ceil(INDEX_REGISTERS * sum(rows.values()))
 
     def _fragment_registers(self) -> int:
@@ -366,10 +375,17 @@ class Footprint:
         )
         return FRAGMENT_REGISTERS + 8 * blocks + (MIXING_REGISTERS if self.analysis.mixes_work else 0)
 
+    def _has_long_rows(self, load: Op) -> bool:
+        axis, tile = contiguous_axis(load), load.result
+        return axis is not None and self.capacity[tile.shape[axis]] * stored_size(tile) > LONGEST_UNROLLED_ROW
+
     def _copy_registers(self) -> int:
-        copied = sum(self.bytes(load.result) for level in self.analysis.levels[1:] for load in level.loads)
+        loads = [load for level in self.analysis.levels[1:] for load in level.loads]
+        unrolled = [load.result for load in loads if load in self.gathers or not self._has_long_rows(load)]
+        copied = sum(map(self.bytes, unrolled))
+        least = ROLLED_COPY_REGISTERS if loads and not unrolled else COPY_REGISTERS
         wide_positions = 8 if self.analysis.follows_data else 0
-        return max(COPY_REGISTERS, 4 * copied // (VECTOR_BYTES * self.threads)) + wide_positions
+        return max(least, 4 * copied // (VECTOR_BYTES * self.threads)) + wide_positions
 
     def registers(self, pipelined: bool, machine: Machine) -> int:
         spare = SPARE_REGISTERS + (ROUTINE_REGISTERS if self.analysis.calls_routines else 0)

@@ -12,7 +12,7 @@ from tkdsl.ir.analysis.dependence import backward_slice, operands_of
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.builder import constant_of
 from tkdsl.ir.core import LoopAxis, Op, Tensor, Value
-from tkdsl.ir.ops import reads_memory
+from tkdsl.ir.ops import OPS, reads_memory
 from tkdsl.ir.ops.gather_scatter import indices_of
 from tkdsl.ir.ops.merges import chunked_loops
 from tkdsl.lowering.gpu.layouts.layout_inference import are_one_scalar_shape, index_functions
@@ -20,6 +20,7 @@ from tkdsl.lowering.gpu.layouts.recurrences import read_out_axes
 from tkdsl.lowering.gpu.layouts.views import Arranged
 from tkdsl.lowering.gpu.memory.accesses import contiguous_axis, is_access, is_held, long_axes, moved_tile, outside_loops
 from tkdsl.lowering.gpu.memory.packed_loads import unpacks_in_pairs
+from tkdsl.lowering.gpu.memory.paged_loads import paged_gathers
 from tkdsl.lowering.gpu.memory.tma_store import independent_stores
 from tkdsl.lowering.gpu.mma.instructions import instruction_of
 from tkdsl.lowering.gpu.ordered_adds import adds_in
@@ -38,6 +39,7 @@ from tkdsl.lowering.gpu.tile_reuse import TileReuse, follows_data, growing_axes
 from tkdsl.lowering.gpu.warp_specialization.adding_warp import suits_tma_add
 from tkdsl.lowering.gpu.warp_specialization.channels import buffered_loads, producer_loads, staged_vectors
 from tkdsl.lowering.gpu.warp_specialization.operand_transforms import read_once
+from tkdsl.lowering.gpu.warp_specialization.subtiles import subtiles_among
 from tkdsl.lowering.passes.whole_axes import axes_of
 
 ROUTINES = ("div", "floordiv", "mod", "pow", "erf", "tanh", "sin", "cos", "expm1", "log1p", "sqrt")
@@ -92,7 +94,10 @@ class GridAnalysis:
         self.orientations = Orientations(grid, on_tensor_cores)
         self.sizes = list(axes_of(grid))
         self.shapes = {x.shape for op in grid.walk() for x in op.results if isinstance(x.type, Tensor)}
-        self.received = {load.result for load in producer_loads(grid.body, on_tensor_cores)}
+        prefetched = producer_loads(grid.body, on_tensor_cores)
+        self.received = {load.result for load in prefetched}
+        self.subtiles = {load: subtile.of for load, subtile in subtiles_among(prefetched, grid.body).items()}
+        self.pages = {load: pages for load, pages in paged_gathers(grid).items() if load in prefetched}
         self.adds = list(adds_in(grid))
         self.staged_vectors = [load.result for load in staged_vectors(grid)] if on_tensor_cores else []
         self.levels = list(self._levels(grid, ()))
@@ -142,7 +147,7 @@ class GridAnalysis:
         casts = (op for op in grid.walk() if op.name == "cast" and op.operands[0] in bits)
         self.paired = {op.operands[0] for op in casts if unpacks_in_pairs(bits[op.operands[0]], op.result.dtype)}
         self.whole_words = {dot: load for dot in on_tensor_cores if (load := self._packed_along_depth(dot))}
-        self.transformable = set() if self.tma_adds else _transformable(grid, loads, on_tensor_cores)
+        self.transformable = set() if self.tma_adds or self.subtiles else _transformable(grid, loads, on_tensor_cores)
         self.folded = set(_folded(grid, positions))
         routines = (op for op in grid.walk() if op.name in ROUTINES and op not in self.folded and not is_logistic(op))
         fewest_axes = 2 if on_tensor_cores else 1  # Beside an accumulator, a routine on a vector costs nothing.
@@ -152,8 +157,9 @@ class GridAnalysis:
         stages = [level.stages for level in self.levels if level.stages]
         self.can_pipeline = bool(stages)
         in_shared = self.received.union(self.staged_vectors)
+        weightless = positions | _row_numbers(grid, [load for load in loads if load.name == "gather"])
         self.live_sets = {
-            pipelined: Liveness(grid.body, positions, in_shared, stages if pipelined else ()).sets
+            pipelined: Liveness(grid.body, weightless, in_shared, stages if pipelined else ()).sets
             for pipelined in {False, self.can_pipeline}
         }
 
@@ -177,11 +183,13 @@ class GridAnalysis:
         return Place(access, level, axes, axes | {len(self.axes)} if is_split else axes, loops, is_scattered)
 
     def _levels(self, owner: Op, loops: tuple[LoopAxis, ...]) -> Iterator[Level]:
-        ops = list(outside_loops(owner.body))
+        ops = [op for op in outside_loops(owner.body) if op not in self.subtiles]
         loads = [op for op in ops if op.results and op.results[0] in self.received]
         stages = find_stages(owner, self.on_tensor_cores, self.received)
-        plain = cut_into_phases(ops, loads, self.on_tensor_cores, ())
-        pipelined = cut_into_phases(stages.order, loads, self.on_tensor_cores, stages.late) if stages else plain
+        numbers = {load.result: i for i, load in enumerate(loads)}
+        numbers |= {load.result: numbers[whole.result] for load, whole in self.subtiles.items() if whole in loads}
+        plain = cut_into_phases(ops, numbers, self.on_tensor_cores, ())
+        pipelined = cut_into_phases(stages.order, numbers, self.on_tensor_cores, stages.late) if stages else plain
         yield Level(loops, ops, loads, [op for op in ops if op.name == "dot"], stages, {False: plain, True: pipelined})
         for op in (op for op in ops if op.axes):
             yield from self._levels(op, (*loops, *op.axes))
@@ -204,6 +212,16 @@ def _folded(grid: Op, positions: Collection[Value]) -> Iterator[Op]:
         masks = op.name == "where" and op.operands[0] in positions and constant_of(op.operands[2]) is not None
         if scales or masks or (op.result in positions and not op.result.dtype.is_float):
             yield op
+
+
+def _row_numbers(grid: Op, gathers: Sequence[Op]) -> set[Value]:
+    """The vectors that place prefetched rows, and their checks. Each thread that copies holds only a few."""
+    indices = backward_slice((index for op in gathers for index in indices_of(op)), inputs=operands_of)
+    found = {x for x in indices if x.rank == 1}
+    for op in (op for op in grid.walk() if found and OPS[op.name].elementwise and op.result.rank == 1):
+        if all(x in found or not x.rank for x in op.operands):
+            found.add(op.result)
+    return found
 
 
 def _taken_together(grid: Op) -> set[frozenset[Value]]:

@@ -216,6 +216,8 @@ def _addressing(op: Op, footprint: Footprint, machine: Machine) -> float:
     if op not in analysis.index_arithmetic:
         is_vectorized = memory.aligned and contiguous_axis(op) is not None
         return 0 if is_vectorized else SCALAR_ACCESS_INSTRUCTIONS * footprint.bytes(tile) / memory.dtype.itemsize
+    if op in analysis.pages and op not in footprint.gathers:
+        return 0
     distinct = math.prod(max(footprint.capacity[size] / same, 1) for size, same in zip(tile.shape, op["repeats"]))
     vector = VECTOR_BYTES // tile.dtype.itemsize if memory.aligned and op["along"] is not None else 1
     if op.attributes.get("combine"):  # A thread holds only pairs of an accumulator's neighbours.

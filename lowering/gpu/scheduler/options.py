@@ -145,7 +145,7 @@ class Options:
     def _consumer_registers(self, footprint: Footprint, schedule: Schedule) -> int:
         """A producer needs more than the least if it loads indices, and takes all that is spare if it gathers."""
         needed, groups = footprint.registers(bool(schedule.stagger), self.machine), footprint.warpgroups
-        if self.analysis.gathers:
+        if footprint.gathers:
             spare = _consumer_range(groups, GATHERING_PRODUCER)
             return next((n for n in spare if n > needed), spare[-1])
         roomy = consumer_registers(groups, ROOMY_PRODUCER)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -25,13 +25,15 @@ class Phase:
         return " ".join(names) + (f" ({os.path.basename(where.file)}:{where.line})" if where else "")
 
 
-def cut_into_phases(ops: Sequence[Op], loads: Sequence[Op], mmas: Collection[Op], late: Collection[Op]) -> list[Phase]:
-    """`loads` are the producer's. The `late` ops are those that software pipelining delays by one iteration."""
+def cut_into_phases(
+    ops: Sequence[Op], numbers: Mapping[Value, int], mmas: Collection[Op], late: Collection[Op]
+) -> list[Phase]:
+    """`numbers` gives each received tile's load. Software pipelining delays the `late` ops by one iteration."""
     phases: list[Phase] = []
     in_flight: dict[Value, int] = {}
-    numbers = {load.result: i for i, load in enumerate(loads)}
     for op in ops:
-        if op.regions or op in loads or op.name in ("yield", "arrange", "const", "index", "print", "expect"):
+        is_received = not numbers.keys().isdisjoint(op.results)
+        if op.regions or is_received or op.name in ("yield", "arrange", "const", "index", "print", "expect"):
             continue
         sources = [Arranged.of(value).source for value in op.operands]
         chained = sources[2:] if op in mmas else []  # An accumulator passes between MMAs without a wait.

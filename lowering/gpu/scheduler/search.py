@@ -27,7 +27,7 @@ from tkdsl.lowering.gpu.scheduler.cost_model import Estimate, estimate, is_over_
 from tkdsl.lowering.gpu.scheduler.footprint import Footprint
 from tkdsl.lowering.gpu.scheduler.grid_analysis import GridAnalysis
 from tkdsl.lowering.gpu.scheduler.options import Options
-from tkdsl.lowering.gpu.scheduler.search_space import SearchSpace
+from tkdsl.lowering.gpu.scheduler.search_space import MATMUL_TILES, SearchSpace
 from tkdsl.lowering.gpu.scheduler.splitting import FILLING, STREAMED, Splits
 from tkdsl.lowering.gpu.targets import Machine
 from tkdsl.lowering.memo import cached_property
@@ -35,6 +35,7 @@ from tkdsl.lowering.schedule import Schedule, decide, named_tiles, tile_symbol
 
 # Where to start from: a size for every tile, and a plan for every family of matmuls.
 MATMUL_STARTS = ((128, MmaPartition("rows")), (64, MmaPartition("rows", swapped=True)), (32, MmaPartition("columns")))
+WIDE_START = 32, MmaPartition("columns", swapped=True)  # A wide accumulator may leave room for under 64 rows.
 PLAIN_STARTS = ((1024, 1), (64, 32))  # Without MMAs: a size for the contiguous axes, and one for the others.
 SEARCHED = ("stagger", "cluster", "queue", "staging", "depth")
 HOPELESS_PRESSURE = 8  # Beyond this register pressure, even compiling takes minutes.
@@ -225,7 +226,9 @@ class _Search:
         counts = options.admitted_warps(space.warps)
         others = {name: options.choices(name)[0] for name in SEARCHED}
         if space.on_tensor_cores:
-            for warps, (size, plan) in itertools.product(counts, MATMUL_STARTS):
+            widths = (n for dot in space.on_tensor_cores for n in dot.result.shape if isinstance(n, int))
+            starts = (*MATMUL_STARTS, WIDE_START) if max(widths, default=0) > MATMUL_TILES[-1] else MATMUL_STARTS
+            for warps, (size, plan) in itertools.product(counts, starts):
                 if plan in space.plans(warps) and (warps != 12 or len(counts) == 1 or plan == MmaPartition("rows")):
                     tiles = {name: self._start_size(name, size) for name in space.open_tiles}
                     yield _Point(warps, tiles, (plan,) * families, others)

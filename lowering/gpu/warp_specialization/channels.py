@@ -6,22 +6,26 @@ matmul or reduction. A gather of whole rows counts as a load.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tkdsl.ir.analysis.dependence import backward_slice, forward_slice, operands_of
 from tkdsl.ir.core import Block, Memory, Op, Shared, Value
 from tkdsl.ir.layouts import VECTOR_BYTES, SharedLayout
-from tkdsl.ir.ops import OPS, window_axes, written_memory
+from tkdsl.ir.ops import OPS, replaced, window_axes, written_memory
 from tkdsl.ir.ops.scheduled import CONSUMERS, PRODUCER, Channel
+from tkdsl.ir.sizes import minimum
 from tkdsl.lowering.gpu.layouts.coalescing import swizzled
 from tkdsl.lowering.gpu.memory.accesses import contiguous_axis, long_axes, suits_tma
 from tkdsl.lowering.gpu.mma.partition import column_pieces, tensor_core_dots
 from tkdsl.lowering.gpu.targets import Machine
 from tkdsl.lowering.gpu.tile_reuse import control_inputs
+from tkdsl.lowering.gpu.warp_specialization.subtiles import Subtile, subtiles_among
 from tkdsl.lowering.schedule import Schedule
 
 LONGEST_BOX = 256
+LONGEST_UNROLLED_ROW = 512  # bytes; `cp.async` copies a tile of longer rows in a rolled loop
 
 
 def producer_loads(body: Block, matmuls: Sequence[Op]) -> dict[Op, list[Op]]:
@@ -141,8 +145,11 @@ def open_channels(grid: Op, schedule: Schedule, machine: Machine) -> None:
     feeds = [_feeding(dot) for dot in matmuls]
     homes = {op: block for block in body.blocks() for op in block.ops}
     last: Op | None = None
+    subtiles = subtiles_among(loads, body)
     for load, loops in loads.items():
         if not (tile := _tile_for(load, packed.get(load.result), pieces)):
+            continue
+        if (subtile := subtiles.get(load)) and _receive_as_subtile(load, tile, subtile, channels, body):
             continue
         if source == PRODUCER and last and homes[last] is homes[load] and any({last, load} <= fed for fed in feeds):
             name = last["channel"]
@@ -171,6 +178,30 @@ def _fits_one_box(vector: Op) -> bool:
     assert isinstance(memory, Memory)
     is_short = type.static_shape[0] <= LONGEST_BOX and type.nbytes % VECTOR_BYTES == 0
     return is_short and not vector["zeroed"] and suits_tma(memory, vector["origin"], axis)
+
+
+def _receive_as_subtile(load: Op, tile: Shared, subtile: Subtile, channels: dict[str, Channel], body: Block) -> bool:
+    """Returns whether the earlier load's tile can serve, with a swizzle that suits both and zeros for both."""
+    earlier, first = subtile
+    if "channel" not in earlier.attributes:
+        return False
+    channel, part, inner = channels[earlier["channel"]], earlier["part"], tile.layout.order[-1]
+    whole, columns = channel.tiles[part], tile.static_shape[inner]
+    swizzle = math.gcd(whole.layout.swizzle, tile.layout.swizzle, first * tile.dtype.itemsize)
+    fits = whole.layout.order == tile.layout.order and first + columns <= whole.static_shape[inner]
+    masks = (op["axis"] for op in body.walk() if op.name == "mask" and op.operands[0] is load.result)
+    if not (fits and whole.layout.swizzle and tile.layout.swizzle) or inner in load.attributes.get("zeroed", masks):
+        return False  # Where its own columns end, the other's go on.
+    if load.name == "gather":
+        _absorb_masks(load, body)
+        lengths = zip(earlier["lengths"], load["lengths"])
+        earlier.attributes["lengths"] = tuple(a if i == inner else minimum(a, b) for i, (a, b) in enumerate(lengths))
+    else:
+        earlier.attributes["zeroed"] = tuple(sorted({*earlier["zeroed"], *load["zeroed"]}))
+    tiles = replaced(channel.tiles, part, replace(whole, layout=replace(whole.layout, swizzle=swizzle)))
+    channels[channel.name] = replace(channel, tiles=tiles, subtiles=((part, first, columns), *channel.subtiles))
+    load.attributes.update(channel=channel.name, part=-1 - len(channel.subtiles))
+    return True
 
 
 def _absorb_masks(gather: Op, body: Block) -> None:

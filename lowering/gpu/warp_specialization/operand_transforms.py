@@ -51,7 +51,8 @@ def transformable_operands(grid: Op) -> dict[Op, Op]:
         if (receive := tile.made_by("receive")) and not view.broadcasts:
             found[receive] = dot
     alone = read_once([receive.result for receive in found], consumer.walk())
-    return {receive: dot for receive, dot in found.items() if receive.result in alone}
+    shared = {name for name, channel in channels_of(grid).items() if channel.subtiles}
+    return {op: dot for op, dot in found.items() if op.result in alone and op["channel"] not in shared}
 
 
 def add_transform_warps(grid: Op) -> None:

@@ -89,7 +89,7 @@ class _Producer(Rewriter):
             return []
         if op.name in COUNTER_OPS:  # No load of a producer depends on these, so the placeholder is dead code.
             return [self.index(0) for _ in op.results]
-        is_own = op.attributes.get("channel") in self.channels
+        is_own = op.attributes.get("channel") in self.channels and op["part"] >= 0
         if is_own and op.name == "load":
             self._send(op)
         elif is_own:

@@ -13,7 +13,7 @@ import numpy as np
 
 from tkdsl.ir.core import Block, Memory, Op, Shared, Stage, Tensor, Value
 from tkdsl.ir.layouts import Digit, Layout, places
-from tkdsl.ir.ops import OPS, Effect, Measure, OpDef, axis_map, dot, dot_fits, meaning_of, reduce_in_numpy
+from tkdsl.ir.ops import OPS, Effect, Measure, OpDef, axis_map, dot, dot_fits, meaning_of, reduce_in_numpy, replaced
 from tkdsl.ir.ops.elementwise import REDUCTIONS
 from tkdsl.ir.ops.gather_scatter import picked
 from tkdsl.ir.ops.scans import in_numpy
@@ -65,6 +65,7 @@ class Channel:
     Between two roles it has "full" and "empty" mbarriers, at `barriers` in shared memory.
     Each slot holds one of each of `tiles`. That many `peers` of a cluster write to it, and so wait for it to be free.
     The `gathered` parts are copied row by row, by all the producer's threads.
+    A negative part indexes `subtiles`. Nothing is sent for it, since it is some columns of another part.
     """
 
     name: str
@@ -77,12 +78,24 @@ class Channel:
     barriers: int | None = None
     peers: int = 1
     gathered: tuple[int, ...] = ()
+    subtiles: tuple[tuple[int, int, int], ...] = ()  # each a part, its first column and its number of columns
 
     @property
     def alignment(self) -> int:
         return max(map(alignment_of, self.tiles))
 
+    def tile_of(self, part: int) -> Shared:
+        if part >= 0:
+            return self.tiles[part]
+        whole, _, columns = self.subtiles[part]
+        tile = self.tiles[whole]
+        return replace(tile, shape=replaced(tile.shape, tile.layout.order[-1], columns))
+
     def start_of(self, part: int) -> int:
+        if part < 0:  # Its first column starts a panel.
+            whole, first, _ = self.subtiles[part]
+            tile = self.tiles[whole]
+            return self.start_of(whole) + first * tile.nbytes // tile.static_shape[tile.layout.order[-1]]
         return sum(round_up(tile.nbytes, self.alignment) for tile in self.tiles[:part])
 
     @property

@@ -1,0 +1,64 @@
+"""Finds the loads that are some columns of an earlier load, as latent attention's values are of its keys.
+
+Such a load needs no copy or buffer of its own: it is received as a part of the other's tile.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable
+from typing import NamedTuple
+
+from tkdsl.ir.core import Block, Op
+from tkdsl.ir.ops import window_axes
+from tkdsl.ir.ops.gather_scatter import indices_of
+from tkdsl.ir.sizes import Size
+from tkdsl.lowering.gpu.layouts.coalescing import SWIZZLES
+from tkdsl.lowering.gpu.layouts.views import Arranged
+from tkdsl.lowering.gpu.memory.accesses import contiguous_axis
+
+
+class Subtile(NamedTuple):
+    of: Op
+    start: int  # its first column there
+
+
+class _Columns(NamedTuple):
+    rows: Hashable  # equal for loads of the same rows, in the same order
+    first: Size
+    count: int
+
+
+def subtiles_among(loads: Collection[Op], body: Block) -> dict[Op, Subtile]:
+    found: dict[Op, Subtile] = {}
+    if len({load.operands[0] for load in loads}) == len(loads):
+        return found
+    for block in body.blocks():
+        copied: dict[Op, _Columns] = {}
+        for load, own in ((op, columns) for op in block.ops if op in loads and (columns := _columns_of(op))):
+            starts = ((op, own.first - other.first, other.count) for op, other in copied.items() if other[0] == own[0])
+            for op, start, count in starts:
+                is_inside = isinstance(start, int) and 0 <= start <= count - own.count
+                if is_inside and isinstance(start, int) and start * load.result.dtype.itemsize % min(SWIZZLES) == 0:
+                    found.setdefault(load, Subtile(op, start))
+            if load not in found:
+                copied[load] = own
+    return found
+
+
+def _columns_of(load: Op) -> _Columns | None:
+    axis, shape = contiguous_axis(load), load.result.shape
+    if axis is None or "bits" in load.attributes:
+        return None
+    others = load.operands[0], axis, *shape[:axis], *shape[axis + 1 :]
+    if load.name == "load":
+        inner = window_axes(load)[axis]
+        first, count = load["origin"][inner], load["extent"][inner]
+        rows = [place for i, place in enumerate(zip(load["origin"], load["extent"])) if i != inner]
+    else:
+        views = [Arranged.of(index) for index in indices_of(load)]
+        along = [view.source.made_by("iota") for view in views if view.value.rank and view.axes[axis] is not None]
+        if len(along) != 1 or along[0] is None:
+            return None
+        first, count = along[0]["start"], shape[axis]
+        rows = [(None if view.source is along[0].result else view.source, view.axes) for view in views]
+    return _Columns((*others, *rows), first, count) if isinstance(count, int) else None
