@@ -12,12 +12,8 @@ from benchmarks.cliff_hunter.pricing import Predicted, Price
 from benchmarks.cliff_hunter.programs import Limits, draw
 from benchmarks.cliff_hunter.properties import hunt
 
-# These guard against new cliffs. docs/benchmarks.md names the seeds that still find one.
-QUICK, THOROUGH = (4, 5, 8), (13, 14, *range(18, 26), *range(27, 32), 32, 33, 37, 40, 46, 55, 65, *range(82, 89))
-THOROUGH += (110, 119, 122, 273, 277, 285, 607, 2020, 2023, 3000)
 
-
-@pytest.mark.parametrize("seed", [*QUICK, *map(thorough, THOROUGH)])
+@pytest.mark.parametrize("seed", [seed if 3 <= seed < 10 else thorough(seed) for seed in range(40)])
 def test_no_cliff_is_found(seed, capsys):
     assert cliffs.main([str(seed)]) == 0, capsys.readouterr().out
 

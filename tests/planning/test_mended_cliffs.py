@@ -260,3 +260,11 @@ def test_a_long_scan_is_shared_out_though_its_tiles_are_gathered(program):
 def test_a_schedule_without_mmas_suits_the_low_end_of_its_class(program, signature):
     low, top = (plan(program, signature.format(n)).seconds for n in (640, 1024))
     assert low < 0.75 * top
+
+
+def test_a_loop_that_every_tile_repeats_is_split_before_the_loop_that_needs_it():
+    def normalised(x, w):
+        return tk.logsumexp(x * tk.rsqrt((x * x).mean(1, keepdims=True)), 0) @ w
+
+    signature = "f32[8, 65536], f32[65536, 768]"
+    assert plan(normalised, signature).seconds < 1.3 * plan(lambda x, w: x[0] @ w, signature).seconds

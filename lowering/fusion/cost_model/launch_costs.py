@@ -109,13 +109,13 @@ def launch_seconds(chip: Chip, within: UserGrid | None) -> float:
     return chip.rates.iteration_seconds if within else chip.rates.launch_seconds
 
 
-def _can_split(loop: ReductionLoop, scope: Scope) -> bool:
-    """Whether blocks can share an outermost loop: by merging any states, or by look-back for a scan alone.
+def _can_split(loop: ReductionLoop, nest: Nest) -> bool:
+    """Whether blocks can share an outermost loop: by merging any states, or by look-back for a tiled scan alone.
 
     A loop that only stores the results of inner loops is better made part of the grid, where those can be split too.
     """
     if loop.scans:
-        return not loop.results and len(scope.loops) == 1
+        return not loop.results and len(nest.scope.loops) == 1 and loop.domain.axes[-1] in nest.tiled
     stores = (store for inner in (loop, *loop.body.walk()) for store in inner.body.stores)
     if any(store.sharing and not store.sharing.step for store in stores):
         return False
@@ -182,7 +182,7 @@ class _Counter:
     def _split(self, loop: ReductionLoop) -> _Split:
         """Merging the parts takes about as long as a launch, and a later loop has to wait for it in another launch."""
         scope = self.nest.scope
-        if not _can_split(loop, scope):
+        if not _can_split(loop, self.nest):
             return _Split()
         merges = bool(loop.results or loop.scans) and not self.within  # A user's grid is split as a whole.
         launches = merges * (1 if loop is scope.loops[-1] else 2)

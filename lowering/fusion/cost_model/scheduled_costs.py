@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tkdsl.errors import CompileError
+from tkdsl.ir.assumptions import TYPICAL_TILE
 from tkdsl.ir.core import Block, Function, Memory, Op, Type, Value
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.sizes import as_symbol, symbols
@@ -42,7 +43,7 @@ def scheduled_seconds(grid: Op, sizing: Sizing, timer: Timer, is_exact: bool = F
     try:
         with collect_performance_warnings(strict=False):
             seconds = timer.seconds(_Outliner(sizes=sizes).run(function))
-            if excess > 1:
+            if excess > 1 and max(longest.values()) > TYPICAL_TILE:  # Any shorter axis fits.
                 seconds = max(seconds, timer.seconds(_Outliner(sizes=sizes | longest).run(function)) / excess)
             return seconds
     except CompileError:  # No schedule fits the machine.

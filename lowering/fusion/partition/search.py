@@ -10,9 +10,8 @@ from __future__ import annotations
 
 import itertools
 import math
-import operator
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -254,26 +253,30 @@ class _Search:
         """Returns the times before and after `move`, if it is better."""
         prices, unfused = self.prices, self._unfused_seconds(old)
         is_losing = max(prices.seconds(*old), prices.seconds(*draft.nests)) > unfused  # No rent justifies that.
-        rents = (0, 0) if is_losing else (self._rent(move.fuse, old), self._rent([*move.store, *draft.forced], old))
-        dropped, added = [x for x in old if x not in draft.nests], [x for x in draft.nests if x not in old]
-        times, margin = (prices.seconds(*dropped), prices.seconds(*added)), CLEAR_GAIN
-        before, after = map(operator.add, times, rents)
+        rented = ((), ()) if is_losing else (move.fuse, [*move.store, *draft.forced])
+        changed = [x for x in old if x not in draft.nests], [x for x in draft.nests if x not in old]
+
+        def totals(timer: Callable[..., float]) -> list[float]:
+            return [timer(*nests) + self._rent(values, old, timer) for nests, values in zip(changed, rented)]
+
+        timer, margin = prices.seconds, CLEAR_GAIN
+        before, after = totals(timer)
         if self.worth_timing < math.inf:
-            if not (after < before * NEAR and self._can_settle(dropped)):
+            if not (after < before * NEAR and self._can_settle(changed[0])):
                 return None
-            times, margin = (prices.checked(*dropped), prices.checked(*added)), ABOUT_AS_FAST
-            before, after = map(operator.add, times, rents)
-        return times if after * (margin if move.store else 1) < before else None
+            timer, margin = prices.checked, ABOUT_AS_FAST
+            before, after = totals(timer)
+        return (timer(*changed[0]), timer(*changed[1])) if after * (margin if move.store else 1) < before else None
 
     def _buffer(self, value: Value) -> Value:
         return self.drafter.window_of(value).memory
 
-    def _rent(self, values: Iterable[Value], old: Sequence[Nest]) -> float:
+    def _rent(self, values: Iterable[Value], old: Sequence[Nest], timer: Callable[..., float]) -> float:
         """Against the scheduler's times, memory can justify only a slowdown in proportion to its size."""
         sizes = {value: self.drafter.sizing.typical(byte_count(self._buffer(value))) for value in values}
         rent = sum(self.costs.rent(value, nbytes) for value, nbytes in sizes.items())
-        if rent and self.worth_timing < math.inf and self._can_settle(old):
-            return min(rent, self.prices.checked(*old) * sum(sizes.values()) / WORTH_TWICE_THE_TIME)
+        if rent and self.worth_timing < math.inf and self.prices.seconds(*old) > self.worth_timing:
+            return min(rent, timer(*old) * sum(sizes.values()) / WORTH_TWICE_THE_TIME)
         return rent
 
     def _is_worth_drafting(self, old: Sequence[Nest], move: _Move) -> bool:
@@ -287,7 +290,8 @@ class _Search:
         seconds, floor = self.prices.seconds(*old), self._floor(old, move) * margin
         if seconds > self._unfused_seconds(old):
             return seconds > floor
-        return seconds + self._rent(move.fuse, old) > floor + self._rent(move.store, old) + stake
+        freed, rent = (self._rent(values, old, self.prices.seconds) for values in (move.fuse, move.store))
+        return seconds + freed > floor + rent + stake
 
     def _floor(self, old: Sequence[Nest], move: _Move) -> float:
         """Returns the least time of any plan that makes these stores."""

@@ -58,8 +58,8 @@ class _Splitter:
         if len(loops) == 1 and (found := self._with_whole_rows(whole, loops[0])):
             return found
         candidates = loops[:-1] if in_launch else loops
-        if candidates and leaves_idle(blocks := _blocks(grid), self.sizing):
-            long = [loop for loop in loops if self._repays(grid, loop, blocks)]
+        if candidates and leaves_idle(_blocks(grid), self.sizing):
+            long = [loop for loop in loops if self._repays(grid, loop)]
             for i, loop in enumerate(long):
                 if not (division := divide(grid, loop)) or not self._can_keep(grid, division):
                     continue
@@ -83,7 +83,7 @@ class _Splitter:
         (row,), rest = rows, [op for op in grid.body.ops if op is not loop]
         if not can_cut(rest, row) or reductions_along(rest, row) or not leaves_idle(blocks := _blocks(grid), sizing):
             return None
-        division = divide(grid, loop) if self._repays(grid, loop, blocks) else None
+        division = divide(grid, loop) if self._repays(grid, loop) else None
         if not (division and self._can_keep(grid, division)):
             return None
         work, states = map(sizing.typical, self._traffic(grid, [loop]))
@@ -119,9 +119,10 @@ class _Splitter:
         states = (state for loop in loops for state in merge_of(loop).states(loop.results))
         return sum(self._bytes(grid, loop) for loop in loops), sum(_in_all(state, grid.axes) for state in states)
 
-    def _repays(self, grid: Op, loop: Op, blocks: Size) -> bool:
+    def _repays(self, grid: Op, loop: Op) -> bool:
         """Whether halving each busy worker's share saves more than a launch, a store and two loads of the states."""
         (work, states), chip = self._traffic(grid, [loop]), self.sizing.chip
+        blocks = _blocks(grid, [axis for axis in grid.axes if not _is_repeated_along(axis, loop, grid)])
         launch = int(chip.rates.launch_seconds * chip.rates.cache / chip.workers)  # in bytes that one worker reads
         return not self.sizing.likely_at_most(work - 2 * (blocks * launch + 3 * states), 0)
 
@@ -198,13 +199,20 @@ def _under_branch(grid: Op, copier: Rewriter, start: int, keeps_other: bool) -> 
     return copier.block.ops
 
 
-def _blocks(grid: Op) -> Size:
+def _is_repeated_along(axis: LoopAxis, loop: Op, grid: Op) -> bool:
+    """Whether every tile of an axis of open size runs all of `loop`, so that more of them do not shorten it."""
+    if axis.range.step or not axis.tile_size:
+        return False
+    return forward_slice([axis.position, axis.tile_size], grid.body.ops).isdisjoint(loop.free_values())
+
+
+def _blocks(grid: Op, axes: list[LoopAxis] | None = None) -> Size:
     """Estimates the iterations of a grid. Without a matmul, only a contiguous axis needs long tiles."""
     loads = (op for op in grid.walk() if op.name == "load" and op["extent"])
     wide = {op["extent"][_contiguous_axis(op.operands[0])] for op in loads}
     has_matmul = any(op.name == "dot" for op in grid.walk())
     count: Size = 1
-    for span, _, size in grid.axes:
+    for span, _, size in grid.axes if axes is None else axes:
         step = span.step or (TYPICAL_TILE if has_matmul or (size and size.size in wide) else 1)
         count *= ceil_divide(span.stop - span.start, step)
     return count
