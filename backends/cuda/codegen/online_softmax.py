@@ -55,9 +55,11 @@ def exponent(out: Emitter, op: Op) -> None:
     out.line(f"float {offsets}[{register_count(rows)}];")
     out.line(f"bool {large} = false;")
     with out.repeated(register_count(rows)) as i:
-        out.line(f"{offsets}[{i}] = __fmul_rn({out.element(rows, i)}, {literal(-slope, float32)});")
+        out.line(f"{offsets}[{i}] = {out.element(rows, i)};")
         out.line(f"{large} |= is_large_anchor({out.element(rows, i)});")
     with out.braces(f"if (__any_sync(~0u, {large}))"):
         out.each(count, subtracted)
         out.each(register_count(rows), lambda i: f"if (is_large_anchor({out.element(rows, i)})) {offsets}[{i}] = 0.0f;")
+    # Only now, so that the offsets can take the anchors' registers.
+    out.each(register_count(rows), lambda i: f"{offsets}[{i}] = __fmul_rn({offsets}[{i}], {literal(-slope, float32)});")
     out.each(count, lambda i: f"{variable}[{i}] = fmaf({variable}[{i}], {both}, {offset(i)});")

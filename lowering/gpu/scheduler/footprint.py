@@ -104,13 +104,15 @@ class Footprint:
         self.timelines: dict[Hashable, Timeline] = {}  # that the cost model has played
         operands = [(dot, side) for dot in self.plans for side in (0, 1)]
         self.transposed = {operand for operand in operands if self._is_transposed(*operand)}
-        self.staged = {_source(dot, side) for dot, side in operands if self._is_staged(dot, side)}
+        staged = [operand for operand in operands if self._is_staged(*operand)]
+        self.staged = {_source(*operand) for operand in staged}
         self.in_whole_words = set(filter(self._takes_whole_words, analysis.whole_words))
         b_operands = ((dot, 1 - plan.swapped) for dot, plan in self.plans.items())
         changed = {x: _source(*x) for x in b_operands if x in self.transposed or x[0] in self.in_whole_words}
         self.transformed = analysis.transformable.intersection(changed.values())  # and so not by the consumers
         self.transposed -= {operand for operand, source in changed.items() if source in self.transformed}
         self.staged -= self.transformed
+        self.staged_operands = {x for x in staged if _source(*x) in self.staged}  # Other users may keep registers.
         on_tensor_cores = ((dot, plan) for dot, plan in self.plans.items() if plan.uses_tensor_cores)
         self._row_sizes = {dot.result.shape[plan.swapped - 2] for dot, plan in on_tensor_cores}
 

@@ -245,7 +245,7 @@ def preparation(dot: Op, footprint: Footprint, machine: Machine) -> Work:
     work: Work = defaultdict(float)
     homes = footprint.analysis.homes
     for side, source in enumerate(Arranged.of(operand).source for operand in dot.multiplicands):
-        transposed, staged = (dot, side) in footprint.transposed, source in footprint.staged
+        transposed, staged = (dot, side) in footprint.transposed, (dot, side) in footprint.staged_operands
         if not (transposed or staged) or homes.get(source) is not homes[dot.result]:
             continue
         size = dot.operands[side].dtype.itemsize
@@ -300,4 +300,4 @@ def _scalar_matmul(work: Work, dot: Op, footprint: Footprint, machine: Machine) 
 def _is_in_shared(dot: Op, side: int, footprint: Footprint) -> bool:
     source = Arranged.of(dot.operands[side]).source
     is_read_in_place = source in footprint.analysis.received and (dot, side) not in footprint.transposed
-    return is_read_in_place or source in footprint.staged
+    return is_read_in_place or (dot, side) in footprint.staged_operands
