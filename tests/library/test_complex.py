@@ -128,6 +128,34 @@ def test_gradients_are_torchs(line, backend):
         assert_close(got.detach().numpy(), want.detach().resolve_conj().numpy())
 
 
+def test_a_gradient_goes_through_a_loop_and_stops_where_it_is_told():
+    def recurrence(z, poles, xp=None):
+        h = z[0] * 0
+        for t in range(len(z)):
+            h = h * poles + z[t] * (z[t].detach() if xp else tk.stop_gradient(z[t]))
+        return abs(h).sum()
+
+    torch = require("torch")
+    tensors = [torch.from_numpy(x).requires_grad_() for x in (numbers(5, 3), numbers(3) / 2)]
+    losses = tk.kernel(recurrence).on("interpreter")(*tensors), recurrence(*tensors, torch)
+    for got, want in zip(*(torch.autograd.grad(loss, tensors) for loss in losses), strict=True):
+        assert_close(got.numpy(), want.numpy())
+
+
+@pytest.mark.thorough
+def test_a_compiled_graph_may_hold_a_complex_kernel():
+    torch, kernel = require("torch"), tk.kernel(lambda z, scale: tk.exp(z) * scale)
+    z = torch.from_numpy(numbers(5)).requires_grad_()
+    y = torch.compile(lambda z: kernel(z, 2j).abs().sum(), backend="aot_eager", fullgraph=True)(z)
+    (got,), (want,) = (torch.autograd.grad(loss, z) for loss in (y, (z.exp() * 2j).abs().sum()))
+    assert_close(got.numpy(), want.numpy())
+
+
+def test_the_checker_says_what_it_cannot_judge():
+    with pytest.raises(tk.ArgumentError, match="cannot judge"):
+        tk.testing.check(tk.kernel(lambda x: x * 1j), None, "f32[N]")
+
+
 def test_a_conjugated_tensor_is_not_misread():
     torch, kernel = require("torch"), tk.kernel(lambda z: z + 0)
     z = torch.tensor([1 + 2j])

@@ -117,6 +117,8 @@ def _indices(target: Target, sizes: dict[Any, int], seed: int) -> dict[str, Any]
 def _random(generator: np.random.Generator, dtype: DType, shape: list[int]) -> Any:
     """A float scalar is positive, as scales and epsilons are."""
     try:
+        if dtype.kind is Kind.COMPLEX:
+            return generator.standard_normal((*shape, 2), np.float32).view(np.complex64)[..., 0]
         if dtype.is_float:
             return generator.standard_normal(shape, np.float32) if shape else generator.random()
         limit = 2 if dtype.kind is Kind.BOOL else 256 if dtype.itemsize == 1 and shape else RANDOM_INTEGERS

@@ -61,6 +61,8 @@ def _on_host(array: Any) -> Any:
 def _statistics(array: Any) -> str:
     if not array.size:
         return ""
+    if array.dtype.kind == "c":
+        return f"  magnitudes:{_statistics(np.abs(array))}"
     numbers = array.astype(np.float32) if array.dtype.itemsize < 4 else array
     with np.errstate(all="ignore"):
         return f"  min {numbers.min():.6g}  mean {numbers.mean(dtype=np.float64):.6g}  max {numbers.max():.6g}"

@@ -66,6 +66,9 @@ def check(
     __tracebackhide__ = True
     check_budget(seconds)
     subject = Subject(kernel, signature, constants)
+    if subject.has_complex:
+        hint = "check a kernel that calls it on `complex(a, b)`, and returns `.real` and `.imag`"
+        raise ArgumentError(f"`{subject.name}` takes or returns complex numbers, which `check` cannot judge", hint=hint)
     trials = Trials(subject, None if reference is None else Reference(reference, subject.constants), arch)
     search = _Search(trials, Supplier(subject, strategies), empty, random.Random(seed))
     compiled = _choose_backends(backends, arch, search.summary)

@@ -46,6 +46,7 @@ class Subject:
         self.signature, self.tuned = signature, parsed.tuned
         self.entries = dict(zip(self.kernel._names, parsed.entries))
         function, formals = self.kernel._parse_for(self.signature, self.constants)
+        self.has_complex = any(x.dtype.kind is Kind.COMPLEX for x in (*function.parameters, *function.body.yielded))
         self.survey = Survey(function)
         roles = self.survey.roles.items()
         self.roles = {value.name: role for value, role in roles if role.limits or role.accesses or role.bounds_loops}

@@ -13,6 +13,7 @@ from tkdsl.ir.ops.complex_numbers import PARTS, from_parts, part_of
 from tkdsl.language import arithmetic as tk
 from tkdsl.language.broadcasting import broadcast_together, common_dtype
 from tkdsl.language.complex_rules import formula_for
+from tkdsl.language.gradients import stop_gradient
 from tkdsl.language.indexing.selections import Selection
 from tkdsl.language.library.elementary import cosh, sinh
 from tkdsl.language.library.manipulation import expand_dims, moveaxis
@@ -103,6 +104,7 @@ formula_for("add")(lambda a, b: _by_parts(operator.add, a, b))
 formula_for("sub")(lambda a, b: _by_parts(operator.sub, a, b))
 formula_for("neg")(lambda z: _by_parts(operator.neg, z))
 formula_for("round")(lambda z: _by_parts(tk.round, z))
+formula_for("stop_gradient")(lambda z: _by_parts(stop_gradient, z))
 formula_for("where")(lambda test, a, b: _by_parts(lambda x, y: tk.where(test, x, y), a, b))
 formula_for("sum")(lambda z, axis, keepdims: _by_parts(lambda x: x.sum(axis, keepdims=keepdims), z))
 formula_for("cumsum")(lambda z, axis: _by_parts(lambda x: x.cumsum(axis), z))
