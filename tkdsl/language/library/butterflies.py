@@ -23,7 +23,10 @@ from tkdsl.language.shaping import reshape, swapaxes
 LONGEST_ON_CHIP = 8192  # A longer transform is two rounds of shorter ones, with memory in between.
 FORWARD, INVERSE = -1, 1  # the sign of the exponent
 
-_fma = builtin(lambda a, b, c: tk.apply("fma", a, b, c))
+
+@builtin
+def _fma(a: Any, b: Any, c: Any) -> Any:
+    return tk.apply("fma", a, b, c)
 
 
 def _multiply(root: Any, z: Any) -> Any:
@@ -63,7 +66,8 @@ def _butterflies(z: Any, axis: int, n: int, distance: int) -> Any:
 
 
 def _bit_reversed(z: Any, axis: int, n: int) -> Any:
-    bits, i = n.bit_length() - 1, arange(n, dtype=int32)
+    i: Any = arange(n, dtype=int32)
+    bits = n.bit_length() - 1
     return along(z, axis, sum([(i >> bit & 1) << bits - 1 - bit for bit in range(bits)]) & n - 1) if n > 2 else z
 
 
