@@ -1,6 +1,7 @@
 """Reverse mode through loops, grids and branches. The backward function runs the program again, and then reverses it.
 
 untiling         turns the loops whose tiling cannot matter into whole-array math, which needs none of the rest
+separability     proves that a pinned tile size cannot matter
 stepped_scans    the opposite, for a scan whose states are too large to store: it becomes a loop
 normalization    brings the remaining loops into the form that is reversed
 overlap          dependence tests: whether two accesses can touch the same element

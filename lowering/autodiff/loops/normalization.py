@@ -9,11 +9,12 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from tkdsl.ir.core import Block, Function, LoopAxis, Op, Range, Tensor, Value
+from tkdsl.ir.builder import Builder
+from tkdsl.ir.core import Block, Function, LoopAxis, Op, Range, Tensor
 from tkdsl.ir.ops import ENDLESS, INDEXED, OPS, Effect, is_guarded, source_shape, written_memory
 from tkdsl.ir.sizes import Symbol, at_most, divide_up, maximum, minimum, round_up, symbols
 from tkdsl.lowering.autodiff.data_movement import ArrayBuilder
-from tkdsl.lowering.autodiff.loops.checkpointing import is_linear, needed_states
+from tkdsl.lowering.autodiff.loops.checkpointing import is_linear, needed_states, opaque
 from tkdsl.lowering.autodiff.loops.costs import LoopCosts
 from tkdsl.lowering.autodiff.loops.untiling import untile
 from tkdsl.lowering.fusion.loop_nests.indices import known_bound
@@ -34,7 +35,7 @@ def without_tiling(function: Function, costs: LoopCosts) -> Function:
     expand_ops(function.body, lambda op: [] if op.name in ("expect", "print") else [op])
     _collapse(function.body, costs)
     _bound_loaded_ranges(function)
-    return simplify(untile(function, costs))
+    return simplify(untile(simplify(function), costs))
 
 
 def normalized(function: Function, costs: LoopCosts) -> Function:
@@ -42,7 +43,7 @@ def normalized(function: Function, costs: LoopCosts) -> Function:
     _pin_tiles(function.body, costs)
     function = simplify(function)
     for grid in function.grids():
-        hoist_loads(grid)
+        hoist_loads(grid, costs)
     _predicate_breaks(function.body)
     function.body.ops = [new for op in function.body.ops for new in _with_allocations_hoisted(op)]
     return function
@@ -52,20 +53,26 @@ def _bound_loaded_ranges(function: Function) -> None:
     """A range stays inside the arrays that each of its iterations indexes. That bounds the size of its tapes."""
     known = {*function.sizes, *function.parameters}.__contains__
 
-    def bounded(loop: Op, axis: LoopAxis) -> Range:
+    def bounded(loop: Op, axis: LoopAxis, builder: Builder) -> Range:
         span, position, size = axis
         if known_bound(span.stop - span.start, True, known) is not None:
             return span
+        if "independent" in loop.attributes:  # The bounds of a part of a nested grid would make every proof slow.
+            span = replace(span, start=opaque(builder, span.start), stop=opaque(builder, span.stop))
         for op in (op for op in loop.body.ops if op.name in ("load", "store") and not op.attributes.get("padded")):
             for start, extent, length in zip(op["origin"], op["extent"], source_shape(op)):
                 if isinstance(shift := start - position.size, int) and extent == (size and size.size):
                     return replace(span, start=maximum(span.start, -shift), stop=minimum(span.stop, length - shift))
         return span
 
-    for op in (op for op in function.body.walk() if op.axes):
-        op.attributes["ranges"] = tuple(bounded(op, axis) for axis in op.axes)
-        for axis in op.axes:
-            axis.bound()
+    def with_bounds(op: Op) -> list[Op]:
+        builder = Builder()
+        builder.location = op.location
+        if op.axes:
+            op.attributes["ranges"] = tuple(bounded(op, axis, builder) for axis in op.axes)
+        return [*builder.block.ops, op]
+
+    expand_ops(function.body, with_bounds)
 
 
 def _collapse(block: Block, costs: LoopCosts) -> None:
@@ -139,18 +146,21 @@ def _tile_sizes(grid: Op, costs: LoopCosts) -> dict[LoopAxis, int]:
     return steps
 
 
-def hoist_loads(grid: Op) -> None:
+def hoist_loads(grid: Op, costs: LoopCosts) -> None:
     """Moves invariant loads out of the grid's loops. Their cotangents are then summed on chip, and stored once."""
-    written = written_memory(grid)
-    expand_ops(grid.body, lambda op: _with_loads_hoisted(op, written))
+    written, longest = written_memory(grid), costs.chip.longest_row
+    loads = (op for op in grid.walk() if op.name == "load" and "bits" not in op.attributes)
+    tiles = {
+        op for op in loads if op.operands[0] not in written and all(costs.fits(n, longest) for n in op.result.shape)
+    }
+    expand_ops(grid.body, lambda op: _with_loads_hoisted(op, tiles))
 
 
-def _with_loads_hoisted(loop: Op, written: set[Value]) -> list[Op]:
+def _with_loads_hoisted(loop: Op, loads: set[Op]) -> list[Op]:
     if loop.name != "for":
         return [loop]
     inside = set(loop.body.defined())
-    loads = [op for op in loop.body.ops if op.name == "load" and op.operands[0] not in written]
-    hoisted = [op for op in loads if inside.isdisjoint(op.inputs()) and "bits" not in op.attributes]
+    hoisted = [op for op in loop.body.ops if op in loads and inside.isdisjoint(op.inputs())]
     loop.body.ops = [op for op in loop.body.ops if op not in hoisted]
     span = loop.axes[0].range
     for op in hoisted if is_guarded(loop) or not at_most(span.start + 1, span.stop) else ():

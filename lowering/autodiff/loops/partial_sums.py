@@ -126,7 +126,7 @@ class Part(NamedTuple):
     count: Size
 
 
-def cut_into_parts(grid: Op, plan: GridPlan) -> tuple[Op, dict[LoopAxis, Part]]:
+def cut_into_parts(grid: Op, plan: GridPlan, costs: LoopCosts) -> tuple[Op, dict[LoopAxis, Part]]:
     """Returns the grid of the parts, which run their iterations in loops, and the present part along each axis."""
     copier, parallel, serial, parts = Replayer(), [], [], {}
     for old in grid.axes:
@@ -143,5 +143,5 @@ def cut_into_parts(grid: Op, plan: GridPlan) -> tuple[Op, dict[LoopAxis, Part]]:
         serial.append(copier.copy_axis(old._replace(range=span)))
     copier.visit_all(grid.body.ops)
     cut = with_axes(grid, parallel, as_loops(serial, copier.block.ops, grid))
-    hoist_loads(cut)
+    hoist_loads(cut, costs)
     return cut, parts

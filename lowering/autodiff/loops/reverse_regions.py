@@ -13,15 +13,15 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from tkdsl.ir.analysis.dependence import backward_slice
-from tkdsl.ir.builder import loop_body, new_axis
-from tkdsl.ir.core import Block, Function, LoopAxis, Memory, Op, Range, Tensor, Value
+from tkdsl.ir.builder import loop_body
+from tkdsl.ir.core import Block, Function, LoopAxis, Memory, Op, Tensor, Value
 from tkdsl.ir.dtypes import widened
-from tkdsl.ir.ops import INDEXED, OPS, WINDOWED, Effect, window_axes
+from tkdsl.ir.ops import INDEXED, OPS, WINDOWED, Effect, reads_memory, window_axes, written_memory
 from tkdsl.ir.ops.gather_scatter import gather, indices_of, scatter
 from tkdsl.ir.rewrite import Rewriter
-from tkdsl.ir.sizes import Size, ceil_divide
+from tkdsl.ir.sizes import Size
 from tkdsl.lowering.autodiff.derivatives import Formula
-from tkdsl.lowering.autodiff.loops.checkpointing import Checkpointer, part_of
+from tkdsl.lowering.autodiff.loops.checkpointing import Checkpointer, needed_states, part_of
 from tkdsl.lowering.autodiff.loops.costs import BACKWARD_WORK, LoopCosts
 from tkdsl.lowering.autodiff.loops.distribution import (
     RECURRENCE_WORK,
@@ -191,21 +191,18 @@ class RegionReversePass(ReversePass):
 
     def _loop(self, loop: Op, reached: set[Value], outer: list[Value], place: Place) -> None:
         """The reversed loop carries the cotangents of the states, and the sums of those of the values from `outer`."""
-        ((span, position, _),) = loop.axes
-        step, carries = span.step or 1, [i for i, result in enumerate(loop.results) if result in reached]
-        trips = ceil_divide(span.stop - span.start, step)
+        carries = [i for i, result in enumerate(loop.results) if result in reached]
         initial = [self._total_or_zeros(loop.results[i]) for i in carries]
         initial += [self.zeros(value.shape, widened(value.dtype)) for value in outer]
         names = [*(loop.carried[i].name for i in carries), *(value.name for value in outer)]
-        axis, carried = (
-            new_axis(Range(0, trips), position.name),
-            [Value(x.type, f"d_{n}") for x, n in zip(initial, names)],
-        )
-        at = span.start + (trips - 1 - axis.position.size) * step
+        carried = [Value(value.type, f"d_{name}") for value, name in zip(initial, names)]
+        replayer = Replayer()
+        axis, at = replayer.backwards(loop) if _has_order(loop) else replayer.forwards(loop)
         with self.inside(loop_body([axis], carried)) as body:
             states = self._states(loop, at)
-            replayer = Replayer(self.block)
-            replayer.enter(loop, at, states)
+            for argument, state in zip(loop.carried, states):
+                replayer.bind(argument, state)
+            self.block.ops += replayer.block.ops
             with replayer.inside(Block()) as replay:
                 yielded = replayer.inline(loop.body)
             sources = [states[i] for i in carries]
@@ -259,7 +256,7 @@ class RegionReversePass(ReversePass):
 
     def _reverse_grid(self, planned: _PlannedGrid) -> None:
         plan, shadows = planned.plan, {}
-        grid, parts = cut_into_parts(planned.grid, plan)
+        grid, parts = cut_into_parts(planned.grid, plan, self.place.costs)
         for source, accesses in accesses_in([grid], planned.accesses).items():
             sharing, is_atomic = plan.sharing[source], source in plan.atomic
             copies = [parts[axis] for axis in sharing if axis in parts]
@@ -327,6 +324,15 @@ class RegionReversePass(ReversePass):
 def _window(op: Op, shadow: Shadow) -> dict[str, Any]:
     window = {"origin": (*shadow.copy, *op["origin"]), "extent": (*(None for _ in shadow.copy), *op["extent"])}
     return window | {"padded": True} if op.attributes.get("padded") else window
+
+
+def _has_order(loop: Op) -> bool:
+    """Whether an iteration may depend on an earlier one, or replace what that stored."""
+    written = written_memory(loop)
+    in_memory = any(
+        OVERWRITES in op.attributes or (reads_memory(op) and op.operands[0] in written) for op in loop.walk()
+    )
+    return in_memory or bool(needed_states(loop))
 
 
 def _are_disjoint(reads: Sequence[Access]) -> bool:

@@ -11,12 +11,12 @@ from dataclasses import replace
 
 from tkdsl.errors import CompileError, Location
 from tkdsl.ir.analysis.dependence import backward_slice, direct_inputs, forward_slice, operands_of
-from tkdsl.ir.builder import Builder
-from tkdsl.ir.core import Block, Function, LoopAxis, Memory, Op, Shape, Tensor, Value
+from tkdsl.ir.builder import Builder, new_axis
+from tkdsl.ir.core import Block, Function, LoopAxis, Memory, Op, Range, Shape, Tensor, Value
 from tkdsl.ir.dtypes import DType, bfloat16, float16, float32, widened
 from tkdsl.ir.ops import ENDLESS, OPS, Effect, written_memory
 from tkdsl.ir.rewrite import Rewriter
-from tkdsl.ir.sizes import Size, minimum
+from tkdsl.ir.sizes import Size, ceil_divide, minimum
 from tkdsl.lowering.autodiff.loops.overlap import accesses_in, may_follow
 from tkdsl.lowering.autodiff.primal import REMEDY, NotDifferentiable
 from tkdsl.lowering.fusion.buffers import Scratch, Window
@@ -157,14 +157,19 @@ def remove_dead_stores(body: Block) -> None:
 
 
 class Replayer(Rewriter):
-    def enter(self, loop: Op, position: Size, carried: Sequence[Value]) -> None:
-        """Binds the arguments of a loop's body for one iteration."""
-        ((span, old, size),) = loop.axes
-        self.bind(old, self.index(position))
-        if size and span.step:
-            self.bind(size, self.index(minimum(span.step, span.stop - position)))
-        for argument, value in zip(loop.carried, carried):
-            self.bind(argument, value)
+    def forwards(self, loop: Op) -> tuple[LoopAxis, Size]:
+        """Returns an axis along which to replay the iterations of `loop`, and the position of the present one."""
+        axis = self.copy_axis(loop.axes[0])
+        return axis, axis.position.size
+
+    def backwards(self, loop: Op) -> tuple[LoopAxis, Size]:
+        ((span, position, size),) = loop.axes
+        trips = ceil_divide(span.stop - span.start, step := span.step or 1)
+        axis = new_axis(Range(0, trips), position.name)
+        self.bind(position, self.index(at := span.start + (trips - 1 - axis.position.size) * step))
+        if size:
+            self.bind(size, self.index(minimum(step, span.stop - at)))
+        return axis, at
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         if OPS[op.name].effect is Effect.WRITE or TAPE in op.attributes:

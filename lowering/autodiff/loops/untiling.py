@@ -13,7 +13,9 @@ from tkdsl.ir.core import Block, Function, LoopAxis, Op, Range, Tensor, Value
 from tkdsl.ir.ops import is_guarded, written_memory
 from tkdsl.ir.ops.concatenate import concatenate
 from tkdsl.ir.rewrite import Rewriter
-from tkdsl.ir.sizes import Size, at_most, symbols
+from tkdsl.ir.sizes import Size, at_most, minimum, symbols
+from tkdsl.lowering.autodiff.loops.checkpointing import opaque
+from tkdsl.lowering.autodiff.loops.separability import is_separable
 from tkdsl.lowering.fusion.loop_nests.indices import known_bound
 from tkdsl.lowering.fusion.sizing import Sizing
 from tkdsl.lowering.passes.batching import Batcher, CannotBatch
@@ -26,8 +28,10 @@ def untile(function: Function, sizing: Sizing) -> Function:
 
 def _is_free(loop: Op, axis: LoopAxis) -> bool:
     """Whether one tile may cover the axis. Not if the work outgrows the tile, as in chunked linear attention."""
-    if not axis.tile_size or axis.range.step or is_guarded(loop):
+    if not axis.tile_size or is_guarded(loop):
         return False
+    if axis.range.step:
+        return is_separable(loop, axis)
 
     def grows(size: Size) -> bool:
         return axis.tile_size in symbols(size) and axis.position not in symbols(size)
@@ -60,7 +64,8 @@ class _Untiler(Simplifier):
                 self.keeps_nests = False
             return []
         is_nest = self.keeps_nests and any(inner.regions for inner in op.walk() if inner is not op)
-        if op.name == "for" and _is_free(op, op.axes[0]) and not is_nest and self._is_bounded(op.axes[0]):
+        is_kept = self.keeps_nests and op.name == "for" and op.axes[0].range.step  # The program's tiles are as good.
+        if op.name == "for" and _is_free(op, op.axes[0]) and not (is_nest or is_kept) and self._is_bounded(op.axes[0]):
 
             def body() -> list[Value]:
                 for carried, value in zip(op.carried, op.operands):
@@ -77,6 +82,8 @@ class _Untiler(Simplifier):
         (old, *rest), location = axes, self.location
         span = self.mapped(old.range)
         length = span.stop - span.start
+        if not self.known.issuperset(symbols(length)):  # Every shape would repeat a long expression.
+            length = minimum(opaque(self, length), known_bound(length, True, self.known.__contains__) or 0)
         assert old.tile_size
         self.bind(old.position, self.index(span.start))
         self.bind(old.tile_size, self.index(length))
