@@ -8,7 +8,7 @@ from typing import Any
 from tkdsl.backends.cuda.launch import plan
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import Function, Memory, Op, Shared, Value
-from tkdsl.ir.layouts import WARP
+from tkdsl.ir.layouts import WARP, XorSharedLayout
 from tkdsl.ir.ops import written_memory
 from tkdsl.ir.ops.counters import counters_in
 from tkdsl.ir.ops.scheduled import layout_of
@@ -55,8 +55,10 @@ def assumed(function: Function, assumptions: Assumptions) -> Iterator[str]:
 
 
 def _tile(tile: Shared) -> str:
-    swizzle = tile.layout.swizzle
-    return f"{tile.dtype.short}{list(tile.shape)}" + (f" ({swizzle}-byte swizzle)" if swizzle else "")
+    text, layout = f"{tile.dtype.short}{list(tile.shape)}", tile.layout
+    if isinstance(layout, XorSharedLayout):
+        return f"{text} (fitted swizzle)" if layout.flips else text
+    return f"{text} ({layout.swizzle}-byte swizzle)" if layout.swizzle else text
 
 
 def memory_map(grid: Op) -> list[dict[str, Any]]:

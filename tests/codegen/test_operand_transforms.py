@@ -63,6 +63,7 @@ def test_transposed_operands_with_ragged_edges(dtype, orders, plan, arch, binari
     for options in BACK_ENDS:
         result = product.on(**options, arch=arch, schedule=schedule)(a, b, **constants)
         np.testing.assert_array_equal(result, a.astype(float) @ b.astype(float))
+    assert "ld.shared.u8" not in binaries[0].ptx
     assert arch != "sm_90a" or not re.search(r"bar.sync\s+[1-9]", binaries[0].ptx)  # The consumers never meet.
 
 

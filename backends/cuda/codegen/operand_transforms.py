@@ -16,8 +16,9 @@ from tkdsl.backends.cuda.codegen.index_expressions import Number, coordinate, ti
 from tkdsl.backends.cuda.codegen.loads_stores import load_or_store_shared, shared_address, shared_place
 from tkdsl.backends.cuda.codegen.scalars import C_TYPES
 from tkdsl.ir.core import Op, Shared
-from tkdsl.ir.layouts import WARP, Digit, Layout, SharedLayout
+from tkdsl.ir.layouts import WARP, Digit, Layout
 from tkdsl.ir.ops.scheduled import channels_of, layout_of
+from tkdsl.lowering.gpu.layouts.bank_conflicts import is_transposed_fragment
 
 BATCH = 4  # blocks that a warp loads before it stores any
 # The row whose address each lane gives to `ldmatrix`, so that a thread gets four consecutive rows. Half of the threads
@@ -47,15 +48,10 @@ def store_shared(out: Emitter, op: Op) -> None:
 
 
 def load_shared(out: Emitter, op: Op) -> None:
-    """An 8-bit fragment whose thread holds two neighbouring columns of each row is loaded by `ldmatrix.trans`."""
     (tile,), layout = op.operands, layout_of(op.result)
-    assert isinstance(tile.type, Shared)
-    inner, rows = tile.type.layout.inner, layout.registers[0].axis if layout.registers else None
-    (lanes, warps), pairs = layout.lanes_and_warps(), (Digit(rows, 4, 1), Digit(inner, 2, 1))
-    halves = next((d for d in layout.registers[2:3] if (d.axis, d.stride, d.size % 2) == (rows, 16, 0)), None)
-    is_fragment = halves and layout.registers[:2] == pairs and lanes == [Digit(rows, 4, 4), Digit(inner, 8, 2)]
-    if not (is_fragment and tile.dtype.itemsize == 1 and type(tile.type.layout) is SharedLayout):
+    if not is_transposed_fragment(op):
         return load_or_store_shared(out, op)
+    rows, warps = layout.registers[0].axis, layout.lanes_and_warps()[1]
     variable, by_warp = out.declare(op.result), Layout.of([], [Digit(None, WARP, 0), *warps])
     axes = range(tile.rank)
     own = [total([out.thread_offset(by_warp, axis), _CONSECUTIVE_ROWS if axis == rows else "0"]) for axis in axes]

@@ -41,6 +41,17 @@ def scalar_fragment(dot: Op, side: int) -> tuple[Layout, int]:
     return Layout.of([Digit(summed, steps, 1), *own.registers], own.threads), steps
 
 
+def is_transposed_fragment(load: Op) -> bool:
+    """Whether this loads an 8-bit A whose thread holds two neighbours of each row, as `ldmatrix.trans` gives them."""
+    tile, layout = load.operands[0].type, layout_of(load.result)
+    if not isinstance(tile, Shared) or tile.dtype.itemsize != 1 or len(layout.registers) < 3:
+        return False
+    inner, (first, second, halves) = tile.layout.inner, layout.registers[:3]
+    lanes = [Digit(first.axis, 4, 4), Digit(inner, 8, 2)]
+    has_blocks = (first, second) == (Digit(halves.axis, 4, 1), Digit(inner, 2, 1))
+    return has_blocks and (halves.stride, halves.size % 2) == (16, 0) and layout.lanes_and_warps()[0] == lanes
+
+
 def fit_swizzles(consumer: Block, grid: Op) -> None:
     """Takes the tiles that are staged, and the ring buffers that the consumers fill for themselves."""
     channels = channels_of(grid)
@@ -77,7 +88,8 @@ def fit_swizzles(consumer: Block, grid: Op) -> None:
 
 
 def _layout_read(op: Op, side: int) -> Layout | None:
-    if op.name not in ("load_shared", "dot"):
+    """None for a reader whose accesses are not plain vectors, and which keeps the usual swizzle."""
+    if op.name not in ("load_shared", "dot") or (op.name == "load_shared" and is_transposed_fragment(op)):
         return None
     layout = scalar_fragment(op, side)[0] if op.name == "dot" else layout_of(op.result)
     return Arranged.of(op.operands[side]).inward(layout)
