@@ -26,7 +26,8 @@ def poisoned(q, pages, table, lengths):
     return q, pages, table, lengths
 
 
-@pytest.mark.parametrize("name", sampled(list(LATENT), ["latent decoding"]))
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", LATENT)
 def test_the_cache_is_read_once_and_nothing_is_stored(name):
     assert bytes_over_needed(name) <= 1.05
 
@@ -44,6 +45,7 @@ def test_paged_latent_decoding(arch, page_size):
         assert len(records) == 1 and records[0].bytes_read(arguments[1]) == arguments[3].sum() * 576 * 2
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("page_size, by_tma", [(256, True), (8, False)])
 def test_only_pages_that_hold_a_tile_arrive_by_tma(page_size, by_tma):
     pages = f"f16[PAGES=1024, {page_size}, H, 128], " * 2
