@@ -25,6 +25,7 @@ from tkdsl.lowering.fusion.partition.statements import fuse_block
 from tkdsl.lowering.fusion.preprocess.control_flow import ControlFlowLowering, data_dependent
 from tkdsl.lowering.fusion.preprocess.stages import with_exchanges
 from tkdsl.lowering.fusion.preprocess.strip_mining import StripMiner
+from tkdsl.lowering.fusion.preprocess.wide_heads import fix_wide_heads
 from tkdsl.lowering.fusion.sizing import Sizing
 from tkdsl.lowering.fusion.split_reduction.second_launch import split_across_launches
 from tkdsl.lowering.pass_manager import Pass, observe_passes, run_passes
@@ -91,6 +92,7 @@ def fuse(function: Function, assumptions: Assumptions, chip: Chip, timer: Timer 
 
 PREPARE_PASSES: list[Pass] = [
     complex_as_words,  # No later pass knows complex numbers.
+    fix_wide_heads,  # Before any pass asks for a typical size, or notes a shape.
     measure_call,  # Before any pass asks for a typical size.
     drop_gradient_stops,
     expand_prints,

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Container, Iterable, Sequence
 
-from tkdsl.ir.analysis.dependence import backward_slice
 from tkdsl.ir.assumptions import Assumptions, Guard
 from tkdsl.ir.core import Function, Memory, Op, Value
 from tkdsl.ir.dtypes import DType
@@ -15,6 +13,7 @@ from tkdsl.ir.ops import OPS
 from tkdsl.ir.sizes import Size, Symbol, as_symbol, bounds, substitute, symbols
 from tkdsl.lowering.chip import Chip
 from tkdsl.lowering.fusion.loop_nests.indices import known_bound
+from tkdsl.lowering.fusion.preprocess.wide_heads import heads_in
 from tkdsl.lowering.passes.whole_axes import SMALLEST_CLASS, tile_sizes
 
 THICKEST_BESIDE_HEADS = 32  # A tile size that the user has fixed any higher may leave no room for wide heads.
@@ -125,12 +124,10 @@ class Sizing:
     def _wide_heads(self, ops: Sequence[Op]) -> set[Size]:
         """The axes to hold though they are not short, or each tile of one matmul would repeat the one before it."""
         dots = [op for op in ops if op.name == "dot"]
-        fixed = {a.tile_size.size: a.range.step or 1 for op in ops for a in op.axes if a.tile_size}
+        fixed: dict[Size, int] = {a.tile_size.size: a.range.step or 1 for op in ops for a in op.axes if a.tile_size}
         heads: set[Size] = set()
-        for second, side in itertools.product(dots[1:], (0, 1)):
-            width, sources = second.result.shape[-1 - side], backward_slice([second.operands[side]], ops[:1])
-            depths = [dot.operands[0].shape[-1] for dot in dots if dot is not second and dot.result in sources]
-            if depths and width not in fixed and self.is_wide_head(width):
+        for width, depths in heads_in(ops[:1]):
+            if width not in fixed and self.is_wide_head(width):
                 heads.update([width], (n for n in depths if n not in fixed and self.is_wide_head(n, is_summed=True)))
         axes = [sizes for dot in dots if (sizes := {n for x in dot.operands for n in x.shape}) & heads]
         if not heads or any(fixed.get(n, 1) > THICKEST_BESIDE_HEADS for sizes in axes for n in sizes):

@@ -9,6 +9,7 @@ from codegen.common import arguments_for, assert_close, sampled, stages, strictl
 from demo import Draw
 
 import tkdsl as tk
+from benchmarks.gpu_suite.calls import CALLS
 from benchmarks.gpu_suite.kernels import latent_decode
 from benchmarks.static_inner_loops import LATENT, bytes_over_needed
 from tkdsl.backends import sim
@@ -93,6 +94,12 @@ def test_plain_attention_with_heads_of_512(target):
     arguments = [x / 2 for x in arguments_for("f16[1, 1, 700, 512], " * 3, {})]
     bound = attention.attention.on("cpu") if target == "cpu" else attention.attention.on("sim", arch=target)
     assert_close(bound(*arguments, causal=True), attention.reference(*widened(arguments), causal=True))
+
+
+@pytest.mark.thorough
+def test_a_call_holds_heads_that_their_size_class_would_not_allow():
+    (launch,) = latent_decode.compile_for(*CALLS["mla"].views()).report.to_dict()["launches"]
+    assert launch["predicted"]["dram_bytes"] <= 1.05 * 2 * 128 * (4096 * 576 + 128 * (576 + 512))
 
 
 @pytest.mark.thorough

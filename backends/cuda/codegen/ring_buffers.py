@@ -48,7 +48,7 @@ def _leader(out: Emitter, channel: Channel) -> Channel | None:
     homes = {op: block for block in out.grid.body.blocks() for op in block.ops if _waits(op)}
     waits = [op for op in out.grid.walk() if op in homes]
     own = [op for op in waits if op["channel"] == channel.name]
-    for other in out.grid["channels"]:
+    for other in channels_of(out.grid).values():
         both = [op for op in waits if op["channel"] in (channel.name, other.name)]
         alternates = both[1::2] == own and len(both) == 2 * len(own)
         if other.depth == channel.depth and alternates and all(homes[a] is homes[b] for a, b in zip(both[::2], own)):

@@ -14,7 +14,7 @@ from tkdsl.ir.analysis.dependence import backward_slice, operands_of
 from tkdsl.ir.analysis.index import ON_SIZES
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.builder import as_size, constant_of, size_of
-from tkdsl.ir.core import Function, Op, Value
+from tkdsl.ir.core import Function, LoopAxis, Op, Value
 from tkdsl.ir.dtypes import int64
 from tkdsl.ir.ops import OPS
 from tkdsl.ir.ops.gather_scatter import indices_of
@@ -67,7 +67,7 @@ def paged_gathers(grid: Op) -> dict[Op, Pages]:
 
 class _Runs:
     def __init__(self, grid: Op) -> None:
-        self.axes = {axis.tile_size.size: axis for op in grid.walk() for axis in op.axes if axis.tile_size}
+        self.axes: dict[Size, LoopAxis] = {x.tile_size.size: x for op in grid.walk() for x in op.axes if x.tile_size}
         self.known: dict[Value, Run | None] = {}
 
     def pages_of(self, gather: Op) -> Pages | None:
@@ -137,7 +137,7 @@ class _PageLoader(Rewriter):
 
     def _is_one_number(self, value: Value) -> bool:
         run, tile = self.runs.of(value), as_symbol(value.shape[0]) if value.rank else None
-        is_paged = run and tile in self.steps and run.page and Pages(tile, run.page).hold(self.steps)
+        is_paged = run and tile and tile in self.steps and run.page and Pages(tile, run.page).hold(self.steps)
         return not value.rank or bool(run and not run.slope and is_paged)
 
     def _load(self, gather: Op) -> Value:

@@ -25,7 +25,7 @@ class Subtile(NamedTuple):
 class _Columns(NamedTuple):
     rows: Hashable  # equal for loads of the same rows, in the same order
     first: Size
-    count: int
+    width: int
 
 
 def subtiles_among(loads: Collection[Op], body: Block) -> dict[Op, Subtile]:
@@ -35,10 +35,11 @@ def subtiles_among(loads: Collection[Op], body: Block) -> dict[Op, Subtile]:
     for block in body.blocks():
         copied: dict[Op, _Columns] = {}
         for load, own in ((op, columns) for op in block.ops if op in loads and (columns := _columns_of(op))):
-            starts = ((op, own.first - other.first, other.count) for op, other in copied.items() if other[0] == own[0])
-            for op, start, count in starts:
-                is_inside = isinstance(start, int) and 0 <= start <= count - own.count
-                if is_inside and isinstance(start, int) and start * load.result.dtype.itemsize % min(SWIZZLES) == 0:
+            for op, other in copied.items():
+                if other.rows != own.rows or not isinstance(start := own.first - other.first, int):
+                    continue
+                is_aligned = start * load.result.dtype.itemsize % min(SWIZZLES) == 0
+                if is_aligned and 0 <= start <= other.width - own.width:
                     found.setdefault(load, Subtile(op, start))
             if load not in found:
                 copied[load] = own
