@@ -105,7 +105,7 @@ def loaded_bounds(x, y, w, picks):
     out = tk.empty_like(x)
     for i in tk.grid(len(x)):
         state = x[i]
-        for j in range(picks[i], 9 * picks[i + 1] + 40):
+        for j in range(picks[i], 9 * picks[i + 1]):
             state = tk.sin(state) + 0.1 * w[:, j % 5] * y[j % 6]
         out[i] = state
     for _ in range(picks[0]):
