@@ -15,7 +15,7 @@ def solve_unit_lower(lower, y, i, dtype):
         corners = tk.where((i[:, None] // block == i // block + 1) & (i // block % 2 == 0), lower, 0)
         halves = inverse.astype(dtype)
         inverse -= (halves @ corners.astype(dtype)).astype(dtype) @ halves
-    inverse = tk.stop_gradient(inverse).astype(dtype)  # The refinement alone has the gradient of the solution.
+    inverse = tk.stop_gradient(inverse).astype(dtype)  # The refinement alone has the solution's first derivative.
     x = tk.stop_gradient(inverse @ y.astype(dtype)).astype(dtype)
     return x + inverse @ (y - x - lower.astype(dtype) @ x).astype(dtype)
 

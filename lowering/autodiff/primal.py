@@ -35,7 +35,8 @@ def mark_speculated(function: Function) -> None:
     They then get a cotangent of 0, which must not become NaN where their derivative is infinite or undefined.
     """
     ops = list(function.body.walk())
-    roots = [x for op in ops if op.name == "where" and not op.result.rank for x in op.operands]
+    choices = (op for op in ops if op.name == "where" and (not op.result.rank or "speculated" in op.attributes))
+    roots = [x for op in choices for x in op.operands]
     roots += [x for op in ops if op.name == "if" for x in op.free_values()]
     for value in backward_slice(roots, through=lambda op: OPS[op.name].elementwise, inputs=differentiable_operands):
         if (op := value.producer) and OPS[op.name].elementwise and op.name not in _LINEAR and value.dtype.is_float:

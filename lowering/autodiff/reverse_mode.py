@@ -88,9 +88,9 @@ class ReversePass(ArrayBuilder):
                     part = (g * result).value
                 else:
                     part = derivative(g, result, *map(self.wide, op.operands)).value
-                if "speculated" in op.attributes:
-                    own = self.formula(part)
-                    part = (g.equals(0) & own.apply("ne", own)).select(0, own).value
+                if "speculated" in op.attributes and op.name != "where":
+                    is_unused = g.equals(0) & self.formula(self.elementwise("ne", part, part))
+                    part = self.elementwise("where", is_unused.value, self.const(0, part.dtype), part, speculated=True)
                 if op.name == "exp":
                     self.weighted[part] = op.result
                 yield operand, self.summed(part, range(part.rank) if not operand.rank else ())

@@ -48,7 +48,15 @@ def test_a_chunked_model_has_the_gradient_of_its_recurrence(example, by_token, b
 
 @pytest.mark.thorough
 @pytest.mark.parametrize(
-    "name", ["recurrence_of_launches", "recurrence_in_a_grid", "chunks_with_a_state", "gathers_and_atomics"]
+    "name",
+    [
+        "recurrence_of_launches",
+        "recurrence_in_a_grid",
+        "chunks_with_a_state",
+        "gathers_and_atomics",
+        "branches",
+        "matmul_with_pinned_tiles",
+    ],
 )
 def test_second_derivatives(name):
     kernel, numbers = tk.kernel(getattr(loop_programs, name)).on("interpreter"), torch.Generator().manual_seed(0)

@@ -160,4 +160,4 @@ class _Cutter(Rewriter):
         )
 
     def _stopped(self, value: Value) -> Value:
-        return self.value("stop_gradient", [value], value.type) if value.dtype.is_float else value
+        return placeholder(self, value) if value.dtype.is_float else value

@@ -26,6 +26,7 @@ from tkdsl.lowering.rewriting import expand_ops
 # Attributes that exist only while a function is differentiated.
 REPLAYED = "replayed"  # an access in a replay
 TAPE = "tape"  # an op whose result replays load instead; it holds the fields of the `Window` that keeps it
+HIDES = "hides"  # a `stop_gradient` that is no part of the program
 OVERWRITES = "overwrites"  # a store that may replace something which has a gradient
 STATES = "states"  # how a loop gets its states back: "taped", "at hand", "recomputed", or "passive" if not at all
 
@@ -107,6 +108,8 @@ class Tapes(Scratch):
 
 def _resolved(op: Op) -> list[Op]:
     is_replayed, tape, *_ = (op.attributes.pop(name, None) for name in (REPLAYED, TAPE, OVERWRITES, STATES))
+    if op.attributes.pop(HIDES, False):
+        op.name = "cast"
     if not tape:
         widening = op.operands[0].made_by("cast") if op.name == "cast" else None
         if (
@@ -126,8 +129,8 @@ def _resolved(op: Op) -> list[Op]:
 
 
 def placeholder(builder: Builder, like: Value) -> Value:
-    """Stands for a state that a replay will take from its tape. No analysis can mistake it for `like`."""
-    return builder.value("stop_gradient", [like], like.type)
+    """Hides `like` from every analysis and from this derivative, but not from a second one."""
+    return builder.value("stop_gradient", [like], like.type, **{HIDES: True})
 
 
 def moved(window: Window, rewriter: Rewriter) -> Window:
