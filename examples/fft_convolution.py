@@ -1,11 +1,11 @@
-"""A causal convolution with a filter as long as the sequence, as in S4 and Hyena. The length is a power of two."""
+"""A causal convolution of each channel with a filter of its own length, a power of two, as in S4 and Hyena."""
 
 import numpy as np
 
 import tkdsl as tk
 
 
-@tk.kernel(example="f32[B=16, C=768, L=2048], f32[C, L]")
+@tk.kernel(example="f32[C=16384, L=1024], f32[C, L]")
 def fft_convolution(x, filters):
     length = x.shape[-1]
     spectrum = tk.fft.rfft(x, 2 * length) * tk.fft.rfft(filters, 2 * length)
@@ -13,11 +13,11 @@ def fft_convolution(x, filters):
 
 
 def reference(x, filters):
-    return np.array([[np.convolve(row, taps)[: len(row)] for row, taps in zip(rows, filters)] for rows in x])
+    return np.array([np.convolve(row, taps)[: len(row)] for row, taps in zip(x, filters)])
 
 
-def inputs(draw, B=2, C=3, L=8):
-    return draw.normal(B, C, L, dtype=np.float32), draw.normal(C, L, dtype=np.float32)
+def inputs(draw, C=5, L=8):
+    return draw.normal(C, L, dtype=np.float32), draw.normal(C, L, dtype=np.float32)
 
 
 if __name__ == "__main__":
