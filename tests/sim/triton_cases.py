@@ -245,7 +245,7 @@ def conversions(arch, fp8):
     want = [each.astype(DTYPES[fp8]) for each in (x, y, z)]
     want += [np.maximum((y * y - y).astype(np.float16), -y), (z * z + z).astype(DTYPES["bf16"])]
     differences = (y - x).astype(np.float16), (z - x).astype(DTYPES["bf16"])
-    products = (y * x).astype(np.float16), (z * x).astype(DTYPES["bf16"])
+    products = (2 * y * x).astype(np.float16), (2 * z * x).astype(DTYPES["bf16"])
     want = np.array([*want, np.max([x * x + x, y, z], 0), *differences, *products], float)
     return build(kernels.conversion_kernel, arch, [*inputs, out], {"FP8": tl.dtype(fp8)}, (1,), out, want, 0)
 
