@@ -268,3 +268,11 @@ def test_a_loop_that_every_tile_repeats_is_split_before_the_loop_that_needs_it()
 
     signature = "f32[8, 65536], f32[65536, 768]"
     assert plan(normalised, signature).seconds < 1.3 * plan(lambda x, w: x[0] @ w, signature).seconds
+
+
+def test_a_long_scan_shares_no_launch_with_stores_that_would_keep_it_on_one_block():
+    def scanned(x, y):
+        scale = y.sum()
+        return (x * scale).cumsum(0), y * scale
+
+    assert plan(scanned, "f32[1048576], f32[16]").seconds < 50e-6

@@ -42,7 +42,7 @@ class LaunchCost(NamedTuple):
     traffic: dict[Value, float]  # the bytes of each array that have to be read or written
     workers: float  # that are busy, on average
     hangs_on_tiles: bool  # whether it repeats so much work that other tile sizes would change its time greatly
-    hangs_on_split: bool  # whether its blocks have to share a loop that holds other reductions, or several that write
+    hangs_on_split: bool  # whether its blocks have to share a loop that nests reductions, or a later one that writes
     key: Hashable  # equal for launches that do the same work
     outline: Hashable  # equal for launches with the same grid and loops
 
@@ -93,7 +93,9 @@ def price_launch(nest: Nest, sizing: Sizing, within: UserGrid | None) -> LaunchC
     writing = sum(not loop.results for loop in nest.scope.loops)
     held = (length for axis, length in zip(counter.numbers, counter.lengths) if axis.whole and nest.has_matmul)
     only_just_fits = not within and max(held, default=0) > sizing.chip.longest_matmul_axis
-    doubts = only_just_fits or counter.at_risk > seconds / 2, is_small and (counter.nests_reductions or writing > 1)
+    writes_in_steps = any(not x.results and nest.tiled.isdisjoint(x.domain.axes) for x in nest.scope.loops[1:])
+    hangs_on_split = writes_in_steps or (is_small and (counter.nests_reductions or writing > 1))
+    doubts = only_just_fits or counter.at_risk > seconds / 2, hangs_on_split
     outline = tuple(axis.length for axis in nest.grid), *(loop.domain.lengths for loop in nest.scope.walk())
     return LaunchCost(seconds, counter.needed, counter.traffic, workers, *doubts, work, outline)
 
@@ -115,7 +117,8 @@ def _can_split(loop: ReductionLoop, nest: Nest) -> bool:
     A loop that only stores the results of inner loops is better made part of the grid, where those can be split too.
     """
     if loop.scans:
-        return not loop.results and len(nest.scope.loops) == 1 and loop.domain.axes[-1] in nest.tiled
+        is_alone = not (loop.results or nest.scope.loops[1:] or nest.scope.stores)
+        return is_alone and loop.domain.axes[-1] in nest.tiled
     stores = (store for inner in (loop, *loop.body.walk()) for store in inner.body.stores)
     if any(store.sharing and not store.sharing.step for store in stores):
         return False
