@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 from tkdsl.ir.core import LoopAxis, Op, Shape, Value
 from tkdsl.ir.layouts import VECTOR_BYTES, WARP
 from tkdsl.ir.ops.gather_scatter import indices_of
-from tkdsl.ir.sizes import Symbol, round_up
+from tkdsl.ir.sizes import Size, Symbol, round_up
 from tkdsl.lowering.gpu.layouts.coalescing import coalesced, thread_tile, within_threads
 from tkdsl.lowering.gpu.layouts.views import Arranged
 from tkdsl.lowering.gpu.memory.accesses import contiguous_axis, long_axes, moved_tile
@@ -97,6 +97,7 @@ class Footprint:
         tiling = padded_tiling(steps, analysis.sizes, mma_granules(analysis.matmuls, plans, warps))
         self.capacity = capacity = {size: tiling.capacity(size) for size in analysis.sizes}
         # No cache refers back to its footprint, so a search frees its thousands without the garbage collector.
+        self.elements: Callable[[Value], int]
         self.elements = memoized(lambda value: math.prod(map(capacity.__getitem__, value.type.shape)))
         self._data_registers: dict[bool, float] = {}
         self._fewest: dict[Shape, int] = {}
@@ -120,9 +121,9 @@ class Footprint:
         """Sets all that depends on the sizes of the call."""
         self.analysis = analysis
         extents, steps, capacity = analysis.extents, self.steps, self.capacity
-        self.trip_count = memoized(lambda axis: extents.trip_count(axis, steps))
-        self._fullest = memoized(lambda size: min(capacity[size], extents.longest(size)))
-        self._filled = memoized(lambda size: min(capacity[size], extents.filled(size, steps)))
+        self.trip_count: Callable[[LoopAxis], float] = memoized(lambda axis: extents.trip_count(axis, steps))
+        self._fullest: Callable[[Size], float] = memoized(lambda size: min(capacity[size], extents.longest(size)))
+        self._filled: Callable[[Size], float] = memoized(lambda size: min(capacity[size], extents.filled(size, steps)))
         self._moved: dict[tuple[Op, bool], float] = {}
         self.parts, self.has_counters = 1.0, False  # the blocks that share a tile, and whether they need counting
         self._split_by = _UNSPLIT
