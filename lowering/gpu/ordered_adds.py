@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from tkdsl.ir.builder import Builder
 from tkdsl.ir.core import Block, Function, Memory, Op, Value
 from tkdsl.ir.dtypes import uint32
-from tkdsl.ir.sizes import Size, minimum, symbols
+from tkdsl.ir.sizes import Size, symbols
 from tkdsl.lowering.rewriting import expand_ops
 from tkdsl.lowering.schedule import Schedule
 
@@ -50,7 +50,7 @@ def order_adds(function: Function, schedule: Schedule) -> None:
         builder.location = source.location
         is_first = builder.elementwise("eq", builder.index(earlier), builder.index(0))
         needed = builder.elementwise("where", is_first, builder.index(0), builder.index(count))
-        builder.add("await_count", [counters, needed], at=own - minimum(earlier, 1))
+        builder.add("await_count", [counters, needed], at=own - 1)
         builder.block.ops += ops
         builder.add("signal", [counters, builder.index(count)], at=own)
         return builder.block.ops

@@ -44,6 +44,11 @@ def exponent(out: Emitter, op: Op) -> None:
     else:
         times, inverse, both = (literal(number, float32) for number in (factor, 1 / factor, factor * slope))
 
+    in_place = out.uses[rows] == 1 and register_count(rows) > 4  # Many offsets take the anchors' own registers.
+
+    def scaled(anchor: str) -> str:
+        return f"__fmul_rn({anchor}, {literal(-slope, float32)})"
+
     def offset(i: Number) -> str:
         return f"{offsets}[{squeeze(i, registers, of_row)}]"
 
@@ -55,11 +60,11 @@ def exponent(out: Emitter, op: Op) -> None:
     out.line(f"float {offsets}[{register_count(rows)}];")
     out.line(f"bool {large} = false;")
     with out.repeated(register_count(rows)) as i:
-        out.line(f"{offsets}[{i}] = {out.element(rows, i)};")
+        out.line(f"{offsets}[{i}] = {out.element(rows, i) if in_place else scaled(out.element(rows, i))};")
         out.line(f"{large} |= is_large_anchor({out.element(rows, i)});")
     with out.braces(f"if (__any_sync(~0u, {large}))"):
         out.each(count, subtracted)
         out.each(register_count(rows), lambda i: f"if (is_large_anchor({out.element(rows, i)})) {offsets}[{i}] = 0.0f;")
-    # Only now, so that the offsets can take the anchors' registers.
-    out.each(register_count(rows), lambda i: f"{offsets}[{i}] = __fmul_rn({offsets}[{i}], {literal(-slope, float32)});")
+    if in_place:
+        out.each(register_count(rows), lambda i: f"{offsets}[{i}] = {scaled(f'{offsets}[{i}]')};")
     out.each(count, lambda i: f"{variable}[{i}] = fmaf({variable}[{i}], {both}, {offset(i)});")

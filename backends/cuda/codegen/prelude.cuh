@@ -601,7 +601,7 @@ template <int Offset, int Depth, int Peers> struct TicketRing {
     wait(full, last.phase);
     asm volatile("ld.shared.u32 %0, [%1];" : "=r"(ticket) : "r"(full + Ticket) : "memory");
     if constexpr (IsWholeWarp) __syncwarp();
-    if (threadIdx.x % 32 == 0) arrive(full + Empty, 0);
+    if (!IsWholeWarp || threadIdx.x % 32 == 0) arrive(full + Empty, 0);
     return IsWholeWarp ? __shfl_sync(~0u, ticket, 0) : ticket;
   }
 };

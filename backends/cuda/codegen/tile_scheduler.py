@@ -44,11 +44,12 @@ def _ticket(out: Emitter, op: Op) -> str:
     counter = out.parameter(plan.Pointer(op.operands[0]), "unsigned*", op.operands[0].name)
     if not (role := out.role):
         return f"take_ticket({counter}, {out.grid['ticket_offset']})"
-    ring, is_whole_warp = out.rings[_TICKETS], str(role.active >= WARP).lower()
+    ring, is_whole_warp = out.rings[_TICKETS], str(role.active > 1).lower()
     received = f"{ring}.receive<{is_whole_warp}>()"
     if role is not programs_of(out.grid)[0][0]:
         return received
-    return f"({ring}.send({counter}, threadIdx.x == {role.first_thread}), {received})"
+    leads = f"threadIdx.x == {role.first_thread}" if role.active > 1 else "true"
+    return f"({ring}.send({counter}, {leads}), {received})"
 
 
 def print_tile_scheduler(out: Emitter, print_tile: Callable[[], None]) -> None:
