@@ -40,6 +40,7 @@ class Chip:
     merges_in_launch: bool = True  # whether a schedule can split a reduction without a second launch
     longest_shared_row: int = 0  # the longest that several workers may hold in pieces, as the blocks of a cluster do
     fuses: bool = True  # Without fusion each op is a kernel of its own, which is the plan that any other has to beat.
+    shared_bytes: int = 1 << 20  # what one worker has on chip for the operands of its matmuls
     cache_bytes: int = 1 << 20  # what all the workers together can keep in cache
     rates: Rates = Rates()
 
@@ -50,6 +51,7 @@ HOPPER = Chip(
     longest_matmul_axis=256,
     widest_head=640,  # An accumulator of 64 such rows takes five eighths of the registers.
     deepest_head=640,
+    shared_bytes=227 << 10,
     cache_bytes=25 << 20,
     rates=Rates(3e12, 9e12, 30e12, 4e12, 18e12, 450e12, launch_seconds=2.4e-6, iteration_seconds=6e-8),
 )

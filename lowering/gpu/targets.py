@@ -77,7 +77,8 @@ class Machine:
             iteration_seconds=self.barrier_cycles / self.gigahertz / 1e9,
         )
         chip = replace(HOPPER, workers=self.multiprocessors, cache_bytes=self.l2_bytes // 2, rates=rates)
-        chip = replace(chip, deepest_head=min(chip.deepest_head, self.shared_bytes // HEAD_BYTES))
+        deepest = min(chip.deepest_head, self.shared_bytes // HEAD_BYTES)
+        chip = replace(chip, deepest_head=deepest, shared_bytes=self.shared_bytes)
         return replace(chip, longest_shared_row=1 << 16) if self.tma else chip
 
     @property

@@ -128,6 +128,16 @@ def segments(x, y, w, picks):
     return out
 
 
+def packed_recurrences(x, y, w, picks):
+    out, starts = tk.zeros_like(w), picks[:4].cumsum(axis=0)
+    for s, j in tk.grid(3, w.shape[1]):
+        state = y[s, j]
+        for t in range(starts[s], starts[s + 1]):
+            state = tk.sin(state) * w[t, j] + x[j, t] * x[0, t]
+            out[t, j] = state
+    return out
+
+
 def gathers_and_atomics(x, y, w, picks):
     out, sums = tk.empty((len(picks), x.shape[1]), x.dtype), tk.zeros((6, 5), x.dtype)
     for m in tk.grid(tk.tiles(len(picks), size=8)):

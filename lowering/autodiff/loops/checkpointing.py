@@ -48,11 +48,6 @@ def is_linear(loop: Op) -> bool:
     return True
 
 
-def opaque(builder: Builder, size: Size) -> Size:
-    """A new symbol for `size`, unless it is a constant."""
-    return as_size(builder.elementwise("add", builder.index(size), builder.index(0)))
-
-
 class Policy(NamedTuple):
     seconds: float  # that keeping and recomputing the states takes
     chunk: int = 1  # the iterations from one checkpoint to the next
@@ -157,7 +152,7 @@ class Checkpointer(Builder):
             length = maximum(quotient(stop - start, slots * step), 1) * step
 
             def chunk(number: Size, carried: list[Value]) -> list[Value]:
-                first = opaque(self, start + number * length)
+                first = quotient(start + number * length, 1)
                 return cut(first, minimum(first + length, stop), carried, levels - 1)
 
             return self._emit(

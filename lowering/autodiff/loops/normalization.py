@@ -7,25 +7,26 @@ outside the loops. Every tile size is pinned, because a tape and its replay have
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
-from tkdsl.ir.builder import Builder
 from tkdsl.ir.core import Block, Function, LoopAxis, Op, Range, Tensor
 from tkdsl.ir.ops import ENDLESS, INDEXED, OPS, Effect, is_guarded, source_shape, written_memory
 from tkdsl.ir.sizes import Symbol, at_most, divide_up, maximum, minimum, round_up, symbols
 from tkdsl.lowering.autodiff.data_movement import ArrayBuilder
-from tkdsl.lowering.autodiff.loops.checkpointing import is_linear, needed_states, opaque
+from tkdsl.lowering.autodiff.loops.checkpointing import is_linear, needed_states
 from tkdsl.lowering.autodiff.loops.costs import LoopCosts
 from tkdsl.lowering.autodiff.loops.untiling import untile
 from tkdsl.lowering.fusion.loop_nests.indices import known_bound
 from tkdsl.lowering.fusion.preprocess.control_flow import HOST_TILE
 from tkdsl.lowering.fusion.preprocess.grid_collapsing import collapse_grids
+from tkdsl.lowering.fusion.sizing import Sizing
 from tkdsl.lowering.passes.simplify import simplify
 from tkdsl.lowering.passes.slice_pushdown import push_slices
 from tkdsl.lowering.rewriting import expand_ops
 
 OPEN = "open"  # an attribute of a grid: for each axis, whether the program left its tile size open
-MATMUL_TILE = 64
+MATMUL_TILE, SMALLEST_MMA, MATMULS_ON_CHIP = 64, 16, 4
 TILES_ON_CHIP = 8  # of the widest kind, in the room that a forward pass would give to one
 
 
@@ -33,7 +34,8 @@ def without_tiling(function: Function, costs: LoopCosts) -> Function:
     """A copy in which the loops that only tile are whole-array math."""
     function = simplify(function)
     expand_ops(function.body, lambda op: [] if op.name in ("expect", "print") else [op])
-    _collapse(function.body, costs)
+    # With one worker a loaded range stays whole. Its parts would all seem to share what it reads.
+    _collapse(function.body, Sizing(function, costs.assumptions, replace(costs.chip, workers=1)))
     _bound_loaded_ranges(function)
     return simplify(untile(simplify(function), costs))
 
@@ -53,32 +55,24 @@ def _bound_loaded_ranges(function: Function) -> None:
     """A range stays inside the arrays that each of its iterations indexes. That bounds the size of its tapes."""
     known = {*function.sizes, *function.parameters}.__contains__
 
-    def bounded(loop: Op, axis: LoopAxis, builder: Builder) -> Range:
+    def bounded(loop: Op, axis: LoopAxis) -> Range:
         span, position, size = axis
         if known_bound(span.stop - span.start, True, known) is not None:
             return span
-        if "independent" in loop.attributes:  # The bounds of a part of a nested grid would make every proof slow.
-            span = replace(span, start=opaque(builder, span.start), stop=opaque(builder, span.stop))
         for op in (op for op in loop.body.ops if op.name in ("load", "store") and not op.attributes.get("padded")):
             for start, extent, length in zip(op["origin"], op["extent"], source_shape(op)):
                 if isinstance(shift := start - position.size, int) and extent == (size and size.size):
                     return replace(span, start=maximum(span.start, -shift), stop=minimum(span.stop, length - shift))
         return span
 
-    def with_bounds(op: Op) -> list[Op]:
-        builder = Builder()
-        builder.location = op.location
-        if op.axes:
-            op.attributes["ranges"] = tuple(bounded(op, axis, builder) for axis in op.axes)
-        return [*builder.block.ops, op]
-
-    expand_ops(function.body, with_bounds)
+    for op in (op for op in function.body.walk() if op.axes):
+        op.attributes["ranges"] = tuple(bounded(op, axis) for axis in op.axes)
 
 
-def _collapse(block: Block, costs: LoopCosts) -> None:
-    block.ops = [collapse_grids(op, costs) if op.name == "grid" else op for op in block.ops]
+def _collapse(block: Block, sizing: Sizing) -> None:
+    block.ops = [collapse_grids(op, sizing) if op.name == "grid" else op for op in block.ops]
     for region in (region for op in block.ops if op.name != "grid" for region in op.regions):
-        _collapse(region, costs)
+        _collapse(region, sizing)
 
 
 def _pin_tiles(block: Block, costs: LoopCosts) -> None:
@@ -116,15 +110,29 @@ def _pin(scope: Op, steps: dict[LoopAxis, int]) -> None:
         op.attributes["ranges"] = tuple(replace(x, step=round_up(n, x.multiple_of)) if n else x for x, n in spans)
 
 
-def _tile_sizes(grid: Op, costs: LoopCosts) -> dict[LoopAxis, int]:
-    """Beside matmuls, a short axis such as a head is one tile, so that no iterations share along it.
+def _matmul_tiles(grid: Op, axes: Sequence[LoopAxis], costs: LoopCosts) -> dict[LoopAxis, int]:
+    """A short axis of the grid, such as a head, is one tile, so that no iterations share along it. The tiles then halve
+    until the operands of several matmuls fit on chip together."""
+    step, dots = min(MATMUL_TILE, costs.chip.longest_matmul_axis), [op for op in grid.walk() if op.name == "dot"]
+    steps = {axis: 2 * step if axis in grid.axes and step < costs.trips(axis) <= 2 * step else step for axis in axes}
 
-    Otherwise the tiles double in turn, while they fit on chip and the grid still fills the machine.
-    """
+    def staged(dot: Op) -> int:
+        given: dict[Symbol, int] = {axis.tile_size: step for axis, step in steps.items() if axis.tile_size}
+        return sum(costs.count(math.prod(x.shape), given) * x.dtype.itemsize for x in dot.multiplicands)
+
+    while (
+        max(steps.values(), default=0) > SMALLEST_MMA
+        and MATMULS_ON_CHIP * max(map(staged, dots)) > costs.chip.shared_bytes
+    ):
+        steps[max(steps, key=steps.__getitem__)] //= 2
+    return steps
+
+
+def _tile_sizes(grid: Op, costs: LoopCosts) -> dict[LoopAxis, int]:
+    """Without matmuls, the tiles double in turn, while they fit on chip and the grid still fills the machine."""
     axes = [axis for op in grid.walk() for axis in op.axes if not axis.range.step]
     if any(op.name == "dot" for op in grid.walk()):
-        steps = dict.fromkeys(axes, min(MATMUL_TILE, costs.chip.longest_matmul_axis))
-        return {axis: 2 * step if step < costs.trips(axis) <= 2 * step else step for axis, step in steps.items()}
+        return _matmul_tiles(grid, axes, costs)
     volumes = {math.prod(x.shape) for op in grid.walk() for x in op.results if isinstance(x.type, Tensor)}
     # The segments of such a loop can fill the machine.
     has_loop = any(op.name == "for" and needed_states(op) and is_linear(op) for op in grid.body.ops)

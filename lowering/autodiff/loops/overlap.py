@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from tkdsl.ir.analysis.value_ranges import RangeAnalysis, ends_of
-from tkdsl.ir.core import INDEX, Block, LoopAxis, Op, Value
+from tkdsl.ir.core import INDEX, Block, LoopAxis, Op, Range, Value
 from tkdsl.ir.ops import INDEXED, OPS, WINDOWED, Effect, is_guarded, reads_memory, written_memory
 from tkdsl.ir.ops.gather_scatter import indices_of
-from tkdsl.ir.sizes import Size, Symbol, at_most, minimum, substitute
+from tkdsl.ir.sizes import Size, Symbol, at_most, minimum, minimum_parts, substitute, symbols
 from tkdsl.lowering.autodiff.data_movement import as_linear
 
 Renaming = Mapping[Symbol, Size]
@@ -112,7 +112,38 @@ def sharing_axes(grid: Op, reads: Sequence[Access]) -> list[LoopAxis]:
             is_single = at_most(axis.range.stop - axis.range.start, axis.range.step or 1)
             if is_single or all(_are_apart(a, b, renaming) for a, b in itertools.product(reads, reads)):
                 owned.append(axis)
+    if len(owned) < len(grid.axes) and any(_lie_within(reads, span) for span in _claimed_ranges(grid, owned)):
+        return []
     return [axis for axis in grid.axes if axis not in owned]
+
+
+def _claimed_ranges(grid: Op, same: Collection[LoopAxis]) -> Iterator[Range]:
+    """Ranges that an iteration stores all along, as a packed sequence is. Two iterations that are alike along the
+    `same` axes would race if theirs overlapped."""
+    differing = set(grid.body.defined()) - {value for axis in same for value in (axis.position, axis.tile_size)}
+    for loop in (op for op in grid.body.ops if op.name == "for" and not is_guarded(op)):
+        ((span, position, size),) = loop.axes
+        own, inner = (position.size, size and size.size), {x for block in loop.body.blocks() for x in block.defined()}
+        for _, *windows in _sure_stores(loop.body) if size or span.step == 1 else ():
+            others = {x for window in windows if window != own for end in window for x in symbols(end or 0)}
+            if own in windows and others.isdisjoint(differing | inner):
+                yield span
+
+
+def _sure_stores(block: Block) -> set[tuple[Any, ...]]:
+    """The array, and the origin and extent along each axis, of what `block` stores on every path."""
+    stores = (op for op in block.ops if op.name == "store" and not op.attributes.get("padded"))
+    branches = (_sure_stores(op.regions[0]) & _sure_stores(op.regions[1]) for op in block.ops if op.name == "if")
+    return {(op.operands[0], *zip(op["origin"], op["extent"])) for op in stores}.union(*branches)
+
+
+def _lie_within(reads: Sequence[Access], span: Range) -> bool:
+    def is_inside(ends: tuple[Size, Size] | None) -> bool:
+        if ends is None or not at_most(span.start, ends[0]):
+            return False
+        return all(at_most(ends[1] + 1, stop) for stop in minimum_parts(span.stop))
+
+    return any(all(map(is_inside, along)) for along in zip(*(read.spans for read in reads)))
 
 
 def may_repeat(op: Op) -> bool:

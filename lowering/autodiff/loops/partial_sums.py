@@ -25,6 +25,7 @@ from tkdsl.lowering.autodiff.loops.overlap import Access, may_repeat, sharing_ax
 from tkdsl.lowering.autodiff.loops.tapes import Replayer
 from tkdsl.lowering.fusion.preprocess.grid_collapsing import as_loops, with_axes
 
+MOST_COPIED = 4  # times the arguments and results. Loaded ranges may make the work seem to justify any amount.
 EXACT_BYTES = 48  # that an exact atomic sum moves for each addend, and again for each element of the sum
 
 
@@ -88,11 +89,11 @@ class _Planner:
         self.loops = [op for op in grid.walk() if op.name == "for"]
 
     def best(self, atomic: set[Value]) -> GridPlan:
-        """Coordinate descent, from a part for each iteration. A store and the loads of it must share one copy."""
+        """Coordinate descent, from one part for each shared axis. A store and the loads of it must share one copy."""
         sharing = {source: [] if source in atomic else axes for source, axes in self.sharing.items()}
         serial = {axis for source in self.written for axis in sharing[source]}
-        parts = {axis: 1 if axis in serial else trips for axis, trips in self.trips.items()}
-        free = [axis for axis in parts if axis not in serial and any(axis in axes for axes in sharing.values())]
+        free = [axis for axis in self.trips if axis not in serial and any(axis in axes for axes in sharing.values())]
+        parts = {axis: 1 if axis in serial or axis in free else trips for axis, trips in self.trips.items()}
         for axis in free * 2:
             counts = [self.trips[axis], *(1 << bit for bit in range((self.trips[axis] - 1).bit_length()))]
             parts[axis] = min(counts, key=lambda count: self._seconds(parts | {axis: count}, sharing))
@@ -105,13 +106,16 @@ class _Planner:
 
     def _seconds(self, parts: Mapping[LoopAxis, int], sharing: Mapping[Value, Sequence[LoopAxis]]) -> float:
         blocks, rates = math.prod(parts.values()), self.costs.rates
-        busy, nbytes = self.work, 0
+        busy, nbytes, least = self.work, 0, 0
         for source, axes in sharing.items():
             itemsize, copies = widened(source.dtype).itemsize, math.prod(parts[axis] for axis in axes)
             serial = {axis for axis in parts if parts[axis] < self.trips[axis]}
             is_updated = not serial.isdisjoint(axes) and not (source in self.direct and serial.issubset(axes))
             busy += 2 * self.addends[source] * itemsize / rates.cache if is_updated else 0
             nbytes += copies * self.elements[source] * itemsize if copies > 1 or is_updated else 0
+            least += self.elements[source] * itemsize
+        if nbytes > least and not self.costs.is_free(nbytes / MOST_COPIED):
+            return math.inf
         states = sum(best_policy(loop, blocks, self.costs).seconds for loop in self.loops)
         serial = math.prod(self.trips.values()) / blocks
         return (

@@ -6,6 +6,7 @@ scalar axes are then batched, as by `vmap`. Tiled attention thus gets FlashAtten
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 from tkdsl.ir.builder import loop_body, new_axis
@@ -13,8 +14,7 @@ from tkdsl.ir.core import Block, Function, LoopAxis, Op, Range, Tensor, Value
 from tkdsl.ir.ops import is_guarded, written_memory
 from tkdsl.ir.ops.concatenate import concatenate
 from tkdsl.ir.rewrite import Rewriter
-from tkdsl.ir.sizes import Size, at_most, minimum, symbols
-from tkdsl.lowering.autodiff.loops.checkpointing import opaque
+from tkdsl.ir.sizes import Size, at_most, symbols
 from tkdsl.lowering.autodiff.loops.separability import is_separable
 from tkdsl.lowering.fusion.loop_nests.indices import known_bound
 from tkdsl.lowering.fusion.sizing import Sizing
@@ -53,51 +53,81 @@ def _is_all_free(op: Op) -> bool:
 class _Untiler(Simplifier):
     def __init__(self, function: Function, sizing: Sizing) -> None:
         super().__init__(written_memory(function.body))
-        self.sizing, self.keeps_nests = sizing, False
-        self.known = {*function.sizes, *function.parameters}
+        self.sizing, self.known = sizing, {*function.sizes, *function.parameters}
+        self.staying: Op | None = None  # the grid being copied, if it stays a grid
+        self.tested: dict[Size, bool] = {}  # whether each length is positive, in the branch being emitted
+
+    def visit_all(self, ops: Sequence[Op]) -> None:
+        """In a grid, a test for an empty range takes in the rest of its block, which analyses then see as a whole."""
+        yields = bool(ops) and ops[-1].name == "yield"
+        may_branch = self.staying and (yields or ops is self.staying.body.ops)
+        for i, op in enumerate(ops):
+            if may_branch and self._is_one_tile(op) and self._is_undecided(length := self._length(op.axes[0])):
+                rest = ops[i:] if yields else [*ops[i:], Op("yield", [], {}, [])]
+                results = self._branch(length, functools.partial(self.visit_all, rest))
+                if yields:
+                    self.add("yield", results)
+                return
+            self.visit(op)
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         if op.name == "grid":
             if not self._raised(op):
-                self.keeps_nests = True  # In a grid, a loop or a branch could not carry a value with a long axis.
+                self.staying = op
                 self.copy(op)
-                self.keeps_nests = False
+                self.staying = None
             return []
-        is_nest = self.keeps_nests and any(inner.regions for inner in op.walk() if inner is not op)
-        is_kept = self.keeps_nests and op.name == "for" and op.axes[0].range.step  # The program's tiles are as good.
-        if op.name == "for" and _is_free(op, op.axes[0]) and not (is_nest or is_kept) and self._is_bounded(op.axes[0]):
+        if not self._is_one_tile(op):
+            return super().rewrite(op)
 
-            def body() -> list[Value]:
-                for carried, value in zip(op.carried, op.operands):
-                    self.bind(carried, self[value])
-                return self.inline(op.body)
+        def body() -> list[Value]:
+            for carried, value in zip(op.carried, op.operands):
+                self.bind(carried, self[value])
+            return self.inline(op.body)
 
-            return self._one_tile(op.axes, [self[value] for value in op.operands], body)
-        return super().rewrite(op)
+        return self._one_tile(op.axes, [self[value] for value in op.operands], body)
+
+    def _is_one_tile(self, op: Op) -> bool:
+        """In a grid, pinned tiles are as good, and a loop within this one could not carry a value with a long axis."""
+        if op.name != "for" or (self.staying and (op.axes[0].range.step or any(x.regions for x in op.body.ops))):
+            return False
+        return _is_free(op, op.axes[0]) and self._is_bounded(op.axes[0])
+
+    def _length(self, axis: LoopAxis) -> Size:
+        return self.mapped(axis.range.stop - axis.range.start)
+
+    def _is_undecided(self, length: Size) -> bool:
+        return length not in self.tested and not self._has_elements(length)
+
+    def _branch(self, length: Size, emit: Callable[[], object]) -> list[Value]:
+        """Emits the same ops twice: for a positive length, and for any other."""
+        regions, location = [Block(), Block()], self.location
+        for region, is_positive in zip(regions, (True, False)):
+            self.tested[length] = is_positive
+            with self.inside(region):
+                emit()
+        del self.tested[length]
+        self.location = location
+        test = self.elementwise("lt", self.index(0), self.index(length))
+        return self.add("if", [test], [value.type for value in regions[0].yielded], regions).results
 
     def _one_tile(self, axes: Sequence[LoopAxis], skipped: list[Value], body: Callable[[], list[Value]]) -> list[Value]:
         """Emits one iteration that covers the axes. An empty range has none, and gives the values `skipped`."""
         if not axes:
             return body()
-        (old, *rest), location = axes, self.location
-        span = self.mapped(old.range)
-        length = span.stop - span.start
-        if not self.known.issuperset(symbols(length)):  # Every shape would repeat a long expression.
-            length = minimum(opaque(self, length), known_bound(length, True, self.known.__contains__) or 0)
-        assert old.tile_size
-        self.bind(old.position, self.index(span.start))
-        self.bind(old.tile_size, self.index(length))
-        if self._has_elements(length):
-            return self._one_tile(rest, skipped, body)
-        with self.inside(Block()) as taken:
-            self.add("yield", self._one_tile(rest, skipped, body))
-        self.location = location
-        test, otherwise = self.elementwise("lt", self.index(0), self.index(length)), Op("yield", skipped, {}, [])
-        return self.add("if", [test], [value.type for value in skipped], [taken, Block(ops=[otherwise])]).results
+        span, position, size = axes[0]
+        if self._is_undecided(length := self._length(axes[0])):
+            return self._branch(length, lambda: self.add("yield", self._one_tile(axes, skipped, body)))
+        if not self.tested.get(length, True):
+            return skipped
+        assert size
+        self.bind(position, self.index(self.mapped(span.start)))
+        self.bind(size, self.index(length))
+        return self._one_tile(axes[1:], skipped, body)
 
     def _is_bounded(self, axis: LoopAxis) -> bool:
         """Fusion needs a bound for whatever it may store."""
-        return known_bound(self.mapped(axis.range.stop - axis.range.start), True, self.known.__contains__) is not None
+        return known_bound(self._length(axis), True, self.known.__contains__) is not None
 
     def _has_elements(self, length: Size) -> bool:
         is_known = self.known.issuperset(symbols(length))
