@@ -17,7 +17,7 @@ from tkdsl.ir.builder import Builder, as_size, loop_body, new_axis
 from tkdsl.ir.core import INDEX, Block, Op, Range, Value, use_counts
 from tkdsl.ir.ops import ENDLESS, is_guarded
 from tkdsl.ir.rewrite import Rewriter
-from tkdsl.ir.sizes import Size, maximum, minimum, symbols
+from tkdsl.ir.sizes import Size, divide_up, maximum, minimum, symbols
 from tkdsl.lowering.autodiff.loops.costs import BACKWARD_WORK, LoopCosts
 from tkdsl.lowering.autodiff.loops.tapes import STATES, Replayer, Tapes, taped_dtype
 from tkdsl.lowering.fusion.loop_nests.indices import known_bound
@@ -87,19 +87,28 @@ class Checkpointer(Builder):
                 self.append(op)
 
     def _plan(self, loop: Op) -> None:
-        span, costs = loop.axes[0].range, self.costs
-        state = self.copies * sum(map(costs.nbytes, needed_states(loop)))
-        longest = known_bound(span.stop - span.start, True, lambda symbol: self.tapes.knows(symbol.size))
-        is_loaded = any(isinstance(x, Value) and x.producer for x in symbols(span.stop - span.start))
-        if longest is None or (is_loaded and not costs.is_free(state * costs.count(longest) / (span.step or 1))):
-            slots = MANY_SLOTS if costs.is_free(OPEN_LEVELS * MANY_SLOTS * state) else FEW_SLOTS
-            self._define(loop, self._open(loop, slots, OPEN_LEVELS if state else 0))
-            return
-        if (chunk := best_policy(loop, self.copies, self.costs).chunk) > 1:
+        if (chunk := self._chunk(loop)) is None:
+            self._define(loop, self._open(loop))
+        elif chunk > 1:
             self.cut(loop, chunk)
         else:
             loop.attributes[STATES] = "taped"
             self.append(loop)
+
+    def _state_bytes(self, loop: Op) -> int:
+        return self.copies * sum(map(self.costs.nbytes, needed_states(loop)))
+
+    def _chunk(self, loop: Op) -> int | None:
+        """The iterations between checkpoints. A loaded range has to be planned for its bound, if that is of any use."""
+        span, state = loop.axes[0].range, self._state_bytes(loop)
+        if (longest := known_bound(span.stop - span.start, True, lambda symbol: self.tapes.knows(symbol.size))) is None:
+            return None
+        if not any(isinstance(x, Value) and x.producer for x in symbols(span.stop - span.start)):
+            return best_policy(loop, self.copies, self.costs).chunk
+        if self.costs.is_free(state * (most := divide_up(self.costs.count(longest), span.step or 1))):
+            return 1
+        root = 1 << most.bit_length() // 2
+        return root if root <= MANY_SLOTS or self.costs.is_free(2 * root * state) else None
 
     def _define(self, loop: Op, results: Sequence[Value]) -> None:
         """Lets the loop that made `results` define those of `loop` instead."""
@@ -137,29 +146,32 @@ class Checkpointer(Builder):
 
         self._define(loop, self._emit(Range(span.start, span.stop, length), loop.operands, "chunk", "taped", chunk))
 
-    def _open(self, loop: Op, slots: int, levels: int) -> list[Value]:
-        """Cuts a loop with no useful bound into at most `slots` chunks, and those again. The last level recomputes."""
-        whole = loop.axes[0].range
-        step = whole.step or 1
+    def _open(self, loop: Op) -> list[Value]:
+        """Cuts a loop with no useful bound into a few chunks at most, and those again. The last level recomputes."""
+        (axis,), state = loop.axes, self._state_bytes(loop)
+        slots = MANY_SLOTS if self.costs.is_free(OPEN_LEVELS * MANY_SLOTS * state) else FEW_SLOTS
+        step = axis.range.step or 1
 
         def quotient(size: Size, by: Size) -> Size:
             """Rounds up. It is a new symbol, since nested divisions would make every proof slow."""
             return as_size(self.elementwise("floordiv", self.index(size + by - 1), self.index(by)))
 
-        def cut(start: Size, stop: Size, initial: Sequence[Value], levels: int) -> list[Value]:
-            if not levels:
-                return self._part(loop, start, stop, initial, "recomputed")
-            length = maximum(quotient(stop - start, slots * step), 1) * step
-
+        def cut(start: Size, stop: Size, initial: Sequence[Value], levels: int, trips: int) -> list[Value]:
             def chunk(number: Size, carried: list[Value]) -> list[Value]:
                 first = quotient(start + number * length, 1)
-                return cut(first, minimum(first + length, stop), carried, levels - 1)
+                return cut(first, minimum(first + length, stop), carried, levels - 1, divide_up(trips, slots))
 
-            return self._emit(
-                Range(0, minimum(quotient(stop - start, length), slots)), initial, "chunk", "taped", chunk
-            )
+            if levels:
+                length = maximum(quotient(stop - start, slots * step), 1) * step
+                span = Range(0, minimum(quotient(stop - start, length), slots))
+                results = self._emit(span, initial, "chunk", "taped", chunk)
+            else:
+                results = self._part(loop, start, stop, initial, "recomputed")
+            self.block.ops[-1].attributes["typical_length"] = min(trips, slots) if levels else trips * step
+            return results
 
-        return cut(whole.start, whole.stop, loop.operands, levels)
+        trips = loop.attributes.get("typical_length", step * self.costs.trips(axis)) // step
+        return cut(axis.range.start, axis.range.stop, loop.operands, OPEN_LEVELS if state else 0, trips)
 
     def _counted(self, loop: Op) -> Op:
         """Runs a `while`, or a loop that may `break`, and counts its iterations. Returns a replay of just those."""
@@ -178,6 +190,7 @@ class Checkpointer(Builder):
             stop if span.stop == ENDLESS else minimum(stop, span.stop),
             loop.operands,
         )
+        self.block.ops[-1].attributes["typical_length"] = self.costs.trips(loop.axes[0]) * (span.step or 1)
         return replace(self.block.ops.pop(), results=results)
 
 

@@ -36,8 +36,9 @@ def without_tiling(function: Function, costs: LoopCosts) -> Function:
     expand_ops(function.body, lambda op: [] if op.name in ("expect", "print") else [op])
     # With one worker a loaded range stays whole. Its parts would all seem to share what it reads.
     _collapse(function.body, Sizing(function, costs.assumptions, replace(costs.chip, workers=1)))
+    function = untile(function, costs)
     _bound_loaded_ranges(function)
-    return simplify(untile(simplify(function), costs))
+    return simplify(function)
 
 
 def normalized(function: Function, costs: LoopCosts) -> Function:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tkdsl.ir.analysis.value_ranges import RangeAnalysis, ends_of
 from tkdsl.ir.core import INDEX, Block, LoopAxis, Op, Range, Value
@@ -124,17 +124,11 @@ def _claimed_ranges(grid: Op, same: Collection[LoopAxis]) -> Iterator[Range]:
     for loop in (op for op in grid.body.ops if op.name == "for" and not is_guarded(op)):
         ((span, position, size),) = loop.axes
         own, inner = (position.size, size and size.size), {x for block in loop.body.blocks() for x in block.defined()}
-        for _, *windows in _sure_stores(loop.body) if size or span.step == 1 else ():
+        stores = (op for op in loop.body.ops if op.name == "store" and not op.attributes.get("padded"))
+        for windows in ([*zip(op["origin"], op["extent"])] for op in stores if size or span.step == 1):
             others = {x for window in windows if window != own for end in window for x in symbols(end or 0)}
             if own in windows and others.isdisjoint(differing | inner):
                 yield span
-
-
-def _sure_stores(block: Block) -> set[tuple[Any, ...]]:
-    """The array, and the origin and extent along each axis, of what `block` stores on every path."""
-    stores = (op for op in block.ops if op.name == "store" and not op.attributes.get("padded"))
-    branches = (_sure_stores(op.regions[0]) & _sure_stores(op.regions[1]) for op in block.ops if op.name == "if")
-    return {(op.operands[0], *zip(op["origin"], op["extent"])) for op in stores}.union(*branches)
 
 
 def _lie_within(reads: Sequence[Access], span: Range) -> bool:

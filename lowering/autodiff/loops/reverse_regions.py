@@ -210,13 +210,18 @@ class RegionReversePass(ReversePass):
             sums = [(total, inner.total(value)) for total, value in zip(carried[len(carries) :], outer)]
             added = [self.elementwise("add", total, g) if g else total for total, g in sums]
             self.add("yield", [*map(inner._total_or_zeros, sources), *added])
-        for value, g in zip([*(loop.operands[i] for i in carries), *outer], self.loop(axis, initial, body).results):
+        reverse = self.loop(axis, initial, body)
+        if length := loop.attributes.get("typical_length"):
+            reverse.attributes["typical_length"] = length * (axis.range.step or 1) // (loop.axes[0].range.step or 1)
+        for value, g in zip([*(loop.operands[i] for i in carries), *outer], reverse.results):
             self.accumulate(value, g)
 
     def _states(self, loop: Op, at: Size) -> list[Value]:
         """The states with which the iteration `at` began. A replay takes those that are taped from their tapes."""
         if loop[STATES] == "recomputed":
-            return part_of(Replayer(self.block), loop, loop.axes[0].range.start, at, loop.operands)
+            states = part_of(Replayer(self.block), loop, loop.axes[0].range.start, at, loop.operands)
+            self.block.ops[-1].attributes["typical_length"] = loop.attributes.get("typical_length", 0) // 2
+            return states
         if loop[STATES] == "taped":
             self.place.tapes.keep_states(loop, [*self.place.grid, *loop.axes])
         return [placeholder(self, value) for value in loop.operands]

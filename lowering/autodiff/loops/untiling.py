@@ -6,8 +6,7 @@ scalar axes are then batched, as by `vmap`. Tiled attention thus gets FlashAtten
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from tkdsl.ir.builder import loop_body, new_axis
 from tkdsl.ir.core import Block, Function, LoopAxis, Op, Range, Tensor, Value
@@ -16,7 +15,6 @@ from tkdsl.ir.ops.concatenate import concatenate
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.sizes import Size, at_most, symbols
 from tkdsl.lowering.autodiff.loops.separability import is_separable
-from tkdsl.lowering.fusion.loop_nests.indices import known_bound
 from tkdsl.lowering.fusion.sizing import Sizing
 from tkdsl.lowering.passes.batching import Batcher, CannotBatch
 from tkdsl.lowering.passes.simplify import Simplifier
@@ -46,104 +44,50 @@ def _is_free(loop: Op, axis: LoopAxis) -> bool:
     return True
 
 
-def _is_all_free(op: Op) -> bool:
-    return all(x.name == "for" and _is_free(x, x.axes[0]) for x in op.body.walk() if x.regions)
-
-
 class _Untiler(Simplifier):
     def __init__(self, function: Function, sizing: Sizing) -> None:
         super().__init__(written_memory(function.body))
         self.sizing, self.known = sizing, {*function.sizes, *function.parameters}
-        self.staying: Op | None = None  # the grid being copied, if it stays a grid
-        self.tested: dict[Size, bool] = {}  # whether each length is positive, in the branch being emitted
-
-    def visit_all(self, ops: Sequence[Op]) -> None:
-        """In a grid, a test for an empty range takes in the rest of its block, which analyses then see as a whole."""
-        yields = bool(ops) and ops[-1].name == "yield"
-        may_branch = self.staying and (yields or ops is self.staying.body.ops)
-        for i, op in enumerate(ops):
-            if may_branch and self._is_one_tile(op) and self._is_undecided(length := self._length(op.axes[0])):
-                rest = ops[i:] if yields else [*ops[i:], Op("yield", [], {}, [])]
-                results = self._branch(length, functools.partial(self.visit_all, rest))
-                if yields:
-                    self.add("yield", results)
-                return
-            self.visit(op)
+        self.keeps_loops = False  # in a grid that stays one, where fusion might store a long axis for every iteration
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         if op.name == "grid":
             if not self._raised(op):
-                self.staying = op
+                self.keeps_loops = True
                 self.copy(op)
-                self.staying = None
+                self.keeps_loops = False
             return []
-        if not self._is_one_tile(op):
+        if op.name != "for" or self.keeps_loops or not self._enter(op, op.axes[0]):
             return super().rewrite(op)
+        for carried, value in zip(op.carried, op.operands):
+            self.bind(carried, self[value])
+        return self.inline(op.body)
 
-        def body() -> list[Value]:
-            for carried, value in zip(op.carried, op.operands):
-                self.bind(carried, self[value])
-            return self.inline(op.body)
-
-        return self._one_tile(op.axes, [self[value] for value in op.operands], body)
-
-    def _is_one_tile(self, op: Op) -> bool:
-        """In a grid, pinned tiles are as good, and a loop within this one could not carry a value with a long axis."""
-        if op.name != "for" or (self.staying and (op.axes[0].range.step or any(x.regions for x in op.body.ops))):
+    def _enter(self, loop: Op, axis: LoopAxis) -> bool:
+        """Binds one tile that covers the axis, if that may stand for the loop. An empty range has no tile."""
+        span = self.mapped(axis.range)
+        if not (axis.tile_size and _is_free(loop, axis) and self._has_elements(span.stop - span.start)):
             return False
-        return _is_free(op, op.axes[0]) and self._is_bounded(op.axes[0])
-
-    def _length(self, axis: LoopAxis) -> Size:
-        return self.mapped(axis.range.stop - axis.range.start)
-
-    def _is_undecided(self, length: Size) -> bool:
-        return length not in self.tested and not self._has_elements(length)
-
-    def _branch(self, length: Size, emit: Callable[[], object]) -> list[Value]:
-        """Emits the same ops twice: for a positive length, and for any other."""
-        regions, location = [Block(), Block()], self.location
-        for region, is_positive in zip(regions, (True, False)):
-            self.tested[length] = is_positive
-            with self.inside(region):
-                emit()
-        del self.tested[length]
-        self.location = location
-        test = self.elementwise("lt", self.index(0), self.index(length))
-        return self.add("if", [test], [value.type for value in regions[0].yielded], regions).results
-
-    def _one_tile(self, axes: Sequence[LoopAxis], skipped: list[Value], body: Callable[[], list[Value]]) -> list[Value]:
-        """Emits one iteration that covers the axes. An empty range has none, and gives the values `skipped`."""
-        if not axes:
-            return body()
-        span, position, size = axes[0]
-        if self._is_undecided(length := self._length(axes[0])):
-            return self._branch(length, lambda: self.add("yield", self._one_tile(axes, skipped, body)))
-        if not self.tested.get(length, True):
-            return skipped
-        assert size
-        self.bind(position, self.index(self.mapped(span.start)))
-        self.bind(size, self.index(length))
-        return self._one_tile(axes[1:], skipped, body)
-
-    def _is_bounded(self, axis: LoopAxis) -> bool:
-        """Fusion needs a bound for whatever it may store."""
-        return known_bound(self._length(axis), True, self.known.__contains__) is not None
+        self.bind(axis.position, self.index(span.start))
+        self.bind(axis.tile_size, self.index(span.stop - span.start))
+        return True
 
     def _has_elements(self, length: Size) -> bool:
         is_known = self.known.issuperset(symbols(length))
-        return at_most(1, length) or (is_known and not self.sizing.likely_at_most(length, 0))
+        return is_known and (at_most(1, length) or not self.sizing.likely_at_most(length, 0))
 
     def _raised(self, grid: Op) -> bool:
         """Emits the whole grid as array math, if it can."""
-        tiled = [axis for axis in grid.axes if axis.tile_size]
-        if not (all(_is_free(grid, axis) and self._is_bounded(axis) for axis in tiled) and _is_all_free(grid)):
-            return False
         scalar = [self.copy_axis(axis) for axis in grid.axes if not axis.tile_size]
         with self.inside(loop_body(scalar)) as body:
-            self._one_tile(tiled, [], lambda: self.visit_all(grid.body.ops) or [])
+            if not all(self._enter(grid, axis) for axis in grid.axes if axis.tile_size):
+                return False
+            self.visit_all(grid.body.ops)
+        if any(op.regions for op in body.ops):
+            return False
         try:
             for axis in reversed(scalar):
-                if not self._has_elements(axis.range.trips) or any(op.regions for op in body.ops):
+                if not self._has_elements(axis.range.trips):
                     return False
                 body = _Vectorizer.whole_axis(body, axis, self.written)
         except CannotBatch:
