@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from tkdsl.backends.cuda.prediction import LaunchPrediction, Prediction, floor_on, rates_of
+from tkdsl.ir.analysis.loop_lengths import is_tape
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import Function, Note, Op
 from tkdsl.ir.ops import OPS, Effect
@@ -66,7 +67,7 @@ def _is_arithmetic(op: Op) -> bool:
 def _checkpoint_bytes(grid: Op, prediction: Prediction, floor: Floor) -> float:
     """A loop's gradient has to keep states. Moving them is no fault, unless they outgrow the arguments and results."""
     accesses = {(OPS[op.name].effect is Effect.WRITE, x) for op in grid.walk() for x in op.operands[:1]}
-    tapes = (x for _, x in accesses if x.producer and x.producer.attributes.get("is_tape"))
+    tapes = (x for _, x in accesses if is_tape(x))
     return sum(nbytes for x in tapes if (nbytes := prediction.temporaries.get(x, 0)) <= floor.bytes)
 
 

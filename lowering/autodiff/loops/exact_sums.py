@@ -9,13 +9,14 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping, Sequence
 
+from tkdsl.ir.analysis.loop_lengths import is_tape
 from tkdsl.ir.core import Block, Op, Value
 from tkdsl.ir.dtypes import DType, float64
 from tkdsl.ir.ops import written_memory
 from tkdsl.ir.ops.gather_scatter import gather, indices_of, scatter
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.lowering.autodiff.data_movement import ArrayBuilder
-from tkdsl.lowering.autodiff.loops.tapes import Tapes, is_tape
+from tkdsl.lowering.autodiff.loops.tapes import Tapes
 
 # Adding and subtracting such a multiple of the largest addend rounds. float64 also sums what the first leaves over.
 SPLITTERS = 2.0**24, 2.0**-4

@@ -33,10 +33,6 @@ STATES = "states"  # how a loop gets its states back: "taped", "at hand", "recom
 _LINEAR = ("add", "sub", "mul", "arrange")
 
 
-def is_tape(memory: Value) -> bool:
-    return bool(memory.producer and memory.producer.attributes.get("is_tape"))
-
-
 class Tapes(Scratch):
     """All the memory that the backward function adds. A tape that nothing reads is dropped, so it needs no bound."""
 

@@ -90,10 +90,15 @@ def _table_of(bound: Symbol) -> Value | None:
     return op.operands[0] if reads_memory(op) else next(filter(None, map(_table_of, op.inputs())), None)
 
 
+def is_tape(memory: Value) -> bool:
+    """Whether a derived gradient keeps a loop's values in it. Its size then follows from the loop, not the reverse."""
+    return bool(memory.producer and memory.producer.attributes.get("is_tape"))
+
+
 def _reaches(loop: Op | Block, position: Value) -> Iterator[Size]:
     """For each array that `position` indexes, how far it can go before it leaves that array."""
     for op in loop.walk():
-        if "origin" in op.attributes and op.name in ("load", "store"):
+        if "origin" in op.attributes and op.name in ("load", "store") and not is_tape(op.operands[0]):
             followed = (axis for axis, start in enumerate(op["origin"]) if _follows(start, position))
             yield from (_used_length(op.operands[0], axis) for axis in followed)
         elif op.name in ("gather", "scatter"):
