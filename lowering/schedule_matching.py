@@ -12,7 +12,7 @@ from functools import cache
 from typing import Any
 
 from tkdsl.errors import ArgumentError
-from tkdsl.ir.core import Function, Op
+from tkdsl.ir.core import Block, Function, Op
 from tkdsl.ir.ops.merges import mergeable_loops
 from tkdsl.lowering.schedule import Schedule, named_tiles
 from tkdsl.lowering.schedule_files import FiledPins
@@ -32,6 +32,11 @@ class MergeLaunchNote:
 def pins_for(function: Function, pins: Sequence[Schedule]) -> list[Schedule]:
     """One schedule for each grid, after checking that what they pin exists and is free to pin."""
     grids = function.grids()
+    own = [grid for grid in grids if "lists_tiles" not in grid.attributes]
+    if len(own) < len(grids) != len(pins):  # The schedules are for the launches that do the work.
+        rest = replace(function, body=Block(ops=own))
+        found = dict(zip(own, pins_for(rest, pins)))
+        return [found.get(grid, Schedule()) for grid in grids]
     try:
         return _checked(function, pins)
     except ArgumentError:

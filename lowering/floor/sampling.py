@@ -151,7 +151,7 @@ def _apply(op: Op, numbers: Sequence[Any]) -> Any:
     """An elementwise op. Data is taken to be finite, and a scale positive."""
     first, last, kind = numbers[0], numbers[-1], op.result.dtype.kind
     if op.name == "where":
-        return np.where(np.isnan(first), math.nan, np.where(first, numbers[1], last))
+        return np.where(np.isnan(first) & (numbers[1] != last), math.nan, np.where(first, numbers[1], last))
     if op.name == "cast":
         return first if kind is Kind.FLOAT else np.trunc(first) if kind is Kind.INTEGER else np.sign(np.abs(first))
     if op.name not in ELEMENTWISE:

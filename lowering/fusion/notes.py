@@ -75,6 +75,7 @@ class SweepNote:
     writes: bool
     scans: bool
     masks: list[str]
+    listed: list[str]  # the masks whose visible tiles an earlier launch lists
     reason: str | None
 
     def lines(self) -> list[str]:
@@ -82,6 +83,7 @@ class SweepNote:
         does = " and ".join(action for action, applies in actions.items() if applies)
         lines = [f"a sweep over {self.length} {does}", *(f"  {step}" for step in self.recurrence)]
         lines += [f"  it skips the tiles that {mask} leaves empty" for mask in self.masks]
+        lines += [f"  it visits only the tiles that an earlier launch finds {x} leaves visible" for x in self.listed]
         if self.reason:
             lines.append(f"  it is a pass of its own because {self.reason}")
         return ["  " * self.depth + line for line in lines]

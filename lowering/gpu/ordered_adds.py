@@ -25,9 +25,17 @@ def adds_in(scope: Block | Op) -> Iterator[Op]:
 
 
 def adds_backwards(grid: Op) -> bool:
-    """Whether the last tile adds first. Where later tiles start further on, as under a causal mask, it is ahead."""
+    """Whether the last tile adds first. Where later tiles start further on, as under a causal mask, it is ahead.
+
+    The same goes for documents, and for most other masks that need a list of tiles.
+    """
     position = grid.axes[grid["adds_along"]].position
-    return any(position in symbols(op.axes[0].range.start) for op in grid.walk() if op.name == "for")
+    starts = (op.axes[0].range.start for op in grid.walk() if op.name == "for")
+    return _skips_tiles(grid) or any(position in symbols(start) for start in starts)
+
+
+def _skips_tiles(grid: Op) -> bool:
+    return any("tile_list" in op.attributes or "within" in op.attributes for op in grid.walk())
 
 
 def order_adds(function: Function, schedule: Schedule) -> None:

@@ -61,7 +61,8 @@ def control_inputs(op: Op) -> list[Value]:
     if op.name != "for":
         return op.inputs()
     span = op.axes[0].range
-    return _values_in(span.start, span.stop) + (op.carried[:1] if is_guarded(op) else [])
+    row = op["tile_list"].row if "tile_list" in op.attributes else 0
+    return _values_in(span.start, span.stop, row) + (op.carried[:1] if is_guarded(op) else [])
 
 
 def growing_axes(grid: Op) -> tuple[int, ...]:

@@ -1,7 +1,7 @@
 """Loop splitting (index-set splitting): peels off a loop's edge tiles, so that interior tiles run without masks.
 
-Padding masks and index comparisons (causal, sliding-window) are treated alike: each is redundant wherever an affine
-condition on the loop's position holds.
+Padding masks, index comparisons (causal, sliding-window) and the masks of a list of tiles are treated alike: each is
+redundant wherever an affine condition on the loop's position holds.
 """
 
 from __future__ import annotations
@@ -44,6 +44,8 @@ def _candidates(loop: Op) -> Iterator[_RedundantMask]:
     for op in loop.body.walk():
         if op.name == "mask":
             yield _RedundantMask(op, minimum_parts(op["extent"] - op.result.shape[op["axis"]]))
+        elif op.name == "listed_mask":
+            yield _RedundantMask(op, list(op["margins"]), op["outcome"])
         elif op.name == "where":  # The interior is where it selects the operand that is not a constant.
             yield from _comparisons(op.operands[0], constant_of(op.operands[1]) is None)
 
@@ -62,6 +64,8 @@ class _LoopSplitter(Rewriter):
             return [self[op.operands[0]]]
         if op in self.vanished:
             return [self.full(op.result.shape, self.const(self.vanished[op], bool_))]
+        if op.name == "listed_mask":
+            return [self[op.operands[0]]]
         if op.name != "for" or any(inner.name == "for" for inner in op.body.walk()):
             return self.copy(op)
         vanishing, lows, highs = self._interior(op)

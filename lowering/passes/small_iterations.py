@@ -19,6 +19,7 @@ from tkdsl.ir.builder import loop_body, new_axis
 from tkdsl.ir.core import INDEX, Block, Function, LoopAxis, Memory, Op, Range, Tensor, Value
 from tkdsl.ir.dtypes import int32, int64
 from tkdsl.ir.ops import INDEXED, is_pure, reads_memory, replaced, written_memory
+from tkdsl.ir.ops.tile_lists import listed_loops
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.sizes import Size, Symbol, maximum, minimum, round_up, symbols
 from tkdsl.lowering.passes.batching import Batcher, CannotBatch
@@ -101,7 +102,7 @@ class _ParallelLoop:
 
     def is_small(self) -> bool:
         """Whether its iterations leave lanes idle, and are too many to run at once."""
-        if not self.scalar_axes or 2 * self._width(self.loop) > self.lanes.elements:
+        if not self.scalar_axes or any(listed_loops(self.loop)) or 2 * self._width(self.loop) > self.lanes.elements:
             return False
         counted = dict.fromkeys(axis for axis in (*self.grid.axes, *self.scalar_axes) if not axis.tile_size)
         return math.prod(self.assumptions.typical(x.range.trips, self.given) for x in counted) > self.lanes.iterations

@@ -15,6 +15,7 @@ from tkdsl.lowering.pass_manager import Pass
 from tkdsl.lowering.passes.accumulator_fusion import fuse_accumulators
 from tkdsl.lowering.passes.masks import absorb_masks
 from tkdsl.lowering.passes.simplify import hoist_loop_invariants, simplify
+from tkdsl.lowering.passes.tile_skipping import skip_listed_tiles
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ def tile(function: Function, tilings: Sequence[Tiling]) -> Function:
 # Every target runs these directly after `tile`.
 AFTER_TILING: list[Pass] = [
     absorb_masks,
+    skip_listed_tiles,  # After `absorb_masks`, which matches the extents that it rewrites.
     simplify,  # Removes the unmasked loads that `absorb_masks` has replaced.
     fuse_accumulators,  # After `simplify`, because it takes only matmuls that have one use.
     hoist_loop_invariants,

@@ -185,6 +185,8 @@ class Op:
     def __post_init__(self) -> None:
         for result in self.results:
             result.producer = self
+        if span := self.attributes.get("within"):  # The result is known to be one of this range's positions.
+            LoopAxis(span, self.result, None).bound()
 
     def __getitem__(self, attribute: str) -> Any:
         return self.attributes[attribute]

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import Function, LoopAxis, Op, Shape, Value
 from tkdsl.ir.ops import written_memory
+from tkdsl.ir.ops.tile_lists import block_lengths
 from tkdsl.ir.sizes import Size, Symbol, as_symbol, bounds, round_up, symbols
 from tkdsl.lowering.cpu.queries import ACCESSES, accessed_tile, contiguous_tile_axis, is_tile
 from tkdsl.lowering.cpu.scheduler.cost_model import LARGEST_ACCESS, TYPICAL_LENGTH, Scenario, cost_models
@@ -63,7 +64,8 @@ def free_axes(grid: Op, pin: Schedule) -> list[LoopAxis]:
 def dynamic_axes(grid: Op, pin: Schedule, steps: TileSizes, machine: Machine) -> list[LoopAxis]:
     """The axes whose tiles a launch may shrink, to balance the load among its threads."""
     free = (axis for axis in free_axes(grid, pin) if axis in grid.axes and axis.range.multiple_of == 1)
-    return [axis for axis in free if steps[tile_symbol(axis)] % machine.granule == 0]
+    blocks = block_lengths(grid)
+    return [axis for axis in free if steps[tile_symbol(axis)] % machine.granule == 0 and axis.tile_size not in blocks]
 
 
 def choose_tiles(grid: Op, pin: Schedule, known: TileSizes, machine: Machine) -> TileSizes:
@@ -86,10 +88,13 @@ def longest_tile(axis: LoopAxis, known: TileSizes) -> float:
 def _for_matmuls(grid: Op, free: list[LoopAxis], steps: TileSizes, known: TileSizes, machine: Machine) -> TileSizes:
     """Coordinate descent over the tile sizes for each choice of layouts, then a local search over aspect ratios."""
     options: dict[Symbol, list[int]] = {}
+    blocks = block_lengths(grid)
     for axis in free:
         multiple, longest = axis.range.multiple_of, longest_tile(axis, known)
         sizes = sorted({int(min(size, longest)) for size in (1, *MATMUL_TILES)})
-        options[tile_symbol(axis)] = [round_up(size, multiple) for size in sizes]
+        options[tile_symbol(axis)] = [
+            round_up(size, multiple) for size in sizes if blocks.get(axis.tile_size, size) % size == 0
+        ]
     scenarios: dict[tuple[int, ...], Scenario] = {}
 
     def scenario(choice: TileSizes) -> Scenario:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from tkdsl.ir.sizes import Size
+from tkdsl.lowering.fusion.emit.data_masks import DataMask, find_data_mask
 from tkdsl.lowering.fusion.emit.masked_tile_skipping import skipping_masks
 from tkdsl.lowering.fusion.loop_nests.nodes import Node, walk
 from tkdsl.lowering.fusion.loop_nests.planning import Nest
@@ -31,7 +32,10 @@ def describe_launch(nest: Nest, launches: int, arrays: Arrays) -> FusedNote:
         launches,
         _passes(nest),
         sorted({str(axis.length) for axis in nest.tiled if axis.whole}),
-        [_describe_loop(loop) for loop in nest.scope.walk()],
+        [
+            _describe_loop(loop, find_data_mask(loop, nest, arrays.sizing) if launches else None)
+            for loop in nest.scope.walk()
+        ],
         sum(arrays.sizing.figure(volume) * nbytes for volume, nbytes in traffic.items()),
     )
 
@@ -43,7 +47,7 @@ def _passes(nest: Nest) -> int:
     return max(counts.values(), default=int(any(node.op == "reduce" for node in nest.nodes)))
 
 
-def _describe_loop(loop: ReductionLoop) -> SweepNote:
+def _describe_loop(loop: ReductionLoop, mask: DataMask | None) -> SweepNote:
     names = loop.recurrence.names()
     known = {node: names[state] for state, node in loop.step.old.items()}
     stateful: set[Node] = set()
@@ -54,14 +58,15 @@ def _describe_loop(loop: ReductionLoop) -> SweepNote:
     for state, node in loop.step.new.items():
         steps.append(f"{names[state]}' = {_format(node, known, stateful, False)}")
         known[node] = f"{names[state]}'"
-    blocked = loop.blocked
+    blocked, listed = loop.blocked, mask.irregular if mask else []
     return SweepNote(
         " x ".join(map(str, loop.domain.lengths)),
         loop.domain.depth,
         steps,
         bool(loop.body.stores),
         bool(loop.scans),
-        [quote(test.name, test.location) for test, _ in skipping_masks(loop)],
+        [quote(test.name, test.location) for test, _ in skipping_masks(loop) if test not in listed],
+        [quote(test.name, test.location) for test in listed],
         f"{blocked.reason}: {quote('', at := blocked.node.location)} ({place_of(at)})" if blocked else None,
     )
 

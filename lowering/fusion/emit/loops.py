@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tkdsl.ir.builder import as_size, loop_body, new_axis
 from tkdsl.ir.core import Block, LoopAxis, Op, Range, Value
 from tkdsl.ir.dtypes import DType, int64
 from tkdsl.ir.ops.elementwise import REDUCTIONS
 from tkdsl.ir.ops.gather_scatter import scatter
-from tkdsl.ir.sizes import Size, substitute
+from tkdsl.ir.ops.tile_lists import TileList
+from tkdsl.ir.sizes import Size, ceil_divide, substitute
 from tkdsl.lowering.fusion.emit.chained_sums import chain_sums
-from tkdsl.lowering.fusion.emit.masked_tile_skipping import shrink, skipping_masks
+from tkdsl.lowering.fusion.emit.masked_tile_skipping import START_MULTIPLE, shrink, skipping_masks
 from tkdsl.lowering.fusion.emit.shared_sums import share_sum
+from tkdsl.lowering.fusion.emit.tile_lists import Listing
 from tkdsl.lowering.fusion.emit.tiles import Frame, Order, Tile, TileWriter
 from tkdsl.lowering.fusion.loop_nests.indices import is_window
 from tkdsl.lowering.fusion.loop_nests.nodes import Axis, Domain, Node, axes_in, in_order
@@ -23,14 +25,15 @@ from tkdsl.lowering.fusion.loop_nests.reshapes import flatten
 from tkdsl.lowering.fusion.split_reduction.mergeable_loops import online_merge
 
 
-def emit(nest: Nest, block: Block, in_grid: bool) -> None:
-    _Emitter(nest, block).launch(in_grid)
+def emit(nest: Nest, block: Block, in_grid: bool, lists: Mapping[ReductionLoop, Listing] | None = None) -> None:
+    _Emitter(nest, block, lists or {}).launch(in_grid)
 
 
 class _Emitter(TileWriter):
-    def __init__(self, nest: Nest, block: Block) -> None:
+    def __init__(self, nest: Nest, block: Block, lists: Mapping[ReductionLoop, Listing]) -> None:
         super().__init__(nest.tiled, block)
-        self.nest = nest
+        self.nest, self.lists = nest, lists
+        self.listed_masks: dict[Node, dict[str, bool]] = {}  # the attributes of each, in the loops being emitted
 
     def launch(self, in_grid: bool) -> None:
         nest, names = self.nest, iter("mnpq")
@@ -94,7 +97,9 @@ class _Emitter(TileWriter):
     def _loop(self, loop: ReductionLoop, axes: Order, incoming: list[Value]) -> list[Value]:
         """Emits one `for` op for each of `axes`. The innermost holds the update, and carries the prefixes of scans."""
         name = "kjlr"[min(loop.domain.depth, 4) - 1] if axes[0] in self.tiled else "s"
-        axis = self._open(self._unmasked_range(loop, axes[0]), name)
+        tiles = self._tile_list(loop, axes[0])
+        multiple = tiles.block if tiles else START_MULTIPLE if axes[0] in self.tiled else 1
+        axis = self._open(self._unmasked_range(loop, axes[0], multiple), name)
         scans = [(scan, operand) for scan in loop.scans for operand in scan.operands if len(axes) == 1]
         incoming = [*incoming, *(self._filled(scan.axes - {axes[0]}, 0, operand.dtype) for scan, operand in scans)]
         names = [*map(loop.recurrence.names().__getitem__, loop.results), *("prefix" for _ in scans)]
@@ -105,19 +110,41 @@ class _Emitter(TileWriter):
         results = self.loop(axis, incoming, body).results
         if loop.is_splittable and loop.chunk and loop.chunk.axis is axes[0]:
             self.block.ops[-1].attributes["chunked"] = True
+        if tiles:
+            self.block.ops[-1].attributes["tile_list"] = tiles
         for result, inner in zip(results, carried):
             result.name = inner.name
         return results[: len(loop.results)]
+
+    def _tile_list(self, loop: ReductionLoop, axis: Axis) -> TileList | None:
+        if loop not in self.lists or self.lists[loop].mask.axis is not axis:
+            return None
+        mask, table, _ = self.lists[loop]
+        *rows, (_, block) = mask.blocks.items()
+        first = self.load(table, [*(self.starts[row] // n for row, n in rows), 0], [None] * table.rank)
+        others = tuple((self.starts[row], self.extents[row], n) for row, n in rows if row in self.tiled)
+        return TileList(self.cast(first, int64).size, block, ceil_divide(axis.length, block), others)
+
+    def _computed(self, node: Node, order: Order) -> Value:
+        value = super()._computed(node, order)
+        if attributes := self.listed_masks.get(node):
+            return self.value("listed_mask", [value], value.type, **attributes)
+        return value
 
     def _step(self, loop: ReductionLoop, carried: list[Value]) -> list[Value]:
         remaining = iter(carried)
         tiles = {node: Tile(next(remaining), self.order(node.axes)) for node in loop.step.old.values()}
         self.frames[loop.domain] = Frame(self.block, tiles)
         self.prefixes |= {scan: [next(remaining) for _ in scan.operands] for scan in loop.scans}
+        outer = self.listed_masks
+        if loop in self.lists:
+            mask, _, uniform = self.lists[loop]
+            self.listed_masks = outer | {x: {"outcome": mask.tests[x], "uniform": uniform[x]} for x in uniform}
         states = self._scope(loop.body, loop.domain, list(loop.step.new.values()))
+        self.listed_masks = outer
         return states + [self.last_along(tile, scan.detail.axis) for scan in loop.scans for tile in self.scanned(scan)]
 
-    def _unmasked_range(self, loop: ReductionLoop, axis: Axis) -> Chunk:
+    def _unmasked_range(self, loop: ReductionLoop, axis: Axis, multiple: int) -> Chunk:
         """Returns the range of one axis of `loop`, without the tiles that are fully masked."""
         chunk = Chunk.whole(axis)
         if (part := loop.chunk) and part.axis is axis:
@@ -128,7 +155,7 @@ class _Emitter(TileWriter):
         ends |= {other: (0, other.length - 1) for other in inner}
         scalar = functools.partial(self._as_symbol, loop.domain)
         for test, outcome in skipping_masks(loop):
-            chunk = shrink(chunk, test, outcome, scalar, ends, axis in self.tiled)
+            chunk = shrink(chunk, test, outcome, scalar, ends, multiple)
         return chunk
 
     def _as_symbol(self, domain: Domain, node: Node) -> Size | None:

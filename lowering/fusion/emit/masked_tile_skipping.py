@@ -20,6 +20,15 @@ START_MULTIPLE = 64  # A loop's start is rounded down to a multiple of this, to 
 
 def skipping_masks(loop: ReductionLoop) -> Iterator[tuple[Node, bool]]:
     """Yields each integer comparison, with the outcome that an element needs to affect any result or check."""
+
+    def is_comparison(node: Node) -> bool:
+        return node.op in ("lt", "le") and node.operands[0].dtype.kind is Kind.INTEGER and node.domain is loop.domain
+
+    return deciding_tests(loop, is_comparison)
+
+
+def deciding_tests(loop: ReductionLoop, is_test: Callable[[Node], bool]) -> Iterator[tuple[Node, bool]]:
+    """The same, of any boolean nodes."""
     addends = [addend for store in loop.body.stores if (addend := _added_by(store))]
     checked = [store.node.operands[0] for store in loop.body.stores if store.check]
     if len(addends) + len(checked) < len(loop.body.stores) or loop.scans or loop.domain is not loop.recurrence.domain:
@@ -27,12 +36,11 @@ def skipping_masks(loop: ReductionLoop) -> Iterator[tuple[Node, bool]]:
     nodes = list(walk([*loop.step.new.values(), *addends, *checked], lambda x: x.domain.depth >= loop.domain.depth))
     totals = [(x.operands[0], REDUCTIONS[x.detail.kind].identity(x.dtype)) for x in nodes if x.op == "partial"]
     totals += [(addend, 0) for addend in addends] + [(holds, True) for holds in checked]
-    for test in nodes:
-        if test.op in ("lt", "le") and test.operands[0].dtype.kind is Kind.INTEGER and test.domain is loop.domain:
-            for outcome in (True, False):
-                known = _propagate(nodes, test, not outcome)
-                if all(known.get(node) == identity for node, identity in totals):
-                    yield test, outcome
+    for test in filter(is_test, nodes):
+        for outcome in (True, False):
+            known = _propagate(nodes, test, not outcome)
+            if all(known.get(node) == identity for node, identity in totals):
+                yield test, outcome
 
 
 def _added_by(store: Store) -> Node | None:
@@ -83,14 +91,14 @@ def shrink(
     outcome: bool,
     scalar: Callable[[Node], Size | None],
     ends: dict[Axis, tuple[Size, Size]],
-    tiled: bool,
+    multiple: int,
 ) -> Chunk:
     """Returns the part of `chunk` where `test` can have `outcome`, with the other axes anywhere between their `ends`.
 
-    `scalar` returns a size for a node that is uniform over the tile, and None for any other node.
+    `scalar` returns a size for a node that is uniform over the tile, and None for any other node. The start
+    is rounded down to a `multiple`.
     """
     axis, start, stop, _ = chunk
-    multiple = START_MULTIPLE if tiled else 1
     small, large = test.operands if outcome else test.operands[::-1]
     strict = (test.op == "lt") == outcome
     signs, small = ((1, -1), small.operands[0]) if small.op == "abs" else ((1,), small)

@@ -8,6 +8,7 @@ from tkdsl.ir.builder import Builder, loop_body, new_axis
 from tkdsl.ir.core import Op, Range
 from tkdsl.ir.ops import replaced
 from tkdsl.ir.ops.merges import forget_merge
+from tkdsl.ir.ops.tile_lists import block_lengths
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.sizes import minimum
 from tkdsl.lowering.fusion.loop_nests.reduction_loops import Sharing
@@ -44,7 +45,7 @@ def _in_chunks(grid: Op, axis: int, store: Op, sharing: Sharing) -> Op:
     for op in grid.walk():
         forget_merge(op)
 
-    length = chunk_length(old.range.stop, sharing.parts, TYPICAL_TILE // 4)
+    length = chunk_length(old.range.stop, sharing.parts, block_lengths(grid).get(old.tile_size, TYPICAL_TILE // 4))
     start, copier = part.position.size * length, Rewriter()
     chunk = new_axis(replace(old.range, start=start, stop=minimum(start + length, old.range.stop)), old.position.name)
     assert old.tile_size and chunk.tile_size

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 
 from tkdsl.ir.core import Value
 from tkdsl.ir.sizes import Size, symbols
+from tkdsl.lowering.fusion.emit.data_masks import find_data_mask
 from tkdsl.lowering.fusion.emit.masked_tile_skipping import skipping_masks
 from tkdsl.lowering.fusion.loop_nests.planning import Nest
 from tkdsl.lowering.fusion.partition.arrays import REDUCING_OPS, Arrays, Output
 from tkdsl.lowering.fusion.partition.materialization import MAX_REDUCTIONS
+from tkdsl.lowering.fusion.sizing import Sizing
 
 MAX_OUTPUTS = 8  # of one launch
 LOOK_BACK = 4  # An output may join one of this many most recent launches.
@@ -82,15 +84,15 @@ class HorizontalFusion:
         if not (fits and (joint := self.plan_together(outputs))):
             return None
         if _only_checks(first) != _only_checks(second):
-            suits = _keeps_its_plan(second if _only_checks(first) else first, joint)
+            suits = _keeps_its_plan(second if _only_checks(first) else first, joint, self.arrays.sizing)
         else:
-            suits = _shares(joint, first, second)
+            suits = _shares(joint, first, second, self.arrays.sizing)
         return joint if suits and self.seconds(joint) <= self.seconds(first, second) else None
 
 
-def _keeps_its_plan(host: Nest, joint: Nest) -> bool:
+def _keeps_its_plan(host: Nest, joint: Nest, sizing: Sizing) -> bool:
     """Whether adding checks leaves the plan of `host` intact, and that plan visits every checked element."""
-    if _loop_structure(host) != _loop_structure(joint) or _mask_count(joint) < _mask_count(host):
+    if _loop_structure(host) != _loop_structure(joint) or _mask_count(joint, sizing) < _mask_count(host, sizing):
         return False
     for store in (store for store in joint.stores if store.check):
         others = [axis for axis in joint.grid if axis not in store.axes]
@@ -113,18 +115,18 @@ def _loop_structure(nest: Nest) -> list[list[tuple[Size, bool]]]:
     return [[(axis.length, axis in nest.tiled) for axis in axes] for axes in domains]
 
 
-def _shares(joint: Nest, first: Nest, second: Nest) -> bool:
+def _shares(joint: Nest, first: Nest, second: Nest, sizing: Sizing) -> bool:
     """Matmuls share a launch only if they share a load. Otherwise they compete for registers and gain nothing."""
     if not joint.has_matmul:
         return True
     reads_less = len(joint.reads) < len(first.reads) + len(second.reads)
-    return reads_less and (bool(_mask_count(joint)) or not (_mask_count(first) or _mask_count(second)))
+    return reads_less and (bool(_mask_count(joint, sizing)) or not any(_mask_count(x, sizing) for x in (first, second)))
 
 
 def _loop_count(nest: Nest) -> int:
     return len(list(nest.scope.walk()))
 
 
-def _mask_count(nest: Nest) -> int:
+def _mask_count(nest: Nest, sizing: Sizing) -> int:
     """Counts the masks that let the loops of `nest` skip tiles."""
-    return sum(len(list(skipping_masks(loop))) for loop in nest.scope.walk())
+    return sum(len(list(skipping_masks(loop))) + bool(find_data_mask(loop, nest, sizing)) for loop in nest.scope.walk())

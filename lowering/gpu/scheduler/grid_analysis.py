@@ -15,6 +15,7 @@ from tkdsl.ir.core import LoopAxis, Op, Tensor, Value
 from tkdsl.ir.ops import OPS, reads_memory
 from tkdsl.ir.ops.gather_scatter import indices_of
 from tkdsl.ir.ops.merges import chunked_loops
+from tkdsl.ir.ops.tile_lists import mask_ops
 from tkdsl.lowering.gpu.layouts.layout_inference import are_one_scalar_shape, index_functions
 from tkdsl.lowering.gpu.layouts.recurrences import read_out_axes
 from tkdsl.lowering.gpu.layouts.views import Arranged
@@ -100,6 +101,8 @@ class GridAnalysis:
         self.pages = {load: pages for load, pages in paged_gathers(grid).items() if load in prefetched}
         self.adds = list(adds_in(grid))
         self.staged_vectors = [load.result for load in staged_vectors(grid)] if on_tensor_cores else []
+        # Like the floor, the model takes a mask from data to keep everything, and full tiles never compute it.
+        self._masks = mask_ops(grid).difference(prefetched)
         self.levels = list(self._levels(grid, ()))
         self.holders = {x: self.orientations.holder(x) for op in grid.walk() for x in (*op.operands, *op.results)}
         self.takers = {x: self.orientations.takers(x) for x, holder in self.holders.items() if not holder}
@@ -158,6 +161,7 @@ class GridAnalysis:
         self.can_pipeline = bool(stages)
         in_shared = self.received.union(self.staged_vectors)
         weightless = positions | _row_numbers(grid, [load for load in loads if load.name == "gather"])
+        weightless |= {op.result for op in mask_ops(grid, only_uniform=True)}
         self.live_sets = {
             pipelined: Liveness(grid.body, weightless, in_shared, stages if pipelined else ()).sets
             for pipelined in {False, self.can_pipeline}
@@ -183,13 +187,14 @@ class GridAnalysis:
         return Place(access, level, axes, axes | {len(self.axes)} if is_split else axes, loops, is_scattered)
 
     def _levels(self, owner: Op, loops: tuple[LoopAxis, ...]) -> Iterator[Level]:
-        ops = [op for op in outside_loops(owner.body) if op not in self.subtiles]
+        ops = [op for op in outside_loops(owner.body) if op not in self.subtiles and op not in self._masks]
         loads = [op for op in ops if op.results and op.results[0] in self.received]
         stages = find_stages(owner, self.on_tensor_cores, self.received)
         numbers = {load.result: i for i, load in enumerate(loads)}
         numbers |= {load.result: numbers[whole.result] for load, whole in self.subtiles.items() if whole in loads}
         plain = cut_into_phases(ops, numbers, self.on_tensor_cores, ())
-        pipelined = cut_into_phases(stages.order, numbers, self.on_tensor_cores, stages.late) if stages else plain
+        order = [op for op in stages.order if op not in self._masks] if stages else []
+        pipelined = cut_into_phases(order, numbers, self.on_tensor_cores, stages.late) if stages else plain
         yield Level(loops, ops, loads, [op for op in ops if op.name == "dot"], stages, {False: plain, True: pipelined})
         for op in (op for op in ops if op.axes):
             yield from self._levels(op, (*loops, *op.axes))
@@ -206,12 +211,22 @@ def _transformable(grid: Op, loads: Sequence[Op], on_tensor_cores: Sequence[Op])
 def _folded(grid: Op, positions: Collection[Value]) -> Iterator[Op]:
     """The ops that most iterations skip: scales folded into an exponential, and masks that only edge tiles need."""
     matmuls, exponentiates = from_matmuls(grid.body), any(op.name in ("exp", "exp2") for op in grid.walk())
+    decided = {*positions, *_listed_conditions(grid)}
     yield from run_time_scalings(grid.body, matmuls) if exponentiates else ()
     for op in (op for op in grid.walk() if len(op.results) == 1):
         scales = exponentiates and (factor := constant_factor(op)) and factor[0] in matmuls
-        masks = op.name == "where" and op.operands[0] in positions and constant_of(op.operands[2]) is not None
+        masks = op.name == "where" and op.operands[0] in decided and constant_of(op.operands[2]) is not None
         if scales or masks or (op.result in positions and not op.result.dtype.is_float):
             yield op
+
+
+def _listed_conditions(grid: Op) -> set[Value]:
+    found: set[Value] = set()
+    for op in grid.walk():
+        is_logic = op.name in ("and", "or", "not", "arrange") and found.issuperset(op.operands)
+        if op.name == "listed_mask" or is_logic:
+            found.add(op.result)
+    return found
 
 
 def _row_numbers(grid: Op, gathers: Sequence[Op]) -> set[Value]:

@@ -9,6 +9,7 @@ from tkdsl.errors import ArgumentError
 from tkdsl.ir.core import LoopAxis, Op
 from tkdsl.ir.dtypes import float32
 from tkdsl.ir.layouts import VECTOR_BYTES
+from tkdsl.ir.ops.tile_lists import block_lengths
 from tkdsl.ir.sizes import Size, as_symbol, bounds
 from tkdsl.lowering.gpu.layouts.views import Arranged
 from tkdsl.lowering.gpu.mma.partition import MmaPartition, suits_tensor_cores
@@ -34,6 +35,7 @@ class SearchSpace:
         for load in (op for op in grid.walk() if "bits" in op.attributes and self.on_tensor_cores):
             size, fields = load["extent"][load["packed_axis"]], math.lcm(8 * VECTOR_BYTES, load["bits"]) // load["bits"]
             self._packed_units[size] = math.lcm(self._packed_units.get(size, 1), fields)
+        self._blocks = block_lengths(grid)  # Only tiles that divide these can be skipped.
         self.open_tiles = {name: self._tile_choices(axis) for name, axis in self.axes.items() if name not in self.fixed}
 
     def _tensor_core_matmuls(self) -> list[Op]:
@@ -65,6 +67,8 @@ class SearchSpace:
         choices = MATMUL_TILES if multiplied else PLAIN_TILES
         if any(op.name == "alloc_shared" for op in self.grid.body.ops):  # Held rows leave few blocks to hide latency.
             choices = (*choices, 2 * choices[-1])
+        if block := self._blocks.get(axis.tile_size):
+            return [n for n in choices if block % n == 0]
         length = max(bounds(axis.range.stop - axis.range.start)[1], 1)
         if length >= choices[-1]:
             return list(choices)
@@ -77,7 +81,8 @@ class SearchSpace:
     def fine_tiles(self, name: str, size: int) -> list[int]:
         """The sizes near `size` between the powers of two. Only the tensor cores take them without padding."""
         sizes, symbol = self.open_tiles[name], tile_symbol(self.axes[name]).size
-        if not any(symbol in x.shape[-2:] for dot in self.on_tensor_cores for x in dot.operands):
+        is_multiplied = any(symbol in x.shape[-2:] for dot in self.on_tensor_cores for x in dot.operands)
+        if not is_multiplied or as_symbol(symbol) in self._blocks:
             return []
         return [n for n in range(sizes[0], sizes[-1], FINE_STEP) if size / 2 < n < 2 * size]
 
@@ -101,7 +106,8 @@ class SearchSpace:
         def grown(name: str, axis: LoopAxis) -> int:
             size = tile_symbol(axis).size
             unit = math.lcm(granules.get(size, 1), self._packed_units.get(size, 1), axis.range.multiple_of)
-            return math.ceil(wanted[name] / unit) * unit
+            length = math.ceil(wanted[name] / unit) * unit
+            return wanted[name] if self._blocks.get(axis.tile_size, length) % length else length
 
         return {name: self.fixed.get(name) or grown(name, axis) for name, axis in self.axes.items()}
 

@@ -1,0 +1,98 @@
+"""Finds the masks that empty tiles which no bound on a loop can exclude, as document ids and block masks do."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tkdsl.ir.dtypes import bool_
+from tkdsl.ir.sizes import at_most
+from tkdsl.lowering.fusion.cost_model.array_costs import matmul_rate
+from tkdsl.lowering.fusion.emit.mask_bounds import is_plain, run_length
+from tkdsl.lowering.fusion.emit.masked_tile_skipping import deciding_tests
+from tkdsl.lowering.fusion.loop_nests.indices import unit_axes
+from tkdsl.lowering.fusion.loop_nests.nodes import Axis, Node, in_order, volume, walk
+from tkdsl.lowering.fusion.loop_nests.planning import Nest
+from tkdsl.lowering.fusion.loop_nests.reduction_loops import ReductionLoop
+from tkdsl.lowering.fusion.loop_nests.tile_axes import is_matmul
+from tkdsl.lowering.fusion.sizing import Sizing
+
+BLOCK = 128  # the usual tile of chained matmuls
+SHORTEST_BLOCK = 64  # the rows of one MMA
+FEWEST_BLOCKS = 3  # A shorter loop could not repay the launch that lists them.
+LISTING_SHARE = 1 / 20  # of a loop's time, that reading a whole mask beforehand may take
+LISTING_OPS = 4  # for each element of such a mask
+
+
+@dataclass(frozen=True, eq=False)
+class DataMask:
+    """A loop's elements count only where each of the `tests` has its outcome."""
+
+    tests: dict[Node, bool]
+    irregular: list[Node]  # those that call for a list
+    axis: Axis  # of the loop, along which blocks are listed
+    blocks: dict[Axis, int]  # their length along each axis that is cut, with that one last
+    dense: frozenset[Node]  # the reads that are cheap enough to look at every element of
+
+
+def find_data_mask(loop: ReductionLoop, nest: Nest, sizing: Sizing) -> DataMask | None:
+    if not nest.has_matmul:
+        return None
+    own, depth = loop.domain.axes, loop.domain.depth
+    tests = dict(deciding_tests(loop, lambda node: node.dtype is bool_ and node.domain.depth <= depth))
+    tests = {x: outcome for x, outcome in tests.items() if tests.keys().isdisjoint(x.operands) and is_plain(x)}
+    if not tests:
+        return None
+    nodes = list(walk(loop.roots(), lambda node: node.domain.depth >= depth))
+    matmuls = [node for node in nodes if is_matmul(node) and not node.axes.isdisjoint(own)]
+    dense = frozenset(x for x in _cheap_reads(list(tests), matmuls, sizing) if _is_elementwise(x, nest.tiled))
+    irregular = [test for test in tests if _is_irregular(test, own, nest.tiled, dense)]
+    if not (matmuls and irregular):
+        return None
+    axis = next(axis for axis in reversed(own) if any(axis in test.axes for test in irregular))
+    tests = {x: outcome for x, outcome in tests.items() if x in irregular or axis not in x.axes or _is_affine(x)}
+    # A matmul with a long K axis has tiles as large as any, and a block must not be smaller.
+    is_chained = len(matmuls) > 1 and not loop.body.loops
+    usual = BLOCK if is_chained else max(BLOCK, sizing.chip.longest_matmul_axis)
+    others = frozenset().union(*(test.axes for test in tests)).difference(own[own.index(axis) :])
+    cut = [*(other for other in in_order(others) if not other.whole), axis]
+    blocks = {x: _block_length(x, irregular, usual) if x in nest.tiled else 1 for x in cut}
+    if sizing.typical(axis.length) <= (FEWEST_BLOCKS - 1) * blocks[axis]:
+        return None
+    blocks = {x: block for x, block in blocks.items() if x is axis or not at_most(x.length, block)}
+    return DataMask(tests, irregular, axis, blocks, dense)
+
+
+def _is_affine(test: Node) -> bool:
+    return test.op in ("lt", "le") and not any(node.op in ("mod", "xor", "and") for node in walk([test]))
+
+
+def _is_irregular(test: Node, own: tuple[Axis, ...], tiled: frozenset[Axis], dense: frozenset[Node]) -> bool:
+    """Whether `test` may empty tiles anywhere along the loop. A stride, such as `j % 2 == 0`, empties none."""
+    reads = [node for node in walk([test]) if node.op == "read"]
+    if test.axes.isdisjoint(own) or any(_is_elementwise(read, tiled) and read not in dense for read in reads):
+        return False
+    has_vector = any(not read.axes.isdisjoint((*own, *tiled)) for read in reads)
+    return has_vector or test.op in ("and", "or", "xor", "where") or any(run_length(test, axis) > 1 for axis in own)
+
+
+def _is_elementwise(read: Node, tiled: frozenset[Axis]) -> bool:
+    """Whether it has an element of its own for each element of a tile, which a table of blocks or of ids has not."""
+    return len(tiled.intersection(axis for index in read.detail.indices for axis in unit_axes(index))) > 1
+
+
+def _cheap_reads(tests: list[Node], matmuls: list[Node], sizing: Sizing) -> list[Node]:
+    """A mask that many heads share is cheap to read once more. Floats are data, and seldom empty a whole block."""
+    rates, found = sizing.chip.rates, []
+    rate_of = {x: matmul_rate(x.operands[0].dtype, x.detail.precision, rates) for x in matmuls}
+    seconds = sum(sizing.typical(volume(x.axes)) / rate for x, rate in rate_of.items())
+    for read in (node for node in walk(tests) if node.op == "read" and not node.dtype.is_float):
+        each = read.dtype.itemsize / rates.memory + LISTING_OPS / rates.arithmetic
+        if each * sizing.typical(volume(read.axes)) <= LISTING_SHARE * seconds:
+            found.append(read)
+    return found
+
+
+def _block_length(axis: Axis, tests: list[Node], usual: int) -> int:
+    """Follows the mask's own blocks, unless they are so short that the shortest tiles would seldom be empty."""
+    runs = [run for test in tests if 2 * (run := run_length(test, axis)) >= SHORTEST_BLOCK]
+    return max(1 << min([usual, *runs]).bit_length() - 1, SHORTEST_BLOCK)
