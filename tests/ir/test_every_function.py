@@ -72,7 +72,16 @@ def test_every_function_and_dtype_has_a_probe():
 
 def test_every_op_of_a_parsed_program_has_a_probe():
     parsed = {name for name, definition in OPS.items() if Stage.ARRAY in definition.stages}
-    made_by_passes = {"fma", "all_gather", "exchange", "look_back", "alloc_shared", "across_threads", *COUNTER_OPS}
+    made_by_passes = {
+        "fma",
+        "listed_mask",
+        "all_gather",
+        "exchange",
+        "look_back",
+        "alloc_shared",
+        "across_threads",
+        *COUNTER_OPS,
+    }
     assert parsed - set(ops_in(*PROBES.values())) == made_by_passes
 
 
