@@ -16,7 +16,19 @@ from pathlib import Path
 import conditions
 
 HERE = Path(__file__).resolve().parent
-GROUPS = ("matmul", "bfloat16", "int4", "attention", "rows", "fft", "contractions", "threads", "latency", "fused")
+GROUPS = (
+    "matmul",
+    "bfloat16",
+    "int4",
+    "attention",
+    "masks",
+    "rows",
+    "fft",
+    "contractions",
+    "threads",
+    "latency",
+    "fused",
+)
 
 
 def measure(group, threads, seconds, only):

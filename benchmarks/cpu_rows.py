@@ -128,6 +128,29 @@ def attention_row(shape, causal, seconds):
     return {"times": times, "flops": flops, "targets": {"SDPA": 1.15, "NumPy matmul": 0.7}}
 
 
+def sparse_attention_row(name, is_backward, seconds):
+    """The rival is the same kernel with a mask that keeps everything, scaled to as many tiles of 128 x 128."""
+    import torch
+
+    from benchmarks.gpu_suite.calls import find_kernel
+
+    if name == "attention_within_documents":
+        sparse, dense, share = np.arange(4096)[None] // 256, np.zeros((1, 4096), np.int64), 48 / 528
+    else:
+        sparse = np.random.default_rng(0).permuted(np.broadcast_to(np.arange(32) < 4, (8, 32, 32)), axis=-1)
+        dense, share = np.ones_like(sparse), 1 / 8
+    tensors = [torch.from_numpy(x).requires_grad_(is_backward) for x in normal(3, 1, 8, 4096, 64)]
+
+    def timed(mask):
+        forward = functools.partial(find_kernel(name), *tensors, torch.from_numpy(mask))
+        out = forward()
+        return (lambda: torch.autograd.grad(out, tensors, out, retain_graph=True)[0]) if is_backward else forward
+
+    times = race({"tkdsl": timed(sparse), "all visible": timed(dense)}, seconds, unchecked=["all visible"])
+    times["all visible"] *= share
+    return {"times": times, "targets": {"all visible": 1 / 1.3}}
+
+
 def numba_kernels():
     import numba
 
@@ -239,6 +262,14 @@ def rows_of(group):
             )
             for shape in ((8, 2048, 64), (8, 2048, 128), (96, 577, 64))  # the last has a short last tile
             for causal in (False, True)
+        },
+        "masks": {
+            f"{label}, {'backward' if is_backward else 'forward'}": row(sparse_attention_row, name, is_backward)
+            for label, name in (
+                ("16 documents", "attention_within_documents"),
+                ("1/8 of blocks", "attention_with_block_mask"),
+            )
+            for is_backward in (False, True)
         },
         "rows": {f"{name} 4096 x 4096": row(rowwise_row, name) for name in ("softmax", "layer_norm")},
         "fft": {f"{name} 1024 x 1024": row(fft_row, name, 1024, 1024) for name in ("fft", "ifft", "rfft", "irfft")},

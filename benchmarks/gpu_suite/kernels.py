@@ -79,13 +79,6 @@ def attention_with_sinks(q, k, v, sinks, *, window=128):
 
 
 @tk.kernel
-def attention_within_documents(q, k, v, document):
-    i = tk.arange(q.shape[2])
-    together = document[:, None, :, None] == document[:, None, None, :]
-    return _attend(tk.where(together & (i[:, None] >= i), _scores(q, k), -tk.inf), v)
-
-
-@tk.kernel
 def attention_with_block_mask(q, k, v, mask):
     block = tk.arange(q.shape[2]) // 128
     return _attend(tk.where(mask[:, block[:, None], block], _scores(q, k), -tk.inf), v)

@@ -147,6 +147,11 @@ def flex_window(q, k, v, *, window=1024):
     return _flex(q, k, v, mask_mod=lambda b, h, m, n: (m >= n) & (m - n < window))
 
 
+def flex_documents(q, k, v, document):
+    """Its block mask is built beforehand, and not timed."""
+    return _flex(q, k, v, mask_mod=lambda b, h, m, n: (m >= n) & (document[b, m] == document[b, n]), batch=len(q))
+
+
 def flex_on_gathered(q, k_pages, v_pages, table, lengths):
     k, v = (pages[table].flatten(1, 2).transpose(1, 2).contiguous() for pages in (k_pages, v_pages))
     return _flex(q, k, v, mask_mod=lambda b, h, m, n: n < lengths[b], batch=len(q))

@@ -253,6 +253,7 @@ WORKLOADS = {
     **_own_inputs("attention_paged", (64, 8, 2048, 128), [Peer("Inductor, unpaged", "flex_on_gathered")]),
     **_own_inputs("attention_latent", (128, 128, 4096), [peers.inductor("attention_latent")]),
     **_own_inputs("attention_varlen", (16384, 16, 128, 16), [Peer("flash SDPA", "flash_varlen", needs_gpu=True)]),
+    **_own_inputs("attention_within_documents", (4, 32, 4096, 128, 16), [peers.flex("flex_documents")]),
     **_own_inputs("rope", (16384, 32, 128), [peers.inductor("rope")]),
     **_own_inputs(
         "matmul_moe", (4096, 4096, 4096, 8), [Peer("cuBLAS", "cublas_experts")], lambda *n: 2 * _matmul_flops(*n)

@@ -42,6 +42,7 @@ CASES = [
     Case("attention_paged"),
     Case("attention_latent"),
     Case("attention_varlen"),
+    Case("attention_within_documents", sizes={"N": 72}),
     Case("rope", None),
     Case("matmul_moe"),
     Case("multi_lora"),
