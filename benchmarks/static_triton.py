@@ -165,6 +165,49 @@ def product(a, b, out, SIZE: tl.constexpr, ORDERS: tl.constexpr, STEP: tl.conste
     tl.store(out + m[:, None] * SIZE + n, acc)
 
 
+@triton.jit
+def attention_backward(q, k, v, g, tops, dots, dq, dk, dv, N, scale, GROUP):
+    """One sweep, as in FlashAttention-3. Its adds to `dq` are in no order, and `tops` holds each row's logsumexp."""
+    n = tl.program_id(1) * N + tl.program_id(0) * 128
+    keys, values = k.load([n, 0]), v.load([n, 0])
+    d_keys, d_values = tl.zeros((128, 128), tl.float32), tl.zeros((128, 128), tl.float32)
+    for m in range(tl.program_id(1) * GROUP * N, (tl.program_id(1) + 1) * GROUP * N, 64):
+        queries, d_out, rows = q.load([m, 0]), g.load([m, 0]), m + tl.arange(0, 64)
+        weights = tl.exp2(tl.dot(keys, queries.T) * scale - tl.load(tops + rows))
+        d_values = tl.dot(weights.to(tl.float16), d_out, d_values)
+        d_scores = (weights * (tl.dot(values, d_out.T) - tl.load(dots + rows))).to(tl.float16)
+        d_keys = tl.dot(d_scores, queries, d_keys)
+        dq.atomic_add([m, 0], tl.dot(d_scores.T, keys))
+    dk.store([n, 0], (d_keys * scale).to(tl.float16))
+    dv.store([n, 0], d_values.to(tl.float16))
+
+
+@triton.jit
+def layer_norm_backward(x, w, g, dx, parts, M):
+    """Each block keeps partial sums of its own rows, for a second launch to add."""
+    columns = tl.arange(0, 4096)
+    gain, dw, db = tl.load(w + columns).to(tl.float32), tl.zeros((4096,), tl.float32), tl.zeros((4096,), tl.float32)
+    for row in range(tl.program_id(0), M, tl.num_programs(0)):
+        y, d_out = tl.load(x + row * 4096 + columns).to(tl.float32), tl.load(g + row * 4096 + columns).to(tl.float32)
+        y -= tl.sum(y, 0) / 4096
+        scale, d_y = tl.rsqrt(tl.sum(y * y, 0) / 4096 + 1e-5), d_out * gain
+        y *= scale
+        d_x = scale * (d_y - y * (tl.sum(d_y * y, 0) / 4096) - tl.sum(d_y, 0) / 4096)
+        tl.store(dx + row * 4096 + columns, d_x.to(tl.bfloat16))
+        dw, db = dw + d_out * y, db + d_out
+    tl.store(parts + tl.program_id(0) * 8192 + columns, dw)
+    tl.store(parts + tl.program_id(0) * 8192 + 4096 + columns, db)
+
+
+@triton.jit
+def matmul_moe(x, w, tokens, gates, out, N, K):
+    m, n = tl.program_id(0) * 128 + tl.arange(0, 128), tl.program_id(1) * 128
+    rows, acc = tl.load(tokens + m)[:, None], tl.zeros((128, 128), tl.float32)
+    for k in range(0, K, 64):
+        acc = tl.dot(tl.load(x + rows * K + k + tl.arange(0, 64)), w.load([k, n]), acc)
+    tl.atomic_add(out + rows * N + n + tl.arange(0, 128), acc * tl.load(gates + m)[:, None], sem="relaxed")
+
+
 def _tiles(rows, columns, dtype="fp16"):
     return f"tensordesc<{dtype}[{rows}, {columns}]>"
 
@@ -177,7 +220,12 @@ class Build(NamedTuple):
 
 
 FP8 = _tiles(128, 128, "fp8e4nv")
+QUERIES, KEYS = _tiles(64, 128), _tiles(128, 128)
+BACKWARD = [QUERIES, KEYS, KEYS, QUERIES, "*fp32", "*fp32", _tiles(64, 128, "fp32"), KEYS, KEYS, "i32", "fp32", "i32"]
 KERNELS = {
+    "attention_backward": Build(attention_backward, BACKWARD, 8, 2),
+    "layer_norm_backward": Build(layer_norm_backward, ["*bf16"] * 4 + ["*fp32", "i32"], 8),
+    "matmul_moe": Build(matmul_moe, ["*fp16", _tiles(64, 128), "*i32", "*fp32", "*fp32", "i32", "i32"]),
     "matmul": Build(matmul, [_tiles(128, 64), _tiles(64, 256), _tiles(128, 256), "i32"], 8, 4),
     "attention": Build(attention, [_tiles(128, 128)] * 4 + ["i32", "fp32"], 8),
     "attention_fp8": Build(attention, [FP8, FP8, FP8, _tiles(128, 128), "i32", "fp32"], 8),

@@ -96,14 +96,14 @@ def test_causal_attention_is_right_when_compiled(backend, dtype, tolerance):
 
 
 @pytest.mark.parametrize("program", ATTENTIONS, ids=lambda program: program.__name__)
-def test_attention_takes_two_sweeps_on_the_tensor_cores(program):
+def test_attention_takes_one_sweep_on_the_tensor_cores(program):
     heads = 2 if program is m.grouped else 8
     arguments = [blank(n, 16384, 64, dtype=np.float16) for n in (8, heads, heads)]
     backward, nbytes = backward_plan(lambda q, k, v: program(q, k, v).astype(q.dtype), arguments, HOPPER)
-    assert (len(backward.grids()), nbytes) == (2, 3 * 8 * 16384 * 4)
-    assert [dot.operands[0].dtype for dot in dots(backward)] == [tk.float16] * 7
+    assert (len(backward.grids()), nbytes) == (3, (4 + 64) * 8 * 16384 * 4)  # statistics, and float32 sums for `q`
+    assert [dot.operands[0].dtype for dot in dots(backward)] == [tk.float16] * 5
     skips = [any(sweep.masks for sweep in x.sweeps) for x in backward.notes if isinstance(x, FusedNote)]
-    assert skips == [program in (m.causal, m.window, by_hand)] * 2
+    assert skips == [False, program in (m.causal, m.window, by_hand), False]
 
 
 def test_on_a_cpu_attention_computes_its_scores_once():

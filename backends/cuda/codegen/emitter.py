@@ -17,7 +17,7 @@ from tkdsl.ir.dtypes import DType, bool_, float16, float32, int32, int64
 from tkdsl.ir.layouts import Layout, places
 from tkdsl.ir.ops import OPS, written_memory
 from tkdsl.ir.ops.scheduled import Role, layout_of
-from tkdsl.ir.sizes import Size, Symbol
+from tkdsl.ir.sizes import Size, Symbol, at_most
 from tkdsl.lowering.gpu.layouts.views import Arranged
 from tkdsl.lowering.gpu.mma.permuted_operands import digits_before
 
@@ -212,8 +212,16 @@ class Emitter(Lines):
                 self.line(f"{C_TYPES[value.dtype]} {variable} = {self.element(value)};")
                 return variable
             self.line(f"{C_TYPES[value.dtype]} {variable}[{register_count(value)}];")
-        self.assign(variable, value)
+        if self._is_cast_to_pairs(value):  # Or ptxas would split each pair to store it, and join it again for an MMA.
+            self.each(register_count(value), lambda i: f"set_pair({variable} + {i}, {self.packed_word(value, i)});", 2)
+        else:
+            self.assign(variable, value)
         return variable
+
+    def _is_cast_to_pairs(self, value: Value) -> bool:
+        cast = value.made_by("cast") if value in self.inlined and "adds_along" in self.grid.attributes else None
+        is_pairs = value.dtype.is_narrow_float and value.dtype.itemsize == 2 and register_count(value) % 2 == 0
+        return bool(cast and cast.operands[0].dtype is float32 and is_pairs)
 
     def array(self, value: Value, name: str) -> str:
         """A variable that holds `value`, to be read only."""
@@ -275,12 +283,25 @@ class Emitter(Lines):
         sizes = [size for operand in op.operands if (size := size_of(operand)) is not None]
         if dtype is bool_ and len(sizes) == 2 == len(op.operands) and op.operands[0].dtype is int64:
             return scalars.elementwise(op.name, list(map(self.size, sizes)), int64)
+        if op.name in ("lt", "le", "gt", "ge") and self.uses[op.result] > 1 and (sides := self._as_distance(op, i)):
+            return scalars.elementwise(op.name, sides, int32)
         operands = [self.element(operand, i) for operand in op.operands]
         if op.name == "mask":
             room = self.room(op["extent"], layout, op["axis"])
             inside = f"{coordinate(i, layout.registers, op['axis'])} < {room}"
             return f"{inside} ? {grouped(operands[0])} : {grouped(literal(op['fill'], dtype))}"
         return scalars.pointwise(op.name, operands, op.operands[0].dtype, dtype)
+
+    def _as_distance(self, op: Op, i: Number) -> list[str] | None:
+        """Two positions compare as one register and a constant, which is cheaper to repeat than to keep."""
+        layout, threads, registers = layout_of(op.result), [], []
+        for view in map(Arranged.of, op.operands):
+            iota, axis = view.source.made_by("iota"), view.outer_axis(0)
+            if not iota or axis is None or view.value.dtype is not int32 or not at_most(0, iota["start"]):
+                return None
+            threads.append(total([self.small_size(iota["start"]), self.thread_offset(layout, axis)]))
+            registers.append(str(coordinate(i, layout.registers, axis)))
+        return [minus(*threads), minus(*reversed(registers))]
 
     def room(self, limit: Size, layout: Layout, axis: int) -> str:
         """How far `limit` lies beyond this thread's first element along `axis`."""

@@ -65,7 +65,7 @@ def dot(out: Emitter, op: Op) -> None:
 class _SharedOperand:
     """The matrix descriptor of a `wgmma` operand in shared memory. `outer` is its M or N axis."""
 
-    def __init__(self, out: Emitter, value: Value, outer: int, first: str, is_hoisted: bool) -> None:
+    def __init__(self, out: Emitter, value: Value, outer: int, first: str, is_hoisted: bool, zero: str) -> None:
         assert isinstance(value.type, Shared)
         self.tile, self.outer = value.type, outer
         layout = self.tile.layout
@@ -74,7 +74,9 @@ class _SharedOperand:
         panel = layout.rows(self.tile.static_shape) * layout.swizzle if self.transposed else 16
         tile, own = out.variables[value], self._offset(first, "0")
         start = total([tile, own])
-        if not is_hoisted:
+        if zero and Arranged.of(value).source not in out.first_slots:
+            start = f"{start}, {zero}"
+        elif not is_hoisted:
             fixed = out.first_slots.get(Arranged.of(value).source, 0)
             start = f"{total([str(fixed), own])}, opaque(unsigned({tile}) - {fixed})"
         out.line(f"const uint64 {self.name} = descriptor<{layout.swizzle}, {panel}>({start});")
@@ -106,6 +108,15 @@ def mma(out: Emitter, op: Op) -> None:
     _MMA_PRINTERS[instruction_of(op)](out, op, part, packed, _accumulator(out, op))
 
 
+def _changing_zero(out: Emitter, op: Op) -> str:
+    """The high bits of a slot's address, if the loop has one. ptxas cannot hoist what depends on them.
+
+    A loop that adds a product to memory reads its fixed operands along both axes: too many descriptors to keep.
+    """
+    moving = (tile for tile in out.first_slots if out.home[tile] is out.home[op.result])
+    return next((f"opaque(unsigned({out.variables[tile]})) >> 24" for tile in moving), "")
+
+
 def _wgmma(out: Emitter, op: Op, part: _Partition, packed: str | None, accumulator: str) -> None:
     a, b, split, warpgroups, columns, depth = part.a, part.b, op["split"], part.warpgroups, part.columns, part.depth
     group = "warpgroup" if warpgroups > 1 else "0"
@@ -114,9 +125,10 @@ def _wgmma(out: Emitter, op: Op, part: _Partition, packed: str | None, accumulat
     sources = [Arranged.of(x).source for x in op.multiplicands if isinstance(x.type, Shared)]
     has_room = depth <= MOST_HOISTED * WGMMA.depth(a.dtype)
     hoists = has_room and any(x not in out.first_slots for x in sources)
+    zero = _changing_zero(out, op) if "adds_along" in out.grid.attributes else ""
     first_row = times(group, WGMMA.rows) if split == "rows" else "0"
-    left = None if packed else _SharedOperand(out, a, part.row, first_row, hoists)
-    right = _SharedOperand(out, b, part.column, times(group, columns) if split == "columns" else "0", hoists)
+    left = None if packed else _SharedOperand(out, a, part.row, first_row, hoists, zero)
+    right = _SharedOperand(out, b, part.column, times(group, columns) if split == "columns" else "0", hoists, zero)
     unit = math.gcd(columns, right.tile.layout.swizzle // 2) if right.transposed else WGMMA.column_step
     width = WGMMA.columns(columns, warpgroups, unit)
     wgmma = out.use(prelude.wgmma(width, a.dtype, b.dtype, left.transposed if left else None, right.transposed))

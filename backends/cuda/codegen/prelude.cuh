@@ -690,6 +690,8 @@ template <class T, class... Each> DEVICE unsigned pack(Each... each) {
   memcpy(&bits, all, 4);
   return bits;
 }
+//: set_pair
+template <class T> DEVICE void set_pair(T* to, unsigned bits) { memcpy(to, &bits, 4); }
 //: multiply_pairs
 template <bool IsHalf> DEVICE unsigned multiply_pairs(unsigned a, unsigned b) {
   if constexpr (IsHalf) asm("mul.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));

@@ -22,13 +22,18 @@ def tma_store(out: Emitter, op: Op) -> None:
     name, order = tensor_map(out, memory, {row: WARP_ROWS, inner: width // itemsize}, width)
     each, buffers = width // itemsize // 2, op["buffers"]  # a panel takes `each` of a thread's registers
     guards = ["tid % 32 == 0", *out.first_replica(layout), *out.guards]
+    lane_row = f"tid % 16 * {width} + tid / 16 % 2 * 16"
+    if (
+        "adds_along" in out.grid.attributes
+    ):  # ptxas hoists no shuffle, so these addresses take no registers in the loop.
+        lane_row = f"__shfl_xor_sync(~0u, {lane_row}, 0)"
     with out.repeated(layout.register_count, each) as i:
         buffer = f" + {i.digit(each, layout.register_count)} % {buffers}" if buffers > 1 else ""
         out.line(f"const int tile = {total([str(op['offset']), f'(tid / 32 * {buffers}{buffer}) * {STAGE_BYTES}'])};")
         out.line(f"tma_store_wait_read<{buffers - 1}>({i} == 0);")
         if itemsize == 2:
             with out.repeated(each, 8, "j") as j:
-                place = f"shared + tile + swizzled<{width}>(tid % 16 * {width} + tid / 16 % 2 * 16, {j * 4})"
+                place = f"shared + tile + swizzled<{width}>({lane_row}, {j * 4})"
                 out.call("stmatrix", [place, *(out.packed_word(tile, i + j + k) for k in range(0, 8, 2))])
         else:
             _write_pairs(out, tile, i, width)

@@ -21,6 +21,7 @@ from tkdsl.lowering.fusion.partition.arrays import Arrays, Output
 from tkdsl.lowering.fusion.partition.drafts import Drafter
 from tkdsl.lowering.fusion.partition.materialization import materialization_points
 from tkdsl.lowering.fusion.partition.search import search
+from tkdsl.lowering.fusion.partition.shared_sweeps import share_sweeps
 from tkdsl.lowering.fusion.sizing import byte_count
 from tkdsl.lowering.fusion.split_reduction.blocked_summation import block_long_sums
 from tkdsl.lowering.fusion.split_reduction.mergeable_loops import choose_split_axes
@@ -67,13 +68,15 @@ class _Partitioner:
             self._store(value, reason)
         for op, mark in draft.marks:
             op.attributes[mark] = True
-        loaded = {memory for nest in draft.nests for memory in nest.sources}
+        nests, notes = share_sweeps(draft.nests, self.drafter)
+        self.launcher.notes += notes
+        loaded = {memory for nest in nests for memory in nest.sources}
         for value, reason in self.reasons.items():
             if value in to_store or self.arrays.stored[value].memory in loaded:
                 self._report(value, reason)
             else:  # Its users were fused into the launch that computes it.
                 self.unused.add(self.arrays.stored.pop(value).memory)
-        for nest in draft.nests:
+        for nest in nests:
             self._emit(nest)
 
     def _store_at_once(self, outputs: Sequence[Output], to_store: dict[Value, str]) -> None:

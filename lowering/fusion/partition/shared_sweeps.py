@@ -56,10 +56,10 @@ def share_sweeps(nests: list[Nest], drafter: Drafter) -> tuple[list[Nest], list[
 
 
 def _gains(plan: _Plan, prices: Prices) -> bool:
-    """Only a scheduler knows whether all the accumulators fit."""
+    """Only a scheduler knows whether all the accumulators fit. If it sees a tie, the plan with less work wins."""
     if prices.seconds(*plan.new) * ABOUT_AS_FAST >= prices.seconds(*plan.old):
         return False
-    return prices.checked_exactly(*plan.new) < prices.checked_exactly(*plan.old)
+    return prices.checked_exactly(*plan.new) < ABOUT_AS_FAST * prices.checked_exactly(*plan.old)
 
 
 def _plans(nests: list[Nest], host: Nest, guest: Nest, drafter: Drafter) -> Iterator[_Plan]:

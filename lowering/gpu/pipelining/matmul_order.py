@@ -33,6 +33,9 @@ def order_matmuls(grid: Op) -> None:
         added = Arranged.of(add.operands[1]).source.producer
         last.sort(key=lambda dot: 1 if dot is added else 2 * bool(added and _sources(dot) & _sources(added)))
         operands = [op for op in ops if op not in last and any(op in needs[dot] for dot in last)]
+        operands.sort(
+            key=lambda op: not all(op in needs[dot] for dot in last)
+        )  # These need not wait for all the first.
         leading = (op for target in (*first, *special) for op in needs[target])
         body.ops = [*dict.fromkeys([*leading, *operands, *last, *ops]), end]
 
