@@ -129,7 +129,7 @@ def attention_row(shape, causal, seconds):
 
 
 def sparse_attention_row(name, is_backward, seconds):
-    """The rival is the same kernel with a mask that keeps everything, scaled to as many tiles of 128 x 128."""
+    """The rival is the same kernel with a mask that keeps everything, scaled to as many blocks of 128 x 128."""
     import torch
 
     from benchmarks.gpu_suite.calls import find_kernel

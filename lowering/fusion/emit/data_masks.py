@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
+from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass
 
 from tkdsl.ir.dtypes import bool_
 from tkdsl.ir.sizes import at_most
 from tkdsl.lowering.fusion.cost_model.array_costs import matmul_rate
 from tkdsl.lowering.fusion.emit.mask_bounds import is_plain, run_length
-from tkdsl.lowering.fusion.emit.masked_tile_skipping import deciding_tests
+from tkdsl.lowering.fusion.emit.masked_tile_skipping import hiding_values
 from tkdsl.lowering.fusion.loop_nests.indices import unit_axes
-from tkdsl.lowering.fusion.loop_nests.nodes import Axis, Node, in_order, volume, walk
+from tkdsl.lowering.fusion.loop_nests.nodes import Axis, Node, axes_in, in_order, volume, walk
 from tkdsl.lowering.fusion.loop_nests.planning import Nest
 from tkdsl.lowering.fusion.loop_nests.reduction_loops import ReductionLoop
 from tkdsl.lowering.fusion.loop_nests.tile_axes import is_matmul
@@ -37,21 +40,23 @@ class DataMask:
 def find_data_mask(loop: ReductionLoop, nest: Nest, sizing: Sizing) -> DataMask | None:
     if not nest.has_matmul:
         return None
-    own, depth = loop.domain.axes, loop.domain.depth
-    tests = dict(deciding_tests(loop, lambda node: node.dtype is bool_ and node.domain.depth <= depth))
-    tests = {x: outcome for x, outcome in tests.items() if tests.keys().isdisjoint(x.operands) and is_plain(x)}
-    if not tests:
-        return None
-    nodes = list(walk(loop.roots(), lambda node: node.domain.depth >= depth))
+    own = loop.domain.axes
+    nodes = list(walk(loop.roots(), lambda node: node.domain.depth >= loop.domain.depth))
     matmuls = [node for node in nodes if is_matmul(node) and not node.axes.isdisjoint(own)]
-    dense = frozenset(x for x in _cheap_reads(list(tests), matmuls, sizing) if _is_elementwise(x, nest.tiled))
-    irregular = [test for test in tests if _is_irregular(test, own, nest.tiled, dense)]
-    if not (matmuls and irregular):
+    is_chained = len(matmuls) > 1 and not loop.body.loops
+    biases = _biases(nodes, own) if is_chained else []
+    flags = (node for node in nodes if node.dtype is bool_ and is_plain(node))
+    if not matmuls or not (biases or any(_is_irregular(flag, own, nest.tiled, nodes) for flag in flags)):
+        return None
+    tests = _tests(loop, biases)
+    # Any other matrix of floats is data, and a comparison seldom empties a whole block of it.
+    reads = (x for x in walk(tests) if x.op == "read" and (x in biases or not x.dtype.is_float))
+    dense = frozenset(x for x in reads if _is_elementwise(x, nest.tiled) and _is_cheap(x, matmuls, sizing))
+    if not (irregular := [test for test in tests if _is_irregular(test, own, nest.tiled, dense)]):
         return None
     axis = next(axis for axis in reversed(own) if any(axis in test.axes for test in irregular))
     tests = {x: outcome for x, outcome in tests.items() if x in irregular or axis not in x.axes or _is_affine(x)}
     # A matmul with a long K axis has tiles as large as any, and a block must not be smaller.
-    is_chained = len(matmuls) > 1 and not loop.body.loops
     usual = BLOCK if is_chained else max(BLOCK, sizing.chip.longest_matmul_axis)
     others = frozenset().union(*(test.axes for test in tests)).difference(own[own.index(axis) :])
     cut = [*(other for other in in_order(others) if not other.whole), axis]
@@ -62,11 +67,34 @@ def find_data_mask(loop: ReductionLoop, nest: Nest, sizing: Sizing) -> DataMask 
     return DataMask(tests, irregular, axis, blocks, dense)
 
 
+def _biases(nodes: list[Node], own: tuple[Axis, ...]) -> list[Node]:
+    """The float arguments that may be masks. One that is read twice, or at `i - j`, is a decay or a learned bias."""
+    reads = [x for x in nodes if x.op == "read" and x.dtype.is_float and not x.dtype.is_float8]
+    counts = Counter(read.detail.source for read in reads)
+    factors = {operand.unwidened() for node in nodes if node.op == "product" for operand in node.operands}
+    reads = [read for read in reads if read not in factors]
+    once = (x for x in reads if counts[x.detail.source] == 1 and not (x.detail.source.producer or x.operands))
+    return [x for x in once if not x.axes.isdisjoint(own) and all(len(axes_in(i)) < 2 for i in x.detail.indices)]
+
+
+def _tests(loop: ReductionLoop, biases: list[Node]) -> dict[Node, bool]:
+    """Returns the smallest expressions that can hide an element, each with the outcome that does not."""
+
+    def tried(node: Node) -> tuple[float, ...]:
+        if node.domain.depth > loop.domain.depth:
+            return ()
+        return (False, True) if node.dtype is bool_ else (-math.inf,) if node in biases else ()
+
+    hiding = dict(hiding_values(loop, tried))
+    smallest = {x: number for x, number in hiding.items() if hiding.keys().isdisjoint(x.operands) and is_plain(x)}
+    return {x.apply("ne", n) if x in biases else x: x in biases or not n for x, n in smallest.items()}
+
+
 def _is_affine(test: Node) -> bool:
     return test.op in ("lt", "le") and not any(node.op in ("mod", "xor", "and") for node in walk([test]))
 
 
-def _is_irregular(test: Node, own: tuple[Axis, ...], tiled: frozenset[Axis], dense: frozenset[Node]) -> bool:
+def _is_irregular(test: Node, own: tuple[Axis, ...], tiled: frozenset[Axis], dense: Container[Node]) -> bool:
     """Whether `test` may empty tiles anywhere along the loop. A stride, such as `j % 2 == 0`, empties none."""
     reads = [node for node in walk([test]) if node.op == "read"]
     if test.axes.isdisjoint(own) or any(_is_elementwise(read, tiled) and read not in dense for read in reads):
@@ -80,16 +108,13 @@ def _is_elementwise(read: Node, tiled: frozenset[Axis]) -> bool:
     return len(tiled.intersection(axis for index in read.detail.indices for axis in unit_axes(index))) > 1
 
 
-def _cheap_reads(tests: list[Node], matmuls: list[Node], sizing: Sizing) -> list[Node]:
-    """A mask that many heads share is cheap to read once more. Floats are data, and seldom empty a whole block."""
-    rates, found = sizing.chip.rates, []
+def _is_cheap(read: Node, matmuls: list[Node], sizing: Sizing) -> bool:
+    """Whether to read a whole mask once more, which costs little if many heads share it."""
+    rates = sizing.chip.rates
     rate_of = {x: matmul_rate(x.operands[0].dtype, x.detail.precision, rates) for x in matmuls}
     seconds = sum(sizing.typical(volume(x.axes)) / rate for x, rate in rate_of.items())
-    for read in (node for node in walk(tests) if node.op == "read" and not node.dtype.is_float):
-        each = read.dtype.itemsize / rates.memory + LISTING_OPS / rates.arithmetic
-        if each * sizing.typical(volume(read.axes)) <= LISTING_SHARE * seconds:
-            found.append(read)
-    return found
+    each = read.dtype.itemsize / rates.memory + LISTING_OPS / rates.arithmetic
+    return each * sizing.typical(volume(read.axes)) <= LISTING_SHARE * seconds
 
 
 def _block_length(axis: Axis, tests: list[Node], usual: int) -> int:

@@ -25,8 +25,8 @@ from tkdsl.lowering.fusion.loop_nests.reshapes import flatten
 from tkdsl.lowering.fusion.split_reduction.mergeable_loops import online_merge
 
 
-def emit(nest: Nest, block: Block, in_grid: bool, lists: Mapping[ReductionLoop, Listing] | None = None) -> None:
-    _Emitter(nest, block, lists or {}).launch(in_grid)
+def emit(nest: Nest, block: Block, in_grid: bool, lists: Mapping[ReductionLoop, Listing]) -> None:
+    _Emitter(nest, block, lists).launch(in_grid)
 
 
 class _Emitter(TileWriter):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from tkdsl.ir import sizes
@@ -24,11 +24,12 @@ def skipping_masks(loop: ReductionLoop) -> Iterator[tuple[Node, bool]]:
     def is_comparison(node: Node) -> bool:
         return node.op in ("lt", "le") and node.operands[0].dtype.kind is Kind.INTEGER and node.domain is loop.domain
 
-    return deciding_tests(loop, is_comparison)
+    hiding = hiding_values(loop, lambda node: (False, True) if is_comparison(node) else ())
+    return ((test, not outcome) for test, outcome in hiding)
 
 
-def deciding_tests(loop: ReductionLoop, is_test: Callable[[Node], bool]) -> Iterator[tuple[Node, bool]]:
-    """The same, of any boolean nodes."""
+def hiding_values(loop: ReductionLoop, tried: Callable[[Node], Iterable[Any]]) -> Iterator[tuple[Node, Any]]:
+    """Yields each node with each of the values `tried` for it at which an element affects no result or check."""
     addends = [addend for store in loop.body.stores if (addend := _added_by(store))]
     checked = [store.node.operands[0] for store in loop.body.stores if store.check]
     if len(addends) + len(checked) < len(loop.body.stores) or loop.scans or loop.domain is not loop.recurrence.domain:
@@ -36,11 +37,11 @@ def deciding_tests(loop: ReductionLoop, is_test: Callable[[Node], bool]) -> Iter
     nodes = list(walk([*loop.step.new.values(), *addends, *checked], lambda x: x.domain.depth >= loop.domain.depth))
     totals = [(x.operands[0], REDUCTIONS[x.detail.kind].identity(x.dtype)) for x in nodes if x.op == "partial"]
     totals += [(addend, 0) for addend in addends] + [(holds, True) for holds in checked]
-    for test in filter(is_test, nodes):
-        for outcome in (True, False):
-            known = _propagate(nodes, test, not outcome)
+    for test in nodes:
+        for number in tried(test):
+            known = _propagate(nodes, test, number)
             if all(known.get(node) == identity for node, identity in totals):
-                yield test, outcome
+                yield test, number
 
 
 def _added_by(store: Store) -> Node | None:
@@ -50,7 +51,7 @@ def _added_by(store: Store) -> Node | None:
     return addend if old and old.op == "read" and old.detail == store.place else None
 
 
-def _propagate(nodes: list[Node], test: Node, outcome: bool) -> dict[Node, Any]:
+def _propagate(nodes: list[Node], test: Node, outcome: Any) -> dict[Node, Any]:
     """Constant propagation, given the outcome of `test`. Unknown values are assumed to be finite."""
     known: dict[Node, Any] = {test: outcome}
     for node in nodes:

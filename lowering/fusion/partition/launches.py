@@ -15,6 +15,7 @@ from tkdsl.lowering.fusion.cost_model.prices import Prices
 from tkdsl.lowering.fusion.cost_model.scheduled_costs import Timer
 from tkdsl.lowering.fusion.emit.explanation import describe_launch
 from tkdsl.lowering.fusion.emit.loops import emit
+from tkdsl.lowering.fusion.emit.tile_lists import list_visible_tiles
 from tkdsl.lowering.fusion.loop_nests.planning import Nest, UserGrid
 from tkdsl.lowering.fusion.notes import StoredNote, quote
 from tkdsl.lowering.fusion.partition.arrays import Arrays, Output
@@ -115,7 +116,9 @@ class _Partitioner:
 
     def _write(self, nest: Nest, block: Block) -> None:
         scope = block_long_sums(choose_split_axes(nest.scope, self.sizing), self.sizing)
-        emit(replace(nest, scope=scope), block, self.within is not None)
+        nest = replace(nest, scope=scope)
+        lists = {} if self.within else list_visible_tiles(nest, self.sizing, self.launcher.scratch, block)
+        emit(nest, block, self.within is not None, lists)
 
     def _emit(self, nest: Nest) -> None:
         outputs = [out for out in nest.outputs if not (out.window and out.window.memory in self.unused)]

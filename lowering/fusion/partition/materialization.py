@@ -57,6 +57,8 @@ def materialization_points(
             yield value, "fusion is off"
         if op.name == "reshape" and arrays.is_pending(op.operands[0]) and _regroups(op, arrays):
             yield op.operands[0], "it is reshaped in a way that tiles cannot follow"
+        if op.name == "take" and not in_grid and _spreads_a_table(op, costs):
+            yield op.operands[0], "it is a small table, which is then looked up many times"
         is_guard = "range_guard" in op.attributes and not in_grid
         if is_guard and costs.elements(value) < TYPICAL_TILE * arrays.sizing.chip.workers:
             yield value, "it keeps a reordered product in range, and both sweeps have to be split to fill the machine"
@@ -91,6 +93,13 @@ class _Work(NamedTuple):
     @property
     def fullness(self) -> float:
         return max(len(self.ops) / MAX_REDUCTIONS, self.depth / LONGEST_CHAIN)
+
+
+def _spreads_a_table(take: Op, costs: ArrayCosts) -> bool:
+    """Whether it spreads a reduced table of flags or ids over whole tiles, as a block mask is."""
+    table, arrays = take.operands[0], costs.arrays
+    is_reduced = not table.dtype.is_float and arrays.is_pending(table) and arrays.has_reduction(table)
+    return is_reduced and costs.elements(take.result) >= TYPICAL_TILE * costs.elements(table)
 
 
 def _inner_matmul(dot: Op, costs: ArrayCosts) -> tuple[Value, Value, float] | None:
