@@ -134,6 +134,14 @@ def test_a_real_layer_norm_is_planned_near_its_bytes(monkeypatch, length):
     assert sum(launch["predicted"]["dram_bytes"] for launch in report["launches"]) < 1.1 * 6 * 32768 * length
 
 
+@pytest.mark.thorough
+def test_a_file_that_was_tuned_for_two_passes_still_opens():
+    launches = [{"tiles": {"m": 1}, "warps": 4}, {"tiles": {"m": 64, "k": 64}, "split": 8, "merge": "cluster"}]
+    tuned = {"version": 1, "kernel": "layer_norm_backward", "launches": launches}
+    with pytest.warns(UserWarning, match="is not used"):
+        tk.kernel(layer_norm).compile("bf16[M=32768, 4096], bf16[4096], bf16[4096]", schedule=tuned, gradient=True)
+
+
 def add_rows(out, rows, x):
     for m, n in tk.grid(tk.tiles(len(x)), tk.tiles(x.shape[1])):
         tk.atomic_add(out[rows[m], n], x[m, n])

@@ -51,18 +51,20 @@ class Gradient:
         derived = Derived(self.program, self.arguments, backend="cpu" if backend == "cpu" else "sim")
         derived.backend = find_backend("interpreter")
         derived.forward()
-        tuned = {"version": 1, "kernel": derived.gradient.backward.name, "launches": [schedule]}
+        launches = schedule if isinstance(schedule, list) else [schedule]
+        tuned = {"version": 1, "kernel": derived.gradient.backward.name, "launches": launches}
         derived.backend = find_backend(backend, arch, schedule and tuned, stage)  # It goes to the launch that it fits.
-        self.derived, self.words = derived, set()  # the names of the ops and attributes that it has had
+        self.derived, self.words = derived, set()  # the names of the ops, attributes and notes that it has had
         return self
 
     def run(self, seed=0):
         def note(label, function):
             self.words.update(word for op in function.body.walk() for word in (op.name, *op.attributes))
+            self.words.update(type(note).__name__ for note in function.notes)
 
         with sim.recording(seed=seed) as records, observe_passes(note):
             found = tuple(self.derived.backward(self.cotangents))
-        assert_close(found, self.expected)
+        assert_close(found, self.expected, self.arguments[0].dtype.name)
         self.instructions = {line.text.split()[0] for record in records for line in record.lines if line.text}
         return found
 
@@ -103,6 +105,13 @@ def test_one_block_takes_every_tile_in_turn(deterministic):
 
 
 @pytest.mark.thorough
+def test_a_file_that_was_tuned_for_two_sweeps_still_runs():
+    launches = [{"tiles": {"m": 128, "k": 64}, "warps": 8, "products": ["rows"] * n, "cluster": 2} for n in (3, 4)]
+    with pytest.warns(UserWarning, match="has no launch like it"):
+        Gradient(m.causal, 200, 280).on("interpreter", schedule=launches, stage="scheduled").run()
+
+
+@pytest.mark.thorough
 @pytest.mark.filterwarnings("ignore:.* is not used, because")
 @pytest.mark.parametrize(
     ("backend", "arch"), [(backend, arch) for backend in ("interpreter", "sim") for arch in ("sm_80", "sm_90a")]
@@ -125,10 +134,11 @@ def test_any_schedule(backend, arch):
     assert ran and all(ran)
 
 
-@pytest.mark.parametrize("program", sampled([m.causal, m.grouped, m.window], []), ids=lambda x: x.__name__)
+@pytest.mark.parametrize("program", sampled([m.causal, m.attention], []), ids=lambda x: x.__name__)
 def test_on_a_cpu_each_part_of_the_keys_has_its_own_sums(program):
-    gradient = Gradient(program, 600, 600, 16, np.float32).on("cpu")
+    gradient = Gradient(program, 1100, 1500, 64, np.float32).on("cpu")
     np.testing.assert_equal(gradient.run(), gradient.run())
+    assert {"SharedSweepNote", "StripMiningNote"} & gradient.words  # One core needs only strips.
 
 
 def test_rows_that_are_too_long_to_hold_are_summed_by_tiles():
