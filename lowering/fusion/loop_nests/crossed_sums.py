@@ -31,4 +31,4 @@ def _rows_read(reduction: Node) -> Iterator[tuple[Value, Axis]]:
     (term,) = reduction.operands
     for node in walk([term], lambda node: node.op != "reduce" and node.axes == term.axes):
         if node.op == "read" and node.axes == term.axes and len(along := contiguous_axes([node.detail])) == 1:
-            yield node.detail.source, *along
+            yield node.detail.source, along.pop()

@@ -74,7 +74,7 @@ def _access_of(node: Node) -> Access | None:
 
 def _correspondences(term: Node, host: Nest, sizing: Sizing) -> Iterator[dict[Axis, Axis]]:
     """Yields the host's axis for each axis of `term`, as an array that both read or compute in full suggests."""
-    looped, whole = {axis for axis in term.axes if not axis.whole}, {}
+    looped, whole = {axis for axis in term.axes if not axis.whole}, dict[Axis, Axis]()
     for axis in in_order(term.axes - looped):
         alike = (x for x in in_order(host.tiled) if x.whole and x.length == axis.length and x not in whole.values())
         whole[axis] = next(alike, None) or Axis(axis.length, host.graph.root, whole=True)

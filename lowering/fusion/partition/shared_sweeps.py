@@ -43,7 +43,7 @@ class _Plan(NamedTuple):
 
 def share_sweeps(nests: list[Nest], drafter: Drafter) -> tuple[list[Nest], list[SharedSweepNote]]:
     """Returns the launches after every such change that is predicted to gain."""
-    prices, notes = drafter.prices, []
+    prices, notes = drafter.prices, list[SharedSweepNote]()
     pairs = [(a, b) for i, a in enumerate(nests) for b in nests[i + 1 : i + 1 + LOOK_BACK] if a.sources & b.sources]
     for pair in pairs if drafter.sizing.chip.fuses and not drafter.within else ():
         if not all(x in nests and x.scope.loops and drafter.overwritten.isdisjoint(x.sources) for x in pair):
