@@ -24,7 +24,7 @@ def reorder_for_registers(function: Function, costs: LoopCosts) -> None:
             before, after = scheduler.peaks(block.ops), scheduler.peaks(ops := scheduler.run())
             # Operands now wait longer. They must leave room for pipeline stages and layout conversions.
             if after.registers < before.registers and after.shared <= max(
-                before.shared, costs.chip.shared_bytes * 0.75
+                before.shared, costs.chip.shared_bytes * 0.9
             ):
                 block.ops = ops
 
