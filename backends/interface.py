@@ -120,6 +120,16 @@ class Replay(NamedTuple):
         return arrays[: len(self.results)]
 
 
+Reserve = Callable[[int], int]  # gives the address of so many bytes, which last until the call ends
+# What `batch(calls)` gives, of an executable from a back end's optional method `build_for_batches`: it makes all those
+# calls, which must be independent. It takes a row of slots for each, as in `Replay` but without the temporaries.
+Batch = Callable[[NDArray[np.uint64], Reserve], None]
+
+
+class NotBatchable(Exception):
+    """Raised by `build_for_batches` for a program whose calls have to be made one at a time."""
+
+
 def word_of(argument: View | np.generic) -> int:
     return argument.pointer if isinstance(argument, View) else int.from_bytes(argument.tobytes(), "little")
 

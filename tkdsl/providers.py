@@ -14,6 +14,12 @@ def _call_through_torch(*arguments: Any) -> Any:
     return call(*arguments)
 
 
+def _call_lists_through_torch(*arguments: Any) -> Any:
+    from tkdsl.torch.lists import call
+
+    return call(*arguments)
+
+
 def _trace_call(*arguments: Any) -> Any:
     from tkdsl.torch.tracing import trace_call
 
@@ -33,4 +39,5 @@ def _tune(*arguments: Any) -> Any:
 
 
 hooks.call_through_torch, hooks.tune = _call_through_torch, _tune
+hooks.call_lists_through_torch = _call_lists_through_torch
 hooks.trace_call, hooks.trace_on = _trace_call, _trace_on

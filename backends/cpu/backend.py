@@ -33,6 +33,9 @@ class Cpu:
         assumptions.guards += program.guards
         return CpuExecutable(function, program)
 
+    def build_for_batches(self, function: Function, assumptions: Assumptions) -> Executable:
+        return self.build(function, assumptions)
+
     def shortlist(self, function: Function, assumptions: Assumptions, count: int) -> list[Pins]:
         """Schedules that are worth timing, with the one that `build` chooses first."""
         from tkdsl.lowering.cpu.scheduler.shortlist import shortlist
@@ -42,7 +45,7 @@ class Cpu:
     def _program(self, function: Function, assumptions: Assumptions) -> Program:
         """The cache numbers the variants of a function, which differ in what they assume about its sizes."""
         versions = native.VERSION, *map(cache.compiler_version, ("ir", "lowering", "backends/cpu"))
-        family = cache.key_of(to_text(function), self, versions)
+        family = cache.key_of(to_text(function), self, versions, assumptions.for_call)
         for number in itertools.count():
             if (content := cache.load("cpu", key := cache.key_of(family, number))) is None:
                 break

@@ -8,14 +8,17 @@ import math
 import struct
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tkdsl.backends.cpu.llvm import native
 from tkdsl.backends.cpu.program import ENTRY, MEASURE, Program
 from tkdsl.backends.cpu.python_api import failures
 from tkdsl.backends.cpu.scratch import scratch
 from tkdsl.backends.cpu.threading import thread_pool
-from tkdsl.backends.interface import Call, Replay, View, word_of
+from tkdsl.backends.interface import Batch, Call, Replay, Reserve, View, word_of
 from tkdsl.ir.core import Function
 from tkdsl.ir.ops.checks import checks_in, failure
 from tkdsl.ir.sizes import round_up
@@ -40,6 +43,18 @@ class CpuExecutable:
     def replay(self, call: Call) -> Replay:
         launch = _Launch(self, call)
         return Replay(launch.allocations[: self.program.results], launch.run)
+
+    def batch(self, calls: Sequence[Call]) -> Batch:
+        """The calls run one after another, and each shares its own work among the threads."""
+        alike = {id(call): call for call in calls}
+        launches = {key: _Launch(self, call).run for key, call in alike.items()}
+        runs = [launches[id(call)] for call in calls]
+
+        def run_all(slots: NDArray[np.uint64], reserve: Reserve) -> None:
+            for run, own in zip(runs, slots.tolist()):
+                run(own)
+
+        return run_all
 
 
 def sizes_and_strides(function: Function, call: Call) -> bytes:

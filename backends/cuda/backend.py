@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from tkdsl.backends.cuda.codegen.checks import failed_check
-from tkdsl.backends.cuda.launch import driver, launcher
+from tkdsl.backends.cuda.launch import batches, driver, launcher
 from tkdsl.backends.cuda.launch.devices import describe_device
 from tkdsl.backends.cuda.launch.plan import Bound, BoundTensorMap, HostProgram, Launch
 from tkdsl.backends.cuda.module import Module, generate
-from tkdsl.backends.interface import Call, Executable, View
+from tkdsl.backends.cuda.toolchain import nvrtc
+from tkdsl.backends.interface import Batch, Call, Executable, Reserve, View
 from tkdsl.errors import ArgumentError, BackendError, Error
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import Function, Op
@@ -64,6 +65,11 @@ class Cuda(GpuBackend):
     def build(self, function: Function, assumptions: Assumptions) -> Executable:
         return launcher.GpuExecutable(generate(function, assumptions, self.machine(), self.pins))
 
+    def build_for_batches(self, function: Function, assumptions: Assumptions) -> Executable:
+        is_old = driver.version() < 12010 or nvrtc.version() == "12.0"
+        limit = batches.OLD_PARAMETER_BYTES if is_old else batches.PARAMETER_BYTES
+        return launcher.GpuExecutable(generate(function, assumptions, self.machine(), self.pins, limit))
+
     def machine(self) -> Machine:
         device = driver.current_device() if self.device is None else self.device
         return describe_device(device, self._arch_for(device), (pin.cluster for pin in self.pins if pin.cluster))
@@ -84,32 +90,63 @@ class Simulated(GpuBackend):
     def build(self, function: Function, assumptions: Assumptions) -> Executable:
         return simulate(generate(function, assumptions, self.machine(), self.pins))
 
+    def build_for_batches(self, function: Function, assumptions: Assumptions) -> Executable:
+        return SimulatedBatches(generate(function, assumptions, self.machine(), self.pins, batches.PARAMETER_BYTES))
 
-def simulate(module: Module) -> Executable:
+
+@dataclass
+class SimulatedBatches:
+    module: Module
+
+    def __call__(self, call: Call, /) -> list[View]:
+        raise NotImplementedError("it runs only batches")
+
+    def batch(self, calls: Sequence[Call]) -> Batch:
+        from tkdsl.backends import sim
+
+        module = self.module
+        host = batches.BatchedHost(module.function, module.launches, calls)
+
+        def run(slots: Any, reserve: Reserve) -> None:
+            for step in host.steps(slots, reserve):
+                if isinstance(step, View):
+                    step.numpy().fill(0)
+                else:
+                    table = sim.Struct(step.table, {offset: view.numpy() for offset, view in step.pointers()})
+                    _start(module, module.launches, None, step.launch, step.blocks, [table])
+
+        return run
+
+
+def _start(
+    module: Module, launches: Mapping[Op, Launch], stream: Any, launch: Launch, blocks: int, arguments: list[Any]
+) -> None:
     from tkdsl.backends import sim
-
-    ptx, usage = module.binary.ptx, module.binary.usage
 
     def simulated(argument: Bound) -> Any:
         if isinstance(argument, BoundTensorMap):
             return sim.TensorMap(argument.view.numpy(), argument.box, argument.swizzle)
         return argument.numpy() if isinstance(argument, View) else argument
 
-    def start(
-        launches: Mapping[Op, Launch], stream: sim.Stream | None, launch: Launch, blocks: int, arguments: list[Bound]
-    ) -> None:
-        shape, registers = ((blocks, 1, 1), (launch.threads, 1, 1)), usage[launch.entry].registers
-        try:
-            values = list(map(simulated, arguments))
-            options: dict[str, Any] = {"registers": registers, "stream": stream, "dependent": launch.dependent}
-            sim.launch(ptx, launch.entry, *shape, values, launch.shared_bytes, **options)
-        except Error as error:
-            grid = next(grid for grid, other in launches.items() if other.entry == launch.entry)
-            if check := failed_check(error, grid, ptx):
-                raise failure(check) from None
-            origins = (module.origin(site.line) for site in error.sites)
-            error.location = next(filter(None, origins), error.location)
-            raise
+    ptx, shape = module.binary.ptx, ((blocks, 1, 1), (launch.threads, 1, 1))
+    registers = module.binary.usage[launch.entry].registers
+    try:
+        values = list(map(simulated, arguments))
+        options: dict[str, Any] = {"registers": registers, "stream": stream, "dependent": launch.dependent}
+        sim.launch(ptx, launch.entry, *shape, values, launch.shared_bytes, **options)
+    except Error as error:
+        grid = next(grid for grid, other in launches.items() if other.entry == launch.entry)
+        if check := failed_check(error, grid, ptx):
+            raise failure(check) from None
+        origins = (module.origin(site.line) for site in error.sites)
+        error.location = next(filter(None, origins), error.location)
+        raise
+
+
+def simulate(module: Module) -> Executable:
+    from tkdsl.backends import sim
+
+    _ = module.binary  # so that building reports what NVRTC refuses
 
     def clear(counters: View) -> None:
         counters.numpy().fill(0)
@@ -118,6 +155,6 @@ def simulate(module: Module) -> Executable:
         version = module.at(call.sizes)
         function, launches = version.function, version.launches
         stream = sim.Stream() if any(launch.dependent for launch in launches.values()) else None
-        return HostProgram(function, launches, call, partial(start, launches, stream), clear).results()
+        return HostProgram(function, launches, call, partial(_start, module, launches, stream), clear).results()
 
     return run

@@ -5,10 +5,11 @@ It shares no code with the compiler, so that their mistakes cannot cancel. See d
 watched by `race_detection/` and `counters/`. `floats` does the rounding, and `recording` collects launches.
 """
 
+from .arguments import Struct
 from .counters.counts import Line, Record
 from .launcher import launch
 from .memory.tensor_map import TensorMap
 from .race_detection.earlier_launches import Stream
 from .recording import recording
 
-__all__ = ["Line", "Record", "Stream", "TensorMap", "launch", "recording"]
+__all__ = ["Line", "Record", "Stream", "Struct", "TensorMap", "launch", "recording"]

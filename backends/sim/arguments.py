@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,7 +15,16 @@ from .ptx.program import Program
 from .ptx.syntax import Variable
 from .ptx.types import Array
 
-Argument = Array | np.generic | TensorMap | None
+
+@dataclass(frozen=True)
+class Struct:
+    """A structure that is passed by value. The address of each of `pointers` replaces the 8 bytes at its offset."""
+
+    contents: bytes
+    pointers: Mapping[int, Array]
+
+
+Argument = Array | np.generic | TensorMap | Struct | None
 
 
 def map_arguments(program: Program, args: Sequence[Argument], memory: GlobalMemory) -> dict[bytes, MappedTensor]:
@@ -34,7 +44,9 @@ def map_arguments(program: Program, args: Sequence[Argument], memory: GlobalMemo
     named = {_name(position): arg for position, arg in enumerate(args)}
     for (name, arg), parameter in zip(named.items(), parameters):
         _check_argument(name, arg, parameter)
-    memory.add_arguments({_name(position): array for position, array in _arrays(args).items()})
+    structs = [(name, arg) for name, arg in named.items() if isinstance(arg, Struct)]
+    inner = {_field(name, offset): array for name, arg in structs for offset, array in arg.pointers.items()}
+    memory.add_arguments({_name(position): array for position, array in _arrays(args).items()} | inner)
 
     tensor_maps = {}
     for (name, arg), parameter in zip(named.items(), parameters):
@@ -43,6 +55,11 @@ def map_arguments(program: Program, args: Sequence[Argument], memory: GlobalMemo
             tensor_maps[encoded] = MappedTensor(arg, memory.region_of[name])
         elif isinstance(arg, np.generic):
             encoded = arg.tobytes()
+        elif isinstance(arg, Struct):
+            patched = bytearray(arg.contents)
+            for at, array in arg.pointers.items():
+                patched[at : at + 8] = memory.address_of(_field(name, at), array).to_bytes(8, "little")
+            encoded = bytes(patched)
         else:
             encoded = (0 if arg is None else memory.address_of(name, arg)).to_bytes(8, "little")
         offset = symbols.parameter_offsets[parameter]
@@ -65,10 +82,16 @@ def _name(position: int) -> str:
     return f"argument {position}"
 
 
+def _field(name: str, offset: int) -> str:
+    return f"the array at byte {offset} of {name}"
+
+
 def _check_argument(name: str, arg: object, parameter: Variable) -> None:
     is_float = parameter.type in ("f32", "f64")
     if isinstance(arg, TensorMap):
         given, fits = "a tensor map", parameter.size == ENCODED_BYTES and parameter.alignment >= 64
+    elif isinstance(arg, Struct):
+        given, fits = f"a structure of {len(arg.contents)} bytes", len(arg.contents) == parameter.size
     elif isinstance(arg, np.generic):
         # Halves and structures travel as integers or bytes, but a wider float never does.
         mistyped = arg.dtype.kind != "f" if is_float else arg.dtype in ("f4", "f8") and parameter.type[0] != "b"

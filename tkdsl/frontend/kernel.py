@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
@@ -51,23 +52,41 @@ def parse(
     scope = Scope(assumptions)
     scope.sizes = list(sizes)
     scope.scalars = [value for value in parameters if not isinstance(value.type, Memory)]
-    frame = Frame(function.__name__, text, function, None)
-    parser = Parser(scope, frame, dependencies)
+    parser = Parser(scope, Frame(function.__name__, text, function, None), dependencies)
+    with parse_body(parser, definition, parameters, lambda: list(map(variable_for, arguments)), constants) as returned:
+        _return(scope, returned)
+    parsed = Function(function.__name__, parameters, scope.sizes, scope.checks, scope.block)
+    parsed.location = parser.frame.locate(definition)
+    resolver = Rewriter(sizes=scope.equal)
+    parsed = resolver.run(parsed)
+    return finish(parsed, scope, {resolver[memory] for memory in parser.updated})
+
+
+@contextmanager
+def parse_body(
+    parser: Parser,
+    definition: source.Definition,
+    parameters: Sequence[Value],
+    variables: Callable[[], list[Any]],
+    constants: Mapping[str, Any],
+) -> Iterator[Any]:
+    """Gives what the kernel returns, while ops can still be added at its `return`."""
+    scope, frame = parser.scope, parser.frame
     scope.call = parser.call
-    with dependencies.watching(scope), active_scope(scope):
+    with parser.dependencies.watching(scope), active_scope(scope):
         with parser.at(definition):
             for parameter in parameters:
                 check_rank(parameter.rank, f"`{parameter.name}`")
-            defaults = parser.defaults_of(function)
-            returned = parser.inline(frame, definition, *defaults, list(map(_variable, arguments)), dict(constants))
+            defaults = parser.defaults_of(frame.function)
+            returned = parser.inline(frame, definition, *defaults, variables(), dict(constants))
         ending = parser.returned_at if isinstance(definition.body, list) else frame.locate(definition.body)
         with parser.at(ending or definition):
-            _return(scope, returned)
-    parsed = Function(function.__name__, parameters, scope.sizes, scope.checks, scope.block)
-    parsed.location = frame.locate(definition)
-    resolver = Rewriter(sizes=scope.equal)
-    parsed = promote(resolver.run(parsed), {resolver[memory] for memory in parser.updated})
-    parsed = clear_past_lengths(split_complex(parsed))
+            yield returned
+
+
+def finish(parsed: Function, scope: Scope, updated: Collection[Value]) -> Function:
+    """The front end's passes. `updated` is the memory that `+=` has written."""
+    parsed = clear_past_lengths(split_complex(promote(parsed, updated)))
     note_scattered(parsed)
     add_checks(parsed, scope)  # late, since the masks that spare some indices are all in place by now
     parsed = orient_matmuls(parsed)
@@ -75,7 +94,7 @@ def parse(
     return parsed
 
 
-def _variable(argument: Argument) -> Any:
+def variable_for(argument: Argument) -> Any:
     value = argument.value
     if value and isinstance(value.type, Memory):
         return Whole(value)
@@ -83,19 +102,21 @@ def _variable(argument: Argument) -> Any:
 
 
 def _return(scope: Scope, returned: Any) -> None:
-    """Results are fresh, contiguous memory: anything else is copied into some."""
     several = isinstance(returned, tuple | list)
     results: list[Value] = []
     for item in returned if several else [] if returned is None else [returned]:
-        if not is_numeric(item) and not isinstance(item, Packed):
-            raise CompileError(
-                f"a kernel cannot return {what(item)}", hint="return an array, or a flat tuple of arrays"
-            )
-        if not isinstance(item, Whole) or item.is_argument or item.memory in results:
-            value = Array(strong(item))
-            item = creation.empty_like(value)
-            if not isinstance(item, Whole):
-                raise CompileError("the shape of a result must follow from the arguments' sizes", hint="pad it")
-            loads_stores.set_item(item, ..., value)
-        results.append(item.memory)
+        results.append(as_result(item, results))
     scope.add("return", results, single=not several and returned is not None)
+
+
+def as_result(item: Any, taken: Collection[Value]) -> Value:
+    """Results are fresh, contiguous memory: anything else is copied into some."""
+    if not is_numeric(item) and not isinstance(item, Packed):
+        raise CompileError(f"a kernel cannot return {what(item)}", hint="return an array, or a flat tuple of arrays")
+    if not isinstance(item, Whole) or item.is_argument or item.memory in taken:
+        value = Array(strong(item))
+        item = creation.empty_like(value)
+        if not isinstance(item, Whole):
+            raise CompileError("the shape of a result must follow from the arguments' sizes", hint="pad it")
+        loads_stores.set_item(item, ..., value)
+    return item.memory

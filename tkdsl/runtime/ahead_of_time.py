@@ -26,7 +26,7 @@ from tkdsl.runtime.interop.elements import supported_dtype
 from tkdsl.runtime.tuning.records import tuned
 from tkdsl.runtime.variants import Variant
 
-_APART = 1 << 48  # bytes between the made-up addresses of two arrays, which lie above all real ones
+APART = 1 << 48  # bytes between the made-up addresses of two arrays, which lie above all real ones
 
 
 def compile_for(kernel: Dispatcher, args: Sequence[Any], kwargs: dict[str, Any], gradient: Any) -> Built:
@@ -69,21 +69,23 @@ def _previewed(kernel: Dispatcher, given: Sequence[Given], constants: dict[str, 
 
 
 def _described(kernel: Dispatcher, args: Sequence[Any]) -> tuple[list[Given], Any]:
-    """The arguments, and the back end of the GPU that they are on, or else of the one that the kernel is bound to."""
+    storages: list[int] = []
+    metas = [meta_view(item, name, storages) for item, name in zip(args, kernel._names)]
+    real = [None if meta else describe(item, name) for meta, item, name in zip(metas, args, kernel._names)]
+    return [meta or item for meta, item in zip(metas, real)], backend_to_build_for(kernel, real, kernel._names)
+
+
+def backend_to_build_for(kernel: Dispatcher, real: Sequence[Given], names: Sequence[str]) -> Any:
+    """That of the GPU that the real arrays are on, or else of the one that the kernel is bound to."""
     if kernel._backend and not isinstance(kernel._backend, GpuBackend):
         hint = f'use `{kernel.__name__}.compile_for(...)`, or `.on("sim", arch=...)` for another GPU'
         raise ArgumentError("`compile_for` builds for a GPU, and this kernel is bound to another back end", hint=hint)
-    storages: list[int] = []
-    metas = [_meta_view(item, name, storages) for item, name in zip(args, kernel._names)]
-    real = [None if meta else describe(item, name) for meta, item, name in zip(metas, args, kernel._names)]
     if any(isinstance(item, View) and item.device is not None for item in real):
-        backend = kernel._backend_for(real, kernel._backend or find_backend("cuda"))
-    else:
-        backend = kernel._backend or find_backend("sim", DEFAULT_GPU)
-    return [meta or item for meta, item in zip(metas, real)], backend
+        return kernel._backend_for(real, kernel._backend or find_backend("cuda"), names)
+    return kernel._backend or find_backend("sim", DEFAULT_GPU)
 
 
-def _meta_view(item: Any, name: str, storages: list[int]) -> View | None:
+def meta_view(item: Any, name: str, storages: list[int]) -> View | None:
     """None unless `item` has no memory. Views of one storage keep their offsets, and so their alignment and overlap."""
     if isinstance(item, View):
         return item
@@ -93,7 +95,7 @@ def _meta_view(item: Any, name: str, storages: list[int]) -> View | None:
         return None
     storages.append(storage._cdata)
     dtype = supported_dtype(item.dtype, name)
-    pointer = (1 + storages.index(storage._cdata)) * _APART + int(item.storage_offset()) * dtype.itemsize
+    pointer = (1 + storages.index(storage._cdata)) * APART + int(item.storage_offset()) * dtype.itemsize
     return View(item, pointer, dtype, tuple(map(int, item.shape)), tuple(map(int, item.stride())))
 
 
@@ -106,5 +108,5 @@ def _stand_ins(arrays: Sequence[Value], variant: Variant, sizes: dict[Value, Any
                 known.run(Block(ops=[op]))
     for place, array in enumerate(arrays, 1 + taken):
         shape = tuple(map(known.measure, array.shape))
-        views.append(View(None, place * _APART, array.dtype, shape, row_major(shape)))
+        views.append(View(None, place * APART, array.dtype, shape, row_major(shape)))
     return views

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,8 +39,8 @@ def as_passed(given: Given) -> Any:
 
 
 def describe(item: Any, name: str) -> Given:
-    if item is None:
-        return None
+    if item is None or isinstance(item, View):
+        return item
     if isinstance(item, np.generic) and not isinstance(item, float) and find_dtype(item.dtype):  # np.float64 is a float
         return Scalar(item, weak=False)
     if isinstance(item, complex):
@@ -56,7 +56,15 @@ def describe(item: Any, name: str) -> Given:
     hint = "make it a compile-time constant, by putting the parameter after `*`"
     if isinstance(item, list | tuple):
         hint = f"convert it with `numpy.asarray` or {hint}"
+    elif isinstance(item, Iterable) and not isinstance(item, str | dict):
+        hint = f"pass `list({name})` if it holds arrays, or {hint}"
     raise ArgumentError(f"`{name}` must be an array, a number or None, not `{type(item).__name__}`", hint=hint)
+
+
+def holds_lists(args: Sequence[Any]) -> bool:
+    """Whether any argument is a list of arrays. Lists of numbers alone are more likely meant as arrays."""
+    lists = (item for item in args if isinstance(item, list | tuple))
+    return any(not (items and all(isinstance(item, int | float | np.generic) for item in items)) for items in lists)
 
 
 def _layout_facts(view: View, backend: Backend | None) -> tuple[int | None, bool]:

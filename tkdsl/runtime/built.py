@@ -24,8 +24,15 @@ class Built:
     """One variant of a kernel, for one GPU architecture. `source`, `header`, `ir` and `report` need no NVRTC."""
 
     def __init__(self, function: Function, assumptions: Assumptions, machine: Machine, pins: Pins) -> None:
-        self._parsed, self._name = function, identifier(function.name)
-        self._module = generate(function, assumptions, machine, pins)
+        self._hold(function, generate(function, assumptions, machine, pins))
+
+    @staticmethod
+    def of(function: Function, module: Module) -> Built:
+        (built := object.__new__(Built))._hold(function, module)
+        return built
+
+    def _hold(self, function: Function, module: Module) -> None:
+        self._parsed, self._name, self._module = function, identifier(function.name), module
         self._kernels = self._module.kernels
         self._linked = self._module.at(None)  # The C launcher has no cost model to choose among schedules.
 

@@ -19,7 +19,7 @@ from tkdsl.ir.core import Function
 from tkdsl.lowering.performance_warnings import collect_performance_warnings
 from tkdsl.lowering.schedule_files import check_origin
 from tkdsl.runtime import failures, hooks
-from tkdsl.runtime.arguments import Formals, Given, describe, kind_of
+from tkdsl.runtime.arguments import Formals, Given, describe, holds_lists, kind_of
 from tkdsl.runtime.backends import backend_setting, default_name, find_backend
 from tkdsl.runtime.call_key import call_key_of
 from tkdsl.runtime.eviction import ConstantHistory
@@ -96,6 +96,8 @@ class Dispatcher(ABC):
         if (fast_path := fast_paths.get(key)) and (result := fast_path.take(args, words)) is not DECLINED:
             return result
         positional, constants = self._bind(args, kwargs)
+        if holds_lists(positional):
+            return self._call_with_lists(positional, constants)
         if not beneath_torch and torch_tensors.need_operator(positional):
             return hooks.call_through_torch(self, positional, constants)
         given = list(map(describe, positional, self._names))
@@ -111,8 +113,11 @@ class Dispatcher(ABC):
         with failures.building(variant.function, variant.formals.assumptions, lambda: backend):
             return variant.run(given, sizes)
 
-    def _backend_for(self, given: Sequence[Given], chosen: Backend | None = None) -> Backend:
-        views = [(name, item.device) for name, item in zip(self._names, given) if isinstance(item, View)]
+    def _call_with_lists(self, args: Sequence[Any], constants: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def _backend_for(self, given: Sequence[Given], chosen: Backend | None = None, names: Sequence[str] = ()) -> Backend:
+        views = [(name, item.device) for name, item in zip(names or self._names, given) if isinstance(item, View)]
         where = [f"`{name}` is on {'the host' if device is None else f'GPU {device}'}" for name, device in views]
         for (_, device), place in zip(views, where):
             if device != views[0][1]:
@@ -212,6 +217,8 @@ class Dispatcher(ABC):
     ) -> tuple[Variant, list[Given], Backend]:
         """A call, freshly parsed and checked, with nothing built."""
         positional, constants = self._bind(args, kwargs)
+        if holds_lists(positional):
+            raise ArgumentError("a call with lists cannot be tuned", hint="tune a kernel on one of the members")
         given = list(map(describe, positional, self._names))
         backend = self._backend_for(given, backend)
         return self._checked(given, constants, backend)[0], given, backend

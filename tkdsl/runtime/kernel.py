@@ -18,7 +18,7 @@ from tkdsl.frontend.kernel import parse
 from tkdsl.ir.core import Function
 from tkdsl.lowering.schedule_files import check_origin
 from tkdsl.runtime import failures, hooks
-from tkdsl.runtime.arguments import Formals
+from tkdsl.runtime.arguments import Formals, holds_lists
 from tkdsl.runtime.backends import DEFAULT_GPU, find_backend
 from tkdsl.runtime.dispatch import Compiling, Dispatcher
 from tkdsl.runtime.interop.arrays import view_of
@@ -55,6 +55,7 @@ class Kernel(Dispatcher):
         if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters):
             raise CompileError(f"the kernel `{self.__name__}` takes `*args` or `**kwargs`", hint="name each parameter")
         super().__init__([parameter.name for parameter in self._parameters], strict=strict)
+        self._for_lists: dict[Any, Any] = {}  # its plans and their stages, which all its siblings share
         self._take_token()
 
     def _read_signature(self) -> None:
@@ -94,6 +95,15 @@ class Kernel(Dispatcher):
         if is_compiling():
             return hooks.trace_call(self._token, args, kwargs)
         return self._call(args, kwargs)
+
+    def _call_with_lists(self, args: Sequence[Any], constants: dict[str, Any]) -> Any:
+        from tkdsl.runtime.lists.calls import call
+
+        return call(self, args, constants)
+
+    def _forget(self) -> None:
+        self._for_lists.clear()
+        super()._forget()
 
     def __getitem__(self, grid: Any) -> Any:
         hint = f"call it as `{self.__name__}(...)`; its grid is a loop inside it: `for m in tk.grid(tk.tiles(M)):`"
@@ -137,7 +147,13 @@ class Kernel(Dispatcher):
         With `gradient`, build the derived backward instead: by every array of floats, or by those that it names.
         """
         from tkdsl.runtime.built import Built
+        from tkdsl.runtime.signature import has_lists
 
+        if has_lists(text := self.example if signature is None else signature):
+            from tkdsl.runtime.lists.ahead_of_time import compile_signature
+
+            bound = self.on("sim", arch=arch, schedule=schedule)
+            return compile_signature(bound, text, constants or {}, _checked_gradient(gradient))
         with self._compiling():
             function, formals = self._parse_for(signature, constants or {}, _checked_gradient(gradient))
             backend: Any = find_backend("sim", arch, schedule)
@@ -154,6 +170,11 @@ class Kernel(Dispatcher):
         from tkdsl.runtime.ahead_of_time import compile_for
 
         gradient = "gradient" not in self._signature.parameters and kwargs.pop("gradient", False)
+        positional, constants = self._bind(args, kwargs)
+        if holds_lists(positional):
+            from tkdsl.runtime.lists.ahead_of_time import compile_call
+
+            return compile_call(self, positional, constants, _checked_gradient(gradient))
         return compile_for(self, args, kwargs, _checked_gradient(gradient))
 
     def tune(self, /, *args: Any, **kwargs: Any) -> Tuning:

@@ -18,7 +18,10 @@ from tkdsl.ir.dtypes import DTYPES, DType, bool_, complex64, find_dtype, float64
 from tkdsl.runtime.arguments import USUAL_SIZE_LIMIT, Formals, new_size, scalar_argument
 
 GRAMMAR = r"""
-start: (parameter ("," parameter)* ","?)?
+start: (item ("," item)* ","?)?
+?item: parameter | list | tuple
+list: "[" parameter "]" ["*" INT]
+tuple: "(" (parameter ("," parameter)* ","?)? ")"
 parameter: NAME [shape [":" NAME]]
 shape: "[" (size ("," size)* ","?)? "]"
 size: INT | NAME ["=" INT]
@@ -27,6 +30,7 @@ INT: /[0-9]{1,18}/
 %ignore /\s+/
 """
 _DTYPE_NAMES = ", ".join(dtype.short for dtype in (*DTYPES, complex64))
+TYPICAL_LIST, LONGEST_LIST = 8, 100_000
 _FORM = "write one entry per run-time parameter, such as `f16[M, K=4096, 128], f32, none`"
 
 
@@ -41,8 +45,11 @@ class Entry:
 
 @dataclass(frozen=True)
 class Signature:
+    """Where a parameter is a list or a tuple, `lists` has its members by its position, and `entries` has `none`."""
+
     entries: tuple[Entry, ...]
     tuned: dict[str, int]
+    lists: dict[int, list[Entry] | tuple[Entry, ...]]
 
 
 @cache
@@ -65,7 +72,22 @@ def parse_signature(text: str) -> Signature:
         position = len(text) if ended else fault.pos_in_stream
         raise _refusal("it ends too soon" if ended else "this is not expected here", text, position) from None
     tuned: dict[str, int] = {}
-    return Signature(tuple(_entry(text, tuned, *parameter.children) for parameter in tree.children), tuned)
+    entries, lists = [], dict[int, Any]()
+    for i, item in enumerate(tree.children):
+        entries.append(_entry(text, tuned, *item.children) if item.data == "parameter" else Entry(None, None))
+        if item.data == "tuple":
+            lists[i] = tuple(_entry(text, tuned, *member.children) for member in item.children)
+        elif item.data == "list":
+            member, count = item.children
+            if int(count or 0) > LONGEST_LIST:
+                hint = "the code is the same for any length"
+                raise _refusal(f"a list has at most {LONGEST_LIST:,} members here", text, count.start_pos, hint)
+            lists[i] = [_entry(text, tuned, *member.children)] * (TYPICAL_LIST if count is None else int(count))
+    return Signature(tuple(entries), tuned, lists)
+
+
+def has_lists(text: str | None) -> bool:
+    return text is not None and bool(parse_signature(text).lists)
 
 
 def _entry(text: str, tuned: dict[str, int], name: Any, shape: Any, order: Any) -> Entry:
@@ -83,7 +105,7 @@ def _entry(text: str, tuned: dict[str, int], name: Any, shape: Any, order: Any) 
     return Entry(dtype, shape and tuple(sizes), (order or "").lower())
 
 
-def formals_of(text: str, parameters: Sequence[inspect.Parameter]) -> Formals:
+def signature_for(text: str, parameters: Sequence[inspect.Parameter]) -> Signature:
     """Parameters with defaults may be left off the end of the signature."""
     signature = parse_signature(text)
     count = len(signature.entries)
@@ -91,7 +113,15 @@ def formals_of(text: str, parameters: Sequence[inspect.Parameter]) -> Formals:
         names = ", ".join(parameter.name for parameter in parameters)
         message = f"the kernel takes {len(parameters)} run-time parameters ({names}), but the signature lists {count}"
         raise ArgumentError(message, hint=_FORM)
-    named: dict[str, Value] = {}
+    return signature
+
+
+def formals_of(text: str, parameters: Sequence[inspect.Parameter]) -> Formals:
+    signature = signature_for(text, parameters)
+    if signature.lists:
+        hint = "call the kernel from Python; `tkdsl compile` and `tkdsl explain` also take lists"
+        raise ArgumentError("a signature with lists cannot be used here", hint=hint)
+    count, named = len(signature.entries), dict[str, Value]()
     formals = Formals(assumptions=Assumptions(for_call=False))
     for parameter, entry in zip(parameters, signature.entries):
         for size in entry.shape or ():

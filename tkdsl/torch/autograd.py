@@ -25,14 +25,14 @@ def is_tracked(args: Sequence[Any]) -> bool:
 def call_with_gradients(kernel: Dispatcher, args: Sequence[Any], constants: dict[str, Any]) -> Any:
     variant = variant_for(kernel, args, constants)
     tracked = [item for item in args if isinstance(item, torch.Tensor) and item.requires_grad]
-    is_a_step = any(_is_trained(args[i]) for i in variant.written)
-    for i in (i for i in variant.written if is_inexact(args[i]) and not _is_trained(args[i])):
+    is_a_step = any(is_trained(args[i]) for i in variant.written)
+    for i in (i for i in variant.written if is_inexact(args[i]) and not is_trained(args[i])):
         if args[i].requires_grad or not is_a_step:  # an optimiser's own state stays out of the graph
             reason = (
                 f"`{kernel._names[i]}` has no gradient after `{kernel.__name__}` has written to it\n"
                 "hint: return a new array instead, or call the kernel under `torch.no_grad()`"
             )
-            _Overwritten.apply(args[i], reason, *(item for item in tracked if item is not args[i]))
+            refuse_gradient(args[i], reason, tracked)
     wanted = tuple(i for i, item in enumerate(args) if isinstance(item, torch.Tensor) and item.requires_grad)
     if not (count := len(variant.function.body.yielded)):
         with torch.no_grad():
@@ -41,7 +41,11 @@ def call_with_gradients(kernel: Dispatcher, args: Sequence[Any], constants: dict
     return results[0] if variant.returns_one else results[:count]
 
 
-def _is_trained(tensor: Any) -> bool:
+def refuse_gradient(tensor: Any, reason: str, tracked: Sequence[Any]) -> None:
+    _Overwritten.apply(tensor, reason, *(item for item in tracked if item is not tensor))
+
+
+def is_trained(tensor: Any) -> bool:
     """A kernel that writes to such a tensor is an optimiser's step, which is no part of any graph."""
     whole = tensor if tensor._base is None else tensor._base
     return bool(whole.is_leaf and whole.requires_grad)

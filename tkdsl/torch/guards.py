@@ -36,11 +36,11 @@ def guard_constants(kernel: Dispatcher, args: Sequence[Any], constants: dict[str
         except Error:  # tracing reports it
             return False
 
-    _install(holds, f"the constants of the kernel {kernel.__name__} are unchanged")
+    install_guard(holds, f"the constants of the kernel {kernel.__name__} are unchanged")
     if has_gradient and kernel._backward:
         rule = Dependencies()
         _watch(kernel._backward, rule, set())
-        _install(lambda _: rule.unchanged(), f"the constants of the backward of {kernel.__name__} are unchanged")
+        install_guard(lambda _: rule.unchanged(), f"the constants of the backward of {kernel.__name__} are unchanged")
 
 
 def _watch(function: Any, dependencies: Dependencies, seen: set[Any]) -> None:
@@ -74,12 +74,12 @@ def _interface(variant: Variant) -> Any:
     return results, program, variant.returns_one, variant.written, repr(variant.formals.assumptions.guards)
 
 
-def _install(holds: Callable[[Any], bool], description: str) -> None:
+def install_guard(holds: Callable[[Any], bool], description: str) -> None:
     """Torch has no public way to add a guard. Its own on global state are added like this."""
-    from torch._dynamo.guards import install_guard
+    from torch._dynamo import guards
     from torch._dynamo.source import GlobalStateSource
 
     def tkdsl_constants(builder: Any, guard: Any) -> None:
         builder.guard_manager.root.add_lambda_guard(holds, [description], guard.user_stack)
 
-    install_guard(GlobalStateSource().make_guard(tkdsl_constants))
+    guards.install_guard(GlobalStateSource().make_guard(tkdsl_constants))

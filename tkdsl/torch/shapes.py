@@ -41,14 +41,14 @@ def _hint(number: Any) -> Any:
     return kind(UNKNOWN_SIZE if number.node.hint is None else number.node.hint)
 
 
-def _describe(item: Any, name: str) -> Given:
+def describe_tensor(item: Any, name: str) -> Given:
     if isinstance(item, torch.Tensor):
         return View(None, 0, supported_dtype(item.dtype, name), tuple(map(_hint, item.shape)), ())
     return describe(_hint(item), name)
 
 
 def described(kernel: Dispatcher, args: Sequence[Any]) -> list[Given]:
-    return list(map(_describe, args, kernel._names))
+    return list(map(describe_tensor, args, kernel._names))
 
 
 def preview(kernel: Dispatcher, given: Sequence[Given], constants: dict[str, Any]) -> Variant:

@@ -10,7 +10,9 @@ import numpy as np
 import torch
 
 from tkdsl.frontend.constants import freeze
+from tkdsl.runtime.arguments import holds_lists
 from tkdsl.runtime.kernel import by_token
+from tkdsl.torch import lists
 from tkdsl.torch.calls import call
 from tkdsl.torch.guards import guard_constants
 from tkdsl.torch.shapes import specialised
@@ -23,10 +25,17 @@ _constants: dict[str, Any] = {}
 
 def trace_call(token: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     results = run_kernel(token, _packed(args), _packed(kwargs))
-    arrays = [item for item in (*args, *kwargs.values()) if isinstance(item, torch.Tensor | np.ndarray)]
+    given = [x for item in (*args, *kwargs.values()) for x in (item if isinstance(item, list | tuple) else [item])]
+    arrays = [item for item in given if isinstance(item, torch.Tensor | np.ndarray)]
     if results is None or (arrays and isinstance(arrays[0], torch.Tensor)):
         return results
-    return tuple([result.numpy() for result in results]) if isinstance(results, tuple) else results.numpy()
+    return _in_numpy(results)
+
+
+def _in_numpy(item: Any) -> Any:
+    if isinstance(item, list | tuple):
+        return type(item)([_in_numpy(part) for part in item])
+    return None if item is None else item.numpy()
 
 
 def trace_on(token: str, *options: Any) -> Callable[..., Any]:
@@ -74,6 +83,8 @@ def _unpacked(item: Any) -> Any:
 def run_kernel(token: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     kernel = by_token[token]
     positional, constants = kernel._bind(_unpacked(args), _unpacked(kwargs))
+    if holds_lists(positional):
+        return lists.call(kernel, positional, constants, is_guarded=bool(torch._dynamo.utils.get_current_node()))
     if torch._dynamo.utils.get_current_node():  # torch runs this again later, once or on every call
         guard_constants(kernel, positional, specialised(constants))
     return call(kernel, positional, constants)

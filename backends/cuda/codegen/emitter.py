@@ -74,6 +74,7 @@ class Emitter(Lines):
     def __init__(self, grid: Op) -> None:
         super().__init__()
         self.grid = grid
+        self.block_index = "blockIdx.x"
         self.role: Role | None = None
         self.named_barrier = 0  # the ID of the barrier that synchronises this role's threads
         self.has_async_mma = False

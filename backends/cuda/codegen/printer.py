@@ -5,9 +5,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tkdsl.backends.cuda.codegen import (
+    batches,
     block_scaling,
     checks,
     counters,
@@ -34,6 +35,7 @@ from tkdsl.backends.cuda.codegen.emitter import Emitter
 from tkdsl.backends.cuda.codegen.lines import INDENT
 from tkdsl.backends.cuda.codegen.tile_scheduler import declare_ticket_ring, init_ticket_ring, print_tile_scheduler
 from tkdsl.backends.cuda.launch import plan
+from tkdsl.backends.cuda.launch.batches import table_capacity
 from tkdsl.errors import Location
 from tkdsl.ir.core import Block, Op, Shared, Value
 from tkdsl.ir.layouts import WARP, WARPGROUP
@@ -54,8 +56,10 @@ class PrintedKernel:
     quoted: dict[str, Location]  # the user's lines, by the comments that quote them
 
 
-def print_kernel(grid: Op, entry: str) -> PrintedKernel:
+def print_kernel(grid: Op, entry: str, table_bytes: int = 0) -> PrintedKernel:
+    """With `table_bytes`, a kernel for batches, whose one parameter is a table of at most that size."""
     out, cluster = Emitter(grid), grid["rasterization"].cluster
+    out.block_index = out.names.fresh("own_block", outermost=True) if table_bytes else "blockIdx.x"
     out.line("const int tid = threadIdx.x;")
     if any(op.name == "launch_dependents" for op in grid.body.ops):
         out.line("launch_dependents();")
@@ -76,7 +80,11 @@ def print_kernel(grid: Op, entry: str) -> PrintedKernel:
     heading = f'extern "C" __global__ void {bounds} {entry}({declarations}) {{'
     sizes = scheduler_of(grid)["iterations"], scheduler_of(grid)["blocks"], grid["threads"], grid["shared_bytes"]
     launch = plan.Launch(entry, *sizes, tuple(parameters), any(op.name == "grid_wait" for op in grid.walk()))
-    return PrintedKernel("\n".join([heading, *out.lines, "}\n"]), out.wrappers, launch, out.quoted)
+    code = "\n".join([heading, *out.lines, "}\n"])
+    if table_bytes:
+        launch = replace(launch, capacity=table_capacity(launch, table_bytes), dependent=False)
+        code = batches.print_for_batches(out, launch, bounds)
+    return PrintedKernel(code, out.wrappers, launch, out.quoted)
 
 
 def _declare_warpgroup(out: Emitter) -> None:

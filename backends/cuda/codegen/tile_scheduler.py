@@ -54,7 +54,7 @@ def _ticket(out: Emitter, op: Op) -> str:
 
 def print_tile_scheduler(out: Emitter, print_tile: Callable[[], None]) -> None:
     program = scheduler_of(out.grid).body
-    out.variables[program.arguments[0]] = "blockIdx.x"
+    out.variables[program.arguments[0]] = out.block_index
     out.point_at(out.grid.location)
     _block(out, program, print_tile)
 

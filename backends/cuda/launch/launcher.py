@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import threading
-from ctypes import byref, c_void_p
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from ctypes import byref, c_char_p, c_void_p
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -12,8 +14,9 @@ import numpy as np
 
 from tkdsl.backends.cuda.launch import driver
 from tkdsl.backends.cuda.launch.array_libraries import Borrowed, empty_in_cupy, streams_of
+from tkdsl.backends.cuda.launch.batches import BatchedHost, Step
 from tkdsl.backends.cuda.launch.replay import Memset, Recording, stand_ins
-from tkdsl.backends.interface import Call, Replay, View, word_of
+from tkdsl.backends.interface import Batch, Call, Replay, View, word_of
 from tkdsl.errors import BackendError
 
 if TYPE_CHECKING:
@@ -40,6 +43,12 @@ class GpuExecutable:
         player = _Player(self, call)
         return Replay(player.recording.results, player.run, player.recording.temporaries, player.queue)
 
+    def batch(self, calls: Sequence[Call]) -> Batch:
+        host = BatchedHost(self.function, self.module.launches, calls)
+        views = [item for call in calls for item in call.arguments if isinstance(item, View)]
+        player = _BatchPlayer(self, views, any(op.name == "alloc" for op in self.function.body.walk()))
+        return lambda slots, reserve: player.run(host.steps(slots, reserve))
+
     def entries(self, context: int, device: int) -> dict[str, c_void_p]:
         """`context` is current."""
         if context not in self._loaded:
@@ -61,38 +70,33 @@ class GpuExecutable:
         return self.binary.ptx.encode() if is_later and not arch.endswith("a") else self.binary.cubin
 
 
-class _Player:
-    """Makes calls with the sizes, strides, device and libraries of one call."""
+class _OnStream(ABC):
+    """Launches on the device and the streams of some arrays."""
 
-    def __init__(self, executable: GpuExecutable, call: Call) -> None:
-        views = [item for item in call.arguments if isinstance(item, View)]
+    def __init__(self, executable: GpuExecutable, views: list[View], allocates: bool) -> None:
         device = views[0].device if views else driver.current_device()
         assert device is not None
-        self.executable, self.device, self.call = executable, device, stand_ins(call)
+        self.executable, self.device = executable, device
         self.lock = threading.Lock()  # the driver reads the packed parameters with the GIL released
         self.start, self.start_dependent = driver.unchecked("cuLaunchKernel"), driver.unchecked("cuLaunchKernelEx")
         self.entries: dict[int | None, dict[str, c_void_p]] = {}  # by context, for those on this device
-        self._record()
-        allocates = bool(self.recording.results or self.recording.temporaries)
         self.stream, *self.other_streams = streams_of(views, device, allocates)
         # DLPack tells nothing of the streams that will use, or free, its arrays next.
         self.must_finish = any(isinstance(view, Borrowed) for view in views)
 
-    def _record(self) -> None:
-        module = self.executable.module.at(self.call.sizes)
-        self.recording = Recording(module.function, module.launches, self.call)
-        self.assumed = [(slot, word_of(self.call.arguments[slot])) for slot in self.recording.decisive]
+    @abstractmethod
+    def _launch_all(self, entries: dict[str, c_void_p], stream: c_void_p, work: Any, /) -> None: ...
 
-    def run(self, slots: list[int]) -> None:
+    def run(self, work: Any) -> None:
         """Runs in the thread's current context if that is on the device, and otherwise in the primary context."""
         try:
             context = driver.current_context()
             if context in self.entries or (context and driver.current_device() == self.device):
-                self._run_in(context, slots)
+                self._run_in(context, work)
                 return
             driver.push_context(context := driver.primary_context(self.device))
             try:
-                self._run_in(context, slots)
+                self._run_in(context, work)
             finally:
                 driver.pop_context()
         except BackendError as error:
@@ -100,13 +104,7 @@ class _Player:
             error.location = error.location or self.executable.function.location
             raise
 
-    def queue(self, slots: list[int], stream: int) -> None:
-        """On `stream`, in the current context, and ordered with no other stream."""
-        entries = self.executable.entries(driver.current_context() or 0, self.device)
-        with self.lock:
-            self._launch_all(entries, c_void_p(stream), slots)
-
-    def _run_in(self, context: Any, slots: list[int]) -> None:
+    def _run_in(self, context: Any, work: Any) -> None:
         """Launches on the first array's stream, and orders the other arrays' streams with it by events."""
         if (entries := self.entries.get(context)) is None:
             entries = self.entries[context] = self.executable.entries(context, self.device)
@@ -116,12 +114,45 @@ class _Player:
             driver.order_streams(other, stream)
         try:
             with self.lock:
-                self._launch_all(entries, c_void_p(stream), slots)
+                self._launch_all(entries, c_void_p(stream), work)
         finally:
             for other in others:
                 driver.order_streams(stream, other)
             if self.must_finish:
                 driver.synchronise(stream)
+
+
+class _BatchPlayer(_OnStream):
+    def _launch_all(self, entries: dict[str, c_void_p], stream: c_void_p, steps: list[View | Step]) -> None:
+        for step in steps:
+            if isinstance(step, View):
+                driver.call("cuMemsetD32Async", step.pointer, 0, step.shape[0], stream)
+                continue
+            launch, parameters = step.launch, (c_char_p * 1)(step.table)
+            shape = step.blocks, 1, 1, launch.threads, 1, 1
+            if status := self.start(entries[launch.entry], *shape, launch.shared_bytes, stream, parameters, None):
+                raise driver.failure("cuLaunchKernel", status)
+
+
+class _Player(_OnStream):
+    """Makes calls with the sizes, strides, device and libraries of one call."""
+
+    def __init__(self, executable: GpuExecutable, call: Call) -> None:
+        self.executable, self.call = executable, stand_ins(call)
+        self._record()
+        views = [item for item in call.arguments if isinstance(item, View)]
+        super().__init__(executable, views, bool(self.recording.results or self.recording.temporaries))
+
+    def _record(self) -> None:
+        module = self.executable.module.at(self.call.sizes)
+        self.recording = Recording(module.function, module.launches, self.call)
+        self.assumed = [(slot, word_of(self.call.arguments[slot])) for slot in self.recording.decisive]
+
+    def queue(self, slots: list[int], stream: int) -> None:
+        """On `stream`, in the current context, and ordered with no other stream."""
+        entries = self.executable.entries(driver.current_context() or 0, self.device)
+        with self.lock:
+            self._launch_all(entries, c_void_p(stream), slots)
 
     def _launch_all(self, entries: dict[str, c_void_p], stream: c_void_p, slots: list[int]) -> None:
         for slot, word in self.assumed:

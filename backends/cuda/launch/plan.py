@@ -96,6 +96,7 @@ class Launch:
     shared_bytes: int
     parameters: tuple[Parameter, ...]
     dependent: bool = False  # whether it may start before the launch before it has ended, and waits for that itself
+    capacity: int = 0  # of a kernel for batches, how many calls its table holds. The other fields are for one call.
 
 
 Start = Callable[[Launch, int, list[Bound]], None]  # a launch, its number of blocks (at least 1), and its arguments
