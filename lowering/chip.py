@@ -42,7 +42,12 @@ class Chip:
     fuses: bool = True  # Without fusion each op is a kernel of its own, which is the plan that any other has to beat.
     shared_bytes: int = 1 << 20  # what one worker has on chip for the operands of its matmuls
     cache_bytes: int = 1 << 20  # what all the workers together can keep in cache
+    sorts_in_cache: bool = False  # whether a tile is sorted by radix passes, as on a CPU, or by a network in registers
     rates: Rates = Rates()
+
+    def longest_sort(self, itemsize: int) -> int:
+        """The most words that a tile may hold to sort them."""
+        return 8 * self.longest_row if self.sorts_in_cache else 4 * self.longest_row // itemsize
 
 
 HOPPER = Chip(

@@ -27,6 +27,7 @@ from tkdsl.lowering.fusion.preprocess.stages import with_exchanges
 from tkdsl.lowering.fusion.preprocess.strip_mining import StripMiner
 from tkdsl.lowering.fusion.preprocess.wide_heads import fix_wide_heads
 from tkdsl.lowering.fusion.sizing import Sizing
+from tkdsl.lowering.fusion.sorting.methods import expand_topk
 from tkdsl.lowering.fusion.split_reduction.second_launch import split_across_launches
 from tkdsl.lowering.pass_manager import Pass, observe_passes, run_passes
 from tkdsl.lowering.passes.complex_numbers import complex_as_words
@@ -108,6 +109,7 @@ PREPARE_PASSES: list[Pass] = [
     split_exponents,  # Before `fuse`, which reorders the factors of `prod`.
     correct_means,  # Before `fuse`, which splits the sums that it matches.
     split_row_scales,  # Before `fuse`, which chooses each matmul's dtype.
+    expand_topk,  # After `push_slices`, which shows how much of a sort is used.
     fuse,
     simplify,
     split_across_launches,  # After `simplify`, so that dead loads do not count as work.

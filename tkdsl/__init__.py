@@ -83,6 +83,7 @@ from tkdsl.language.library.operators import *
 from tkdsl.language.library.packing import *
 from tkdsl.language.library.products import *
 from tkdsl.language.library.random import *
+from tkdsl.language.library.sorting import *
 from tkdsl.language.library.statistics import *
 from tkdsl.language.loops import grid, tiles
 from tkdsl.language.matmuls import matmul
@@ -109,7 +110,6 @@ from tkdsl.language.packing import unpack
 from tkdsl.language.reducing import all, any, argmax, argmin, max, mean, min, prod, std, sum, var
 from tkdsl.language.scanning import cumprod, cumsum, scan
 from tkdsl.language.shaping import broadcast_to, reshape, swapaxes, transpose, tril, triu
-from tkdsl.language.top_k import topk
 from tkdsl.lowering.schedule import Schedule
 from tkdsl.runtime.kernel import Kernel, kernel
 
@@ -139,7 +139,7 @@ __all__ = [  # noqa: RUF022
     "where", "maximum", "minimum", "clip", "abs", "sign", "exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt",
     "rsqrt", "sin", "cos", "tanh", "erf", "floor", "ceil", "round", "isnan", "isinf", "isfinite", "astype", "bitcast",
     "log10", "atan2", "hypot", "copysign",
-    "sum", "prod", "max", "min", "mean", "var", "std", "argmax", "argmin", "any", "all", "topk",
+    "sum", "prod", "max", "min", "mean", "var", "std", "argmax", "argmin", "any", "all",
     "cumsum", "cumprod", "scan",
     "matmul", "einsum",
     "reshape", "transpose", "swapaxes", "broadcast_to", "tril", "triu",

@@ -8,17 +8,18 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tkdsl.backends.cuda.prediction import LaunchPrediction, Prediction, floor_on, rates_of
 from tkdsl.ir.analysis.loop_lengths import is_tape
 from tkdsl.ir.assumptions import Assumptions
-from tkdsl.ir.core import Function, Note, Op
+from tkdsl.ir.core import Function, Note, Op, Value
 from tkdsl.ir.ops import OPS, Effect
 from tkdsl.lowering.floor import Floor, Rates
 from tkdsl.lowering.floor.cliffs import FAR_ABOVE, SLOW_SECONDS, Cause, note_cliff, stored_cause
 from tkdsl.lowering.floor.counting import SWEEPS, cost_of
 from tkdsl.lowering.fusion.notes import quote
+from tkdsl.lowering.fusion.sorting.radix import serves_sort
 from tkdsl.lowering.gpu.targets import Machine
 
 TO_BLAME = 2  # the factor that the first two must make together
@@ -64,11 +65,20 @@ def _is_arithmetic(op: Op) -> bool:
     return op.name == "dot" or (any(result.dtype.is_float for result in op.results) and not selects)
 
 
+def _passes_over(grid: Op, prediction: Prediction, is_counted: Callable[[Value], bool]) -> list[int]:
+    """The bytes of some temporaries: once if `grid` reads one, and once if it writes it."""
+    accesses = {(OPS[op.name].effect is Effect.WRITE, x) for op in grid.walk() for x in op.operands[:1]}
+    return [prediction.temporaries.get(x, 0) for _, x in accesses if is_counted(x)]
+
+
 def _checkpoint_bytes(grid: Op, prediction: Prediction, floor: Floor) -> float:
     """A loop's gradient has to keep states. Moving them is no fault, unless they outgrow the arguments and results."""
-    accesses = {(OPS[op.name].effect is Effect.WRITE, x) for op in grid.walk() for x in op.operands[:1]}
-    tapes = (x for _, x in accesses if is_tape(x))
-    return sum(nbytes for x in tapes if (nbytes := prediction.temporaries.get(x, 0)) <= floor.bytes)
+    return sum(nbytes for nbytes in _passes_over(grid, prediction, is_tape) if nbytes <= floor.bytes)
+
+
+def _sorting_bytes(prediction: Prediction) -> float:
+    """The floor takes intermediates to be free, but any sort of long rows has to pass over them several times."""
+    return sum(x.starts * sum(_passes_over(x.grid, prediction, serves_sort)) for x in prediction.launches)
 
 
 def _excess(
@@ -92,7 +102,7 @@ def _excess(
         spent["dram"] = dict([max(spent["dram"].items(), key=lambda item: item[1])])
     unit = max(spent, key=lambda unit: sum(spent[unit].values()))
     total, culprit = sum(spent[unit].values()), max(spent[unit], key=spent[unit].__getitem__)
-    factor = total / floor.seconds
+    factor = total / (floor.seconds + _sorting_bytes(prediction) / rates.dram)
     if unit != "dram":
         text = f"work is repeated or padded, so that the arithmetic is {factor:,.1f} times what is needed"
         hint = "compute this once in a grid of its own, or use tiles that fit the data"

@@ -47,6 +47,21 @@ def masked_cross_entropy(logits, labels, *, ignore_index=-100):
     return torch.nn.functional.cross_entropy(wide, labels, ignore_index=ignore_index)
 
 
+def top_p_sampling(logits, p, uniform):
+    ranked, tokens = logits.sort(descending=True, stable=True)
+    totals = ranked.softmax(1, dtype=p.dtype).cumsum(1)
+    last = torch.searchsorted(totals, p[:, None]).clamp(max=logits.shape[1] - 1)
+    drawn = torch.searchsorted(totals, uniform[:, None] * totals.gather(1, last), side="right")
+    return tokens.gather(1, drawn.minimum(last))[:, 0]
+
+
+def moe_routing(logits, *, top=8):
+    scores, experts = logits.topk(top)
+    experts, order = experts.ravel().sort(stable=True)
+    starts = torch.searchsorted(experts, torch.arange(logits.shape[1] + 1, device=logits.device))
+    return order // top, scores.softmax(1).ravel()[order], starts
+
+
 def fft_convolution(x, filters):
     n = 2 * x.shape[-1]
     return torch.fft.irfft(torch.fft.rfft(x, n) * torch.fft.rfft(filters, n))[..., : n // 2]

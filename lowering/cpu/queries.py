@@ -41,7 +41,7 @@ def instructions(op: Op) -> int:
 
 def operand_axes(op: Op) -> AxisMap:
     """Maps operand axes to result axes. The source of a gather, take or scatter has no axes that correspond."""
-    if op.name not in ("group", "unpack", "scan", *INDEXED):
+    if op.name not in ("group", "unpack", "scan", "sort", *INDEXED):
         return axis_map(op)
     return [() if op.name in INDEXED and i == 0 else tuple(range(x.rank)) for i, x in enumerate(op.operands)]
 

@@ -122,5 +122,6 @@ class Machine:
             blocks_matmul_sums=True,
             merges_in_launch=False,
             cache_bytes=2 * cores * self.l2_bytes,
+            sorts_in_cache=True,
             rates=rates,
         )

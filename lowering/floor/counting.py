@@ -149,8 +149,18 @@ class _Counter:
             source = op.operands[0] if op.name in SWEEPS else op.result
             summed = [op.result.rank] if op.name == "dot" else []
             count = elements([*self._varying(source), *summed], self.loops[op.results[0]])
+            if op.name == "topk":
+                count *= self._comparisons(op)
             self.work[cost.unit] += count * cost.each
             self.flops += 2 * count * len(summed)
+
+    def _comparisons(self, topk: Op) -> float:
+        """For each element: one, or the bits that it takes to name k of n elements in order, if that is more."""
+        k, n = (
+            max(float(np.mean(self.sampler.measure(x.shape[topk["axis"]]))), 1)
+            for x in (topk.results[0], *topk.operands)
+        )
+        return max((math.lgamma(n + 1) - math.lgamma(max(n - k, 0) + 1)) / math.log(2) / n, 1)
 
     def _box(self, access: Op) -> list[tuple[float, float]]:
         box = []

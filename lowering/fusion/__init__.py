@@ -2,7 +2,8 @@
 
 Input and output are both array-stage IR. `fuse` in `lowering/prepare.py` runs these steps:
 
-    preprocess/         rewrites control flow, `topk` and very large matmuls, so that each block can be fused by itself
+    preprocess/         rewrites control flow and very large matmuls, so that each block can be fused by itself
+    sorting/            lowers sorts and selections
     partition/          divides array work into launches, and chooses the intermediates to materialize
     cost_model/         predicts the time of each candidate
     loop_nests/         plans the grid, loops and tiles of each launch

@@ -66,6 +66,18 @@ class SharedSweepNote:
 
 
 @dataclass(frozen=True)
+class SortNote:
+    location: Location | None
+    method: str
+
+    def __str__(self) -> str:
+        return f"sorting: {quote('', self.location)} ({place_of(self.location)}) {self.method}"
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"kind": "sort", "line": _line(self.location), "method": self.method}
+
+
+@dataclass(frozen=True)
 class SweepNote:
     """Describes one reduction loop, which the report calls a sweep."""
 

@@ -34,6 +34,13 @@ def _at_its_longest(size: Size, positions: Container[Symbol]) -> Size:
     return size if bound is None else bound
 
 
+def longest_in(grid: Op, size: Size) -> Size:
+    """Bounds a size within `grid`. A tile whose size is open counts as 1, because a schedule can shrink it."""
+    axes = [axis for op in grid.walk() for axis in op.axes]
+    steps: dict[Symbol, Size] = {axis.tile_size: axis.range.step or 1 for axis in axes if axis.tile_size}
+    return _at_its_longest(substitute(size, steps), {axis.position for axis in axes})
+
+
 class Sizing:
     def __init__(self, function: Function, assumptions: Assumptions, chip: Chip) -> None:
         self.assumptions = assumptions
@@ -64,6 +71,10 @@ class Sizing:
     def is_short(self, lengths: Iterable[Size]) -> bool:
         """Whether a matmul's tiles may hold axes of these lengths whole."""
         return self.fits(math.prod(lengths), self.chip.longest_matmul_axis)
+
+    def can_sort(self, length: Size, words: DType) -> bool:
+        """Whether a tile may hold a row of this length whole to sort it."""
+        return self.fits(length, self.chip.longest_sort(words.itemsize))
 
     def is_wide_head(self, length: Size, is_summed: bool = False) -> bool:
         """Whether only chained matmuls may hold this axis whole."""

@@ -18,6 +18,7 @@ from tkdsl.lowering.gpu.host_scalars import describe_allocations, hoist_scalars
 from tkdsl.lowering.gpu.layouts.bank_conflicts import fit_swizzles
 from tkdsl.lowering.gpu.layouts.layout_conversion import assign_layouts
 from tkdsl.lowering.gpu.layouts.shuffles import use_shuffles
+from tkdsl.lowering.gpu.layouts.sorting_networks import pad_sorts
 from tkdsl.lowering.gpu.look_back import choose_look_backs, expand_look_backs
 from tkdsl.lowering.gpu.memory.barrier_insertion import insert_barriers
 from tkdsl.lowering.gpu.memory.contiguity import mark_contiguity
@@ -122,6 +123,7 @@ GRID_PASSES: list[Pass] = [
     apply_tile_sizes,  # The tile stage begins.
     *AFTER_TILING,
     expand_look_backs,  # After tiling, which fixes the number of tiles and the size of their totals.
+    pad_sorts,  # After tiling, which fixes their lengths.
     drop_batch_axes,  # After tiling has made them 1.
     split_packed_loads,  # After masks have become the loads' `zeroed` axes, which it keeps.
     simplify,

@@ -21,6 +21,7 @@ from tkdsl.ir.dtypes import bool_, int32
 from tkdsl.ir.ops import OPS, is_guarded, reads_memory, replaced, window_axes
 from tkdsl.ir.ops.elementwise import REDUCTIONS
 from tkdsl.ir.ops.gather_scatter import gather, indices_of, scatter
+from tkdsl.ir.ops.sorting import sort
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.sizes import Size, Symbol
 
@@ -220,6 +221,11 @@ class Batcher(Rewriter):
     def _batch_scan(self, op: Op) -> list[Value]:
         tiles = list(map(self._tile, op.operands))
         return self.add("scan", tiles, [x.type for x in tiles], **op.attributes | {"axis": op["axis"] + 1}).results
+
+    def _batch_sort(self, op: Op) -> Value:
+        (words,), axis = op.operands, op["axis"]
+        tile = self._filled(self._inside(words.shape, [axis]), self._tile(words), words.dtype.limits[1])
+        return sort(self, tile, axis + 1, self._capacity(op["count"]), *op["key_bits"])
 
     def _batch_take(self, op: Op) -> Value:
         source, shape = op.operands[0], self._shape(op.result.shape)

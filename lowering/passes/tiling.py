@@ -85,6 +85,9 @@ class _Tiler(Rewriter):
             for axis in op["axes"]:
                 masked = self._masked(masked, source, axis, REDUCTIONS[op["kind"]].identity(source.dtype))
             return self.copy(op, [masked])
+        if op.name == "sort":
+            (words,) = op.operands
+            return self.copy(op, [self._masked(self[words], words, op["axis"], words.dtype.limits[1])])
         if op.name == "dot":  # Both operands are masked, because 0 times NaN is NaN.
             a, b, *addend = op.operands
             masked_pair = self._masked(self[a], a, a.rank - 1, 0), self._masked(self[b], b, b.rank - 2, 0)

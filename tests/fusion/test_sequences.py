@@ -5,7 +5,7 @@ import pytest
 from fusion.tools import ONE_CORE, TINY_CHIP, Fused, normal, planned
 
 import tkdsl as tk
-from tkdsl.lowering.chip import HOPPER, Chip
+from tkdsl.lowering.chip import HOPPER, Chip, Rates
 
 X = normal(5, 150)
 
@@ -80,7 +80,7 @@ def test_scans_and_topk_of_long_rows_in_a_grid():
         assert (fused.launches, fused.stored) == (1, [])
 
 
-@pytest.mark.parametrize("chip", [ONE_CORE, TINY_CHIP, HOPPER], ids=["streamed", "split", "held"])
+@pytest.mark.parametrize("chip", [ONE_CORE, TINY_CHIP, HOPPER], ids=["one core", "tiny", "hopper"])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int64])
 def test_topk_breaks_ties_by_position_and_puts_nan_first(chip, dtype):
     x = np.random.default_rng(0).integers(-3, 4, (4, 250 if chip is HOPPER else 350)).astype(dtype)
@@ -95,9 +95,9 @@ def test_topk_breaks_ties_by_position_and_puts_nan_first(chip, dtype):
         np.testing.assert_array_equal(ours, theirs)
 
 
-def test_nearest_neighbours_store_no_distances():
+def test_nearest_neighbours_store_no_distances_where_memory_is_slow():
     def program(queries, points):
         return tk.topk(2 * queries @ points.T - (points * points).sum(1), 4)
 
-    fused = planned(program, normal(40, 8), normal(150, 8), chip=Chip(1, 64, 16))
+    fused = planned(program, normal(40, 8), normal(150, 8), chip=Chip(1, 64, 16, rates=Rates(memory=1e7)))
     assert ([note.nbytes for note in fused.stored], fused.launches) == ([150 * 4], 2)

@@ -125,6 +125,11 @@ def _reduction(d):
     return call(d.x, axis=d.any_axes(), keepdims=d.flag())
 
 
+def _search(d):
+    a, side = d.array(d.choose(0, 1, 9, 40)), d.choose("left", "right")
+    return call(a, d.x, side=side, sorter=a.argsort()) if d.flag() else call(np.sort(a), d.x, side=side)
+
+
 def _tensordot(d):
     axes = d.axes()
     other = d.array((2, *(d.shape[axis] for axis in axes)))
@@ -252,6 +257,9 @@ CALLS = {
         lambda d: call(d.x, n=d.integer(0, 3), axis=d.axis(), **d.choose({}, {"prepend": d.array(())}, {"append": d.x}))
     ),
     "isin": calls(lambda d: call(d.x, d.array(d.choose(0, 3, (2, 1))), invert=d.flag())),
+    # Sorting
+    **each("sort argsort", calls(lambda d: call(d.x, axis=d.choose(None, d.axis()), stable=True), [*ORDERED, "bool"])),
+    "searchsorted": calls(_search, ORDERED, least_rank=0),
     # Products
     "matmul": calls(lambda d: call(d.x, d.array((d.shape[-1], *d.choose((), (3,))))), SUMMED),
     "dot": calls(lambda d: call(d.x, d.array(d.choose((), d.shape[-1:], (2, d.shape[-1], 3)))), SUMMED),

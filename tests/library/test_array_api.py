@@ -29,7 +29,6 @@ unstack var vecdot where zeros zeros_like
 """.split()  # noqa: SIM905
 SHAPED_BY_DATA = {"nonzero", "unique_all", "unique_counts", "unique_inverse", "unique_values"}
 BETWEEN_LIBRARIES = {"from_dlpack"}  # a kernel's arguments already come through DLPack
-NOT_YET_BUILT = {"sort", "argsort", "searchsorted"}  # each leaves when it joins `CALLS`
 TOLERANCES = {"float16": 1e-3, "float32": 1e-5, "float64": 1e-13, "complex64": 1e-5}
 EXACT = {"copysign", "nextafter", "trunc", "round", "rint", "floor", "ceil"}
 ZEROS_OF_EITHER_SIGN = {"maximum", "minimum", "sign", "nextafter"}  # NumPy's differ by dtype or by processor
@@ -62,7 +61,7 @@ def compare(name, call, backend):
 
 def test_no_function_of_the_standard_is_missing():
     wanted = set(STANDARD) - SHAPED_BY_DATA - BETWEEN_LIBRARIES
-    assert wanted - set(tk.__all__) == wanted - {*CALLS, *QUESTIONS} == NOT_YET_BUILT
+    assert wanted - set(tk.__all__) == wanted - {*CALLS, *QUESTIONS} == set()
 
 
 @pytest.mark.parametrize("extension", ["fft", "linalg"])

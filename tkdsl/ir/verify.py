@@ -16,8 +16,8 @@ from tkdsl.ir.ops import (  # noqa: F401  (for their ops)
     packed,
     scans,
     scheduled,
+    sorting,
     tile_scheduler,
-    topk,
     window_axes,
 )
 from tkdsl.ir.sizes import at_most

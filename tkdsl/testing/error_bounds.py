@@ -170,7 +170,9 @@ class IntervalRun:
         values, order = meaning_of("topk")(op, self._measure, x.middle)
         if x.is_exact:
             return [Interval(values), Interval(order)]
-        radius, is_contested = intervals.ranked_radius(x, order, op["axis"])
+        places = np.arange(order.shape[op["axis"]])
+        ranked = intervals.ranked_radius(x, op["axis"])
+        radius, is_contested = (np.take(part, ~places if op["largest"] else places, op["axis"]) for part in ranked)
         self.has_doubts |= is_contested.any()
         return [Interval(values, radius), Interval(order, np.where(is_contested, np.inf, 0))]
 

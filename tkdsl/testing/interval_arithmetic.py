@@ -185,13 +185,29 @@ def _extreme_radius(x: Interval, best: Array, axes: tuple[int, ...]) -> Array:
     return np.asarray(radius * np.where(rivals > 1, 1 + 1e-5, 1))
 
 
-def ranked_radius(x: Interval, order: Array, axis: int) -> tuple[Array, Any]:
-    """For the elements that `order` ranks: each one's radius, and whether another might take its place."""
-    middles, radii = (np.expand_dims(part, axis) for part in (x.middle, x.spread))
-    middle, own = (np.expand_dims(np.take_along_axis(part, order, axis), axis + 1) for part in (x.middle, x.spread))
-    overlaps = (distance(middles, middle) <= radii + own) & (radii + own > 0)
-    is_contested = overlaps.sum(axis + 1) > (own.squeeze(axis + 1) > 0)
-    return np.where(overlaps, radii, 0).max(axis + 1, initial=0) * np.where(is_contested, 1 + 1e-5, 1), is_contested
+def ranked_radius(x: Interval, axis: int) -> tuple[Array, Any]:
+    """For each place in a stable ascending sort: its radius, and whether another element might take it.
+
+    The i-th least element lies between the i-th least of the lower ends, and the i-th least of the upper ends.
+    """
+    order = np.argsort(x.middle, axis, kind="stable")
+    middle, radius = (np.moveaxis(np.take_along_axis(part, order, axis), axis, -1) for part in (x.middle, x.spread))
+    middle = np.where(np.isnan(middle), np.inf, middle)
+    low, high = (np.where(np.isinf(radius), sign * np.inf, middle + sign * radius) for sign in (-1, 1))
+
+    def meets(others: Any) -> Any:
+        """Whether each element overlaps one of `others`, apart from itself. NaN stands for no element."""
+        before = np.fmax.accumulate(np.where(others, high, np.nan), -1)
+        after = np.fmin.accumulate(np.where(others, low, np.nan)[..., ::-1], -1)[..., ::-1]
+        found = np.zeros(middle.shape, bool)
+        found[..., 1:] = before[..., :-1] >= low[..., 1:]
+        found[..., :-1] |= after[..., 1:] <= high[..., :-1]
+        return found
+
+    is_contested = np.where(radius > 0, meets(True), meets(radius > 0))
+    reach = np.maximum(distance(np.sort(low), middle), distance(np.sort(high), middle)) * (1 + 1e-5)
+    radius = np.where(is_contested, np.maximum(reach, radius), radius)
+    return np.moveaxis(radius, -1, axis), np.moveaxis(is_contested, -1, axis)
 
 
 def where(condition: Interval, a: Interval, b: Interval) -> Interval:

@@ -1,4 +1,4 @@
-"""Writes the tile ops inside a grid: loads, stores, matmuls and loop nests."""
+"""Writes the tile ops inside a grid: loads, stores, matmuls, sorts and loop nests."""
 
 from __future__ import annotations
 
@@ -15,12 +15,13 @@ from tkdsl.backends.cpu.codegen.loop_nests import NestWriter
 from tkdsl.backends.cpu.codegen.matmul_microkernel import Matmul
 from tkdsl.backends.cpu.codegen.prefetching import next_operand, next_rows, row_selections, with_prefetch
 from tkdsl.backends.cpu.codegen.scope import Scope
+from tkdsl.backends.cpu.codegen.sorting import Words, select_from_row, sort_row
 from tkdsl.backends.cpu.codegen.streaming_stores import may_stream, streamable_stores, with_streaming
 from tkdsl.backends.cpu.codegen.transposes import write_transpose
 from tkdsl.backends.cpu.codegen.windows import SCALAR, Access, Window, dense_strides
 from tkdsl.backends.cpu.llvm.registers import Index, Register
 from tkdsl.ir.core import Block, Op, Value
-from tkdsl.ir.ops import window_axes
+from tkdsl.ir.ops import replaced, window_axes
 from tkdsl.ir.sizes import Size, at_most, bounds, round_up, symbols
 from tkdsl.lowering.cpu.plan import GridPlan
 from tkdsl.lowering.cpu.queries import accessed_tile, contiguous_axis, stored_extents
@@ -128,6 +129,18 @@ class GridWriter(BlockWriter):
         capacity = rows, deepest, columns
         matmul = Matmul(scalars, vectors, initial, result, accumulates, op["instruction"], capacity, upcoming)
         matmul.write([extents[axis] for axis in order], *self.scope.extents(op["depth"], [deepest]))
+
+    def do_sort(self, op: Op) -> None:
+        axis, itemsize = op["axis"], op.result.dtype.itemsize
+        words, capacity = Words(itemsize, *op["key_bits"]), op.result.type.static_shape[axis]
+        length, count = self.scope.extents([op["length"], op["count"]], [capacity] * 2)
+        spare, other = (self._reserve(round_up(capacity, self.code.machine.lanes) * itemsize) for _ in range(2))
+        with self.code.loops(replaced(self._extents(op.result), axis, 1)) as row:
+            source, result = (self.scope.window(value).address(row) for value in (*op.operands, op.result))
+            if op["count"] == op["length"]:
+                sort_row(words, source, result, spare, length)
+            else:
+                select_from_row(words, source, result, [spare, other], length, count)
 
     def do_load(self, op: Op) -> None:
         window, access = self._locate(op, self.plan.extents.get(op.result, ()))

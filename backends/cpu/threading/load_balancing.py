@@ -11,7 +11,7 @@ from tkdsl.ir.core import Block, Op
 from tkdsl.ir.ops import is_guarded
 from tkdsl.ir.sizes import Symbol
 from tkdsl.lowering.cpu.plan import GridPlan
-from tkdsl.lowering.cpu.scheduler.cost_model import WHILE_ITERATIONS
+from tkdsl.lowering.cpu.scheduler.cost_model import PER_ELEMENT_SORTED, WHILE_ITERATIONS
 from tkdsl.lowering.cpu.scheduler.dynamic_tiles import dynamic_steps
 from tkdsl.lowering.cpu.scheduler.tile_sizes import ITERATIONS_PER_THREAD
 from tkdsl.lowering.cpu.vectorize.loop_fusion import Nest
@@ -101,6 +101,8 @@ class _Estimator(Scope):
         for step in self.plan.steps[block]:
             if isinstance(step, Nest):
                 extents, each = step.extents, CYCLES_PER_ELEMENT
+            elif step.name == "sort":
+                extents, each = self.plan.extents[step.operands[0]], PER_ELEMENT_SORTED
             elif step.name == "dot":
                 extents, each = (*self.plan.extents[step.result], *step["depth"]), 0.5 / self.code.machine.lanes
             else:

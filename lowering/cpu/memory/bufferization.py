@@ -49,7 +49,7 @@ class Storage:
     def _bufferize(self) -> None:
         self._snapshot_written_memory()
         for op in self.grid.body.walk():
-            if op.name in ("dot", "reduce", "scan", "for", "if"):
+            if op.name in ("dot", "reduce", "scan", "sort", "for", "if"):
                 self.buffered.update(filter(is_tile, (*op.results, *(op.carried if op.name == "for" else ()))))
             elif op.name == "take":
                 self._materialize(op.operands[0])
@@ -157,12 +157,12 @@ class Storage:
             value = self._shared_copy(value, axis, panelled=True)
         elif is_multiplicand and not is_vectors and not is_aligned:
             value = self._shared_copy(value, axis, panelled=False)
-        if op.name in ("for", "yield") or (op.name == "dot" and not is_multiplicand):
+        if op.name in ("for", "yield", "sort") or (op.name == "dot" and not is_multiplicand):
             value = self._in_own_buffer(op, value, axis, is_aligned, block)
         op.operands[read.position] = value
 
     def _in_own_buffer(self, op: Op, value: Value, axis: int, is_aligned: bool, block: Block) -> Value:
-        """Initial values, accumulators and yielded values need a buffer that a result can share or be copied from."""
+        """Initial values, accumulators, yielded values and rows to sort need a buffer, in the result's layout."""
         is_local = value.producer is not None and self.blocks.get(value) is block
         if is_aligned and (is_local or op.name != "yield"):
             if is_local and value.producer and is_pointwise(value.producer):

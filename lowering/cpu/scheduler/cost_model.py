@@ -35,6 +35,7 @@ PER_ELEMENT_PACKED = 0.6
 PER_ELEMENT_REFETCHED = 1.0  # reread from its array by a matmul
 PER_ELEMENT_TRANSPOSED = 0.4
 PER_ELEMENT_SPILLED = 0.25  # for each traversal of a tile that does not fit L2
+PER_ELEMENT_SORTED = 16
 PER_HORIZONTAL_REDUCTION = 20
 PER_LOOP_NEST = 20
 UNHIDDEN = 0.5  # the share of streaming that remains if the previous matmul prefetches the tile
@@ -128,6 +129,8 @@ class CostModel:
                     self._per_element(read.value, PER_ELEMENT_TRANSPOSED)
             if op.name == "dot":
                 self._matmul(op)
+            elif op.name == "sort":
+                self._per_element(op.result, PER_ELEMENT_SORTED)
             elif op.name in ACCESSES:
                 self._stream(block, accessed_tile(op))
             elif op.name == "reduce" and self.layouts[op.operands[0]] in op["axes"]:

@@ -46,7 +46,7 @@ class Nest:
         return any(value.shape == self.capacity and not value.made_by("load") for value in moved)
 
 
-Step = Nest | Op  # an op is scalar, or is a load, transpose, matmul, loop or branch
+Step = Nest | Op  # an op is scalar, or is a load, transpose, matmul, sort, loop or branch
 
 
 def is_inlined(value: Value, storage: Storage) -> bool:
@@ -87,7 +87,7 @@ class Fuser:
     def _reads_in_place(self, op: Op, position: int) -> bool:
         if op.name in ("dot", "scatter"):
             return position == (2 if op.name == "dot" else 1)
-        return op.name not in ("arrange", "group", "unpack", *INDEXED) and op not in self.storage.transposes
+        return op.name not in ("arrange", "group", "unpack", "sort", *INDEXED) and op not in self.storage.transposes
 
     def _steps_of(self, block: Block) -> list[Step]:
         steps: list[Step] = []
@@ -116,7 +116,7 @@ class Fuser:
             kept, depths = iter(self.extents.get(op.result, ())), iter(op["depth"])
             extents = tuple(next(depths if axis in op["axes"] else kept) for axis in range(value.rank))
             nest = Nest(value.shape, extents, layouts[value], op["axes"])
-        elif op.regions or op.name == "dot" or op in self.storage.transposes or not is_buffered:
+        elif op.regions or op.name in ("dot", "sort") or op in self.storage.transposes or not is_buffered:
             return None
         else:
             nest = Nest(op.result.shape, self.extents[op.result], layouts[op.result])

@@ -111,6 +111,9 @@ def find_extents(grid: Op) -> Extents:
         elif op.name == "scan":
             for value, model in itertools.product((*op.results, *op.operands), op.results):
                 need_like(value, model)
+        elif op.name == "sort":
+            for axis, sizes in enumerate(needs[op.result]):
+                need(op.operands[0], axis, [op["length"]] if axis == op["axis"] else sizes)
         elif op.name == "unpack":
             words = op.operands[0]
             for axis, sizes in enumerate(needs[op.result]):

@@ -92,7 +92,7 @@ class Layouts:
                 yield Read(op, 1 - vectors, along)  # In that operand, the axis with this number is K.
         elif op.name == "for":
             yield from (Read(op, i, self[value]) for i, value in enumerate(op.carried) if is_tile(value))
-        elif is_pointwise(op) or op.name == "scan":
+        elif is_pointwise(op) or op.name in ("scan", "sort"):
             yield from _aligned_reads(op, self[op.results[0]])
         for region in op.regions:
             yield from (Read(region.ops[-1], i, self[value]) for i, value in enumerate(op.results) if is_tile(value))
@@ -136,6 +136,8 @@ class Layouts:
                 if op.name == "for" and result in self.axes:
                     self.axes[op.carried[i]] = self.axes[result]
                     self.priorities[op.carried[i]] = self.priorities[result]
+        elif op.name == "sort":
+            self.axes[op.result], self.priorities[op.result] = op["axis"], Priority.MEMORY
         elif op.name == "scan":
             leader = max(op.operands, key=self.priority)
             for result in op.results:

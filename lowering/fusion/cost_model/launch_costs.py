@@ -22,6 +22,7 @@ from tkdsl.lowering.fusion.loop_nests.planning import Nest, UserGrid
 from tkdsl.lowering.fusion.loop_nests.reduction_loops import ReductionLoop, Scope
 from tkdsl.lowering.fusion.loop_nests.tile_axes import contiguous_axes, is_matmul
 from tkdsl.lowering.fusion.sizing import Sizing, byte_count
+from tkdsl.lowering.fusion.sorting.tile_costs import tile_sort_ops
 from tkdsl.lowering.fusion.split_reduction.mergeable_loops import main_axis
 
 FREE_NODES = ("const", "scalar", "held", "carried", "final", "placed", "scanned")
@@ -254,6 +255,12 @@ class _Counter:
         if node.op in ("reduce", "partial"):
             plain[axes] += SHUFFLE_OPS * each
             axes = node.operands[0].axes
+        elif node.op == "sort":
+            op, typical = node.detail.op, self.sizing.typical
+            low, high = op["key_bits"]
+            each *= tile_sort_ops(
+                typical(op["length"]), typical(op["count"]), node.dtype.itemsize, high - low, self.chip
+            )
         elif node.op == "scan":
             each *= len(node.detail.combine.steps) * (SHUFFLE_OPS if node.detail.axis in self.nest.tiled else 1)
         plain[axes] += each

@@ -13,6 +13,7 @@ from tkdsl.ir.dtypes import UNSIGNED, int32
 from tkdsl.ir.ops import replaced
 from tkdsl.ir.ops.gather_scatter import gather
 from tkdsl.ir.ops.scans import scan
+from tkdsl.ir.ops.sorting import sort
 from tkdsl.ir.sizes import Size, Symbol, substitute
 from tkdsl.lowering.fusion.loop_nests.elements import is_all_of
 from tkdsl.lowering.fusion.loop_nests.indices import is_window
@@ -142,6 +143,9 @@ class TileWriter(Builder):
             return gather(self, table, [index], self.shape(order), padded=True)
         if node.op == "exchange":
             return self._exchanged(node, order)
+        if node.op == "sort":
+            axis, op = node.detail
+            return sort(self, self.broadcast(node.operands[0], order), order.index(axis), op["count"], *op["key_bits"])
         if node.op == "scanned":
             return self.arranged(self.scanned(node.operands[0], order)[node.detail[0]], order)
         operands = [self.operand(operand, order) for operand in node.operands]

@@ -26,13 +26,14 @@ from tkdsl.lowering.fusion.loop_nests.nodes import (
     Graph,
     Node,
     Scan,
+    Sort,
     axes_in,
     in_order,
     lookups_in,
 )
 from tkdsl.lowering.fusion.loop_nests.reshapes import flatten, unflatten
 from tkdsl.lowering.fusion.loop_nests.tile_axes import is_matmul
-from tkdsl.lowering.fusion.partition.arrays import INDEX_MAPS, REDUCING_OPS, Arrays, counted_axis
+from tkdsl.lowering.fusion.partition.arrays import EXCHANGES, INDEX_MAPS, REDUCING_OPS, Arrays, counted_axis
 from tkdsl.lowering.passes.ordered_sums import rounds_by_order
 
 MAX_DEPTH = 3
@@ -140,7 +141,7 @@ class Elements:
             return True
         if value in self.arrays.positional and not value.dtype.is_float:
             return True
-        if value in self.arrays.volatile or is_all_of(indices, value.shape) or op.name in ("scan", "exchange"):
+        if value in self.arrays.volatile or is_all_of(indices, value.shape) or op.name in ("scan", *EXCHANGES):
             return False
         if op.name not in REDUCING_OPS:
             return True
@@ -167,6 +168,8 @@ class Elements:
         if op.name in ("reduce", "dot"):
             axis = gathered_axis(value, indices) if "gather_by_reduction" in op.attributes else None
             return self._reduced(op, indices) if axis is None else self._select_along(op, indices, axis, self._reduced)
+        if op.name == "sort":
+            return self._sorted(op, indices)
         if op.name == "scan":
             return self._scanned(op, indices)
         if op.name in ("gather", "take"):
@@ -229,6 +232,21 @@ class Elements:
         graph.location = op.location
         positions = [graph.as_arithmetic(at) if len(axes_in(at)) > 1 else graph.index(at) for at in place.positions]
         return graph.exchange(table, Exchange(tuple(axes), value), positions)
+
+    def _sorted(self, op: Op, indices: Indices) -> Node:
+        """Like an exchange whose table is the sorted row."""
+        graph, value, along = self.graph, op.result, op["axis"]
+        row = replaced(indices, along, 0)
+        if self._tables.setdefault(value, row) != row:
+            raise MustStore({value: TOO_FAR_APART})
+        (axis,) = self.whole_axes((op["length"],), axes_in(*row))
+        words = self.at(op.operands[0], replaced(indices, along, axis.size))
+        graph.location = op.location
+        table = graph.node("sort", (words,), Sort(axis, op), value.dtype, words.axes | {axis})
+        if (index := indices[along]) == axis.size:
+            return table
+        position = graph.as_arithmetic(index) if len(axes_in(index)) > 1 else graph.index(index)
+        return graph.exchange(table, Exchange((axis,), value), [position])
 
     def _is_table(self, value: Value) -> bool:
         """Whether `value` is a small constant lookup table, which is better computed once than for each gather."""

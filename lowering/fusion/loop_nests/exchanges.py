@@ -65,6 +65,7 @@ def unfusible(fused: Sequence[Value], inlined: Collection[Value], arrays: Arrays
     exchanged = [value for value in fused if arrays.definitions[value].name == "exchange" and value not in inlined]
     if too_large := [value for value in exchanged if arrays.definitions[value]["block"] is None]:
         return dict.fromkeys(too_large, TOO_FAR_APART)
+    exchanged += (value for value in fused if arrays.definitions[value].name == "sort")
     matmuls = {value for value in fused if arrays.definitions[value].name == "dot"}
     if not (exchanged and matmuls):
         return {}
@@ -96,7 +97,7 @@ def _end_of_chain(
                 chain.add(value)
             else:
                 ends += sources
-    return max((value for value in ends if value not in inlined), key=arrays.position.__getitem__)
+    return max((value for value in ends if value not in inlined), key=arrays.position.__getitem__, default=ends[0])
 
 
 def _keeps_order(view: Value, source: Value) -> bool:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tkdsl.errors import Location
-from tkdsl.ir.core import Value
+from tkdsl.ir.core import Op, Value
 from tkdsl.ir.dtypes import DType, bool_, convert, int64, widened
 from tkdsl.ir.ops.elementwise import ELEMENTWISE
 from tkdsl.ir.ops.scans import Combiner
@@ -105,6 +105,11 @@ class Scan(NamedTuple):
     axis: Axis
 
 
+class Sort(NamedTuple):
+    axis: Axis  # held whole
+    op: Op
+
+
 class Exchange(NamedTuple):
     axes: tuple[Axis, ...]  # of the table, all held whole
     array: Value
@@ -125,6 +130,7 @@ class Node:
     const: a number. scalar: a `Value`. index: a `Size`. read, held: an `Access` to memory or to a tile.
     product: one term of a matmul, with its `MatmulTypes`. reduce: a `Reduction`. partial: the same, of one tile.
     scan: a `Scan` of the operands. scanned: the number of one of its results, and the `Access` to the user's array.
+    sort: a `Sort` of the operand.
     entry: of the first operand, a table along a whole `Axis`, at the second; 0 outside it.
     exchange: the same of a table that has other axes too, at one operand for each axis of its `Exchange`.
     placed: the first operand, to be scattered once for each position of some axes, with the lookups that say where.
@@ -344,6 +350,6 @@ def replaced(root: Node, changes: Mapping[Node, Node]) -> Node:
         operands = tuple(new.get(operand, operand) for operand in node.operands)
         if node not in changes and node.op != "reduce" and operands != node.operands:
             new[node] = node.graph.node(
-                node.op, operands, node.detail, node.dtype, node.axes if node.op == "exchange" else None
+                node.op, operands, node.detail, node.dtype, node.axes if node.op in ("exchange", "sort") else None
             )
     return new.get(root, root)

@@ -30,7 +30,7 @@ from tkdsl.lowering.fusion.loop_nests.nodes import (
 from tkdsl.lowering.fusion.loop_nests.reduction_loops import Scope, Store, assign_loops
 from tkdsl.lowering.fusion.loop_nests.reshapes import flatten
 from tkdsl.lowering.fusion.loop_nests.tile_axes import CannotHold, choose_tiled, contiguous_axes, is_matmul
-from tkdsl.lowering.fusion.partition.arrays import Arrays, Dimension, Output, is_elementwise
+from tkdsl.lowering.fusion.partition.arrays import EXCHANGES, Arrays, Dimension, Output, is_elementwise
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,7 @@ class Planner:
         self.fused = arrays.upstream(wanted, lambda value: value in self.inlined or arrays.is_pending(value))
         ops = [arrays.definitions[value] for value in self.fused]
         self.has_reduction = any(op.name in ("reduce", "dot") for op in ops)
-        self.has_exchange = any(op.name == "exchange" for op in ops)
+        self.has_exchange = any(op.name in EXCHANGES for op in ops)
         # Holding a matmul's axis whole specialises on its exact length, which would recompile for each sequence length.
         rows = (op.operands[0] for op in ops if op.name == "dot" and not _is_transposed(op.operands[0]))
         self.sequences = {value.shape[-2] for value in rows if not isinstance(value.shape[-2], int)}
@@ -209,16 +209,22 @@ class Planner:
         changed = False
         for node in (node for node in walk(store.node for store in stores) if node.op == "exchange"):
             if not self.never_whole.isdisjoint(axis.length for axis in node.detail.axes):
-                raise MustStore({node.detail.array: TOO_FAR_APART})
+                raise MustStore({self._storable(node.detail.array): TOO_FAR_APART})
             axes = in_order(moved_axes(node))
             lengths = tuple(axis.length for axis in axes)
             may_hold = axes and not self.within and self.never_whole.isdisjoint(lengths)
-            if may_hold and self.sizing.fits(volume(axes), self.sizing.chip.longest_row):
+            chip, is_sorted = self.sizing.chip, node.operands[0].op == "sort"
+            room = chip.longest_sort(node.dtype.itemsize) if is_sorted else chip.longest_row
+            if may_hold and self.sizing.fits(volume(axes), room):
                 choice.whole.update(self.sub_axis_of[axis] for axis in axes if axis in self.sub_axis_of)
                 choice.whole_rows.update([lengths, lengths[-1:]])
                 changed = True
         choice.inner |= choice.whole
         return changed
+
+    def _storable(self, exchanged: Value) -> Value:
+        """A sort that is being stored needs a tile even so. It is sure to get one if its operand is stored too."""
+        return self.arrays.definitions[exchanged].operands[0] if exchanged in self.inlined else exchanged
 
     def _holds_in_grid(self, lengths: Shape) -> bool:
         assert self.within

@@ -22,6 +22,7 @@ from tkdsl.lowering.fusion.loop_nests.reshapes import Groups, reshape_groups, sh
 from tkdsl.lowering.fusion.sizing import Sizing
 
 REDUCING_OPS = ("reduce", "dot", "scan")
+EXCHANGES = ("exchange", "sort")  # A tile computes a block of these whole, and may read it at any positions.
 INDEX_MAPS = ("arrange", "slice", "reshape")
 MOVES = ("slice", "reshape", "concatenate", "gather", "take", "exchange")  # always deferred: they may fold into loads
 
@@ -31,7 +32,7 @@ def is_elementwise(op: Op) -> bool:
 
 
 def is_fusible(op: Op) -> bool:
-    return is_elementwise(op) or op.name in (*REDUCING_OPS, *INDEX_MAPS, *MOVES, "load", "iota")
+    return is_elementwise(op) or op.name in (*REDUCING_OPS, *INDEX_MAPS, *MOVES, "load", "iota", "sort")
 
 
 def counted_axis(index: Value, length: Size, sizing: Sizing) -> int | None:
@@ -107,7 +108,7 @@ class Arrays:
         arrays = [operand for operand in op.operands if operand.rank or isinstance(operand.type, Memory)]
         if any(operand in self.volatile or operand in self.written for operand in arrays):
             self.volatile.add(value)
-        elif op.name not in (*REDUCING_OPS, "exchange") and self.positional.issuperset(arrays):
+        elif op.name not in (*REDUCING_OPS, *EXCHANGES) and self.positional.issuperset(arrays):
             self.positional.add(value)
 
     def is_deferred(self, value: Value) -> bool:
@@ -137,7 +138,7 @@ class Arrays:
         while waiting:  # The search is breadth-first, so that it does not walk the whole of a long chain.
             if self.is_pending(source := waiting.popleft()):
                 op = self.definitions[source]
-                if op.name in (*REDUCING_OPS, "exchange"):
+                if op.name in (*REDUCING_OPS, *EXCHANGES):
                     return True
                 waiting += (operand for operand in op.operands if operand not in seen)
                 seen.update(op.operands)
@@ -215,7 +216,7 @@ class Arrays:
             if op.name == "take":
                 for axis, dimension in self._strided(op):
                     merged[axis] = dimension
-            if op.name in ("scan", "concatenate"):
+            if op.name in ("scan", "sort", "concatenate"):
                 size = shape[op["axis"]]
                 merged[op["axis"]] = Dimension((size,), size != 1, merged[op["axis"]].source)
             yield from merged

@@ -198,7 +198,7 @@ class _Search:
         only_result = self._only_result(group)
         for value in self._fused(group):
             op = arrays.definitions[value]
-            if op.name in REDUCING_OPS and value is not only_result and arrays.is_pending(value):
+            if op.name in (*REDUCING_OPS, "sort") and value is not only_result and arrays.is_pending(value):
                 best = self.drafter.best_to_store(value)
                 found[best] = found.get(best) or value in repeated or len(self.computing[value]) > 1
             if op.name in ("dot", "take"):

@@ -176,12 +176,14 @@ class _BlockFuser:
         return {x: "a loop uses it" for x in costly if op.name == "for" and self.costs.is_worth_its_memory(x)}
 
     def _reused(self, source: Value) -> list[Value]:
-        """Returns the reductions that each tile of `source` would recompute: smaller arrays, and scans."""
+        """Returns the reductions that each tile of `source` would recompute: smaller arrays, scans and sorts."""
         arrays, size = self.arrays, self.arrays.volume(source)
 
         def is_repeated(value: Value) -> bool:
             name = arrays.definitions[value].name
-            return name == "scan" or (name in REDUCING_OPS and not arrays.sizing.equal(arrays.volume(value), size))
+            return name in ("scan", "sort") or (
+                name in REDUCING_OPS and not arrays.sizing.equal(arrays.volume(value), size)
+            )
 
         streamed = arrays.upstream([source], lambda value: arrays.is_pending(value) and not is_repeated(value))
         operands = [source, *(operand for value in streamed for operand in arrays.definitions[value].operands)]

@@ -14,14 +14,15 @@ from tkdsl.ir.analysis.dependence import forward_slice
 from tkdsl.ir.builder import Builder
 from tkdsl.ir.core import Block, LoopAxis, Note, Op, Tensor, Value
 from tkdsl.ir.ops import ENDLESS, OPS, Effect, is_guarded, reads_memory
-from tkdsl.ir.sizes import minimum
+from tkdsl.ir.sizes import Size, minimum
 from tkdsl.lowering.fusion.buffers import Scratch
 from tkdsl.lowering.fusion.loop_nests.planning import UserGrid
 from tkdsl.lowering.fusion.loop_nests.reshapes import in_two_steps
-from tkdsl.lowering.fusion.notes import StoredNote, quote
+from tkdsl.lowering.fusion.notes import SortNote, StoredNote, quote
 from tkdsl.lowering.fusion.preprocess.grid_collapsing import collapse_grids
-from tkdsl.lowering.fusion.preprocess.topk import lower_topk, lower_topk_in_grid
-from tkdsl.lowering.fusion.sizing import Sizing, byte_count
+from tkdsl.lowering.fusion.sizing import Sizing, byte_count, longest_in
+from tkdsl.lowering.fusion.sorting.radix import sort_in_memory
+from tkdsl.lowering.fusion.sorting.streaming import stream_in_grid, stream_rows
 from tkdsl.lowering.performance_warnings import note_performance_warning
 from tkdsl.lowering.rewriting import expand_ops
 
@@ -36,7 +37,7 @@ def data_dependent(block: Block) -> set[Value]:
 
 
 class ControlFlowLowering:
-    """Also lowers `topk`. Afterwards `grids` has every outermost grid."""
+    """Also lowers streaming `topk`s and long sorts. Afterwards `grids` has every outermost grid."""
 
     def __init__(self, scratch: Scratch, sizing: Sizing, grids: Mapping[Op, UserGrid]) -> None:
         self.scratch = scratch
@@ -55,9 +56,12 @@ class ControlFlowLowering:
             elif op.name == "grid":
                 ops.append(self._user_grid(collapse_grids(op, self.sizing)))
             elif op.name == "topk":
-                launches, streaming = lower_topk(op, self.scratch, self.sizing)
+                launches, streaming = stream_rows(op, self.scratch)
                 ops += launches
                 self.grids |= streaming
+            elif op.name == "sort" and not self.sizing.can_sort(op["length"], op.result.dtype):
+                self.outside_grids(passes := self._sorted_in_memory(op), data)
+                ops += passes.ops
             elif op.regions:
                 if op.name == "for" and op.axes[0].tile_size:
                     _fix_tile_size(op)
@@ -94,7 +98,9 @@ class ControlFlowLowering:
 
     def _user_grid(self, grid: Op) -> Op:
         long = self.sizing.long_axes(grid)
-        lower_topk_in_grid(grid.body, long)
+        while self._lower_long_sorts(grid, long):
+            long = self.sizing.long_axes(grid)
+        expand_ops(grid.body, lambda op: stream_in_grid(op) if op.name == "topk" else [op])
         carried = {size: op for op in grid.walk() if op.name == "for" for value in op.results for size in value.shape}
         for size in carried.keys() & long:
             if not self.sizing.is_known(size) and not self.sizing.assumptions.for_call and grid.axes:
@@ -108,6 +114,22 @@ class ControlFlowLowering:
 
         expand_ops(grid.body, lambda op: self._through_memory(op, is_too_long, grid.axes) if op.regions else [op])
         return grid
+
+    def _sorted_in_memory(self, sort: Op, grid: Sequence[LoopAxis] | None = None) -> Block:
+        self.notes.append(SortNote(sort.location, "sorts in memory, because a tile may not hold a whole row"))
+        return sort_in_memory(sort, self.scratch, self.sizing, grid)
+
+    def _lower_long_sorts(self, grid: Op, long: set[Size]) -> bool:
+        """Returns whether there were any."""
+
+        def is_held(sort: Op) -> bool:
+            length = sort["length"]
+            return length not in long and self.sizing.can_sort(longest_in(grid, length), sort.result.dtype)
+
+        if sorts := [op for op in grid.walk() if op.name == "sort" and not is_held(op)]:
+            lowered = {op: self._sorted_in_memory(op, grid.axes).ops for op in sorts}
+            expand_ops(grid.body, lambda op: lowered.get(op, [op]))
+        return bool(sorts)
 
     def _through_memory(self, op: Op, moves: Callable[[Value], bool], grid: Sequence[LoopAxis]) -> list[Op]:
         """Rewrites a loop or branch to keep in memory each result for which `moves` is true."""

@@ -26,6 +26,7 @@ from tkdsl.lowering.gpu.layouts.layout_inference import (
     is_received,
     register_operand_layout,
 )
+from tkdsl.lowering.gpu.layouts.sorting_networks import runs_of
 from tkdsl.lowering.gpu.layouts.thread_shares import (
     private_reductions,
     reduce_in_every_iteration,
@@ -128,6 +129,8 @@ class _LayoutConverter(Rewriter):
             return self.copy(op, list(map(self.in_shared, op.operands)))
         if op.name == "scan":
             return self._scan(op, self._matching(op.operands, op.results))
+        if op.name == "sort":
+            return [self._sort(op)]
         if op.name == "across_threads":
             return [self._across_threads(op)]
         if op.name in ("reduce", "dot"):
@@ -313,6 +316,13 @@ class _LayoutConverter(Rewriter):
         lanes = tuple(place << bit for digit, place in digits for bit in range(digit.size.bit_length() - 1))
         reduced = self.value(name, [value], type, kind=kind, **attributes)
         return self.value("across_lanes", [reduced], type, kind=kind, lanes=lanes) if lanes else reduced
+
+    def _sort(self, op: Op) -> Value:
+        (words,), layout = self._matching(op.operands, op.results), self.layouts[op.result]
+        for run in runs_of(layout, words.type.static_shape, op["axis"]):
+            type = Tensor(words.dtype, words.shape, run.result)
+            words = self.value("bitonic", [self._convert(words, run.layout)], type, **run.attributes)
+        return self._convert(words, layout)
 
     def _scan(self, op: Op, values: Sequence[Value]) -> list[Value]:
         """A block scan: each warp scans its chunks, the chunks' totals are scanned, and those are added back."""

@@ -150,7 +150,7 @@ class Layouts:
                 self._join(op.result, index)
             if op in self._routed and op.operands[0].shape == op.result.shape:
                 self._join(op.result, op.operands[0])
-        elif op.name == "scan":
+        elif op.name in ("scan", "sort"):
             for value in (*op.operands, *op.results):
                 self._join(op.results[0], value)
         elif op.name in ("for", "if"):

@@ -94,7 +94,9 @@ class Footprint:
         self._repeats_matmuls = any(plan.split == "whole" for plan in plans)
         self.threads = warps * WARP
         self.warpgroups = warpgroups_in(warps)
-        tiling = padded_tiling(steps, analysis.sizes, mma_granules(analysis.matmuls, plans, warps))
+        tiling = padded_tiling(
+            steps, analysis.sizes, mma_granules(analysis.matmuls, plans, warps), analysis.sorted_sizes
+        )
         self.capacity = capacity = {size: tiling.capacity(size) for size in analysis.sizes}
         # No cache refers back to its footprint, so a search frees its thousands without the garbage collector.
         self.elements: Callable[[Value], int]

@@ -32,7 +32,7 @@ from tkdsl.lowering.gpu.scheduler.extents import Extents
 from tkdsl.lowering.gpu.scheduler.liveness import Liveness
 from tkdsl.lowering.gpu.scheduler.mma_orientation import Orientations
 from tkdsl.lowering.gpu.scheduler.phases import Phase, cut_into_phases
-from tkdsl.lowering.gpu.scheduler.tile_shapes import matmuls_of
+from tkdsl.lowering.gpu.scheduler.tile_shapes import matmuls_of, sorted_sizes
 from tkdsl.lowering.gpu.split_k import can_stream, division_of
 from tkdsl.lowering.gpu.streaming.load_pipelining import prefetchable_loads
 from tkdsl.lowering.gpu.streaming.private_reductions import private_loops
@@ -93,7 +93,7 @@ class GridAnalysis:
         self.matmuls, self.on_tensor_cores = matmuls_of(grid), on_tensor_cores
         self.uses_tensor_cores = bool(on_tensor_cores)
         self.orientations = Orientations(grid, on_tensor_cores)
-        self.sizes = list(axes_of(grid))
+        self.sizes, self.sorted_sizes = list(axes_of(grid)), sorted_sizes(grid)
         self.shapes = {x.shape for op in grid.walk() for x in op.results if isinstance(x.type, Tensor)}
         prefetched = producer_loads(grid.body, on_tensor_cores)
         self.received = {load.result for load in prefetched}
@@ -240,10 +240,12 @@ def _row_numbers(grid: Op, gathers: Sequence[Op]) -> set[Value]:
 
 
 def _taken_together(grid: Op) -> set[frozenset[Value]]:
-    """The sets of tiles that are in shared memory at once, each from when it is made until its last `take`."""
+    """The sets of tiles that are in shared memory at once, for a sort, or from when they are made until a `take`."""
     places = {op: i for i, op in enumerate(grid.walk())}
     spans: dict[Value, range] = {}
     for op, loops in grid.body.walk_with_loops():
+        if op.name == "sort":
+            spans[op.result] = range(places[op], places[op] + 1)
         if op.name == "take":
             source = Arranged.of(op.operands[0]).source
             made = places.get(source.producer or grid, 0)

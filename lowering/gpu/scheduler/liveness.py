@@ -71,7 +71,7 @@ class Liveness:
             if op.name == "dot":
                 yield live | (held - {op.accumulator})
             streams = op.name == "reduce" and any(value.shape == op.operands[0].shape for value in held)
-            if op.name in ("store", "scatter", "scan", "dot", "reduce") and not streams:
+            if op.name in ("store", "scatter", "scan", "sort", "dot", "reduce") and not streams:
                 yield live | self._made_for(op)
             for region in op.regions:
                 yield from self._sets(region.ops, after | (held - set(op.operands)))

@@ -26,7 +26,7 @@ class Orientations:
                 self._join(op.result, op.operands)
             elif op.accumulator:
                 self._join(op.result, [op.accumulator])
-            elif op.name == "scan":
+            elif op.name in ("scan", "sort"):
                 for result in op.results:
                     self._join(result, op.operands)
             elif op.name == "arrange" and not (view := Arranged.of(op.result)).broadcasts:

@@ -13,6 +13,7 @@ from tkdsl.ir.ops import OPS
 from tkdsl.ir.ops.elementwise import ELEMENTWISE
 from tkdsl.ir.ops.gather_scatter import indices_of
 from tkdsl.ir.ops.scheduled import SHARED_MEMORY
+from tkdsl.ir.ops.sorting import network_steps
 from tkdsl.lowering.gpu.layouts.views import Arranged
 from tkdsl.lowering.gpu.memory.accesses import contiguous_axis, has_vector_atomics, is_held, long_axes, moved_tile
 from tkdsl.lowering.gpu.memory.packed_loads import PAIRED_UNPACKING_INSTRUCTIONS, WHOLE_WORD_INSTRUCTIONS
@@ -39,6 +40,8 @@ SPECIAL_INSTRUCTIONS = 8
 DIVISION_INSTRUCTIONS = 20  # of integers, by a divisor that is not a constant
 SHUFFLE_INSTRUCTIONS = 8  # to finish one reduced element of an accumulator
 SHUFFLE_CYCLES = 25
+CACHED_INSTRUCTIONS = 8192  # 128 KiB of code; beyond that, fetching is assumed to slow a thread in proportion
+COMPARATOR_INSTRUCTIONS = 3  # for each 32 bits of a word: half a comparison and a selection, at half the rate
 ADDRESS_INSTRUCTIONS = 5  # for each index of a gathered vector: a 64-bit bounds test, and its share of the address
 SCALAR_ACCESS_INSTRUCTIONS = 3  # for each element that cannot move as part of a vector
 UNPACKING_INSTRUCTIONS = 3.5  # for each field: its share of a load and of an address, and a shift each way
@@ -72,7 +75,7 @@ def _rule_for(op: Op, analysis: GridAnalysis) -> Callable[[Work, Op, Footprint, 
         return _add
     if op.name in ("load", "store", "gather", "scatter"):
         return _access
-    if rule := {"all_gather": _all_gather, "look_back": _look_back, "dot": _matmul}.get(op.name):
+    if rule := {"all_gather": _all_gather, "look_back": _look_back, "sort": _sort, "dot": _matmul}.get(op.name):
         return rule
     if op in analysis.private:
         return _private_reduction
@@ -131,6 +134,21 @@ def across_threads(work: Work, op: Op, footprint: Footprint, machine: Machine) -
     work["alu"] += (own * combining + partials * shuffles * (combining + 1)) * footprint.threads / machine.lanes
     work["shared"] += partials * (shuffles + 2 * (spread.warps > 1)) * len(op.results) * footprint.threads / WARP
     work["latency"] += shuffles * SHUFFLE_CYCLES + (2 * machine.barrier_cycles if spread.warps > 1 else 0)
+
+
+def _sort(work: Work, op: Op, footprint: Footprint, machine: Machine) -> None:
+    """A bitonic network. Each merge that crosses warps changes the layout twice, and the result changes it once."""
+    length, words = footprint.capacity[op["length"]], op.result.dtype.itemsize // 4
+    spread, padded = footprint.spread(op.result, op["axis"]), 1 << (length - 1).bit_length()
+    elements = max(footprint.elements(op.result) * footprint.copies(op.result) * padded / length, footprint.threads)
+    steps = network_steps(padded)
+    shuffles = sum(1 << bit >= spread.registers for _, bit in steps)
+    conversions = 2 * math.log2(spread.warps) + (1 if shuffles else 0) + (2 if padded > length else 0)
+    instructions = elements * words * (len(steps) * COMPARATOR_INSTRUCTIONS + 2 * shuffles)
+    fetching = max(instructions / footprint.threads / CACHED_INSTRUCTIONS, 1)  # Unrolled steps have no reuse.
+    work["alu"] += instructions * fetching / machine.lanes
+    work["shared"] += elements * words * (shuffles + 2 * conversions) / WARP
+    work["latency"] += shuffles * SHUFFLE_CYCLES + 2 * conversions * machine.barrier_cycles
 
 
 def _arithmetic(work: Work, op: Op, footprint: Footprint, machine: Machine) -> None:

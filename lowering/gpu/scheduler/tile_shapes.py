@@ -40,8 +40,16 @@ def plain_granule(longest: int) -> int:
     return power if power <= 16 else power // 4 if power <= 4096 else power // 8
 
 
-def padded_tiling(steps: Mapping[Symbol, int], sizes: Iterable[Size], granules: dict[Size, int]) -> Tiling:
+def sorted_sizes(grid: Op) -> set[Size]:
+    return {op["length"] for op in grid.walk() if op.name == "sort"}
+
+
+def padded_tiling(
+    steps: Mapping[Symbol, int], sizes: Iterable[Size], granules: dict[Size, int], in_networks: Iterable[Size]
+) -> Tiling:
+    """The sizes `in_networks` are sorted, and so pad to powers of two, unless a matmul has other needs."""
     unpadded = Tiling(steps)
+    granules = {size: 1 << (unpadded.longest(size) - 1).bit_length() for size in in_networks} | granules
     return Tiling(steps, {size: granules.get(size) or plain_granule(unpadded.longest(size)) for size in sizes})
 
 
@@ -49,4 +57,4 @@ def tiling_for(grid: Op, schedule: Schedule) -> Tiling:
     assert schedule.warps is not None
     steps: dict[Symbol, int] = {tile_symbol(axis): schedule.tiles[name] for name, axis in named_tiles(grid).items()}
     granules = mma_granules(matmuls_of(grid), list(map(MmaPartition.named, schedule.products or ())), schedule.warps)
-    return padded_tiling(steps, axes_of(grid), granules)
+    return padded_tiling(steps, axes_of(grid), granules, sorted_sizes(grid))
