@@ -24,6 +24,7 @@ GROUPS = (
     "masks",
     "rows",
     "fft",
+    "sorting",
     "contractions",
     "threads",
     "latency",

@@ -212,6 +212,23 @@ def fft_row(name, batch, n, seconds):
     return {"times": times, "targets": {"NumPy": 1 / 1.5}}
 
 
+def sorting_row(name, length, k, seconds):
+    """Of half a million elements in all, with no ties, so that torch's indices are the same."""
+    import torch
+
+    import tkdsl as tk
+
+    rows = np.broadcast_to(np.linspace(-4, 4, length, dtype=np.float32), (512_000 // length, length))
+    x, extra = np.random.default_rng(0).permuted(rows, axis=1).copy(), (k,) if name == "topk" else ()
+    kernel, tensor = tk.kernel(lambda x: getattr(tk, name)(x, *extra)), torch.from_numpy(x)
+
+    def first(results):
+        return results[0] if isinstance(results, tuple) else results
+
+    contestants = {"tkdsl": lambda: first(kernel(x)), "torch": lambda: first(getattr(torch, name)(tensor, *extra))}
+    return {"times": race(contestants, seconds, tolerance=0), "targets": {"torch": 1}}
+
+
 def scaling_row(name, seconds):
     square = normal(2048, 2048)
     arrays = [square] * 2 if name == "matmul" else [normal(1, 8, 2048, 128)] * 3
@@ -273,6 +290,11 @@ def rows_of(group):
         },
         "rows": {f"{name} 4096 x 4096": row(rowwise_row, name) for name in ("softmax", "layer_norm")},
         "fft": {f"{name} 1024 x 1024": row(fft_row, name, 1024, 1024) for name in ("fft", "ifft", "rfft", "irfft")},
+        "sorting": {
+            f"{name}{f' {k}' if k else ''} of rows of {length}": row(sorting_row, name, length, k)
+            for length in (100, 1000, 8192, 128_000)
+            for name, k in (("sort", 0), ("argsort", 0), *(("topk", k) for k in (1, 8, 32, 256, 2048) if k < length))
+        },
         "contractions": {
             name: row(contraction_row, name) for name in importlib.import_module("contractions").CONTRACTIONS
         },
