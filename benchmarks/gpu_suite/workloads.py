@@ -286,6 +286,8 @@ WORKLOADS = {
     **_own_inputs("dropout", (16384, 4096), [Peer("torch", "torch_dropout")]),
     **_own_inputs("histogram", (1 << 26,), [Peer("torch", "torch_histogram")]),
     **_own_inputs("quantise_nvfp4", (16384, 7168), [peers.inductor("quantise_nvfp4")]),
+    **_own_inputs("top_p_sampling", (64, 128256), [peers.eager("torch", "top_p_sampling")]),
+    **_own_inputs("moe_routing", (16384, 128), [peers.eager("torch", "moe_routing")]),
     **_own_inputs("fft_convolution", (16384, 1024), [peers.eager("torch", "fft_convolution")]),
     **_own_inputs(
         "masked_cross_entropy",

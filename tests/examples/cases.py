@@ -65,6 +65,8 @@ CASES = [
     Case("histogram", None),
     Case("quantise_nvfp4", None),
     Case("fft_convolution", None),
+    Case("top_p_sampling", None),
+    Case("moe_routing", None),
     Case("masked_cross_entropy", None),
 ]
 VARIATIONS = [
