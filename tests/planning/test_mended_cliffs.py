@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from fusion.tools import ONE_CORE, TINY_CHIP, Fused, assert_agree, normal, planned
+from support import thorough
 
 import tkdsl as tk
 from benchmarks.cliff_hunter.pricing import H100
@@ -276,3 +277,36 @@ def test_a_long_scan_shares_no_launch_with_stores_that_would_keep_it_on_one_bloc
         return (x * scale).cumsum(0), y * scale
 
     assert plan(scanned, "f32[1048576], f32[16]").seconds < 50e-6
+
+
+def batch_norm(x):
+    return (x - x.mean((0, 2, 3), keepdims=True)) * tk.rsqrt(x.var((0, 2, 3), keepdims=True) + 1e-5)
+
+
+def weight_norm(w):
+    return w * tk.rsqrt((w * w).sum((1, 2, 3), keepdims=True))
+
+
+@pytest.mark.parametrize(
+    ("program", "signature", "nbytes"),
+    [
+        (lambda x: (x * x).sum(), "f16[512, 1024, 14, 14]", 206e6),
+        (weight_norm, "f32[2048, 2048, 3, 3]", 302e6),
+        thorough(batch_norm, "f32[256, 1024, 14, 14]", 617e6),
+    ],
+)
+def test_a_loop_over_small_images_takes_many_rows_at_a_time(program, signature, nbytes):
+    assert plan(program, signature).seconds < 3 * nbytes / H100.dram_bytes_per_second
+
+
+@pytest.mark.parametrize("backend", ["cpu", thorough("sim")])
+def test_a_loop_over_small_images_is_right(backend):
+    x = normal(3, 258, 7, 5) + 100
+    wide = x.astype(np.float64)
+    want = (wide - wide.mean((0, 2, 3), keepdims=True)) / np.sqrt(wide.var((0, 2, 3), keepdims=True) + 1e-5)
+    np.testing.assert_allclose(tk.kernel(batch_norm).on(backend)(x), want, atol=1e-4)
+
+
+def test_a_cluster_that_outnumbers_the_sms_is_priced():
+    variant, _ = parse_call(tk.kernel(lambda x: x.var()), Call("", "f32[1048576]").views(), {}, False)
+    assert predict_plan(variant.function, variant.formals.assumptions, replace(H100, multiprocessors=3)).seconds > 0

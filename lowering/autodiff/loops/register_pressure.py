@@ -23,9 +23,7 @@ def reorder_for_registers(function: Function, costs: LoopCosts) -> None:
             scheduler = _Scheduler(block, written_memory(grid), costs)
             before, after = scheduler.peaks(block.ops), scheduler.peaks(ops := scheduler.run())
             # Operands now wait longer. They must leave room for pipeline stages and layout conversions.
-            if after.registers < before.registers and after.shared <= max(
-                before.shared, costs.chip.shared_bytes * 0.9
-            ):
+            if after.registers < before.registers and after.shared <= max(before.shared, costs.chip.shared_bytes * 0.9):
                 block.ops = ops
 
 

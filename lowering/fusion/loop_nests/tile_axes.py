@@ -14,6 +14,7 @@ from tkdsl.lowering.fusion.sizing import Sizing
 
 THIN = 128  # A tile of at most this many elements is worth widening, even by a gather.
 FULL_TILE = 1024
+SLIVER = 32  # An iteration that takes fewer elements is worth even a fourth tiled axis.
 
 
 class CannotHold(Exception):
@@ -135,7 +136,23 @@ class _Chooser:
         for axis in (axis for axis in free if axis not in candidates):
             if self._has_room(axis, chosen) and self._is_worth_gathering(axis, chosen):
                 chosen.add(axis)
+        for axis in candidates:
+            if axis not in chosen and self._thickens_a_loop(axis, chosen):
+                chosen.add(axis)
         return frozenset(chosen)
+
+    def _thickens_a_loop(self, axis: Axis, chosen: set[Axis]) -> bool:
+        """Whether to tile one more axis of a loop that would otherwise take a short row at a time, as of an image.
+
+        The tile could also grow along the grid, but only by leaving workers idle.
+        """
+        domain, tiles = axis.domain, [shape & chosen for shape in self.shapes if axis in shape]
+        if self.has_matmul or self.in_grid or self.scanned or domain.ordered or not (domain.depth and tiles):
+            return False
+        if any(axis in group and group & chosen for group in self.in_one_index) or self.sizing.assumptions.is_tiny():
+            return False
+        steps = (volume(x for x in tile if x.whole or x.domain is domain) for tile in tiles)
+        return max(map(self.sizing.typical, steps)) < (FULL_TILE if max(map(len, tiles)) <= 2 else SLIVER)
 
     def _along_largest_arrays(self) -> set[Axis]:
         rank = max(len(axes_in(*access.indices)) for access in self.accesses)

@@ -120,7 +120,7 @@ def estimate(footprint: Footprint, schedule: Schedule, machine: Machine) -> Esti
 def _cluster_cost(footprint: Footprint, schedule: Schedule, machine: Machine, resident: int) -> float:
     """The slowdown from clusters."""
     if schedule.merge == "cluster":  # Some SMs of each GPC are left over.
-        return machine.multiprocessors / machine.resident_blocks(schedule.split or 1) if resident == 1 else 1
+        return machine.multiprocessors / max(machine.resident_blocks(schedule.split or 1), 1) if resident == 1 else 1
     return 1 + machine.cluster_cost * ((schedule.cluster or 1) - 1)
 
 
