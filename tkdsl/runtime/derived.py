@@ -11,9 +11,10 @@ from tkdsl.frontend.dependencies import Dependencies
 from tkdsl.ir.core import Block, Function, Memory, Value
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.lowering.autodiff import differentiate
-from tkdsl.lowering.chip import HOPPER, Chip
+from tkdsl.lowering.chip import HOPPER
 from tkdsl.lowering.gpu.host_scalars import layout_of_allocation
 from tkdsl.runtime.arguments import Formals
+from tkdsl.runtime.backends import chip_of
 from tkdsl.runtime.dispatch import Dispatcher
 from tkdsl.runtime.variants import Variant
 
@@ -62,10 +63,9 @@ def wanted_parameters(kernel: Dispatcher, function: Function, gradient: Any) -> 
     return sorted({floats[name] for name in names})
 
 
-def backward_for_signature(
-    function: Function, formals: Formals, wanted: Sequence[int], chip: Chip = HOPPER
-) -> Function:
+def backward_for_signature(function: Function, formals: Formals, wanted: Sequence[int], backend: Any) -> Function:
     """The results, the saved statistics and the cotangents are taken to be contiguous, as a forward pass makes them."""
+    chip = chip_of(backend) if backend else HOPPER
     backward, copier = differentiate(function, wanted, None, formals.assumptions, chip).backward, Rewriter()
     for old in backward.parameters[len(function.parameters) :]:
         assert isinstance(old.type, Memory)

@@ -155,8 +155,8 @@ class Kernel(Dispatcher):
             bound = self.on("sim", arch=arch, schedule=schedule)
             return compile_signature(bound, text, constants or {}, _checked_gradient(gradient))
         with self._compiling():
-            function, formals = self._parse_for(signature, constants or {}, _checked_gradient(gradient))
             backend: Any = find_backend("sim", arch, schedule)
+            function, formals = self._parse_for(signature, constants or {}, _checked_gradient(gradient), backend)
             check_origin(backend.pins, function.name, backend.machine().arch)
             with failures.building(function, formals.assumptions, lambda: backend):
                 return Built(function, formals.assumptions, backend.machine(), backend.pins)
@@ -198,7 +198,7 @@ class Kernel(Dispatcher):
         return bound.args, bound.kwargs
 
     def _parse_for(
-        self, signature: str | None, constants: Mapping[str, Any], gradient: Any = False
+        self, signature: str | None, constants: Mapping[str, Any], gradient: Any = False, backend: Any = None
     ) -> tuple[Function, Formals]:
         """The program for a signature (by default the example), rather than for a call; or else its backward."""
         from tkdsl.runtime.signature import formals_of
@@ -213,7 +213,8 @@ class Kernel(Dispatcher):
             if gradient:
                 from tkdsl.runtime.derived import backward_for_signature, wanted_parameters
 
-                function = backward_for_signature(function, formals, wanted_parameters(self, function, gradient))
+                wanted = wanted_parameters(self, function, gradient)
+                function = backward_for_signature(function, formals, wanted, backend)
             return function, formals
 
     def _parse(self, formals: Formals, constants: Mapping[str, Any], dependencies: Dependencies) -> Function:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tkdsl.ir.analysis.value_ranges import RangeAnalysis, ends_of
@@ -13,6 +13,7 @@ from tkdsl.ir.ops import INDEXED, OPS, WINDOWED, Effect, is_guarded, reads_memor
 from tkdsl.ir.ops.gather_scatter import indices_of
 from tkdsl.ir.sizes import Size, Symbol, at_most, minimum, minimum_parts, substitute, symbols
 from tkdsl.lowering.autodiff.data_movement import as_linear
+from tkdsl.lowering.fusion.sizing import Sizing
 
 Renaming = Mapping[Symbol, Size]
 
@@ -103,14 +104,16 @@ def may_follow(a: Access, b: Access) -> bool:
     return b.order > a.order and not _are_apart(a, b, {})
 
 
-def sharing_axes(grid: Op, reads: Sequence[Access]) -> list[LoopAxis]:
-    """The axes of `grid` such that two iterations which read one element differ along these alone."""
-    owned: list[LoopAxis] = []
+def sharing_axes(grid: Op, reads: Sequence[Access], single: Sequence[LoopAxis]) -> list[LoopAxis]:
+    """The axes of `grid` such that two iterations which read one element differ along these alone.
+
+    The axes that are `single` have only one iteration.
+    """
+    owned = list(single)
     for axis in grid.axes * 2:  # An axis may part the iterations only where a later one is the same.
         if axis not in owned:
             renaming = _later_iteration(grid, axis, owned)
-            is_single = at_most(axis.range.stop - axis.range.start, axis.range.step or 1)
-            if is_single or all(_are_apart(a, b, renaming) for a, b in itertools.product(reads, reads)):
+            if all(_are_apart(a, b, renaming) for a, b in itertools.product(reads, reads)):
                 owned.append(axis)
     if len(owned) < len(grid.axes) and any(_lie_within(reads, span) for span in _claimed_ranges(grid, owned)):
         return []
@@ -148,7 +151,7 @@ def may_repeat(op: Op) -> bool:
     return any(size != 1 and axis not in stepped for axis, size in enumerate(op.result.shape))
 
 
-def covers(access: Access, besides: Collection[LoopAxis], equal: Callable[[Size, Size], bool]) -> bool:
+def covers(access: Access, besides: Collection[LoopAxis], sizing: Sizing) -> bool:
     """Whether the executions of a window access are sure to touch every element of its array between them.
 
     That has to hold in each iteration along the axes `besides`.
@@ -163,11 +166,11 @@ def covers(access: Access, besides: Collection[LoopAxis], equal: Callable[[Size,
             axes.remove(axis)
             while outer := next((outer for outer in axes if _is_chunk_of(axis, outer)), None):
                 axes.remove(axis := outer)
-            if not (is_dense and axis.range.start == 0 and equal(axis.range.stop, size)):
+            if not (is_dense and axis.range.start == 0 and sizing.equal(axis.range.stop, size)):
                 return False
-        elif start != 0 or not equal(1 if length is None else length, size):
+        elif start != 0 or not sizing.equal(1 if length is None else length, size):
             return False
-    return all(at_most(axis.range.start + 1, axis.range.stop) for axis in axes)
+    return all(sizing.fits(axis.range.start + 1 - axis.range.stop, 0) for axis in axes)  # None of the rest is empty.
 
 
 def _is_chunk_of(inner: LoopAxis, outer: LoopAxis) -> bool:

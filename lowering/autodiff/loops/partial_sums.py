@@ -74,7 +74,9 @@ class _Planner:
         self.work, self.waiting = work * costs.seconds(grid), work * costs.waiting(grid)
         self.written = {source for source, found in accesses.items() if any(access.writes for access in found)}
         reads = {source: [x for x in found if _may_race(x, found)] for source, found in accesses.items()}
-        self.sharing = {source: sharing_axes(grid, found) for source, found in reads.items()}
+        short = (axis for axis in grid.axes if self.trips[axis] == 1)
+        single = [axis for axis in short if costs.fits(axis.range.stop - axis.range.start, axis.range.step or 1)]
+        self.sharing = {source: sharing_axes(grid, found, single) for source, found in reads.items()}
         self.elements = {source: costs.count(math.prod(source.shape)) for source in reads}
         self.addends = {
             source: sum(

@@ -272,7 +272,7 @@ class RegionReversePass(ReversePass):
             elif is_atomic or not _are_disjoint(accesses):
                 shadows[source] = self._zeroed(source, copies, "atomic" if is_atomic else "add")
             else:
-                is_covered = any(covers(access, sharing, self.place.costs.equal) for access in planned.accesses[source])
+                is_covered = any(covers(access, sharing, self.place.costs) for access in planned.accesses[source])
                 shadows[source] = self._zeroed(source, copies, "store", is_covered)
         place = replace(self.place, shadows=shadows, grid=tuple(grid.axes), blocks=plan.blocks)
         with self.inside(loop_body(grid.axes)) as body:
