@@ -8,8 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from tkdsl.ir.assumptions import TINY_LENGTH, Assumptions
-from tkdsl.ir.core import Function, Op, Value
-from tkdsl.ir.rewrite import Rewriter
+from tkdsl.ir.core import Function
 from tkdsl.lowering.algebra.concatenations import distribute_over_concatenations
 from tkdsl.lowering.algebra.masked_matmuls import slice_masked_matmuls
 from tkdsl.lowering.algebra.reassociation import reorder_contractions
@@ -32,6 +31,7 @@ from tkdsl.lowering.fusion.split_reduction.second_launch import split_across_lau
 from tkdsl.lowering.pass_manager import Pass, observe_passes, run_passes
 from tkdsl.lowering.passes.complex_numbers import complex_as_words
 from tkdsl.lowering.passes.corrected_two_pass import correct_means
+from tkdsl.lowering.passes.gradient_stops import drop_stops
 from tkdsl.lowering.passes.interleaved_stores import interleave_stores
 from tkdsl.lowering.passes.one_hot_gathers import gather_one_hot_sums
 from tkdsl.lowering.passes.print_expansion import expand_prints
@@ -51,12 +51,7 @@ def measure_call(function: Function, assumptions: Assumptions, chip: Chip) -> No
 
 
 def drop_gradient_stops(function: Function) -> Function:
-    return _StopDropper().run(function) if any(op.name == "stop_gradient" for op in function.body.walk()) else function
-
-
-class _StopDropper(Rewriter):
-    def rewrite(self, op: Op) -> Sequence[Value]:
-        return [self[op.operands[0]]] if op.name == "stop_gradient" else self.copy(op)
+    return drop_stops(function)
 
 
 def insert_exchanges(

@@ -71,7 +71,7 @@ from tkdsl.language.concatenation import concatenate, repeat, stack, take_along_
 from tkdsl.language.creation import arange, empty, empty_like, full, full_like, ones, ones_like, zeros, zeros_like
 from tkdsl.language.einsum import einsum
 from tkdsl.language.gradients import stop_gradient
-from tkdsl.language.indexing.loads_stores import atomic_add, atomic_max, atomic_min, padded
+from tkdsl.language.indexing.loads_stores import atomic_add, atomic_cas, atomic_exchange, atomic_max, atomic_min, padded
 from tkdsl.language.library import fft, linalg
 from tkdsl.language.library.complex_numbers import *
 from tkdsl.language.library.creation import *
@@ -85,6 +85,7 @@ from tkdsl.language.library.products import *
 from tkdsl.language.library.random import *
 from tkdsl.language.library.sorting import *
 from tkdsl.language.library.statistics import *
+from tkdsl.language.library.triangular import *
 from tkdsl.language.loops import grid, tiles
 from tkdsl.language.matmuls import matmul
 from tkdsl.language.packed_dtypes import (
@@ -133,7 +134,7 @@ __all__ = [  # noqa: RUF022
     "uint8", "uint16", "uint32", "uint64", "bool", "float8_e4m3fn", "float8_e5m2", "complex64",
     "int2", "int3", "int4", "int5", "int6", "int7", "uint1", "uint2", "uint3", "uint4", "uint5", "uint6", "uint7",
     "float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn", "float8_e8m0fnu", "unpack",
-    "padded", "atomic_add", "atomic_max", "atomic_min", "stop_gradient",
+    "padded", "atomic_add", "atomic_max", "atomic_min", "atomic_exchange", "atomic_cas", "stop_gradient",
     "inf", "nan", "pi", "e", "newaxis",
     "empty", "zeros", "ones", "full", "empty_like", "zeros_like", "ones_like", "full_like", "arange",
     "where", "maximum", "minimum", "clip", "abs", "sign", "exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt",

@@ -19,7 +19,7 @@ from tkdsl.ir.dtypes import DType
 from tkdsl.ir.ops import replaced, unpacked, window_axes, written_memory
 from tkdsl.ir.ops.counters import counters_in
 from tkdsl.ir.ops.elementwise import ELEMENTWISE
-from tkdsl.ir.ops.gather_scatter import indices_of, inside
+from tkdsl.ir.ops.gather_scatter import indices_of, inside, update_in_turn, updates_of
 from tkdsl.ir.sizes import divide_up
 
 
@@ -211,12 +211,19 @@ class ArrayInterpreter(Evaluator):
     def do_scatter(self, op: Op) -> None:
         memory: TrackedMemory = self.values[op.operands[0]]
         valid, elements = self._addressed(op, memory.array.shape, op["extent"])
+        for result in op.results:
+            found = self.values[result] = poison(tuple(map(self.measure, result.shape)), result.dtype)
+            _cropped(found, valid.shape)[...] = 0
         if not valid.any():
             return
-        values = _cropped(self.read(op.operands[1], op), valid.shape)[valid]
+        values, *expected = (_cropped(self.read(x, op), valid.shape)[valid] for x in updates_of(op))
         array, index = (memory.array, elements) if elements else (memory.array[None], np.zeros(len(values), int))
         self._touch(op, elements, ATOMICALLY.get(op["combine"], WRITES))
-        if op["combine"]:
+        if op.results:
+            _cropped(found, valid.shape)[valid] = update_in_turn(
+                memory.array, elements, op["combine"], values, *expected
+            )
+        elif op["combine"]:
             combine: Any = ELEMENTWISE[op["combine"]].numpy
             combine.at(array, index, values)
         else:

@@ -13,6 +13,7 @@ from tkdsl.errors import Location, RaceError
 Elements = tuple[Any, ...]  # a slice for each axis, or a vector of positions for each
 READS, WRITES = "reads", "writes"
 ATOMICALLY = {"add": "atomically adds to", "maximum": "atomically raises", "minimum": "atomically lowers"}
+ATOMICALLY |= {"exchange": "atomically exchanges", "compare_and_swap": "compares and swaps"}
 
 
 @dataclass(eq=False)

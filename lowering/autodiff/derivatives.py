@@ -135,6 +135,7 @@ _DERIVATIVES: dict[str, Derivatives] = {
     "exp2": (lambda g, y, x: times(g, y) * math.log(2),),
     "expm1": (lambda g, y, x: times(g, y + 1),),
     "log": (lambda g, y, x: g / x,),
+    "with_gradient": (None, lambda g, y, x, like: g),
     "log2": (lambda g, y, x: g / (x * math.log(2)),),
     "log10": (lambda g, y, x: g / x * math.log10(math.e),),
     "log1p": (lambda g, y, x: g / (1 + x),),

@@ -17,6 +17,7 @@ from tkdsl.lowering.algebra.concatenations import distribute_over_concatenations
 from tkdsl.lowering.algebra.costs import Pricing
 from tkdsl.lowering.algebra.reassociation import reorder_block
 from tkdsl.lowering.algebra.selections import push_selections
+from tkdsl.lowering.autodiff.atomics import refuse_old_values
 from tkdsl.lowering.autodiff.complex_arrays import with_complex_arrays
 from tkdsl.lowering.autodiff.data_movement import ArrayBuilder
 from tkdsl.lowering.autodiff.loops.checkpointing import Checkpointer
@@ -36,6 +37,7 @@ from tkdsl.lowering.chip import HOPPER, Chip
 from tkdsl.lowering.fusion.sizing import Sizing
 from tkdsl.lowering.pass_manager import room_for_passes
 from tkdsl.lowering.passes.corrected_two_pass import sum_in_mean
+from tkdsl.lowering.passes.gradient_stops import drop_stops
 from tkdsl.lowering.passes.length_masks import clear_past_lengths
 from tkdsl.lowering.passes.matmul_epilogues import fold_epilogues
 from tkdsl.lowering.passes.ordered_sums import sums_under_extremes
@@ -82,6 +84,7 @@ def differentiate(
         measure_call(function, assumptions, chip)
     if given is None:
         given = [i for i, result in enumerate(function.body.yielded) if result.dtype.is_float]
+    refuse_old_values(function.body, [function.body.yielded[i] for i in given])
     costs = LoopCosts(function, assumptions or Assumptions(for_call=False), chip or HOPPER)
     has_loops = any(op.regions for op in function.body.ops)
     stepped = step_scans(without_tiling(function, costs) if has_loops else function, parameters, costs)
@@ -163,7 +166,7 @@ def _backward(function: Function, added: Sequence[Value], ops: list[Op]) -> Func
 
 
 def _gradient(forward: Function, backward: Function, saved: int) -> Gradient:
-    backward = simplify(clear_past_lengths(factor_normalizers(simplify(backward))))
+    backward = simplify(clear_past_lengths(factor_normalizers(simplify(drop_stops(backward, is_user_stop_kept=True)))))
     verify(backward, "differentiation")
     used = {value for op in backward.body.walk() for value in op.inputs()}
     return Gradient(forward, backward, saved, tuple(i for i, value in enumerate(backward.parameters) if value in used))

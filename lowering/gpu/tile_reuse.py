@@ -8,7 +8,7 @@ from functools import cache
 from tkdsl.ir.analysis.dependence import forward_slice, reachable
 from tkdsl.ir.core import LoopAxis, Op, Value
 from tkdsl.ir.ops import is_guarded, reads_memory, written_memory
-from tkdsl.ir.ops.gather_scatter import indices_of
+from tkdsl.ir.ops.gather_scatter import fetches, indices_of
 from tkdsl.ir.sizes import Size, Symbol, evaluate, substitute, symbols
 
 Axes = frozenset[int]
@@ -37,7 +37,8 @@ class TileReuse:
         """For each axis, the loads that neighbouring blocks make identically and in lockstep, and so can multicast."""
         written = written_memory(self.grid)
         if any(
-            reads_memory(op) and op.operands[0] in written and "merges" not in op.attributes for op in self.grid.walk()
+            fetches(op) or (reads_memory(op) and op.operands[0] in written and "merges" not in op.attributes)
+            for op in self.grid.walk()
         ):
             return {}  # The last cluster's spare block repeats its neighbour's work, and would race with it.
         varying = map(self._varying_along, self.grid.axes if loads else ())

@@ -20,7 +20,7 @@ from tkdsl.ir.core import LoopAxis, Memory, Op, Shape, Tensor, Value
 from tkdsl.ir.dtypes import bool_, int32
 from tkdsl.ir.ops import OPS, is_guarded, reads_memory, replaced, window_axes
 from tkdsl.ir.ops.elementwise import REDUCTIONS
-from tkdsl.ir.ops.gather_scatter import gather, indices_of, scatter
+from tkdsl.ir.ops.gather_scatter import fetch_and_update, gather, indices_of, scatter, updates_of
 from tkdsl.ir.ops.sorting import sort
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.sizes import Size, Symbol
@@ -297,9 +297,12 @@ class Batcher(Rewriter):
         else:
             scatter(self, memory, self._tile(value), self._window_indices(op, value.shape), None, padded=True)
 
-    def _batch_scatter(self, op: Op) -> None:
+    def _batch_scatter(self, op: Op) -> Value | None:
         """Updates that all the rows make to the same elements are combined first, so that they do not contend."""
         memory, value, *indices = op.operands
+        if op.results:
+            updates, indices = list(map(self._tile, updates_of(op))), self._indices(op, value.shape)
+            return fetch_and_update(self, memory, updates, indices, op["combine"], padded=True)
         is_common = self.batched.isdisjoint([*indices, *op.symbols()]) and not value.dtype.is_narrow_float
         if op["combine"] and is_common:
             kind, reduction = next(item for item in REDUCTIONS.items() if item[1].combine == op["combine"])
@@ -307,6 +310,7 @@ class Batcher(Rewriter):
             self.copy(op, [memory, self.reduce(kind, updates, [0]), *(self[index] for index in indices)])
         else:
             scatter(self, memory, self._tile(value), self._indices(op, value.shape), op["combine"], padded=True)
+        return None
 
     # Control flow
 

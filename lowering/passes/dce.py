@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from tkdsl.ir.analysis.dependence import backward_slice, direct_inputs
+from tkdsl.ir.analysis.dependence import backward_slice, direct_inputs, forward_slice
 from tkdsl.ir.core import Block, Function, Op
-from tkdsl.ir.ops import OPS, Effect
+from tkdsl.ir.ops import OPS, Effect, is_pure
+from tkdsl.ir.ops.gather_scatter import COMBINES, fetches
 from tkdsl.ir.rewrite import Rewriter
 
 T = TypeVar("T")
@@ -30,6 +31,16 @@ def remove_dead_code(block: Block) -> None:
                 sweep(region)
 
     sweep(block)
+
+
+def drop_unused_old_values(block: Block) -> None:
+    """An atomic whose result nothing uses may then be fused, reordered and privatized."""
+    if atomics := [op for op in block.walk() if fetches(op) and op["combine"] in COMBINES]:
+        needed = backward_slice((x for op in block.walk() if not is_pure(op) for x in op.inputs()), through=is_pure)
+        unused = [op for op in atomics if op.result not in needed]
+        dead = forward_slice((op.results.pop() for op in unused), block.ops, is_pure)
+        for inner in block.blocks():
+            inner.ops = [op for op in inner.ops if dead.isdisjoint(op.results)]
 
 
 def _keep_results(op: Op, keep: list[bool]) -> None:

@@ -117,6 +117,8 @@ GROUPS = {
     "Products": {
         "a @ b": lambda x, i, memory: i.astype(tk.float16) @ i.astype(tk.float16),
         "matmul": lambda x, i, memory: tk.matmul(i * 1.0, i * 1.0, precision="tf32"),
+        "cholesky": lambda x, i, memory: tk.cholesky(x + 30 * tk.eye(16)),
+        "solve_triangular": lambda x, i, memory: tk.solve_triangular(x / 16, x, unit_diagonal=True),
         "einsum": lambda x, i, memory: tk.einsum("ij,kj", x, x),
     },
     "Shaping": {
@@ -136,6 +138,8 @@ GROUPS = {
         "x[::-1]": lambda x, i, memory: x[::-1],
         "padded": lambda x, i, memory: tk.padded(memory.spare, 9)[-1:15, 2:18],
         **{name: _updating(getattr(tk, name)) for name in ("atomic_add", "atomic_max", "atomic_min")},
+        "atomic_exchange": lambda x, i, memory: tk.atomic_exchange(memory.spare[::-1], i),
+        "atomic_cas": lambda x, i, memory: tk.atomic_cas(memory.spare, i, -i),
     },
     "Control": {
         "if": _branch,

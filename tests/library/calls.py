@@ -277,6 +277,11 @@ CALLS = {
     **each("linalg.diagonal linalg.trace", calls(lambda d: call(d.x, offset=d.integer(-2, 2)), SUMMED, 2)),
     "linalg.cross": calls(lambda d: call(d.array((3, *d.shape)), d.array((3, *d.shape)), axis=0), SUMMED),
     "linalg.matrix_power": calls(lambda d: call(d.array((*d.shape, 3, 3)), d.integer(0, 5)), SUMMED, 0),
+    "linalg.cholesky": calls(
+        lambda d: call(d.array((*d.shape, 1, 1)) ** 2 + np.diag([1, 2, 3]).astype(d.dtype), upper=d.flag()),
+        FLOATS[:2],
+        0,
+    ),
     "linalg.vector_norm": calls(
         lambda d: call(d.x, axis=d.axis(), keepdims=d.flag(), ord=d.choose(0, 1, 2, 3, np.inf)), SUMMED, 1, 1
     ),

@@ -176,7 +176,7 @@ class _Checker:
 
     def _used_where(self, place: _Place) -> list[Condition]:
         op = place.op
-        if op.results:
+        if op.name not in ("store", "scatter"):
             return self._demand(place.block).get(op.result, [])
         addend = op.operands[1]
         while cast := addend.made_by("cast"):

@@ -8,7 +8,7 @@ import functools
 import inspect
 import os
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
@@ -25,7 +25,7 @@ from tkdsl.frontend.printing import print_at_run_time
 from tkdsl.frontend.python_builtins import AT_RUN_TIME, STRUCTURAL
 from tkdsl.frontend.source import Definition
 from tkdsl.ir.dtypes import DType, find_dtype
-from tkdsl.language import arithmetic, loops, suggestions
+from tkdsl.language import arithmetic, library, loops, suggestions
 from tkdsl.language.limits import DEEPEST_INLINING, LimitExceeded
 from tkdsl.language.scope import active_scope
 from tkdsl.language.values import RUN_TIME, Iteration, NeedsConstant, is_constant, what
@@ -91,7 +91,7 @@ class Parser(Looping):
         if isinstance(function, MethodType) and is_inlined(function.__func__):
             return self.call(function.__func__, [function.__self__, *args], kwargs)
         if getattr(function, "is_builtin", False):
-            return _call_builtin(function, args, kwargs)
+            return self._from_language(function, args, kwargs, _call_builtin(function, args, kwargs))
         if isinstance(function, DType):
             return _call_builtin(arithmetic.astype, args, {"dtype": function, **kwargs})
         if isinstance(function, Closure):
@@ -99,7 +99,9 @@ class Parser(Looping):
             frame = Frame(name, function.frame.source, function.frame.function, self.scope.location, function.frame)
             return self.inline(frame, function.definition, function.defaults, function.keyword_defaults, args, kwargs)
         if is_inlined(function):
-            return self._call_python(function, args, kwargs)
+            item = self._call_python(function, args, kwargs)
+            is_ours = function.__module__.startswith(library.__name__) if function.__module__ else False
+            return self._from_language(function, args, kwargs, item) if is_ours else item
         if not callable(function):
             raise CompileError(
                 f"{what(function)} cannot be called",
@@ -108,6 +110,9 @@ class Parser(Looping):
         if is_inlined(type(function).__call__) and not isinstance(function, type):
             return self.call(function.__call__, args, kwargs)
         return self._call_native(function, args, kwargs)
+
+    def _from_language(self, function: Any, args: list[Any], kwargs: dict[str, Any], item: Any) -> Any:
+        return item if self.frame.source.is_library else self.aliases.returned(function, args, kwargs, item)
 
     def _call_python(self, function: FunctionType, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """A helper on constants may use all of Python: where inlining gives no constant, it is simply called."""
@@ -231,7 +236,28 @@ class Parser(Looping):
         except TypeError as fault:
             raise _bad_call(frame.name, signature, fault) from None
         bound.apply_defaults()
-        frame.variables, frame.definition = dict(bound.arguments), definition
+        run = functools.partial(self._run_body, frame, definition, bound.arguments)
+        return run() if self.depth else self._until_locals_are_known(run)
+
+    def _until_locals_are_known(self, parse: Callable[[], Any]) -> Any:
+        """Parses the kernel again if it assigns into values. The parse that finds out misreads them, and may fail."""
+        while True:
+            try:
+                item = parse()
+            except Error:
+                if not self.aliases.start_again():
+                    raise
+            else:
+                if not self.aliases.start_again():
+                    self.updated.update(self.aliases.allocations)
+                    return item
+            self.scope.block.ops.clear()
+            self.scope.checks.ops.clear()
+            self.carried_before.clear()
+            self.steps = self.scope.ops_made = 0
+
+    def _run_body(self, frame: Frame, definition: Definition, arguments: Mapping[str, Any]) -> Any:
+        frame.variables, frame.definition = dict(arguments), definition
         self.depth += 1
         try:
             with self.within(frame):

@@ -21,6 +21,8 @@ from tkdsl.ir.core import Block, Value
 from tkdsl.ir.sizes import Expr, Symbol, symbols
 from tkdsl.language import attributes, limits, shaping, suggestions
 from tkdsl.language.indexing import loads_stores
+from tkdsl.language.indexing.aliases import Aliases
+from tkdsl.language.indexing.local_arrays import local_behind
 from tkdsl.language.scope import Scope
 from tkdsl.language.tables import is_table
 from tkdsl.language.values import (
@@ -55,6 +57,7 @@ def from_plain_python(fault: Exception, location: Location | None = None) -> Com
 class Expressions(ABC):
     def __init__(self, scope: Scope, frame: Frame, dependencies: Dependencies) -> None:
         self.scope = scope
+        self.aliases = scope.aliases = Aliases()
         self.frame = frame
         self.dependencies = dependencies
         self.made_in: dict[int, tuple[Any, Block]] = {}  # lists and dicts, by identity
@@ -112,9 +115,21 @@ class Expressions(ABC):
                     "this kind of expression is not supported in a kernel", hint="work it out beforehand"
                 )
             item = handler(node)
+            if isinstance(node, ast.BinOp | ast.UnaryOp):
+                item = self.aliases.copied(item)
+            if not isinstance(node, ast.Name):
+                item = self.made_by(node, item)
         if isinstance(item, list | dict) and not isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
             self.made_in.setdefault(id(item), (item, self.scope.block))
         return item
+
+    def made_by(self, node: ast.AST, item: Any) -> Any:
+        """Library functions assign into no values, so only the user's own arrays are followed."""
+        return item if self.frame.source.is_library else self.aliases.made_at((node, self.frame.caller), item)
+
+    @abstractmethod
+    def writable(self, owner: Any) -> Any:
+        """What an assignment into `owner` writes to."""
 
     def test(self, node: ast.expr) -> bool | Array:
         with self.at(node):
@@ -169,7 +184,7 @@ class Expressions(ABC):
     def evaluate_Attribute(self, node: ast.Attribute) -> Any:
         owner = self.evaluate(node.value)
         if isinstance(owner, RUN_TIME):
-            return attributes.attribute(owner, node.attr)
+            return self.aliases.share(attributes.attribute(owner, node.attr), [owner])
         has_state = hasattr(owner, "__dict__") or isinstance(getattr(type(owner), node.attr, None), property)
         if isinstance(owner, list | tuple | dict | str) and not has_state:
             return getattr(owner, node.attr)
@@ -184,7 +199,7 @@ class Expressions(ABC):
 
     def subscript(self, owner: Any, index: Any) -> Any:
         if isinstance(owner, Array | Stored | Packed):
-            return loads_stores.get_item(owner, index)
+            return loads_stores.view_of(owner, index)
         if is_function(owner):
             raise CompileError("cannot index a function", hint=CALL_IT)
         unrolls = isinstance(index, Expr) and self.short_counters.issuperset(symbols(index))
@@ -243,7 +258,10 @@ class Expressions(ABC):
     def evaluate_Call(self, node: ast.Call) -> Any:
         function, first = self.evaluate(node.func), node.args[0] if node.args else None
         if isinstance(first, ast.Subscript) and getattr(function, "takes_place", False):
-            place = loads_stores.Place(self.evaluate(first.value), self.evaluate(first.slice))
+            owner = self.evaluate(first.value)
+            place = loads_stores.Place(
+                self.writable(owner) if local_behind(owner) else owner, self.evaluate(first.slice)
+            )
             args = [place, *self.evaluate_all(node.args[1:])]
         else:
             args = self.evaluate_all(node.args)

@@ -22,11 +22,13 @@ from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.verify import verify
 from tkdsl.language import creation
 from tkdsl.language.indexing import loads_stores
+from tkdsl.language.indexing.local_arrays import Local
 from tkdsl.language.indexing.views import Whole
 from tkdsl.language.scope import Scope, active_scope, check_rank
 from tkdsl.language.values import Array, Packed, is_numeric, strong, what, wrap
 from tkdsl.lowering.algebra.transpositions import orient_matmuls
 from tkdsl.lowering.passes.complex_numbers import split_complex
+from tkdsl.lowering.passes.dce import drop_unused_old_values
 from tkdsl.lowering.passes.length_masks import clear_past_lengths
 
 
@@ -86,6 +88,7 @@ def parse_body(
 
 def finish(parsed: Function, scope: Scope, updated: Collection[Value]) -> Function:
     """The front end's passes. `updated` is the memory that `+=` has written."""
+    drop_unused_old_values(parsed.body)
     parsed = clear_past_lengths(split_complex(promote(parsed, updated)))
     note_scattered(parsed)
     add_checks(parsed, scope)  # late, since the masks that spare some indices are all in place by now
@@ -113,6 +116,7 @@ def as_result(item: Any, taken: Collection[Value]) -> Value:
     """Results are fresh, contiguous memory: anything else is copied into some."""
     if not is_numeric(item) and not isinstance(item, Packed):
         raise CompileError(f"a kernel cannot return {what(item)}", hint="return an array, or a flat tuple of arrays")
+    item = Whole(item.allocation) if isinstance(item, Local) and item.may_be_memory else item
     if not isinstance(item, Whole) or item.is_argument or item.memory in taken:
         value = Array(strong(item))
         item = creation.empty_like(value)

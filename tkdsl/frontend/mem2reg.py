@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
+from tkdsl.errors import CompileError
 from tkdsl.ir.builder import loop_body
 from tkdsl.ir.core import Block, Function, Op, Tensor, Value
 from tkdsl.ir.ops import is_guarded, written_memory
@@ -11,7 +12,7 @@ from tkdsl.ir.rewrite import Rewriter
 
 
 def promote(function: Function, updated: Collection[Value]) -> Function:
-    """Promotes those of `updated` that are allocations, and are written only as a whole and outside grids."""
+    """Promotes those of `updated` that are allocations, and are written only as a whole, and not by a grid within."""
     allocations = (op for op in function.body.walk() if op.name == "alloc" and op.result in updated)
     promoted = [op.result for op in allocations if _can_promote(function, op)]
     return _Promoter(promoted).run(function) if promoted else function
@@ -24,7 +25,15 @@ def _is_whole(op: Op) -> bool:
 def _can_promote(function: Function, alloc: Op) -> bool:
     memory = alloc.result
     uses = [op for op in function.body.walk() if memory in op.operands and op.name != "return"]
-    if not uses or any(memory in written_memory(grid) for grid in function.grids()):
+    grids = (op for op in function.body.walk() if op.name == "grid" and memory in written_memory(op))
+    inner = next((grid for grid in grids if alloc not in grid.walk()), None)
+    if inner and alloc.attributes.get("promoted"):
+        raise CompileError(
+            f"a grid assigns into `{memory.name or 'a tile'}`, but nothing is carried between its iterations",
+            next(op.location for op in inner.walk() if op.name == "store" and op.operands[0] is memory),
+            "loop with a plain `for`, or store into an array that is made outside all grids",
+        )
+    if inner or not uses:
         return False
     if alloc["fill"] is None and not (uses[0].name == "store" and {alloc, uses[0]} <= set(function.body.ops)):
         return False  # the interpreter has to see a read of what nothing wrote

@@ -16,6 +16,7 @@ from tkdsl.ir.core import Value
 from tkdsl.ir.dtypes import bool_
 from tkdsl.ir.sizes import symbols
 from tkdsl.language.indexing import loads_stores
+from tkdsl.language.indexing.local_arrays import Local
 from tkdsl.language.values import Array, NeedsConstant, Stored, is_constant, operand, what
 
 
@@ -91,6 +92,7 @@ class Statements(Expressions):
             if isinstance(target, ast.Name):
                 self.frame.variables[target.id] = item
                 value = item.memory if isinstance(item, Stored) else item.value if isinstance(item, Array) else None
+                value = item.allocation if isinstance(item, Local) else value
                 if value and value.producer and not value.name:
                     value.name = target.id
             elif isinstance(target, ast.Tuple | ast.List):
@@ -105,7 +107,7 @@ class Statements(Expressions):
             self.check_mutable(owner)
             owner[index] = item
         else:
-            loads_stores.set_item(owner, index, item)
+            loads_stores.set_item(self.writable(owner), index, item)
 
     def is_mutable(self, container: Any) -> bool:
         """A body is parsed once however often it runs, so it may change only the containers that it made."""

@@ -1,8 +1,10 @@
-"""Augmented assignment. It updates memory in place and rebinds a value, and is an error where it would be lost."""
+"""Updates in place. `+=` writes memory and local arrays, rebinds any other value, and is an error where it is lost."""
 
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from tkdsl.errors import CompileError, Location
@@ -14,12 +16,18 @@ from tkdsl.frontend.statements import Statements
 from tkdsl.ir.builder import size_of
 from tkdsl.ir.core import Value
 from tkdsl.language.indexing import loads_stores
-from tkdsl.language.indexing.views import merges_transposed_axes
+from tkdsl.language.indexing.local_arrays import Local, local_behind
+from tkdsl.language.indexing.masks import Masked
+from tkdsl.language.indexing.views import Padded, merges_transposed_axes
 from tkdsl.language.values import Array, Stored, is_weak, what
 
 
 def is_memory(item: Any) -> bool:
     return isinstance(item, Stored) and item.memory is not None
+
+
+def is_updated_in_place(item: Any) -> bool:
+    return is_memory(item) or (local_behind(item) is not None and not item.is_endless)
 
 
 def _lost(node: ast.AugAssign, location: Location | None) -> CompileError:
@@ -44,16 +52,10 @@ class Updates(Statements):
     def execute_AugAssign(self, node: ast.AugAssign) -> None:
         target = node.target
         if isinstance(target, ast.Subscript):
-            owner, index = self.evaluate(target.value), self.evaluate(target.slice)
-            old = self.subscript(owner, index)
-            new = self._updated(node, old)
-            if isinstance(owner, Stored) and old.shape:  # NumPy, too, converts a single element
-                _refuse_truncation(old, new)
-            if new is not old:
-                self.store(owner, index, new)
+            self._update_item(node, self.writable(self.evaluate(target.value)), self.evaluate(target.slice))
             return
         old = self.evaluate(target)
-        new = self._updated(node, old)
+        new = self._updated(node, old, self.evaluate(node.value))
         if new is old:
             return
         definition = self.frame.definition
@@ -62,7 +64,52 @@ class Updates(Statements):
             raise _lost(node, self.scope.location)
         if is_mutable and isinstance(new, Array):
             self.rebound[new.value] = node, self.scope.location
-        self.assign(target, new)
+        self.assign(target, self.made_by(node, self.aliases.share(new, [old])))
+
+    def _update_item(self, node: ast.AugAssign, owner: Any, index: Any) -> None:
+        masked, is_array = Masked.of(owner, index), isinstance(owner, Stored)
+        old = masked.read() if masked else (loads_stores.get_item if is_array else self.subscript)(owner, index)
+        given = self.evaluate(node.value)
+        if masked:
+            masked.require_uniform(given)
+        new = self._updated(node, old, given)
+        if is_array and old.shape:  # NumPy, too, converts a single element
+            _refuse_truncation(old, new)
+        if masked:
+            masked.assign(new)
+        elif new is not old:
+            self.store(owner, index, self.made_by(node, self.aliases.share(new, [] if is_array else [old])))
+
+    def writable(self, owner: Any) -> Any:
+        if isinstance(owner, Padded) and isinstance(owner.base, Array):
+            return replace(owner, base=self.writable(owner.base))
+        if isinstance(owner, Array) and owner.shape:
+            memories = (x for x in self.aliases.sharing(owner) if isinstance(x, Value))
+            if any(map(self._is_visible, memories)):
+                raise CompileError(
+                    f"cannot store into {what(owner)}, which is a value and not memory, though NumPy's may be a view",
+                    hint="to change the memory, store with one subscript (`x[h, m] = v`); "
+                    "to change a copy, make one with `x[h].copy()`",
+                )
+            if not self.aliases.note_assignment(owner):
+                raise CompileError(f"cannot tell what shares this {what(owner)}", hint="assign into a `.copy()` of it")
+            return Local.holding(owner)  # It only lets this parse go on, to find the other assignments.
+        if (local := local_behind(owner)) and local.allocation in self.aliases.allocations:
+            self._refuse_stale_copies(local)
+        return owner
+
+    def _refuse_stale_copies(self, local: Local) -> None:
+        shared = self.aliases.sharing(local)
+        for name, item in self._variables():
+            if local_behind(item) is not local and not shared.isdisjoint(self.aliases.sharing(item)):
+                raise CompileError(
+                    f"`{name}` may or may not share elements with this array, so this assignment is ambiguous",
+                    hint=f"make one of the two with `.copy()`, or `del {name}` first",
+                )
+
+    def _variables(self) -> Iterator[tuple[str, Any]]:
+        for frame in (*self.callers, self.frame):
+            yield from ((name, leaf) for name, item in frame.variables.items() for leaf in leaves(item))
 
     def execute_Expr(self, node: ast.Expr) -> None:
         """A helper may return what it updated to a caller that drops it."""
@@ -72,9 +119,8 @@ class Updates(Statements):
             if not any(value in op.inputs() for op in self.scope.block.walk()):
                 raise _lost(*self.rebound[value])
 
-    def _updated(self, node: ast.AugAssign, old: Any) -> Any:
+    def _updated(self, node: ast.AugAssign, old: Any, given: Any) -> Any:
         """The result, which is `old` itself where that was updated in place."""
-        given = self.evaluate(node.value)
         if isinstance(old, list) and isinstance(node.op, ast.Add) and id(old) in self.made_in:
             self.check_mutable(old)
             old.extend(elements(given))
@@ -86,7 +132,7 @@ class Updates(Statements):
                 hint=f"update each array under its own name; for a new array, write `{name} = {name} + ...`",
             )
         new = operate(type(node.op), old, given)
-        if not is_memory(old):
+        if not is_updated_in_place(old):
             return new
         _refuse_truncation(old, new)
         if merges_transposed_axes(old):
@@ -95,13 +141,14 @@ class Updates(Statements):
                 f"`{name}` is a view of memory here, and would be a copy in NumPy, so this update is ambiguous",
                 hint=f"for a new array, write `{name} = {name} + ...`; to update the memory, `{name}[...] += ...`",
             )
-        if self.is_parallel and not self._may_run_once(old):
+        is_shared = is_memory(old) or (isinstance(old, Local) and old.may_be_memory)
+        if is_shared and self.is_parallel and not self._may_run_once(old):
             raise CompileError(
                 f"`{ast.unparse(node.target)}` is updated as a whole inside a grid, whose iterations would race",
                 hint="use `tk.atomic_add`, index it with the grid's variables, or accumulate in a plain `for`",
             )
-        loads_stores.set_item(old, ..., new)
-        self.updated.add(old.memory)
+        loads_stores.set_item(self.writable(old), ..., new)
+        self.updated.update(filter(None, [old.memory]))
         return old
 
     def _may_run_once(self, memory: Stored) -> bool:
@@ -112,5 +159,4 @@ class Updates(Statements):
 
     def _is_visible(self, memory: Value) -> bool:
         """Whether the caller, or some variable, would see an update of it."""
-        held = leaves([frame.variables for frame in (*self.callers, self.frame)])
-        return memory.producer is None or any(is_memory(item) and item.memory is memory for item in held)
+        return memory.producer is None or any(is_memory(x) and x.memory is memory for _, x in self._variables())

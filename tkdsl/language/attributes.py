@@ -16,7 +16,12 @@ from tkdsl.language.values import Array, Tile, operand, what
 
 def _taking_spread(function: Callable[..., Any]) -> Callable[..., Any]:
     """As methods, `reshape` and `transpose` also take their sizes or axes as separate arguments."""
-    return builtin(lambda x, *items: function(x, items[0] if len(items) == 1 else items or None))
+
+    def method(x: Any, *items: Any) -> Any:
+        return function(x, items[0] if len(items) == 1 else items or None)
+
+    method.__name__ = function.__name__
+    return builtin(method)
 
 
 _REDUCTIONS = ("sum", "prod", "max", "min", "mean", "var", "std", "argmax", "argmin", "any", "all")

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from tkdsl.errors import ArgumentError, CompileError, Location
 from tkdsl.ir.assumptions import Assumptions
@@ -20,12 +20,16 @@ from tkdsl.ir.sizes import Size, Symbol, as_symbol, at_most, symbols
 from tkdsl.language import limits, suggestions
 from tkdsl.language.size_facts import SizeFacts
 
+if TYPE_CHECKING:
+    from tkdsl.language.indexing.aliases import Aliases
+
 F = TypeVar("F", bound=Callable[..., Any])
 _current: ContextVar[Scope | None] = ContextVar("tkdsl scope", default=None)
 
 
 class Scope(Builder, SizeFacts):
     call: Callable[[Any, list[Any], dict[str, Any]], Any]  # the front end's, for functions that take a function
+    aliases: Aliases
 
     def __init__(self, assumptions: Assumptions) -> None:
         Builder.__init__(self)

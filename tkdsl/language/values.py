@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from types import FunctionType
 from typing import Any
@@ -81,9 +81,13 @@ class Stored(ABC):
     def fetch(self, selection: Selection, padded: bool = False) -> Value:
         """The selected elements. With `padded`, those outside the array are zeros."""
 
-    def put(self, selection: Selection, value: Value, combine: str | None, padded: bool = False) -> None:
+    def put(self, selection: Selection, value: Value, padded: bool = False) -> None:
         """With `padded`, what falls outside the array is dropped."""
         raise CompileError("this view can only be read", hint="store into the array that it was made from")
+
+    def update(self, selection: Selection, operands: Sequence[Value], combine: str, padded: bool = False) -> Value:
+        """An atomic update, which gives what each element held. With `padded`, that is 0 outside the array."""
+        raise CompileError("this view can only be read", hint="update the array that it was made from")
 
     def in_memory(self, selection: Selection) -> Selection:
         """The same elements, as a selection of `memory`."""

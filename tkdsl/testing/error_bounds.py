@@ -5,6 +5,7 @@ The interpreter has already checked the run's accesses, so nothing here does.
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
@@ -18,7 +19,7 @@ from tkdsl.ir.core import Block, Function, LoopAxis, Op, Value
 from tkdsl.ir.dtypes import DType, bfloat16, int64
 from tkdsl.ir.ops import is_guarded, meaning_of, unpacked
 from tkdsl.ir.ops.elementwise import ELEMENTWISE
-from tkdsl.ir.ops.gather_scatter import inside, picked
+from tkdsl.ir.ops.gather_scatter import SWAPS, fetches, inside, picked, update_in_turn, updates_of
 from tkdsl.ir.ops.scans import Step
 from tkdsl.testing import interval_arithmetic as intervals
 from tkdsl.testing.hazards import Hazard, find_hazard
@@ -79,6 +80,8 @@ class IntervalRun:
         self.symbols = {symbol for op in function.body.walk() for symbol in op.symbols()}
         self.numbers: dict[Value, int] = {}
         self.values: dict[Value, Any] = {}
+        self.visits: dict[Value, Array] | None = None  # how often the running grid updates each element atomically
+        self.is_counting = False
         for value, item in given.items():
             dtype = self._held(value.dtype)
             x = intervals.exact(item.numpy() if isinstance(item, View) else item, dtype)
@@ -140,6 +143,9 @@ class IntervalRun:
             return x
         self.has_doubts |= not x.is_exact
         return Interval(x.middle) if x.is_exact else x
+
+    def _do_with_gradient(self, op: Op, x: Interval, like: Interval) -> Interval:
+        return x
 
     def _do_reduce(self, op: Op, x: Interval) -> Interval:
         return intervals.reduce(op["kind"], x, op["axes"], self._held(op.result.dtype))
@@ -225,13 +231,42 @@ class IntervalRun:
         else:
             self._do_scatter(op, store, x, *self._window_indices(op, x.middle.shape))
 
-    def _do_scatter(self, op: Op, store: Store, x: Interval, *indices: Interval) -> None:
+    def _do_scatter(self, op: Op, store: Store, x: Interval, *indices: Interval) -> Interval | None:
+        if op.results:
+            return self._fetch_and_update(op, store, [x, *indices])
         valid = inside([index.middle for index in indices], store.middle.shape, x.middle.shape)
         place = tuple(np.broadcast_to(index.middle, valid.shape)[valid] for index in indices)
         if valid.any():
             self._write(op, store, place, x.at(valid))
         if not all(index.is_exact for index in indices):
             store.radius[...], store.is_exact = np.inf, False
+        return None
+
+    def _fetch_and_update(self, op: Op, store: Store, operands: Sequence[Interval]) -> Interval:
+        """What an update finds is unknown if another may come before or after it, and so is what a swap leaves."""
+        count, shape, combine = len(updates_of(op)), operands[0].middle.shape, op["combine"]
+        valid = inside([index.middle for index in operands[count:]], store.middle.shape, shape)
+        first = np.zeros(np.count_nonzero(valid), int)  # an index for a new axis, since the array may have none
+        place = (first, *(np.broadcast_to(index.middle, shape)[valid] for index in operands[count:]))
+        updates, before = [x.at(valid) for x in operands[:count]], store.settle()
+        visits = (self.visits or {}).get(op.operands[0], np.zeros(store.middle.shape))
+        if self.visits is None or self.is_counting:
+            np.add.at(visits[None], place, 1)
+        is_contested = visits[None][place] > 1
+        middle, radius = np.zeros(shape, store.middle.dtype), np.zeros(shape)
+        radius[valid] = np.where(is_contested, np.inf, before.spread[None][place])
+        changed = store.middle if combine in SWAPS else store.middle.copy()
+        middle[valid] = update_in_turn(changed[None], place, combine, *(x.middle for x in updates))
+        if combine in SWAPS:
+            is_unsure = (radius[valid] > 0) | (updates[-1].spread > 0) if count > 1 else is_contested
+            store.radius[None][place] = np.where(is_unsure, np.inf, updates[0].spread)
+            store.is_exact &= not store.radius.any()
+        else:
+            store.combine(combine, place[1:], updates[0])
+        if not all(index.is_exact for index in operands[count:]):
+            radius[...], store.radius[...], store.is_exact = np.inf, np.inf, False
+        self.has_doubts |= bool(radius.any())
+        return Interval(middle, radius if radius.any() and not self.is_counting else None)
 
     def _write(self, op: Op, store: Store, place: tuple[Array, ...], x: Interval) -> None:
         if name := op.attributes.get("combine"):
@@ -249,6 +284,22 @@ class IntervalRun:
         self._set(values, [intervals.exact(at, int64), intervals.exact(size, int64)])
 
     def _do_grid(self, op: Op) -> None:
+        atomics = [x for x in op.walk() if fetches(x) and x.operands[0] in self.values]
+        if self.visits is not None or not atomics:
+            self._run_grid(op)
+            return
+        outer = self.values  # A first run, on copies of the memory, only counts the updates.
+        self.values = {value: copy.deepcopy(x) if isinstance(x, Store) else x for value, x in outer.items()}
+        self.visits = {x.operands[0]: np.zeros(outer[x.operands[0]].middle.shape) for x in atomics}
+        self.is_counting = True
+        self._run_grid(op)
+        self.values, self.is_counting = outer, False
+        for x in (x for x in op.walk() if x.name == "scatter" and x not in atomics and x.operands[0] in self.visits):
+            self.visits[x.operands[0]] += np.inf
+        self._run_grid(op)
+        self.visits = None
+
+    def _run_grid(self, op: Op) -> None:
         axes = op.axes
         ranges = list(map(self._iterations, axes))
         for corner in itertools.product(*ranges):

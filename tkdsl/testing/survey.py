@@ -12,7 +12,7 @@ from tkdsl.ir.analysis.dependence import reachable
 from tkdsl.ir.core import Block, Function, Memory, Op, Value
 from tkdsl.ir.dtypes import Kind
 from tkdsl.ir.ops import INDEXED, OPS, WINDOWED, Effect, is_guarded, reads_memory, source_shape
-from tkdsl.ir.ops.gather_scatter import indices_of
+from tkdsl.ir.ops.gather_scatter import fetches, indices_of
 from tkdsl.ir.sizes import Size, as_symbol, symbols
 
 
@@ -59,6 +59,7 @@ class Survey:
         self.has_while_loops = any(is_guarded(op) for op in function.body.walk())
         sums = [op for op in function.body.walk() if op.attributes.get("combine") == "add"]
         self.has_racing_sums = any(op.operands[0].dtype.is_float for op in sums)
+        self.depends_on_order = self.has_racing_sums or any(map(fetches, function.body.walk()))
         loops = (op for op in function.body.walk() if any(axis.range.step is None for axis in op.axes))
         adders = [op for loop in loops for op in loop.walk() if op in sums or (op.name, loop.name) == ("add", "for")]
         self.has_narrow_sums = any(op.operands[0].dtype.is_narrow_float for op in adders)  # that round once a tile

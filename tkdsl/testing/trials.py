@@ -70,7 +70,7 @@ class Trials:
             self._compare(judge, outputs)
         except Fault as fault:
             raise Fault(fault.message, fault.location, fault.hint or _OURS) from None
-        if not self.subject.survey.has_racing_sums:
+        if not self.subject.survey.depends_on_order:
             for name, again in self._run_compiled(arguments, case, backend).items():
                 _require_same(outputs[name], again, f"a second run gives another {name}", name)
 

@@ -59,27 +59,35 @@ def accumulate(combine: str, dtype: DType, address: Register, value: Register, i
             for start, stop, step in ((0, done, count), (done, lanes, 1)):
                 with code.count(start, stop, step) as at:
                     part = code.load(parts.offset(at, value.element), value.element, step)
-                    _atomically(combine, dtype, address.offset(at, value.element), part)
+                    atomically(combine, dtype, address.offset(at, value.element), part)
         else:
-            _atomically(combine, dtype, address, value)
+            atomically(combine, dtype, address, value)
         otherwise()
         code.store(apply(combine, dtype, code.load(address, value.element, lanes), value), address)
 
 
-def _atomically(combine: str, dtype: DType, address: Register, value: Register) -> None:
+def atomically(combine: str, dtype: DType, address: Register, value: Register, *expected: Register) -> Register:
+    """Returns the bits that were there before."""
     code, word = address.code, f"i{8 * dtype.itemsize * (value.lanes or 1)}"
-    if combine == "add" and value.type == word and not dtype.is_float:
-        code.value(word, 0, f"atomicrmw add {address}, {value} monotonic")
-        return
+    if expected:
+        return _compare_and_swap(address, expected[0].bitcast(word), value.bitcast(word))
+    if combine == "exchange" or (combine == "add" and value.type == word and not dtype.is_float):
+        name = "add" if combine == "add" else "xchg"
+        return code.value(word, 0, f"atomicrmw {name} {address}, {value.bitcast(word)} monotonic")
     seen, is_pending = Variable(code.load(address, word)), Variable(code.constant("i1", 1))
     with code.repeat_while(is_pending.get):
         old = seen.get()
         new = apply(combine, dtype, old.bitcast(value.element, value.lanes), value).bitcast(word, 0)
         is_pending.set(new.compare("ne", old))
         with code.when(is_pending.get()):
-            outcome = code.value(f"{{{word}, i1}}", 0, f"cmpxchg {address}, {old}, {new} monotonic monotonic")
-            seen.set(code.value(word, 0, f"extractvalue {outcome}, 0"))
+            seen.set(_compare_and_swap(address, old, new))
             is_pending.set(seen.get().compare("ne", old))
+    return seen.get()
+
+
+def _compare_and_swap(address: Register, old: Register, new: Register) -> Register:
+    outcome = address.code.value(f"{{{old.type}, i1}}", 0, f"cmpxchg {address}, {old}, {new} monotonic monotonic")
+    return address.code.value(old.type, 0, f"extractvalue {outcome}, 0")
 
 
 def accumulated_arrays(grid: Op) -> dict[Value, tuple[str, int]]:
@@ -89,7 +97,9 @@ def accumulated_arrays(grid: Op) -> dict[Value, tuple[str, int]]:
         accesses[op.operands[0]].append(op)
     found = {}
     for memory, ops in accesses.items():
-        if len(ways := {op.attributes.get("combine") for op in ops}) == 1 and (combine := ways.pop()):
+        if len(ways := {None if op.results else op.attributes.get("combine") for op in ops}) == 1 and (
+            combine := ways.pop()
+        ):
             runs = {op: 1 if op in grid.body.ops else PRESUMED_ITERATIONS for op in ops}
             found[memory] = combine, sum(runs[op] * math.prod(op.operands[1].type.static_shape) for op in ops)
     return found
@@ -118,4 +128,4 @@ def privatize(
     with code.when(is_private), code.loops(shape) as position:
         total, word = totals.read(position), f"i{8 * dtype.itemsize}"
         with code.when(total.bitcast(word).compare("ne", identity.bitcast(word))):
-            _atomically(combine, dtype, array.address(position), total)
+            atomically(combine, dtype, array.address(position), total)

@@ -17,7 +17,7 @@ from tkdsl.ir.builder import constant_of
 from tkdsl.ir.core import Op, Value
 from tkdsl.ir.dtypes import float32, int64, widened
 from tkdsl.ir.ops import replaced
-from tkdsl.ir.ops.gather_scatter import indices_of
+from tkdsl.ir.ops.gather_scatter import indices_of, updates_of
 from tkdsl.lowering.cpu.queries import stays_inside
 from tkdsl.lowering.cpu.vectorize.contiguity import Run, index_runs
 
@@ -80,6 +80,9 @@ class Elements:
         """Computes what to write and where, and gives a function that writes it."""
         is_shared = self.scope.is_shared.get(op.operands[0], self.code.constant("i1", 1)) if op["combine"] else None
         return partial(self._indexed(op, place).write, self(op.operands[1], place), op["combine"], is_shared)
+
+    def _scatter(self, op: Op, place: Place) -> Register:
+        return self._indexed(op, place).fetch_and_update(op["combine"], [self(x, place) for x in updates_of(op)])
 
     def _indexed(self, op: Op, place: Place) -> IndexedAccess:
         source, scope = op.operands[0], self.scope

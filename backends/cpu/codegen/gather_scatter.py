@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import reduce
 
 from tkdsl.backends.cpu.codegen.arithmetic import is_power_of_two
-from tkdsl.backends.cpu.codegen.atomics import accumulate
+from tkdsl.backends.cpu.codegen.atomics import accumulate, atomically
 from tkdsl.backends.cpu.codegen.conversions import widen
 from tkdsl.backends.cpu.codegen.windows import Lanes, Window, is_one
 from tkdsl.backends.cpu.llvm.builder import Code
@@ -91,6 +91,18 @@ class IndexedAccess:
                     put(start.offset(offset, stored.element), stored.lane(lane))
             otherwise()
             put_each()
+
+    def fetch_and_update(self, combine: str, updates: Sequence[Register]) -> Register:
+        """Updates the lanes atomically, one by one, and returns what each found."""
+        code, element, width = self.code, self.window.element, self.lanes.width
+        found, spare = Variable(code.constant(element, 0).splat(width)), code.stack("i64")
+        count = width if self.lanes.left is None else code.least(self.lanes.left, width)
+        with each_lane(count, self._addresses(spare), *updates) as (lane, address, *numbers):
+            is_inside = address.convert("ptrtoint", "i64").compare("ne", spare.convert("ptrtoint", "i64"))
+            with code.when(is_inside):
+                old = atomically(combine, self.window.dtype, address, *numbers)
+                code.store(old.bitcast(element), found.address.offset(lane, element))
+        return found.get()
 
     def _run(self, axis: int) -> Run:
         run = self.runs[axis]

@@ -233,7 +233,7 @@ class NestWriter:
                 continue
             if op.name == "store":
                 writes.append(partial(self.stores[op].write, elements(op.operands[1], place), *place, lanes))
-            elif op.name == "scatter":
+            elif op.name == "scatter" and not op.results:
                 writes.append(elements.scatter(op, place))
             elif op.name == "scan":
                 terms = [elements(operand, place).splat(lanes.width) for operand in op.operands]

@@ -21,7 +21,7 @@ from tkdsl.ir.core import Memory, Op, Value
 from tkdsl.ir.dtypes import DType
 from tkdsl.ir.layouts import Layout, places
 from tkdsl.ir.ops.counters import is_flagged
-from tkdsl.ir.ops.gather_scatter import indices_of
+from tkdsl.ir.ops.gather_scatter import SWAPS, indices_of, updates_of
 from tkdsl.ir.ops.scheduled import OTHER_LANE, OTHER_WARP, OWN_THREAD, layout_of
 from tkdsl.ir.sizes import Size, at_most, divisor
 from tkdsl.lowering.gpu.memory.accesses import has_vector_atomics
@@ -138,7 +138,7 @@ def _lane_of(layout: Layout, positions: Sequence[str]) -> str:
 
 def _atomic(out: Emitter, combine: str, dtype: DType, address: str, element: str) -> str:
     has_instruction = combine == "add" if dtype.is_float else dtype.itemsize >= 4
-    if has_instruction:
+    if has_instruction or combine in SWAPS:
         return f"atomic_{combine}({address}, {element});"
     # A call can make ptxas ignore `setmaxnreg`, or serialise MMAs, so those kernels inline the loop.
     update, type = "atomic_update" if out.role or out.has_async_mma else "call_atomic_update", C_TYPES[dtype]
@@ -166,9 +166,23 @@ def _clipped(
     return address, tests, inside
 
 
+def _fetch_and_update(out: Emitter, op: Op) -> None:
+    tile, name = op.result, f"{op.operands[0].name}_tile"
+    updates, found = [out.array(update, name) for update in updates_of(op)], out.declare(tile)
+    guards = out.first_replica(layout_of(tile)) + out.guards
+    with out.repeated(register_count(tile)) as i:
+        address, tests, _ = _clipped(out, op, tile, op["extent"], i, 1)
+        update = _atomic(out, op["combine"], tile.dtype, address, ", ".join(f"{x}[{i}]" for x in updates))
+        out.line(f"{found}[{i}] = {literal(0, tile.dtype)};")
+        out.line(guarded([" && ".join(tests + guards)], f"{found}[{i}] = {update}"))
+
+
 def scatter(out: Emitter, op: Op) -> None:
     if is_flagged(op):
         look_back.publish(out, op)
+        return
+    if op.results:
+        _fetch_and_update(out, op)
         return
     tile = op.operands[1]
     variable = out.array(tile, f"{op.operands[0].name}_tile")

@@ -340,7 +340,7 @@ DEVICE void transpose_bytes(unsigned* r, bool swaps_words, bool swaps_columns) {
 }
 //: atomic_update
 // An atomic that has no instruction: a compare-and-swap loop on the word that holds the element.
-template <class T, class Change> DEVICE void atomic_update(T* at, T x, Change change) {
+template <class T, class Change> DEVICE T atomic_update(T* at, T x, Change change) {
   using Bits = decltype(Word<sizeof(T) < 2 ? 4 : sizeof(T)>::bits);
   Bits* const word = reinterpret_cast<Bits*>(uint64(at) & -sizeof(Bits));
   const int shift = 8 * (uint64(at) % sizeof(Bits));
@@ -349,21 +349,31 @@ template <class T, class Change> DEVICE void atomic_update(T* at, T x, Change ch
     const Own before = Own(seen >> shift), after = bit_cast<Own>(change(bit_cast<T>(before), x));
     expected = seen;
     seen = atomicCAS(word, expected, Bits(expected ^ Bits(before ^ after) << shift));
-    if (seen == expected) return;
+    if (seen == expected) return bit_cast<T>(before);
   }
 }
 //: call_atomic_update
 // Inlined for each of a thread's elements, that loop takes minutes to compile.
-template <class T, class Change> __device__ __noinline__ void call_atomic_update(T* at, T x, Change change) {
-  atomic_update(at, x, change);
+template <class T, class Change> __device__ __noinline__ T call_atomic_update(T* at, T x, Change change) {
+  return atomic_update(at, x, change);
 }
 //: atomic_add
-template <class T> DEVICE void atomic_add(T* at, T x) { atomicAdd(at, x); }
-DEVICE void atomic_add(int64* at, int64 x) { atomicAdd(reinterpret_cast<uint64*>(at), x); }
+template <class T> DEVICE T atomic_add(T* at, T x) { return atomicAdd(at, x); }
+DEVICE int64 atomic_add(int64* at, int64 x) { return atomicAdd(reinterpret_cast<uint64*>(at), x); }
 //: atomic_maximum
-template <class T> DEVICE void atomic_maximum(T* at, T x) { atomicMax(at, x); }
+template <class T> DEVICE T atomic_maximum(T* at, T x) { return atomicMax(at, x); }
 //: atomic_minimum
-template <class T> DEVICE void atomic_minimum(T* at, T x) { atomicMin(at, x); }
+template <class T> DEVICE T atomic_minimum(T* at, T x) { return atomicMin(at, x); }
+//: atomic_exchange
+template <class T> DEVICE T atomic_exchange(T* at, T x) {
+  using Bits = decltype(Word<sizeof(T)>::bits);
+  return bit_cast<T>(atomicExch(reinterpret_cast<Bits*>(at), bit_cast<Bits>(x)));
+}
+//: atomic_compare_and_swap
+template <class T> DEVICE T atomic_compare_and_swap(T* at, T x, T expected) {
+  using Bits = decltype(Word<sizeof(T)>::bits);
+  return bit_cast<T>(atomicCAS(reinterpret_cast<Bits*>(at), bit_cast<Bits>(expected), bit_cast<Bits>(x)));
+}
 //: counter_fetch_add
 DEVICE unsigned counter_fetch_add(unsigned* counter) {
   unsigned before;

@@ -49,7 +49,7 @@ class Storage:
     def _bufferize(self) -> None:
         self._snapshot_written_memory()
         for op in self.grid.body.walk():
-            if op.name in ("dot", "reduce", "scan", "sort", "for", "if"):
+            if op.name in ("dot", "reduce", "scan", "sort", "scatter", "for", "if"):
                 self.buffered.update(filter(is_tile, (*op.results, *(op.carried if op.name == "for" else ()))))
             elif op.name == "take":
                 self._materialize(op.operands[0])

@@ -31,7 +31,7 @@ class OwnedRows(NamedTuple):
 
 def find_owned_rows(grid: Op, steps: Mapping[Block, Sequence[Step]]) -> OwnedRows | None:
     effects = [op for op in grid.walk() if op.name in (*WRITES, "print")]
-    if len(effects) != 1 or not (scatter := effects[0]).attributes.get("combine"):
+    if len(effects) != 1 or not (scatter := effects[0]).attributes.get("combine") or scatter.results:
         return None
     memory, everything = scatter.operands[0], [step for block in steps.values() for step in block]
     nest = next((step for step in everything if isinstance(step, Nest) and step.ops == [scatter]), None)

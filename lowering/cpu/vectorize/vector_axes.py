@@ -98,6 +98,8 @@ class Layouts:
             yield from (Read(region.ops[-1], i, self[value]) for i, value in enumerate(op.results) if is_tile(value))
 
     def store_axis(self, store: Op, value: Value) -> int:
+        if store.results:  # An atomic that returns the old values goes element by element.
+            return self[store.result]
         axis = contiguous_tile_axis(store)
         return axis if axis is not None and is_long(value, axis) else self[value]
 

@@ -47,7 +47,7 @@ class _BlockFuser:
             if op.name == "store":
                 for part in self._parts(op) if last_user[op.operands[1]] is op else [op]:
                     self._store(part)
-            elif op.name == "scatter":
+            elif op.name == "scatter" and not op.results:
                 self._scatter(op)
             elif op.name == "expect":
                 self._check(op)

@@ -14,12 +14,14 @@ from tkdsl.ir.analysis.dependence import forward_slice
 from tkdsl.ir.builder import Builder
 from tkdsl.ir.core import Block, LoopAxis, Note, Op, Tensor, Value
 from tkdsl.ir.ops import ENDLESS, OPS, Effect, is_guarded, reads_memory
+from tkdsl.ir.ops.gather_scatter import fetches
 from tkdsl.ir.sizes import Size, minimum
 from tkdsl.lowering.fusion.buffers import Scratch
 from tkdsl.lowering.fusion.loop_nests.planning import UserGrid
 from tkdsl.lowering.fusion.loop_nests.reshapes import in_two_steps
 from tkdsl.lowering.fusion.notes import SortNote, StoredNote, quote
-from tkdsl.lowering.fusion.preprocess.grid_collapsing import collapse_grids
+from tkdsl.lowering.fusion.preprocess.atomics import as_tile, tile_atomic
+from tkdsl.lowering.fusion.preprocess.grid_collapsing import as_loops, collapse_grids
 from tkdsl.lowering.fusion.sizing import Sizing, byte_count, longest_in
 from tkdsl.lowering.fusion.sorting.radix import sort_in_memory
 from tkdsl.lowering.fusion.sorting.streaming import stream_in_grid, stream_rows
@@ -33,7 +35,8 @@ HOST_TILE = 4096  # the tile size of a `tk.tiles` loop that runs on the host
 def data_dependent(block: Block) -> set[Value]:
     """Returns the values that depend on the contents of arrays."""
     readers = (op for op in block.walk() if reads_memory(op) or (not op.regions and any(x.rank for x in op.operands)))
-    return forward_slice((result for op in readers for result in op.results), block.ops)
+    atomics = filter(fetches, block.walk())
+    return forward_slice((result for op in (*readers, *atomics) for result in op.results), block.ops)
 
 
 class ControlFlowLowering:
@@ -55,6 +58,9 @@ class ControlFlowLowering:
                 ops += self._in_one_block(op)
             elif op.name == "grid":
                 ops.append(self._user_grid(collapse_grids(op, self.sizing)))
+            elif fetches(op):
+                grid, load = tile_atomic(op, [size != 1 for size in op.result.shape], self.scratch)
+                ops += [self._user_grid(grid), load]
             elif op.name == "topk":
                 launches, streaming = stream_rows(op, self.scratch)
                 ops += launches
@@ -101,6 +107,7 @@ class ControlFlowLowering:
         while self._lower_long_sorts(grid, long):
             long = self.sizing.long_axes(grid)
         expand_ops(grid.body, lambda op: stream_in_grid(op) if op.name == "topk" else [op])
+        expand_ops(grid.body, lambda op: self._atomic_in_grid(op, long, grid) if fetches(op) else [op])
         carried = {size: op for op in grid.walk() if op.name == "for" for value in op.results for size in value.shape}
         for size in carried.keys() & long:
             if not self.sizing.is_known(size) and not self.sizing.assumptions.for_call and grid.axes:
@@ -130,6 +137,12 @@ class ControlFlowLowering:
             lowered = {op: self._sorted_in_memory(op, grid.axes).ops for op in sorts}
             expand_ops(grid.body, lambda op: lowered.get(op, [op]))
         return bool(sorts)
+
+    def _atomic_in_grid(self, atomic: Op, long: set[Size], grid: Op) -> list[Op]:
+        if not any(tiled := [size in long for size in atomic.result.shape]):
+            return [atomic] if tiled else as_tile(atomic)
+        inner, load = tile_atomic(atomic, tiled, self.scratch, grid.axes)
+        return [*as_loops(inner.axes, inner.body.ops, inner), load]
 
     def _through_memory(self, op: Op, moves: Callable[[Value], bool], grid: Sequence[LoopAxis]) -> list[Op]:
         """Rewrites a loop or branch to keep in memory each result for which `moves` is true."""

@@ -17,6 +17,7 @@ from typing import Any
 from tkdsl.ir.core import Block, Function, Op, Shared, Stage, Tensor, Type, Value
 from tkdsl.ir.layouts import WARPGROUP, Digit, Layout, places
 from tkdsl.ir.ops import OPS, Effect
+from tkdsl.ir.ops.gather_scatter import fetches
 from tkdsl.ir.ops.scheduled import REGISTERS, Channel, channels_of, layout_of, programs_of
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.lowering.gpu.layouts.coalescing import coalesced, swizzled, within_warps
@@ -109,6 +110,8 @@ class _LayoutConverter(Rewriter):
     def rewrite(self, op: Op) -> Sequence[Value]:
         if op.name in ("receive", "recall"):
             return [self.value(op.name, [], self.channels[op["channel"]].tile_of(op["part"]), **op.attributes)]
+        if fetches(op):
+            return [self._atomic(op)]
         if OPS[op.name].effect is Effect.WRITE and op.operands[1].rank:
             memory, *tiles = op.operands
             layout = self.layouts.for_store(op)
@@ -149,6 +152,13 @@ class _LayoutConverter(Rewriter):
         results = self.copy(op, operands)
         self.owners.pop()
         return results
+
+    def _atomic(self, op: Op) -> Value:
+        """Of the threads that hold copies of an element, the first updates it, and tells the others what it found."""
+        memory, *tiles = op.operands
+        (found,) = self.copy(op, [self[memory], *self._matching(tiles, op.results * len(tiles))])
+        has_replicas = any(digit.axis is None for digit in layout_of(found).threads)
+        return self.value("load_shared", [self._store_shared(found)], found.type) if has_replicas else found
 
     def _matching(self, operands: Sequence[Value], users: Sequence[Value]) -> list[Value]:
         return [self.in_registers(x, self.layouts[user]) if x.rank else self[x] for x, user in zip(operands, users)]

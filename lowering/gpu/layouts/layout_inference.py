@@ -143,7 +143,7 @@ class Layouts:
             self._join(op.result, op.accumulator)
         elif OPS[op.name].effect is Effect.WRITE and op.operands[1].rank:
             self.stored[op] = Value(op.operands[1].type)
-            for operand in op.operands[1:]:
+            for operand in (*op.operands[1:], *op.results):
                 self._join(self.stored[op], operand)
         elif op.name in ("gather", "take") and not self.is_flexible(op.result):
             for index in indices_of(op):

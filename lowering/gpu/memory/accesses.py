@@ -35,7 +35,9 @@ def is_held(memory: Value | None) -> bool:
 def has_vector_atomics(access: Op) -> bool:
     """Whether one instruction can do this atomic update for a vector of neighbours, from sm_90 on."""
     dtype = access.operands[0].dtype
-    return access.attributes.get("combine") == "add" and dtype.is_float and dtype.itemsize in (2, 4)
+    return (
+        not access.results and access.attributes.get("combine") == "add" and dtype.is_float and dtype.itemsize in (2, 4)
+    )
 
 
 def moved_tile(access: Op) -> Value:

@@ -93,7 +93,7 @@ class _Hazards:
     def accesses(self, op: Op) -> Iterator[_Access]:
         effect = OPS[op.name].effect
         if effect in (Effect.READ, Effect.WRITE) and op.operands[0] in self.written and not is_flagged(op):
-            kind = op.attributes.get("combine") or self.ownership.of(op)
+            kind = None if op.results else op.attributes.get("combine") or self.ownership.of(op)
             yield _Access(op.operands[0], 0, 1, effect is Effect.WRITE, kind)
         for value in () if op.name == "arrange" else (*op.operands, *op.results):
             store = Arranged.of(value).source.made_by("store_shared") if isinstance(value.type, Shared) else None

@@ -86,7 +86,7 @@ class _Producer(Rewriter):
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         if OPS[op.name].effect is Effect.WRITE or op.name == "print" or (op.name == "expect" and op not in self.checks):
-            return []
+            return [self.full(x.shape, self.const(0, x.dtype)) for x in op.results]  # An atomic's is dead code here.
         if op.name in COUNTER_OPS:  # No load of a producer depends on these, so the placeholder is dead code.
             return [self.index(0) for _ in op.results]
         is_own = op.attributes.get("channel") in self.channels and op["part"] >= 0

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tkdsl.ir.core import Value
+from tkdsl.language.scope import current
 from tkdsl.language.values import Array, Stored, same_kind
 
 
@@ -19,7 +20,12 @@ class Chosen(Array):
 
 def mark_chosen(merged: Mapping[str, Any], *paths: Mapping[str, Any]) -> dict[str, Any]:
     """The variables after a join, given what each path held."""
-    return {name: _marked(item, [path.get(name) for path in paths]) for name, item in merged.items()}
+    scope, marked = current(), {}
+    for name, item in merged.items():
+        sources = [path.get(name) for path in paths]
+        is_same = any(item is source for source in sources)
+        marked[name] = item if is_same else scope.aliases.made_at((scope.location, name), _marked(item, sources))
+    return marked
 
 
 def _marked(item: Any, sources: list[Any]) -> Any:
@@ -29,7 +35,8 @@ def _marked(item: Any, sources: list[Any]) -> Any:
         alike = [source for source in sources if isinstance(source, tuple | list) and len(source) == len(item)]
         return same_kind(item, (_marked(part, [source[i] for source in alike]) for i, part in enumerate(item)))
     memories = frozenset(memory for source in sources for memory in _memories(source))
-    return Chosen(item.value, memories=memories) if memories and isinstance(item, Array) else item
+    chosen = Chosen(item.value, memories=memories) if memories and isinstance(item, Array) else item
+    return current().aliases.share(chosen, sources)
 
 
 def _memories(item: Any) -> frozenset[Value]:

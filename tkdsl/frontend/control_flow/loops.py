@@ -15,11 +15,12 @@ from tkdsl.frontend.control_flow.merging import Fixed, Form, Mismatch
 from tkdsl.frontend.control_flow.paths import Ending, NeverTaken, Outcome, Variables, exits
 from tkdsl.frontend.frames import Unavailable, assigned_names
 from tkdsl.frontend.operators import condition, elements
-from tkdsl.frontend.updates import is_memory
+from tkdsl.frontend.updates import is_updated_in_place
 from tkdsl.ir.analysis.dependence import forward_slice
 from tkdsl.ir.builder import loop_body, new_axis
 from tkdsl.ir.core import Block, LoopAxis, Op, Range, Value
 from tkdsl.ir.ops import ENDLESS, reads_memory, written_memory
+from tkdsl.ir.ops.gather_scatter import fetches
 from tkdsl.ir.sizes import Expr, at_most
 from tkdsl.language import loops
 from tkdsl.language.limits import MOST_UNROLLED, ROLL_UP, LimitExceeded
@@ -115,7 +116,7 @@ class Looping(Branching):
         return ending
 
     def _rebound_names(self, node: ast.For | ast.While) -> list[str]:
-        in_memory = [name for name, item in self.frame.variables.items() if is_memory(item)]
+        in_memory = [name for name, item in self.frame.variables.items() if is_updated_in_place(item)]
         return assigned_names([node.target if isinstance(node, ast.For) else node.test, *node.body], in_memory)
 
     def _axis(self, loop: loops.Loop, target: ast.expr | None) -> tuple[LoopAxis, Any]:
@@ -175,9 +176,10 @@ class Looping(Branching):
             axis, item = self._axis(loop, target)
             self.short_counters.update([axis.position] if is_short else [])
             carried = _carried_values(forms)
-            self.frame.variables = before | lost | mark_chosen(merging.rebuild_all(forms, carried), before, after)
             try:
                 with scope.looping(entries), scope.inside(loop_body([axis], carried)) as body:
+                    merged = mark_chosen(merging.rebuild_all(forms, carried), before, after)
+                    self.frame.variables = before | lost | merged
                     ending = self._iteration(node, item)
                     if isinstance(node, ast.While):
                         test = functools.partial(self.test, node.test)
@@ -259,6 +261,7 @@ def _giving(item: Any) -> Callable[[], Any]:
 def _may_change(loop: Op) -> bool:
     """Whether the guard of a loop can differ from one iteration to the next."""
     written = written_memory(loop)
-    rereading = (op for op in loop.body.ops if any(reads_memory(x) and x.operands[0] in written for x in op.walk()))
+    reads = {op for op in loop.walk() if (reads_memory(op) or fetches(op)) and op.operands[0] in written}
+    rereading = (op for op in loop.body.ops if not reads.isdisjoint(op.walk()))
     varying = [*loop.body.arguments, *(result for op in rereading for result in op.results)]
     return loop.body.yielded[0] in forward_slice(varying, loop.body.ops, inputs=Op.free_values)

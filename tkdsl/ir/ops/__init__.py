@@ -235,6 +235,8 @@ OPS: dict[str, OpDef] = {
     ),
     # The operand itself. Only differentiation needs it, so lowering starts by removing it.
     "stop_gradient": _pointwise(lambda op: op.operands[0].dtype is op.result.dtype, lambda op, _, x: x),
+    # The first operand, but the second gets its gradient. The stops that such a formula relies on are marked {once}.
+    "with_gradient": _pointwise(lambda op: op.operands[1].dtype is op.result.dtype, lambda op, _, x, like: x),
     # {value}: a scalar
     "const": OpDef(lambda op: op.result.rank == 0, meaning=lambda op, _: np.asarray(op["value"], op.result.dtype)),
     # {size}: a symbolic integer as a scalar

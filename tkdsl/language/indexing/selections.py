@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -74,14 +75,18 @@ class Selection:
             source = scope.load(source, origin, extent, **packing, **options)
         return scope.arrange(source, [axes.index(axis) if axis in axes else None for axis in range(len(self.shape))])
 
-    def write(self, memory: Value, value: Value, combine: str | None, padded: bool = False) -> None:
+    def write(self, memory: Value, value: Value, padded: bool = False) -> None:
         scope = current()
-        if combine or padded or not self.is_window:  # a plain store must be in bounds, since it may be forwarded
+        if padded or not self.is_window:  # a plain store must be in bounds, since it may be forwarded
             options = {"padded": True} if padded else {}
-            gather_scatter.scatter(scope, memory, value, list(map(self.positions, self.picks)), combine, **options)
+            gather_scatter.scatter(scope, memory, value, list(map(self.positions, self.picks)), None, **options)
         else:
             origin, extent, axes = self._window()
             scope.store(memory, scope.arrange(value, axes), origin, extent)
+
+    def update(self, memory: Value, operands: Sequence[Value], combine: str, padded: bool = False) -> Value:
+        indices, options = list(map(self.positions, self.picks)), {"padded": True} if padded else {}
+        return gather_scatter.fetch_and_update(current(), memory, operands, indices, combine, **options)
 
     def _window(self) -> tuple[list[Size], tuple[Size | None, ...], list[int]]:
         """The origin and the extent, and which axis of the selection each axis of the window is."""

@@ -90,6 +90,11 @@ def _is_array(item: Any) -> bool:
     return isinstance(item, list | tuple | range) or bool(getattr(item, "shape", ()))
 
 
+def is_basic(index: Any) -> bool:
+    """Whether a subscript holds no arrays."""
+    return not any(map(_is_array, index if isinstance(index, tuple) else [index]))
+
+
 def _positions(item: Any, length: Size, endless: bool) -> Array:
     """An integer array that is used as an index."""
     scope = current()

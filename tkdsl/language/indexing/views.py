@@ -30,12 +30,15 @@ class Whole(Direct, Stored):
     def in_memory(self, selection: Selection) -> Selection:
         return selection
 
-    def put(self, selection: Selection, value: Value, combine: str | None, padded: bool = False) -> None:
-        selection.write(self.value, value, combine, padded)
+    def put(self, selection: Selection, value: Value, padded: bool = False) -> None:
+        selection.write(self.value, value, padded)
+
+    def update(self, selection: Selection, operands: Sequence[Value], combine: str, padded: bool = False) -> Value:
+        return selection.update(self.value, operands, combine, padded)
 
 
 @dataclass(frozen=True, eq=False)
-class _Rearranged(Stored):
+class Rearranged(Stored):
     base: Stored
 
     @abstractmethod
@@ -60,12 +63,15 @@ class _Rearranged(Stored):
     def fetch(self, selection: Selection, padded: bool = False) -> Value:
         return self.base.fetch(self.inner(selection, padded), padded)
 
-    def put(self, selection: Selection, value: Value, combine: str | None, padded: bool = False) -> None:
-        self.base.put(self.inner(selection, padded), value, combine, padded)
+    def put(self, selection: Selection, value: Value, padded: bool = False) -> None:
+        self.base.put(self.inner(selection, padded), value, padded)
+
+    def update(self, selection: Selection, operands: Sequence[Value], combine: str, padded: bool = False) -> Value:
+        return self.base.update(self.inner(selection, padded), operands, combine, padded)
 
 
 @dataclass(frozen=True, eq=False)
-class Transposed(_Rearranged):
+class Transposed(Rearranged):
     axes: tuple[int, ...]
 
     @property
@@ -80,7 +86,7 @@ class Transposed(_Rearranged):
 
 
 @dataclass(frozen=True, eq=False)
-class Reshaped(_Rearranged):
+class Reshaped(Rearranged):
     sizes: Shape
 
     @property
@@ -98,11 +104,17 @@ class Reshaped(_Rearranged):
             return self.read().fetch(selection)  # fusion sees through a reshape, but not through computed positions
         return self.base.fetch(inner, padded)
 
-    def put(self, selection: Selection, value: Value, combine: str | None, padded: bool = False) -> None:
+    def put(self, selection: Selection, value: Value, padded: bool = False) -> None:
         if selection == Selection.whole(self.shape):
-            self.base.put(Selection.whole(self.base.shape), regroup(value, self.base.shape), combine)
+            self.base.put(Selection.whole(self.base.shape), regroup(value, self.base.shape))
         else:
-            super().put(selection, value, combine, padded)
+            super().put(selection, value, padded)
+
+    def update(self, selection: Selection, operands: Sequence[Value], combine: str, padded: bool = False) -> Value:
+        if selection != Selection.whole(self.shape):
+            return super().update(selection, operands, combine, padded)
+        regrouped = [regroup(operand, self.base.shape) for operand in operands]
+        return regroup(self.base.update(Selection.whole(self.base.shape), regrouped, combine), self.shape)
 
     def inner(self, selection: Selection, padded: bool = False) -> Selection:
         ours = [
@@ -135,7 +147,7 @@ def _groups(ours: _Group, theirs: Sequence[Size]) -> Iterator[tuple[_Group, Sequ
 
 def merges_transposed_axes(view: Stored) -> bool:
     """Whether the view has a reshape that NumPy could make only by copying."""
-    if not isinstance(view, _Rearranged):
+    if not isinstance(view, Rearranged):
         return False
     if isinstance(view, Reshaped) and isinstance(base := view.base, Transposed):
         remaining = [axis for axis, size in zip(base.axes, base.shape) if size != 1]
@@ -225,7 +237,10 @@ class Padded(Stored):
         return self.base.shape
 
     def fetch(self, selection: Selection, padded: bool = False) -> Value:
-        scope, value = current(), self.base.fetch(selection, padded=True)
+        return self._filled(selection, self.base.fetch(selection, padded=True))
+
+    def _filled(self, selection: Selection, value: Value) -> Value:
+        scope = current()
         tests = [
             selection.inside(pick, size)
             for pick, size in zip(selection.picks, self.shape)
@@ -239,8 +254,14 @@ class Padded(Stored):
     def read(self) -> Array:
         return self.base.read() if isinstance(self.base, Stored) else self.base
 
-    def put(self, selection: Selection, value: Value, combine: str | None, padded: bool = False) -> None:
+    def put(self, selection: Selection, value: Value, padded: bool = False) -> None:
+        self._memory().put(selection, value, padded=True)
+
+    def update(self, selection: Selection, operands: Sequence[Value], combine: str, padded: bool = False) -> Value:
+        return self._filled(selection, self._memory().update(selection, operands, combine, padded=True))
+
+    def _memory(self) -> Stored:
         if not isinstance(self.base, Stored):
             hint = "pad an argument, or an array made outside the grid"
             raise CompileError("cannot store into `tk.padded` of a value, which is not memory", hint=hint)
-        self.base.put(selection, value, combine, padded=True)
+        return self.base

@@ -1,4 +1,4 @@
-"""`tk.linalg`: the part of NumPy's linear algebra that needs no factorization."""
+"""`tk.linalg`: NumPy's products and norms, and its Cholesky factorization."""
 
 from __future__ import annotations
 
@@ -12,13 +12,14 @@ from tkdsl.language.library.creation import eye
 from tkdsl.language.library.manipulation import matrix_transpose, moveaxis, unstack
 from tkdsl.language.library.products import outer, tensordot, vecdot
 from tkdsl.language.library.support import as_array, as_constant, axes_in, fixed, floating, require, require_equal
+from tkdsl.language.library.triangular import cholesky
 from tkdsl.language.matmuls import matmul
 from tkdsl.language.shaping import broadcast_to
 
 # fmt: off
 __all__ = [  # noqa: RUF022
     "matmul", "matrix_transpose", "outer", "tensordot", "vecdot", "diagonal", "trace", "cross", "matrix_power",
-    "vector_norm", "matrix_norm", "norm",
+    "vector_norm", "matrix_norm", "norm", "cholesky",
 ]
 # fmt: on
 
