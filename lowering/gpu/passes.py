@@ -43,6 +43,7 @@ from tkdsl.lowering.gpu.pipelining.matmul_order import order_matmuls
 from tkdsl.lowering.gpu.pipelining.mma_overlap import hoist_small_loads, overlap_iterations
 from tkdsl.lowering.gpu.pipelining.software_pipelining import software_pipeline
 from tkdsl.lowering.gpu.pipelining.waits import insert_releases, insert_waits
+from tkdsl.lowering.gpu.radix_selection import select_by_radix
 from tkdsl.lowering.gpu.rasterization import build_tile_scheduler, choose_rasterization
 from tkdsl.lowering.gpu.scheduler.cluster_search import rank_with_clusters
 from tkdsl.lowering.gpu.scheduler.search import Candidate, rank_schedules
@@ -109,7 +110,8 @@ KERNEL_PASSES: list[Pass] = [
     hoist_loop_invariants,  # So that the cost model counts each op as often as it will run.
     order_matmuls,  # After `fuse_accumulators`, so that a matmul and its sum move together.
     mark_scalings,  # Before scheduling, which prices them, and may split their loops.
-    hold_slices,  # These two come last, because they ask the cost model.
+    select_by_radix,  # These three come last, because they ask the cost model.
+    hold_slices,
     choose_look_backs,
 ]
 

@@ -114,6 +114,8 @@ class Updates(Statements):
     def execute_Expr(self, node: ast.Expr) -> None:
         """A helper may return what it updated to a caller that drops it."""
         dropped = self.evaluate(node.value)
+        if isinstance(dropped, Array) and getattr(getattr(node.value, "func", None), "attr", None) == "sort":
+            raise CompileError("`sort` gives a sorted copy, which nothing uses", hint="write `x[...] = tk.sort(x)`")
         values = (leaf.value for leaf in leaves(dropped) if isinstance(leaf, Array) and leaf.value in self.rebound)
         for value in values:
             if not any(value in op.inputs() for op in self.scope.block.walk()):

@@ -9,7 +9,7 @@ from typing import Any
 
 from tkdsl.errors import CompileError
 from tkdsl.language import arithmetic, concatenation, reducing, scanning, shaping, suggestions
-from tkdsl.language.library import complex_numbers, manipulation, products
+from tkdsl.language.library import complex_numbers, manipulation, products, sorting
 from tkdsl.language.scope import builtin, current
 from tkdsl.language.values import Array, Tile, operand, what
 
@@ -36,6 +36,7 @@ METHODS: dict[str, Callable[..., Any]] = {
     "copy": builtin(operand),
     "repeat": concatenation.repeat,
     **{name: getattr(manipulation, name) for name in ("ravel", "squeeze", "take", "diagonal")},
+    **{name: getattr(sorting, name) for name in sorting.__all__},
     "flatten": builtin(lambda x: shaping.reshape(operand(x), -1)),
     "conj": complex_numbers.conj,
     "conjugate": complex_numbers.conj,

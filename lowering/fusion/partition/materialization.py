@@ -59,8 +59,8 @@ def materialization_points(
             yield op.operands[0], "it is reshaped in a way that tiles cannot follow"
         if op.name == "take" and not in_grid and _spreads_a_table(op, costs):
             yield op.operands[0], "it is a small table, which is then looked up many times"
-        if "chosen_groups" in op.attributes and not in_grid and value in users:
-            yield value, "all the workers can then share the gathering of the groups that it chose"
+        if "of_groups" in op.attributes and not in_grid and value in users:
+            yield value, "one worker selects a row's groups, and all can share the work before and after that"
         is_guard = "range_guard" in op.attributes and not in_grid
         if is_guard and costs.elements(value) < TYPICAL_TILE * arrays.sizing.chip.workers:
             yield value, "it keeps a reordered product in range, and both sweeps have to be split to fill the machine"

@@ -13,14 +13,13 @@ from tkdsl.ir.ops.sorting import DIGIT_BITS, LONGEST_SORT
 from tkdsl.ir.sizes import divide_up
 from tkdsl.lowering.chip import Chip
 from tkdsl.lowering.fusion.partition.materialization import MAX_REDUCTIONS
-from tkdsl.lowering.fusion.sorting.tile_costs import tile_sort_ops
+from tkdsl.lowering.fusion.sorting.tile_costs import ROW_ELEMENTS, tile_sort_ops
 
 # Counted in elementwise ops on 32 bits, for each element.
 KEY_OPS = 8  # to make its key
 GATHER_OPS = 24
 MINIMUM_OPS = 8  # to find the least word after a given one
 
-ROW_ELEMENTS = 48  # Finishing a row's reduction takes as long as reducing this many elements.
 STREAMED_TILE = (16, 256)  # the rows and columns that a streaming loop examines at once
 SECTOR_BYTES = 32
 

@@ -106,6 +106,12 @@ class _Expander(Simplifier):
         return rates.launch_seconds + 2 * nbytes / rates.memory + memory_rent(nbytes, self.sizing)
 
 
+def _between_launches(*values: Value) -> None:
+    """Marks arrays for `materialization_points`."""
+    for op in filter(None, (value.producer for value in values)):
+        op.attributes["of_groups"] = True
+
+
 class _Selector:
     """Emits the methods. Each gives the first `k` elements along `axis`, in order."""
 
@@ -125,6 +131,8 @@ class _Selector:
 
     def _first(self, values: Value, keys: Keys, k: Size) -> Ranked:
         choice = self.problem.choose(self.sizing.typical(values.shape[self.axis]), self.most(k), keys.bits, 0, False)
+        if choice.method is Method.GROUPS:
+            _between_launches(values)
         return self.by(choice.method, choice.group, values, keys, k)
 
     def values_alone(self, integers: Value, keys: Keys) -> Value:
@@ -196,8 +204,7 @@ class _Selector:
         numbers = self._first(minima, keys.of_keys, chosen).positions
         bits = next(bits for bits in (8, 16, 32) if bits == 32 or self.sizing.fits(count, 1 << bits))
         numbers = self.values_alone(numbers, Keys(int64, 0, (1 << bits) - 1, False))
-        assert numbers.producer
-        numbers.producer.attributes["chosen_groups"] = True  # See `materialization_points`.
+        _between_launches(minima, numbers)
 
         def in_row(places: Value) -> Value:
             firsts = self._with("mul", self._take(numbers, self._with("floordiv", places, group)), group)
