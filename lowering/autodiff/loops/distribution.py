@@ -122,7 +122,7 @@ def _worth_keeping(loop: Op, active: Collection[Value], costs: LoopCosts) -> lis
     for op in (op for op in loop.body.ops if len(op.results) == 1 and not op.regions and op.result in for_states):
         if op.result not in active and any(x in active for user in users[op.result] for x in user.results):
             others = [x for x in loop.body.yielded if x is not op.result]
-            shared = backward_slice(others, loop.body.ops, lambda x, op=op: x is not op)
+            shared = backward_slice(others, [x for x in loop.body.ops if x is not op])
             sources = backward_slice([op.result], loop.body.ops) - shared
             own = (x for x in loop.body.ops if x is op or not sources.isdisjoint(x.results))
             if 2 * sum(map(costs.seconds, own)) > 3 * costs.nbytes(op.result) / costs.rates.memory:
@@ -135,18 +135,18 @@ class _Cutter(Rewriter):
 
     def __init__(self, loop: Op, probes: Mapping[int, Window]) -> None:
         super().__init__()
-        self.loop, self.probes = loop, probes
+        self.cut, self.probes = loop, probes
         self.inner, self.is_linear = set(loop.body.walk()), is_linear(loop)
         self.outer = {x for x in loop.free_values() if x.dtype.is_float and not isinstance(x.type, Memory)}
 
     def rewrite(self, op: Op) -> Sequence[Value]:
-        if op is self.loop:
-            return self.copy(op, **{STATES: "at hand"})
+        if op is self.cut:
+            return self.copy(op, None, **{STATES: "at hand"})
         if op not in self.inner:
             return self.copy(op)
         is_access = op.name in ("slice", "take")  # of an array that may be far larger than a tile
         operands = [self._stopped(self[x]) if x in self.outer and not is_access else self[x] for x in op.operands]
-        if op is self.loop.body.ops[-1]:
+        if op is self.cut.body.ops[-1]:
             for i, window in self.probes.items():
                 load = moved(window, self).load(Value(operands[i].type), op.location)
                 probe = self.load(window.memory, load["origin"], load["extent"])

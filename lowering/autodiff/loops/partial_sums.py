@@ -119,17 +119,17 @@ class _Planner:
         if nbytes > least and not self.costs.is_free(nbytes / MOST_COPIED):
             return math.inf
         states = sum(best_policy(loop, blocks, self.costs).seconds for loop in self.loops)
-        serial = math.prod(self.trips.values()) / blocks
+        turns = math.prod(self.trips.values()) / blocks
         return (
-            max(busy * self.costs.idleness(blocks), serial * self.waiting)
+            max(busy * self.costs.idleness(blocks), turns * self.waiting)
             + self.costs.keeping(nbytes, self.work)
-            + serial * states
+            + turns * states
         )
 
 
 class Part(NamedTuple):
     number: Size
-    count: Size
+    among: Size
 
 
 def cut_into_parts(grid: Op, plan: GridPlan, costs: LoopCosts) -> tuple[Op, dict[LoopAxis, Part]]:

@@ -41,7 +41,6 @@ from tkdsl.lowering.autodiff.one_hot_sums import argmax_flags
 from tkdsl.lowering.autodiff.primal import Primal, depending_on, differentiable_operands
 from tkdsl.lowering.autodiff.reverse_mode import ReversePass
 from tkdsl.lowering.passes.slice_pushdown import is_whole
-from tkdsl.lowering.rewriting import source_of
 
 Update = Literal["store", "add", "atomic"]  # "store" if each element gets at most one addend
 
@@ -290,7 +289,7 @@ class RegionReversePass(ReversePass):
         """The shadow of an array that a region only reads. It needs no zeros if stores are sure to cover it."""
         is_final = update == "store" and not copies and len(self.primal.users[source]) == 1
         dtype = source.dtype if is_final and not source.dtype.is_float8 else widened(source.dtype)
-        shape = (*(part.count for part in copies), *source.shape)
+        shape = (*(part.among for part in copies), *source.shape)
         memory = self.place.tapes.array(f"d_{source.name}", dtype, shape, self.location)
         if not is_covered:
             self._fill(memory, self.zeros(memory.shape, dtype))
@@ -312,9 +311,9 @@ class RegionReversePass(ReversePass):
     def _written(self, memory: Value, accesses: Sequence[Access]) -> Shadow:
         """The shadow of an array that a region writes. It starts as the cotangent so far."""
         g = self._total_or_zeros(memory)
-        load = source_of(g, "cast").made_by("load")
+        load = (widening.operands[0] if (widening := g.made_by("cast")) else g).made_by("load")
         is_unchanged = all(x.writes and OVERWRITES not in x.op.attributes for x in accesses)
-        if is_unchanged and load and is_whole(load) and load.result in (g, *g.producer.operands):
+        if is_unchanged and load and is_whole(load):
             return Shadow(load.operands[0], is_borrowed=True)
         self.parts.pop(memory, None)
         self.totals.pop(memory, None)

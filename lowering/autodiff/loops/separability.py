@@ -71,6 +71,6 @@ def _moves_with(op: Op, axis: LoopAxis) -> bool:
     if op.regions:
         return all(is_free(inner.range.start, inner.range.stop) for inner in op.axes)
     if op.name == "scan":
-        return op.operands[0].shape[op["axis"]] != size
+        return bool(op.operands[0].shape[op["axis"]] != size)
     is_pointwise = OPS[op.name].elementwise or op.name in ("arrange", "reduce", "dot", "gather", "scatter", "yield")
     return is_pointwise or not any(_has(value, axis) for value in (*op.operands, *op.results))

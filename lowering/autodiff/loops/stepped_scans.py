@@ -145,7 +145,7 @@ class _Stepper(SlicePusher):
             for i, (_, position, size) in (grid | {along: step}).items():
                 if (axis := place.axes[i]) is not None:
                     origin[axis] = shape[i] - 1 - position.size if i == along and place.is_flipped else position.size
-                    extent[axis] = size and size.size
+                    extent[axis] = size.size if size else None
             return tuple(origin), tuple(extent)
 
         arrays = {

@@ -172,5 +172,5 @@ class Replayer(Rewriter):
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         if OPS[op.name].effect is Effect.WRITE or TAPE in op.attributes:
-            return self.copy(op, **{REPLAYED: True})
+            return self.copy(op, None, **{REPLAYED: True})
         return self.copy(op)
