@@ -24,6 +24,7 @@ from tkdsl.lowering.autodiff.loops.checkpointing import Checkpointer
 from tkdsl.lowering.autodiff.loops.costs import LoopCosts
 from tkdsl.lowering.autodiff.loops.exact_sums import make_sums_exact
 from tkdsl.lowering.autodiff.loops.normalization import normalized, reopen_tiles, without_tiling
+from tkdsl.lowering.autodiff.loops.register_pressure import reorder_for_registers
 from tkdsl.lowering.autodiff.loops.reverse_regions import Place, RegionReversePass
 from tkdsl.lowering.autodiff.loops.statistics import store_statistics
 from tkdsl.lowering.autodiff.loops.stepped_scans import step_scans
@@ -142,6 +143,7 @@ def _through_loops(
     tapes.declare(body)
     returned = [_parameter(result, "") for result in forward.body.yielded]
     backward = simplify(_backward(function, [*returned, *cotangents], body.ops))
+    reorder_for_registers(backward, costs)
     return _gradient(forward, store_statistics(backward, cotangents), 0)
 
 
