@@ -115,6 +115,7 @@ def run_on_cpu(module, kernel, constants):
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TKDSL_CACHE_DIR"] = folder
         results = kernel.on("cpu")(*arrays, **constants)
+        results = tuple(arrays[0]) if results is None else results  # It updates a list.
         objects = [entry.read_bytes()[32:].partition(b"\n")[2] for entry in Path(folder).glob("*.cpu")]
     lines = [f"result {digest(result.tobytes())}" for result in (results if isinstance(results, tuple) else [results])]
     return "\n".join(lines + sorted(f"object file {digest(code)}" for code in objects))

@@ -26,6 +26,7 @@ GROUPS = (
     "fft",
     "sorting",
     "contractions",
+    "lists",
     "threads",
     "latency",
     "fused",

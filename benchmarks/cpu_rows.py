@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 import json
 import os
 import subprocess
@@ -201,6 +202,27 @@ def rowwise_row(name, seconds):
     return {"times": times, "targets": {"torch": 1, "torch.compile": 1, "Numba": 1, "copy": 1 / 1.5}}
 
 
+def adamw_row(width, seconds):
+    """A whole step, as a training loop makes it. Each side has its own parameters and state."""
+    import torch
+
+    module = importlib.import_module("adamw")
+    shapes, steps = module.gpt2_shapes(width=width, vocabulary=50257 * width // 768), itertools.count(1)
+    ours, theirs = ([torch.nn.Parameter(torch.full(shape, 0.5)) for shape in shapes] for _ in range(2))
+    means, squares = ([torch.zeros(shape) for shape in shapes] for _ in range(2))
+    for a, b in zip(ours, theirs):
+        a.grad = b.grad = torch.from_numpy(normal(*a.shape))
+    optimizer = torch.optim.AdamW(theirs, lr=1e-3, fused=True)
+
+    @torch.no_grad()
+    def step():
+        module.adamw(ours, [p.grad for p in ours], means, squares, 1e-3, next(steps))
+        return ours[1].detach()
+
+    times = race({"tkdsl": step, "torch": lambda: optimizer.step() or theirs[1].detach()}, seconds, 1e-5)
+    return {"times": times, "targets": {"torch": 1}}
+
+
 def fft_row(name, batch, n, seconds):
     """NumPy's `fft` and `rfft` compute in float64 unless they scale their results, as its inverses always do."""
     import tkdsl as tk
@@ -298,6 +320,7 @@ def rows_of(group):
         "contractions": {
             name: row(contraction_row, name) for name in importlib.import_module("contractions").CONTRACTIONS
         },
+        "lists": {f"AdamW over GPT-2's 148 arrays, width {width}": row(adamw_row, width) for width in (768, 48)},
         "threads": {"matmul 2048": row(scaling_row, "matmul"), "Causal attention": row(scaling_row, "attention")},
     }[group]
 

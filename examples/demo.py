@@ -3,6 +3,7 @@
 `python examples/NAME.py [BACKEND ...]` runs on the interpreter and the simulator unless told otherwise.
 """
 
+import copy
 import os
 import sys
 
@@ -44,7 +45,17 @@ normal = Draw().normal
 
 
 def widened(args):
-    return [x if x.dtype.kind in "biu" else x.astype(np.float64) for x in args]
+    def widen(x):
+        if isinstance(x, list):
+            return widened(x)
+        return x.astype(np.float64) if hasattr(x, "dtype") and x.dtype.kind not in "biu" else x
+
+    return list(map(widen, args))
+
+
+def outcome(results, args):
+    """A kernel that returns nothing is judged by the members of its lists."""
+    return tuple(x for each in args if isinstance(each, list) for x in each) if results is None else results
 
 
 def compare(kernel, reference, *args, tolerance=TOLERANCE, **constants):
@@ -67,10 +78,11 @@ def compare(kernel, reference, *args, tolerance=TOLERANCE, **constants):
 
 
 def run(kernel, backend, args, constants):
+    bound, place = kernel.on(backend), to_gpu if backend == "cuda" else copy.copy
+    args = [list(map(place, x)) if isinstance(x, list) else place(x) if isinstance(x, np.ndarray) else x for x in args]
+    results = outcome(bound(*args, **constants), args)
     if backend != "cuda":
-        return kernel.on(backend)(*args, **constants)
-    bound = kernel.on("cuda")
-    results = bound(*map(to_gpu, args), **constants)
+        return results
     return tuple(map(to_host, results)) if isinstance(results, tuple) else to_host(results)
 
 

@@ -117,7 +117,7 @@ def generate(
 
     With `table_bytes`, each kernel runs a batch of calls, unless `NotBatchable` is raised.
     """
-    lowering = Lowering(function, assumptions, machine, pins)
+    lowering = Lowering(replace(function, in_batches=bool(table_bytes)), assumptions, machine, pins)
     if table_bytes:
         lowering.alternatives.clear()
     assembled: dict[tuple[Op, ...], Module] = {}

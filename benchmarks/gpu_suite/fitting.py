@@ -68,7 +68,7 @@ def timings_in(report, machine):
         if (name := record["workload"]) not in WORKLOADS:
             print(f"left out, since it is no longer a workload: {name}", file=sys.stderr)
             continue
-        if WORKLOADS[name].gradient:  # Its schedule cannot be pinned.
+        if WORKLOADS[name].gradient or WORKLOADS[name].has_lists:  # Its schedule cannot be pinned.
             continue
         try:
             bound = WORKLOADS[name].kernel.on("sim", arch=machine.arch, schedule=record["schedule"])

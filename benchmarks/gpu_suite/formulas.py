@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from matmul_nf4 import LEVELS
 from torch.nn import functional as F
+from torch.optim.adamw import adamw as torch_adamw
 
 import tkdsl as tk
 from benchmarks.gpu_suite import call_formulas
@@ -339,6 +340,15 @@ OPERANDS = {
     "matmul_block_sparse": _block_sparse,
     "matmul_int8_slices": lambda dtype, a, b: (a, b),
 }
+
+
+def adamw(parameters, gradients, means, squares, rate, step):
+    """By torch's own optimizer, on copies."""
+    lists = [[x.to(torch.float64, copy=True) for x in each] for each in (parameters, gradients, means, squares)]
+    steps = [torch.tensor(step - 1.0) for _ in parameters]
+    settings = {"beta1": 0.9, "beta2": 0.999, "lr": rate, "weight_decay": 0.01, "eps": 1e-8}
+    torch_adamw(*lists, [], steps, foreach=False, amsgrad=False, maximize=False, **settings)
+    return tuple(x for each in lists for x in each)
 
 
 def find_formula(example, dtype):

@@ -10,6 +10,7 @@ import time
 import traceback
 from functools import cache, cached_property, lru_cache, partial
 
+import demo
 import numpy as np
 
 from benchmarks.gpu_suite.building import backward_call, schedule_fields, shortlist
@@ -36,10 +37,22 @@ class _Case:
     def _tensor(self, item):
         import torch
 
+        if isinstance(item, list):
+            return list(map(self._tensor, item))
         if not isinstance(item, np.ndarray):
             return item
         bits = torch.from_numpy(item.view(f"i{item.itemsize}"))  # torch takes no fp8 from NumPy
         return bits.to(self.device, copy=True).view(getattr(torch, item.dtype.name))
+
+    def results_of(self, call):
+        """A call that updates lists starts from their first values."""
+        if not self.workload.has_lists:
+            return _as_tuple(call())
+        members = demo.outcome(None, self.tensors)
+        for member, array in zip(members, demo.outcome(None, self.arrays)):
+            member.copy_(self._tensor(array))
+        call()
+        return tuple(member.clone() for member in members)
 
     @cached_property
     def references(self):
@@ -118,12 +131,14 @@ def _build_ours(backend, entry, case):
     if entry.variant and entry.variant >= len(_shortlist(backend, entry.workload)):
         return {"status": "unavailable", "problem": "the scheduler has no more schedules that differ"}
     options = case.workload.constants | {"gradient": case.workload.gradient}
-    module = _our_kernel(backend, entry).compile_for(*case.tensors, **options)._module
+    built = _our_kernel(backend, entry).compile_for(*case.tensors, **options)
+    module = (built.parts[0] if case.workload.has_lists else built)._module
+    seconds = built.report.to_dict()["predicted_seconds"] if case.workload.has_lists else module.predicted_seconds()
     return {
         "schedule": schedule_fields(module),
         "features": features_of(module.binary.ptx, module.schedules),
         "spill_bytes": sum(verdict.spill_bytes for verdict in module.verdicts),
-        "predicted_microseconds": 1e6 * module.predicted_seconds(),
+        "predicted_microseconds": 1e6 * seconds,
     }
 
 
@@ -148,7 +163,7 @@ def _build_peer(backend, entry):
 def check(backend, entry):
     case, call = _case(backend, entry.workload), _call(backend, entry)
     for _ in range(_CHECKS[backend]):
-        results = _as_tuple(call())
+        results = case.results_of(call)
         tolerance = PEER_TOLERANCE if entry.peer else case.workload.tolerance
         record = verdict(tolerance, **case.errors(results, is_complete=not entry.peer))
         if record["status"] != "ok":

@@ -88,6 +88,14 @@ def torch_dropout(x, seed, *, p=0.1):
     return call
 
 
+def torch_fused_adamw(parameters, gradients, means, squares, rate, step):
+    """What `fused=True` calls."""
+    steps = [torch.tensor(float(step), device=p.device) for p in parameters]
+    settings = {"lr": rate, "beta1": 0.9, "beta2": 0.999, "weight_decay": 0.01, "eps": 1e-8}
+    lists = parameters, gradients, means, squares, [], steps
+    return partial(torch._fused_adamw_, *lists, amsgrad=False, maximize=False, **settings)
+
+
 def torch_histogram(x, *, bins=256, low=-2.0, high=2.0):
     """`histc` takes no float16, and counts `high` itself."""
     shift = 1e-5

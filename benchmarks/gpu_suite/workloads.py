@@ -45,6 +45,7 @@ class Workload:
     sample: Callable | None = None
     runners_up: int = 0
     gradient: bool = False  # whether the work is the derived backward
+    has_lists: bool = False  # It updates them, and their members stand for its results.
     by_default: bool = True  # or else only when it is asked for
 
     @property
@@ -283,6 +284,7 @@ WORKLOADS = {
         lambda m, k, n, count: 2 * count * 64 * 64 * n,
     ),
     **_own_inputs("nearest_neighbours", (8192, 65536, 128), [Peer("cuBLAS", "cublas_nearest")], _matmul_flops),
+    **_own_inputs("adamw", (12, 768, 50257, 1024), [Peer("torch", "torch_fused_adamw")], has_lists=True),
     **_own_inputs("dropout", (16384, 4096), [Peer("torch", "torch_dropout")]),
     **_own_inputs("histogram", (1 << 26,), [Peer("torch", "torch_histogram")]),
     **_own_inputs("quantise_nvfp4", (16384, 7168), [peers.inductor("quantise_nvfp4")]),

@@ -20,13 +20,21 @@ from tkdsl.ir.dtypes import bool_, uint32
 from tkdsl.ir.layouts import VECTOR_BYTES, WARP
 from tkdsl.ir.ops import has_side_effects
 from tkdsl.ir.ops.checks import checks_in
-from tkdsl.ir.ops.merges import merge_of, mergeable_loops
+from tkdsl.ir.ops.merges import chunked_loops, merge_of, mergeable_loops
 from tkdsl.ir.ops.tile_scheduler import STREAM_AXES, STREAM_STEPS
 from tkdsl.ir.sizes import Size, ceil_divide, maximum, minimum
 from tkdsl.lowering.gpu.scheduler.tile_shapes import matmuls_of, tiling_for
 from tkdsl.lowering.gpu.tile_reuse import TileReuse
 from tkdsl.lowering.gpu.warp_specialization.channels import producer_loads
-from tkdsl.lowering.passes.loop_chunks import Chunker, Division, along_main_branch, divide, main_branch, merge_parts
+from tkdsl.lowering.passes.loop_chunks import (
+    Chunker,
+    Division,
+    along_main_branch,
+    divide,
+    main_branch,
+    merge_parts,
+    parts_in_batch,
+)
 from tkdsl.lowering.passes.simplify import simplify
 from tkdsl.lowering.passes.tiling import Tiling
 from tkdsl.lowering.schedule import Schedule
@@ -34,6 +42,7 @@ from tkdsl.lowering.schedule import Schedule
 # The elements of other parts' states that a thread loads at once. Without MMAs, more registers would cost occupancy.
 IN_FLIGHT_WITH_MMAS, IN_FLIGHT = 96, 16
 MOST_GUARDED = 32  # elements of a thread; ptxas keeps guarded loads all in registers at once, and would spill
+TILES_IN_BATCH = 8  # that a part of a short call gets, to repay its start and its merge
 FEWEST_TOGETHER = 4  # Fewer parts than this do not repay leaving the accumulator's layout.
 
 
@@ -68,7 +77,9 @@ def split_reductions(function: Function, schedule: Schedule) -> Function:
     host, division, tiling = Builder(), division_of(grid), tiling_for(grid, schedule)
     assert division and schedule.split and schedule.warps
     host.location = grid.location
-    shares = _streamed_shares(schedule) if schedule.stream_k else _even_shares(grid, schedule, tiling, host)
+    shares = (
+        _streamed_shares(schedule) if schedule.stream_k else _even_shares(function, division, schedule, tiling, host)
+    )
     splitter = _Splitter(division, shares, tiling, host)
     together = parts_together(splitter.elements, schedule.split, schedule.warps * WARP, bool(matmuls_of(grid)))
     axes = [*grid.axes, *shares.axes]
@@ -102,8 +113,9 @@ def _streamed_shares(schedule: Schedule) -> _Shares:
     return _Shares(axes, part, last_part + 1, slot, slots, slot, slots, (start, stop))
 
 
-def _even_shares(grid: Op, schedule: Schedule, tiling: Tiling, host: Builder) -> _Shares:
+def _even_shares(function: Function, division: Division, schedule: Schedule, tiling: Tiling, host: Builder) -> _Shares:
     assert schedule.split
+    (grid,) = function.grids()
     tile: Size = 0
     counts: list[Size] = []
     for span, position, size in grid.axes:
@@ -121,6 +133,9 @@ def _even_shares(grid: Op, schedule: Schedule, tiling: Tiling, host: Builder) ->
         parts, slots = minimum(maximum(as_size(each), 1), parts), schedule.blocks
         # A call with too many tiles to split has no counters, and so no memset.
         counters = schedule.blocks * minimum(maximum(schedule.blocks // 2 + 1 - math.prod(counts), 0), 1)
+    *_, inner = chunked_loops(division.loops[0])
+    shortest = TILES_IN_BATCH * Chunker.granule(inner.axes[0], tiling.steps)
+    parts = parts_in_batch(function, division.loops, parts, shortest)
     part = new_axis(Range(0, parts), "part")
     return _Shares([part], part.position.size, parts, tile, counters, tile * parts, slots)
 

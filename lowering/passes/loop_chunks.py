@@ -9,12 +9,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tkdsl.ir.builder import Builder, constant_of, loop_body, new_axis
-from tkdsl.ir.core import Block, LoopAxis, Op, Range, Value
+from tkdsl.ir.core import Block, Function, LoopAxis, Op, Range, Value
 from tkdsl.ir.ops import has_side_effects, written_memory
 from tkdsl.ir.ops.counters import counters_in
 from tkdsl.ir.ops.merges import chunked_loops, merge_of, mergeable_loops
 from tkdsl.ir.rewrite import Rewriter
-from tkdsl.ir.sizes import Size, Symbol, ceil_divide, maximum, minimum
+from tkdsl.ir.sizes import Size, Symbol, ceil_divide, maximum, minimum, symbols
 
 GRANULE = 128  # Until tile sizes are chosen, a chunk holds a whole number of tiles of up to this size.
 PartLoader = Callable[[Value, Size, Size | None], Value]  # of a state: from this part on, so many or only the one
@@ -105,6 +105,15 @@ def _divided(facts: Mapping[Op, _Facts], loops: Collection[Op]) -> Division | No
         division.shared.append(op)
     division.final.extend(ops[end:])
     return division
+
+
+def parts_in_batch(function: Function, loops: Sequence[Op], most: Size, shortest: int) -> Size:
+    """In a batch, a call with a short loop gets fewer parts, and leaves the other blocks to the other calls."""
+    spans = [loop.axes[0].range for loop in loops]
+    lengths = [span.stop - span.start for span in spans]
+    if not (function.in_batches and all(set(symbols(length)) <= set(function.sizes) for length in lengths)):
+        return most
+    return minimum(most, maximum(1, *(ceil_divide(length, max(shortest, 1)) for length in lengths)))
 
 
 class Chunker(Rewriter):

@@ -14,6 +14,7 @@ import tkdsl as tk
 from tkdsl.backends.cuda.toolchain import nvrtc
 from tkdsl.ir.sizes import as_symbol, evaluate
 from tkdsl.runtime.interop.arrays import view_of
+from tkdsl.runtime.signature import has_lists
 
 SOURCES = sorted(Path(attention.__file__).parent.glob("*.py"))
 EXAMPLES = [
@@ -93,7 +94,8 @@ def test_empty_grids_are_skipped(launcher):
 @pytest.mark.thorough
 def test_every_example(tmp_path, monkeypatch):
     monkeypatch.setattr(nvrtc, "is_available", lambda: False)
-    builts = [getattr(importlib.import_module(name), name).compile() for name in EXAMPLES]
+    kernels = [getattr(importlib.import_module(name), name) for name in EXAMPLES]
+    builts = [kernel.compile() for kernel in kernels if not has_lists(kernel.example)]  # which have no C launcher
     library = link(tmp_path, builts)
     for built in builts:
         example, module = Launcher(library, built), built._module

@@ -62,6 +62,7 @@ CASES = [
     Case("matmul_block_sparse"),
     Case("nearest_neighbours"),
     Case("dropout", None),
+    Case("adamw", None),
     Case("histogram", None),
     Case("quantise_nvfp4", None),
     Case("fft_convolution", None),

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import demo
 import numpy as np
 import pytest
 from examples.cases import CASES, VARIATIONS
@@ -23,7 +24,8 @@ RUNS = [
 @pytest.mark.parametrize("case, backend, arch", RUNS)
 def test_agrees_with_numpy(case, backend, arch):
     arguments = case.arguments()
-    results, expected = case.kernel.on(backend, arch=arch)(*arguments, **case.constants), case.reference(arguments)
+    expected = case.reference(arguments)
+    results = demo.outcome(case.kernel.on(backend, arch=arch)(*arguments, **case.constants), arguments)
     for got, want in zip(results, expected, strict=True) if isinstance(expected, tuple) else [(results, expected)]:
         assert got.shape == want.shape
         slack = 0 if want.dtype.kind in "iu" else case.tolerance * np.abs(want).max()

@@ -260,12 +260,25 @@ class FakeGpu:
             order = {"stream": self.streams[stream], "dependent": dependent}
             sim.launch(ptx, function.entry, grid, block, arguments, shared_bytes, **order)
 
+    def _array_at(self, address):
+        """The array that starts there, or else the rest of the vector that holds it."""
+        if address in self.memory:
+            return self.memory[address][0]
+        vectors = ((address - start, x) for start, (x, _) in self.memory.items() if x.ndim == 1)
+        return next((x[offset // x.itemsize :] for offset, x in vectors if 0 < offset < x.nbytes), None)
+
     def _argument(self, address, kind, bits, count):
         width = int(bits) // 8 * int(count or 1)
         if width == 128:
             handle, _, *rest = (c_uint64 * 16).from_address(address)
             assert rest == list(range(2, 16))
             return self.objects[handle]
+        if width > 8:
+            contents = ctypes.string_at(address, width)
+            words = enumerate(np.frombuffer(contents, np.uint64, width // 8).tolist())
+            return sim.Struct(
+                contents, {8 * i: x for i, word in words if word and (x := self._array_at(word)) is not None}
+            )
         (number,) = np.frombuffer(ctypes.string_at(address, width), f"{'f' if kind == 'f' else 'u'}{width}")
         if kind == "f" or int(number) not in self.memory:
             return number

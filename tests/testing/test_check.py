@@ -17,6 +17,7 @@ from testing.wrong_kernels import WRONG
 
 import tkdsl as tk
 from tkdsl.backends.cpu.backend import Cpu
+from tkdsl.runtime.signature import has_lists
 from tkdsl.testing import checking, strategies
 
 EXAMPLES = sorted(path.stem for path in (Path(__file__).parents[2] / "examples").glob("*.py"))
@@ -85,7 +86,7 @@ def test_a_right_kernel_passes_everywhere(name):
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_the_examples_pass_everywhere(name):
     module = require(name)
-    if isinstance(kernel := getattr(module, name, None), tk.Kernel):
+    if isinstance(kernel := getattr(module, name, None), tk.Kernel) and not has_lists(kernel.example):
         assert tk.testing.check(kernel, getattr(module, "reference", None)).passed["cpu"]
 
 

@@ -40,6 +40,8 @@ def run(options: argparse.Namespace) -> None:
     built = target.kernel.compile(
         target.signature, options.arch, target.constants, options.schedule, gradient=options.gradient
     )
+    if (is_page or options.counts) and hasattr(built, "parts"):
+        raise ArgumentError("a kernel that loops over lists has no page and no counts", hint="ask for text or `--json`")
     report = built.report.to_dict()
     if (is_page and not options.gradient) if options.counts is None else options.counts:
         from tkdsl.testing.counting import count

@@ -263,6 +263,7 @@ class Function:
     stage: Stage = Stage.ARRAY
     location: Location | None = None
     notes: list[Note] = field(default_factory=list)
+    in_batches: bool = False  # whether many calls share each launch, so that none need fill the machine alone
 
     def grids(self) -> list[Op]:
         """The outermost grids: each is one launch."""

@@ -27,7 +27,15 @@ from tkdsl.lowering.fusion.occupancy import leaves_idle, parts_to_fill
 from tkdsl.lowering.fusion.preprocess.grid_collapsing import with_axes
 from tkdsl.lowering.fusion.sizing import Sizing
 from tkdsl.lowering.passes.axis_cutting import AxisCutter, can_cut, reductions_along
-from tkdsl.lowering.passes.loop_chunks import Chunker, Division, along_main_branch, divide, main_branch, merge_parts
+from tkdsl.lowering.passes.loop_chunks import (
+    Chunker,
+    Division,
+    along_main_branch,
+    divide,
+    main_branch,
+    merge_parts,
+    parts_in_batch,
+)
 from tkdsl.lowering.passes.simplify import simplify
 from tkdsl.lowering.rewriting import expand_ops
 from tkdsl.lowering.schedule import tile_symbol
@@ -39,7 +47,7 @@ GATHER_COST = 4  # times its bytes, for its indices and for the parts of cache l
 
 def split_across_launches(function: Function, assumptions: Assumptions, chip: Chip) -> Function:
     """Leaves on a GPU's grids the loops that a schedule may split, with the `heaviest` marked, and none on a CPU's."""
-    splitter = _Splitter(Scratch(function), Sizing(function, assumptions, chip))
+    splitter = _Splitter(function, Scratch(function), Sizing(function, assumptions, chip))
     expand_ops(function.body, lambda op: splitter.launches(op) if op.name == "grid" else [op])
     splitter.scratch.declare(function.body)
     for op in function.body.walk() if not chip.merges_in_launch else ():
@@ -48,8 +56,8 @@ def split_across_launches(function: Function, assumptions: Assumptions, chip: Ch
 
 
 class _Splitter:
-    def __init__(self, scratch: Scratch, sizing: Sizing) -> None:
-        self.scratch, self.sizing = scratch, sizing
+    def __init__(self, function: Function, scratch: Scratch, sizing: Sizing) -> None:
+        self.function, self.scratch, self.sizing = function, scratch, sizing
         self.notes: list[SplitNote] = []
 
     def launches(self, whole: Op) -> list[Op]:
@@ -145,7 +153,13 @@ class _Splitter:
         own = {axis.tile_size.size for axis in grid.axes if axis.tile_size}
         return all(size in own or self.scratch.knows(size) for state in division.states for size in state.shape)
 
-    def _split(self, grid: Op, division: Division, parts: int, steps: Mapping[Symbol, int]) -> tuple[Op, Op]:
+    def _split(self, grid: Op, division: Division, most: int, steps: Mapping[Symbol, int]) -> tuple[Op, Op]:
+        parts: Size = most
+        if self.function.in_batches:
+            span = division.loops[0].axes[0].range
+            parts = parts_in_batch(
+                self.function, division.loops, most, self.sizing.typical(span.stop - span.start) // most
+            )
         part, windows = new_axis(Range(0, parts), "part"), dict[Value, Window]()
         chunker = Chunker(division.loops, part.position.size, parts, steps)
         before = grid.body.ops[:-1] if main_branch(grid) else []

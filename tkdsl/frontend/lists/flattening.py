@@ -37,7 +37,8 @@ def _ignores_order(op: Op, shape: Shape) -> bool:
     if op.name in ("load", "store"):
         return is_whole(op) or op.operands[0].shape != shape
     if op.name == "arrange":
-        return not op.operands[0].rank
+        keeps_axes = op.operands[0].shape == op.result.shape and all(x in (i, None) for i, x in enumerate(op["axes"]))
+        return keeps_axes or not op.operands[0].rank
     if op.name == "reduce":
         return not op.result.rank
     return op.name in _SHAPELESS or OPS[op.name].elementwise
@@ -55,7 +56,7 @@ class _Flattener(Rewriter):
     def rewrite(self, op: Op) -> Sequence[Value]:
         if op.name in ("load", "store") and op.operands[0].shape == self.shape:
             return self.copy(op, origin=(0,), extent=(self.length,))
-        if op.name == "reshape" and op.result.rank and op.operands[0].rank:
+        if op.name in ("reshape", "arrange") and op.result.rank and op.operands[0].rank:
             return [self[op.operands[0]]]
         if op.name == "index" and op["size"] == math.prod(self.shape):
             return self.copy(op, size=self.length)

@@ -53,15 +53,17 @@ def parse_with_lists(
     parser.families = families
     with parse_body(parser, definition, whole.parameters, lambda: variables(parser), constants) as returned:
         returned = _in_memory(parser, returned, [])
-    predicator = Predicator(scope.block, families, scope.equal)
+    resolver = Rewriter(sizes=scope.equal)
     for old in whole.parameters:
-        old.type = predicator.type_of(old)
-    predicator.visit_all(scope.block.ops)
+        old.type = resolver.type_of(old)
+    resolver.visit_all(scope.block.ops)
+    predicator = Predicator(resolver.block, families)
+    predicator.visit_all(resolver.block.ops)
     whole.body, whole.location = predicator.block, parser.frame.locate(definition)
-    returned = _mapped(returned, predicator.__getitem__)
+    returned = _mapped(returned, lambda value: predicator[resolver[value]])
 
     def finish_part(part: Function, outliner: Rewriter) -> Function:
-        return finish(part, scope, {outliner[predicator[memory]] for memory in parser.updated})
+        return finish(part, scope, {outliner[predicator[resolver[memory]]] for memory in parser.updated})
 
     cutter, results = Cutter(whole, finish_part), list(values_in(returned))
     stages = {True: cutter.cut(results, of_members, fuses=True)}

@@ -113,7 +113,7 @@ class ListParser(Parser):
         nodes = [inner for statement in node.body for inner in ast.walk(statement)]
         updated = {x.target for x in nodes if isinstance(x, ast.AugAssign) and type(x.op) in _OPERATORS}
         appended = {x.value for x in nodes if isinstance(x, ast.Attribute) and x.attr == "append"}
-        held = _held([frame.variables for frame in (*self.callers, self.frame)])
+        held = _held({id(frame): frame.variables for frame in (*self.callers, self.frame)})
         in_memory, collected = [], []
         for name, item in self.frame.variables.items():
             uses = {x for x in (*nodes, *ast.walk(node.target)) if isinstance(x, ast.Name) and x.id == name}
@@ -136,10 +136,16 @@ class ListParser(Parser):
         (operation,) = operations
         return apply(operation, initial, self._reduced(operation, ArrayList(start.family, [end.term for end in ends])))
 
-    def _updated(self, node: ast.AugAssign, old: Any) -> Any:
+    def _updated(self, node: ast.AugAssign, old: Any, given: Any) -> Any:
         if isinstance(old, Accumulator):
-            return self._operate(type(node.op), old, self.evaluate(node.value))
-        return super()._updated(node, old)
+            return self._operate(type(node.op), old, given)
+        return super()._updated(node, old, given)
+
+    def _update_item(self, node: ast.AugAssign, owner: Any, index: Any) -> None:
+        if not isinstance(owner, ArrayList):
+            super()._update_item(node, owner, index)
+        elif self._updated(node, member := self.subscript(owner, index), self.evaluate(node.value)) is not member:
+            owner.refuse()
 
     # Expressions
 

@@ -27,8 +27,8 @@ def _can_speculate(op: Op) -> bool:
 class Predicator(Rewriter):
     """Of a branch that holds such a loop, what has no effects runs anyway, and the rest gets a branch of its own."""
 
-    def __init__(self, body: Block, families: Sequence[Family], sizes: dict) -> None:  # type: ignore[type-arg]
-        super().__init__(sizes=sizes)
+    def __init__(self, body: Block, families: Sequence[Family]) -> None:
+        super().__init__()
         self.families = families
         self.outliving = {value for op in body.walk() if is_member_loop(op) for value in op.free_values()}
 

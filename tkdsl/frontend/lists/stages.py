@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from tkdsl.errors import CompileError
 from tkdsl.frontend.lists.predication import has_effects, is_whole
 from tkdsl.frontend.lists.values import is_member_loop
 from tkdsl.ir.core import Block, Function, Memory, Op, Value
-from tkdsl.ir.ops import is_pure, written_memory
+from tkdsl.ir.ops import OPS, Effect, is_pure, written_memory
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.sizes import symbols
 
@@ -42,7 +43,28 @@ class _Run:
     """Consecutive ops that become one stage."""
 
     family: int | None
-    ops: list[Op] = field(default_factory=list)
+    ops: list[Op]
+
+    @property
+    def reads(self) -> set[Value]:
+        return {value for op in self.ops for value in op.free_values()}
+
+    @property
+    def writes(self) -> set[Value]:
+        return written_memory(Block(ops=self.ops))
+
+    @property
+    def is_ordered(self) -> bool:
+        return any(OPS[op.name].effect is Effect.ORDERED for op in Block(ops=self.ops).walk())
+
+    def commutes(self, later: _Run) -> bool:
+        changed = self.writes.union(*(op.results for op in Block(ops=self.ops).walk()))
+        return changed.isdisjoint(later.reads) and later.writes.isdisjoint(self.reads) and not self.is_ordered
+
+    def can_fuse(self, later: _Run, per_member: set[Value]) -> bool:
+        """Whether each member can go through both loops without waiting for the others."""
+        gathered = {value for op in self.ops for value in op.results}
+        return per_member >= self.writes | later.writes and gathered.isdisjoint(later.reads)
 
 
 class Cutter:
@@ -77,19 +99,18 @@ class Cutter:
         return stages
 
     def _runs(self, per_member: set[Value], fuses: bool) -> list[_Run]:
-        def can_join(earlier: Sequence[Op], loop: Op) -> bool:
-            writes_shared = any(not per_member.issuperset(written_memory(op)) for op in (*earlier, loop))
-            gathered = {value for op in earlier for value in op.results}
-            return not writes_shared and gathered.isdisjoint(loop.free_values())
-
+        """Each loop, and the ops between two loops, join the nearest run of their sort that they can move up to."""
         runs: list[_Run] = []
-        for op in self.whole.body.ops:
-            if op.results and op.results[0] in self.cheap:
-                continue
-            family = op["family"] if is_member_loop(op) else None
-            if not (runs and runs[-1].family == family and (family is None or (fuses and can_join(runs[-1].ops, op)))):
-                runs.append(_Run(family))
-            runs[-1].ops.append(op)
+        ops = (op for op in self.whole.body.ops if not (op.results and op.results[0] in self.cheap))
+        for loop, group in itertools.groupby(ops, lambda op: op if is_member_loop(op) else None):
+            new = _Run(loop and loop["family"], list(group))
+            for run in reversed(runs if fuses else ()):
+                if run.family == new.family and (new.family is None or run.can_fuse(new, per_member)):
+                    run.ops, new.ops = run.ops + new.ops, []
+                if not new.ops or not run.commutes(new):
+                    break
+            if new.ops:
+                runs.append(new)
         return runs
 
     def _outline(self, ops: Sequence[Op], needed: set[Value], terms: Sequence[Value]) -> Part | None:

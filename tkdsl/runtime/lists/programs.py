@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from tkdsl.backends.interface import NotBatchable, View
-from tkdsl.errors import CompileError
+from tkdsl.errors import CompileError, InternalError
 from tkdsl.frontend.dependencies import Dependencies
 from tkdsl.frontend.lists.flattening import flatten
 from tkdsl.frontend.lists.stages import Part
@@ -70,17 +70,15 @@ class StageProgram(Dispatcher):
                 variants = self._for_batches.setdefault(key, [])
                 found = variants and _find(variants, given, is_open)
                 if variants is not None and not found and not (is_open and variants):
-                    try:
-                        variants.append(self._build_for_batches(given, backend, is_open))
-                    except (NotBatchable, CompileError):  # A call on one member reports what is wrong, if anything.
-                        variants = self._for_batches[key] = None
+                    built = self._build_for_batches(given, backend, is_open)
+                    variants = self._for_batches[key] = built and [*variants, built]
                     found = variants and _find(variants, given, is_open)
             if found:
                 found[0].check(found[1])
                 return found
         return None
 
-    def _build_for_batches(self, given: Sequence[Given], backend: Any, is_open: bool) -> Variant:
+    def _build_for_batches(self, given: Sequence[Given], backend: Any, is_open: bool) -> Variant | None:
         variant, _ = self._parsed(given, {}, backend)
         formals = variant.formals
         if is_open:
@@ -88,7 +86,12 @@ class StageProgram(Dispatcher):
             typical: Any = {as_symbol(size): n for x in arrays for size, n in zip(x.shape, self.typical[x.rank])}
             formals.assumptions = Assumptions(typical, for_call=False)
         with failures.building(variant.function, formals.assumptions, lambda: backend):
-            variant.executable = backend.build_for_batches(variant.function, formals.assumptions)
+            try:
+                variant.executable = backend.build_for_batches(variant.function, formals.assumptions)
+            except InternalError:
+                raise
+            except (NotBatchable, CompileError):  # A call on one member reports what is wrong, if anything.
+                return None
         return variant
 
 
