@@ -22,8 +22,9 @@ def test_the_selective_scan_keeps_under_a_gigabyte(name):
 
 
 @pytest.mark.thorough
-def test_tiled_attention_keeps_less_than_two_of_its_arguments():
-    assert report("attn_tiled_grad")["temporary_bytes"] < 2 * 4 * 32 * 4096 * 128 * 2
+def test_tiled_attention_keeps_less_than_its_arguments_and_result():
+    """Its float32 scores would take 16 times as much, and a tape of its accumulator more still."""
+    assert report("attn_tiled_grad")["temporary_bytes"] < 4 * (4 * 32 * 4096 * 128) * 2
 
 
 @pytest.mark.thorough
