@@ -2,7 +2,8 @@
 
 Each tile has a counter, which tells how far through its loops it and all the tiles before it have added. A tile adds
 only below its predecessor's count, so masks may give every tile other bounds. Blocks take their tiles from a queue, so
-a predecessor has always started, and the earliest unfinished tile waits for nobody.
+a predecessor has always started, and the earliest unfinished tile waits for nobody. A tile that skips ahead relays
+its predecessor's count while it waits, so that it holds up no add before its own next one.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from collections.abc import Iterator
 from tkdsl.ir.builder import Builder
 from tkdsl.ir.core import Block, Function, Memory, Op, Value
 from tkdsl.ir.dtypes import uint32
-from tkdsl.ir.sizes import Size, symbols
+from tkdsl.ir.sizes import Size, maximum, symbols
 from tkdsl.lowering.rewriting import expand_ops
 from tkdsl.lowering.schedule import Schedule
 
@@ -53,18 +54,21 @@ def order_adds(function: Function, schedule: Schedule) -> None:
     counters = Value(Memory(uint32, (1 + math.prod(counts),), 0), "progress")
     function.body.ops.insert(0, Op("alloc", [], {"fill": None}, [counters], location=grid.location))
 
-    def in_turn(ops: list[Op], count: Size, source: Op) -> list[Op]:
+    def in_turn(ops: list[Op], done: Size, count: Size, source: Op) -> list[Op]:
         builder = Builder()
         builder.location = source.location
         is_first = builder.elementwise("eq", builder.index(earlier), builder.index(0))
         needed = builder.elementwise("where", is_first, builder.index(0), builder.index(count))
-        builder.add("await_count", [counters, needed], at=own - 1)
+        relay = {"relay": (own, done)} if _skips_tiles(grid) else {}
+        builder.add("await_count", [counters, needed], at=own - 1, **relay)
         builder.block.ops += ops
         builder.add("signal", [counters, builder.index(count)], at=own)
         return builder.block.ops
 
     (add,) = adds_in(grid)
+    *_, innermost = next(loops for op, loops in grid.body.walk_with_loops() if op is add)
+    done = maximum(add["turn"] - (innermost.axes[0].range.step or 1), 0)
     loop = next(op for op in grid.body.ops if add in op.walk())
-    expand_ops(grid.body, lambda op: in_turn([op], op["turn"], op) if op is add else [op])
+    expand_ops(grid.body, lambda op: in_turn([op], done, op["turn"], op) if op is add else [op])
     position = grid.body.ops.index(loop) + 1
-    grid.body.ops[position:position] = in_turn([], FINISHED, add)
+    grid.body.ops[position:position] = in_turn([], FINISHED, FINISHED, add)

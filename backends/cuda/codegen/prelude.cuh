@@ -399,6 +399,17 @@ DEVICE void counter_await_count(const unsigned* counter, unsigned count) {
       "RETRY:\nld.acquire.gpu.global.u32 seen, [%0];\nsetp.lt.u32 early, seen, %1;\n"
       "@early bra RETRY;\n}" ::"l"(__cvta_generic_to_global(counter)), "r"(count) : "memory");
 }
+//: counter_relay
+// Waits for `count`. Meanwhile `own`, which only this thread writes, follows `counter` up to `limit`.
+DEVICE void counter_relay(const unsigned* counter, unsigned count, unsigned* own, unsigned limit) {
+  unsigned sent, seen;
+  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(sent) : "l"(__cvta_generic_to_global(own)) : "memory");
+  do {
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(__cvta_generic_to_global(counter)) : "memory");
+    const unsigned passed = count && seen < limit ? seen : limit;
+    if (passed > sent) counter_signal(own, sent = passed);
+  } while (seen < count);
+}
 //: publish_word
 // A word and its flag are one 64-bit access, so a reader that sees the flag needs no fence to see the word.
 DEVICE void publish_word(unsigned* words, int64 at, unsigned word) {

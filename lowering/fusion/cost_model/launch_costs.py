@@ -16,6 +16,7 @@ from tkdsl.ir.assumptions import TYPICAL_TILE
 from tkdsl.ir.core import Value
 from tkdsl.lowering.chip import Chip
 from tkdsl.lowering.fusion.cost_model.array_costs import UNOVERLAPPED, elementwise_rate, matmul_rate
+from tkdsl.lowering.fusion.emit.data_masks import find_data_mask
 from tkdsl.lowering.fusion.emit.masked_tile_skipping import skipping_masks
 from tkdsl.lowering.fusion.loop_nests.nodes import Access, Axis, Domain, Node, axes_in, in_order, walk
 from tkdsl.lowering.fusion.loop_nests.planning import Nest, UserGrid
@@ -234,7 +235,8 @@ class _Counter:
                 self.needed += self._access(store.place, place)
         self._add("cache", self.iteration, frozenset(), place)
         for i, loop in enumerate(scope.loops):
-            share = place.share / 2 ** len(list(skipping_masks(loop)))
+            is_listed = not self.within and find_data_mask(loop, self.nest, self.sizing) is not None
+            share = place.share / 2 ** max(len(list(skipping_masks(loop))), is_listed)
             inside = _Place(place.around | set(loop.domain.axes), place.loop or i + 1, share)
             self._add("arithmetic", FILL_ITERATIONS * self.iteration, frozenset(), place)
             self._scope(loop.body, loop.domain, loop.roots(), inside)

@@ -41,7 +41,8 @@ OPS["fetch_add"] = OpDef(lambda op: _fits(op, 0, 1), Effect.ORDERED)
 OPS["signal"] = OpDef(lambda op: _fits(op, 1, 0), Effect.ORDERED)
 # {at}: waits until that counter is not 0, and gives it. It acquires. Only a block that has started may be waited for.
 OPS["await"] = OpDef(lambda op: _fits(op, 0, 1), Effect.ORDERED)
-# {at}: waits until that counter is at least the second operand. It acquires.
+# {at}: waits until that counter is at least the second operand. It acquires. With a {relay} of another counter and a
+# limit, it may meanwhile raise that counter to what it sees, or to the limit if that is less or it waits for nothing.
 OPS["await_count"] = OpDef(lambda op: _fits(op, 1, 0), Effect.ORDERED)
 # The host zeroes the counters, in order with its launches.
 OPS["clear"] = OpDef(lambda op: _fits(op, 0, 0), Effect.ORDERED, stages=frozenset({Stage.SCHEDULED}))
