@@ -18,8 +18,7 @@ from tkdsl.ir.ops import OPS, Effect
 from tkdsl.lowering.floor import Floor, Rates
 from tkdsl.lowering.floor.cliffs import FAR_ABOVE, SLOW_SECONDS, Cause, note_cliff, stored_cause
 from tkdsl.lowering.floor.counting import SWEEPS, cost_of
-from tkdsl.lowering.fusion.notes import quote
-from tkdsl.lowering.fusion.sorting.radix import serves_sort
+from tkdsl.lowering.fusion.notes import SortNote, quote
 from tkdsl.lowering.gpu.targets import Machine
 
 TO_BLAME = 2  # the factor that the first two must make together
@@ -76,8 +75,13 @@ def _checkpoint_bytes(grid: Op, prediction: Prediction, floor: Floor) -> float:
     return sum(nbytes for nbytes in _passes_over(grid, prediction, is_tape) if nbytes <= floor.bytes)
 
 
-def _sorting_bytes(prediction: Prediction) -> float:
-    """The floor takes intermediates to be free, but any sort of long rows has to pass over them several times."""
+def _sorting_bytes(prediction: Prediction, notes: Sequence[Note]) -> float:
+    """The floor takes intermediates to be free, but any sort or selection from long rows has to pass over some."""
+    places = [note.location for note in notes if isinstance(note, SortNote)]
+
+    def serves_sort(memory: Value) -> bool:
+        return memory.producer is not None and memory.producer.location in places
+
     return sum(x.starts * sum(_passes_over(x.grid, prediction, serves_sort)) for x in prediction.launches)
 
 
@@ -102,7 +106,7 @@ def _excess(
         spent["dram"] = dict([max(spent["dram"].items(), key=lambda item: item[1])])
     unit = max(spent, key=lambda unit: sum(spent[unit].values()))
     total, culprit = sum(spent[unit].values()), max(spent[unit], key=spent[unit].__getitem__)
-    factor = total / (floor.seconds + _sorting_bytes(prediction) / rates.dram)
+    factor = total / (floor.seconds + _sorting_bytes(prediction, notes) / rates.dram)
     if unit != "dram":
         text = f"work is repeated or padded, so that the arithmetic is {factor:,.1f} times what is needed"
         hint = "compute this once in a grid of its own, or use tiles that fit the data"

@@ -84,7 +84,7 @@ def test_every_dtype_sorts_stably_both_ways(dtype, backend):
         assert_ranked(runner(backend)(both, x, descending=descending), x, descending=descending)
 
 
-@pytest.mark.parametrize("lengths", [(0, 1, 7, 91, 255), thorough((300, 1000, 40_000, 262_145, 300_001))])
+@pytest.mark.parametrize("lengths", [(0, 7, 91, 255), thorough((1, 300, 1000, 40_000, 262_145, 300_001))])
 def test_any_length_on_the_cpu(lengths):
     for x in (hard(2, length) for length in lengths):
         assert_ranked(both.on("cpu")(x), x)
@@ -93,7 +93,8 @@ def test_any_length_on_the_cpu(lengths):
 @pytest.mark.parametrize(
     "shape, axis, dtype",
     [
-        ((2, 700), 1, np.float32),
+        ((2, 300), 1, np.float16),
+        thorough((2, 2000), 1, np.float32),
         thorough((70, 9), 0, np.int16),
         thorough((3, 40, 5), 1, np.float64),
         thorough((300, 4), 1, np.float32),
@@ -120,7 +121,7 @@ def test_rows_that_no_tile_holds_take_radix_passes(dtype):
     [
         (HOPPER, (5, 40), 30, np.float32, "by sorting"),
         (HOPPER, (5, 200), 2, np.float32, "one reduction"),
-        (FREE_LAUNCHES, (2, 301), 6, ml_dtypes.float8_e5m2, "among groups"),
+        (FREE_LAUNCHES, (1, 301), 6, ml_dtypes.float8_e5m2, "among groups"),
         thorough(FREE_LAUNCHES, (2, 301), 6, np.float32, "among groups"),
         thorough(FREE_LAUNCHES, (2, 301), 6, np.uint8, "among groups"),
         thorough(FREE_LAUNCHES, (2, 1001), 6, np.float64, "among groups"),
@@ -259,7 +260,7 @@ def test_a_loop_can_carry_the_best_so_far(backend):
     np.testing.assert_array_equal(runner(backend)(best, x), np.sort(x)[:, :-21:-1])
 
 
-@pytest.mark.parametrize("backend", ["interpreter", "cpu", thorough("sim")])
+@pytest.mark.parametrize("backend", ["interpreter", thorough("cpu"), thorough("sim")])
 @pytest.mark.parametrize(
     "dtype", [np.float32, *map(thorough, [np.int64, np.uint64, np.bool_, *FLOATS[3:5]])], ids=named
 )
@@ -304,6 +305,13 @@ def test_gradients_match_differences(body):
 )
 def test_every_target_compiles_a_sort_without_a_warning(signature, arch):
     assert tk.kernel(both, strict=True).compile(signature, arch=arch).cubin
+
+
+@pytest.mark.thorough
+def test_a_selection_costs_little_more_for_a_large_k():
+    strict = tk.kernel(first, strict=True)
+    small, large = (strict.compile("f32[B=64, 128256]", constants={"k": k}).report.to_dict() for k in (8, 2048))
+    assert large["predicted_seconds"] < 5 * small["predicted_seconds"] < 15 * small["floor_seconds"]
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ class Problem:
             yield Choice(self._sorting(length, k, bits) + rereading, Method.SORT)
             if 0 < k <= min(length // 2, MAX_REDUCTIONS) and bits <= 32:
                 yield Choice(self._minima(length, k, bits, rereading), Method.MINIMA)
-        for group in (1 << bit for bit in range(1, (length // max(2 * k, 1)).bit_length() if k else 0)):
+        for group in (1 << bit for bit in range(1, (length // max(2 * k, 1)).bit_length() if k > 1 else 0)):
             yield Choice(self._groups(length, k, bits, group) + rereading, Method.GROUPS, group)
 
     def _arithmetic(self, ops: float) -> float:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tkdsl.ir.analysis.dependence import backward_slice, operands_of
 from tkdsl.ir.assumptions import Assumptions
-from tkdsl.ir.core import Function, Op, Shape, Value
+from tkdsl.ir.core import Function, Op, Shape, Tensor, Value
 from tkdsl.ir.dtypes import int64, uint64
 from tkdsl.ir.ops import replaced, written_memory
 from tkdsl.ir.ops.gather_scatter import gather
@@ -22,7 +22,7 @@ from tkdsl.lowering.chip import Chip
 from tkdsl.lowering.fusion.cost_model.array_costs import memory_rent
 from tkdsl.lowering.fusion.notes import SortNote
 from tkdsl.lowering.fusion.sizing import Sizing, byte_count
-from tkdsl.lowering.fusion.sorting.costs import Method, Problem
+from tkdsl.lowering.fusion.sorting.costs import Choice, Method, Problem
 from tkdsl.lowering.fusion.sorting.keys import Keys, unwidened, word_dtype
 from tkdsl.lowering.passes.dce import rewrite_function
 from tkdsl.lowering.passes.simplify import Simplifier
@@ -68,7 +68,7 @@ class _Expander(Simplifier):
                 self.notes.append(SortNote(op.location, choice.method.value.format(choice.group)))
             if choice.method is Method.STREAM:
                 return topk(self, self[op.operands[0]], k, axis, op["largest"])
-            ranked = selector.by(choice.method, choice.group, source, keys, k)
+            ranked = selector.by(choice, source, keys, k)
         return [self.cast(ranked.values, op.results[0].dtype), ranked.positions]
 
     def _users(self, value: Value) -> list[Op]:
@@ -122,18 +122,15 @@ class _Selector:
         """A bound on `k` if it has a constant one, and otherwise its typical value."""
         return int(most) if (most := bounds(k)[1]) <= LONGEST_SORT else self.sizing.typical(k)
 
-    def by(self, method: Method, group: int, values: Value, keys: Keys, k: Size) -> Ranked:
-        if method is Method.GROUPS and k != values.shape[self.axis]:
-            return self._by_groups(values, keys, k, group)
+    def by(self, choice: Choice, values: Value, keys: Keys, k: Size) -> Ranked:
+        if choice.method is Method.GROUPS and k != values.shape[self.axis]:
+            return self._by_groups(values, keys, k, choice.group)
         if keys.bits > 32:
             return self._by_halves(values, keys, k)
-        return self._by_words(values, keys, k, method is Method.MINIMA and bounds(k)[1] <= LONGEST_SORT)
+        return self._by_words(values, keys, k, choice.method is Method.MINIMA and bounds(k)[1] <= LONGEST_SORT)
 
-    def _first(self, values: Value, keys: Keys, k: Size) -> Ranked:
-        choice = self.problem.choose(self.sizing.typical(values.shape[self.axis]), self.most(k), keys.bits, 0, False)
-        if choice.method is Method.GROUPS:
-            _between_launches(values)
-        return self.by(choice.method, choice.group, values, keys, k)
+    def _choice(self, length: Size, keys: Keys, k: Size) -> Choice:
+        return self.problem.choose(self.sizing.typical(length), self.most(k), keys.bits, 0, may_stream=False)
 
     def values_alone(self, integers: Value, keys: Keys) -> Value:
         """Nothing tells equal integers apart, so their words need no positions."""
@@ -195,29 +192,32 @@ class _Selector:
         count = ceil_divide(length, group)
         is_enough = isinstance(k, int) and self.sizing.is_known(length) and not self.sizing.fits(length, k * group - 1)
         chosen = k if is_enough else minimum(k, count)
-        shape = (*values.shape[:axis], count, group, *values.shape[axis + 1 :])
-        starts = self._with("mul", positions_along(builder, shape, axis), group)
-        grouped = self._padded(
-            values, keys, builder.elementwise("add", starts, positions_along(builder, shape, axis + 1))
-        )
+        grouped = self._groups(values, keys, self._counting(replaced(values.shape, axis, count)), group)
         minima = builder.reduce("min", keys.encode(builder, grouped), [axis + 1])
-        numbers = self._first(minima, keys.of_keys, chosen).positions
+        numbers = self.by(self._choice(count, keys, chosen), minima, keys.of_keys, chosen).positions
         bits = next(bits for bits in (8, 16, 32) if bits == 32 or self.sizing.fits(count, 1 << bits))
         numbers = self.values_alone(numbers, Keys(int64, 0, (1 << bits) - 1, False))
         _between_launches(minima, numbers)
+        joined = Tensor(values.dtype, replaced(values.shape, axis, chosen * group))
+        within, grouped = self._choice(chosen * group, keys, k), self._groups(values, keys, numbers, group)
+        if within.method is Method.GROUPS:
+            _between_launches(candidates := builder.value("reshape", [grouped], joined))
+        else:  # With a `block`, a tile holds the merged axis as one.
+            candidates = builder.value("reshape", [grouped], joined, block=tuple((n, 1) for n in joined.shape))
+        first = self.by(within, candidates, keys, k)
+        starts = self._with("mul", self._take(numbers, self._with("floordiv", first.positions, group)), group)
+        return Ranked(first.values, builder.elementwise("add", starts, self._with("mod", first.positions, group)))
 
-        def in_row(places: Value) -> Value:
-            firsts = self._with("mul", self._take(numbers, self._with("floordiv", places, group)), group)
-            return builder.elementwise("add", firsts, self._with("mod", places, group))
-
-        candidates = self._padded(values, keys, in_row(self._counting(replaced(values.shape, axis, chosen * group))))
-        first = self._first(candidates, keys, k)
-        return Ranked(first.values, in_row(first.positions))
-
-    def _padded(self, values: Value, keys: Keys, positions: Value) -> Value:
-        """The elements at `positions`. Past the end of a row they come last."""
-        is_inside = self.builder.elementwise("lt", positions, self.builder.index(values.shape[self.axis]))
-        return keys.padded(self.builder, self._take(values, positions), is_inside)
+    def _groups(self, values: Value, keys: Keys, numbers: Value, group: int) -> Value:
+        """The groups with these `numbers`, along a new axis. What lies past the end of a row comes last."""
+        builder, after = self.builder, self.axis + 1
+        shape = (*numbers.shape[:after], group, *numbers.shape[after:])
+        starts = builder.arrange(
+            self._with("mul", numbers, group), [*range(after), None, *range(after, numbers.rank)], shape
+        )
+        positions = builder.elementwise("add", starts, positions_along(builder, shape, after))
+        is_inside = builder.elementwise("lt", positions, builder.index(values.shape[self.axis]))
+        return keys.padded(builder, self._take(values, positions), is_inside)
 
     def _take(self, source: Value, positions: Value) -> Value:
         """`positions` may have more axes in the place of `axis`."""

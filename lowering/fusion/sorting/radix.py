@@ -39,10 +39,6 @@ def sort_in_memory(op: Op, scratch: Scratch, sizing: Sizing, grid: Sequence[Loop
     return sorter.block
 
 
-def serves_sort(memory: Value) -> bool:
-    return bool(memory.producer and memory.producer.attributes.get("serves_sort"))
-
-
 class _Sorter(Builder):
     def __init__(self, op: Op, scratch: Scratch, sizing: Sizing, grid: Sequence[LoopAxis] | None) -> None:
         super().__init__()
@@ -56,9 +52,7 @@ class _Sorter(Builder):
         self.words = self._buffer("words", self.dtype, self.length)
 
     def _buffer(self, name: str, dtype: DType, length: Size) -> Window:
-        buffer = self.scratch.allocate(name, dtype, [*self.rows, length], self.location, self.within or ())
-        self.scratch.allocations[buffer.memory].attributes["serves_sort"] = True
-        return buffer
+        return self.scratch.allocate(name, dtype, [*self.rows, length], self.location, self.within or ())
 
     def sort_rows(self) -> None:
         """A row that is likely to fit one tile after all, though nothing proves it, is tested when it is sorted."""

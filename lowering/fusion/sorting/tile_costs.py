@@ -11,6 +11,7 @@ COUNT_OPS = 4  # to compare a key and count it, at the rate of integers
 SEARCH_OPS = 12  # for one step of a binary search in a tile
 ROW_ELEMENTS = 48  # Finishing a row's reduction takes as long as reducing this many elements.
 DIGIT_OPS = 48  # for one digit of a radix sort in cache
+CALL_OPS = 800  # for each row in cache: the calls, and the mispredicted ends of their loops
 FILTER_OPS = 24  # to bound the k-th word of a row in cache, and drop those beyond it
 
 
@@ -30,4 +31,4 @@ def tile_sort_ops(length: int, count: int, itemsize: int, key_bits: int, chip: C
     if not chip.sorts_in_cache:
         return min(network_ops(length, itemsize), radix_selection_ops(length, count, itemsize, key_bits))
     whole = min(DIGIT_OPS * divide_up(key_bits, DIGIT_BITS), 2 * length)  # A short row ranks each word among all.
-    return min(whole, FILTER_OPS + whole * 3.5 * count / length)
+    return min(whole, FILTER_OPS + whole * 3.5 * count / length) + CALL_OPS / length
