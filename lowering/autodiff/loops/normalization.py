@@ -88,7 +88,10 @@ def _pin_tiles(block: Block, costs: LoopCosts) -> None:
 
 
 def reopen_tiles(body: Block) -> None:
-    """Leaves a tile size to the scheduler again, where no copy or tape has come to depend on it."""
+    """Leaves a tile size to the scheduler again, where no copy or tape has come to depend on it.
+
+    A matmul that lacks the axis would be repeated for each of the smaller tiles, so it too keeps the size.
+    """
 
     def is_free(grid: Op, axis: LoopAxis) -> bool:
         own = axis.position.size, axis.tile_size and axis.tile_size.size
@@ -97,7 +100,7 @@ def reopen_tiles(body: Block) -> None:
             moving = [window for window in windows if axis.position in symbols(window[0])]
             if op.name in INDEXED or (moving != [own] and (moving or OPS[op.name].effect is Effect.WRITE)):
                 return False
-        return True
+        return all(any(own[1] in x.shape for x in op.multiplicands) for op in grid.walk() if op.name == "dot")
 
     for grid in (op for op in body.walk() if OPEN in op.attributes):
         pairs = zip(grid.axes, grid.attributes.pop(OPEN))
