@@ -2,12 +2,14 @@
 
 import numpy as np
 import pytest
+from codegen.test_both_axes import small_gpus  # noqa: F401
 from fusion.tools import Fused, assert_agree, kernel_from, normal
 from gradients.derived import Derived, cotangents_for
 from support import thorough
 
 import tkdsl as tk
 from tkdsl.backends import sim
+from tkdsl.runtime.backends import find_backend
 
 N = 600  # four whole blocks and a ragged one
 POSITIONS = np.arange(N)
@@ -46,6 +48,7 @@ MASKS = {
     "prefix": ("(j <= i) | (j < m[0])", np.array([150])),
     "window in documents": ("(m[:, None] == m) & (i - j < 150) & (j - i < 30)", DOCUMENTS),
 }
+RARE = ("short blocks", "odd blocks", "shifted blocks", "table of ids", "row lengths", "bits", "prefix")
 USES = {
     "where": "tk.softmax(tk.where(mask, q @ k.T, -tk.inf)).astype(v.dtype) @ v",
     "add": "tk.softmax(q @ k.T + tk.where(mask, 0.0, -tk.inf)).astype(v.dtype) @ v",
@@ -74,7 +77,7 @@ def skipped_some(run, arguments):
     return any(not np.isnan(run(q, k, values, m)).all() for values in spoiled)
 
 
-@pytest.mark.parametrize("name", MASKS)
+@pytest.mark.parametrize("name", [thorough(name) if name in RARE else name for name in MASKS])
 def test_a_mask_skips_tiles_and_changes_nothing(name):
     source, data = MASKS[name]
     kernel, arguments, fused = program(source), [*operands(), data], Fused(step=64)
@@ -158,7 +161,7 @@ def test_a_gpu_multiplies_only_the_visible_tiles(name, arch, schedule):
 
 @pytest.mark.parametrize(
     ("name", "backend"),
-    [("documents", "cpu"), thorough("blocks", "cpu"), thorough("documents", "sim"), thorough("blocks", "sim")],
+    [("blocks", "cpu"), thorough("documents", "cpu"), thorough("documents", "sim")],
 )
 def test_gradients_skip_the_same_tiles(name, backend):
     source, data = MASKS[name]
@@ -173,3 +176,22 @@ def test_gradients_skip_the_same_tiles(name, backend):
     if backend == "cpu":
         cotangents[0][0] = np.nan  # The first row sees no key of this block.
         assert not np.isnan(ours.backward(cotangents)[2][256:384]).any()
+
+
+@pytest.mark.thorough
+@pytest.mark.filterwarnings("ignore::tkdsl.PerformanceWarning")
+@pytest.mark.usefixtures("small_gpus")
+def test_tiles_that_skip_keep_their_turns_to_add():
+    source, data = "m[i // 64, j // 64]", flags(3, 9, density=0.4)
+    arguments = [operands(np.float16, 150, 64)[0], *operands(np.float16, 520, 64)[1:], data]
+    ours, exact = Derived(program(source), arguments, "sim"), Derived(program(source), arguments)
+    ours.backend = exact.backend
+    ours.forward()
+    ours.backend, cotangents, runs = find_backend("sim"), cotangents_for(exact.forward()), []
+    for seed in (1, 2):
+        with sim.recording(seed=seed) as records:
+            runs.append(tuple(ours.backward(cotangents)))
+    np.testing.assert_equal(*runs)
+    assert_agree(runs[0], tuple(exact.backward(cotangents)), 5e-3)
+    assert sum(record.flops for record in records) <= 1.3 * data.sum() * 5 * 2 * 64**3
+    assert any("ld.acquire" in line.text for record in records for line in record.lines)
