@@ -2,6 +2,8 @@
 
 import gc
 import os
+import zlib
+from collections import defaultdict
 
 import pytest
 from gpu import alone
@@ -17,6 +19,22 @@ _untimed = {"deadline": None, "suppress_health_check": [HealthCheck.too_slow]}
 settings.register_profile("quick", max_examples=25, derandomize=True, database=None, **_untimed)
 settings.register_profile("thorough", max_examples=1000, derandomize=False, **_untimed)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a test marked `sampled(n)`, the default run takes the n cases whose names hash lowest."""
+    sweeps = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("sampled") and not any(map(item.get_closest_marker, ("thorough", "gpu"))):
+            sweeps[item.function, *item.get_closest_marker("sampled").args].append(item)
+    for (_, count), cases in sweeps.items():
+        for item in sorted(cases, key=lambda case: zlib.crc32(case.name.encode()))[count:]:
+            item.add_marker(pytest.mark.thorough)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise each full collection walks all of torch and the tests.
 
 
 def pytest_runtest_protocol(item):

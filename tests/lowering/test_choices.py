@@ -111,7 +111,7 @@ def test_absurd_pipeline_depths_are_refused_before_their_copies_are_unrolled():
 
 def test_a_producer_that_cannot_hold_its_indices_is_named():
     with pytest.raises(tk.CompileError, match="times the producer's registers"):
-        convolution.convolution.compile(schedule={"tiles": {"p": 64, "f": 16, "c": 16384}})
+        convolution.convolution.compile(schedule={"tiles": {"p": 2048, "f": 16, "c": 1024}})
 
 
 def lowering_of(kernel, **pins):
