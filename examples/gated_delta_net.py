@@ -8,18 +8,6 @@ import numpy as np
 import tkdsl as tk
 
 
-def solve_unit_lower(lower, y, i, dtype):
-    """Solves `x + lower @ x = y`. It inverts blocks that double in size, and then refines `x` once."""
-    inverse = tk.where(i[:, None] == i, 1.0, 0) - tk.where((i[:, None] == i + 1) & (i % 2 == 0), lower, 0)
-    for block in (2, 4, 8, 16, 32):
-        corners = tk.where((i[:, None] // block == i // block + 1) & (i // block % 2 == 0), lower, 0)
-        halves = inverse.astype(dtype)
-        inverse -= (halves @ corners.astype(dtype)).astype(dtype) @ halves
-    inverse = tk.stop_gradient(inverse).astype(dtype)  # The refinement alone has the solution's first derivative.
-    x = tk.stop_gradient(inverse @ y.astype(dtype)).astype(dtype)
-    return x + inverse @ (y - x - lower.astype(dtype) @ x).astype(dtype)
-
-
 @tk.kernel(example="bf16[B=4, H=32, N=4096, 128], bf16[B, H, N, 128], bf16[B, H, N, 128], f32[B, H, N], f32[B, H, N]")
 def gated_delta_net(q, k, v, decay, beta):
     out, narrow = tk.empty_like(v), q.dtype
@@ -31,7 +19,8 @@ def gated_delta_net(q, k, v, decay, beta):
             fade = tk.exp(tk.where(i[:, None] >= i, so_far[:, None] - so_far, -tk.inf))
             from_start = tk.exp(so_far)[:, None]
             errors = rate * (v[b, h, c, e] - from_start * (keys @ before))
-            updates = solve_unit_lower(tk.tril(keys @ keys.T * rate * fade, -1), errors, i, narrow)
+            overlaps = keys @ keys.T * rate * fade
+            updates = tk.solve_triangular(overlaps, errors, lower=True, unit_diagonal=True, precision=narrow)
             within = (queries @ keys.T * fade).astype(narrow) @ updates.astype(narrow)
             out[b, h, c, e] = from_start * (queries @ before) + within
             state = state * tk.exp(total) + keys.T @ (updates * tk.exp(total - so_far)[:, None]).astype(narrow)
