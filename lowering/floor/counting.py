@@ -25,6 +25,7 @@ from tkdsl.lowering.chip import Chip
 from tkdsl.lowering.floor.sampling import Sampler
 from tkdsl.lowering.floor.usage import Usage, Used
 from tkdsl.lowering.pass_manager import room_for_passes
+from tkdsl.lowering.passes.gradient_stops import drop_stops
 from tkdsl.lowering.passes.simplify import simplify
 
 SWEEPS = ("reduce", "scan", "topk")
@@ -63,6 +64,7 @@ def floor_of(parsed: Function, assumptions: Assumptions, rates: Rates, chip: Chi
     It is for the call's real sizes, and adds no guard.
     """
     exact = Assumptions(assumptions.known, for_call=False, scalars=assumptions.scalars)
+    parsed = drop_stops(parsed)
     forms = [simplify(parsed)]
     for sizes in (exact, Assumptions(assumptions.known, assumptions.for_call)):  # A plan sees only size classes.
         if len((reordered := reorder_contractions(simplify(parsed), sizes, chip)).notes) > len(parsed.notes):

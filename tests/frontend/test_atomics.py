@@ -46,7 +46,7 @@ def assert_queued(places, taken, ids):
         assert sorted(places[ids == queue]) == list(range(count))
 
 
-@everywhere
+@mostly_interpreted
 @pytest.mark.parametrize("program", [by_tiles, without_loops, thorough(by_elements), thorough(by_whole_rows)])
 def test_each_element_gets_its_own_place(program, on):
     assert_queued(*tk.kernel(program).on(on)(IDS), IDS)
@@ -123,7 +123,7 @@ def hash_set(keys):
     return table, slots
 
 
-@pytest.mark.parametrize("on", ["interpreter", "cpu", "sim"])
+@mostly_interpreted
 @pytest.mark.parametrize("dtype", ["int32", thorough("float64")])
 def test_compare_and_swap(dtype, on):
     keys = (IDS[:20] * 16 + IDS[20:40] % 2).astype(dtype)
@@ -189,8 +189,8 @@ def test_other_results_have_gradients(program):
 @pytest.mark.parametrize("backend", ["cpu", "sim"])
 def test_the_checker_allows_any_order(backend):
     def reference(x):
-        return np.resize(x[x > 0], x.shape), np.int32((x > 0).sum())
+        return np.pad(x[x > 0], (0, (~(x > 0)).sum())), np.int32((x > 0).sum())
 
     tk.testing.check(tk.kernel(example="f32[N]")(compact), reference, backends=backend, seconds=2)
-    with pytest.raises(tk.Error):
+    with pytest.raises(AssertionError, match="differs from the reference"):
         tk.testing.check(tk.kernel(example="f32[N]")(compact), lambda x: (x, np.int32(-1)), backends=backend, seconds=2)

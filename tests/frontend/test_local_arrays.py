@@ -39,7 +39,7 @@ def test_agrees_with_numpy(program, form, on):
     np.testing.assert_allclose(tk.kernel(form(program)).on(on)(X, IDS), want, rtol=1e-10, atol=1e-12)
 
 
-@pytest.mark.parametrize("on", ["cpu", "sim"])
+@pytest.mark.parametrize("on", ["cpu", thorough("sim")])
 def test_a_carried_tile_compiles(on):
     x = X.astype(np.float32)
     got = tk.kernel(in_a_grid(rows_by_substitution)).on(on)(x, IDS)
@@ -157,6 +157,19 @@ def beside_a_chosen_name(x, ids, lib):
     return best
 
 
+def returned_from_a_loop(x, ids, lib):
+    def first_chosen(a):
+        for i in range(8):
+            if ids[i]:
+                return a
+        return a * 2
+
+    u = x + 1
+    t = first_chosen(u)
+    t[0] = 1
+    return u
+
+
 def beside_a_broadcast(x, ids, lib):
     t = x[0] + 1
     rows = lib.broadcast_to(t, (8, 8))
@@ -190,6 +203,7 @@ def a_vector_under_a_mask(x, ids, lib):
         (into_a_view_of_memory, "may be a view"),
         (under_a_chosen_name, "`a` may or may not share"),
         (beside_a_chosen_name, "`best` may or may not share"),
+        (returned_from_a_loop, "`u` may or may not share"),
         (beside_a_broadcast, "`rows` may or may not share"),
         (through_a_reshape_that_may_copy, "`u` may or may not share"),
         (from_an_inner_grid, "nothing is carried"),

@@ -35,7 +35,7 @@ def factor(a, *, upper=False):
 
 
 def sizes(*interpreted):
-    compiled = [("cpu", 21), thorough("sim", 21), *(thorough(on, n) for on in ("cpu", "sim") for n in (5, 64))]
+    compiled = [thorough(on, n) for on in ("cpu", "sim") for n in (5, 21, 64)]
     return pytest.mark.parametrize("on, n", [*(("interpreter", n) for n in interpreted), *compiled])
 
 

@@ -18,7 +18,7 @@ CASES = cases.CASES
 REPEATS = re.compile(
     r"sm80_(f16|i8|tf32|exchanges)|sm86|sm89_(e4m3|mma_fp8e5|cvt_fp8e5)|sm90_(cvt|ptr_k32|atomic_(i|fp64))|"
     r"sm100_(exchanges|mma_[fb]..?16|cvt_fp8e5)|sm120_cvt|staged_(k32|k64|n0|n32|n64|n128)|"
-    r"tma_(k32|k64|n128|wide|ragged|bf16|e4m3|i8|tf32|ws_n|twist_(fp16|fp32|i8))"
+    r"old_values_fp|tma_(k32|k64|n128|wide|ragged|bf16|e4m3|i8|tf32|ws_n|twist_(fp16|fp32|i8))"
 )
 
 
@@ -41,6 +41,7 @@ def test_matches_numpy(name):
         ("add_2d", "cp.reduce.async.bulk.tensor.2d.global.shared::cta.add"),
         ("sm90_atomic_fp32", "add.v2.f32"),
         ("sm90_atomic_fp16", "add.noftz.v2.f16"),
+        *((f"old_values_i{bits}", f"{name}.b{bits}") for name in ("exch", "cas") for bits in (32, 64)),
         ("staged_acc16", "k16.f16.f16.f16"),
         ("copy_to_mbarrier", "cp.async.mbarrier.arrive.noinc"),
         ("read_multicast", "multicast::cluster"),

@@ -263,6 +263,13 @@ def atomics(arch, dtype):
     return build(kernels.atomic_kernel, arch, [x, out], {}, (3,), out, np.array(want, float), 0)
 
 
+def old_values(dtype):
+    x, cells = np.random.default_rng(0).integers(-9, 10, (2, 128)).astype(DTYPES[dtype])
+    out, raised = np.zeros((6, 128), x.dtype), np.maximum(cells + x, 2 * x)
+    want = np.array([cells, cells + x, raised, np.minimum(raised, x + 4), x, np.where(x >= 0, x - 20, x)], float)
+    return build(kernels.old_values_kernel, 90, [x.copy(), cells.copy(), out], {}, (1,), out, want, 0)
+
+
 def locked_sum():
     x, out = np.random.default_rng(0).integers(-9, 10, (3, 256), np.int32), np.zeros(256, np.int32)
     return build(kernels.locked_sum_kernel, 80, [x, out, np.zeros(1, np.int32)], {}, (3,), out, x.sum(0), 0)
@@ -345,6 +352,7 @@ CASES = {
         for arch in (80, 90)
         for name in ("fp16", "bf16", "fp32", "fp64", "i32", "i64")
     },
+    **{f"old_values_{name}": partial(old_values, name) for name in ("i32", "i64", "fp32", "fp64")},
     "locked_sum": locked_sum,
     "remote_arrival": remote_arrival,
     "attention": attention,

@@ -1,16 +1,16 @@
-"""Matmuls: operand promotion, batching, and the 3xTF32 decomposition."""
+"""Matmuls: operand promotion and batching."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from tkdsl.errors import CompileError
 from tkdsl.ir.core import Value
-from tkdsl.ir.dtypes import DType, Kind, bool_, float16, float32, float64, int8, promote, uint32
-from tkdsl.ir.ops import TF32_BITS
+from tkdsl.ir.dtypes import DType, Kind, bool_, float16, float32, float64, int8, promote
+from tkdsl.ir.ops.tf32 import tf32x3
 from tkdsl.ir.sizes import at_most
-from tkdsl.language.arithmetic import abs, apply, astype, bitcast, isfinite, where
+from tkdsl.language.arithmetic import astype
 from tkdsl.language.broadcasting import common_shape, stretch
 from tkdsl.language.complex_rules import is_complex, on_complex
 from tkdsl.language.numbers.magnitudes import EXACT_UP_TO, magnitude
@@ -52,7 +52,7 @@ def matmul(a: Any, b: Any, precision: Any = None) -> Array:
         options = {"precision": "tf32"} if precision and x.dtype is float32 else {}
         return scope.dot(stretch(x, (*batch, m, k)), stretch(y, (*batch, k, n)), **options)
 
-    product = _tf32x3(x, y, multiply) if precision == "tf32x3" and x.dtype is float32 else multiply(x, y)
+    product = tf32x3(scope, x, y, multiply) if precision == "tf32x3" and x.dtype is float32 else multiply(x, y)
     kept = [*range(len(batch)), *(len(batch) + i for i, side in enumerate((left, right)) if len(side.shape) > 1)]
     product = scope.arrange(product, kept)
     return Array(scope.cast(product, bool_) if left.dtype is right.dtype is bool_ else product)
@@ -86,17 +86,3 @@ def factor_dtypes(a: DType, b: DType) -> tuple[DType, DType]:
     else:
         common = promote(a, b)
     return (int8, int8) if common is bool_ else (common, common)
-
-
-def _tf32x3(x: Value, y: Value, multiply: Callable[[Value, Value], Value]) -> Value:
-    """3xTF32: split each operand into a tf32 number and a remainder, and drop only the product of the remainders."""
-    (x_high, x_low), (y_high, y_low) = _split(x), _split(y)
-    small = apply("add", Array(multiply(x_low, y_high)), Array(multiply(x_high, y_low)))
-    return strong(apply("add", Array(multiply(x_high, y_high)), where(isfinite(small), small, 0)))
-
-
-def _split(value: Value) -> tuple[Value, Value]:
-    x = Array(value)
-    rounded = bitcast(apply("and", apply("add", bitcast(x, uint32), 1 << 12), TF32_BITS), float32)
-    high = where(apply("lt", abs(x), 2.0**127), rounded, x)  # rounding must not overflow, nor carry out of a NaN
-    return high.value, apply("sub", x, high).value

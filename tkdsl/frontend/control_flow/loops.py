@@ -208,7 +208,8 @@ class Looping(Branching):
             raise CompileError("this loop never ends once it starts", self.frame.locate(node.test), hint)
         for result, inner in zip(op.results, carried):
             result.name = inner.name
-        self.frame.variables = before | lost | mark_chosen(merging.rebuild_all(forms, op.results), before, after)
+        merged = mark_chosen(merging.rebuild_all(forms, op.results), before, after | {_ENDING: ending})
+        self.frame.variables = before | lost | merged
         return self.frame.variables.pop(_ENDING)  # type: ignore[no-any-return]
 
 

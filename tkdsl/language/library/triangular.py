@@ -11,7 +11,7 @@ from typing import Any
 from tkdsl.ir.dtypes import float32, float64
 from tkdsl.language.arithmetic import astype, sqrt, where
 from tkdsl.language.creation import arange, empty
-from tkdsl.language.gradients import held_constant, with_gradient
+from tkdsl.language.gradients import held_constant, unsplit_tf32x3, with_gradient
 from tkdsl.language.indexing.loads_stores import padded
 from tkdsl.language.library.manipulation import broadcast_shapes
 from tkdsl.language.library.support import (
@@ -89,11 +89,18 @@ def solve_triangular(a: Any, b: Any, *, lower: Any = False, unit_diagonal: Any =
 
 def _solved(a: Any, b: Any, lower: bool, is_unit: bool) -> Any:
     """The differential of the solution is `solve(a, db - da @ x)`."""
-    x = _substituted(a, b, lower, is_unit, "tf32x3" if not is_surely_at_most(b.shape[-1], 4) else None)
-    return with_gradient(x, _substituted(held_constant(a), b - a @ held_constant(x), lower, is_unit))
+    is_thin = is_surely_at_most(b.shape[-1], 4) or is_surely_at_most(a.shape[-1], BLOCK // 2)
+    forwards, backwards = (matmul, matmul) if is_thin else (_tf32x3, unsplit_tf32x3)
+    x = _substituted(a, b, lower, is_unit, forwards)
+    residual = b - backwards(a, held_constant(x))
+    return with_gradient(x, _substituted(held_constant(a), residual, lower, is_unit, backwards))
 
 
-def _substituted(a: Any, b: Any, lower: bool, is_unit: bool, precision: Any = None) -> Any:
+def _tf32x3(a: Any, b: Any) -> Any:
+    return matmul(a, b, "tf32x3")
+
+
+def _substituted(a: Any, b: Any, lower: bool, is_unit: bool, multiply: Any) -> Any:
     n = a.shape[-1]
     if is_surely_at_most(n, BLOCK):
         return _substituted_by_rows(a, b, n, lower, is_unit)
@@ -102,7 +109,7 @@ def _substituted(a: Any, b: Any, lower: bool, is_unit: bool, precision: Any = No
         block, count = slice(start, start + BLOCK), min(n - start, BLOCK)
         x = _substituted_by_rows(padded(a)[..., block, block], padded(b)[..., block, :], count, lower, is_unit)
         b = where((start <= rows) & (rows < start + BLOCK), padded(x)[..., -start : n - start, :], b)
-        b = where(rows >= start + BLOCK if lower else rows < start, b - matmul(padded(a)[..., block], x, precision), b)
+        b = where(rows >= start + BLOCK if lower else rows < start, b - multiply(padded(a)[..., block], x), b)
     return b
 
 
@@ -159,9 +166,10 @@ def _factor(a: Any) -> Any:
     """The differential is `low @ tril(m)` with the diagonal of `m` halved, where `m = inv(low) @ da @ inv(low).mT`."""
     a, i = tril(astype(a, _working_dtype(a))), arange(a.shape[-1])
     low = tril(_eliminated(a))
-    known = held_constant(low)
-    m = _substituted(known, _substituted(known, a + tril(a, -1).mT, True, False).mT, True, False)
-    return with_gradient(low, tril(known @ where(i[:, None] == i, m / 2, tril(m))))
+    known, m = held_constant(low), a + tril(a, -1).mT
+    multiply = matmul if is_surely_at_most(a.shape[-1], BLOCK // 2) else unsplit_tf32x3
+    m = _substituted(known, _substituted(known, m, True, False, multiply).mT, True, False, multiply)
+    return with_gradient(low, tril(multiply(known, where(i[:, None] == i, m / 2, tril(m)))))
 
 
 def _eliminated(a: Any) -> Any:
@@ -172,7 +180,7 @@ def _eliminated(a: Any) -> Any:
     for start in range(0, n, BLOCK):
         panel = _eliminated_by_columns(padded(a)[..., start : start + BLOCK], start, min(n - start, BLOCK))
         placed = where(columns < start, a, padded(panel)[..., -start : n - start])
-        a = where(columns >= start + BLOCK, a - matmul(panel, panel.mT, "tf32x3"), placed)
+        a = where(columns >= start + BLOCK, a - _tf32x3(panel, panel.mT), placed)
     return a
 
 
