@@ -81,3 +81,18 @@ def test_agrees_with_python(name, backend):
 def test_on_other_gpus(arch):
     function, arguments = CASES["norms"]
     agrees(function, "sim", arguments, arch=arch)
+
+
+def swaps_and_sums(xs, ys):
+    sums = []
+    for x, y in zip(xs, ys):
+        old = x * 1
+        x[...] = y - old
+        y[...] = old * 2
+        sums.append((x * y).sum(axis=-1))
+    return sums
+
+
+@pytest.mark.parametrize("shapes", [[(37,), (4099,)], pytest.param([(3, 5), (9, 70)], marks=pytest.mark.thorough)])
+def test_updates_in_place_read_old_values_on_the_cpu(shapes):
+    agrees(swaps_and_sums, "cpu", tuple(arrays(seed, shapes, np.float64) for seed in range(2)))

@@ -13,7 +13,14 @@ from tkdsl.backends.cpu.codegen.elements import Elements, Place
 from tkdsl.backends.cpu.codegen.interrupts import Interrupts
 from tkdsl.backends.cpu.codegen.loop_nests import NestWriter
 from tkdsl.backends.cpu.codegen.matmul_microkernel import Matmul
-from tkdsl.backends.cpu.codegen.prefetching import next_operand, next_rows, row_selections, with_prefetch
+from tkdsl.backends.cpu.codegen.prefetching import (
+    next_operand,
+    next_rows,
+    row_selections,
+    updates_in_place,
+    with_prefetch,
+    with_stream_prefetch,
+)
 from tkdsl.backends.cpu.codegen.scope import Scope
 from tkdsl.backends.cpu.codegen.sorting import Words, select_from_row, sort_row
 from tkdsl.backends.cpu.codegen.streaming_stores import may_stream, streamable_stores, with_streaming
@@ -92,6 +99,8 @@ class GridWriter(BlockWriter):
             is_in_loop = nest.adjacent_rows and value.producer not in self.outermost
             ahead = next_rows(self.scope, value) if is_in_loop else None
             windows[value] = with_prefetch(plain[value], value, nbytes, ahead)
+            if value.rank == 1 and updates_in_place(nest):
+                windows[value] = with_stream_prefetch(plain[value])
         with ExitStack() as context:
             for loop in (loop for loop, zeroing in self.plan.zero_initialized.values() if zeroing is first):
                 context.enter_context(self.code.when(self.is_empty(loop.axes[0].range)))

@@ -15,7 +15,10 @@ from tkdsl.ir.sizes import divide_up, substitute, symbols
 from tkdsl.lowering.cpu.queries import contiguous_tile_axis, is_pointwise, source_of, uncast
 from tkdsl.lowering.cpu.scheduler.cost_model import has_room_ahead
 from tkdsl.lowering.cpu.targets import CACHE_LINE
+from tkdsl.lowering.cpu.vectorize.loop_fusion import Nest
 from tkdsl.lowering.cpu.vectorize.vector_axes import is_long
+
+STREAM_LEAD = 512  # bytes; on a Zen 3, twice as far was slower
 
 
 def with_prefetch(window: Window, tile: Value, nbytes: int, ahead: Window | None = None) -> Window:
@@ -29,6 +32,17 @@ def with_prefetch(window: Window, tile: Value, nbytes: int, ahead: Window | None
     lead = window.strides[others[-1]] * divide_up(nbytes, row_bytes)
     ahead = ahead or replace(window, pointer=window.pointer.offset(lead, window.element))
     return replace(window, ahead=ahead, short_row=row if row_bytes <= 2 * CACHE_LINE else 0)
+
+
+def updates_in_place(nest: Nest) -> bool:
+    loaded = {load.operands[0] for value in nest.prefetches if (load := value.made_by("load"))}
+    return any(op.name == "store" and op.operands[0] in loaded for op in nest.ops)
+
+
+def with_stream_prefetch(window: Window) -> Window:
+    """For vectors that are updated in place, since the hardware falls behind on streams that are also written."""
+    pointer = window.pointer.offset(STREAM_LEAD // window.dtype.itemsize, window.element)
+    return replace(window, ahead=replace(window, pointer=pointer))
 
 
 class RowSelection(NamedTuple):

@@ -95,7 +95,7 @@ class Fuser:
             if len(op.results) == 1 and not op.regions and is_inlined(op.result, self.storage):
                 continue
             if (nest := self._nest_of(op)) is None:
-                steps.append(op)
+                steps.insert(len(steps) - self._can_load_earlier(op, steps), op)
             elif host := self._fusion_target(nest, steps):
                 host.ops += nest.ops
                 host.reduced = host.reduced or nest.reduced
@@ -103,6 +103,26 @@ class Fuser:
             else:
                 steps.append(nest)
         return steps
+
+    def _copies_old_values(self, step: Step) -> bool:
+        """Whether it reads an array that the grid writes. An update in place is quickest as one loop over them all."""
+        if not isinstance(step, Nest) or step.reduced:
+            return False
+        return any(
+            (load := value.made_by("load")) and load.operands[0] in self.written
+            for value in step.reads
+            if is_tile(value)
+        )
+
+    def _can_load_earlier(self, op: Op, steps: list[Step]) -> bool:
+        """Whether `op` is a load that can go before the last nest, so that its readers can join that nest."""
+        if op.name != "load" or not steps or not self._copies_old_values(last := steps[-1]):
+            return False
+        return (
+            isinstance(last, Nest)
+            and not any(x.name in WRITES for x in last.ops)
+            and set(last.results).isdisjoint(op.inputs())
+        )
 
     def _nest_of(self, op: Op) -> Nest | None:
         layouts, is_buffered = self.storage.layouts, not self.storage.buffered.isdisjoint(op.results)
@@ -134,7 +154,9 @@ class Fuser:
             needed = [value for value in step.results if value in nest.reads]
             if isinstance(step, Nest):
                 are_one_stage = nest.is_exchange and step.is_exchange  # as a real and an imaginary part are
-                if (needed or tiles & step.reads.keys() or are_one_stage) and self._can_fuse(step, nest, needed):
+                is_one_update = step is steps[-1] and self._copies_old_values(step) and self._copies_old_values(nest)
+                are_related = needed or tiles & step.reads.keys() or are_one_stage or is_one_update
+                if are_related and self._can_fuse(step, nest, needed):
                     return step
             if needed:
                 break
@@ -142,12 +164,22 @@ class Fuser:
 
     def _can_fuse(self, host: Nest, nest: Nest, needed: list[Value]) -> bool:
         (op,) = nest.ops
+        loads = [load for value in host.reads if (load := value.made_by("load"))]
         if op.name in WRITES:
-            loaded = {value.producer.operands[0] for value in host.reads if value.producer and value.made_by("load")}
-            if op.operands[0] in loaded or op.operands[0] in host.reads:
+            others = (x for x in loads if host.reduced or not (host.reads[x.result] and _overwrites(op, x)))
+            if any(load.operands[0] is op.operands[0] for load in others) or op.operands[0] in host.reads:
                 return False
+        if nest.reduced and any(_overwrites(store, load) for store in host.ops for load in loads):
+            return False  # A reduction's loops may visit a row twice.
         return (
             (host.extents, host.axis) == (nest.extents, nest.axis)
             and (host.reduced == nest.reduced or not (host.reduced and nest.reduced))
             and all(nest.reads[value] and not value.made_by("reduce") for value in needed)
         )
+
+
+def _overwrites(store: Op, load: Op) -> bool:
+    """Whether each element is stored just where it was loaded from."""
+    if store.name != "store" or "combine" in store.attributes or store.operands[0] is not load.operands[0]:
+        return False
+    return is_tile(load.result) and (store["origin"], store["extent"]) == (load["origin"], load["extent"])

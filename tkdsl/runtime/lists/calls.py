@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+import sys
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +28,7 @@ from tkdsl.runtime.lists.steps import Arrays, Steps
 if TYPE_CHECKING:
     from tkdsl.runtime.kernel import Kernel
 
+_LAYOUT, _REQUIRES_GRAD = operator.attrgetter("dtype", "shape", "device"), operator.attrgetter("requires_grad")
 _NUMBERS = (int, float, np.generic)
 
 
@@ -90,7 +93,7 @@ def read(args: Sequence[Any], constants: dict[str, Any]) -> tuple[Hashable, list
     words: list[Any] = []
     for item in args:
         members = item if is_list(item) else (item,)
-        facts, own = call_key_of(members, {})
+        facts, own = _read_tensors(members) or call_key_of(members, {})
         numbers = all(isinstance(member, _NUMBERS) for member in members)
         if facts is None or (numbers and any(type(x) is int and not -(1 << 63) <= x < 1 << 63 for x in members)):
             return None, words
@@ -98,6 +101,23 @@ def read(args: Sequence[Any], constants: dict[str, Any]) -> tuple[Hashable, list
         key += type(item), tuple(map(type, members)) if numbers else (facts, (column % VECTOR_BYTES).tobytes())
         words.append(column if is_list(item) else own[0])
     return tuple(key), words
+
+
+def _read_tensors(members: Sequence[Any]) -> tuple[Hashable, list[int]] | None:
+    """A quicker `call_key_of`, for plain tensors that it would accept: no line of Python runs for each."""
+    torch = sys.modules.get("torch")
+    if not (torch and members and {*map(type, members)} <= {torch.Tensor, torch.nn.Parameter}):
+        return None
+    tensor = torch.Tensor
+    is_tracked = torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, members))
+    if is_tracked or any(map(tensor.is_neg, members)) or any(map(tensor.is_conj, members)):
+        return None
+    try:
+        facts = *map(_LAYOUT, members), *map(tensor.stride, members)
+        addresses = list(map(tensor.data_ptr, members))
+    except RuntimeError:  # One is sparse or nested, or has no memory.
+        return None
+    return (facts, addresses) if all(addresses) else None
 
 
 class Prepared:

@@ -35,6 +35,8 @@ class Spans:
         for name, (place, _, is_written) in zip(self.names, self.arrays):
             if is_written:
                 check_writable(aligned(place.of(given), name), name)
+        self.arguments = {place.argument for place, _, _ in self.arrays}
+        self.last: tuple[Any, Hashable] = None, None
         firsts = np.cumsum([0, *(len(item) if isinstance(item, list | tuple) else 1 for item in given)])
         self.slots = [firsts[i] + (0 if j is None else j % len(given[i])) for (i, j), _, _ in self.arrays]
         self.spans = np.array([place.of(given).span() for place, _, _ in self.arrays], np.int64).reshape(-1, 2)
@@ -54,8 +56,11 @@ class Spans:
         """Equal for calls whose arrays overlap alike."""
         if not self.written:
             return ()
-        arrays, _, offsets = self._clusters(words)
-        return arrays.tobytes(), offsets.tobytes()
+        addresses = [words[i].tobytes() if isinstance(words[i], np.ndarray) else words[i] for i in self.arguments]
+        if (last := self.last)[0] != addresses:  # A training loop passes the same arrays again and again.
+            arrays, _, offsets = self._clusters(words)
+            last = self.last = addresses, (arrays.tobytes(), offsets.tobytes())
+        return last[1]
 
     def entangled(self, given: Described, words: Sequence[Any]) -> set[Any] | None:
         """Their families and positions, or None if an array that all members share is among them."""
