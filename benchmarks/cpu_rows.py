@@ -240,7 +240,8 @@ def sorting_row(name, length, k, seconds):
 
     import tkdsl as tk
 
-    rows = np.broadcast_to(np.linspace(-4, 4, length, dtype=np.float32), (512_000 // length, length))
+    numbers = np.unique(normal(2 * length))
+    rows = np.broadcast_to(np.random.default_rng(0).choice(numbers, length, False), (512_000 // length, length))
     x, extra = np.random.default_rng(0).permuted(rows, axis=1).copy(), (k,) if name == "topk" else ()
     kernel, tensor = tk.kernel(lambda x: getattr(tk, name)(x, *extra)), torch.from_numpy(x)
 

@@ -245,6 +245,20 @@ def test_sorts_anywhere_in_a_program(program, backend):
         np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.thorough
+def test_many_segments_share_their_scratch_memory():
+    def sort_segments(x, cuts):
+        out = tk.empty_like(x)
+        for s in tk.grid(len(cuts) - 1):
+            out[cuts[s] : cuts[s + 1]] = tk.sort(x[cuts[s] : cuts[s + 1]])
+        return out
+
+    x, kernel = normal(1_000_000), tk.kernel(sort_segments)
+    cuts = np.r_[np.arange(0, 900_000, 9), len(x)]  # Room for each to be the longest would take 800 GB.
+    want = np.r_[np.sort(x[: cuts[-2]].reshape(-1, 9)).ravel(), np.sort(x[cuts[-2] :])]
+    np.testing.assert_array_equal(kernel.on("cpu")(x, cuts), want)
+
+
 @pytest.mark.parametrize("backend", ["cpu", thorough("sim")])
 def test_a_loop_can_carry_the_best_so_far(backend):
     def best(x):

@@ -55,6 +55,12 @@ def router(logits):
     return tk.topk(tk.softmax(logits), 2)
 
 
+@right("f32[M, N]")
+def ranked_weights(logits):
+    weights = tk.exp(logits / 8)
+    return tk.sort(weights), tk.argsort(weights, descending=True)
+
+
 def quantised(x):
     scale = np.abs(x).max(1, keepdims=True) / 127
     return np.rint(x / scale), scale

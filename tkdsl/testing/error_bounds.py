@@ -179,7 +179,7 @@ class IntervalRun:
         places = np.arange(order.shape[op["axis"]])
         ranked = intervals.ranked_radius(x, op["axis"])
         radius, is_contested = (np.take(part, ~places if op["largest"] else places, op["axis"]) for part in ranked)
-        self.has_doubts |= is_contested.any()
+        self.has_doubts |= bool(is_contested.any())
         return [Interval(values, radius), Interval(order, np.where(is_contested, np.inf, 0))]
 
     def _do_alloc(self, op: Op) -> Store:

@@ -21,7 +21,7 @@ from tkdsl.lowering.fusion.loop_nests.planning import UserGrid
 from tkdsl.lowering.fusion.loop_nests.reshapes import in_two_steps
 from tkdsl.lowering.fusion.notes import SortNote, StoredNote, quote
 from tkdsl.lowering.fusion.preprocess.atomics import as_tile, tile_atomic
-from tkdsl.lowering.fusion.preprocess.grid_collapsing import as_loops, collapse_grids
+from tkdsl.lowering.fusion.preprocess.grid_collapsing import as_loops, collapse_grids, with_few_iterations
 from tkdsl.lowering.fusion.sizing import Sizing, byte_count, longest_in
 from tkdsl.lowering.fusion.sorting.radix import sort_in_memory
 from tkdsl.lowering.fusion.sorting.streaming import stream_in_grid, stream_rows
@@ -104,6 +104,10 @@ class ControlFlowLowering:
 
     def _user_grid(self, grid: Op) -> Op:
         long = self.sizing.long_axes(grid)
+        if any(
+            op.name == "sort" and op["length"] in long and not self.scratch.knows(op["length"]) for op in grid.walk()
+        ):
+            grid = with_few_iterations(grid, self.sizing)  # Each has room for the longest that a loaded row could be.
         while self._lower_long_sorts(grid, long):
             long = self.sizing.long_axes(grid)
         expand_ops(grid.body, lambda op: stream_in_grid(op) if op.name == "topk" else [op])

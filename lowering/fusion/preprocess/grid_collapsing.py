@@ -36,6 +36,19 @@ def with_axes(grid: Op, axes: Sequence[LoopAxis], ops: list[Op]) -> Op:
     return replace(grid, attributes={"ranges": tuple(axis.range for axis in axes)}, regions=[body])
 
 
+def with_few_iterations(grid: Op, sizing: Sizing) -> Op:
+    """Deals out a first scalar axis among a few iterations for each worker, which reuse their scratch memory."""
+    count = SPARE_PARTS * sizing.chip.workers
+    if not grid.axes or grid.axes[0].tile_size or sizing.likely_at_most(grid.axes[0].range.trips, count):
+        return grid
+    (axis, *others), turn = grid.axes, new_axis(Range(0, count), "turn")
+    span, step = axis.range, axis.range.step or 1
+    own = axis._replace(range=Range(span.start + turn.position.size * step, span.stop, count * step))
+    (loop,) = as_loops([own], grid.body.ops, grid)
+    del loop.attributes["independent"]
+    return with_axes(grid, [turn, *others], [loop])
+
+
 def chunk_of(axis: LoopAxis, part: LoopAxis) -> LoopAxis:
     """Restricts `axis` to chunk number `part` of its range. Tiles of a fixed size keep their boundaries."""
     span = axis.range

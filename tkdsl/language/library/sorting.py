@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tkdsl.errors import CompileError
@@ -21,9 +22,10 @@ from tkdsl.language.loops import grid, tiles
 from tkdsl.language.numbers.untyped import untyped
 from tkdsl.language.reducing import comparable, with_digits
 from tkdsl.language.scope import builtin, current
-from tkdsl.language.values import Array, NeedsConstant, Untyped, axis_number, integer
+from tkdsl.language.values import Array, NeedsConstant, Untyped, axis_number, integer, operand
 
 __all__ = ["argsort", "searchsorted", "sort", "topk"]
+_value: Callable[[Any], Any] = builtin(operand)
 _KINDS = (None, "stable", "mergesort", "quicksort", "heapsort")  # A stable sort serves for them all.
 _SHORT_SEARCHES = (16, 256)  # the classes of the lengths whose search is unrolled, and so fuses with its neighbours
 
@@ -98,7 +100,8 @@ def searchsorted(a: Any, v: Any, side: Any = "left", sorter: Any = None) -> Any:
     if not _needs_grid(a.shape[-1], v.shape):
         return _search(a, _rows_of(a, v), v, side)
     rows, each = math.prod(a.shape[:-1]), math.prod(v.shape[a.ndim - 1 :])
-    table, wanted, found = a.reshape(rows, a.shape[-1]), v.reshape(rows, each), empty((rows, each), int64)
+    table, wanted = a.reshape(rows, a.shape[-1]), v.reshape(rows, each)
+    found: Any = empty((rows, each), int64)
     for m, n in grid(tiles(rows), tiles(each)):
         found[m, n] = _search(table, [m.index[:, None]], wanted[m, n], side)
     return found.reshape(v.shape).copy()
@@ -106,7 +109,7 @@ def searchsorted(a: Any, v: Any, side: Any = "left", sorter: Any = None) -> Any:
 
 def _search(a: Any, rows: Any, v: Any, side: str) -> Any:
     """A branch-free binary search. `count` elements are known to go before `v`."""
-    count, length = zeros(v.shape, int64).copy(), a.shape[-1]
+    count, length = _value(zeros(v.shape, int64)), a.shape[-1]
     if (steps := _unrolled_steps(length)) is None:
         for bit in reversed(range(_most_bits(length))):
             if (step := astype(1, int64) << bit) <= length:
