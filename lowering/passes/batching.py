@@ -301,8 +301,8 @@ class Batcher(Rewriter):
         """Updates that all the rows make to the same elements are combined first, so that they do not contend."""
         memory, value, *indices = op.operands
         if op.results:
-            updates, indices = list(map(self._tile, updates_of(op))), self._indices(op, value.shape)
-            return fetch_and_update(self, memory, updates, indices, op["combine"], padded=True)
+            tiles, indices = list(map(self._tile, updates_of(op))), self._indices(op, value.shape)
+            return fetch_and_update(self, memory, tiles, indices, op["combine"], padded=True)
         is_common = self.batched.isdisjoint([*indices, *op.symbols()]) and not value.dtype.is_narrow_float
         if op["combine"] and is_common:
             kind, reduction = next(item for item in REDUCTIONS.items() if item[1].combine == op["combine"])
