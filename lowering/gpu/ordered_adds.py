@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 from tkdsl.ir.builder import Builder
 from tkdsl.ir.core import Block, Function, Memory, Op, Value
@@ -59,7 +60,7 @@ def order_adds(function: Function, schedule: Schedule) -> None:
         builder.location = source.location
         is_first = builder.elementwise("eq", builder.index(earlier), builder.index(0))
         needed = builder.elementwise("where", is_first, builder.index(0), builder.index(count))
-        relay = {"relay": (own, done)} if _skips_tiles(grid) else {}
+        relay: dict[str, Any] = {"relay": (own, done)} if _skips_tiles(grid) else {}
         builder.add("await_count", [counters, needed], at=own - 1, **relay)
         builder.block.ops += ops
         builder.add("signal", [counters, builder.index(count)], at=own)

@@ -179,6 +179,17 @@ def test_gradients_skip_the_same_tiles(name, backend):
 
 
 @pytest.mark.thorough
+def test_a_gradient_with_a_head_for_each_core_skips_tiles_too():
+    def documents(q, k, v, ids):
+        return tk.softmax(tk.where(ids[:, None] == ids, q @ k.mT, -tk.inf)) @ v
+
+    derived = Derived(documents, [*(normal(64, N, 16, seed=seed) for seed in range(3)), DOCUMENTS], "cpu")
+    (cotangent,) = cotangents_for(derived.forward())
+    cotangent[:, 0] = np.nan
+    assert not np.isnan(derived.backward([cotangent])[2][:, 256:]).any()
+
+
+@pytest.mark.thorough
 @pytest.mark.filterwarnings("ignore::tkdsl.PerformanceWarning")
 @pytest.mark.usefixtures("small_gpus")
 def test_tiles_that_skip_keep_their_turns_to_add():

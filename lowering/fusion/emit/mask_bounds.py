@@ -196,7 +196,7 @@ class BlockBounds:
     def _compared(self, name: str, a: Bounds, b: Bounds) -> Bounds:
         """Each comparison of bounds proves something when it is true, so NaN proves nothing."""
         if a.low.dtype is bool_:
-            a, b = self._cast(a, int32), self._cast(b, int32)
+            a, b = (Bounds(x.low.cast(int32), x.high.cast(int32)) for x in (a, b))
         if name in ("lt", "le"):
             never = b.high.apply("le" if name == "lt" else "lt", a.low)
             return Bounds(a.high.apply(name, b.low), never.apply("not"))

@@ -72,8 +72,8 @@ class _Lister(TileWriter):
             carried = [Value(Tensor(int32), name) for name in ("count", "full_start", "full_stop")]
             with self.inside(loop_body([chunk], carried)) as step:
                 self.frames[along.domain] = Frame(step)
-                flags = (self.broadcast(node, [along]) for node in (visible, full))
-                self.add("yield", self._append(along, *flags, *carried, end))
+                is_visible, is_full = (self.broadcast(node, [along]) for node in (visible, full))
+                self.add("yield", self._append(along, is_visible, is_full, carried, end))
             _, *run = self.loop(chunk, [zero := self.const(0, int32), end, end], step).results
             for cell, value in zip((FULL_START, FULL_STOP, RANKS), (*run, zero)):
                 self._write(cell, value)
@@ -83,10 +83,9 @@ class _Lister(TileWriter):
         extent = (*(None for _ in self.row), *(value.shape or [None]))
         self.store(self.table, value, (*self.row, cell), extent)
 
-    def _append(
-        self, along: Axis, visible: Value, full: Value, count: Value, start: Value, stop: Value, end: Value
-    ) -> list[Value]:
+    def _append(self, along: Axis, visible: Value, full: Value, carried: list[Value], end: Value) -> list[Value]:
         """Compacts a chunk of blocks by a prefix sum. The run of full blocks is the first that there is."""
+        count, start, stop = carried
         apply, first, ones = self.elementwise, self.starts[along], self.cast(visible, int32)
         ranks = apply("add", scan(self, [ones], 0, _SUM)[0], count)
         self._write(RANKS + 1 + first, ranks)

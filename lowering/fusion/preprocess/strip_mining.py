@@ -7,13 +7,16 @@ in each block avoids computing a result twice where narrow matmuls reduce both o
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+from tkdsl.ir.analysis.dependence import backward_slice, operands_of
 from tkdsl.ir.builder import Builder, loop_body, new_axis
 from tkdsl.ir.core import Block, LoopAxis, Memory, Op, Range, Shape, Tensor, Value
+from tkdsl.ir.dtypes import bool_
 from tkdsl.ir.ops import OPS, Effect
 from tkdsl.ir.sizes import Size
 from tkdsl.lowering.algebra.costs import Variation
+from tkdsl.lowering.conditions import varying_axes
 from tkdsl.lowering.fusion.buffers import Scratch, Window
 from tkdsl.lowering.fusion.cost_model.array_costs import ABOUT_AS_FAST, UNOVERLAPPED, matmul_seconds, memory_rent
 from tkdsl.lowering.fusion.loop_nests.planning import UserGrid
@@ -141,6 +144,7 @@ class StripMiner:
             and not sizing.likely_at_most(math.prod(batch), sizing.chip.workers - 1)
             and not any(sizing.likely_at_most(length, TYPICAL_TILE) for length in (rows, columns))
             and not memory_rent(sizing.typical(_scratch_bytes(work)), sizing)
+            and not _has_data_mask(work)
         )
 
     def _replace(self, block: Block, around: tuple[list[Op], list[Op]], writer: _StripWriter, reason: str) -> None:
@@ -150,6 +154,19 @@ class StripMiner:
         matmul = writer.work.matmul
         location = matmul.producer.location if matmul.producer else None
         self.notes.append(StripMiningNote(quote(matmul.name, location), location, reason))
+
+
+def _has_data_mask(work: Separable) -> bool:
+    """Whether a list of tiles may skip some of the work, which it can only in a launch that fusion plans whole."""
+
+    def sources(values: Iterable[Value]) -> set[Value]:
+        return backward_slice(values, through=lambda op: op.name != "dot", inputs=operands_of)
+
+    last = work.matmul.rank - 1
+    flags = (x for x in sources(work.placings) if x.dtype is bool_)
+    masks = sources(x for x in flags if x.made_by("load") or (x.rank > last and last in varying_axes(x)))
+    is_random = any(x.made_by("xor") for x in masks)
+    return any(x.rank and x.made_by("load", "gather", *(() if is_random else ("floordiv", "or"))) for x in masks)
 
 
 def _scratch_bytes(work: Separable) -> Size:
