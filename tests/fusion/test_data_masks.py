@@ -49,6 +49,7 @@ MASKS = {
     "window in documents": ("(m[:, None] == m) & (i - j < 150) & (j - i < 30)", DOCUMENTS),
 }
 RARE = ("short blocks", "odd blocks", "shifted blocks", "table of ids", "row lengths", "bits", "prefix")
+RARE += ("run-time blocks", "chosen blocks", "padding", "not after", "unsorted ids")
 USES = {
     "where": "tk.softmax(tk.where(mask, q @ k.T, -tk.inf)).astype(v.dtype) @ v",
     "add": "tk.softmax(q @ k.T + tk.where(mask, 0.0, -tk.inf)).astype(v.dtype) @ v",
@@ -108,6 +109,7 @@ def test_other_masks_need_no_list(mask):
     assert not any("lists_tiles" in grid.attributes for grid in fused.functions[-1].grids())
 
 
+@pytest.mark.thorough
 def test_a_row_that_sees_nothing_is_as_the_source_has_it():
     kernel, blocks = program("m[i // 128, j // 128]"), flags(5, 5) & (np.arange(5) != 2)[:, None]
     got = kernel.on("cpu")(*operands(), blocks)
@@ -123,7 +125,9 @@ def test_on_the_cpu(name):
     assert skipped_some(kernel.on("cpu"), arguments)
 
 
-@pytest.mark.parametrize("tiles", [{"m": 48, "k": 32}, thorough({"m": 32, "k": 256}), thorough({"m": 32, "k": 16})])
+@pytest.mark.parametrize(
+    "tiles", [thorough({"m": 48, "k": 32}), thorough({"m": 32, "k": 256}), thorough({"m": 32, "k": 16})]
+)
 def test_any_pinned_tiles_are_right(tiles):
     kernel, arguments = program(MASKS["documents"][0]), [*operands(), DOCUMENTS]
     assert_agree(kernel.on("cpu", schedule=tk.Schedule(tiles=tiles))(*arguments), kernel.on("interpreter")(*arguments))
