@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from tkdsl.ir.core import Function, Note
 from tkdsl.lowering.chip import Chip
 from tkdsl.lowering.floor.counting import Floor, Rates, floor_of
 from tkdsl.lowering.fusion.notes import StoredNote, StripMiningNote
+from tkdsl.lowering.fusion.sorting.tile_costs import tile_sort_ops
 from tkdsl.lowering.performance_warnings import note_performance_warning
 
 SLOW_SECONDS = 100e-6
@@ -38,8 +40,19 @@ def warn_of_stored(parsed: Function, planned: Function, assumptions: Assumptions
         return
     largest, own = max(stored, key=lambda note: note.nbytes), chip.rates
     rates = Rates(tensor=2 * own.matmul, alu=2 * own.matmul, special=own.special, dram=own.memory)
-    if seconds > FAR_ABOVE * (floor := floor_of(parsed, assumptions, rates, chip)).seconds:
+    floor = floor_of(parsed, assumptions, rates, chip)
+    if seconds > max(FAR_ABOVE * floor.seconds, _sorting_seconds(parsed, assumptions, chip)):
         note_cliff(seconds, floor, [stored_cause(largest.name, largest.location, largest.nbytes, stored)])
+
+
+def _sorting_seconds(parsed: Function, assumptions: Assumptions, chip: Chip) -> float:
+    """Any sort takes far longer than its floor. What is stored beside it is no cliff, unless that doubles the time."""
+    typical, ops = Assumptions(assumptions.known, for_call=False).typical, 0.0
+    for op in (op for op in parsed.body.walk() if op.name == "topk"):
+        source = op.operands[0]
+        each = tile_sort_ops(max(typical(source.shape[op["axis"]]), 1), typical(op["k"]), 8, source.dtype.bits, chip)
+        ops += each * typical(math.prod(source.shape))
+    return ops / chip.rates.arithmetic
 
 
 def note_cliff(seconds: float, floor: Floor, causes: Sequence[Cause]) -> None:

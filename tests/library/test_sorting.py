@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+import demo
 import ml_dtypes
 import numpy as np
 import pytest
+import top_p_sampling
 from frontend.kit import refusal, underlined
 from fusion.tools import ONE_CORE, TINY_CHIP, Fused, as_tuple, kernel_from, normal
 from gradients.derived import assert_matches_differences
@@ -319,6 +321,13 @@ def test_gradients_match_differences(body):
 )
 def test_every_target_compiles_a_sort_without_a_warning(signature, arch):
     assert tk.kernel(both, strict=True).compile(signature, arch=arch).cubin
+
+
+@pytest.mark.thorough
+def test_what_is_stored_beside_a_long_sort_is_no_cliff_on_the_cpu():
+    arguments = top_p_sampling.inputs(demo.Draw(), 8, 128_256)
+    found = tk.kernel(top_p_sampling.top_p_sampling, strict=True).on("cpu")(*arguments)
+    np.testing.assert_array_equal(found, top_p_sampling.reference(*demo.widened(arguments)))
 
 
 @pytest.mark.thorough
