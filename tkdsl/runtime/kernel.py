@@ -9,7 +9,7 @@ import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
 from tkdsl.errors import ArgumentError, CompileError
 from tkdsl.frontend import source
@@ -153,7 +153,7 @@ class Kernel(Dispatcher):
             from tkdsl.runtime.lists.ahead_of_time import compile_signature
 
             bound = self.on("sim", arch=arch, schedule=schedule)
-            return compile_signature(bound, text, constants or {}, _checked_gradient(gradient))
+            return cast("Built", compile_signature(bound, text or "", constants or {}, _checked_gradient(gradient)))
         with self._compiling():
             backend: Any = find_backend("sim", arch, schedule)
             function, formals = self._parse_for(signature, constants or {}, _checked_gradient(gradient), backend)
@@ -174,7 +174,7 @@ class Kernel(Dispatcher):
         if holds_lists(positional):
             from tkdsl.runtime.lists.ahead_of_time import compile_call
 
-            return compile_call(self, positional, constants, _checked_gradient(gradient))
+            return cast("Built", compile_call(self, positional, constants, _checked_gradient(gradient)))
         return compile_for(self, args, kwargs, _checked_gradient(gradient))
 
     def tune(self, /, *args: Any, **kwargs: Any) -> Tuning:

@@ -18,7 +18,7 @@ from tkdsl.lowering.cpu.targets import CACHE_LINE
 from tkdsl.lowering.cpu.vectorize.loop_fusion import Nest
 from tkdsl.lowering.cpu.vectorize.vector_axes import is_long
 
-STREAM_LEAD = 512  # bytes; on a Zen 3, twice as far was slower
+STREAM_LEAD = 256  # bytes; on a Zen 3, 1,024 and more were slower
 
 
 def with_prefetch(window: Window, tile: Value, nbytes: int, ahead: Window | None = None) -> Window:

@@ -7,6 +7,7 @@ parameter, so nothing is copied to the device beforehand and a CUDA graph can ca
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -184,7 +185,7 @@ class _Run(Evaluator):
         order = np.argsort(-iterations, kind="stable")[: np.count_nonzero(iterations)]
         fields = table_fields(launch)
         columns = [np.broadcast_to(self._column(field), self.host.count) for field in fields]
-        offsets = [offset for _, offset, *_ in type["calls"].base.fields.values()]
+        offsets = itertools.accumulate(map(_width, fields), initial=0)
         arrays = {at: self.values[field.memory] for at, field in zip(offsets, fields) if isinstance(field, Pointer)}
         for first in range(0, len(order), launch.capacity):
             calls, table = order[first : first + launch.capacity], np.zeros((), type)

@@ -103,7 +103,7 @@ class Cutter:
         runs: list[_Run] = []
         ops = (op for op in self.whole.body.ops if not (op.results and op.results[0] in self.cheap))
         for loop, group in itertools.groupby(ops, lambda op: op if is_member_loop(op) else None):
-            new = _Run(loop and loop["family"], list(group))
+            new = _Run(loop["family"] if loop else None, list(group))
             for run in reversed(runs if fuses else ()):
                 if run.family == new.family and (new.family is None or run.can_fuse(new, per_member)):
                     run.ops, new.ops = run.ops + new.ops, []
@@ -164,7 +164,7 @@ class _Outliner(Rewriter):
 
     def _take(self, value: Value) -> None:
         memory = self.parameters[value] = Value(self._memory_for(value), value.name or "intermediate")
-        self.location = value.producer and value.producer.location
+        self.location = value.producer.location if value.producer else None
         self.bind(value, memory if isinstance(value.type, Memory) else self.load(memory, [0] * value.rank, value.shape))
 
     def in_memory(self, value: Value) -> Value:
@@ -179,6 +179,6 @@ class _Outliner(Rewriter):
         lengths: list[Value] = [symbol for size in value.shape for symbol in symbols(size)]  # type: ignore[misc]
         if any(symbol.producer for symbol in lengths):
             message = "an array that passes into or out of a loop over lists needs a shape made of the arguments' sizes"
-            raise CompileError(message, value.producer and value.producer.location, "pad it")
+            raise CompileError(message, value.producer.location if value.producer else None, "pad it")
         self.provide(lengths)
         return Memory(value.dtype, value.shape)

@@ -78,9 +78,12 @@ class Part:
 def _batched(group: Group) -> Part:
     module = group.variant.executable.module  # type: ignore[union-attr]
     built, reserved = Built.of(group.variant.function, module), list[int]()
-    steps = BatchedHost(module.function, module.launches, group.calls).steps(
-        group.slots, lambda n: reserved.append(n) or 0
-    )  # type: ignore[func-returns-value]
+
+    def reserve(nbytes: int) -> int:
+        reserved.append(nbytes)
+        return 0
+
+    steps = BatchedHost(module.function, module.launches, group.calls).steps(group.slots, reserve)
     typical = max(module.assumptions.typical(math.prod(x.shape)) for x in group.variant.function.parameters)
     launches, gap = built.report.to_dict()["launches"], module.machine.launch_seconds
     seconds = len(steps) * gap

@@ -70,7 +70,7 @@ class Recipe:
                 by_length[len(item)].append(i)
         return list(by_length.values())
 
-    def key(self, given: Described) -> Hashable:
+    def key(self, given: Described) -> Any:
         """All that a parse depends on, but for its guards and the kinds of member. None if a member is missing."""
         if any(not -len(given[i]) <= index < len(given[i]) for i, index in self.picked):
             return None
@@ -107,7 +107,7 @@ class Plan:
         self.axes: dict[Value, tuple[Value, int]] = {}
         self.lengths: dict[Value, int] = {}  # with one of the arguments that has it
         self.kinds: dict[Value, tuple[int, Kind]] = {}  # of the members' arguments, with their family
-        self._forms: dict[Hashable, Forms] = {}
+        self._forms: dict[Any, Forms] = {}
         self.families: list[Family] = []
         self.shared, self.conditions = Conditions(), dict[Kind, Conditions]()
         self.dependencies, self._formals = Dependencies(), Formals()
@@ -129,7 +129,7 @@ class Plan:
                 self.kinds |= {value: (len(self.families) - 1, kind) for value in values if value}
 
         def variables(parser: ListParser) -> list[Any]:
-            parser.members = {place: variable_for(arguments[place]) for place in recipe.picked}  # type: ignore[misc]
+            parser.members = {place: variable_for(arguments[place]) for place in recipe.picked}
             found = {place.argument: variable_for(item) for place, item in arguments.items() if place.member is None}
             for i in recipe.unrolled:
                 found[i] = same_kind(given[i], [variable_for(arguments[Place(i, j)]) for j in range(len(given[i]))])
@@ -207,7 +207,7 @@ class Plan:
 
     def forms(self, kernel: Kernel, part: Part, kind: Kind | None) -> Forms:
         if (key := (part, kernel._backend)) not in self._forms:
-            self._forms[key] = Forms(kernel, self, part, kind and kind.position)
+            self._forms[key] = Forms(kernel, self, part, kind.position if kind else None)
         return self._forms[key]
 
     def number(self, value: Value, args: Sequence[Any], position: int) -> Any:

@@ -71,7 +71,7 @@ class StageProgram(Dispatcher):
                 found = variants and _find(variants, given, is_open)
                 if variants is not None and not found and not (is_open and variants):
                     built = self._build_for_batches(given, backend, is_open)
-                    variants = self._for_batches[key] = built and [*variants, built]
+                    variants = self._for_batches[key] = [*variants, built] if built else None
                     found = variants and _find(variants, given, is_open)
             if found:
                 found[0].check(found[1])

@@ -117,7 +117,7 @@ class Steps:
         self.kernel, self.binding, self.plan = kernel, binding, binding.plan
         places = [place for place in self.plan.every_place(given) if isinstance(place.of(given), View)]
         self.model = places[0] if places else None
-        model = self.model and self.model.of(given)
+        model: Any = self.model and self.model.of(given)
         self.model_view = model and View(None, 0, model.dtype, (), (), model.device)
         self.is_foreign = bool(model) and not (is_torch(model.owner) or isinstance(model.owner, np.ndarray | None))
         self._allocators: dict[Hashable, Allocator] = {}
@@ -134,8 +134,8 @@ class Steps:
                 forms, alike = self.plan.forms(kernel, part, kind), dict[Hashable, Any]()
                 for position in binding.positions[kind] if kind else [0]:
                     is_alone = entangled and (kind is None or (stage.family, position) in entangled)
-                    found = can_batch and forms.can_batch and not is_alone
-                    if found := found and self._batched(forms, given, position, backend, alike):
+                    may_batch = can_batch and forms.can_batch and not is_alone
+                    if found := self._batched(forms, given, position, backend, alike) if may_batch else None:
                         form, variant, call, allocators = found
                         members = batches[variant].setdefault((kind, id(form)), Members(form, part.outputs))
                         members.positions.append(position)
