@@ -39,6 +39,7 @@ from tkdsl.lowering.passes.row_scales import split_row_scales
 from tkdsl.lowering.passes.running_products import split_exponents
 from tkdsl.lowering.passes.simplify import simplify
 from tkdsl.lowering.passes.slice_pushdown import push_slices
+from tkdsl.lowering.passes.tf32x3 import split_tf32x3
 from tkdsl.lowering.performance_warnings import collect_performance_warnings
 
 
@@ -91,6 +92,7 @@ PREPARE_PASSES: list[Pass] = [
     fix_wide_heads,  # Before any pass asks for a typical size, or notes a shape.
     measure_call,  # Before any pass asks for a typical size.
     drop_gradient_stops,
+    split_tf32x3,
     expand_prints,
     interleave_stores,  # Before `insert_exchanges`, which follows the concatenations that it makes.
     insert_exchanges,  # Before `push_slices`, which would copy each stage of a chain for every slice of it.

@@ -27,6 +27,7 @@ from tkdsl.lowering.floor.usage import Usage, Used
 from tkdsl.lowering.pass_manager import room_for_passes
 from tkdsl.lowering.passes.gradient_stops import drop_stops
 from tkdsl.lowering.passes.simplify import simplify
+from tkdsl.lowering.passes.tf32x3 import split_tf32x3
 
 SWEEPS = ("reduce", "scan", "topk")
 _FREE = ("neg", "abs")  # An instruction applies these to its operands.
@@ -64,7 +65,7 @@ def floor_of(parsed: Function, assumptions: Assumptions, rates: Rates, chip: Chi
     It is for the call's real sizes, and adds no guard.
     """
     exact = Assumptions(assumptions.known, for_call=False, scalars=assumptions.scalars)
-    parsed = drop_stops(parsed)
+    parsed = split_tf32x3(drop_stops(parsed))
     forms = [simplify(parsed)]
     for sizes in (exact, Assumptions(assumptions.known, assumptions.for_call)):  # A plan sees only size classes.
         if len((reordered := reorder_contractions(simplify(parsed), sizes, chip)).notes) > len(parsed.notes):

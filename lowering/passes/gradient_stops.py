@@ -1,12 +1,10 @@
-"""Removes the ops that only steer differentiation, and splits the 3xTF32 matmuls that were left whole for it."""
+"""Removes the ops that only steer differentiation."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 
 from tkdsl.ir.core import Function, Op, Value
-from tkdsl.ir.ops.tf32 import tf32x3
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.lowering.passes.dce import rewrite_function
 
@@ -24,9 +22,6 @@ class _Dropper(Rewriter):
         self.dropped = dropped
 
     def rewrite(self, op: Op) -> Sequence[Value]:
-        if op.name == "dot" and op.attributes.get("precision") == "tf32x3":
-            x, y = (self[value] for value in op.operands)
-            return [tf32x3(self, x, y, functools.partial(self.dot, precision="tf32"))]
         if op not in self.dropped:
             return self.copy(op)
         value = self[op.operands[0]]

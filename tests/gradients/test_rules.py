@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from fusion.tools import ONE_CORE, Fused, kernel_from, normal
 from gradients.derived import Derived, assert_matches_differences, gradients
+from support import require
 
 import tkdsl as tk
 from tkdsl.lowering.autodiff import NotDifferentiable
@@ -91,3 +92,11 @@ def test_refusals_are_located_and_name_the_remedy(lines, message):
     with pytest.raises(NotDifferentiable, match=message) as refusal:
         Derived(program_of(lines), [X.copy(), Y.copy(), W, PICKS])
     assert refusal.value.location.line == 2 and "@kernel.backward" in refusal.value.hint
+
+
+def test_the_gradient_of_a_tf32x3_matmul_keeps_its_bits():
+    torch = require("torch")
+    a, b, cotangent = torch.randn(3, 24, 24, generator=torch.Generator().manual_seed(0))
+    kernel_from("def program(x, w):\n    return tk.matmul(x, w, 'tf32x3')\n")(a.requires_grad_(), b).backward(cotangent)
+    exact = cotangent.double() @ b.double().T
+    assert (a.grad - exact).abs().max() < 1e-6 * exact.abs().max()

@@ -6,7 +6,6 @@ from typing import Any
 
 from tkdsl.language.broadcasting import stretch
 from tkdsl.language.complex_rules import is_complex, on_complex
-from tkdsl.language.matmuls import matmul
 from tkdsl.language.scope import builtin, current
 from tkdsl.language.values import Array, Untyped, operand
 
@@ -31,12 +30,3 @@ def held_constant(x: Any) -> Array:
 def with_gradient(x: Any, like: Any) -> Array:
     """`x`, with the first derivative of `like`, which only the backward pass ever computes."""
     return Array(current().elementwise("with_gradient", held_constant(x).value, stretch(operand(like).value, x.shape)))
-
-
-@builtin
-def unsplit_tf32x3(a: Any, b: Any) -> Array:
-    """For such a `like`. It is split only after differentiation, so that its gradient keeps as many bits as it does."""
-    product: Array = matmul(a, b, "tf32")
-    if (dot := product.value.made_by("dot")) and "precision" in dot.attributes:
-        dot.attributes["precision"] = "tf32x3"
-    return product

@@ -6,9 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tkdsl.errors import CompileError
-from tkdsl.ir.core import Value
 from tkdsl.ir.dtypes import DType, Kind, bool_, float16, float32, float64, int8, promote
-from tkdsl.ir.ops.tf32 import tf32x3
 from tkdsl.ir.sizes import at_most
 from tkdsl.language.arithmetic import astype
 from tkdsl.language.broadcasting import common_shape, stretch
@@ -47,12 +45,8 @@ def matmul(a: Any, b: Any, precision: Any = None) -> Array:
         raise scope.mismatch(x.shape[-1], y.shape[-2], complaint())
     batch = common_shape([Array(x).shape[:-2], Array(y).shape[:-2]], complaint)
     (m, k), n = Array(x).shape[-2:], Array(y).shape[-1]
-
-    def multiply(x: Value, y: Value) -> Value:
-        options = {"precision": "tf32"} if precision and x.dtype is float32 else {}
-        return scope.dot(stretch(x, (*batch, m, k)), stretch(y, (*batch, k, n)), **options)
-
-    product = tf32x3(scope, x, y, multiply) if precision == "tf32x3" and x.dtype is float32 else multiply(x, y)
+    options = {"precision": precision} if precision and x.dtype is float32 else {}
+    product = scope.dot(stretch(x, (*batch, m, k)), stretch(y, (*batch, k, n)), **options)
     kept = [*range(len(batch)), *(len(batch) + i for i, side in enumerate((left, right)) if len(side.shape) > 1)]
     product = scope.arrange(product, kept)
     return Array(scope.cast(product, bool_) if left.dtype is right.dtype is bool_ else product)

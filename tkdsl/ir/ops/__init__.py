@@ -136,7 +136,7 @@ def accumulator_dtype(operand: Value) -> DType:
 
 
 def dot(op: Op, _: Measure, a: Any, b: Any, addend: Any = None) -> Any:
-    if "precision" in op.attributes:
+    if op.attributes.get("precision") == "tf32":
         a, b = ((np.asarray(x).view(np.uint32) & np.uint32(TF32_BITS)).view(np.float32) for x in (a, b))
     product = a.astype(op.result.dtype) @ b.astype(op.result.dtype)
     return product if addend is None else addend + product
@@ -256,6 +256,7 @@ OPS: dict[str, OpDef] = {
         _reduce_fits, meaning=lambda op, _, x: reduce_in_numpy(op["kind"], x, op["axes"], op.result), axes=_reduce_axes
     ),
     # a[..., m, k] @ b[..., k, n], plus an optional addend. With {precision="tf32"}, float32 operands may lose 13 bits.
+    # Until lowering, the precision may also be "tf32x3".
     # With a CPU's {instruction}, the operands are the words that `group` makes.
     "dot": OpDef(dot_fits, meaning=dot, axes=_dot_axes),
     # {axis, extent, fill}: overwrite the padding along one axis

@@ -11,7 +11,7 @@ from typing import Any
 from tkdsl.ir.dtypes import float32, float64
 from tkdsl.language.arithmetic import astype, sqrt, where
 from tkdsl.language.creation import arange, empty
-from tkdsl.language.gradients import held_constant, unsplit_tf32x3, with_gradient
+from tkdsl.language.gradients import held_constant, with_gradient
 from tkdsl.language.indexing.loads_stores import padded
 from tkdsl.language.library.manipulation import broadcast_shapes
 from tkdsl.language.library.support import (
@@ -90,10 +90,10 @@ def solve_triangular(a: Any, b: Any, *, lower: Any = False, unit_diagonal: Any =
 def _solved(a: Any, b: Any, lower: bool, is_unit: bool) -> Any:
     """The differential of the solution is `solve(a, db - da @ x)`."""
     is_thin = is_surely_at_most(b.shape[-1], 4) or is_surely_at_most(a.shape[-1], BLOCK // 2)
-    forwards, backwards = (matmul, matmul) if is_thin else (_tf32x3, unsplit_tf32x3)
-    x = _substituted(a, b, lower, is_unit, forwards)
-    residual = b - backwards(a, held_constant(x))
-    return with_gradient(x, _substituted(held_constant(a), residual, lower, is_unit, backwards))
+    multiply = matmul if is_thin else _tf32x3
+    x = _substituted(a, b, lower, is_unit, multiply)
+    residual = b - multiply(a, held_constant(x))
+    return with_gradient(x, _substituted(held_constant(a), residual, lower, is_unit, multiply))
 
 
 def _tf32x3(a: Any, b: Any) -> Any:
@@ -167,7 +167,7 @@ def _factor(a: Any) -> Any:
     a, i = tril(astype(a, _working_dtype(a))), arange(a.shape[-1])
     low = tril(_eliminated(a))
     known, m = held_constant(low), a + tril(a, -1).mT
-    multiply = matmul if is_surely_at_most(a.shape[-1], BLOCK // 2) else unsplit_tf32x3
+    multiply = matmul if is_surely_at_most(a.shape[-1], BLOCK // 2) else _tf32x3
     m = _substituted(known, _substituted(known, m, True, False, multiply).mT, True, False, multiply)
     return with_gradient(low, tril(multiply(known, where(i[:, None] == i, m / 2, tril(m)))))
 

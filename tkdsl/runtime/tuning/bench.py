@@ -108,7 +108,7 @@ def _is_read(parameter: Value, function: Function) -> bool:
 def _tolerance(function: Function) -> float:
     ops = list(function.body.walk())
     widths = [value.dtype.itemsize for op in ops for value in op.results if value.dtype.is_float]
-    return TOLERANCES[min(widths + [2 for op in ops if op.attributes.get("precision") == "tf32"], default=8)]
+    return TOLERANCES[min(widths + [2 for op in ops if "precision" in op.attributes], default=8)]
 
 
 def _differ(actual: NDArray[Any], expected: NDArray[Any], tolerance: float) -> Any:
