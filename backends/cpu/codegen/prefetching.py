@@ -18,7 +18,7 @@ from tkdsl.lowering.cpu.targets import CACHE_LINE
 from tkdsl.lowering.cpu.vectorize.loop_fusion import Nest
 from tkdsl.lowering.cpu.vectorize.vector_axes import is_long
 
-STREAM_LEAD = 256  # bytes; on a Zen 3, 1,024 and more were slower
+STREAM_LEAD = 512  # bytes, into L1; on a Zen 3, further ahead or into L2 was slower
 
 
 def with_prefetch(window: Window, tile: Value, nbytes: int, ahead: Window | None = None) -> Window:
@@ -42,7 +42,7 @@ def updates_in_place(nest: Nest) -> bool:
 def with_stream_prefetch(window: Window) -> Window:
     """For vectors that are updated in place, since the hardware falls behind on streams that are also written."""
     pointer = window.pointer.offset(STREAM_LEAD // window.dtype.itemsize, window.element)
-    return replace(window, ahead=replace(window, pointer=pointer))
+    return replace(window, ahead=replace(window, pointer=pointer, cache_level=1))
 
 
 class RowSelection(NamedTuple):

@@ -58,6 +58,7 @@ class Window:
     panel_stride: int = 0
     ahead: Window | None = None  # what to prefetch, position for position
     short_row: int = 0  # the length of the rows, if each is to be prefetched all at once
+    cache_level: int = 2  # that this window's elements are prefetched into
     streams: Register | None = None  # whether whole vectors are stored past the caches
 
     @property
@@ -137,7 +138,7 @@ class Window:
     def prefetch(self, position: Sequence[Index], count: int) -> None:
         address = self.address(position)
         for offset in range(0, count, CACHE_LINE // self.dtype.itemsize):
-            address.code.prefetch(address.offset(offset, self.element), 2)
+            address.code.prefetch(address.offset(offset, self.element), self.cache_level)
 
     def _is_plain(self, axis: int, lanes: Lanes) -> bool:
         is_padded = self.in_scratch and lanes.width <= self.pointer.code.machine.lanes
