@@ -213,3 +213,14 @@ def a_vector_under_a_mask(x, ids, lib):
 def test_what_could_differ_from_numpy_is_refused(program, cause):
     error = refusal(in_a_grid(program), X, IDS)
     assert cause in error.message and underlined(error).startswith("t[") and error.hint
+
+
+@pytest.mark.parametrize("mode", ["constant", "edge"])
+def test_padding_by_nothing_gives_a_copy(mode):
+    def incremented(x):
+        y = tk.pad(x, 0, mode)
+        y[0] += 1
+        return y
+
+    x = np.zeros(2)
+    assert run(incremented, x).tolist() == [1, 0] and not x.any()

@@ -182,7 +182,7 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: 
         elif not is_surely_at_most(before + after, 0):
             require((length > 0) | (before + after == 0), "an empty axis has nothing to repeat", "pad with a constant")
             x = along(padded(x), axis, _folded(arange(length + before + after) - before, length, mode))
-    return x
+    return x.copy()  # Even with nothing added, it must not be the argument's memory.
 
 
 def _pairs(given: Any, rank: int, name: str) -> list[tuple[Any, Any]]:
