@@ -95,6 +95,21 @@ def test_ragged_tiles_in_a_loop(precision, tolerance, on):
         np.testing.assert_allclose(got[c], want, atol=tolerance * (3 if precision else 1))
 
 
+def by_blocks(a, y):
+    x = tk.zeros_like(y)
+    for t in tk.tiles(len(a), size=4):
+        x[t] = tk.solve_triangular(tk.cholesky(a[t, t]), y[t] - a[t] @ x, lower=True)
+    return x
+
+
+@pytest.mark.parametrize("on", ["interpreter", thorough("cpu"), thorough("sim")])
+def test_tiles_in_a_loop_outside_grids(on):
+    a, y, want = positive_definite(7, 10), NUMBERS.standard_normal((7, 2)), np.zeros((7, 2))
+    for t in (np.s_[:4], np.s_[4:]):
+        want[t] = np.linalg.solve(np.linalg.cholesky(a[t, t]), y[t] - a[t] @ want)
+    np.testing.assert_allclose(tk.kernel(by_blocks).on(on)(a, y), want, rtol=1e-10)
+
+
 def test_what_is_not_finite_reaches_only_later_rows():
     a, b = positive_definite(20, 10), np.ones((20, 1))
     a[18, 18], b[17] = -1, np.inf

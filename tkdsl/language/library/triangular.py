@@ -38,14 +38,16 @@ _as_dtype = builtin(as_dtype)
 
 
 @builtin
-def _is_in_grid() -> bool:
-    return current().in_grid
+def _is_inline(shape: Any) -> bool:
+    """A launch of its own needs to stand outside grids, and to have no tile's size or loaded length in its `shape`."""
+    scope = current()
+    return scope.in_grid or not all(map(scope.known_at_launch, shape))
 
 
 def _order_of(a: Any, name: str) -> Any:
     require(a.ndim >= 2 and not is_complex(a), f"`{name}` needs real matrices", "give an array with two axes or more")
     require_equal(a.shape[-2], a.shape[-1], f"`{name}` needs square matrices")
-    return a.shape[-1] if _is_in_grid() else fixed(a.shape[-1], f"the size of the matrices of `{name}`")
+    return a.shape[-1] if _is_inline(a.shape) else fixed(a.shape[-1], f"the size of the matrices of `{name}`")
 
 
 def _working_dtype(*arrays: Any) -> Any:
@@ -76,7 +78,7 @@ def solve_triangular(a: Any, b: Any, *, lower: Any = False, unit_diagonal: Any =
             return _solved_by_inverse(a, astype(b, dtype), lower, unit_diagonal, narrow)
         return _solved(a, astype(b, dtype), lower, unit_diagonal)
 
-    if _is_in_grid():
+    if _is_inline(b.shape):
         x = solved(a, b)
     else:
         x, is_narrow = empty(b.shape, dtype), is_surely_at_most(b.shape[-1], BLOCK)
@@ -153,7 +155,7 @@ def cholesky(a: Any, *, upper: Any = False) -> Any:
     _order_of(a, "cholesky")
     if as_constant(upper, "`upper`"):
         return cholesky(a.mT).mT
-    if _is_in_grid():
+    if _is_inline(a.shape):
         return _factor(a)
     low = empty(a.shape, _working_dtype(a))
     for position in grid(*(a.shape[:-2] or [1])):
