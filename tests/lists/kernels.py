@@ -113,6 +113,10 @@ def projections(x, weights):
     return [x @ w for w in weights]
 
 
+def joined(xs):
+    return tk.concatenate(xs), tk.stack([2 * x for x in xs], axis=1)
+
+
 def layers(x, weights, qkv):
     q, k, v = qkv
     for w in weights:

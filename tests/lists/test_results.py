@@ -48,6 +48,7 @@ CASES = {
     "a shared array": (kernels.into_one, (arrays(0, [(8,)] * 3), arrays(1, [(8,)])[0])),
     "matmuls": (kernels.projections, (arrays(0, [(2, 3)])[0], arrays(1, [(3, 8), (3, 5)]))),
     "unrolling": (kernels.layers, (*arrays(0, [(2, 4)]), arrays(1, [(4, 5), (5, 3)]), tuple(arrays(2, [(3,)] * 3)))),
+    "joining": (kernels.joined, (arrays(0, [(3,)] * 3),)),
     "strides": (kernels.momentum, strided),
     "dtypes and None": (kernels.momentum, mixed),
     "tied and overlapping": (kernels.momentum, tied),

@@ -211,6 +211,9 @@ class ListParser(Parser):
                 return _accumulate(_EXTREMES[function], *args)
             if (found := self._call_on_list(function, args, kwargs)) is not NotImplemented:
                 return found
+        if getattr(function, "is_builtin", False):
+            for item in (item for item in (*args, *kwargs.values()) if isinstance(item, ArrayList)):
+                item.refuse()
         return super().call(function, args, kwargs)
 
     def _require_equal_lengths(self, args: Sequence[Any]) -> None:
