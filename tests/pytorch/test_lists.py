@@ -68,6 +68,26 @@ def test_gradients_flow_through_lists(is_compiled):
     torch.testing.assert_close(gradients(compiled if is_compiled else kernel), gradients(normalised))
 
 
+def filling_arrays(xs, scale, *, lib=tk):
+    sums, shares = lib.zeros(len(xs)) + scale, [x * x for x in xs]
+    for i, x in enumerate(xs):
+        sums[i] += x.sum()
+    for share in shares:
+        share.reshape(-1)[0] = sums.max()
+    return shares, sums
+
+
+@pytest.mark.parametrize("on", ["interpreter", pytest.param("cpu", marks=pytest.mark.thorough)])
+def test_gradients_flow_through_arrays_that_loops_over_lists_fill(on):
+    def gradients(function):
+        xs, scale = parameters(), torch.tensor(2.0, requires_grad=True)
+        ys, sums = function(xs, scale)
+        return ys, torch.autograd.grad(sums.sin().sum() + sum(y.sin().sum() for y in ys), [*xs, scale])
+
+    want = gradients(lambda *args: filling_arrays(*args, lib=torch))
+    torch.testing.assert_close(gradients(tk.kernel(filling_arrays).on(on)), want, atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.thorough
 def test_a_call_without_gradients_is_one_node_of_a_graph():
     kernel, graphs, xs = tk.kernel(normalised), [], [p.detach() for p in parameters()]

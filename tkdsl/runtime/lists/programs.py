@@ -122,6 +122,7 @@ class Form:
     program: StageProgram
     inputs: list[Value]
     flattened: Sequence[Value] = ()
+    copied: Sequence[Value] = ()  # those whose new contents are its last results
 
 
 class Forms:
@@ -155,6 +156,22 @@ class Forms:
         form = self._form(function, dict(zip(function.parameters, self.part.inputs)))
         arrays = [(old, source) for old, source in self.sources.items() if isinstance(old.type, Memory)]
         return replace(form, flattened=[source for old, source in arrays if old.shape == shape])
+
+    @functools.cached_property
+    def functional(self) -> Form:
+        """For autograd: it leaves what earlier stages made as it is, and returns updated copies after its results."""
+        function, copier = self.part.function, Rewriter()
+        written = written_memory(function.body)
+        if not (updated := [x for x, source in self.sources.items() if x in written and source.producer]):
+            return self.whole
+        copier.location = function.location
+        for old in updated:
+            copier.bind(old, new := copier.value("alloc", [], Memory(old.dtype, old.shape), fill=None))
+            copier.store(new, copier.load(old, [0] * old.rank, old.shape), [0] * old.rank, old.shape)
+        copier.visit_all(function.body.ops[:-1])
+        copier.add("return", [copier[x] for x in (*function.body.yielded, *updated)], single=False)
+        form = self._form(replace(function, body=copier.block), self.sources)
+        return replace(form, copied=[self.sources[x] for x in updated])
 
     @functools.cached_property
     def decisive(self) -> set[Value]:

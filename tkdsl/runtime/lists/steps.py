@@ -115,6 +115,7 @@ class Steps:
     ) -> None:
         """`entangled` has the family and position of each member that overlaps another, or is None if all may."""
         self.kernel, self.binding, self.plan = kernel, binding, binding.plan
+        self.is_traced = backend is None
         places = [place for place in self.plan.every_place(given) if isinstance(place.of(given), View)]
         self.model = places[0] if places else None
         model: Any = self.model and self.model.of(given)
@@ -224,8 +225,11 @@ class Steps:
     def _run_singles(self, step: Step, arrays: Arrays, model: Any) -> None:
         terms: dict[Value, dict[int, Any]] = {vector: {} for vector in step.stage.vectors}
         for position, forms in step.singles:
-            args = [self._empty(model, ()) if x is LIKE else arrays.item(x, position) for x in forms.whole.inputs]
-            results = arrays.call(forms.whole.program, args) or ()
+            form = forms.functional if self.is_traced else forms.whole
+            args = [self._empty(model, ()) if x is LIKE else arrays.item(x, position) for x in form.inputs]
+            results = arrays.call(form.program, args) or ()
+            for value, result in zip(reversed(form.copied), reversed(results)):
+                arrays.made[value][position if self.plan.is_own(value) else 0] = result
             for own, result in zip([*(arrays.made[x] for x in forms.part.outputs), *terms.values()], results):
                 own[position] = result
         for vector, own in terms.items():
