@@ -14,7 +14,7 @@ from tkdsl.backends.cuda.codegen.index_expressions import (
     times,
     total,
 )
-from tkdsl.backends.cuda.codegen.loads_stores import move_shared, shared_address
+from tkdsl.backends.cuda.codegen.memory.loads_stores import move_shared, shared_address
 from tkdsl.backends.cuda.codegen.scalars import C_TYPES, grouped, literal
 from tkdsl.ir.core import Op, Shared, Value
 from tkdsl.ir.layouts import WARPGROUP, Digit, Layout

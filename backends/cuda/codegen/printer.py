@@ -14,26 +14,28 @@ from tkdsl.backends.cuda.codegen import (
     counters,
     dependent_launch,
     division,
+    matmuls,
+    online_softmax,
+    prints,
+    reductions,
+    scans,
+    sorting,
+)
+from tkdsl.backends.cuda.codegen.emitter import Emitter
+from tkdsl.backends.cuda.codegen.lines import INDENT
+from tkdsl.backends.cuda.codegen.memory import (
     gather_scatter,
     gathered_rows,
     loads_stores,
-    matmuls,
-    online_softmax,
     operand_transforms,
     ordered_adds,
     prefetched_tiles,
-    prints,
-    reductions,
     ring_buffers,
     scale_loads,
-    scans,
-    sorting,
     stepped_pointers,
     tma_store,
     unpacking,
 )
-from tkdsl.backends.cuda.codegen.emitter import Emitter
-from tkdsl.backends.cuda.codegen.lines import INDENT
 from tkdsl.backends.cuda.codegen.tile_scheduler import declare_ticket_ring, init_ticket_ring, print_tile_scheduler
 from tkdsl.backends.cuda.launch import plan
 from tkdsl.backends.cuda.launch.batches import table_capacity

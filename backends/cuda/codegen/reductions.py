@@ -5,7 +5,7 @@ from __future__ import annotations
 from tkdsl.backends.cuda.codegen import scalars
 from tkdsl.backends.cuda.codegen.emitter import Emitter, register_count
 from tkdsl.backends.cuda.codegen.index_expressions import Number, spread
-from tkdsl.backends.cuda.codegen.loads_stores import shared_address
+from tkdsl.backends.cuda.codegen.memory.loads_stores import shared_address
 from tkdsl.ir.core import Op
 from tkdsl.ir.ops.elementwise import REDUCTIONS
 from tkdsl.ir.ops.scheduled import layout_of

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from tkdsl.backends.cuda.codegen import scalars
 from tkdsl.backends.cuda.codegen.emitter import Emitter, register_count
 from tkdsl.backends.cuda.codegen.index_expressions import Number, spread, total
-from tkdsl.backends.cuda.codegen.loads_stores import shared_address
+from tkdsl.backends.cuda.codegen.memory.loads_stores import shared_address
 from tkdsl.backends.cuda.codegen.scalars import C_TYPES
 from tkdsl.ir.core import Op, Value
 from tkdsl.ir.dtypes import DType

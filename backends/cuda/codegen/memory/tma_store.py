@@ -6,7 +6,7 @@ from tkdsl.backends.cuda.codegen import prelude
 from tkdsl.backends.cuda.codegen.emitter import Emitter
 from tkdsl.backends.cuda.codegen.index_expressions import Number, total
 from tkdsl.backends.cuda.codegen.lines import guarded
-from tkdsl.backends.cuda.codegen.ring_buffers import tensor_map
+from tkdsl.backends.cuda.codegen.memory.ring_buffers import tensor_map
 from tkdsl.backends.cuda.codegen.scalars import C_TYPES
 from tkdsl.ir.core import Op, Value
 from tkdsl.ir.ops import window_axes

@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tkdsl.backends.cuda.codegen.emitter import Emitter
-from tkdsl.backends.cuda.codegen.gather_scatter import rooms
 from tkdsl.backends.cuda.codegen.index_expressions import Number, total
 from tkdsl.backends.cuda.codegen.lines import guarded
-from tkdsl.backends.cuda.codegen.loads_stores import held_coordinates, shared_place
+from tkdsl.backends.cuda.codegen.memory.gather_scatter import rooms
+from tkdsl.backends.cuda.codegen.memory.loads_stores import held_coordinates, shared_place
 from tkdsl.backends.cuda.codegen.scalars import C_TYPES, grouped, least
 from tkdsl.ir.core import Memory, Op, Shared, Value
 from tkdsl.ir.ops.gather_scatter import indices_of

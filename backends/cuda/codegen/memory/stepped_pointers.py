@@ -10,7 +10,7 @@ from collections.abc import Hashable
 
 from tkdsl.backends.cuda.codegen.emitter import Emitter
 from tkdsl.backends.cuda.codegen.index_expressions import times
-from tkdsl.backends.cuda.codegen.loads_stores import Window
+from tkdsl.backends.cuda.codegen.memory.loads_stores import Window
 from tkdsl.ir.core import MATMULS, Op
 from tkdsl.ir.ops import replaced, window_axes
 from tkdsl.ir.ops.scheduled import layout_of

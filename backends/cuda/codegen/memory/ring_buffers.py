@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 from tkdsl.backends.cuda.codegen import prelude
 from tkdsl.backends.cuda.codegen.emitter import Emitter
-from tkdsl.backends.cuda.codegen.gathered_rows import gather_rows
 from tkdsl.backends.cuda.codegen.index_expressions import Number, times, total
 from tkdsl.backends.cuda.codegen.lines import guarded
-from tkdsl.backends.cuda.codegen.loads_stores import Window, load_statement, swizzled
+from tkdsl.backends.cuda.codegen.memory.gathered_rows import gather_rows
+from tkdsl.backends.cuda.codegen.memory.loads_stores import Window, load_statement, swizzled
 from tkdsl.backends.cuda.codegen.scalars import C_TYPES
 from tkdsl.backends.cuda.launch import plan
 from tkdsl.ir.core import Op, Shared, Value

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from tkdsl.backends.cuda.codegen import prelude
 from tkdsl.backends.cuda.codegen.emitter import Emitter
-from tkdsl.backends.cuda.codegen.loads_stores import move_shared
-from tkdsl.backends.cuda.codegen.ring_buffers import boxes
+from tkdsl.backends.cuda.codegen.memory.loads_stores import move_shared
+from tkdsl.backends.cuda.codegen.memory.ring_buffers import boxes
 from tkdsl.ir.core import Op, Value
 from tkdsl.ir.ops.scheduled import channels_of, layout_of
 

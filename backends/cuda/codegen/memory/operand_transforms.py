@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from tkdsl.backends.cuda.codegen.emitter import Emitter, register_count
 from tkdsl.backends.cuda.codegen.index_expressions import Number, coordinate, times, total
-from tkdsl.backends.cuda.codegen.loads_stores import load_or_store_shared, shared_address, shared_place
+from tkdsl.backends.cuda.codegen.memory.loads_stores import load_or_store_shared, shared_address, shared_place
 from tkdsl.backends.cuda.codegen.scalars import C_TYPES
 from tkdsl.ir.core import Op, Shared
 from tkdsl.ir.layouts import WARP, Digit, Layout

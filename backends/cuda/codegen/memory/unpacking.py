@@ -6,7 +6,7 @@ import math
 
 from tkdsl.backends.cuda.codegen.emitter import Emitter, register_count
 from tkdsl.backends.cuda.codegen.index_expressions import Number, coordinate, times, total
-from tkdsl.backends.cuda.codegen.loads_stores import held_coordinates, shared_address
+from tkdsl.backends.cuda.codegen.memory.loads_stores import held_coordinates, shared_address
 from tkdsl.backends.cuda.codegen.scalars import C_TYPES, grouped, literal
 from tkdsl.ir.core import Op, Shared
 from tkdsl.ir.dtypes import bool_, float16

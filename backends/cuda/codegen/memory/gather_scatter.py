@@ -6,11 +6,11 @@ import math
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
 
-from tkdsl.backends.cuda.codegen import look_back
 from tkdsl.backends.cuda.codegen.emitter import Emitter, register_count
 from tkdsl.backends.cuda.codegen.index_expressions import Number, coordinate, spread, times, total
 from tkdsl.backends.cuda.codegen.lines import guarded
-from tkdsl.backends.cuda.codegen.loads_stores import (
+from tkdsl.backends.cuda.codegen.memory import look_back
+from tkdsl.backends.cuda.codegen.memory.loads_stores import (
     add_statement,
     load_statement,
     shared_address,

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from tkdsl.backends.cuda.codegen.emitter import Emitter, register_count
 from tkdsl.backends.cuda.codegen.index_expressions import coordinate
-from tkdsl.backends.cuda.codegen.loads_stores import Window, load_or_store
+from tkdsl.backends.cuda.codegen.memory.loads_stores import Window, load_or_store
 from tkdsl.backends.cuda.codegen.scalars import C_TYPES, fits_int
 from tkdsl.ir.core import Memory, Op
 from tkdsl.ir.ops import replaced, window_axes
