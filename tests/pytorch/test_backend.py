@@ -253,7 +253,8 @@ def test_a_kernel_of_the_users_runs_between_regions():
 
 def test_the_report_says_what_was_left_and_why():
     report = tkdsl.torch.explain(Lambda(lambda x: (x + 1).relu().sort().values), randn(3, 4))
-    assert str(report) == "kernels: 1\n  1 x add relu\nleft to torch: 1\n  1 x aten.sort: the language has no such op"
+    reason = "the back end has no formula for this op"
+    assert str(report) == f"kernels: 1\n  1 x add relu\nleft to torch: 1\n  1 x aten.sort: {reason}"
     with pytest.raises(Exception, match="no option 'tiles'"):
         torch.compile(torch.sin, backend="tkdsl", options={"tiles": 1})(randn(2))
 

@@ -57,7 +57,7 @@ def _window(node: Node, source: str, combine: str, rank: int, *settings: Any) ->
     if not all(isinstance(n, int) for n in (*size, *stride, *padding, *dilation)) or math.prod(size) > MOST_POSITIONS:
         raise Untranslatable("the window is too large, or has no fixed size")
     if not value_of(node).is_floating_point():
-        raise Untranslatable("the language has no such form of this op")
+        raise Untranslatable("the back end has no formula for this form of the op")
     if value_of(node).is_cpu and hint_of(value_of(node).stride(-1)) > 1:
         raise Untranslatable("torch is faster with channels last")
     if value_of(node).is_cpu and (stride or size)[-1] > SPARSEST_RUN:
@@ -88,7 +88,7 @@ def _average(rank: int) -> Callable[..., Formula]:
     ) -> Formula:
         is_padded = any(_for_each_axis(padding, rank))
         if ceil_mode or (is_padded and not counts):
-            raise Untranslatable("the language has no such form of this op")
+            raise Untranslatable("the back end has no formula for this form of the op")
         text, count = _window(node, "tk.padded({0}, 0)" if is_padded else "{0}", "add", rank, size, stride, padding, 1)
         return Formula(Kind.WINDOW, f"(({text} + 0) / {count}).astype({{0}}.dtype)", [x], names_sizes=True)
 

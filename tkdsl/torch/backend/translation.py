@@ -44,14 +44,14 @@ def rule_for(op: Any) -> Callable[..., Formula] | None:
 
 def _translate(node: Node, symbols: Collection[Any]) -> Formula:
     if (rule := rule_for(node.target)) is None or not is_tensor(node):
-        raise Untranslatable("the language has no such op")
+        raise Untranslatable("the back end has no formula for this op")
     tensors = [value_of(item) for item in (node, *node.all_input_nodes) if is_tensor(item)]
     if not all(map(is_supported, tensors)) or len({tensor.device for tensor in tensors}) > 1:
         raise Untranslatable("a tensor is empty, or of another dtype, layout or device")
     try:
         inspect.signature(rule).bind(node, *node.args, **node.kwargs)
     except TypeError:
-        raise Untranslatable("the language has no such form of this op") from None
+        raise Untranslatable("the back end has no formula for this form of the op") from None
     formula = rule(node, *node.args, **node.kwargs)
     sized = [item for item in (node, *node.all_input_nodes) if is_tensor(item) or item not in formula.operands]
     if not all(symbol in symbols for item in sized for symbol in symbols_in(item)):
@@ -101,7 +101,7 @@ def _arithmetic(text: str, is_elementary: bool = False, keeps_scalar: bool = Fal
     def rule(node: Node, *args: Any) -> Formula:
         result = value_of(node)
         if f"{{{len(args) - 1}}}" not in text:
-            raise Untranslatable("the language has no such form of this op")
+            raise Untranslatable("the back end has no formula for this form of the op")
         if is_elementary and result.dtype is torch.float64 and result.is_cpu:
             raise Untranslatable("torch is faster in float64")
         dtypes = [result.dtype] * len(args)
@@ -175,7 +175,7 @@ def _where(node: Node, *args: Any) -> Formula:
 def _convert(node: Node, x: Node, dtype: Any = None, **layout: Any) -> Formula:
     result = value_of(node)
     if layout.get("pin_memory"):
-        raise Untranslatable("the language has no such form of this op")
+        raise Untranslatable("the back end has no formula for this form of the op")
     return _pointwise(node, "{0}", [x], [result.dtype], result.dtype)
 
 
@@ -261,7 +261,7 @@ def _times(text: str, scale: Any) -> str:
 def _matmul(node: Node, *args: Node, beta: Any = 1, alpha: Any = 1) -> Formula:
     (*addend, a, b), dtype = args, value_of(node).dtype
     if not all(is_tensor(x) and value_of(x).dtype is dtype for x in args) or not dtype.is_floating_point:
-        raise Untranslatable("the language has no such form of this op")
+        raise Untranslatable("the back end has no formula for this form of the op")
     if 0 in (alpha, beta):
         raise Untranslatable("torch may not read what it scales by 0")
     text = _times("{0} @ {1}", alpha)
