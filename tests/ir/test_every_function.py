@@ -10,7 +10,7 @@ from library.calls import CALLS, QUESTIONS
 
 import tkdsl as tk
 from tkdsl.ir.core import Stage
-from tkdsl.ir.ops import OPS
+from tkdsl.ir.ops import OPS, exchange, tile_lists  # noqa: F401  (These two add their ops when they are imported.)
 from tkdsl.ir.ops.counters import COUNTER_OPS
 
 BACKENDS = {"interpreter": {"stage": "tile"}, "cpu": {}, "sim": {"arch": "sm_90a"}}  # `sim` also assembles the cubin
@@ -77,12 +77,13 @@ def test_every_op_of_a_parsed_program_has_a_probe():
         "listed_mask",
         "all_gather",
         "exchange",
+        "sort",
         "look_back",
         "alloc_shared",
         "across_threads",
         *COUNTER_OPS,
     }
-    assert parsed - set(ops_in(*PROBES.values())) == made_by_passes
+    assert parsed - {name for probes in GROUPS.values() for name in ops_in(*probes.values())} == made_by_passes
 
 
 def test_a_hole_is_noticed(monkeypatch):
