@@ -6,22 +6,11 @@ import numpy as np
 from attention import attention
 
 import tkdsl as tk
+from benchmarks.gpu_suite.kernels import product, transpose
 from tkdsl.backends import sim
 
 SIZE = 256
 ORDERS = {"CC": "a @ b", "CF": "a @ b.T", "FC": "a.T @ b", "FF": "a.T @ b.T"}
-
-
-@tk.kernel
-def transpose(x):
-    out = tk.empty(x.shape[::-1], x.dtype)
-    out[...] = x.T
-    return out
-
-
-@tk.kernel
-def product(a, b, *, precision=None):
-    return tk.matmul(a, b, precision=precision)
 
 
 class Case(NamedTuple):

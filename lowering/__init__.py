@@ -11,5 +11,5 @@ schedule, schedule_files    the `Schedule` record (tile sizes, pipeline stages a
 chip                        the machine parameters that fusion uses
 conditions, demand          mask analysis: which elements a `where` keeps, and so which elements are ever used
 performance_warnings        collects the warnings about programs that are correct but slow
-rewriting, union_find       tools for passes: def-use chains, op expansion and disjoint sets
+rewriting, union_find, memo tools for passes: def-use chains, op expansion, disjoint sets and memoization
 """

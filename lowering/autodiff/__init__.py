@@ -11,6 +11,7 @@ norms               finds norms, whose subgradient at 0 is 0
 normalizers         factors the sum of a softmax out of its gradient
 shift_invariance    finds maxima that need no gradient, such as the one that softmax subtracts
 one_hot_sums        matches sums that select one element of a row, and builds argmax masks
+atomics             refuses the gradients that depend on what an atomic returned
 complex_arrays      differentiates each complex array as a pair of real ones
 loops/              gradients through loops, grids and branches
 """

@@ -6,7 +6,6 @@ from tkdsl.ir.sizes import Size, ceil_divide
 from tkdsl.lowering.fusion.sizing import Sizing
 
 TYPICAL_TILE = 64
-MANY_TILES = 4  # A matmul loop with more than this many of the longest tiles repays a second launch.
 
 
 def leaves_idle(blocks: Size, sizing: Sizing) -> bool:

@@ -1,5 +1,6 @@
 """Launches kernels from Python. `plan` says what each launch takes, and `launcher` runs it through `driver`.
 
 `replay` packs the parameters once for repeated calls, `tensor_maps` encodes TMA descriptors, `array_libraries` finds
-the streams and allocators of torch and CuPy, and `devices` describes the GPU to the scheduler.
+the streams and allocators of torch and CuPy, and `devices` describes the GPU to the scheduler. `batches` runs many
+calls in one launch.
 """

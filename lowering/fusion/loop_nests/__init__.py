@@ -2,10 +2,11 @@
 
 nodes, elements     scalar expressions over named axes, and the inlining that builds them from array ops
 indices, reshapes   index arithmetic: contiguity, bounds, and linearizing and delinearizing reshapes
+flat_indices        finds the row and the column in a flat index
 exchanges           values that a tile computes once, and then reads at several index patterns
 planning            chooses which axes form the grid, which are looped over and which are held whole
 reduction_loops     loop fusion: chooses which reductions and stores share a loop
 crossed_sums        holds rows whole, so that one loop reduces along both axes
-grafting            moves the terms of a sum into another nest that computes them too
+sum_fusion          moves the terms of a sum into another nest that computes them too
 tile_axes           chooses which axes are tiled
 """

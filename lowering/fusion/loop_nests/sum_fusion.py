@@ -1,4 +1,4 @@
-"""Grafts one launch's sum into the loops of another, which visits the same terms with its grid and loops exchanged.
+"""Fuses one launch's sum into the loops of another, which visits the same terms with its grid and loops exchanged.
 
 Each tile of the host then adds up its own terms, and the tiles along one axis of its grid share the sum.
 """
@@ -20,13 +20,13 @@ from tkdsl.lowering.fusion.loop_nests.tile_axes import CannotHold, choose_tiled
 from tkdsl.lowering.fusion.sizing import Sizing
 
 
-class Graft(NamedTuple):
+class FusedSum(NamedTuple):
     node: Node  # one tile's part of the sum
     indices: tuple[Size, ...]  # of that part in the summed array
     axis: Axis  # of the host's grid, along which the parts are to be added
 
 
-def find_graft(total: Node, host: Nest, sizing: Sizing) -> Graft | None:
+def fuse_sum(total: Node, host: Nest, sizing: Sizing) -> FusedSum | None:
     """`total` is a sum along one axis in another nest. The host must compute every reduction that its terms need."""
     (term,), (summed,) = total.operands, total.detail.axes
     for axes in _correspondences(term, host, sizing):
@@ -43,7 +43,7 @@ def find_graft(total: Node, host: Nest, sizing: Sizing) -> Graft | None:
         if in_rows and _is_one_to_one(indices, moved.axes - {axes[summed]}) and is_window(indices, host.tiled):
             detail = Reduction("sum", (axes[summed],), None)
             node = host.graph.node("partial", (moved,), detail, total.dtype, axes_in(*indices), domain)
-            return Graft(node, indices, axes[summed])
+            return FusedSum(node, indices, axes[summed])
     return None
 
 

@@ -19,10 +19,10 @@ from tkdsl.lowering.fusion.buffers import Window
 from tkdsl.lowering.fusion.cost_model.array_costs import ABOUT_AS_FAST
 from tkdsl.lowering.fusion.cost_model.prices import Prices
 from tkdsl.lowering.fusion.loop_nests.elements import MustStore
-from tkdsl.lowering.fusion.loop_nests.grafting import Graft, find_graft, with_store
 from tkdsl.lowering.fusion.loop_nests.nodes import Access, Node, volume, walk
 from tkdsl.lowering.fusion.loop_nests.planning import Nest
 from tkdsl.lowering.fusion.loop_nests.reduction_loops import Sharing, Store
+from tkdsl.lowering.fusion.loop_nests.sum_fusion import FusedSum, fuse_sum, with_store
 from tkdsl.lowering.fusion.loop_nests.tile_axes import contiguous_axes
 from tkdsl.lowering.fusion.notes import SharedSweepNote, quote
 from tkdsl.lowering.fusion.partition.arrays import Output
@@ -98,16 +98,16 @@ class _Attempt:
         early = [*(x for x in self.guest.outputs if x not in late), *self._store_statistics()]
         host = drafter.plan(self.host.outputs)
         total = next((x for x in _outermost_sums(drafter.plan(late)) if x.array.source is self.value), None)
-        if not total or not (graft := find_graft(total, host, self.sizing)):
+        if not total or not (moved := fuse_sum(total, host, self.sizing)):
             return None
-        if not (sharing := self._sharing(host, graft)) or not drafter.scratch.knows(sharing.parts, *self.value.shape):
+        if not (sharing := self._sharing(host, moved)) or not drafter.scratch.knows(sharing.parts, *self.value.shape):
             return None
         shape = (None if sharing.is_in_turn else sharing.parts, *self.arrays.varying_shape(self.value))
         window = drafter.scratch.allocate(f"partial_{self.value.name or 'sum'}", total.dtype, shape, self.op.location)
         if drafter.costs.rent(self.value, self.sizing.typical(byte_count(window.memory))):
             return None
-        place = Access(window.memory, window.locate((0, *graft.indices)))
-        store = Store(graft.node, place, graft.node.domain, self.op.location, sharing=sharing)
+        place = Access(window.memory, window.locate((0, *moved.indices)))
+        store = Store(moved.node, place, moved.node.domain, self.op.location, sharing=sharing)
         if not (joint := with_store(host, store, self.sizing)):
             return None
         before = self._grouped([*early, *self._zeros(window, sharing)])
@@ -131,15 +131,15 @@ class _Attempt:
                 self.undo.callback(arrays.stored.pop, value)
         return found
 
-    def _sharing(self, host: Nest, graft: Graft) -> Sharing | None:
+    def _sharing(self, host: Nest, moved: FusedSum) -> Sharing | None:
         """Chooses how the tiles along the summed axis combine their parts."""
-        chip, axis = self.sizing.chip, graft.axis
+        chip, axis = self.sizing.chip, moved.axis
         if not chip.merges_in_launch:
             others = self.sizing.typical(volume(x for x in host.grid if x is not axis))
             return Sharing(axis, 1 if others >= chip.workers else math.ceil(2 * chip.workers / others))
         if host.has_matmul:
             return Sharing(axis, is_in_turn=True)
-        reads = (node.detail for node in walk([graft.node]) if node.op == "read" and node.axes > graft.node.axes)
+        reads = (node.detail for node in walk([moved.node]) if node.op == "read" and node.axes > moved.node.axes)
         is_along_rows = contiguous_axes(reads) == {axis}
         return Sharing(axis, ceil_divide(axis.length, TILE_WIDTH), TILE_WIDTH) if is_along_rows else None
 

@@ -5,4 +5,5 @@ It remembers its rankings by the grid's structure, so equal launches are searche
 `cost_model` prices a schedule from `op_costs` and `dram_traffic`: with MMAs by a `timeline` of each loop's `phases`,
 and without them by `occupancy_model`. `footprint` counts its registers and shared memory, from `tile_shapes` and
 `liveness`. `grid_analysis` and `mma_orientation` hold the facts that no schedule changes, and `extents` the sizes.
+`class_ranking` judges schedules across a size class, and `alternatives` adds kernels for the sizes that one misses.
 """

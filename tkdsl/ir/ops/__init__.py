@@ -278,7 +278,9 @@ OPS: dict[str, OpDef] = {
     "alloc": OpDef(lambda op: isinstance(op.result.type, Memory)),
     # {origin, extent, zeroed}. Compiled code reads 0 outside the array.
     "load": OpDef(lambda op: window_fits(op, Memory, op.result), Effect.READ),
-    # {origin, extent}. Compiled code drops what falls outside the array.
+    # {origin, extent}. Compiled code drops what falls outside the array. With {combine="add"}, it adds the tile to
+    # memory that other tiles of the grid add to as well. Its {turn} is how far through its loops the tile has then
+    # added, which `lowering/gpu/ordered_adds.py` makes the next tile wait for.
     "store": OpDef(lambda op: window_fits(op, Memory, op.operands[1]), Effect.WRITE),
     # {ranges}: independent iterations
     "grid": OpDef(lambda op: not op.results and all(v.type == INDEX for v in op.body.arguments), Effect.NESTED),
