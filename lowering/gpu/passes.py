@@ -76,7 +76,7 @@ from tkdsl.lowering.schedule import Schedule
 def batch_small_iterations(function: Function, assumptions: Assumptions, machine: Machine) -> Function:
     """The smallest block is a warpgroup. The cost model decides, unless each of its threads has several vectors."""
     lanes = Lanes(WARPGROUP * VECTOR_BYTES, machine.multiprocessors * 2 * machine.most_threads // WARPGROUP, True)
-    later = [fuse, simplify, *KERNEL_PASSES[KERNEL_PASSES.index(batch_small_iterations) + 1 :]]
+    later: list[Pass] = [fuse, simplify, *KERNEL_PASSES[KERNEL_PASSES.index(batch_small_iterations) + 1 :]]
     timer = Timer(functools.partial(_predicted_seconds, machine=machine, passes=later), is_complete=True)
     seconds = functools.partial(scheduled_seconds, sizing=Sizing(function, assumptions, machine.chip), timer=timer)
     return tile_small_iterations(function, assumptions, lanes, seconds)

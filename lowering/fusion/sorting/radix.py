@@ -72,7 +72,7 @@ class _Sorter(Builder):
             self.add("if", [self.elementwise("le", self.index(self.length), self.index(tile))], [], [short, long])
 
     @contextmanager
-    def _each_tile(self, step: int) -> Iterator[tuple[list[Size], Size, Size]]:
+    def _each_tile(self, step: int) -> Iterator[tuple[Sequence[Size], Size, Size]]:
         """Yields the row, and the start and length of the tile."""
         axes = [
             *(new_axis(Range(0, n), "row") for n in self.rows),

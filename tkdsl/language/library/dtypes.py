@@ -49,7 +49,7 @@ class IntegerLimits(NamedTuple):
 
 def _never_inlined(function: F) -> F:
     """Like `builtin`, for a function that emits no ops, and so needs no kernel."""
-    function.is_builtin = True  # type: ignore[attr-defined]
+    function.is_builtin = True
     return function
 
 

@@ -252,7 +252,7 @@ class Steps:
             return None
         array = arrays.item(item, position)
         if self.is_foreign and type(array) is not type(model) and (view := view_of(array, "")):
-            return as_result(view, view.dtype, replace(self.model_view, owner=model))  # type: ignore[type-var]
+            return as_result(view, view.dtype, replace(self.model_view, owner=model))
         return array
 
 
