@@ -128,6 +128,12 @@ def test_gradients_are_torchs(line, backend):
         assert_close(got.detach().numpy(), want.detach().resolve_conj().numpy())
 
 
+def test_the_sign_of_zero_has_no_slope():
+    z = require("torch").from_numpy(np.zeros(2, np.complex64)).requires_grad_()
+    tk.kernel(lambda z: tk.sign(z).real.sum()).on("interpreter")(z).backward()
+    assert z.grad.tolist() == [0, 0]
+
+
 def test_a_gradient_goes_through_a_loop_and_stops_where_it_is_told():
     def recurrence(z, poles, xp=None):
         h = z[0] * 0

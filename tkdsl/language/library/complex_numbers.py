@@ -114,7 +114,7 @@ formula_for("ne")(lambda a, b: ~(a == b))
 formula_for("isinf")(lambda z: tk.isinf(z.real) | tk.isinf(z.imag))
 formula_for("isfinite")(lambda z: tk.isfinite(z.real) & tk.isfinite(z.imag))
 formula_for("abs")(lambda z: tk.hypot(*parts(z)))
-formula_for("sign")(lambda z: z / tk.where(z == 0, 1, tk.abs(z)))
+formula_for("sign")(lambda z: tk.where(z == 0, 0, z / tk.where(z == 0, 1, tk.abs(z))))
 formula_for("mul")(lambda a, b: _product(operator.mul, a, b))
 formula_for("matmul")(lambda a, b, precision: _product(lambda x, y: matmul(x, y, precision), a, b))
 
