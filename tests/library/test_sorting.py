@@ -315,6 +315,19 @@ def test_gradients_match_differences(body):
 
 
 @pytest.mark.thorough
+def test_a_ranking_loss_over_loaded_lengths_has_a_gradient():
+    """It stores a scan of a flipped scan, and no loop runs in the order of both."""
+
+    def loss(scores, lengths):
+        out = tk.empty(len(scores), scores.dtype)
+        for b in tk.grid(len(scores)):
+            out[b] = tk.log(tk.cumsum(tk.exp(tk.sort(scores[b, : lengths[b]])))).sum()
+        return out
+
+    assert_matches_differences(loss, [normal(3, 20, dtype=np.float64), np.array([20, 0, 7])], backend="cpu")
+
+
+@pytest.mark.thorough
 @pytest.mark.parametrize("arch", MACHINES)
 @pytest.mark.parametrize(
     "signature", ["f32[B=4096, 8192]", "f64[B=4096, 100]", "bf16[B=64, V=128256]", "i32[B, N=1000]"]

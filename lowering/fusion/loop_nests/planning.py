@@ -159,17 +159,20 @@ class Planner:
     def plan(self, style: Style | None = None) -> Nest:
         """Raises `MustStore` for the arrays that cannot be fused into this launch."""
         self.style, self.has_repeats = style or Style(), False
+        followed: InOrder | None = None  # the scan that the loop was made to run along
         while True:
             try:
                 return self._attempt()
             except CannotHold as refusal:
                 self.never_whole.add(refusal.length)
             except InOrder as refusal:
+                if followed and self.inlined.issuperset(refusal.reasons):  # Storing it again would not help.
+                    raise followed from None
                 sub = self.sub_axis_of.get(refusal.axis)
                 # Only one axis can be innermost, and it stays with the scan that is nearest the outputs.
                 if sub is None or self.scanned or (refusal.flipped and not all(x.window for x in self.outputs)):
                     raise
-                self.scanned[sub] = refusal.flipped
+                self.scanned[sub], followed = refusal.flipped, refusal
 
     def _attempt(self) -> Nest:
         if self.has_exchange and (reasons := unfusible(self.fused, self.inlined, self.arrays)):
