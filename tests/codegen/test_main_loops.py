@@ -38,7 +38,8 @@ def test_a_call_with_equal_lengths_needs_only_tma(binaries):
     run, (q, k, v) = tk.kernel(attention.attention).on("sim"), arguments_for("f16[1, 1, 150, 32], " * 3, {})
     for queries in (q, q[:, :, :70]):
         assert_close(run(queries, k, v, causal=True), attention.reference(*widened([queries, k, v]), causal=True))
-    assert ["ld.global" in binary.ptx for binary in binaries] == [False, True]
+    threads_load = [any(form in binary.ptx for form in ("ld.global", "cp.async.cg")) for binary in binaries]
+    assert threads_load == [False, True]
 
 
 @tk.kernel

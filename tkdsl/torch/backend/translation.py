@@ -24,7 +24,8 @@ def is_supported(tensor: Any) -> bool:
     dtype = find_dtype(str(tensor.dtype).removeprefix("torch."))
     is_plain = tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_neg()
     is_reachable = tensor.device.type == "cpu" or (tensor.device.type == "cuda" and not torch.version.hip)
-    return bool(dtype and not dtype.is_float8 and is_plain and is_reachable and all(map(hint_of, tensor.shape)))
+    has_formulas = dtype and not dtype.is_float8 and not tensor.is_complex()
+    return bool(has_formulas and is_plain and is_reachable and all(map(hint_of, tensor.shape)))
 
 
 def translate_all(graph: Any, symbols: Collection[Any]) -> tuple[dict[Node, Formula], dict[Node, str]]:
