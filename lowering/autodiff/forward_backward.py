@@ -32,6 +32,7 @@ from tkdsl.lowering.autodiff.loops.tapes import Tapes, remove_dead_stores
 from tkdsl.lowering.autodiff.normalizers import factor_normalizers
 from tkdsl.lowering.autodiff.primal import Primal, changed_by, depending_on, mark_speculated, refuse_updates
 from tkdsl.lowering.autodiff.reverse_mode import ReversePass
+from tkdsl.lowering.autodiff.rounded_results import narrow_gradient_formulas
 from tkdsl.lowering.autodiff.saved_matmuls import worth_saving
 from tkdsl.lowering.autodiff.shift_invariance import ShiftAnalysis
 from tkdsl.lowering.chip import HOPPER, Chip
@@ -78,6 +79,7 @@ def differentiate(
     function = simplify(fold_epilogues(function))
     refuse_updates(function)
     mark_speculated(function)
+    narrow_gradient_formulas(function)
     parameters = [function.parameters[i] for i in wanted]
     if unfit := [value.name for value in parameters if not value.dtype.is_float]:
         raise ArgumentError(f"`{unfit[0]}` has no gradient, since it holds no floats", function.location)
@@ -129,8 +131,8 @@ def _through_loops(
     """The forward function stays as it was written, and saves nothing. `function` is the same in normal form."""
     tapes, body = Tapes(function), Block(ops=function.body.ops[:-1])
     own = written_memory(body)
-    tapes.note_overwritten(body, depending_on(wanted, body.ops))
-    Checkpointer(tapes, costs).plan(body)
+    tapes.note_overwritten(body, active := depending_on(wanted, body.ops))
+    Checkpointer(tapes, costs).plan(body, active)
     reverse = RegionReversePass(Primal(function, wanted, body.ops), Place(function, tapes, costs, {}))
     cotangents = _reverse(reverse, function, wanted, given)
     body.ops += reverse.block.ops
@@ -138,7 +140,7 @@ def _through_loops(
     if forward.grids():
         make_sums_exact(body, tapes, own)
         remove_dead_stores(body)
-    reopen_tiles(body)
+    reopen_tiles(body, costs)
     tapes.become_results(body)
     tapes.declare(body)
     returned = [_parameter(result, "") for result in forward.body.yielded]

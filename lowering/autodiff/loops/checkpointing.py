@@ -8,7 +8,7 @@ are few, they stay in cache or in shared memory.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -40,12 +40,18 @@ def is_linear(loop: Op) -> bool:
     dependent = forward_slice(loop.carried, [loop], inputs=lambda op: () if op.regions else op.operands)
     for op in loop.body.walk():
         count = sum(operand in dependent for operand in op.operands)
-        is_affine = (
-            op.name in _AFFINE or op.attributes.get("kind") == "sum" or (op.name in ("mul", "dot") and count == 1)
-        )
-        if count and not is_affine:
+        is_first = op.name in ("div", "take") and op.operands[0] in dependent
+        is_affine_in_one = count == 1 and (is_first or op.name in ("mul", "dot"))
+        if count and not (op.name in _AFFINE or op.attributes.get("kind") == "sum" or is_affine_in_one):
             return False
     return True
+
+
+def _has_constant_slopes(loop: Op, active: Collection[Value]) -> bool:
+    """Whether it is linear, and only its initial states have gradients. Nothing will then read its tapes."""
+    inner = set(loop.body.defined())
+    outer = (x for op in loop.body.ops for x in op.free_values() if x not in inner)
+    return not any(x in active for x in outer) and is_linear(loop)
 
 
 class Policy(NamedTuple):
@@ -77,19 +83,19 @@ class Checkpointer(Builder):
         super().__init__()
         self.tapes, self.costs, self.copies = tapes, costs, copies
 
-    def plan(self, block: Block) -> None:
+    def plan(self, block: Block, active: Collection[Value]) -> None:
         ops, block.ops, self.block = block.ops, [], block
         for op in ops:
             if op.name == "for" and STATES not in op.attributes:
                 self.location = op.location
-                self._plan(self._counted(op) if is_guarded(op) else op)
+                self._plan(self._counted(op) if is_guarded(op) else op, active)
             else:
                 self.append(op)
 
-    def _plan(self, loop: Op) -> None:
+    def _plan(self, loop: Op, active: Collection[Value]) -> None:
         if (chunk := self._chunk(loop)) is None:
             self._define(loop, self._open(loop))
-        elif chunk > 1:
+        elif chunk > 1 and not _has_constant_slopes(loop, active):
             self.cut(loop, chunk)
         else:
             loop.attributes[STATES] = "taped"

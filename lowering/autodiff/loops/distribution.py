@@ -10,7 +10,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from tkdsl.ir.analysis.dependence import backward_slice
+from tkdsl.ir.analysis.dependence import backward_slice, forward_slice
 from tkdsl.ir.builder import loop_body
 from tkdsl.ir.core import Block, Memory, Op, Tensor, Value
 from tkdsl.ir.dtypes import DType, widened
@@ -116,8 +116,12 @@ def distribute(
 
 
 def _worth_keeping(loop: Op, active: Collection[Value], costs: LoopCosts) -> list[Op]:
-    """The costly values without a gradient that the states need anyway. Two more grids would compute them again."""
+    """The costly values without a gradient that the states need anyway. Two more grids would compute them again.
+
+    What follows from the states is not among them: it would be a second state for each iteration.
+    """
     users, for_states = Uses(loop.body.ops).users, backward_slice(loop.body.yielded, loop.body.ops)
+    for_states -= forward_slice(loop.carried, loop.body.ops)
     found = []
     for op in (op for op in loop.body.ops if len(op.results) == 1 and not op.regions and op.result in for_states):
         if op.result not in active and any(x in active for user in users[op.result] for x in user.results):

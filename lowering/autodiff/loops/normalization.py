@@ -87,10 +87,11 @@ def _pin_tiles(block: Block, costs: LoopCosts) -> None:
             _pin_tiles(region, costs)
 
 
-def reopen_tiles(body: Block) -> None:
+def reopen_tiles(body: Block, costs: LoopCosts) -> None:
     """Leaves a tile size to the scheduler again, where no copy or tape has come to depend on it.
 
-    A matmul that lacks the axis would be repeated for each of the smaller tiles, so it too keeps the size.
+    A matmul that lacks the axis would be repeated for each of the smaller tiles, so it too keeps the size, unless
+    those would run on workers that stand idle.
     """
 
     def is_free(grid: Op, axis: LoopAxis) -> bool:
@@ -100,7 +101,8 @@ def reopen_tiles(body: Block) -> None:
             moving = [window for window in windows if axis.position in symbols(window[0])]
             if op.name in INDEXED or (moving != [own] and (moving or OPS[op.name].effect is Effect.WRITE)):
                 return False
-        return all(any(own[1] in x.shape for x in op.multiplicands) for op in grid.walk() if op.name == "dot")
+        repeats = any(all(own[1] not in x.shape for x in op.multiplicands) for op in grid.walk() if op.name == "dot")
+        return not repeats or 2 * math.prod(map(costs.trips, grid.axes)) <= costs.chip.workers
 
     for grid in (op for op in body.walk() if OPEN in op.attributes):
         pairs = zip(grid.axes, grid.attributes.pop(OPEN))

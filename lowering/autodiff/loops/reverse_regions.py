@@ -162,9 +162,10 @@ class RegionReversePass(ReversePass):
         self, replay: Block, seeds: Sequence[tuple[Value, Value]], sources: Sequence[Value], place: Place
     ) -> RegionReversePass:
         """Emits a replayed body and its reverse. `sources` are the states in it that depend on the arguments."""
-        Checkpointer(place.tapes, place.costs, place.blocks or 1).plan(replay)
+        active = {*self.active, *sources}
+        Checkpointer(place.tapes, place.costs, place.blocks or 1).plan(replay, depending_on(active, replay.ops))
         leaving = Op("yield", [value for value, _ in seeds], {}, [])
-        inner = RegionReversePass(Primal(place.function, {*self.active, *sources}, [*replay.ops, leaving]), place)
+        inner = RegionReversePass(Primal(place.function, active, [*replay.ops, leaving]), place)
         self.block.ops += replay.ops
         inner.block, inner.location = self.block, self.location
         for value, cotangent in seeds:

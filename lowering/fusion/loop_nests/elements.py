@@ -143,6 +143,8 @@ class Elements:
             return True
         if value in self.arrays.volatile or is_all_of(indices, value.shape) or op.name in ("scan", *EXCHANGES):
             return False
+        if self.arrays.is_hoisted_matmul(value):  # Each iteration would wait for a small matmul of its own.
+            return False
         if op.name not in REDUCING_OPS:
             return True
         # A recomputed sum must round as before, and only a matmul that keeps its rows and columns is sure to.

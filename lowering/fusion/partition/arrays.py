@@ -88,16 +88,18 @@ class Arrays:
         self.deferred: dict[Value, bool] = {}  # true of values that no emitted op defines
         self.positional: set[Value] = set()  # the values that depend only on positions and scalars
         self.volatile: set[Value] = set()  # computed from memory that may have changed since
+        self._products: set[Value] = set()  # matmuls, and elementwise functions of them
+        self._region_start = 0  # the position of the present region's first array
         self._groups: dict[Op, Groups] = {}
         self._dimensions: dict[Value, tuple[Dimension, ...]] = {}
 
     @contextmanager
     def region(self) -> Iterator[None]:
         """Opens a scope: the arrays that a region computes or stores are not available after it."""
-        outer = self.stored, self.deferred
-        self.stored, self.deferred = dict(self.stored), dict(self.deferred)
+        outer = self.stored, self.deferred, self._region_start
+        self.stored, self.deferred, self._region_start = dict(self.stored), dict(self.deferred), len(self.position)
         yield
-        self.stored, self.deferred = outer
+        self.stored, self.deferred, self._region_start = outer
 
     def define(self, op: Op, deferred: bool) -> None:
         value = op.result
@@ -110,6 +112,12 @@ class Arrays:
             self.volatile.add(value)
         elif op.name not in (*REDUCING_OPS, *EXCHANGES) and self.positional.issuperset(arrays):
             self.positional.add(value)
+        if op.name == "dot" or (is_elementwise(op) and not self._products.isdisjoint(arrays)):
+            self._products.add(value)
+
+    def is_hoisted_matmul(self, value: Value) -> bool:
+        """Whether `value` comes from a matmul, and from outside the present loop or branch."""
+        return value in self._products and self.position[value] < self._region_start
 
     def is_deferred(self, value: Value) -> bool:
         return self.deferred.get(value, False)

@@ -95,7 +95,7 @@ def _solved(a: Any, b: Any, lower: bool, is_unit: bool) -> Any:
     multiply = matmul if is_thin else _tf32x3
     x = _substituted(a, b, lower, is_unit, multiply)
     residual = b - multiply(a, held_constant(x))
-    return with_gradient(x, _substituted(held_constant(a), residual, lower, is_unit, multiply))
+    return with_gradient(x, _left_looking(held_constant(a), residual, lower, is_unit, multiply))
 
 
 def _tf32x3(a: Any, b: Any) -> Any:
@@ -106,13 +106,22 @@ def _substituted(a: Any, b: Any, lower: bool, is_unit: bool, multiply: Any) -> A
     n = a.shape[-1]
     if is_surely_at_most(n, BLOCK):
         return _substituted_by_rows(a, b, n, lower, is_unit)
-    rows = arange(n)[:, None]
-    for start in range(0, n, BLOCK) if lower else reversed(range(0, n, BLOCK)):
-        block, count = slice(start, start + BLOCK), min(n - start, BLOCK)
+    rows, last = arange(n)[:, None], (n - 1) // BLOCK * BLOCK if lower else 0
+    for start in range(0, n - BLOCK, BLOCK) if lower else reversed(range(BLOCK, n, BLOCK)):
+        block, count = slice(start, start + BLOCK), BLOCK if lower else min(n - start, BLOCK)
         x = _substituted_by_rows(padded(a)[..., block, block], padded(b)[..., block, :], count, lower, is_unit)
-        b = where((start <= rows) & (rows < start + BLOCK), padded(x)[..., -start : n - start, :], b)
+        b = _with_block(b, x, start)
         b = where(rows >= start + BLOCK if lower else rows < start, b - multiply(padded(a)[..., block], x), b)
-    return b
+    block, count = slice(last, last + BLOCK), min(n - last, BLOCK)
+    x = _substituted_by_rows(padded(a)[..., block, block], padded(b)[..., block, :], count, lower, is_unit)
+    return _with_block(b, x, last)
+
+
+def _with_block(b: Any, x: Any, start: Any) -> Any:
+    """`b` with `x` in place of its rows from `start` on."""
+    n = b.shape[-2]
+    rows = arange(n)[:, None]
+    return where((start <= rows) & (rows < start + x.shape[-2]), padded(x)[..., -start : n - start, :], b)
 
 
 def _substituted_by_rows(a: Any, b: Any, count: Any, lower: bool, is_unit: bool) -> Any:
@@ -120,6 +129,32 @@ def _substituted_by_rows(a: Any, b: Any, count: Any, lower: bool, is_unit: bool)
     for i in range(count) if lower else reversed(range(count)):
         x = b[..., i, None, :] if is_unit else b[..., i, None, :] / a[..., i, i, None, None]
         b = where(rows > i if lower else rows < i, b - a[..., i, None] * x, where(rows == i, x, b))
+    return b
+
+
+def _left_looking(a: Any, b: Any, lower: bool, is_unit: bool, multiply: Any) -> Any:
+    """The same solution, for gradients alone. Each row gathers its updates, so that the reversed loops need no sums."""
+    n = a.shape[-1]
+    if is_surely_at_most(n, BLOCK):
+        return _left_looking_by_rows(a, b, n, lower, is_unit)
+    rows, first = arange(n)[:, None], 0 if lower else (n - 1) // BLOCK * BLOCK
+    block, count = slice(first, first + BLOCK), min(n - first, BLOCK)
+    x = _left_looking_by_rows(padded(a)[..., block, block], padded(b)[..., block, :], count, lower, is_unit)
+    b = _with_block(b, x, first)
+    for start in range(BLOCK, n, BLOCK) if lower else reversed(range(0, n - BLOCK, BLOCK)):
+        block, count = slice(start, start + BLOCK), min(n - start, BLOCK) if lower else BLOCK
+        known = where(rows < start if lower else rows >= start + BLOCK, b, 0)
+        rest = padded(b)[..., block, :] - multiply(padded(a)[..., block, :], known)
+        b = _with_block(b, _left_looking_by_rows(padded(a)[..., block, block], rest, count, lower, is_unit), start)
+    return b
+
+
+def _left_looking_by_rows(a: Any, b: Any, count: Any, lower: bool, is_unit: bool) -> Any:
+    rows = arange(a.shape[-1])[:, None]
+    for i in range(count) if lower else reversed(range(count)):
+        known = where(rows < i if lower else rows > i, b, 0)
+        x = (where(rows == i, b, 0) - a[..., i, :, None] * known).sum(axis=-2, keepdims=True)
+        b = _with_block(b, x if is_unit else x / a[..., i, i, None, None], i)
     return b
 
 
@@ -170,7 +205,7 @@ def _factor(a: Any) -> Any:
     low = tril(_eliminated(a))
     known, m = held_constant(low), a + tril(a, -1).mT
     multiply = matmul if is_surely_at_most(a.shape[-1], BLOCK // 2) else _tf32x3
-    m = _substituted(known, _substituted(known, m, True, False, multiply).mT, True, False, multiply)
+    m = _left_looking(known, _left_looking(known, m, True, False, multiply).mT, True, False, multiply)
     return with_gradient(low, tril(multiply(known, where(i[:, None] == i, m / 2, tril(m)))))
 
 
