@@ -7,6 +7,7 @@ reverse_mode        the backward pass, with a vector-Jacobian product (VJP) rule
 derivatives         the derivatives of elementwise ops
 data_movement       the VJPs of loads, slices and gathers
 scans               the VJP of a scan, which is a scan in the opposite direction
+rounded_results     lowers the precision of a solve's gradient, where only 16-bit matmuls use the solution
 norms               finds norms, whose subgradient at 0 is 0
 normalizers         factors the sum of a softmax out of its gradient
 shift_invariance    finds maxima that need no gradient, such as the one that softmax subtracts
