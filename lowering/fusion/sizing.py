@@ -60,6 +60,11 @@ class Sizing:
             self._typical[size] = max(self.assumptions.typical(size), 1)
         return self._typical[size]
 
+    def largest(self, size: Size) -> int:
+        """Returns the value of `size` when every length is at the top of its class."""
+        known = (symbol for symbol in symbols(size) if symbol in self.assumptions.known)
+        return max(self.assumptions.typical(size, {x: self.assumptions.class_of(x).high for x in known}), 1)
+
     def fits(self, size: Size, limit: int) -> bool:
         """Whether `size` is sure not to exceed `limit` in this variant, so that a tile may hold it whole."""
         return bounds(size)[1] <= limit or (self.is_known(size) and self.assumptions.is_at_most(size, limit))

@@ -12,6 +12,7 @@ from tkdsl.ir.sizes import Compound, Size, Symbol, as_symbol, bounds, narrow, su
 
 LONGEST_EXACT = 640  # A matmul axis along rows of up to this length is probably a head size, and worth its own variant.
 SMALLEST_CLASS = 16
+VERY_SHORT = 4
 MAX_PADDING = 2
 LONGEST_BOUND = 1 << 24
 
@@ -48,7 +49,20 @@ def _bound(symbol: Symbol, function: Function, assumptions: Assumptions) -> int:
             assumptions.require(low, "<=", symbol.size)
             assumptions.require(symbol.size, "<=", high)
             return high
-    return assumptions.size_class(symbol.size, SMALLEST_CLASS) or 0
+    return assumptions.size_class(symbol.size, _least_bound(symbol, function, assumptions)) or 0
+
+
+def _least_bound(symbol: Symbol, function: Function, assumptions: Assumptions) -> int:
+    """The paddings of axes that are held together multiply, so very short ones are worth a variant in a large call."""
+    if not assumptions.shapes or assumptions.is_pinned:
+        return SMALLEST_CLASS
+    for grid in function.grids():
+        tiles = set(tile_sizes(grid))
+        for value in (value for op in grid.walk() for value in op.results if isinstance(value.type, Tensor)):
+            held = [size for size in value.shape if size != 1 and tiles.isdisjoint(symbols(size))]
+            if held[1:] and symbol.size in held and not assumptions.is_tiny():
+                return VERY_SHORT if assumptions.is_at_most(symbol.size, VERY_SHORT) else SMALLEST_CLASS
+    return SMALLEST_CLASS
 
 
 def bound_whole_axes(function: Function, assumptions: Assumptions) -> Function:

@@ -12,6 +12,7 @@ from benchmarks.cliff_hunter.pricing import H100
 from benchmarks.gpu_suite.calls import Call
 from tkdsl.backends.cuda.prediction import predict_plan
 from tkdsl.lowering.chip import HOPPER
+from tkdsl.lowering.gpu.targets import find_machine
 from tkdsl.runtime.ahead_of_time import parse_call
 
 
@@ -310,3 +311,51 @@ def test_a_loop_over_small_images_is_right(backend):
 def test_a_cluster_that_outnumbers_the_sms_is_priced():
     variant, _ = parse_call(tk.kernel(lambda x: x.var()), Call("", "f32[1048576]").views(), {}, False)
     assert predict_plan(variant.function, variant.formals.assumptions, replace(H100, multiprocessors=3)).seconds > 0
+
+
+def attention(q, k, v):
+    return tk.softmax(q @ k.mT * 0.125).astype(v.dtype) @ v
+
+
+@pytest.mark.thorough
+def test_a_call_of_attentions_gradient_stores_no_scores_on_ampere():
+    views = Call("", ", ".join(["f16[4, 16, 4096, 128]"] * 3)).views()
+    variant, _ = parse_call(tk.kernel(attention), views, {}, True)
+    prediction = predict_plan(variant.function, variant.formals.assumptions, find_machine("sm_80"))
+    assert prediction.temporary_bytes <= 4 * 16 * 4096 * 128 * 4 * 2
+
+
+def rotated_gram(x):
+    half = x.shape[-1] // 2
+    rotated = (tk.concatenate([-x[..., half:], x[..., :half]], -1) + x).astype(x.dtype)
+    return (rotated @ rotated.mT).mean(2)
+
+
+def test_very_short_axes_that_are_held_together_are_not_padded():
+    signature = "f16[16777216, 4, 4]"
+    assert plan(lambda x: rotated_gram(x).max(), signature).seconds < 1.5 * plan(rotated_gram, signature).seconds
+
+
+@pytest.mark.parametrize("backend", ["cpu", thorough("sim")])
+def test_very_short_axes_that_are_held_together_are_right(backend):
+    kernel = tk.kernel(lambda x: tk.softmax(x, 2).sum(1).max(1) + x.max(1).sum(1)).on(backend)
+    for rows, columns in ((4, 4), (3, 2), (5, 3)):
+        x = normal(300, rows, columns)
+        weights = np.exp(x) / np.exp(x).sum(2, keepdims=True)
+        assert_agree(kernel(x), weights.sum(1).max(1) + x.max(1).sum(1))
+
+
+def weighted_columns(x, w):
+    return (tk.log_softmax(x.astype(tk.float32), 2) * x).mT.astype(x.dtype) @ w.mT
+
+
+@pytest.mark.parametrize(
+    ("program", "signature"),
+    [
+        (weighted_columns, "bf16[768, 4096, 64], bf16[768, 64, 4096]"),
+        (causal, "f32[64, 1048576, 4], f32[64, 64, 4], f32[64, 64, 4]"),
+    ],
+)
+def test_a_mean_does_not_make_blocks_share_a_nest_of_reductions_at_a_loss(program, signature):
+    total = plan(lambda *arrays: tk.softplus(program(*arrays)).mean(), signature)
+    assert total.seconds < 1.3 * plan(program, signature).seconds

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,10 +11,12 @@ from tkdsl.errors import CompileError
 from tkdsl.ir.assumptions import TYPICAL_TILE
 from tkdsl.ir.core import Block, Function, Memory, Op, Type, Value
 from tkdsl.ir.rewrite import Rewriter
-from tkdsl.ir.sizes import as_symbol, symbols
+from tkdsl.ir.sizes import Size, Symbol, as_symbol, symbols
 from tkdsl.lowering.fusion.sizing import Sizing
 from tkdsl.lowering.passes.whole_axes import axes_of
 from tkdsl.lowering.performance_warnings import collect_performance_warnings
+
+STEEP = 1.5  # A held axis that is this much dearer for each element at its longest is worth a variant for that case.
 
 
 class Timer(NamedTuple):
@@ -40,12 +42,19 @@ def scheduled_seconds(grid: Op, sizing: Sizing, timer: Timer, is_exact: bool = F
     operands = {value for op in grid.walk() for value in op.operands}
     parameters = [value for value in free if value in operands]
     function = Function("launch", parameters, [], Block(), Block(ops=[grid, Op("return", [], {}, [])]))
+    seconds = _seconds(function, sizes, timer)
+    if excess == 1 or max(longest.values()) <= TYPICAL_TILE or seconds == math.inf:  # Any shorter axis fits.
+        return seconds
+    at_longest = _seconds(function, sizes | longest, timer) / excess
+    if at_longest > STEEP * seconds and all(sizing.assumptions.is_at_most(x.size, sizes[x]) for x in longest):
+        return seconds
+    return max(seconds, at_longest)
+
+
+def _seconds(function: Function, sizes: Mapping[Symbol, Size], timer: Timer) -> float:
     try:
         with collect_performance_warnings(strict=False):
-            seconds = timer.seconds(_Outliner(sizes=sizes).run(function))
-            if excess > 1 and max(longest.values()) > TYPICAL_TILE:  # Any shorter axis fits.
-                seconds = max(seconds, timer.seconds(_Outliner(sizes=sizes | longest).run(function)) / excess)
-            return seconds
+            return timer.seconds(_Outliner(sizes=sizes).run(function))
     except CompileError:  # No schedule fits the machine.
         return math.inf
 

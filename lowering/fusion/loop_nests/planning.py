@@ -99,6 +99,13 @@ class _Choice:
     crossed: Shape = ()  # the length of the rows that are held, if their columns are reduced too
 
 
+class _Built(NamedTuple):
+    """All that a graph depends on, besides the outputs."""
+
+    choice: _Choice
+    answers: dict[tuple[Shape, bool], bool]  # whether reductions hold these lengths, inside a loop and outside any
+
+
 class Style(NamedTuple):
     """The choices of a nest's shape that only its cost can decide."""
 
@@ -125,11 +132,14 @@ class Planner:
         self.never_whole: set[Size] = set()
         self.scanned: dict[_SubAxis, bool] = {}  # the sub-axes that scans run along, each with whether it is reversed
         self.sub_axis_of: dict[Axis | None, _SubAxis] = {}
+        self.last_built = _Built(_Choice(set()), {})
+        self.usual: tuple[_Built, Nest] | None = None
         self.inlined = {out.value for out in outputs if out.window and arrays.stored.get(out.value) is out.window}
         wanted = [output.value for output in outputs]
         self.fused = arrays.upstream(wanted, lambda value: value in self.inlined or arrays.is_pending(value))
         ops = [arrays.definitions[value] for value in self.fused]
         self.has_reduction = any(op.name in ("reduce", "dot") for op in ops)
+        self.has_dot = any(op.name == "dot" for op in ops)
         self.has_exchange = any(op.name in EXCHANGES for op in ops)
         # Holding a matmul's axis whole specialises on its exact length, which would recompile for each sequence length.
         rows = (op.operands[0] for op in ops if op.name == "dot" and not _is_transposed(op.operands[0]))
@@ -187,6 +197,8 @@ class Planner:
             choice.whole_rows.update(filter(self._may_hold, self.thin))
         if self.style.holds_crossed and (row := self.crossed) and row.length not in self.never_whole:
             choice = _Choice(choice.inner | {row}, {row}, crossed=(row.length,))
+            if self.usual and self._builds_again(choice, self.usual[0]):
+                return self.usual[1]
         graph, grid, stores = self._build(choice)
         if self.has_exchange and self._hold_exchanged(choice, stores):
             graph, grid, stores = self._build(choice)
@@ -200,7 +212,15 @@ class Planner:
             raise MustStore({})
         scope = assign_loops(graph, graph.root, [], stores)
         tiled = choose_tiled(scope.roots(), stores, self.sizing, self.within is not None)
-        return Nest(graph, list(grid.values()), scope, tiled, self.outputs, stores, self.fused, nodes)
+        nest = Nest(graph, list(grid.values()), scope, tiled, self.outputs, stores, self.fused, nodes)
+        if self.style == Style():
+            self.usual = self.last_built, nest
+        return nest
+
+    def _builds_again(self, choice: _Choice, built: _Built) -> bool:
+        """Whether `choice` gives the same graph, as crossed rows do if they are short enough to be held anyway."""
+        is_alike = (choice.inner, choice.whole) == (built.choice.inner, built.choice.whole) and not self.has_dot
+        return is_alike and all(self._holds(choice, *asked) == answer for asked, answer in built.answers.items())
 
     def _heads_fit(self, nodes: Sequence[Node]) -> bool:
         matmuls = list(filter(is_matmul, nodes))
@@ -240,13 +260,20 @@ class Planner:
         is_head = self.style.holds_heads and len(lengths) == 1
         return self.sizing.is_short(lengths) or (is_head and self.sizing.is_wide_head(lengths[0], is_summed))
 
+    def _holds(self, choice: _Choice, lengths: Shape, in_loop: bool) -> bool:
+        if self.within:
+            return self._holds_in_grid(lengths) or bool(self.within.streams and self._may_hold(lengths))
+        if choice.crossed:  # Down the columns of a square array, the lengths are the same.
+            return lengths == choice.crossed and (in_loop or not self.is_square)
+        return lengths in choice.whole_rows or (in_loop and len(lengths) == 1 and self._may_hold(lengths))
+
     def _build(self, choice: _Choice) -> tuple[Graph, dict[_SubAxis, Axis], list[Store]]:
+        built = self.last_built = _Built(choice, {})
+
         def holds(lengths: Shape, parent: Domain) -> bool:
-            if self.within:
-                return self._holds_in_grid(lengths) or bool(self.within.streams and self._may_hold(lengths))
-            if choice.crossed:  # Down the columns of a square array, the lengths are the same.
-                return lengths == choice.crossed and (parent.depth > 0 or not self.is_square)
-            return lengths in choice.whole_rows or (parent.depth > 0 and len(lengths) == 1 and self._may_hold(lengths))
+            if (asked := (lengths, parent.depth > 0)) not in built.answers:
+                built.answers[asked] = self._holds(choice, *asked)
+            return built.answers[asked]
 
         elements = Elements(self.arrays, self.inlined, holds)
         graph, stores, elements.has_matmuls = elements.graph, [], not choice.crossed

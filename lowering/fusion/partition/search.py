@@ -259,24 +259,30 @@ class _Search:
         def totals(timer: Callable[..., float]) -> list[float]:
             return [timer(*nests) + self._rent(values, old, timer) for nests, values in zip(changed, rented)]
 
-        timer, margin = prices.seconds, CLEAR_GAIN
+        timer, margin = prices.seconds, CLEAR_GAIN if move.store else 1
         before, after = totals(timer)
         if self.worth_timing < math.inf:
-            if not (after < before * NEAR and self._can_settle(changed[0])):
+            # Blocks that have to share a nest of reductions get fewer schedules, which suit less of their class.
+            was_split, is_split = (any(prices.estimate(x).hangs_on_split for x in nests) for nests in changed)
+            doubt = NEAR**2 if was_split and not is_split else NEAR
+            if not (after < before * doubt and self._can_settle(changed[0])):
                 return None
-            timer, margin = prices.checked, ABOUT_AS_FAST
+            timer, margin = prices.checked, ABOUT_AS_FAST if move.store or (is_split and not was_split) else 1
             before, after = totals(timer)
-        return (timer(*changed[0]), timer(*changed[1])) if after * (margin if move.store else 1) < before else None
+        return (timer(*changed[0]), timer(*changed[1])) if after * margin < before else None
 
     def _buffer(self, value: Value) -> Value:
         return self.drafter.window_of(value).memory
 
     def _rent(self, values: Iterable[Value], old: Sequence[Nest], timer: Callable[..., float]) -> float:
-        """Against the scheduler's times, memory can justify only a slowdown in proportion to its size."""
-        sizes = {value: self.drafter.sizing.typical(byte_count(self._buffer(value))) for value in values}
-        rent = sum(self.costs.rent(value, nbytes) for value, nbytes in sizes.items())
+        """Against the scheduler's times, memory can justify only a slowdown in proportion to its size.
+
+        That is its size in the largest call of the variant, which is the one that may run out of memory.
+        """
+        sizing, sizes = self.drafter.sizing, {value: byte_count(self._buffer(value)) for value in values}
+        rent = sum(self.costs.rent(value, sizing.typical(nbytes)) for value, nbytes in sizes.items())
         if rent and self.worth_timing < math.inf and self.prices.seconds(*old) > self.worth_timing:
-            return min(rent, timer(*old) * sum(sizes.values()) / WORTH_TWICE_THE_TIME)
+            return min(rent, timer(*old) * sum(map(sizing.largest, sizes.values())) / WORTH_TWICE_THE_TIME)
         return rent
 
     def _is_worth_drafting(self, old: Sequence[Nest], move: _Move) -> bool:
