@@ -346,16 +346,17 @@ def test_very_short_axes_that_are_held_together_are_right(backend):
 
 
 def weighted_columns(x, w):
-    return (tk.log_softmax(x.astype(tk.float32), 2) * x).mT.astype(x.dtype) @ w.mT
+    wide = x.astype(tk.float32)
+    return ((tk.log_softmax(wide, 2) + wide) * wide).mT.astype(x.dtype) @ w.mT
 
 
-@pytest.mark.parametrize(
-    ("program", "signature"),
-    [
-        (weighted_columns, "bf16[768, 4096, 64], bf16[768, 64, 4096]"),
-        (causal, "f32[64, 1048576, 4], f32[64, 64, 4], f32[64, 64, 4]"),
-    ],
-)
-def test_a_mean_does_not_make_blocks_share_a_nest_of_reductions_at_a_loss(program, signature):
-    total = plan(lambda *arrays: tk.softplus(program(*arrays)).mean(), signature)
-    assert total.seconds < 1.3 * plan(program, signature).seconds
+def test_a_close_call_does_not_fuse_a_mean_into_a_nest_of_reductions():
+    signature = "bf16[768, 4096, 64], bf16[768, 64, 4096]"
+    total = plan(lambda x, w: weighted_columns(x, w).mean(), signature)
+    assert total.seconds < 1.15 * plan(weighted_columns, signature).seconds
+
+
+def test_the_scheduler_is_asked_about_cutting_a_mean_from_a_nest_of_reductions():
+    signature = "f32[64, 1048576, 4], f32[64, 64, 4], f32[64, 64, 4]"
+    total = plan(lambda q, k, v: tk.softplus(causal(q, k, v)).mean(), signature)
+    assert total.seconds < 1.3 * plan(causal, signature).seconds
