@@ -360,3 +360,15 @@ def test_the_scheduler_is_asked_about_cutting_a_mean_from_a_nest_of_reductions()
     signature = "f32[64, 1048576, 4], f32[64, 64, 4], f32[64, 64, 4]"
     total = plan(lambda q, k, v: tk.softplus(causal(q, k, v)).mean(), signature)
     assert total.seconds < 1.3 * plan(causal, signature).seconds
+
+
+def test_thin_float32_matmuls_are_not_padded_as_for_tensor_cores():
+    thin, full = (plan(lambda a, b: a @ b.mT, ", ".join([f"f32[32768, {n}, 1000]"] * 2)) for n in (4, 16))
+    assert thin.seconds < 0.6 * full.seconds < 1.2e-3
+
+
+@pytest.mark.thorough
+def test_thin_float32_matmuls_are_right():
+    a, b = normal(3, 3, 260), normal(3, 7, 260, seed=1)
+    kernel = tk.kernel(lambda a, b: (a @ b.mT, tk.tanh(a @ b.mT).sum())).on("sim")
+    assert_agree(kernel(a, b), (a @ b.mT, np.tanh(a @ b.mT).sum()))

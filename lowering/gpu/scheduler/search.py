@@ -73,10 +73,10 @@ class Candidate:
 
 def rank_schedules(grid: Op, pin: Schedule, assumptions: Assumptions, machine: Machine) -> list[Candidate]:
     """The schedules that were tried, best first. Those that exceed a limit come last, by how far."""
-    space = SearchSpace(grid, pin)
+    space = SearchSpace(grid, pin, assumptions)
     analysis = GridAnalysis(grid, space.on_tensor_cores, assumptions)
     search = _Search(space, analysis, Options(analysis, pin, machine), machine)
-    key = _question(analysis, pin, machine)
+    key = _question(analysis, pin, machine), bool(space.thin_axes)
     ranking = _RANKINGS.pop(key, None) or search.rank()
     _RANKINGS[key] = ranking
     for oldest in list(_RANKINGS)[:-REMEMBERED]:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from tkdsl.errors import ArgumentError
+from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import LoopAxis, Op
 from tkdsl.ir.dtypes import float32
 from tkdsl.ir.layouts import VECTOR_BYTES
@@ -18,13 +19,14 @@ from tkdsl.lowering.performance_warnings import note_performance_warning
 from tkdsl.lowering.schedule import Schedule, named_tiles, tile_symbol
 
 MATMUL_TILES = (16, 32, 64, 128, 256)
+THIN_TILES = (4, 8)
 FINE_STEP = MATMUL_TILES[0]
 PLAIN_TILES = tuple(1 << i for i in range(13))
 
 
 class SearchSpace:
-    def __init__(self, grid: Op, pin: Schedule) -> None:
-        self.grid, self.pin = grid, pin
+    def __init__(self, grid: Op, pin: Schedule, assumptions: Assumptions) -> None:
+        self.grid, self.pin, self.assumptions = grid, pin, assumptions
         self.axes = named_tiles(grid)
         steps = {name: axis.range.step or pin.tiles.get(name) for name, axis in self.axes.items()}
         self.fixed = {name: step for name, step in steps.items() if step}
@@ -36,6 +38,7 @@ class SearchSpace:
             size, fields = load["extent"][load["packed_axis"]], math.lcm(8 * VECTOR_BYTES, load["bits"]) // load["bits"]
             self._packed_units[size] = math.lcm(self._packed_units.get(size, 1), fields)
         self._blocks = block_lengths(grid)  # Only tiles that divide these can be skipped.
+        self.thin_axes = self._thin_axes()
         self.open_tiles = {name: self._tile_choices(axis) for name, axis in self.axes.items() if name not in self.fixed}
 
     def _tensor_core_matmuls(self) -> list[Op]:
@@ -71,9 +74,19 @@ class SearchSpace:
             return [n for n in choices if block % n == 0]
         length = max(bounds(axis.range.stop - axis.range.start)[1], 1)
         if length >= choices[-1]:
-            return list(choices)
+            return [*THIN_TILES, *choices] if axis in self.thin_axes else list(choices)
         covering = math.ceil(length / FINE_STEP) * FINE_STEP if multiplied else min(n for n in choices if n >= length)
         return [*(n for n in choices if n < length), covering]
+
+    def _thin_axes(self) -> list[LoopAxis]:
+        """The two sides of a lone matmul, if both are so short that tiles sized for MMAs would be mostly padding."""
+        if len(self.matmuls) != 1 or self.on_tensor_cores:
+            return []
+        sides = [axis for axis in self.axes.values() if tile_symbol(axis).size in self.matmuls[0].result.shape[-2:]]
+        lengths, assumptions = [axis.range.stop - axis.range.start for axis in sides], self.assumptions
+        if len(sides) != 2 or any(assumptions.peek(n) is None or assumptions.typical(n) >= FINE_STEP for n in lengths):
+            return []
+        return sides if all(assumptions.is_at_most(n, THIN_TILES[-1]) for n in lengths) else []
 
     def nearest(self, name: str, size: int) -> int:
         return min(self.open_tiles[name], key=lambda n: abs(n - size))
