@@ -32,11 +32,13 @@ def judge(target, seed, measure):
 
 
 @pytest.mark.parametrize(("target", "seed"), cases(tile=(30, 1000), cpu=(8, 100), sim=(1, 6)))
+@pytest.mark.sampled(16)
 def test_values(target, seed):
     judge(target, seed, Trial.values)
 
 
 @pytest.mark.parametrize(("target", "seed"), cases(tile=(8, 100), cpu=(3, 30), sim=(0, 4)))
+@pytest.mark.sampled(4)
 def test_gradients(target, seed):
     judge(target, seed, Trial.gradients)
 

@@ -173,6 +173,7 @@ EXTREMES = {
 
 
 @pytest.mark.parametrize("name", EXTREMES)
+@pytest.mark.sampled(2)
 def test_a_new_order_has_the_range_of_the_written_one(name):
     program, shapes = EXTREMES[name]
     data = [abs(normal(*shape, seed=i)).clip(0.5, 2) for i, shape in enumerate(shapes)]

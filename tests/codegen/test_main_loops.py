@@ -48,6 +48,7 @@ def biased(q, k, v, bias):
 
 
 @pytest.mark.parametrize("fill", [-1e4, -1e9, float(np.finfo(np.float32).min)])
+@pytest.mark.sampled(1)
 def test_additive_masks_stay_finite(fill):
     q, k, v = arguments_for("f16[70, 32], f16[600, 32], f16[600, 32]", {})
     bias = np.zeros((70, 600), np.float32)
@@ -56,6 +57,7 @@ def test_additive_masks_stay_finite(fill):
 
 
 @pytest.mark.parametrize("size", [30, 1000, 60000])
+@pytest.mark.sampled(1)
 def test_huge_scores_pick_the_largest(size):
     q, k, v = arguments_for("f16[1, 1, 300, 80], " * 3, {})
     q, k = (np.clip(x, -1, 1) * np.float16(size) for x in (q, k))

@@ -42,6 +42,7 @@ BY_DEFAULT = [
     "kinds, orders, arch",
     sampled(list(itertools.product(KINDS, ["CC", "CF", "FC", "FF"], ["sm_80", "sm_89", "sm_90a"])), BY_DEFAULT),
 )
+@pytest.mark.sampled(2)
 def test_operands_that_the_tensor_cores_cannot_transpose(kinds, orders, arch):
     shapes, dtypes = [(80, 208), (208, 48)], [find_dtype(kind).dtype for kind in kinds.split()]
     a, b = (random.integers(0, 5, shape).astype(dtype, order=o) for shape, dtype, o in zip(shapes, dtypes, orders))

@@ -95,6 +95,7 @@ def test_on_other_targets(name, arch):
 
 
 @pytest.mark.parametrize("name", sampled(list(EXAMPLES), ["matmul", "attention", "convolution", "matmul_w4a16"]))
+@pytest.mark.sampled(2)
 def test_on_the_scheduled_interpreter(name):
     check(name, max(settings().max_examples // 10, 4), backend="interpreter", stage="scheduled")
 

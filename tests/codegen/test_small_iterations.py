@@ -143,6 +143,7 @@ CASES = [matvec_case, bag_case, in_place_case, branches_case, while_case, matric
 
 
 @pytest.mark.parametrize("case", sampled(CASES, [matvec_case, branches_case, while_case, nested_case]))
+@pytest.mark.sampled(2)
 def test_a_block_runs_many_iterations(case):
     kernel, arguments, expected = case()
     tiled = kernel.on("interpreter", stage="scheduled", schedule={"tiles": {"i": 256}})  # refused unless `i` is tiled

@@ -30,6 +30,7 @@ BUILT_BY_DEFAULT = [
 
 
 @pytest.mark.parametrize("name, arch", sampled(list(itertools.product(EXAMPLES, COPIES)), BUILT_BY_DEFAULT))
+@pytest.mark.sampled(2)
 def test_an_example_builds_well_at_the_first_attempt(name, arch, binaries):
     built = strictly(getattr(importlib.import_module(name), name)).compile(arch=arch)
     (binary,) = binaries
@@ -53,6 +54,7 @@ def main_loops(kernel, arch, *arguments, schedule=None, **constants):
         [("sm_80", "CC"), ("sm_86", "FF"), ("sm_100", "FC"), ("sm_120", "CC")],
     ),
 )
+@pytest.mark.sampled(2)
 def test_matmul_copies_ahead_and_has_no_bank_conflicts(arch, orders, binaries):
     *operands, bias = arguments_for(matmul.matmul.example, {"M": 304, "K": 328, "N": 136})
     arguments = [*(np.asarray(x, order=order) for x, order in zip(operands, orders)), bias]

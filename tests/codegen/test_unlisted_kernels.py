@@ -13,6 +13,7 @@ BY_DEFAULT = [
 
 
 @pytest.mark.parametrize("name", sampled(list(CASES), BY_DEFAULT))
+@pytest.mark.sampled(2)
 def test_is_right_at_every_stage_and_on_the_fast_path(name, binaries):
     case = CASES[name]
     arguments = arguments_for(case.kernel.example, case.sizes)

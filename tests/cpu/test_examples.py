@@ -64,6 +64,7 @@ def test_halves_on_each_vector_unit(name, arch):
 
 @pytest.mark.parametrize("orders", sample(["CF", "FC"], ["CC", "FF"]))
 @pytest.mark.parametrize("shape", [(1, 300, 270), (270, 300, 1), (13, 1100, 299), (531, 601, 587)], ids=str)
+@pytest.mark.sampled(3)
 def test_matmul_in_each_layout(shape, orders):
     a, b = (np.asarray(random(shape[i : i + 2]), order=orders[i]) for i in (0, 1))
     agrees(example("matmul"), a, b)

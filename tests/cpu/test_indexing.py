@@ -133,6 +133,7 @@ ATOMICS = {tk.atomic_add: np.add, tk.atomic_max: np.maximum, tk.atomic_min: np.m
     sample([tk.int8, tk.uint64, tk.bfloat16, tk.float32], [d for d in DTYPES if d is not tk.bool and not d.is_float8]),
     ids=str,
 )
+@pytest.mark.sampled(3)
 def test_atomics_lose_nothing_between_threads(dtype, bins, monkeypatch):
     monkeypatch.setenv("TKDSL_NUM_THREADS", "3")
     index, x = random((400_000,), np.uint8) % 50, random((400_000,), dtype)

@@ -53,6 +53,7 @@ def assert_identical(got, expected):
 
 
 @pytest.mark.parametrize("dtype", sample([*USUAL, tk.bool], [d for d in DTYPES if not d.is_float8]), ids=str)
+@pytest.mark.sampled(2)
 def test_arithmetic_is_exact(dtype):
     a, b = (grid.ravel() for grid in np.meshgrid(awkward(dtype), awkward(dtype)))
     expected = each.on("interpreter")(a, b, functions=EXACT[dtype.kind])
@@ -66,6 +67,7 @@ def to_every_dtype(x):
 
 
 @pytest.mark.parametrize("dtype", sample([*USUAL, tk.float64, tk.float8_e5m2], DTYPES), ids=str)
+@pytest.mark.sampled(3)
 def test_casts_are_exact(dtype):
     x = np.concatenate([awkward(dtype), random((100,), dtype)])
     assert_identical(to_every_dtype(x), to_every_dtype.on("interpreter")(x))
@@ -116,6 +118,7 @@ def test_functions_of_each_float(dtype):
     ),
     ids=str,
 )
+@pytest.mark.sampled(2)
 def test_reductions(dtype, axis):
     def reductions(x):
         out = [tk.empty_like(y) for y in (x.max(axis), x.min(axis), x.sum(axis), x.prod(axis))]

@@ -46,6 +46,7 @@ def less_the_first(source, target):
 
 @everywhere
 @pytest.mark.parametrize("program", [mirror, transpose, smooth, shift, exchange, less_the_first])
+@pytest.mark.sampled(7)
 def test_a_source_that_is_also_the_target_is_read_from_a_copy(on, program):
     x, expected = counting(70, 70), counting(70, 70)
     returned = tk.kernel(program).on("interpreter")(x, expected)

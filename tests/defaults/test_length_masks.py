@@ -71,6 +71,7 @@ def tiled(q, k, v, lengths):
         thorough(tiled, "sim", 24, np.float16),
     ],
 )
+@pytest.mark.sampled(4)
 def test_the_unused_part_of_a_cache(f, on, n, dtype):
     q, k, v = normal(2, 3, 16, dtype=dtype), normal(2, n, 16, dtype=dtype), normal(2, n, 16, dtype=dtype)[::-1].copy()
     kernel = tk.kernel(f)

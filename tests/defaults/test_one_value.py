@@ -61,6 +61,7 @@ def test_ptxas_is_left_nothing_to_contract():
 
 @compiled
 @pytest.mark.parametrize("scale", [1, 30, 3e3])
+@pytest.mark.sampled(2)
 def test_attention_on_tensor_cores_is_exact_for_scores_of_any_size(on, scale):
     attention = tk.kernel(lambda q, k, v: tk.softmax(q @ k.mT * 0.3).astype(v.dtype) @ v)
     q, k, v = (normal(n, 64, dtype=np.float16) for n in (70, 300, 301))
@@ -99,6 +100,7 @@ def test_the_temperature_holds_under_a_large_offset(on):
 
 @compiled
 @pytest.mark.parametrize("dtype, depth", [(np.float32, 16), (np.float16, 64), thorough(np.float32, 700)])
+@pytest.mark.sampled(2)
 def test_a_logit_is_not_greater_than_itself(on, dtype, depth):
     @tk.kernel
     def rank(x, w, labels):
@@ -143,6 +145,7 @@ SUMS = {
         thorough("sim", 90, 70),
     ],
 )
+@pytest.mark.sampled(8)
 def test_elements_of_a_sum_equal_themselves(on, rows, depth, total, meeting):
     compare, compute = MEETINGS[meeting], SUMS[total]
     counts = tk.kernel(lambda a, b: compare(compute(a, b)), strict=True).on(on)(*normal(2, rows, depth))

@@ -37,6 +37,7 @@ def assert_like_numpy(on, function, *args, rtol=1e-6):
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "uint32", "int64", "uint64"])
+@pytest.mark.sampled(2)
 def test_comparisons_with_python_numbers_are_exact(dtype):
     x, argument = extremes(dtype), tk.kernel(compare_all).on("interpreter")
     low, high = int(x[0]), int(x[-1])
@@ -212,6 +213,7 @@ def raised(n):
         (raised, 4),
     ],
 )
+@pytest.mark.sampled(11)
 def test_python_integers_in_loops_are_exact_or_an_error(on, function, most):
     def apply(n, out):
         out[0] = function(int(n[0]))

@@ -108,6 +108,7 @@ def check(program, run, length):
 
 @pytest.mark.parametrize("chip", [ONE_CORE, TINY_CHIP], ids=["streamed", "split"])
 @pytest.mark.parametrize("program", SCALES)
+@pytest.mark.sampled(11)
 def test_range_in_a_sweep(program, chip):
     check(program, functools.partial(Fused(chip), program), 200)
 

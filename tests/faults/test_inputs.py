@@ -83,6 +83,7 @@ def check_everything(backend, view, rows=20, readable=None):
 
 
 @pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.sampled(8)
 def test_every_kind_of_access_works_on_every_view(backend, view):
     check_everything(backend, VIEWS[view])
 

@@ -140,6 +140,7 @@ GUARDS = {
 
 @pytest.mark.parametrize("leave", ["return y + {i}", "break", "continue"])
 @pytest.mark.parametrize("guard", GUARDS.values(), ids=GUARDS)
+@pytest.mark.sampled(5)
 def test_ops_grow_linearly_with_early_exits(generated, monkeypatch, guard, leave):
     made = []
     monkeypatch.setattr("tkdsl.frontend.kernel.verify", lambda function, _: made.append(function))

@@ -57,12 +57,14 @@ def padded_variance(x, keep, w):
 @pytest.mark.parametrize(
     "program", [textbook, guarded, masked_afterwards, masked_entropy, most_negative, padded_variance]
 )
+@pytest.mark.sampled(5)
 def test_masked_tiles_and_rows_give_what_the_source_gives(program, chip):
     assert assert_as_accurate(program, [X, KEEP, W], chip).passes == 1
 
 
 @both_chips
 @pytest.mark.parametrize("program", [m.moments, m.layer_norm, m.entropy, m.logsumexp])
+@pytest.mark.sampled(3)
 def test_a_large_offset(program, chip):
     assert_as_accurate(program, [X + np.float32(1e4)], chip)
 

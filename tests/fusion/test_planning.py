@@ -188,6 +188,7 @@ def softly_masked(q, k, v):
     ],
     ids=["full", "causal", "window", "triangle", "lengths", "scaled", "finite"],
 )
+@pytest.mark.sampled(3)
 def test_affine_masks_shrink_the_loop(program, tiles):
     assert products_run(program, *[normal(1, 512, 8)] * 3) == 2 * tiles
     planned(program, *[normal(1, 150, 8)] * 3)

@@ -142,6 +142,7 @@ def test_a_chain_is_one_launch_that_stores_nothing(program):
 
 
 @pytest.mark.parametrize("program", [sort, fft, hadamard, hillis_steele, thorough(hadamard_in_grid)])
+@pytest.mark.sampled(2)
 def test_a_chain_that_no_tile_holds_goes_through_memory(program):
     fused, x = Fused(TINY_CHIP), normal(3, 128)
     assert_agree(fused(program, x, n=128), tk.kernel(program).on("interpreter")(x, n=128))

@@ -61,6 +61,7 @@ def check(got, program, arguments):
 
 
 @each_case
+@pytest.mark.sampled(12)
 def test_launches_and_passes(program):
     arguments, launches, passes, writes = CASES[program]
     fused = Fused(STREAMING, step=64)
@@ -81,6 +82,7 @@ SAMPLE = {"cpu": [m.layer_norm_matmul, m.nearest_centroid, m.divergence], "sim":
     ],
     ids=lambda item: getattr(item, "__name__", item),
 )
+@pytest.mark.sampled(14)
 def test_right_on(backend, program):
     arguments = CASES[program][0]
     check(tk.kernel(program, strict=True).on(backend)(*arguments), program, arguments)

@@ -36,6 +36,7 @@ def require_torch(backend):
     ],
     ids=names,
 )
+@pytest.mark.sampled(3)
 def test_faults_seen_in_other_compilers(isolated, task):
     isolated(task)
 

@@ -68,6 +68,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("program", CASES, ids=lambda program: program.__name__)
+@pytest.mark.sampled(6)
 def test_matches_differences(program):
     with Fused(ONE_CORE).planning():
         assert_matches_differences(program, CASES[program], stage="tile")

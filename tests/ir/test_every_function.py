@@ -58,6 +58,7 @@ def verdicts(probes, backends=BACKENDS):
 
 @pytest.mark.filterwarnings("ignore::tkdsl.PerformanceWarning")
 @pytest.mark.parametrize("title", GROUPS)
+@pytest.mark.sampled(4)
 def test_a_group_works_everywhere(title):
     probes = GROUPS[title]
     found = verdicts(tuple(probes.values()))

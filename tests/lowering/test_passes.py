@@ -52,6 +52,7 @@ def banded_sums(x, *, width=500):
 
 
 @pytest.mark.parametrize("length", [1, 64, 130, 700])
+@pytest.mark.sampled(2)
 def test_a_band_has_an_edge_on_either_side(length):
     assert ["where" in loop for loop in consumer_loops(banded_sums, schedule={"split": 1})] == [True, False, True]
     counts = banded_sums.on("interpreter", stage="scheduled")(np.full((length, 64), 0.125, np.float16), width=200)

@@ -23,6 +23,7 @@ REPEATS = re.compile(
 
 
 @pytest.mark.parametrize("name", [thorough(name) if REPEATS.match(name) else name for name in CASES])
+@pytest.mark.sampled(28)
 def test_matches_numpy(name):
     CASES[name]().check()
 

@@ -51,6 +51,7 @@ def one_round(few, monkeypatch):
 
 
 @pytest.mark.parametrize("name", WRONG)
+@pytest.mark.sampled(15)
 def test_a_mistake_is_caught_and_its_line_reproduces_it(name, monkeypatch):
     monkeypatch.setattr(checking, "SHRINKING_SECONDS", 0)
     kernel, reference, words = WRONG[name]
@@ -70,6 +71,7 @@ def test_a_failure_is_shrunk_and_names_its_worst_element():
 
 
 @pytest.mark.parametrize("name", RIGHT)
+@pytest.mark.sampled(12)
 def test_a_right_kernel_passes_with_most_elements_judged(name, few):
     summary = check(*RIGHT[name])
     assert summary.passed["interpreter"] > 15 and not summary.notes

@@ -72,6 +72,7 @@ def _biases(nodes: list[Node], own: tuple[Axis, ...]) -> list[Node]:
     reads = [x for x in nodes if x.op == "read" and x.dtype.is_float and not x.dtype.is_float8]
     counts = Counter(read.detail.source for read in reads)
     factors = {operand.unwidened() for node in nodes if node.op == "product" for operand in node.operands}
+    factors |= {node.operands[1].unwidened() for node in nodes if node.op == "div"}  # such as a softmax's saved sum
     reads = [read for read in reads if read not in factors]
     once = (x for x in reads if counts[x.detail.source] == 1 and not (x.detail.source.producer or x.operands))
     return [x for x in once if not x.axes.isdisjoint(own) and all(len(axes_in(i)) < 2 for i in x.detail.indices)]
