@@ -372,3 +372,11 @@ def test_thin_float32_matmuls_are_right():
     a, b = normal(3, 3, 260), normal(3, 7, 260, seed=1)
     kernel = tk.kernel(lambda a, b: (a @ b.mT, tk.tanh(a @ b.mT).sum())).on("sim")
     assert_agree(kernel(a, b), (a @ b.mT, np.tanh(a @ b.mT).sum()))
+
+
+def test_visible_tiles_are_not_listed_if_that_takes_longer_than_the_loop():
+    def masked(x, keep, w):
+        return tk.where(keep > 0, x, 0) @ w
+
+    kept = plan(masked, "bf16[16777216], i32[16777216], bf16[16777216, 4]")
+    assert kept.seconds < 2 * plan(lambda x, w: x @ w, "bf16[16777216], bf16[16777216, 4]").seconds

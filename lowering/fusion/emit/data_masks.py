@@ -64,7 +64,23 @@ def find_data_mask(loop: ReductionLoop, nest: Nest, sizing: Sizing) -> DataMask 
     if sizing.typical(axis.length) <= (FEWEST_BLOCKS - 1) * blocks[axis]:
         return None
     blocks = {x: block for x, block in blocks.items() if x is axis or not at_most(x.length, block)}
-    return DataMask(tests, irregular, axis, blocks, dense)
+    mask = DataMask(tests, irregular, axis, blocks, dense)
+    return mask if _may_repay(mask, nodes, matmuls, sizing) else None
+
+
+def _may_repay(mask: DataMask, nodes: list[Node], matmuls: list[Node], sizing: Sizing) -> bool:
+    """One worker lists a whole row of blocks, which can take longer than the loop does when all of them share it."""
+    chip, rates = sizing.chip, sizing.chip.rates
+    reads = (x for x in walk(mask.tests) if x.op == "read")
+    vectors = (x for x in reads if any(mask.axis in unit_axes(index) for index in x.detail.indices))
+    listing = sizing.typical(mask.axis.length) * sum(x.dtype.itemsize for x in vectors) * chip.workers / rates.cache
+    loaded = sum(sizing.typical(volume(x.axes)) * x.dtype.itemsize for x in nodes if x.op == "read")
+    return listing <= rates.launch_seconds + max(loaded / rates.memory, _matmul_seconds(matmuls, sizing))
+
+
+def _matmul_seconds(matmuls: list[Node], sizing: Sizing) -> float:
+    rate_of = {x: matmul_rate(x.operands[0].dtype, x.detail.precision, sizing.chip.rates) for x in matmuls}
+    return sum(sizing.typical(volume(x.axes)) / rate for x, rate in rate_of.items())
 
 
 def _biases(nodes: list[Node], own: tuple[Axis, ...]) -> list[Node]:
@@ -112,10 +128,8 @@ def _is_elementwise(read: Node, tiled: frozenset[Axis]) -> bool:
 def _is_cheap(read: Node, matmuls: list[Node], sizing: Sizing) -> bool:
     """Whether to read a whole mask once more, which costs little if many heads share it."""
     rates = sizing.chip.rates
-    rate_of = {x: matmul_rate(x.operands[0].dtype, x.detail.precision, rates) for x in matmuls}
-    seconds = sum(sizing.typical(volume(x.axes)) / rate for x, rate in rate_of.items())
     each = read.dtype.itemsize / rates.memory + LISTING_OPS / rates.arithmetic
-    return each * sizing.typical(volume(read.axes)) <= LISTING_SHARE * seconds
+    return each * sizing.typical(volume(read.axes)) <= LISTING_SHARE * _matmul_seconds(matmuls, sizing)
 
 
 def _block_length(axis: Axis, tests: list[Node], usual: int) -> int:
