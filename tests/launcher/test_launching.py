@@ -140,7 +140,7 @@ def test_no_grid_axis_is_held_to_65535(gpu):
             out[i, j] = 1
 
     gpu.simulate = False
-    fill(InterfaceArray(gpu, np.zeros((2, 70_000, 512), np.int8)))
+    fill.on("cuda", schedule={"tiles": {"j": 1}})(InterfaceArray(gpu, np.zeros((2, 70_000, 512), np.int8)))
     assert gpu.launches[0].blocks == 140_000
 
 
@@ -257,7 +257,7 @@ def test_arrays_must_share_a_device(gpu):
 
 @pytest.mark.parametrize(
     "overrides, problem",
-    [({"mask": ones()}, "masked"), ({"typestr": "<c8"}, "unsupported dtype"), ({"strides": (6,)}, "not aligned")],
+    [({"mask": ones()}, "masked"), ({"typestr": "<c16"}, "unsupported dtype"), ({"strides": (6,)}, "not aligned")],
 )
 def test_an_unusable_interface_is_refused_by_name(gpu, overrides, problem):
     with pytest.raises(tk.ArgumentError, match=problem) as caught:
