@@ -26,7 +26,7 @@ SURELY_EXACT = 2048  # every accumulator sums whole numbers this far without rou
 _SLOPES = {"add": 1, "sub": 1, "neg": 1, "abs": 1, "sin": 1, "cos": 1, "hypot": 1, "erf": 1.2}  # the steepest
 _NEVER_ROUND = ("neg", "abs", "maximum", "minimum", "copysign", "floor", "ceil", "round")
 _RELATIVE = ("exp", "exp2", "sqrt", "rsqrt", "pow", "hypot")  # the others also err by an absolute amount
-_POLES = {"div": 1, "floordiv": 1, "mod": 1, "pow": 0}  # the operand that must stay clear of zero
+_POLES = {"div": 1, "floordiv": 1, "mod": 1, "pow": 0, "atan2": 0}  # the operand that must stay clear of zero
 _salt = np.random.default_rng(0)
 
 
