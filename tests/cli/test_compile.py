@@ -62,6 +62,7 @@ def test_one_kernel_with_an_example_needs_no_other_argument_and_no_cupy():
     "form, sign",
     [("cu", b"__global__"), ("ptx", b".entry"), ("cubin", b"\x7fELF"), ("sass", b"EXIT"), ("ir", b"grid(")],
 )
+@pytest.mark.sampled(2)
 def test_every_format_goes_to_a_file_or_to_standard_output(form, sign, capsysbinary):
     require("cupy")
     assert main(["compile", "one.py", "--emit", form]) == 0

@@ -48,6 +48,7 @@ def arch():
     return device_arch(0)
 
 
+@pytest.mark.thorough
 def test_headers_are_strict_c_and_need_no_cuda(linked, tmp_path):
     headers = [built.header for built in linked[1].values()]
     (tmp_path / "user.c").write_text("#include <complex.h>\n#include <stdio.h>\n" + "".join(headers * 2))

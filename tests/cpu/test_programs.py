@@ -12,6 +12,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::tkdsl.PerformanceWarning")
 
 
 @pytest.mark.parametrize("name", sample(list(CASES)[::4], CASES))
+@pytest.mark.sampled(2)
 def test_unusual_matmuls(name):
     case = CASES[name]
     entries = parse_signature(case.kernel.example).entries

@@ -118,7 +118,7 @@ def test_results_do_not_depend_on_the_number_of_threads(monkeypatch):
     assert len(set(results)) == 1
 
 
-@pytest.mark.parametrize("library", ["numpy", "torch"])
+@pytest.mark.parametrize("library", ["numpy", pytest.param("torch", marks=pytest.mark.thorough)])
 def test_each_iteration_runs_once_however_they_are_shared(library, run):
     require(library)
     run(f"""

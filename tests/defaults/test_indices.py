@@ -98,6 +98,7 @@ def shifted_value_by_elements(x, k, margin):
 @pytest.mark.parametrize(
     "f", [shifted, shifted_value, shifted_by_tiles, shifted_by_elements, shifted_value_by_elements]
 )
+@pytest.mark.sampled(5)
 def test_positions_that_a_where_discards_may_be_anything(on, f):
     kernel = tk.kernel(f).on(on)
     for k in (0, -1, 3, -20, 20):

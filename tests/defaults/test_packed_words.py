@@ -35,6 +35,7 @@ def fields_of(words, dtype, axis):
 
 @pytest.mark.parametrize("on", ["interpreter", "cpu", thorough("sim")])
 @pytest.mark.parametrize(("word", "dtype", "axis"), CASES, ids=str)
+@pytest.mark.sampled(4)
 def test_fields_of_any_words_by_every_route(on, word, dtype, axis):
     def routes(w, picks):
         fields = tk.unpack(w, dtype, axis)
@@ -54,6 +55,7 @@ def test_fields_of_any_words_by_every_route(on, word, dtype, axis):
 @everywhere
 @pytest.mark.parametrize("rows", [1, 20])
 @pytest.mark.parametrize(("word", "dtype", "axis"), [*CASES[:1], *(thorough(*case) for case in QUICK[1:])], ids=str)
+@pytest.mark.sampled(3)
 def test_a_product_with_packed_words(on, rows, word, dtype, axis):
     def multiply(x, w):
         weights = tk.unpack(w, dtype, axis).astype(x.dtype)

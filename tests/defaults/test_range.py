@@ -121,6 +121,7 @@ def test_range_in_a_sweep(program, chip):
         for program in SCALES
     ],
 )
+@pytest.mark.sampled(2)
 def test_range_on_long_rows(on, program):
     check(program, tk.kernel(program).on(on), 50_000 if on == "cpu" else 17_000)
 

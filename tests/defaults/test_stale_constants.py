@@ -127,6 +127,7 @@ READS = {
 
 
 @pytest.mark.parametrize("read", READS)
+@pytest.mark.sampled(14)
 def test_a_changed_constant_is_seen(state, read):
     kernel = tk.kernel(READS[read]).on("interpreter")
     bound = tk.kernel(lambda x: kernel(x, state)).on("interpreter")

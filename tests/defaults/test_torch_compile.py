@@ -71,6 +71,7 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("name", REFUSED)
+@pytest.mark.sampled(10)
 def test_what_eager_refuses(name):
     program, x = REFUSED[name]
     with pytest.raises((RuntimeError, IndexError)):

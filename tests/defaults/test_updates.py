@@ -93,6 +93,7 @@ def in_a_narrow_array(x, *, lib):
         in_a_narrow_array,
     ],
 )
+@pytest.mark.sampled(10)
 def test_memory_is_updated_as_in_numpy(on, program):
     assert_same(tk.kernel(program).on(on)(EIGHT, lib=tk), program(EIGHT, lib=np))
 

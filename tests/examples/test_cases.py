@@ -10,12 +10,15 @@ from examples.cases import CASES, VARIATIONS
 TARGETS = [("interpreter", None), ("cpu", None), ("sim", "sm_80"), ("sim", "sm_90a")]
 # Compiling is slow, so by default only these also run on a GPU without TMA.
 ALSO_ON_AMPERE = {"attention_paged", "convolution", "matmul_w4a8", "matmul_w4a16"}
+SLOWEST_ON_A_GPU = {"gated_delta_net", "fft_convolution", "matmul_int8_slices"}
 RUNS = [
     pytest.param(case, backend, arch, id=f"{case} on {arch or backend}", marks=pytest.mark.thorough if is_extra else ())
     for case in CASES + VARIATIONS
     for backend, arch in TARGETS
     for is_extra in [
-        (case in VARIATIONS and backend != "interpreter") or (arch == "sm_80" and case.example not in ALSO_ON_AMPERE)
+        (case in VARIATIONS and backend != "interpreter")
+        or (arch == "sm_80" and case.example not in ALSO_ON_AMPERE)
+        or (arch and case.example in SLOWEST_ON_A_GPU)
     ]
 ]
 

@@ -66,6 +66,7 @@ RUNAWAYS = [
 
 
 @pytest.mark.parametrize("kernel, problem", RUNAWAYS, ids=[problem for _, problem in RUNAWAYS])
+@pytest.mark.sampled(4)
 def test_a_runaway_program_is_refused_at_its_line(monkeypatch, kernel, problem):
     for name, lower in {"MOST_OPS": 1000, "MOST_STEPS": 25_000, "MOST_PYTHON_LINES": 10_000}.items():
         monkeypatch.setattr(limits, name, lower)
@@ -113,6 +114,7 @@ def calls_made(function, *args):
     ],
     ids=["arithmetic", "branches", "loops", "grids"],
 )
+@pytest.mark.sampled(2)
 def test_work_grows_linearly_with_length(generated, statement):
     def work(count):
         lines = (statement.format(this=i, next=i + 1) for i in range(count))

@@ -79,6 +79,7 @@ def skipped_some(run, arguments):
 
 
 @pytest.mark.parametrize("name", [thorough(name) if name in RARE else name for name in MASKS])
+@pytest.mark.sampled(3)
 def test_a_mask_skips_tiles_and_changes_nothing(name):
     source, data = MASKS[name]
     kernel, arguments, fused = program(source), [*operands(), data], Fused(step=64)

@@ -82,6 +82,7 @@ def test_scans_and_topk_of_long_rows_in_a_grid():
 
 @pytest.mark.parametrize("chip", [ONE_CORE, TINY_CHIP, HOPPER], ids=["one core", "tiny", "hopper"])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int64])
+@pytest.mark.sampled(4)
 def test_topk_breaks_ties_by_position_and_puts_nan_first(chip, dtype):
     x = np.random.default_rng(0).integers(-3, 4, (4, 250 if chip is HOPPER else 350)).astype(dtype)
     x[0] = np.iinfo(dtype).min if dtype is np.int64 else -np.inf

@@ -136,6 +136,7 @@ CHAINS += [haar, heat, jacobi, scramble]
 
 
 @pytest.mark.parametrize("program", CHAINS)
+@pytest.mark.sampled(6)
 def test_a_chain_is_one_launch_that_stores_nothing(program):
     fused = planned(program, normal(5, 32), chip=HOPPER)
     assert (fused.launches, fused.stored) == (1, [])
@@ -183,6 +184,7 @@ def test_the_gradient_of_a_chain_matches_differences(program):
     assert_matches_differences(program, [normal(3, 32, dtype=np.float64)], stage="tile")
 
 
+@pytest.mark.thorough
 def test_a_chain_with_a_reader_at_each_stage_is_not_copied_for_each():
     def eliminate(x, *, n):
         out = tk.empty_like(x)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from support import python_path
 
 CONFTEST = """
@@ -29,6 +30,7 @@ def test_passes(): pass
 """
 
 
+@pytest.mark.thorough
 def test_a_hang_or_a_crash_costs_one_test(tmp_path):
     (tmp_path / "conftest.py").write_text(CONFTEST)
     (tmp_path / "test_all.py").write_text(TESTS)

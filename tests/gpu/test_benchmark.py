@@ -29,6 +29,7 @@ def rehearse(folder, *arguments):
     return json.loads((folder / "gpu.json").read_text())
 
 
+@pytest.mark.thorough
 def test_the_main_job_runs_on_its_tuned_path(tmp_path):
     rungs = rehearse(tmp_path, "ladder tuned")["ladder"]
     assert [(rung["rung"], rung["status"]) for rung in rungs] == [("tuned matmul", "ok"), ("tuned attention", "ok")]

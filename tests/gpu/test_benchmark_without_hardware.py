@@ -104,6 +104,7 @@ def test_a_prediction_is_for_the_sizes_of_the_call():
     assert seconds[1] / seconds[0] == pytest.approx(2, rel=0.1)
 
 
+@pytest.mark.thorough
 def test_the_fit_recovers_a_gpu_that_differs_from_the_model(tmp_path, capsys):
     truth, results = replace(H100, gigahertz=1.2, dram_bytes_per_second=2.2e12, launch_seconds=3e-6), []
     for name, sizes in [("matmul NN", (2048,) * 3), ("matmul NT", (256,) * 3), ("softmax", (4096, 1024))]:

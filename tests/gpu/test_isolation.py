@@ -19,6 +19,7 @@ from benchmarks.gpu_suite import isolation
         ((time.sleep, 3600), 0.1, "hung", "no answer"),
     ],
 )
+@pytest.mark.sampled(2)
 def test_the_worker_carries_on_in_a_new_process(task, seconds, status, problem):
     with isolation.Worker(1800) as worker:
         first = worker.run(600, os.getpid).value

@@ -35,6 +35,7 @@ def loops_in(function):
 
 @pytest.mark.parametrize("chip", [SCARCE, WIDE], ids=["scarce", "wide"])
 @pytest.mark.parametrize("program", PROGRAMS, ids=named)
+@pytest.mark.sampled(19)
 def test_matches_differences(program, chip):
     assert_matches_differences(program, ARGUMENTS, chip=chip)
 
@@ -86,6 +87,7 @@ SCANS = [
 
 
 @pytest.mark.parametrize("line", SCANS)
+@pytest.mark.sampled(2)
 def test_a_scan_with_large_states_keeps_only_checkpoints(line):
     program = kernel_from(
         "def program(x, a, c):\n"

@@ -76,6 +76,7 @@ def test_matches_differences(program):
 
 @given(st.randoms(note_method_calls=False), st.sampled_from([ONE_CORE, TINY_CHIP, HOPPER]))
 @pytest.mark.filterwarnings("ignore::tkdsl.PerformanceWarning")
+@pytest.mark.thorough
 def test_any_program_matches_differences(random, chip):
     source, arguments = any_program(random, differentiable=True)
     note(source)
@@ -97,6 +98,7 @@ def test_causal_attention_is_right_when_compiled(backend, dtype, tolerance):
 
 
 @pytest.mark.parametrize("program", ATTENTIONS, ids=lambda program: program.__name__)
+@pytest.mark.sampled(4)
 def test_attention_takes_one_sweep_on_the_tensor_cores(program):
     heads = 2 if program is m.grouped else 8
     arguments = [blank(n, 16384, 64, dtype=np.float16) for n in (8, heads, heads)]

@@ -117,6 +117,7 @@ def test_python_numbers_and_printing(capsys):
         "tk.fft.irfft(tk.fft.rfft(x, 32) * tk.fft.fft(z, 32)[:, :17]), tk.fft.ifft(w[:4], None, 0, 'ortho')",
     ],
 )
+@pytest.mark.sampled(2)
 def test_gradients_are_torchs(line, backend):
     torch, (kernel, function) = require("torch"), both(line)
     arrays = numbers(6, 20), numbers(6, 20, seed=1), normal(6, 20, seed=2)

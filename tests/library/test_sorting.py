@@ -241,6 +241,7 @@ PROGRAMS = [in_tiles, medians, in_a_loop, in_place, segments, loaded_length, ran
 
 @pytest.mark.parametrize("backend", [HOPPER, *map(thorough, [TINY_CHIP, ONE_CORE, "cpu", "sim"])], ids=named)
 @pytest.mark.parametrize("program", [*PROGRAMS, searches_what_it_sorted])
+@pytest.mark.sampled(4)
 def test_sorts_anywhere_in_a_program(program, backend):
     x = np.round(normal(3, 70) * 8)
     for got, want in zip(as_tuple(runner(backend)(lambda x: program(tk, x), x)), as_tuple(program(np, x)), strict=True):

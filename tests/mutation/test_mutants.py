@@ -43,7 +43,7 @@ NOT_NEEDED = {
     ("name", "arch", "step"),
     [
         ("matmul", "sm_90a", 2),
-        ("attention", "sm_80", 5),
+        ("attention", "sm_80", 15),
         *(pytest.param(*key, 1, marks=pytest.mark.thorough) for key in NOT_NEEDED),
     ],
 )

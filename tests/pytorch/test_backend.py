@@ -31,6 +31,7 @@ def sample(*names):
         "residual block, channels last",
     ),
 )
+@pytest.mark.sampled(2)
 def test_inference(name):
     module, *inputs = MODULES[name](1)
     compiled = assert_like_eager(module.eval(), *inputs)
@@ -222,6 +223,7 @@ WIDER_CASES = {
 
 
 @pytest.mark.parametrize("name", [*CASES, *(pytest.param(name, marks=pytest.mark.thorough) for name in WIDER_CASES)])
+@pytest.mark.sampled(4)
 def test_corners(name):
     assert assert_like_eager(*(CASES | WIDER_CASES)[name]()).kernels
 

@@ -28,12 +28,14 @@ def test_every_stage_agrees(seed):
     assert all(outcome.startswith("agrees") for outcome in outcomes(seed).values())
 
 
+@pytest.mark.thorough
 def test_most_drawn_schedules_are_accepted():
     drawn = [outcomes(seed)["scheduled"] for seed in SEEDS if Program(seed).schedule]
     assert drawn.count("agrees") > len(drawn) / 2, drawn
 
 
 @pytest.mark.parametrize("seed", [0, 1, 2, 4, 5])
+@pytest.mark.sampled(2)
 def test_the_simulator_agrees(seed):
     require("cupy")
     print(case := Program(seed).case())

@@ -61,6 +61,7 @@ def test_matches_numpy(name):
         pytest.param("sm89_cvt_fp8e5", "lop3.b32", marks=pytest.mark.thorough),
     ],
 )
+@pytest.mark.sampled(21)
 def test_a_case_holds_the_instruction_that_it_pins(name, spelling):
     assert spelling in CASES[name]().ptx
 
@@ -100,6 +101,7 @@ def test_a_case_holds_the_instruction_that_it_pins(name, spelling):
         ("attention", "wgmma.wait_group", RaceError, "in flight"),
     ],
 )
+@pytest.mark.sampled(15)
 def test_deleting_an_instruction_raises(name, opcode, error, message):
     case = CASES[name]()
     # A deleted wait takes with it the branch that retries it.
