@@ -49,3 +49,11 @@ def test_scores_become_a_packed_operand_in_place():
 @pytest.mark.parametrize("level", ["avx512", "avx2"])
 def test_a_maximum_uses_the_instruction_for_it(level, tmp_path):
     assert "vmaxps" in disassembled(tmp_path, level, tk.kernel(lambda x: x.max(1)), random((9, 1100)))
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x, p: abs(x[..., None] - p).var(1), lambda x, p: abs(p - x[..., None]).var(1)]
+)
+def test_two_broadcasts_meet_along_the_axis_that_fills_a_vector(function):
+    ((grid, plan),) = planned(function, random((256, 8192)), random((4,))).grids.items()
+    assert {plan.storage.layouts[op.result] for op in grid.walk() if op.name == "abs" and op.result.rank == 3} == {2}

@@ -26,6 +26,7 @@ from tkdsl.lowering.cpu.queries import (
 )
 
 SHORT_ROW_BYTES = 1024  # a matmul can read down a column of rows this short without cache conflicts
+MOST_LANES = 16  # of float32, in the widest vectors
 
 
 class Priority(IntEnum):
@@ -51,6 +52,10 @@ class Read(NamedTuple):
 
 def is_long(value: Value, axis: int) -> bool:
     return bounds(value.shape[axis])[1] > 1
+
+
+def _lanes_filled(value: Value, axis: int | None) -> float:
+    return 0 if axis is None else min(bounds(value.shape[axis])[1], MOST_LANES)
 
 
 def _aligned_reads(op: Op, axis: int) -> Iterator[Read]:
@@ -151,9 +156,14 @@ class Layouts:
             elif op.name == "take":
                 source = op.operands[0]
                 self._propose(op.result, indexed_contiguous_axis(op, self[source]), min(self.priority(source), ceiling))
-            for operand, targets in zip(op.operands, operand_axes(op)):
-                if targets and operand in self.axes:
-                    self._propose(op.result, targets[self.axes[operand]], min(self.priority(operand), ceiling))
+            offers = [
+                (targets[self.axes[operand]], min(self.priority(operand), ceiling))
+                for operand, targets in zip(op.operands, operand_axes(op))
+                if targets and operand in self.axes
+            ]
+            # The first of equal priorities wins, so an axis that would leave lanes idle comes last.
+            for axis, priority in sorted(offers, key=lambda offer: -_lanes_filled(op.results[0], offer[0])):
+                self._propose(op.result, axis, priority)
 
     def _repeats(self, op: Op) -> bool:
         if op.name not in INDEXED:
