@@ -57,8 +57,8 @@ def pins_for(function: Function, pins: Sequence[Schedule]) -> list[Schedule]:
 
 
 def is_tuned(pins: Sequence[Schedule]) -> bool:
-    """A file that names its kernel was right when it was written, so what no longer fits is not the user's mistake."""
-    return isinstance(pins, FiledPins) and pins.kernel is not None
+    """A file that names its kernel or lists its launches was right when it was written, so a misfit is no mistake."""
+    return isinstance(pins, FiledPins) and (pins.kernel is not None or len(pins) > 1)
 
 
 def warn_of_unused(pins: Sequence[Schedule], what: str, reason: str) -> None:

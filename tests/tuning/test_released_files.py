@@ -71,6 +71,13 @@ def test_a_tuned_file_keeps_what_still_fits_and_warns_of_the_rest():
     assert unused == ["launch 1", "the tile `j` of 32", "`stagger`"]
 
 
+def test_a_file_of_several_launches_opens_without_the_name_of_its_kernel():
+    document = {"version": 1, "launches": [{"tiles": {"t": 8}}, {"tiles": {"m": 64}}]}
+    with pytest.warns(UserWarning, match="has no launch like it"):
+        (schedule,) = schedules_of(matmul.compile(schedule=document))
+    assert schedule["tiles"]["m"] == 64
+
+
 def test_a_list_of_the_wrong_length_is_still_a_mistake():
     with pytest.raises(tk.ArgumentError, match="3 schedules were given, but `matmul` has 1 launches"):
         matmul.compile(schedule=[{"tiles": {"m": 64}}, {}, {}])
