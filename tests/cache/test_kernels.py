@@ -102,6 +102,7 @@ def test_threads_share_a_kernel_and_its_one_compile(compiles):
     assert results == [[2 * n] * n for n in range(2, 66)] and len(compiles) == 1
 
 
+@pytest.mark.thorough
 def test_processes_share_a_cold_cache_and_the_next_imports_no_compiler(tmp_path):
     (script := tmp_path / "script.py").write_text(
         "import sys, numpy as np, tkdsl as tk\n"

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::tkdsl.PerformanceWarning")
 
 
 @given(st.randoms(note_method_calls=False), st.sampled_from([ONE_CORE, SPLITTING, TINY_CHIP]))
+@pytest.mark.thorough
 def test_fusing_costs_no_accuracy(random, chip):
     note(source := chained_reductions(random))
     kernel, arguments = kernel_from(source), awkward_inputs(random)

@@ -53,6 +53,7 @@ def test_a_block_runs_on_the_simulator(theirs):
     assert_close(found, after, rtol=4e-3, atol=4e-3 * after.std().item())  # a few float16 roundings
 
 
+@pytest.mark.thorough
 def test_the_torch_compile_back_end_gives_eagers_logits(theirs):
     reports, tokens = [], torch.tensor([PROMPT, PROMPT[::-1]])
     compiled = torch.compile(theirs, backend="tkdsl", options={"report": reports.append})
