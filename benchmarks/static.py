@@ -45,6 +45,7 @@ def compile_here(compiler, name):
 def compile_cold(compiler, name):
     with tempfile.TemporaryDirectory() as cache:
         environment = os.environ | {"TKDSL_CACHE_DIR": cache, "TRITON_CACHE_DIR": cache}
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
         command = [sys.executable, __file__, "--one", compiler, name]
         return pickle.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
 

@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, settings
 # Each worker has one core, and idle library threads would spin on the other's. Compiling makes many small objects.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Many tests start Python, which would compile all that it imports.
 gc.set_threshold(100_000, 50, 50)
 
 # Seeded, so that a failure repeats. `HYPOTHESIS_PROFILE=thorough pytest` searches further, and at random.
