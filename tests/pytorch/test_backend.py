@@ -13,12 +13,13 @@ from torch.utils._pytree import tree_leaves
 
 import tkdsl as tk
 import tkdsl.torch
-from benchmarks.torch_modules import MODULES, Lambda, attention, heads
+from benchmarks.torch_modules import KINDS, MODULES, Lambda, attention, heads
 from tkdsl.backends.cpu.backend import Cpu
 
 
 def sample(*names):
-    return [name if name in names else pytest.param(name, marks=pytest.mark.thorough) for name in MODULES]
+    layers = [name for name in MODULES if name not in KINDS["networks"]]
+    return [name if name in names else pytest.param(name, marks=pytest.mark.thorough) for name in layers]
 
 
 @pytest.mark.parametrize(
@@ -36,6 +37,13 @@ def test_inference(name):
     module, *inputs = MODULES[name](1)
     compiled = assert_like_eager(module.eval(), *inputs)
     assert compiled.left <= {"mm", "addmm", "convolution", "cat", "clone", "full", "index_select"}
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", [name for name in MODULES if name in KINDS["networks"]])
+def test_whole_networks(name):
+    module, *inputs = MODULES[name](1)
+    assert assert_like_eager(module.eval(), *inputs, tolerance=1e-4).kernels
 
 
 @pytest.mark.parametrize("name", sample("batch norm", "cross entropy"))
