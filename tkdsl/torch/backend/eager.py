@@ -47,6 +47,11 @@ def accepts_call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     return _ask(functools.partial(_call, function), {"args": tuple(args), "kwargs": dict(kwargs)}) is not None
 
 
+def at_hand(device: Any) -> Any:
+    """A graph may be traced for a GPU that is not there. Then the host answers for it."""
+    return device if device.type != "cuda" or torch.cuda.is_available() else torch.device("cpu")
+
+
 def _call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     return function(*args, **kwargs)
 
@@ -106,4 +111,6 @@ class _Zeros:
         return repr(vars(self))
 
     def make(self) -> Any:
-        return torch.zeros(self.extent, dtype=self.dtype, device=self.device).as_strided(self.shape, self.strides)
+        return torch.zeros(self.extent, dtype=self.dtype, device=at_hand(self.device)).as_strided(
+            self.shape, self.strides
+        )

@@ -18,15 +18,12 @@ from tkdsl.lowering.performance_warnings import collect_performance_warnings
 from tkdsl.runtime.arguments import Given
 from tkdsl.runtime.dispatch import Found
 from tkdsl.runtime.kernel import Kernel
-from tkdsl.torch.backend.formulas import Formula
-from tkdsl.torch.backend.pooling import add, larger, pool
+from tkdsl.torch.backend.formulas import HELPERS, Formula
 from tkdsl.torch.backend.sizes import Node, evaluate, formula_of, spell
 from tkdsl.torch.backend.sources import Sources, declare
-from tkdsl.torch.backend.variance import variance
 from tkdsl.torch.report import Fused
 
 _GLOBALS = {"tk": tkdsl, "math": math, "inf": math.inf, "nan": math.nan, "declare": declare}
-_GLOBALS |= {"pool": pool, "add": add, "larger": larger, "variance": variance}
 _log = logging.getLogger("tkdsl.torch")
 
 
@@ -42,7 +39,7 @@ def _defined(source: str, name: str) -> Any:
     """Kernels are parsed from their source, so it is kept where Python looks for that."""
     file = f"<tkdsl region {hashlib.sha256(source.encode()).hexdigest()[:12]}>"
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
-    names = _GLOBALS.copy()
+    names = _GLOBALS | HELPERS
     exec(compile(source, file, "exec"), names)
     return names[name]
 

@@ -12,18 +12,16 @@ import torch
 
 from tkdsl.torch.backend.formulas import Formula, Kind
 from tkdsl.torch.backend.kernels import RegionCall, op_name
-from tkdsl.torch.backend.pooling import drop_unused_indices
 from tkdsl.torch.backend.regions import Region, Regions, ordered_pairs
 from tkdsl.torch.backend.sizes import Node, name_symbols
-from tkdsl.torch.backend.translation import translate_all
+from tkdsl.torch.backend.translation import prepare, translate_all
 from tkdsl.torch.report import Report
 
 Unit = Any  # a region, or a node that torch runs
 
 
 def rewrite(graph: Any) -> tuple[Any, Report]:
-    graph.eliminate_dead_code()
-    drop_unused_indices(graph)
+    prepare(graph)
     symbols = name_symbols(graph)
     return _Rewriting(graph, Regions(graph, *translate_all(graph, symbols)), symbols).run()
 

@@ -9,14 +9,12 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
 import tkdsl as tk
 from tkdsl.lowering.cpu.vectorize.contiguity import SPARSEST_RUN
-from tkdsl.torch.backend.formulas import Formula, Kind, Untranslatable
+from tkdsl.torch.backend.formulas import NO_FORM, Formula, Kind, Untranslatable, helper
 from tkdsl.torch.backend.sizes import Node, hint_of, value_of
+from tkdsl.torch.backend.translation.rules import aten, preparation, register
 
-aten = torch.ops.aten
 MOST_POSITIONS = 64
 _WITHOUT_INDICES = {
     aten.max_pool2d_with_indices.default: aten.max_pool2d.default,
@@ -24,8 +22,9 @@ _WITHOUT_INDICES = {
 }
 
 
+@helper
 def pool(x: Any, combine: Any, shape: Any, starts: Any, strides: Any) -> Any:
-    """Inlined into kernels. `starts` lists, for each pooled axis, where the first window's positions are."""
+    """`starts` lists, for each pooled axis, where the first window's positions are."""
     lengths = shape[-len(strides) :]
     windows = [
         tuple([slice(at, at + (n - 1) * step + 1, step) for at, n, step in zip(corner, lengths, strides)])
@@ -34,15 +33,18 @@ def pool(x: Any, combine: Any, shape: Any, starts: Any, strides: Any) -> Any:
     return functools.reduce(combine, [x[(..., *window)] for window in windows])
 
 
+@helper
 def add(total: Any, x: Any) -> Any:
     return total.astype(tk.float32) + x if total.dtype.is_narrow_float else total + x
 
 
+@helper
 def larger(earlier: Any, x: Any) -> Any:
     """Of zeros with different signs, torch keeps the earlier, and the host's `maximum` its second operand."""
     return tk.maximum(x, earlier)
 
 
+@preparation
 def drop_unused_indices(graph: Any) -> None:
     for node in [node for node in graph.nodes if node.target in _WITHOUT_INDICES and len(node.users) == 1]:
         (values,) = node.users
@@ -57,7 +59,7 @@ def _window(node: Node, source: str, combine: str, rank: int, *settings: Any) ->
     if not all(isinstance(n, int) for n in (*size, *stride, *padding, *dilation)) or math.prod(size) > MOST_POSITIONS:
         raise Untranslatable("the window is too large, or has no fixed size")
     if not value_of(node).is_floating_point():
-        raise Untranslatable("the back end has no formula for this form of the op")
+        raise Untranslatable(NO_FORM)
     if value_of(node).is_cpu and hint_of(value_of(node).stride(-1)) > 1:
         raise Untranslatable("torch is faster with channels last")
     if value_of(node).is_cpu and (stride or size)[-1] > SPARSEST_RUN:
@@ -88,16 +90,18 @@ def _average(rank: int) -> Callable[..., Formula]:
     ) -> Formula:
         is_padded = any(_for_each_axis(padding, rank))
         if ceil_mode or (is_padded and not counts):
-            raise Untranslatable("the back end has no formula for this form of the op")
+            raise Untranslatable(NO_FORM)
         text, count = _window(node, "tk.padded({0}, 0)" if is_padded else "{0}", "add", rank, size, stride, padding, 1)
         return Formula(Kind.WINDOW, f"(({text} + 0) / {count}).astype({{0}}.dtype)", [x], names_sizes=True)
 
     return rule
 
 
-RULES = {
-    aten.max_pool2d: _maximum(2),
-    aten.max_pool3d: _maximum(3),
-    aten.avg_pool2d: _average(2),
-    aten.avg_pool3d: _average(3),
-}
+register(
+    {
+        aten.max_pool2d: _maximum(2),
+        aten.max_pool3d: _maximum(3),
+        aten.avg_pool2d: _average(2),
+        aten.avg_pool3d: _average(3),
+    }
+)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from tkdsl.torch.backend.eager import at_hand
 from tkdsl.torch.backend.formulas import Untranslatable
 
 
@@ -37,7 +38,7 @@ def converted(text: str, source: Any, target: Any, device: Any) -> str:
 @functools.cache
 def _unfit_floats(dtype: Any, device: Any) -> Any:
     with _disable_current_modes():
-        return torch.tensor([math.nan, math.inf], dtype=dtype, device=device).long().tolist()
+        return torch.tensor([math.nan, math.inf], dtype=dtype, device=at_hand(device)).long().tolist()
 
 
 def literal(number: Any, dtype: Any = torch.float64) -> str:
