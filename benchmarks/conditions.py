@@ -13,8 +13,8 @@ _ALLOCATOR = {
     "GLIBC_TUNABLES": f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={1 << 36}:glibc.malloc.hugetlb=1",
 }
 _THREADED = ("TKDSL", "OPENBLAS", "OMP", "MKL", "NUMBA")
-# These would keep NumPy from its best code, and put torch's threads to sleep between its ops.
-_HANDICAPS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "OMP_WAIT_POLICY")
+# These would keep NumPy from its best code, put torch's threads to sleep between ops, and slow every first call.
+_HANDICAPS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "OMP_WAIT_POLICY", "PYTHONDONTWRITEBYTECODE")
 # Neither is always the faster, so both are timed. Freezing packs the weights, and lets the autotuner write matmuls.
 INDUCTOR_OPTIONS = {"default": {}, "tuned": {"freezing": True, "max_autotune": True}}
 
