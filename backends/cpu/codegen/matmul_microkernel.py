@@ -35,7 +35,7 @@ class _Microkernel:
     vectors: int
     scalar_strides: tuple[int | None, int | None]
     vector_stride: int
-    rows_fetched: int  # of the scalars that the next block of rows will need
+    fetches_rows: bool  # of the scalars that the next block of rows will need
     fetches_vectors: bool
     unroll: int = 1
     is_masked: bool = False
@@ -59,19 +59,21 @@ class Matmul:
         lanes, is_padded = largest.lanes, self.result.in_scratch
         lower = [rows % largest.rows] if isinstance(rows, int) else [largest.rows * 2 // 3, largest.rows // 3, 1]
         heights = [(height, height) for height in (largest.rows, *lower)]
-        widest = largest.vectors * lanes
+        widest, unroll = largest.vectors * lanes, VECTORS_UNROLLED // code.machine.unroll
         widths = [(widest, widest - (lanes - 1) if is_padded else widest), (lanes, 1)]
         with code.loops(batch_extents) as batch, code.count(0, columns, strip) as first:
             last = code.least(first + strip, columns)
+            panels = code.index(code.greatest(code.index(last - first).binary("udiv", widest), 1))
+            share = (panels + (largest.rows - 1)).binary("udiv", panels)
             for (height, _), row in _cover(code, 0, rows, heights, self.capacity[0]):
                 for (width, least), column in _cover(code, first, last, widths, self.capacity[2]):
                     block = replace(largest, rows=height, vectors=width // lanes)
-                    block = replace(block, unroll=VECTORS_UNROLLED // code.machine.unroll if block == largest else 1)
+                    block = replace(block, unroll=unroll if height == largest.rows else 1)
                     block = replace(block, is_masked=least < width and not is_padded)
-                    panel = (column - first).binary("udiv", width)
+                    fetched = code.least((column - first).binary("udiv", widest) * share, height)
                     if self.upcoming and width == widest:
                         self._prefetch_share(self.upcoming, [*batch, row, column], height, (rows, depth, columns))
-                    self._call(block, [*batch, row, column], depth, last - column, panel)
+                    self._call(block, [*batch, row, column], depth, last - column, fetched, share)
 
     def _prefetch_share(self, upcoming: Window, corner: list[Index], height: int, sizes: Sequence[Index]) -> None:
         """Spreads the next tile over the calls: its rows over the panels, and its columns over the rows."""
@@ -95,7 +97,6 @@ class Matmul:
         row_stride, depth_stride = (s if isinstance(s, int) else None for s in self.scalars.strides[-2:])
         tallest = TALLEST_BLOCK if row_stride else TALLEST_FROM_ARRAYS
         rows = min(machine.registers * 3 // 4 // vectors, tallest, self.capacity[0])
-        panels = divide_up(min(self._strip_width(code), self.capacity[2]), vectors * lanes)
         vector_stride = self.vectors.strides[-2]
         assert isinstance(vector_stride, int)
         return _Microkernel(
@@ -106,7 +107,7 @@ class Matmul:
             vectors,
             (row_stride, depth_stride),
             vector_stride,
-            rows_fetched=divide_up(rows, panels) if is_one(self.scalars.strides[-1]) else 0,
+            fetches_rows=is_one(self.scalars.strides[-1]),
             fetches_vectors=vectors * machine.vector_bytes > CACHE_LINE and not self._is_shallow(),
         )
 
@@ -114,18 +115,20 @@ class Matmul:
         return self.capacity[1] <= SHALLOW
 
     def _strip_width(self, code: Code) -> int:
-        """The columns to cover for each block of rows: one panel that fits L1, or several that fit L2."""
+        """The columns to cover for each block of rows: the panels that fit L1 if they are shallow, or else L2."""
         machine = code.machine
         panel_bytes = self.capacity[1] * machine.unroll * machine.vector_bytes
-        panels = 1 if self._is_shallow() else max(machine.l2_bytes // 2 // panel_bytes, 1)
-        return panels * machine.panel_width(self.result.dtype)
+        room = (machine.l1_bytes if self._is_shallow() else machine.l2_bytes) // 2
+        return max(room // panel_bytes, 1) * machine.panel_width(self.result.dtype)
 
-    def _call(self, block: _Microkernel, corner: list[Index], depth: Index, left: Index, panel: Index) -> None:
-        """Each call along a strip prefetches different rows, because an array's rows may map to one cache set."""
+    def _call(
+        self, block: _Microkernel, corner: list[Index], depth: Index, left: Index, fetched: Index, share: Index
+    ) -> None:
+        """Each call along a strip prefetches its share of the next rows, which may all map to one cache set."""
         code, (*batch, row, column) = self.result.pointer.code, corner
-        upcoming = row + block.rows + code.least(panel * block.rows_fetched, block.rows - block.rows_fetched)
         arguments = (
-            self.scalars.address([*batch, upcoming, 0]),
+            self.scalars.address([*batch, row + block.rows + fetched, 0]),
+            code.least(share, block.rows - fetched),
             self.scalars.address([*batch, row, 0]),
             *self.scalars.strides[-2:],
             self.vectors.address([*batch, 0, column]),
@@ -154,7 +157,7 @@ def _cover(
 
 
 def _multiply_block(code: Code, block: _Microkernel) -> None:
-    upcoming, scalars, row_stride, depth_stride, vectors, *rest = code.parameters
+    upcoming, rows_fetched, scalars, row_stride, depth_stride, vectors, *rest = code.parameters
     *pointers, result_stride, accumulates, depth, left = rest
     addend, result = (Window(pointer, block.dtype, (result_stride, 1)) for pointer in pointers)
     down, along = block.scalar_strides[0] or row_stride, block.scalar_strides[1] or depth_stride
@@ -185,8 +188,9 @@ def _multiply_block(code: Code, block: _Microkernel) -> None:
     whole_lines = depth & -line if block.unroll > 1 else 0
     if block.unroll > 1:
         with code.count(0, whole_lines, line) as first:
-            for row in range(block.rows_fetched):
-                code.prefetch(upcoming.offset(down * row + first, element), 2)
+            if block.fetches_rows:
+                with code.count(0, rows_fetched) as number:
+                    code.prefetch(upcoming.offset(down * number + first, element), 2)
             with code.count(first, first + line, block.unroll) as k:
                 for i in range(block.unroll):
                     step(k + i)
