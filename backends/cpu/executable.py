@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tkdsl.backends.cpu.llvm import native
-from tkdsl.backends.cpu.program import ENTRY, MEASURE, Program
+from tkdsl.backends.cpu.program import ENTRY, MEASURE, STEP, Program
 from tkdsl.backends.cpu.python_api import failures
 from tkdsl.backends.cpu.scratch import scratch
 from tkdsl.backends.cpu.threading import thread_pool
@@ -33,7 +33,7 @@ class CpuExecutable:
     def __init__(self, function: Function, program: Program) -> None:
         self.function = function
         self.program = program
-        self.library = native.Library(program.machine_code, ENTRY, MEASURE)
+        self.library = native.Library(program.machine_code, ENTRY, STEP, MEASURE)
         self.entry: Callable[[bytes], int] = _ENTRY_TYPE(self.library[ENTRY])
         self.measure = _MEASURE_TYPE(self.library[MEASURE])
 
@@ -41,13 +41,13 @@ class CpuExecutable:
         return self.replay(call).once(call)
 
     def replay(self, call: Call) -> Replay:
-        launch = _Launch(self, call)
+        launch = Launch(self, call)
         return Replay(launch.allocations[: self.program.results], launch.run)
 
     def batch(self, calls: Sequence[Call]) -> Batch:
         """The calls run one after another, and each shares its own work among the threads."""
         alike = {id(call): call for call in calls}
-        launches = {key: _Launch(self, call).run for key, call in alike.items()}
+        launches = {key: Launch(self, call).run for key, call in alike.items()}
         runs = [launches[id(call)] for call in calls]
 
         def run_all(slots: NDArray[np.uint64], reserve: Reserve) -> None:
@@ -56,6 +56,13 @@ class CpuExecutable:
 
         return run_all
 
+    def raise_failure(self) -> None:
+        """Raises the error of the check that stopped this thread's call, if one did."""
+        if record := failures.pop(threading.get_ident(), None):
+            number, *shown = record
+            check = checks_in(self.function.body)[number - 1]
+            raise failure(check, shown[: len(check.operands) - 1])
+
 
 def sizes_and_strides(function: Function, call: Call) -> bytes:
     strides = [stride for argument in call.arguments if isinstance(argument, View) for stride in argument.strides]
@@ -63,7 +70,7 @@ def sizes_and_strides(function: Function, call: Call) -> bytes:
     return struct.pack(f"{len(numbers)}q", *numbers)
 
 
-class _Launch:
+class Launch:
     """What is the same for all calls with equal sizes and strides; see `Slots`."""
 
     def __init__(self, executable: CpuExecutable, call: Call) -> None:
@@ -93,7 +100,5 @@ class _Launch:
             slots += [address + scratch_bytes + offset for offset in self.temporaries]
         arguments = self.pack(address, pool, count, self.fixed, *slots)
         self.wants_threads = bool(executable.entry(arguments) & 1)
-        if failures and (record := failures.pop(threading.get_ident(), None)):
-            number, *shown = record
-            check = checks_in(executable.function.body)[number - 1]
-            raise failure(check, shown[: len(check.operands) - 1])
+        if failures:
+            executable.raise_failure()

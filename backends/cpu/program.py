@@ -13,6 +13,7 @@ from tkdsl.ir.core import Function, Memory
 from tkdsl.ir.dtypes import DTYPES, DType
 
 ENTRY = "kernel"  # takes the slots, and returns whether any launch was worth several threads
+STEP = "step"  # the same for a caller that has released the GIL, which also passes the state of its call
 MEASURE = "measure"  # takes the slots, and zeros that it raises to the shapes of the allocations, one after another
 
 

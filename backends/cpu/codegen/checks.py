@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tkdsl.backends.cpu.codegen.interrupts import Interrupts
 from tkdsl.backends.cpu.llvm.builder import Code
 from tkdsl.backends.cpu.llvm.registers import Register
 from tkdsl.backends.cpu.python_api import MOST_SHOWN, REPORT
@@ -35,9 +36,9 @@ class FailureRecord(NamedTuple):
                     code.store(value, self.address.offset(slot, "i64"))
             code.leave("void")
 
-    def report(self) -> None:
-        """Reports a recorded failure to Python and returns. The entry point does this after each grid."""
+    def report(self, interrupts: Interrupts) -> None:
+        """Reports a recorded failure to Python and stops the call. The entry point does this after each grid."""
         code = self.address.code
         with code.when(code.load(self.address, "i64").compare("ne", 0)):
             code.call(REPORT, self.address.offset(1, "i64"))
-            code.leave("i1 1")
+            interrupts.stop()

@@ -81,8 +81,12 @@ class Interrupts:
         self.code.call(self.code.module.shared(_poll, ["ptr"]), self.state)
         self.leave_if_stopped()
 
+    def stop(self) -> None:
+        _stop(self.state)
+        self.code.leave(self.leaving)
+
     def leave_if_stopped(self) -> None:
-        with self.code.unless(~_is_stopped(self.state)):
+        with self.code.unless(~is_stopped(self.state)):
             self.code.leave(self.leaving)
 
     def print(self, data: Register, count: Index, kind: int) -> None:
@@ -116,7 +120,7 @@ def _slot(address: Register, number: int) -> Register:
     return address.offset(number, "i64")
 
 
-def _is_stopped(state: Register) -> Register:
+def is_stopped(state: Register) -> Register:
     return state.code.value("i64", 0, f"load atomic i64, {state} monotonic, align 8").compare("ne", 0)
 
 
@@ -168,7 +172,7 @@ def _poll(code: Code) -> None:
     with code.when(~_has_python(code)):
         code.leave("void")
     is_main = code.call("pthread_self", returns="i64").compare("eq", _from_table(code, python_api.MAIN_THREAD))
-    with code.when(is_main & ~_is_stopped(state)):
+    with code.when(is_main & ~is_stopped(state)):
         code.call("clock_gettime", _from_table(code, python_api.CLOCK).convert("trunc", "i32"), time, returns="i32")
         now = code.load(time, "i64") * 1000 + code.load(_slot(time, 1), "i64").binary("udiv", 1_000_000)
         deadline = code.load(_slot(state, DEADLINE), "i64")

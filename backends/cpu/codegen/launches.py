@@ -14,7 +14,7 @@ from tkdsl.backends.cpu.codegen.scope import Scope
 from tkdsl.backends.cpu.codegen.windows import Window
 from tkdsl.backends.cpu.llvm.builder import Code, Module
 from tkdsl.backends.cpu.llvm.registers import Index, Register, Variable
-from tkdsl.backends.cpu.program import ENTRY, MEASURE, Slots
+from tkdsl.backends.cpu.program import ENTRY, MEASURE, STEP, Slots
 from tkdsl.backends.cpu.python_api import FLUSH
 from tkdsl.backends.cpu.threading.load_balancing import Axis, balance_tiles, is_worth_threads
 from tkdsl.errors import CompileError
@@ -43,7 +43,7 @@ def write_kernel(module: Module, plan: Plan, parsed: Function) -> int:
     """Gives the scratch bytes that each thread needs. The code takes the arguments of `parsed`; see `Slots`."""
     with module.define(measure := module.fresh_name(MEASURE), "ptr", "ptr", "ptr") as code:
         _ShapeWriter(code, plan, parsed, Interrupts(code.parameters[-1])).write(plan.function.body)
-    with module.define(entry := module.fresh_name(ENTRY), "ptr", "ptr", returns="i1") as code:
+    with module.define(STEP, "ptr", "ptr", returns="i1", public=True) as code:
         writer = _EntryWriter(code, plan, parsed, Interrupts(code.parameters[-1], "i1 1"))
         writer.write(plan.function.body)
         if prints(plan.function.body):
@@ -53,7 +53,7 @@ def write_kernel(module: Module, plan: Plan, parsed: Function) -> int:
         code.call(measure, *code.parameters, state)
     with module.define(ENTRY, "ptr", returns="i1", public=True) as code:
         with without_gil(code) as state:
-            wants_threads = code.call(entry, *code.parameters, state, returns="i1")
+            wants_threads = code.call(STEP, *code.parameters, state, returns="i1")
         code.do(f"ret {wants_threads}")
     return writer.scratch_bytes
 
@@ -136,7 +136,7 @@ class _EntryWriter(_HostWriter):
                 code.call(function, frame.address, scratch, 0, count)
         self.interrupts.leave_if_stopped()
         if frame.failures:
-            frame.failures.report()
+            frame.failures.report(self.interrupts)
 
     def _write_grid(self, grid: Op, frame: _Frame) -> tuple[str, int]:
         """A function that runs the iterations `first..last`, numbered with the last axis varying fastest.
