@@ -1,4 +1,4 @@
-"""Sets the runtime's hooks. Each imports its provider on first use, so that `import tkdsl` never loads torch.
+"""Sets the runtime's hooks. Each imports its provider on first use, so that `import tkdsl` never loads torch or JAX.
 
 The imports are statements because `torch.compile` can trace those, and cannot trace `importlib`.
 """
@@ -16,6 +16,12 @@ def _call_through_torch(*arguments: Any) -> Any:
 
 def _call_lists_through_torch(*arguments: Any) -> Any:
     from tkdsl.torch.lists import call
+
+    return call(*arguments)
+
+
+def _call_through_jax(*arguments: Any) -> Any:
+    from tkdsl.jax.calls import call
 
     return call(*arguments)
 
@@ -39,5 +45,5 @@ def _tune(*arguments: Any) -> Any:
 
 
 hooks.call_through_torch, hooks.tune = _call_through_torch, _tune
-hooks.call_lists_through_torch = _call_lists_through_torch
+hooks.call_lists_through_torch, hooks.call_through_jax = _call_lists_through_torch, _call_through_jax
 hooks.trace_call, hooks.trace_on = _trace_call, _trace_on

@@ -12,7 +12,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 from tkdsl.ir import sizes
 from tkdsl.ir.builder import loop_body, new_axis
@@ -39,24 +39,24 @@ def any_of(builder: Rewriter, flags: Value) -> Value:
 
 
 class Batcher(Rewriter):
-    """Copies ops that ran at one position of the axis `old`, so that they run at all those of a tile of `new`.
+    """Copies ops that ran at one position of the axis `old`, so that they run at `rows` of them, from `first` on.
 
-    `new` counts the iterations of `old`, or has the same bounds if the step is 1. `written` is what the grid writes.
+    Those count the iterations of `old`, or are its positions if the step is 1. `written` is what the grid writes.
     """
 
-    def __init__(self, old: LoopAxis, new: LoopAxis, written: set[Value]) -> None:
+    def __init__(self, old: LoopAxis, first: Size, rows: Size, written: set[Value]) -> None:
         super().__init__()
-        assert new.tile_size and old.range.step
-        self.written, self.rows = written, new.tile_size.size
+        assert old.range.step
+        self.written, self.rows = written, rows
         self.batched: set[Symbol] = {old.position}  # old values, which also stand for themselves in mapped sizes
         self.capacities: dict[Size, Size] = {}  # of the tiles of ragged loops
         self.ragged_loops: dict[Op, Op] = {}  # each new one, by the old
         self.active: Value | None = None  # the rows that reach the ops being copied, unless all do
         self.has_predicated = False
         self.unit: dict[Symbol, Size] = {}  # the position in the first row, if it rises by 1 from row to row
-        positions = self.iota(new.position.size, self.rows)
+        positions = self.iota(first, rows)
         if old.range.step == 1:
-            self.unit[old.position] = new.position.size
+            self.unit[old.position] = first
         else:
             positions = self.elementwise("mul", positions, self.index(old.range.step))
             positions = self.elementwise("add", positions, self.index(old.range.start))
@@ -174,7 +174,7 @@ class Batcher(Rewriter):
             return
         self.location = op.location
         batch = getattr(self, "_elementwise" if OPS[op.name].elementwise else f"_batch_{op.name}", None)
-        if not batch or "bits" in op.attributes:
+        if not batch:
             raise CannotBatch
         made = batch(op)
         self._bind_batched(op.results, [made] if isinstance(made, Value) else made or ())
@@ -276,20 +276,26 @@ class Batcher(Rewriter):
     def _indices(self, op: Op, old: Shape) -> list[Value]:
         return self._hidden(op.operands[0], [self._operand(index, old) for index in indices_of(op)], self._real(old))
 
+    def _unpacking(self, load: Op) -> dict[str, Any]:
+        """The options of a load that say how it unpacks fields from words."""
+        if "bits" in load.attributes:
+            raise CannotBatch
+        return {}
+
     def _batch_load(self, op: Op) -> Value:
-        memory, old = op.operands[0], op.result.shape
+        memory, old, unpacking = self[op.operands[0]], op.result.shape, self._unpacking(op)
         if window := self._window(op, old):
             origin, extent, place = window
-            tile = self.load(memory, origin, extent, padded=True)
+            tile = self.load(memory, origin, extent, **unpacking, padded=True)
             return self.arrange(tile, [place, *(axis for axis in range(tile.rank) if axis != place)])
         return gather(self, memory, self._window_indices(op, old), self._shape(old), padded=True)
 
     def _batch_gather(self, op: Op) -> Value:
         old = op.result.shape
-        return gather(self, op.operands[0], self._indices(op, old), self._shape(old), padded=True)
+        return gather(self, self[op.operands[0]], self._indices(op, old), self._shape(old), padded=True)
 
     def _batch_store(self, op: Op) -> None:
-        memory, value = op.operands
+        memory, value = self[op.operands[0]], op.operands[1]
         if window := self._window(op, value.shape):
             origin, extent, place = window
             order = [*range(1, place + 1), 0, *range(place + 1, value.rank + 1)]
@@ -299,7 +305,7 @@ class Batcher(Rewriter):
 
     def _batch_scatter(self, op: Op) -> Value | None:
         """Updates that all the rows make to the same elements are combined first, so that they do not contend."""
-        memory, value, *indices = op.operands
+        memory, (value, *indices) = self[op.operands[0]], op.operands[1:]
         if op.results:
             tiles, indices = list(map(self._tile, updates_of(op))), self._indices(op, value.shape)
             return fetch_and_update(self, memory, tiles, indices, op["combine"], padded=True)

@@ -130,7 +130,8 @@ class _ParallelLoop:
         return any(axis.position in symbols(op["origin"][i]) for op, i in inner if op["origin"])
 
     def _batched(self, old: LoopAxis, new: LoopAxis) -> list[Op]:
-        batcher = Batcher(old, new, self.written)
+        assert new.tile_size
+        batcher = Batcher(old, new.position.size, new.tile_size.size, self.written)
         is_long = self._long_rows(batcher)
         with batcher.only(is_long and batcher.elementwise("not", is_long)):
             batcher.visit_all(self.ops)

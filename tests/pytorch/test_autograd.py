@@ -81,7 +81,6 @@ def test_gradients_under_torch_compile_with_new_sizes():
             assert_close(gradients(compiled, *args), gradients(reference, *args))
 
 
-@pytest.mark.filterwarnings("ignore:There is a performance drop")  # vmap calls it once for each
 def test_torch_func_and_checkpoints_see_the_gradient():
     kernel, (x,) = tk.kernel(lambda x: tk.sin(x).sum()).on("interpreter"), leaves((3, 2))
     assert_close(torch.func.grad(kernel)(x), x.cos())

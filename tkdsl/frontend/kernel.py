@@ -18,13 +18,14 @@ from tkdsl.frontend.mem2reg import promote
 from tkdsl.ir.analysis.loop_lengths import note_scattered
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import Function, Memory, Value
+from tkdsl.ir.dtypes import float64, int64
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.verify import verify
 from tkdsl.language import creation
 from tkdsl.language.indexing import loads_stores
 from tkdsl.language.indexing.local_arrays import Local
 from tkdsl.language.indexing.views import Whole
-from tkdsl.language.scope import Scope, active_scope, check_rank
+from tkdsl.language.scope import Scope, active_scope, check_rank, current
 from tkdsl.language.values import Array, Packed, is_numeric, strong, what, wrap
 from tkdsl.lowering.algebra.transpositions import orient_matmuls
 from tkdsl.lowering.passes.complex_numbers import split_complex
@@ -34,7 +35,7 @@ from tkdsl.lowering.passes.length_masks import clear_past_lengths
 
 @dataclass(frozen=True)
 class Argument:
-    """A run-time argument: memory, a scalar or, with no value, None."""
+    """A run-time argument: memory, a scalar or, with no value, None. A `weak` one is a Python number."""
 
     value: Value | None
     weak: bool = False
@@ -100,7 +101,9 @@ def finish(parsed: Function, scope: Scope, updated: Collection[Value]) -> Functi
 def variable_for(argument: Argument) -> Any:
     value = argument.value
     if value and isinstance(value.type, Memory):
-        return Whole(value)
+        if not argument.weak:
+            return Whole(value)
+        value = current().cast(current().load(value, (), ()), float64 if value.dtype.is_float else int64)
     return value and wrap(value, argument.weak)
 
 

@@ -30,6 +30,10 @@ class Scalar:
         return word_of(self.number)
 
 
+class WeakView(View):
+    """An array of rank 0 that holds a Python number, as JAX makes of one that it traces."""
+
+
 Given = View | Scalar | None
 
 
@@ -75,10 +79,14 @@ def _size_limit(view: View) -> int:
     return HUGE_SIZE_LIMIT if max(view.shape, default=0) > USUAL_SIZE_LIMIT else USUAL_SIZE_LIMIT
 
 
+def _is_weak(view: View) -> bool:
+    return type(view) is WeakView
+
+
 def kind_of(given: Given, backend: Backend | None) -> Hashable:
     """Everything about an argument, sizes and alignment aside, that compiled code may depend on."""
     if isinstance(given, View):
-        return given.dtype, len(given.shape), _layout_facts(given, backend)[0], _size_limit(given)
+        return given.dtype, len(given.shape), _layout_facts(given, backend)[0], _size_limit(given), _is_weak(given)
     return given and (given.number.dtype, given.weak)
 
 
@@ -113,7 +121,7 @@ class Formals:
                 sizes = [new_size(f"{name}.shape[{axis}]", _size_limit(item)) for axis in range(len(item.shape))]
                 formals.sizes += sizes
                 type = Memory(item.dtype, tuple(size.size for size in sizes), *_layout_facts(item, backend))
-                formals.arguments.append(Argument(Value(type, name)))
+                formals.arguments.append(Argument(Value(type, name), _is_weak(item)))
             else:
                 dtype = find_dtype(item.number.dtype) if item else None
                 formals.arguments.append(scalar_argument(name, dtype, bool(item and item.weak)))

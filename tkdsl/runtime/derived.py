@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tkdsl.errors import ArgumentError
+from tkdsl.errors import ArgumentError, BackendError, CompileError
 from tkdsl.frontend.dependencies import Dependencies
 from tkdsl.ir.core import Block, Function, Memory, Value
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.lowering.autodiff import differentiate
-from tkdsl.lowering.chip import HOPPER
+from tkdsl.lowering.chip import HOPPER, Chip
 from tkdsl.lowering.gpu.host_scalars import layout_of_allocation
 from tkdsl.runtime.arguments import Formals
-from tkdsl.runtime.backends import chip_of
-from tkdsl.runtime.dispatch import Dispatcher
+from tkdsl.runtime.backends import chip_of, default_name, find_backend
+from tkdsl.runtime.dispatch import Compiling, Dispatcher
 from tkdsl.runtime.variants import Variant
 
 
@@ -45,6 +45,49 @@ class Program(Dispatcher):
         return replace(
             function, name=self.__name__, parameters=parameters, sizes=sizes, checks=checks, body=copier.block
         )
+
+
+def unpinned(kernel: Dispatcher) -> Any:
+    """The kernel's back end without its schedule, which is for the kernel's own loops."""
+    backend: Any = kernel._backend
+    return backend and replace(backend, pins=())
+
+
+class Derivative:
+    """`forwards` gives the kernel's `results`, and then a few statistics from which `backwards` recomputes the rest.
+
+    That takes the arguments that are present, all that `forwards` gave, and the cotangent of each result of floats. It
+    `reads` only some of those.
+    """
+
+    def __init__(self, kernel: Dispatcher, variant: Variant, wanted: Sequence[int], chip: Chip | None) -> None:
+        parameters = [variant.sources.index(i) for i in wanted]
+        derived = differentiate(variant.function, parameters, None, variant.formals.assumptions, chip)
+        self.forwards = Program(derived.forward, f"{kernel.__name__}_forward", kernel, variant, kernel._backend)
+        self.backwards = Program(derived.backward, f"{kernel.__name__}_backward", kernel, variant, unpinned(kernel))
+        self.results, self.reads = len(variant.function.body.yielded), derived.reads
+
+
+def derivative_of(
+    kernel: Dispatcher, variant: Variant, wanted: tuple[int, ...], on_device: bool, find_again: Callable[[], Variant]
+) -> Derivative | str:
+    """By the arguments that `wanted` numbers; or else the reason why there is none."""
+    while (key := (variant, wanted, on_device)) not in kernel._derived:
+        try:
+            with Compiling.lock:
+                kernel._derived[key] = Derivative(kernel, variant, wanted, _chip_for(kernel, on_device))
+        except CompileError as error:
+            kernel._derived[key] = str(error)
+        variant = find_again()  # Deriving may add guards, which only an earlier call may have met.
+    found: Derivative | str = kernel._derived[key]
+    return found
+
+
+def _chip_for(kernel: Dispatcher, on_device: bool) -> Chip | None:
+    try:
+        return chip_of(kernel._backend or find_backend(default_name(on_device)))
+    except BackendError:  # A graph may be traced for a GPU that is not there.
+        return HOPPER
 
 
 def wanted_parameters(kernel: Dispatcher, function: Function, gradient: Any) -> list[int]:

@@ -24,7 +24,7 @@ from tkdsl.runtime.backends import backend_setting, default_name, find_backend
 from tkdsl.runtime.call_key import call_key_of
 from tkdsl.runtime.eviction import ConstantHistory
 from tkdsl.runtime.fast_path import DECLINED, FastPath
-from tkdsl.runtime.interop import torch_tensors
+from tkdsl.runtime.interop import jax_arrays, torch_tensors
 from tkdsl.runtime.overlap import find_twins
 from tkdsl.runtime.tuning.records import build_tuned
 from tkdsl.runtime.variants import Variant
@@ -52,7 +52,7 @@ class Dispatcher(ABC):
     def __init__(self, names: Sequence[str], backend: Backend | None = None, strict: bool = False) -> None:
         self.strict = strict
         self._names = names  # of the run-time parameters
-        self._for_torch: dict[Any, Any] = {}  # its operators and gradients
+        self._derived: dict[Any, Any] = {}  # what frameworks have made of it: operators, gradients and batched forms
         self._backend = backend  # or the arrays choose
         self._variants: dict[Hashable, list[Variant]] = {}
         self._history = ConstantHistory()
@@ -74,7 +74,7 @@ class Dispatcher(ABC):
             sibling.__dict__ |= self.__dict__ | {
                 "_backend": backend,
                 "_fast_paths": defaultdict(dict),
-                "_for_torch": {},
+                "_derived": {},
             }
             self._siblings.setdefault(key, sibling)
         found: Self = self._siblings[key]
@@ -96,6 +96,8 @@ class Dispatcher(ABC):
         if (fast_path := fast_paths.get(key)) and (result := fast_path.take(args, words)) is not DECLINED:
             return result
         positional, constants = self._bind(args, kwargs)
+        if jax_arrays.are_traced(positional):
+            return hooks.call_through_jax(self, positional, constants)
         if holds_lists(positional):
             return self._call_with_lists(positional, constants)
         if not beneath_torch and torch_tensors.need_operator(positional):
@@ -175,8 +177,8 @@ class Dispatcher(ABC):
                 del self._variants[key]
         for sibling in self._each_sibling():
             sibling._fast_paths.clear()
-            for key in [key for key in sibling._for_torch if isinstance(key[0], Variant) and is_leaving(key[0])]:
-                del sibling._for_torch[key]
+            for key in [key for key in sibling._derived if isinstance(key[0], Variant) and is_leaving(key[0])]:
+                del sibling._derived[key]
 
     def _find(self, key: Hashable, given: Sequence[Given], backend: Backend | None) -> Found | None:
         for variant in self._variants.get(key, ()):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,8 +13,8 @@ from tkdsl.backends.interface import Call, Executable, View
 from tkdsl.backends.interpreter.bounds import BoundsCheck
 from tkdsl.backends.interpreter.evaluator import Evaluator
 from tkdsl.frontend.dependencies import Dependencies
-from tkdsl.ir.core import Function, Value
-from tkdsl.ir.ops import written_memory
+from tkdsl.ir.core import Block, Function, Value
+from tkdsl.ir.ops import is_pure, written_memory
 from tkdsl.runtime.aliasing import merge_twins
 from tkdsl.runtime.arguments import Formals, Given, as_passed
 from tkdsl.runtime.interop.arrays import allocate_like, as_result
@@ -60,6 +61,15 @@ class Variant:
             or any(op.name in ("if", "for") for op in body.ops)
             or any(symbol.producer for op in body.walk() for symbol in op.symbols())
         )
+
+    def with_computed_scalars(self, values: Mapping[Value, Any]) -> dict[Value, Any]:
+        """Adds the scalars that follow from the sizes and scalar arguments, such as the length `int(n * 0.5)`."""
+        known = Evaluator({symbol: symbol.dtype.dtype.type(value) for symbol, value in values.items()})
+        for op in self.function.body.ops:
+            if is_pure(op) and not op.result.rank:
+                with contextlib.suppress(KeyError):  # it depends on data
+                    known.run(Block(ops=[op]))
+        return known.values
 
     def call(self, given: Sequence[Given], sizes: dict[Value, Any]) -> Call:
         arguments = [as_passed(given[source]) for source in self.sources]

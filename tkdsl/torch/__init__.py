@@ -1,7 +1,8 @@
 """Kernels in PyTorch. A call on tensors imports this package when it has to, and enters at `calls`.
 
-`operators` and `shapes` register custom ops, `autograd` and `gradients` differentiate them, `tracing` and `guards`
-serve Dynamo, `lists` takes lists of tensors, and `backend/` is `torch.compile(model, backend="tkdsl")`.
+`operators` and `shapes` register custom ops, `autograd` and `gradients` differentiate them, `vmap` batches them,
+`tracing` and `guards` serve Dynamo, `lists` takes lists of tensors,
+and `backend/` is `torch.compile(model, backend="tkdsl")`.
 """
 
 from tkdsl.torch.operators import operator

@@ -19,7 +19,16 @@ def is_tracked(args: Sequence[Any]) -> bool:
     tensors = [item for item in args if isinstance(item, torch.Tensor)]
     if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
         raise ArgumentError("a kernel has no forward-mode derivative", hint="use `backward`, `grad` or `vjp`")
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    return torch.is_grad_enabled() and any(map(requires_grad, tensors))
+
+
+def requires_grad(item: Any) -> bool:
+    """A batched tensor says that it needs no gradient, even if the tensor that it wraps does."""
+    if not isinstance(item, torch.Tensor):
+        return False
+    while not item.requires_grad and torch._C._functorch.is_functorch_wrapped_tensor(item):
+        item = torch._C._functorch.get_unwrapped(item)
+    return bool(item.requires_grad)
 
 
 def call_with_gradients(kernel: Dispatcher, args: Sequence[Any], constants: dict[str, Any]) -> Any:
@@ -33,7 +42,7 @@ def call_with_gradients(kernel: Dispatcher, args: Sequence[Any], constants: dict
                 "hint: return a new array instead, or call the kernel under `torch.no_grad()`"
             )
             refuse_gradient(args[i], reason, tracked)
-    wanted = tuple(i for i, item in enumerate(args) if isinstance(item, torch.Tensor) and item.requires_grad)
+    wanted = tuple(i for i, item in enumerate(args) if requires_grad(item))
     if not (count := len(variant.function.body.yielded)):
         with torch.no_grad():
             return kernel._call(args, constants)

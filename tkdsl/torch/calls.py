@@ -15,12 +15,15 @@ from tkdsl.runtime.overlap import check_writable
 from tkdsl.torch.autograd import call_with_gradients, is_tracked
 from tkdsl.torch.operators import operator_for
 from tkdsl.torch.shapes import specialised, variant_for
+from tkdsl.torch.vmap import call_mapped, is_mapping
 
 
 def call(kernel: Dispatcher, args: Sequence[Any], constants: dict[str, Any]) -> Any:
     constants = specialised(constants)
     if any(map(_is_foreign, args)):
         args = _as_tensors(kernel, args, constants)
+    if is_mapping():
+        return call_mapped(kernel, args, constants)
     # The operator has this same gradient, but takes longer to reach it, and `torch.func` cannot follow it there.
     if is_tracked(args) and (not torch_tensors.watcher()() or torch._C._are_functorch_transforms_active()):
         return call_with_gradients(kernel, args, constants)

@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from tkdsl.errors import ArgumentError, BackendError, CompileError
-from tkdsl.lowering.autodiff import differentiate
-from tkdsl.lowering.chip import HOPPER, Chip
-from tkdsl.runtime.backends import chip_of, default_name, find_backend
-from tkdsl.runtime.derived import Program
-from tkdsl.runtime.dispatch import Compiling, Dispatcher
+from tkdsl.errors import CompileError
+from tkdsl.runtime.backward_rules import Rule, as_tuple, batched_rule, supplied_rule
+from tkdsl.runtime.batched import Batched
+from tkdsl.runtime.derived import Derivative, derivative_of
+from tkdsl.runtime.dispatch import Dispatcher
 from tkdsl.runtime.variants import Variant
 from tkdsl.torch.shapes import variant_for
-
-
-def as_tuple(returned: Any) -> tuple[Any, ...]:
-    return tuple(returned) if isinstance(returned, tuple | list) else () if returned is None else (returned,)
 
 
 @dataclass
@@ -50,24 +44,12 @@ def gradient_for(
 ) -> Gradient:
     if kernel._backward:
         return Supplied(kernel, constants, variant, wanted)
-    on_device = args[wanted[0]].is_cuda
-    if (key := (variant, wanted, on_device)) not in kernel._for_torch:
-        try:
-            with Compiling.lock:
-                kernel._for_torch[key] = Derived(kernel, constants, variant, wanted, _chip_for(kernel, on_device))
-        except CompileError as error:
-            kernel._for_torch[key] = Missing(kernel, constants, variant, wanted, str(error))
-        # Deriving may add guards, which torch must learn of, and which only an earlier call may have met.
-        return gradient_for(kernel, args, constants, variant_for(kernel, args, constants), wanted)
-    found: Gradient = kernel._for_torch[key]
-    return found
-
-
-def _chip_for(kernel: Dispatcher, on_device: bool) -> Chip | None:
-    try:
-        return chip_of(kernel._backend or find_backend(default_name(on_device)))
-    except BackendError:  # A graph may be traced for a GPU that is not there.
-        return HOPPER
+    found = derivative_of(
+        kernel, variant, wanted, args[wanted[0]].is_cuda, lambda: variant_for(kernel, args, constants)
+    )
+    if isinstance(found, str):
+        return Missing(kernel, constants, variant, wanted, found)
+    return Derived(kernel, constants, variant, wanted, found)
 
 
 def is_inexact(tensor: Any) -> bool:
@@ -84,27 +66,13 @@ def _or_zeros(grad: Any, output: Any) -> Any:
 
 class Supplied(Gradient):
     def backward(self, args: Sequence[Any], outputs: Sequence[Any], grads: Sequence[Any]) -> Sequence[Any]:
-        rule, names = self.kernel._backward, self.kernel._names
-        assert rule is not None
-        accepted = inspect.signature(rule).parameters
-        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
-        constants = {name: value for name, value in self.constants.items() if takes_all or name in accepted}
-        pair = tuple(map(_or_zeros, grads, outputs)), tuple(outputs)
-        given = as_tuple(rule(*((x[0] for x in pair) if self.variant.returns_one else pair), *args, **constants))
-        if not max(self.wanted) < len(given) <= len(args):
-            hint = f"return a tensor or None for each of {', '.join(names)}"
-            raise self._fault(f"gave {len(given)} gradients for {len(args)} arguments", hint)
-        for i in (i for i in self.wanted if given[i] is not None):
-            if not isinstance(given[i], torch.Tensor) or given[i].shape != args[i].shape:
-                found = list(given[i].shape) if isinstance(given[i], torch.Tensor) else f"a `{type(given[i]).__name__}`"
-                hint = "a gradient is a tensor with its argument's shape"
-                raise self._fault(f"gave {found} for `{names[i]}`, which is {list(args[i].shape)}", hint)
-        return [given[i] for i in self.wanted]
+        found = self._rule_of(self.kernel)(self.wanted, args, outputs, list(map(_or_zeros, grads, outputs)))
+        return list(map(found.get, self.wanted))
 
-    def _fault(self, problem: str, hint: str) -> ArgumentError:
-        return ArgumentError(
-            f"the backward of `{self.kernel.__name__}` {problem}", self.variant.function.location, hint
-        )
+    def _rule_of(self, kernel: Dispatcher) -> Rule:
+        if isinstance(kernel, Batched):
+            return batched_rule(self._rule_of(kernel.inner), kernel.axes, torch.vmap, torch.moveaxis)
+        return supplied_rule(kernel, self.constants, self.variant, torch.Tensor)
 
 
 @torch.library.custom_op("tkdsl::no_gradient", mutates_args=())
@@ -134,39 +102,23 @@ class Missing(Gradient):
         return refuse(self.reason, next(grad for grad in grads if grad is not None), [args[i] for i in self.wanted])
 
 
+@dataclass
 class Derived(Gradient):
-    """A gradient by autodiff. The forward saves a few statistics, from which the backward recomputes the rest."""
-
-    def __init__(
-        self,
-        kernel: Dispatcher,
-        constants: dict[str, Any],
-        variant: Variant,
-        wanted: tuple[int, ...],
-        chip: Chip | None,
-    ) -> None:
-        super().__init__(kernel, constants, variant, wanted)
-        parameters = [variant.sources.index(i) for i in wanted]
-        derived = differentiate(variant.function, parameters, None, variant.formals.assumptions, chip)
-        backend: Any = kernel._backend
-        unpinned = backend and replace(backend, pins=())  # a schedule is for the forward's loops
-        self.forwards = Program(derived.forward, f"{kernel.__name__}_forward", kernel, variant, backend)
-        self.backwards = Program(derived.backward, f"{kernel.__name__}_backward", kernel, variant, unpinned)
-        self.results, self.reads = len(variant.function.body.yielded), derived.reads
+    derivative: Derivative
 
     def _present(self, args: Sequence[Any]) -> list[Any]:
         return [args[i] for i in self.variant.sources]
 
     def forward(self, args: Sequence[Any]) -> tuple[Any, ...]:
-        return as_tuple(self.forwards._call(self._present(args), {}))
+        return as_tuple(self.derivative.forwards._call(self._present(args), {}))
 
     def keeps(self, position: int) -> bool:
         output = position - len(self.kernel._names)
-        return output < 0 or len(self.variant.sources) + output in self.reads
+        return output < 0 or len(self.variant.sources) + output in self.derivative.reads
 
     def backward(self, args: Sequence[Any], outputs: Sequence[Any], grads: Sequence[Any]) -> Sequence[Any]:
-        pairs = zip(grads[: self.results], outputs)
+        pairs = zip(grads[: self.derivative.results], outputs)
         cotangents = [_or_zeros(grad, output) for grad, output in pairs if is_inexact(output)]
         if torch.is_grad_enabled():  # for a second derivative, the statistics are results in their own right
             outputs = self.forward(args)
-        return as_tuple(self.backwards._call([*self._present(args), *outputs, *cotangents], {}))
+        return as_tuple(self.derivative.backwards._call([*self._present(args), *outputs, *cotangents], {}))

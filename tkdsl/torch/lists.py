@@ -23,7 +23,7 @@ from tkdsl.runtime.kernel import Kernel
 from tkdsl.runtime.lists import calls
 from tkdsl.runtime.lists.plans import OWN, Binding, bind, is_list
 from tkdsl.runtime.lists.steps import Arrays, Caller, Steps, call_program
-from tkdsl.torch.autograd import is_tracked, is_trained, refuse_gradient
+from tkdsl.torch.autograd import is_tracked, is_trained, refuse_gradient, requires_grad
 from tkdsl.torch.gradients import is_inexact
 from tkdsl.torch.guards import install_guard
 from tkdsl.torch.shapes import describe_tensor, empty_results, specialised, variant_for
@@ -43,7 +43,7 @@ def call(kernel: Kernel, args: Sequence[Any], constants: dict[str, Any], is_guar
         unchanged = binding.plan.dependencies.unchanged
         install_guard(lambda _: unchanged(), f"the constants of the kernel {kernel.__name__} are unchanged")
     written = _written(binding, args)
-    tracked = [x for x in items if isinstance(x, torch.Tensor) and x.requires_grad] if is_tracked(items) else []
+    tracked = [x for x in items if requires_grad(x)] if is_tracked(items) else []
     if tracked and not any(map(is_trained, written)):
         if kernel._backward:
             hint = "leave it out, and the gradient is derived; or call the kernel from a `torch.autograd.Function`"
@@ -52,6 +52,8 @@ def call(kernel: Kernel, args: Sequence[Any], constants: dict[str, Any], is_guar
     with torch.no_grad():
         if has_memory:
             result = found.run(args, words) if found else calls.call_on_memory(kernel, args, constants)
+        elif torch._C._are_functorch_transforms_active():
+            result = _member_by_member(kernel, binding, args, call_program)
         else:
             result = _through_operator(kernel, binding, args, constants)
     stale = [x for x in written if x.requires_grad and not is_trained(x)] + pytree.tree_leaves(result)
@@ -123,9 +125,9 @@ def _through_operator(kernel: Kernel, binding: Binding, args: Sequence[Any], con
     )
     key = "lists", schema, binding.plan, freeze((models, constants))
     with Compiling.lock:
-        if key not in kernel._for_torch:
-            kernel._for_torch[key] = _define(kernel, binding, schema, models, constants)
-    made = kernel._for_torch[key](
+        if key not in kernel._derived:
+            kernel._derived[key] = _define(kernel, binding, schema, models, constants)
+    made = kernel._derived[key](
         *(list(x) if is_list(x) else x.item() if isinstance(x, np.generic) else x for x in args)
     )
     results = iter(_tensors(made))

@@ -15,6 +15,8 @@ from tkdsl.errors import ArgumentError
 from tkdsl.frontend.constants import freeze
 from tkdsl.ir.dtypes import Kind
 from tkdsl.ir.text import to_text
+from tkdsl.runtime.backward_rules import as_tuple
+from tkdsl.runtime.batched import batched, result_axes
 from tkdsl.runtime.dispatch import Compiling, Dispatcher
 from tkdsl.runtime.variants import Variant
 from tkdsl.torch.aliases import aliased_as_traced, find_tensor_twins
@@ -24,6 +26,7 @@ from tkdsl.torch.shapes import empty_results, variant_for
 _SCALARS = {Kind.BOOL: "bool", Kind.INTEGER: "SymInt", Kind.FLOAT: "Scalar"}  # a `float` cannot be symbolic
 _SCALARS[Kind.COMPLEX] = "Scalar"
 _library = torch.library.Library("tkdsl", "FRAGMENT")
+_by_overload: dict[Any, Operator] = {}
 
 
 def operator(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -33,15 +36,21 @@ def operator(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return operator_for(kernel, *kernel._bind(args, kwargs)).overload
 
 
+def call_of(node: torch.fx.Node) -> tuple[Dispatcher, list[Any], dict[str, Any]] | None:
+    """The kernel that a graph's node calls, with its run-time arguments and its constants. None for any other node."""
+    found = _by_overload.get(node.target) if node.op == "call_function" else None
+    return found and (found.kernel, found._restored(node.args), found.constants)
+
+
 def operator_for(kernel: Dispatcher, args: Sequence[Any], constants: dict[str, Any]) -> Operator:
     variant = variant_for(kernel, args, constants)
     scalars = tuple(type(item) if isinstance(item, np.generic) else None for item in args)
     schema, twins = _schema(kernel, variant, args), find_tensor_twins(args, variant.written)
     key = schema, scalars, variant.returns_one, tuple(twins.items()), freeze(constants)
     with Compiling.lock:
-        if key not in kernel._for_torch:
-            kernel._for_torch[key] = Operator(kernel, constants, variant, schema, scalars, twins)
-    found: Operator = kernel._for_torch[key]
+        if key not in kernel._derived:
+            kernel._derived[key] = Operator(kernel, constants, variant, schema, scalars, twins)
+    found: Operator = kernel._derived[key]
     return found
 
 
@@ -85,6 +94,8 @@ class Operator:
         _library.impl(name, self._run, "CompositeExplicitAutograd")
         _library.impl(name, self._track, "Autograd")
         _library._register_fake(name, self._infer)
+        torch.library.register_vmap(self.overload, self._map, lib=_library)
+        _by_overload[self.overload] = self
 
     def __call__(self, args: Sequence[Any]) -> Any:
         result = self.overload(*(item.item() if kind else item for kind, item in zip(self.scalars, args)))
@@ -108,6 +119,12 @@ class Operator:
             return result[0] if self.is_tuple_of_one else result
         with torch._C._AutoDispatchBelowAutograd():
             return self.overload(*args)
+
+    def _map(self, info: Any, axes: Sequence[int | None], *args: Any) -> tuple[Any, Any]:
+        program, restored = batched(self.kernel, axes), self._restored(args)
+        results = as_tuple(operator_for(program, restored, self.constants)(restored))
+        along = tuple(result_axes(variant_for(program, restored, self.constants)))
+        return (results[0], along[0]) if len(results) == 1 else (results or None, along or None)
 
     def _infer(self, *args: Any) -> Any:
         restored = self._restored(args)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import operator
 from collections.abc import Mapping, Sequence
@@ -12,10 +11,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tkdsl.backends.interface import View
-from tkdsl.backends.interpreter.evaluator import Evaluator
 from tkdsl.ir import sizes
-from tkdsl.ir.core import Block
-from tkdsl.ir.ops import is_pure
 from tkdsl.runtime.arguments import Given, describe
 from tkdsl.runtime.dispatch import Dispatcher
 from tkdsl.runtime.interop.elements import supported_dtype
@@ -72,7 +68,7 @@ def variant_for(kernel: Dispatcher, args: Sequence[Any], constants: dict[str, An
 def empty_results(variant: Variant, args: Sequence[Any]) -> list[torch.Tensor]:
     results, values = variant.function.body.yielded, _values(variant, args)
     if any(symbol not in values for result in results for size in result.shape for symbol in sizes.symbols(size)):
-        values = _with_computed_scalars(variant, values)
+        values = variant.with_computed_scalars(specialised(values))  # No formula of torch's symbols gives such a size.
     like = next((item for item in args if isinstance(item, torch.Tensor)), None)
     empty = functools.partial(torch.empty, device="cpu") if like is None else like.new_empty
     return [
@@ -90,16 +86,6 @@ def _values(variant: Variant, args: Sequence[Any]) -> dict[Any, Any]:
         elif argument.value:
             values[argument.value] = item
     return values
-
-
-def _with_computed_scalars(variant: Variant, values: dict[Any, Any]) -> dict[Any, Any]:
-    """A size such as `int(n * 0.5)` is no formula of integers, so torch has to specialise on the arguments."""
-    known = Evaluator({symbol: symbol.dtype.dtype.type(specialised(value)) for symbol, value in values.items()})
-    for op in variant.function.body.ops:
-        if is_pure(op) and not op.result.rank:
-            with contextlib.suppress(KeyError):  # it depends on data
-                known.run(Block(ops=[op]))
-    return known.values
 
 
 def _evaluate(size: sizes.Size, values: Mapping[Any, Any]) -> Any:

@@ -9,15 +9,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tkdsl.ir.builder import loop_body, new_axis
-from tkdsl.ir.core import Block, Function, LoopAxis, Op, Range, Tensor, Value
+from tkdsl.ir.core import Block, Function, LoopAxis, Op, Range, Value
 from tkdsl.ir.ops import is_guarded, written_memory
-from tkdsl.ir.ops.concatenate import concatenate
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.sizes import Size, at_most, symbols
 from tkdsl.lowering.autodiff.loops.separability import is_separable
 from tkdsl.lowering.fusion.sizing import Sizing
-from tkdsl.lowering.passes.batching import Batcher, CannotBatch
+from tkdsl.lowering.passes.batching import CannotBatch
 from tkdsl.lowering.passes.simplify import Simplifier
+from tkdsl.lowering.vmap.arrays import ArrayBatcher
 
 
 def untile(function: Function, sizing: Sizing) -> Function:
@@ -96,17 +96,17 @@ class _Untiler(Simplifier):
         return True
 
 
-class _Vectorizer(Batcher):
-    """Batches straight-line code over a whole axis. Fusion will tile the result, so matmuls are simply batched."""
+class _Vectorizer(ArrayBatcher):
+    """Batches straight-line code over a whole axis."""
 
     @classmethod
     def whole_axis(cls, body: Block, old: LoopAxis, written: set[Value]) -> Block:
         start = old.range.start if old.range.step == 1 else 0
         count = old.range.stop - start if old.range.step == 1 else old.range.trips
         new = new_axis(Range(start, start + count, None, True))
-        batcher = cls(old, new, written)
-        batcher.visit_all(body.ops)
         assert new.tile_size
+        batcher = cls(old, new.position.size, new.tile_size.size, written)
+        batcher.visit_all(body.ops)
         whole = Rewriter(sizes={new.position: start, new.tile_size: count})
         whole.visit_all(batcher.block.ops)
         return whole.block
@@ -121,27 +121,9 @@ class _Vectorizer(Batcher):
                 made.attributes.pop("padded", None)
                 made.attributes |= {"padded": True} if op.attributes.get("padded") else {}
 
-    def _capacity(self, old: Size) -> Size:
-        if self.varies(size := self.mapped(old)):
-            raise CannotBatch
-        return size
-
-    def _batch_dot(self, op: Op) -> Value:
-        a, b, *addend = map(self._tile, op.operands)
-        return self.dot(a, b, *addend, **op.attributes)
-
-    def _batch_reshape(self, op: Op) -> Value:
-        return self.value(
-            "reshape", [self._tile(op.operands[0])], Tensor(op.result.dtype, self._shape(op.result.shape))
-        )
-
-    def _batch_concatenate(self, op: Op) -> Value:
-        return concatenate(self, list(map(self._tile, op.operands)), op["axis"] + 1)
-
     def _batch_slice(self, op: Op) -> Value:
-        origin, extent = self.mapped(op["origin"]), self.mapped(op["extent"])
-        if any(self.varies(size) for size in (*origin, *extent) if size is not None):
-            if op.operands[0] in self.batched or not self._window(op, op.result.shape):
-                raise CannotBatch
-            return self._batch_load(op)
-        return self.load(self._tile(op.operands[0]), (0, *origin), (self.rows, *extent))
+        if not any(self.varies(size) for size in self.mapped((*op["origin"], *op["extent"])) if size is not None):
+            return super()._batch_slice(op)
+        if op.operands[0] in self.batched or not self._window(op, op.result.shape):
+            raise CannotBatch
+        return self._batch_load(op)
