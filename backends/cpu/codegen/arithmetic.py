@@ -8,6 +8,7 @@ from typing import Any
 
 from tkdsl.backends.cpu.codegen.conversions import narrow, widen
 from tkdsl.backends.cpu.codegen.elementary_functions import POLYNOMIALS, from_c_library
+from tkdsl.backends.cpu.codegen.float64_functions import SERIES, power
 from tkdsl.backends.cpu.llvm.registers import Register
 from tkdsl.ir.dtypes import DType
 from tkdsl.ir.ops.elementwise import ELEMENTWISE
@@ -29,6 +30,10 @@ def apply(name: str, dtype: DType, *operands: Register) -> Register:
         result = _FLOAT[name](*wide)
     elif name in POLYNOMIALS and dtype.itemsize <= 4:
         result = POLYNOMIALS[name](*wide)
+    elif name == "pow" and dtype.itemsize <= 4:
+        result = power(*wide)
+    elif name in SERIES:
+        result = SERIES[name](*wide)
     else:
         result = from_c_library(name, *wide)
     return result if ELEMENTWISE[name].compares else narrow(result, dtype)

@@ -15,11 +15,10 @@ ROUNDER = 1.5 * 2**23  # adding this leaves a whole number in the low bits
 # Coefficients, from the constant term up.
 EXP = (1.0, 1.00000596, 0.499870837, 0.167554903, 0.0390626481, 0.0116693664)  # exp(r) on [0, ln 2]
 EXP2 = tuple(coefficient * LN2**power for power, coefficient in enumerate(EXP))
-EXPM1 = (1.0, 0.500000056, 0.166661296, 0.0416649964, 0.00840266741, 0.00140089186)  # expm1(x) / x on [-1/2, 1/2]
+EXPM1 = (0.49999998, 0.16666543, 0.0416672, 0.00836654, 0.00138825)  # (expm1(r) - r) / r^2, within ln 2 / 2 of 0
 LOG1P = (1.0, -0.500002878, 0.333350911, -0.249733854, 0.198939959, -0.1720156, 0.162789893, -0.103479888)
-TANH = (1.0, -0.333331484, 0.133259873, -0.0530529514, 0.0172569929)  # tanh(x) / x, in x^2, on [0, 1/2]
-ERF = (1.12837913, -0.376123557, 0.112804116, -0.0267177076, 0.00492478971, -0.000566015602)  # likewise, on [0, 1]
-LOG_ERFC = (-0.00526906225, -1.10835169, -0.666908441, -0.0803640438, 0.0121018244, -0.000814652459)  # on [1, 4]
+# (erfc(x) ^ (-1 / 16) - 1) / x, on [0, 4]
+ERF = (0.0705237119, 0.0422745143, 0.0092992343, 0.000102944741, 0.000317761803, 2.65271461e-05, 2.5246556e-06)
 SIN = (1.0, -0.166666595, 0.00833305993, -0.000198088493, 2.60357111e-06)  # sin(r) / r, in r^2, on [0, 1.6]
 # atan(r) / r, in r^2, on [0, 1]
 ATAN = (1.0, -0.333323916, 0.19974214, -0.140413269, 0.0996847035, -0.0602030855, 0.0247340278, -0.00482252327)
@@ -40,7 +39,7 @@ def from_c_library(name: str, *operands: Register) -> Register:
     return code.load(slots[0], element, lanes)
 
 
-def _polynomial(x: Register, coefficients: Sequence[float]) -> Register:
+def polynomial(x: Register, coefficients: Sequence[float]) -> Register:
     *rest, second, first = coefficients
     total = x.code.multiply_add(x, first, second)
     for coefficient in reversed(rest):
@@ -48,12 +47,12 @@ def _polynomial(x: Register, coefficients: Sequence[float]) -> Register:
     return total
 
 
-def _at_most(x: Register, limit: Operand) -> Register:
-    """Keeps NaN, as does `_at_least`."""
+def at_most(x: Register, limit: Operand) -> Register:
+    """Keeps NaN, as does `at_least`."""
     return x.code.select(x > limit, limit, x)
 
 
-def _at_least(x: Register, limit: Operand) -> Register:
+def at_least(x: Register, limit: Operand) -> Register:
     return x.code.select(x < limit, limit, x)
 
 
@@ -63,19 +62,29 @@ def _power_of_two(whole: Register) -> Register:
 
 
 def exp(x: Register) -> Register:
-    x = _at_most(_at_least(x, -88.0), 89.0)
+    x = at_most(at_least(x, -88.0), 89.0)
     whole = x.code.intrinsic("floor", x * (1 / LN2))
-    return _polynomial(x.code.multiply_add(whole, -LN2, x), EXP) * _power_of_two(whole)
+    return polynomial(x.code.multiply_add(whole, -LN2, x), EXP) * _power_of_two(whole)
 
 
 def exp2(x: Register) -> Register:
-    x = _at_most(_at_least(x, -127.0), 128.0)
+    x = at_most(at_least(x, -127.0), 128.0)
     whole = x.code.intrinsic("floor", x)
-    return _polynomial(x - whole, EXP2) * _power_of_two(whole)
+    return polynomial(x - whole, EXP2) * _power_of_two(whole)
+
+
+def _half_expm1(x: Register, scale: float) -> Register:
+    """`expm1(scale * x) / 2`, for products between -87 and 89. The half keeps the power of two finite."""
+    fma, magic = x.code.multiply_add, ROUNDER + 126
+    shifted = fma(x, scale / LN2, magic)
+    rest, power = fma(shifted - magic, -LN2 / scale, x), (shifted.bitcast("i32") << 23).bitcast("float")
+    near = polynomial(rest, [scale, *(coefficient * scale**n for n, coefficient in enumerate(EXPM1, 2))]) * rest
+    return fma(power, near, power - 0.5)
 
 
 def expm1(x: Register) -> Register:
-    return x.code.select(x.code.intrinsic("fabs", x) < 0.5, x * _polynomial(x, EXPM1), exp(x) - 1.0)
+    half = _half_expm1(at_most(at_least(x, -20.0), 89.0), 1.0)
+    return x.code.intrinsic("copysign", half + half, x)
 
 
 def _logarithm(x: Register, combine: Callable[[Register, Register], Register]) -> Register:
@@ -85,7 +94,7 @@ def _logarithm(x: Register, combine: Callable[[Register, Register], Register]) -
     exponent = bits - 0x3F3504F3 >> 23
     fraction = (bits - (exponent << 23)).bitcast("float") - 1.0
     exponent = select(is_subnormal, exponent - 23, exponent)
-    result = combine(exponent.convert("sitofp", "float"), fraction * _polynomial(fraction, LOG1P))
+    result = combine(exponent.convert("sitofp", "float"), fraction * polynomial(fraction, LOG1P))
     result = select(x > 0.0, result, select(x.compare("oeq", 0.0), -math.inf, x.code.constant("float", math.nan)))
     return select(x < math.inf, result, x)
 
@@ -114,17 +123,21 @@ def log1p(x: Register) -> Register:
     return x.code.select(needs_repair, repaired, logarithm)
 
 
-def _odd(x: Register, near: Sequence[float], limit: float, far: Callable[[Register], Register]) -> Register:
-    size = x.code.intrinsic("fabs", x)
-    return x.code.select(size < limit, x * _polynomial(x * x, near), x.code.intrinsic("copysign", far(size), x))
+def _from_odds(odds: Register, x: Register) -> Register:
+    """The f(x) for which `odds` is |f| / (1 - |f|). This one formula is accurate near 0 and 1, and never passes 1."""
+    return x.code.intrinsic("copysign", odds / (odds + 1.0), x)
 
 
 def tanh(x: Register) -> Register:
-    return _odd(x, TANH, 0.5, lambda size: 1.0 - 2.0 / (exp(_at_most(size + size, 20.0)) + 1.0))
+    return _from_odds(_half_expm1(at_most(x.code.intrinsic("fabs", x), 10.0), 2.0), x)
 
 
 def erf(x: Register) -> Register:
-    return _odd(x, ERF, 1.0, lambda size: 1.0 - exp(_polynomial(_at_most(size, 4.0), LOG_ERFC)))
+    size = at_most(x.code.intrinsic("fabs", x), 4.0)
+    odds = size * polynomial(size, ERF)
+    for _ in range(4):
+        odds *= odds + 2.0  # which squares 1 + odds
+    return _from_odds(odds, x)
 
 
 def _sinusoid(name: str, x: Register) -> Register:
@@ -137,7 +150,7 @@ def _sinusoid(name: str, x: Register) -> Register:
         rest = code.intrinsic("fma", half_turns, -part, rest)
     sign = shifted.bitcast("i32") << 31
     sign = sign if is_cosine else sign ^ x.bitcast("i32") & 1 << 31
-    result = Variable(((rest * _polynomial(rest * rest, SIN)).bitcast("i32") ^ sign).bitcast("float"))
+    result = Variable(((rest * polynomial(rest * rest, SIN)).bitcast("i32") ^ sign).bitcast("float"))
     is_huge = angle > LARGEST_REDUCIBLE
     with code.when(is_huge.bitcast(f"i{x.lanes or 1}", 0).compare("ne", 0)):
         result.set(code.select(is_huge, from_c_library(name, x), result.get()))
@@ -152,7 +165,7 @@ def atan2(y: Register, x: Register) -> Register:
     is_steep = rise > run
     ratio = code.select(is_steep, run, rise) / code.select(is_steep, rise, run)
     ratio = code.select(rise.compare("oeq", run), code.select(rise > 0.0, 1.0, rise), ratio)  # not 0 / 0 or inf / inf
-    angle = ratio * _polynomial(ratio * ratio, ATAN)
+    angle = ratio * polynomial(ratio * ratio, ATAN)
     angle = code.select(is_steep, math.pi / 2 - angle, angle)
     return code.intrinsic("copysign", code.select(x.bitcast("i32") < 0, math.pi - angle, angle), y)
 

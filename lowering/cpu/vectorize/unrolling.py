@@ -19,13 +19,14 @@ ADJACENT_ROWS = 8  # rows, each of which needs a register for its address
 SHORT_ROW = 256  # elements; in shorter rows, the horizontal reduction is much of the work
 LONG_ROW_BYTES = 1024  # the hardware prefetches such a stream better than we do
 CHAINS = 4  # independent accumulators, enough to hide the latency of an addition
+LONG_CHAINS = ("tanh", "erf", "expm1", "log", "log2", "log10", "log1p", "sin", "cos")
 
 
 def unroll_nests(fuser: Fuser, machine: Machine) -> None:
     readers: dict[Value, list[tuple[int, Nest]]] = defaultdict(list)
     for nest in (step for steps in fuser.steps.values() for step in steps if isinstance(step, Nest)):
         ops = [op for op in fuser.computed(nest) if is_pointwise(op) and op.result.rank]
-        nest.unroll = _unroll(ops, _most_vectors(nest, machine))
+        nest.unroll = _unroll(nest, ops, _most_vectors(nest, machine))
         nest.may_overrun = _may_overrun(nest, nest.unroll * machine.lanes)
         _interleave_rows(nest, ops, machine)
         if not fuser.storage.panelled.isdisjoint((*nest.reads, *nest.results)):
@@ -76,10 +77,16 @@ def _may_overrun(nest: Nest, width: int) -> bool:
     return not touches_arrays and nest.axis not in nest.reduced and nest.capacity[nest.axis] % width == 0
 
 
-def _unroll(ops: list[Op], most: int) -> int:
-    """Unrolling hides latency and loop overhead. A long body has neither to hide, and would spill registers."""
+def _unroll(nest: Nest, ops: list[Op], most: int) -> int:
+    """Unrolling hides latency and loop overhead, but a long body would spill registers.
+
+    An elementary function is one long chain of dependent instructions, so it gains even then.
+    """
     length = sum(map(instructions, ops))
     divides = any(op.name in ("floordiv", "mod") and constant_of(op.operands[1]) is None for op in ops)
-    if length > LONGEST_UNROLLED or divides:
+    has_chains = most > 1 and any(op.name in LONG_CHAINS for op in ops)
+    if length > LONGEST_UNROLLED * (2 if has_chains else 1) or divides:
         return 1
-    return most if length <= LONGEST_UNROLLED // 2 else max(most // 2, 1)
+    if length > LONGEST_UNROLLED // 2:
+        return max(most // 2, 2 if has_chains else 1)
+    return CHAINS if has_chains and not at_most(nest.capacity[nest.axis], SHORT_ROW) else most
