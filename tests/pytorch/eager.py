@@ -47,3 +47,18 @@ def assert_like_eager(function, *args, compiled=None, tolerance=1e-4, **options)
     assert_close(found, wanted, rtol=tolerance, atol=tolerance, equal_nan=True)
     assert layouts(found) == layouts(wanted)
     return compiled
+
+
+def assert_trains_like_eager(function, *args, tolerance=1e-4, **options):
+    """The results agree, and so do the gradients by every float argument."""
+    compiled, outcomes = Compiled(function, **options), []
+    for run in (function, compiled):
+        inputs = [x.detach().clone().requires_grad_(x.is_floating_point()) for x in args]
+        torch.manual_seed(1)
+        results = run(*inputs)
+        ends = [x for x in tree_leaves(results) if x.requires_grad]
+        weights = [torch.linspace(-1, 2, x.numel()).view(x.shape).to(x.dtype) for x in ends]
+        outcomes.append((results, torch.autograd.grad(ends, [x for x in inputs if x.requires_grad], weights)))
+    assert_close(outcomes[1], outcomes[0], rtol=tolerance, atol=tolerance, equal_nan=True)
+    assert not any(kernel.failure for kernel in compiled.kernels)
+    return compiled

@@ -20,7 +20,8 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from tkdsl.torch.backend.sizes import hint_of, memory_order
 from tkdsl.torch.shapes import SYMBOLIC
 
-_SHAPE_ARGUMENTS = ("size", "normalized_shape")
+_SHAPE_ARGUMENTS = ("size", "normalized_shape", "input_sizes")
+_DIVISIONS = {getattr(torch.ops.aten, name) for name in ("div", "floor_divide", "remainder", "fmod")}  # these get ones
 _LIMITS = {int: (-(2**63), 2**63 - 1), float: (-sys.float_info.max, sys.float_info.max)}
 
 
@@ -67,16 +68,21 @@ def _ask(op: Any, named: Mapping[str, Any]) -> list[Result | None] | None:
     """Small sizes may not suit the op's other arguments, such as a pooling window. Then the real ones decide."""
     named = tree_map(hint_of, named)
     shapes = [x.shape for x in tree_leaves(named) if isinstance(x, torch.Tensor)]
-    shapes += [named[name] for name in _SHAPE_ARGUMENTS if name in named]
+    shapes += _shape_arguments(named).values()
     sizes = sorted({hint_of(size) for shape in shapes for size in shape} - {0, 1})
     return _run(op, named, {size: i + 2 for i, size in enumerate(sizes)}) or _run(op, named, {})
 
 
+def _shape_arguments(named: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: named[name] for name in _SHAPE_ARGUMENTS if isinstance(named.get(name), Sequence)}
+
+
 def _run(op: Any, named: Mapping[str, Any], smaller: Mapping[int, int]) -> list[Result | None] | None:
     named = tree_map_only(torch.Tensor, lambda x: _Zeros(x, smaller), named)
-    shapes = {name: [smaller.get(size, size) for size in named[name]] for name in _SHAPE_ARGUMENTS if name in named}
-    named = {**named, **shapes}
+    shapes = {name: [smaller.get(size, size) for size in shape] for name, shape in _shape_arguments(named).items()}
+    named = tree_map_only(torch.device, at_hand, {**named, **shapes})
     if (question := repr((op, named, torch.get_default_dtype()))) not in _answers:
+        fill = int(getattr(op, "overloadpacket", None) in _DIVISIONS)
         with (
             _disable_current_modes(),
             no_python_dispatcher(),
@@ -84,7 +90,7 @@ def _run(op: Any, named: Mapping[str, Any], smaller: Mapping[int, int]) -> list[
             warnings.catch_warnings(action="ignore"),
         ):
             try:
-                results = op(**tree_map_only(_Zeros, _Zeros.make, named))
+                results = op(**tree_map_only(_Zeros, lambda x: x.make(fill), named))
             except (RuntimeError, TypeError, ValueError, IndexError, OverflowError):
                 _answers[question] = None
             else:
@@ -110,7 +116,6 @@ class _Zeros:
     def __repr__(self) -> str:
         return repr(vars(self))
 
-    def make(self) -> Any:
-        return torch.zeros(self.extent, dtype=self.dtype, device=at_hand(self.device)).as_strided(
-            self.shape, self.strides
-        )
+    def make(self, fill: int) -> Any:
+        elements = torch.full((self.extent,), fill, dtype=self.dtype, device=at_hand(self.device))
+        return elements.as_strided(self.shape, self.strides)

@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tkdsl.torch.backend.eager import at_hand
-from tkdsl.torch.backend.formulas import Untranslatable
+from tkdsl.torch.backend.formulas import NO_FORM, Untranslatable
 
 
 def wide(dtype: Any) -> Any:
@@ -18,27 +18,34 @@ def wide(dtype: Any) -> Any:
     return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
 
 
+def dtype_text(dtype: Any) -> str:
+    return str(dtype).replace("torch.", "tk.")
+
+
 def cast(text: str, source: Any, target: Any) -> str:
     """`source` is None for a Python number, or where the language chooses the dtype."""
-    return text if source == target else f"tk.astype({text}, {str(target).replace('torch.', 'tk.')})"
+    return text if source == target else f"tk.astype({text}, {dtype_text(target)})"
 
 
 def converted(text: str, source: Any, target: Any, device: Any) -> str:
     """A conversion of any values. The language saturates floats that do not fit an integer, and x86 does not."""
-    plain = cast(text, source, target)
     if not source.is_floating_point or target.is_floating_point or target is torch.bool:
-        return plain
-    if target is not torch.int64:
-        raise Untranslatable("the language saturates this conversion")
-    for_nan, for_large = _unfit_floats(source, device)
-    text = cast(text, source, wide(source))
-    return f"tk.where({text} < {2.0**63}, {plain}, tk.where(tk.isnan({text}), {for_nan}, {for_large}))"
+        return cast(text, source, target)
+    if target in (torch.uint16, torch.uint32, torch.uint64):
+        raise Untranslatable(NO_FORM)
+    word = torch.int64 if target in (torch.int64, torch.uint8) else torch.int32  # torch converts by way of this
+    for_nan, for_large = _unfit_floats(source, word, device)
+    text, limit = cast(text, source, wide(source)), float(torch.iinfo(word).max + 1)
+    unfit = f"tk.where(tk.isnan({text}), {for_nan}, {for_large})"
+    return cast(
+        f"tk.where({text} < {limit}, {cast(text, source, word)}, {cast(unfit, torch.int64, word)})", word, target
+    )
 
 
 @functools.cache
-def _unfit_floats(dtype: Any, device: Any) -> Any:
+def _unfit_floats(dtype: Any, word: Any, device: Any) -> Any:
     with _disable_current_modes():
-        return torch.tensor([math.nan, math.inf], dtype=dtype, device=at_hand(device)).long().tolist()
+        return torch.tensor([math.nan, math.inf], dtype=dtype, device=at_hand(device)).to(word).tolist()
 
 
 def literal(number: Any, dtype: Any = torch.float64) -> str:

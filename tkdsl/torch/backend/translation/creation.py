@@ -6,30 +6,48 @@ from typing import Any
 
 import torch
 
-from tkdsl.torch.backend.formulas import EAGER_REFUSES, Formula, Kind, Untranslatable
+from tkdsl.torch.backend.formulas import EAGER_REFUSES, NO_FORM, Formula, Kind, Untranslatable
 from tkdsl.torch.backend.sizes import Node, shape_of, spell, value_of
 from tkdsl.torch.backend.translation.casts import cast
-from tkdsl.torch.backend.translation.operands import rank_of, size_text
-from tkdsl.torch.backend.translation.pointwise import pointwise
+from tkdsl.torch.backend.translation.operands import Operands, size_text
+from tkdsl.torch.backend.translation.pointwise import broadcast, pointwise
 from tkdsl.torch.backend.translation.rules import aten, register, rule
 
 
 def _fill(node: Node, number: Any) -> Formula:
-    scalar = pointwise(node, "{0}", [number], [value_of(node).dtype], value_of(node).dtype)
-    text = f"tk.broadcast_to({scalar.text}, {{shape}})" if rank_of(node) else scalar.text
-    return Formula(Kind.POINTWISE, text, scalar.operands, scalar.axes, names_sizes=rank_of(node) > 0)
+    dtype = value_of(node).dtype
+    return broadcast(node, pointwise(node, "{0}", [number], [dtype], dtype))
 
 
 @rule(aten.arange, asks_eager=False)
 def _arange(node: Node, start: Any, end: Any = None, step: Any = 1, **options: Any) -> Formula:
-    start = 0 if end is None else start
-    if not all(isinstance(value_of(bound), int | torch.SymInt) for bound in (start, step)):
-        raise Untranslatable("the language counts in integers")
-    if value_of(node).dtype in (torch.bool, torch.uint16, torch.uint32, torch.uint64):
+    start, dtype, operands = 0 if end is None else start, value_of(node).dtype, Operands()
+    if dtype in (torch.bool, torch.uint16, torch.uint32, torch.uint64):
         raise Untranslatable(EAGER_REFUSES)
-    text = f"tk.arange({spell(shape_of(node)[0])}) * ({size_text(step)}) + ({size_text(start)})"
-    text = text.replace(" * (1)", "").replace(" + (0)", "")
-    return Formula(Kind.POINTWISE, cast(text, torch.int64, value_of(node).dtype), (), names_sizes=True)
+    text = f"tk.arange({spell(shape_of(node)[0])})"
+    if all(isinstance(value_of(bound), int | torch.SymInt) for bound in (start, step)):
+        text = f"{text} * ({size_text(step)}) + ({size_text(start)})".replace(" * (1)", "").replace(" + (0)", "")
+        return Formula(Kind.POINTWISE, cast(text, torch.int64, dtype), (), names_sizes=True)
+    if not dtype.is_floating_point:
+        raise Untranslatable(NO_FORM)
+    text = f"tk.astype({text}, tk.float64) * {operands.number(step)} + {operands.number(start)}"
+    return Formula(Kind.POINTWISE, cast(text, torch.float64, dtype), operands, names_sizes=True)
+
+
+@rule(aten.eye)
+def _eye(node: Node, *sizes: Any, **options: Any) -> Formula:
+    text = cast("tk.eye(*{shape}, dtype=tk.bool)", torch.bool, value_of(node).dtype)
+    return Formula(Kind.POINTWISE, text, (), names_sizes=True)
+
+
+@rule(aten.new_empty_strided, asks_eager=False, unread=["like"])
+def _new_empty(node: Node, like: Node, *layout: Any, **options: Any) -> Formula:
+    return _fill(node, 0)
+
+
+@rule(aten.empty_permuted)
+def _allocation(node: Node, *args: Any, **options: Any) -> Formula:
+    raise Untranslatable("it only allocates")
 
 
 register(
@@ -38,5 +56,6 @@ register(
         aten.full: lambda node, size, number, **options: _fill(node, number),
         aten.zeros: lambda node, size, **options: _fill(node, 0),
         aten.ones: lambda node, size, **options: _fill(node, 1),
+        **dict.fromkeys((aten.empty, aten.empty_strided), lambda node, *layout, **options: _fill(node, 0)),
     }
 )

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 import tkdsl as tk
-from tkdsl.torch.backend.formulas import Formula, Kind, helper
+from tkdsl.torch.backend.formulas import NO_FORM, Formula, Kind, Untranslatable, helper
 from tkdsl.torch.backend.sizes import Node, value_of
 from tkdsl.torch.backend.translation.casts import cast, converted, literal, wide
-from tkdsl.torch.backend.translation.operands import axes_of, rank_of
+from tkdsl.torch.backend.translation.operands import axes_of, positions_along, rank_of
 from tkdsl.torch.backend.translation.rules import aten, register
 
 
@@ -24,6 +24,22 @@ def variance(x: Any, axes: Any, ddof: Any, keepdims: bool = False) -> Any:
     count = math.prod([x.shape[axis] for axis in axes])
     total, squares = shifted.sum(axes, keepdims=keepdims), (shifted * shifted).sum(axes, keepdims=keepdims)
     return (squares - total * total / count) / tk.maximum(count - ddof, 0)
+
+
+@helper
+def running_extreme(x: Any, axis: int, beats: Any) -> Any:
+    """And its position. Of equal elements torch keeps the last, and it counts NaN as the most extreme."""
+
+    def combine(earlier: Any, later: Any) -> Any:
+        is_new = tk.isnan(later[0]) | beats(later[0], earlier[0])
+        return tk.where(is_new, later[0], earlier[0]), tk.where(is_new, later[1], earlier[1])
+
+    return tk.scan(combine, (x, tk.broadcast_to(positions_along(x.shape, axis), x.shape)), axis)
+
+
+@helper
+def logcumsumexp(x: Any, axis: int) -> Any:
+    return tk.scan(tk.logaddexp, x, axis)
 
 
 def _summand(x: Node, result: Any, working: Any) -> str:
@@ -44,8 +60,14 @@ def _is_widened_float32(x: Node) -> bool:
 
 def _reduction(function: str, keeps_dtype: bool = False) -> Callable[..., Formula]:
     def rule(node: Node, x: Node, dim: Any = None, keepdim: bool = False, dtype: Any = None, **extra: Any) -> Formula:
-        axes, result = axes_of(x, dim), value_of(node).dtype
+        result = value_of(node).dtype
         operand = "{0}" if keeps_dtype else _summand(x, result, wide(result))
+        if not rank_of(x):
+            operand, axes, keepdim = f"{operand}[None]", (0,), False
+        elif dim is not None and function in ("any", "all") and dim in ([], ()):
+            raise Untranslatable(NO_FORM)
+        else:
+            axes = axes_of(x, dim)
         correction = 1 if extra.get("correction") is None else extra["correction"]
         ddof = f", ddof={literal(correction)}" if function == "var" else ""
         name = "variance" if function == "var" and _is_widened_float32(x) else f"tk.{function}"
@@ -69,13 +91,17 @@ def _position(function: str) -> Callable[..., Formula]:
 def _scan(function: str) -> Callable[..., Formula]:
     def rule(node: Node, x: Node, dim: int, dtype: Any = None) -> Formula:
         result = value_of(node).dtype
-        is_double = function == "cumsum" and result is torch.float32 and value_of(x).is_cpu  # as in eager
+        is_double = function == "tk.cumsum" and result is torch.float32 and value_of(x).is_cpu  # as in eager
         operand = _summand(x, result, torch.float64 if is_double else wide(result))
-        text = f"tk.{function}({operand}, {axes_of(x, dim)[0]})"
-        text = _from_zero(text, x, result) if function == "cumsum" else text
+        text = f"{function}({operand}, {axes_of(x, dim)[0]})"
+        text = _from_zero(text, x, result) if function == "tk.cumsum" else text
         return Formula(Kind.REDUCTION, cast(text, None, result), [x])
 
     return rule
+
+
+def _running_extreme(beats: str) -> Callable[..., Formula]:
+    return lambda node, x, dim: Formula(Kind.REDUCTION, f"running_extreme({{0}}, {axes_of(x, dim)[0]}, {beats})", [x])
 
 
 register(
@@ -84,9 +110,12 @@ register(
         aten.var.correction: _reduction("var"),
         **dict.fromkeys((aten.amax, aten.max.default), _reduction("max", keeps_dtype=True)),
         **dict.fromkeys((aten.amin, aten.min.default), _reduction("min", keeps_dtype=True)),
-        **dict.fromkeys((aten.any.default, aten.any.dim), _reduction("any", keeps_dtype=True)),
-        **dict.fromkeys((aten.all.default, aten.all.dim), _reduction("all", keeps_dtype=True)),
+        aten.any: _reduction("any", keeps_dtype=True),
+        aten.all: _reduction("all", keeps_dtype=True),
         **{getattr(aten, name): _position(name) for name in ("argmax", "argmin")},
-        **{getattr(aten, name): _scan(name) for name in ("cumsum", "cumprod")},
+        **{getattr(aten, name): _scan(f"tk.{name}") for name in ("cumsum", "cumprod")},
+        aten.logcumsumexp: _scan("logcumsumexp"),
+        aten.cummax: _running_extreme("tk.greater_equal"),
+        aten.cummin: _running_extreme("tk.less_equal"),
     }
 )

@@ -5,8 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from tkdsl.torch.backend.formulas import Formula, Kind
-from tkdsl.torch.backend.sizes import Node, formula_of, shape_of, spell
+import torch
+
+import tkdsl as tk
+from tkdsl.torch.backend.formulas import NO_FORM, Formula, Kind, Untranslatable, helper
+from tkdsl.torch.backend.sizes import Node, formula_of, shape_of, spell, value_of
+from tkdsl.torch.backend.translation.casts import dtype_text
 from tkdsl.torch.backend.translation.operands import axes_of, broadcasting, rank_of, size_text, subscript
 from tkdsl.torch.backend.translation.rules import aten, register
 
@@ -56,13 +60,45 @@ def _reshape(node: Node, x: Node, *how: Any) -> Formula:
     return Formula(Kind.RESHAPE, "tk.reshape({0}, {shape})", [x], names_sizes=True)
 
 
+@helper
+def unfolded(x: Any, axis: int, size: Any, step: Any) -> Any:
+    starts = tk.arange((x.shape[axis] - size) // step + 1) * step
+    return tk.moveaxis(tk.take(x, starts[:, None] + tk.arange(size), axis), axis + 1, -1)
+
+
+def _unfold(node: Node, x: Node, dim: int, size: Any, step: Any) -> Formula:
+    text = f"unfolded({{0}}, {axes_of(x, dim)[0]}, {size_text(size)}, {size_text(step)})"
+    return Formula(Kind.VIEW, text, [x], names_sizes=True)
+
+
+def _diagonal(node: Node, x: Node, offset: Any = 0, dim1: int = 0, dim2: int = 1) -> Formula:
+    return Formula(Kind.VIEW, f"tk.diagonal({{0}}, {size_text(offset)}, {dim1}, {dim2})", [x], names_sizes=True)
+
+
+def _reinterpret(node: Node, x: Node, dtype: Any) -> Formula:
+    source = value_of(x).dtype
+    if source.itemsize != dtype.itemsize or torch.bool in (source, dtype):
+        raise Untranslatable(NO_FORM)
+    return Formula(Kind.VIEW, f"tk.bitcast({{0}}, {dtype_text(dtype)})", [x], [range(rank_of(x))])
+
+
+def _strided(node: Node, *args: Any, **options: Any) -> Formula:
+    raise Untranslatable("the language cannot say where elements lie in memory")
+
+
 register(
     {
         aten.flip: _flip,
-        **dict.fromkeys((aten.permute, aten.alias, aten.detach), _permute),
+        **dict.fromkeys((aten.permute, aten.alias, aten.detach, aten.lift_fresh), _permute),
         **dict.fromkeys((aten.t, aten.transpose.int), _transpose),
-        **dict.fromkeys((aten.view.default, aten._unsafe_view, aten.squeeze, aten.unsqueeze), _reshape),
+        **dict.fromkeys(
+            (aten.view.default, aten._unsafe_view, aten._reshape_alias, aten.squeeze, aten.unsqueeze), _reshape
+        ),
         aten.expand: _expand,
+        aten.unfold: _unfold,
+        aten.diagonal.default: _diagonal,
+        aten.view.dtype: _reinterpret,
+        **dict.fromkeys((aten.as_strided, aten.as_strided_scatter), _strided),
         aten.slice.Tensor: _slice,
         aten.select.int: _select,
     }
