@@ -115,7 +115,7 @@ def draw(x):
 
 def roundabout(x):
     y = x * 2
-    return y + y.sort().values, y[y.sum(1).argsort()] * y
+    return y + y.lgamma(), y.sum(1, keepdim=True).digamma() * y
 
 
 def masked_attention(q, k, v):
@@ -262,9 +262,9 @@ def test_a_kernel_of_the_users_runs_between_regions():
 
 
 def test_the_report_says_what_was_left_and_why():
-    report = tkdsl.torch.explain(Lambda(lambda x: (x + 1).relu().sort().values), randn(3, 4))
+    report = tkdsl.torch.explain(Lambda(lambda x: (x + 1).relu().lgamma()), randn(3, 4))
     reason = "the back end has no formula for this op"
-    assert str(report) == f"kernels: 1\n  1 x add relu\nleft to torch: 1\n  1 x aten.sort: {reason}"
+    assert str(report) == f"kernels: 1\n  1 x add relu\nleft to torch: 1\n  1 x aten.lgamma: {reason}"
     with pytest.raises(Exception, match="no option 'tiles'"):
         torch.compile(torch.sin, backend="tkdsl", options={"tiles": 1})(randn(2))
 
