@@ -44,6 +44,7 @@ def launch(
     cooperative: bool = False,
     stream: Stream | None = None,
     dependent: bool = False,
+    strict_tcgen05: bool | None = None,
 ) -> Record:
     """Run the kernel `entry` of `ptx`, writing its arrays in place, and give the record of what ran.
 
@@ -53,6 +54,7 @@ def launch(
     it defaults to what the launch bounds allow. `max_steps` limits the work that may go by without reaching new global
     memory. `seed` draws an interleaving of blocks, warpgroups and copies at random. The blocks of a `cooperative`
     launch are all resident at once. A `dependent` one may start before the earlier launches on its `stream` have ended.
+    Unless `strict_tcgen05` is false, tcgen05 needs its thread-sync fences, and a wait before loaded registers are used.
     """
     if not isinstance(ptx, str):
         raise ArgumentError(f"the PTX must be a str, not {type(ptx).__name__}")
@@ -67,6 +69,8 @@ def launch(
     recordings = ACTIVE.get()
     max_steps = _option("max_steps", max_steps, *(each.max_steps for each in recordings))
     seed = _option("seed", seed, *(each.seed for each in recordings))
+    choices = strict_tcgen05, *(each.strict_tcgen05 for each in recordings), True
+    is_strict = next(choice for choice in choices if choice is not None)
     random = None if seed is None else Random(seed)
 
     clocks = Clocks(math.prod(cluster), round_up(math.prod(block), WIDTH) // WARP)
@@ -75,7 +79,7 @@ def launch(
     if stream:
         memory.enter(stream, entry, dependent)
     sizes = grid, block, cluster, shared_bytes, entry_registers
-    state = Launch(program, *sizes, memory, tensor_maps, clocks, Releases(clocks), Tally())
+    state = Launch(program, *sizes, memory, tensor_maps, clocks, Releases(clocks), Tally(), is_strict)
     try:
         with np.errstate(all="ignore"):
             scheduler.run(_clusters(state, random), _MAX_STEPS if max_steps is None else max_steps, random, cooperative)

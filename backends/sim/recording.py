@@ -14,15 +14,18 @@ class Recording(NamedTuple):
     records: list[Record]
     seed: int | None
     max_steps: int | None
+    strict_tcgen05: bool | None
 
 
 ACTIVE: ContextVar[tuple[Recording, ...]] = ContextVar("recordings", default=())  # the innermost first
 
 
 @contextmanager
-def recording(*, seed: int | None = None, max_steps: int | None = None) -> Iterator[list[Record]]:
+def recording(
+    *, seed: int | None = None, max_steps: int | None = None, strict_tcgen05: bool | None = None
+) -> Iterator[list[Record]]:
     """Collect the record of every launch within. The options apply to launches that do not give their own."""
-    current = Recording([], seed, max_steps)
+    current = Recording([], seed, max_steps, strict_tcgen05)
     token = ACTIVE.set((current, *ACTIVE.get()))
     try:
         yield current.records

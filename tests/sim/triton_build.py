@@ -28,8 +28,9 @@ class Case:
     atol: float
     cluster: int = 1
 
-    def check(self):
-        record = sim.launch(self.ptx, self.entry, self.grid, (self.block,), self.args, self.shared, (self.cluster,))
+    def check(self, strict_tcgen05=False):
+        sizes = self.grid, (self.block,), self.args, self.shared, (self.cluster,)
+        record = sim.launch(self.ptx, self.entry, *sizes, strict_tcgen05=strict_tcgen05)
         np.testing.assert_allclose(self.out.astype(np.float64), self.expected, atol=self.atol, rtol=0)
         return record
 
@@ -49,6 +50,7 @@ DTYPES = {
     "fp32": np.float32,
     "fp64": np.float64,
     "i8": np.int8,
+    "u8": np.uint8,
     "i64": np.int64,
     "i32": np.int32,
     "fp8e4nv": ml_dtypes.float8_e4m3fn,

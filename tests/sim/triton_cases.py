@@ -97,8 +97,8 @@ def matmul_tma(
     )
 
 
-def attention(T=256, D=64, BM=128, BN=64):
-    """sm_90 flash attention forward, one head; the second matmul takes A from registers."""
+def attention(T=256, D=64, BM=128, BN=64, arch=90):
+    """Flash attention forward, one head; the second matmul takes A from registers, or from tensor memory."""
     rng = np.random.default_rng(0)
     q, k, v = (rng.standard_normal((T, D)).astype(np.float16) for _ in range(3))
     o = np.full((T, D), np.nan, np.float16)
@@ -114,7 +114,7 @@ def attention(T=256, D=64, BM=128, BN=64):
     ]
     return build(
         kernels.attention_kernel,
-        90,
+        arch,
         values,
         {"BM": BM, "BN": BN, "D": D},
         (T // BM,),

@@ -29,6 +29,7 @@ class Tally:
     wavefronts: Counter[int] = field(default_factory=Counter)
     conflicts: Counter[int] = field(default_factory=Counter)
     bytes_moved: Counter[tuple[int, int, bool]] = field(default_factory=Counter)  # by line, region and whether written
+    assumed_orders: set[tuple[int, int]] = field(default_factory=set)
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,11 @@ class Record:
     def conflicts(self) -> int:
         """The wavefronts that bank conflicts cause."""
         return sum(line.conflicts for line in self.lines)
+
+    @property
+    def assumed_orders(self) -> list[tuple[int, int]]:
+        """Pairs of PTX lines, whose tcgen05 work must run as issued although the manual does not promise it."""
+        return sorted(self._tally.assumed_orders)
 
     def bytes_read(self, argument: Array | int | None = None) -> int:
         """Of global memory: all of it, the argument at a position, or the arguments that an array overlaps."""

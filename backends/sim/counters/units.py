@@ -22,13 +22,15 @@ _BY_MNEMONIC = {
     for mnemonic in mnemonics.split()
 }
 # What an instruction takes to simulate, where that is far more than the one step of arithmetic.
-STEPS = {**dict.fromkeys(("tensor", "shared", "warp", "sync"), 16), "global": 64, "tma": 64}
+STEPS = {**dict.fromkeys(("tensor", "shared", "tmem", "warp", "sync"), 16), "global": 64, "tma": 64}
 
 
 @cache
 def unit_of(op: Opcode) -> str:
     if op.name == "wgmma":
         return "tensor" if "mma_async" in op else "sync"
+    if op.name == "tcgen05":
+        return "tensor" if "mma" in op else "tmem" if op.choice(("ld", "st", "cp")) else "sync"
     if op.name == "cp":
         return "sync" if "global" not in op else "tma" if "bulk" in op else "global"
     if op.name in ("ld", "ldu", "st", "atom", "red"):

@@ -11,6 +11,7 @@ from ..ptx.types import Array
 from ..race_detection.clocks import DONE, FENCED_SHARED, FINISHED, Clock, Clocks, agent_of, line_of, make_stamp
 from ..race_detection.vector_clocks import VectorClocks
 from .lanes import Lanes
+from .tcgen05_queue import Commit
 
 MBARRIER_LIMIT = 2**20 - 1
 
@@ -49,6 +50,7 @@ class MBarrier:
         # Asynchronous work finishes as late as it can: when a thread waits here and nothing else is missing.
         self.late_arrivals: deque[Callable[[], object]] = deque()
         self.late_copies: deque[Callable[[], None]] = deque()
+        self.late_commits: deque[Commit] = deque()
         self._initialised = initialised  # one stamp
         self._users: set[tuple[VectorClocks, Lanes]] = set()
 
@@ -71,13 +73,16 @@ class MBarrier:
             raise RaceError(f"{self.name} has {self.bytes_pending} bytes pending, beyond its limit of {MBARRIER_LIMIT}")
         self._advance()
 
-    def arrive(self, count: int, drops_out: bool = False) -> None:
+    def check_arrivals(self, count: int) -> None:
         if not self.previous_phase_seen or count > self.pending:
             unseen = self.phase if self.previous_phase_seen else self.phase - 1
             raise RaceError(
                 f"{self.name} gets more than its {self.expected} arrivals before any wait has seen phase {unseen} end",
                 hint="check the count given to mbarrier.init, and that a wait separates one phase from the next",
             )
+
+    def arrive(self, count: int, drops_out: bool = False) -> None:
+        self.check_arrivals(count)
         self.pending -= count
         self.expected -= count * drops_out
         self._advance()
@@ -95,6 +100,8 @@ class MBarrier:
         while self.phase % 2 == parity:
             if self.late_arrivals:
                 self.late_arrivals.popleft()()
+            elif self.late_commits:
+                self.late_commits[0].land()
             elif self.late_copies and not self.pending:
                 self.late_copies.popleft()()
             else:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,6 +18,7 @@ from ..memory.base import Access, Memory
 from ..memory.global_memory import GlobalMemory
 from ..memory.local_memory import LocalMemory
 from ..memory.shared_memory import SharedMemory
+from ..memory.tensor_memory import TensorMemory
 from ..ptx.types import S64, UNITS, Array
 from ..race_detection.clocks import FINISHED, Clocks, line_of, time_of
 from ..race_detection.patterns import Patterns
@@ -27,6 +28,7 @@ from .barriers import BarrierPhase, MBarrier
 from .copy_queues import CommitQueue
 from .lanes import THREAD, WARP, WARPS, WIDTH, Lanes, lanes_of
 from .progress import Progress
+from .tcgen05_queue import Commit, LoadQueue
 from .wgmma_queue import WgmmaQueue
 
 if TYPE_CHECKING:
@@ -61,6 +63,14 @@ class Path:
     lacks_company: bool = False  # the instruction at `pc` needs threads that are elsewhere
 
 
+@dataclass(slots=True)
+class RegisterRequest:
+    """A setmaxnreg, and the threads of its warpgroup that have asked so far."""
+
+    count: int
+    lanes: Lanes
+
+
 # A step runs one instruction. It returns None if its threads go on to the next, or else what becomes of them.
 Step = Callable[["Warpgroup", Lanes], list[Path] | None]
 
@@ -78,6 +88,7 @@ class Launch:
     clocks: Clocks
     releases: Releases
     tally: Tally
+    strict_tcgen05: bool
 
 
 class Cluster:
@@ -120,6 +131,10 @@ class Block:
         self.exited = launch.clocks.blank()  # what the threads that have exited knew, and did
         self._visits = np.zeros(WARP * launch.clocks.warps, S64)  # by thread of another block, the latest stamp
 
+    @cached_property
+    def tensor_memory(self) -> TensorMemory:
+        return TensorMemory()
+
     @property
     def live_warps(self) -> int:
         return sum(len(group.live.warps) for group in self.groups)
@@ -149,7 +164,15 @@ class Block:
     def retire(self) -> None:
         """Check that nothing still needs this block's shared memory, then finish its stores."""
         self._check_visits()
+        if self.cluster.launch.program.cta_group:
+            self.tensor_memory.check_freed()
         for barrier in self.mbarriers.values():
+            for commit in barrier.late_commits:
+                if commit.rank != self.rank:
+                    raise RaceError(
+                        f"the block exits before another's commit at PTX line {commit.line} arrives at {barrier.name}",
+                        hint="wait for that commit, or for a later one of the same thread",
+                    )
             if barrier.late_copies or barrier.bytes_pending < 0:
                 raise RaceError(
                     f"the block exits while a bulk load or st.async that signals {barrier.name} is in flight",
@@ -190,9 +213,12 @@ class Warpgroup:
         self.paths_run = 0
         self.lagging_warp: int | None = None  # which a seed makes slow to see an mbarrier's phase end
         self.register_count = launch.entry_registers or 0
+        self.register_request: RegisterRequest | None = None
 
         self.recent_stores: deque[tuple[Memory, Lanes, Array, Array]] = deque(maxlen=64)  # offsets and values
         self.wgmmas = WgmmaQueue()
+        self.tensor_loads = LoadQueue()
+        self.commits: defaultdict[int, deque[Commit]] = defaultdict(deque)  # by thread
         self.small_copies: CommitQueue[SmallCopy] = CommitQueue()
         self.bulk_reads: CommitQueue[BulkStore] = CommitQueue()
         self.bulk_writes: CommitQueue[BulkStore] = CommitQueue()

@@ -90,9 +90,11 @@ def _advance(cluster: Cluster, max_steps: int, random: Random | None) -> bool:
 
 
 def _land_early(cluster: Cluster, random: Random) -> None:
-    """Bulk loads land as late as they can, unless chance has one land now, in any order."""
+    """Commits and bulk loads land as late as they can, unless chance has one land now: loads in any order."""
     for block in cluster.blocks:
         for barrier in block.mbarriers.values():
+            if barrier.late_commits and random.random() < 0.25:
+                barrier.late_commits[0].land()
             if barrier.late_copies and random.random() < 0.25:
                 barrier.late_copies.rotate(random.randrange(len(barrier.late_copies)))
                 barrier.late_copies.popleft()()

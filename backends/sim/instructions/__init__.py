@@ -23,6 +23,7 @@ from . import (  # noqa: F401
 )
 from .control import guarded
 from .convergence import meeting_point
+from .tcgen05 import guard_loaded_registers
 from .wgmma import guard_wgmma_registers
 
-__all__ = ["guard_wgmma_registers", "guarded", "meeting_point"]
+__all__ = ["guard_loaded_registers", "guard_wgmma_registers", "guarded", "meeting_point"]

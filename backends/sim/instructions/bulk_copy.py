@@ -141,14 +141,17 @@ def _start_load(access: Access, side: GlobalSide, block: Block, offset: int, bar
     barrier.late_copies.append(land)
 
 
-@instruction(f"cp async bulk {_TENSOR} {_LOAD}", f"cp async bulk {_LOAD}")
+@instruction(f"cp async bulk {_TENSOR} {_LOAD} [cta_group::1|cta_group::2]", f"cp async bulk {_LOAD}")
 def load(ins: Instruction) -> Step:
+    """With cta_group::2, the mbarrier's address chooses which block of each receiver's pair is signalled."""
     op, line = ins.opcode, ins.line
     is_run, multicasts = "tensor" not in op, "multicast::cluster" in op
     target, origin, *rest = ins.expect(3 + is_run + multicasts + ("L2::cache_hint" in op))
     locate = _run_locator(ins, origin, rest.pop(0), False) if is_run else _box_locator(ins, origin, False)
     destination, signal = ins.address(target).read, ins.address(rest[0]).read
     ranks = ins.reader(rest[1], "b16") if multicasts else None
+    is_paired = "cta_group::2" in op
+    signal_space = "shared::cluster" if is_paired else op.space
 
     def step(group: Warpgroup, lanes: Lanes) -> None:
         registers = group.registers
@@ -158,12 +161,14 @@ def load(ins: Instruction) -> Step:
             if side.touch:
                 side.region.shadow.check_read(side.touch)
             block, offset = shared_location(access, op.space, int(destination(registers)[thread]))
-            barrier_block, barrier_offset = shared_location(access, op.space, int(signal(registers)[thread]))
-            if barrier_block is not block and not ranks:
-                raise BoundsError("a bulk load's destination and mbarrier are in different blocks")
+            barrier_block, barrier_offset = shared_location(access, signal_space, int(signal(registers)[thread]))
+            if barrier_block.rank >> is_paired != block.rank >> is_paired and not ranks:
+                places = "pairs" if is_paired else "blocks"
+                raise BoundsError(f"a bulk load's destination and mbarrier are in different {places}")
             mask = int(ranks(registers)[thread]) if ranks else 1 << block.rank
             for receiver in [visit(access, rank) for rank in range(16) if mask >> rank & 1]:
-                _start_load(access, side, receiver, offset, find_mbarrier(access, receiver, barrier_offset))
+                signalled = visit(access, receiver.rank & ~1 | barrier_block.rank & 1) if is_paired else receiver
+                _start_load(access, side, receiver, offset, find_mbarrier(access, signalled, barrier_offset))
         group.block.cluster.arrivals += 1
 
     return step

@@ -104,9 +104,10 @@ def _directed_f64(name: str, mode: str) -> ArrayFunction:
 )
 def arithmetic(op: Opcode) -> Formula:
     mode, arity = op.choice(_ROUNDINGS, "rn"), _ARITY[op.name]
-    if op.type in ("f32", "f64") and mode == "rn":
-        native = _NEAREST.get(op.name, fma_f32 if op.type == "f32" else fma_f64)
-        return on_numbers(op, native, arity) if "ftz" in op or "sat" in op else uniform(native, op.type, arity)
+    if op.type in ("f32", "f32x2", "f64") and mode == "rn":
+        native = _NEAREST.get(op.name, fma_f64 if op.type == "f64" else fma_f32)
+        is_plain = op.type != "f32x2" and "ftz" not in op and "sat" not in op
+        return uniform(native, op.type, arity) if is_plain else on_numbers(op, native, arity)
     if op.type == "f64":
         return uniform(_directed_f64(op.name, mode), "f64", arity)
     return on_numbers(op, _unrounded(op.name, mode), arity)

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from tkdsl.errors import BackendError
+
 from ..execution.lanes import WARPS, WIDTH
 from ..execution.machine import Registers
 from ..floats import FORMATS, decode, encode
@@ -22,12 +24,16 @@ def gather(registers: Registers, slots: list[int]) -> Array:
 def numbers(raw: Array, type_name: str) -> Array:
     """Reinterpret contiguous bytes as elements, in a float type that multiplies them exactly."""
     elements = raw.view(DTYPES[type_name])
+    if type_name == "e2m1x2":  # the low nibble comes first
+        return decode(np.stack([elements & 15, elements >> 4], axis=-1).reshape(*elements.shape[:-1], -1), "e2m1")
+    if type_name == "e2m1":  # in the middle of a byte
+        return decode(elements >> 2 & 15, type_name)
     return decode(elements, type_name) if type_name in FORMATS else elements.astype(F64)
 
 
 def a_matrix(raw: Array, type_name: str) -> Array:
     """Registers alternate between the upper and lower eight rows, and then move along k."""
-    by_place = numbers(raw, type_name).reshape(-1, 2, WARPS, 8, 4 * 4 // DTYPES[type_name].itemsize)
+    by_place = numbers(raw, type_name).reshape(len(raw) // 2, 2, WARPS, 8, -1)
     return by_place.transpose(2, 1, 3, 0, 4).reshape(WARPS, 16, -1)
 
 
@@ -60,6 +66,18 @@ def multiply(a: Array, b: Array) -> Array:
     """
     sums: Array = (a.astype(F64) @ b.astype(F64)).astype(a.dtype)
     return sums
+
+
+def scale_factors(raw: Array, type_name: str) -> Array:
+    if type_name == "ue4m3" and raw.max() >= 0x80:
+        raise BackendError(f"the ue4m3 scale {raw.max():#x} has its top bit set, which must be zero")
+    return decode(raw, "e4m3" if type_name == "ue4m3" else type_name)
+
+
+def multiply_scaled(a: Array, a_scales: Array, b: Array, b_scales: Array) -> Array:
+    """The scales are laid out like their operands, with one for each block of k."""
+    block = a.shape[-1] // a_scales.shape[-1]
+    return multiply(a * a_scales.astype(F64).repeat(block, axis=-1), b * b_scales.astype(F64).repeat(block, axis=-2))
 
 
 def narrow_sums(sums: Array, type_name: str, saturates: bool) -> Array:

@@ -77,6 +77,8 @@ def invalidate(ins: Instruction) -> Step:
         for barrier, together in mbarriers_at(Access(group, lanes, line), address, own_only=True):
             if barrier.late_copies:
                 raise RaceError(f"{barrier.name} is invalidated while a bulk load that signals it is in flight")
+            for commit in barrier.late_commits:
+                raise RaceError(f"{barrier.name} is invalidated before the commit at PTX line {commit.line} arrives")
             del group.block.mbarriers[barrier.offset]
             stamp = group.vector_clocks.stamps(together, line)[:1]
             group.block.shared.shadow.restamp(np.array([barrier.offset // _SIZE]), _SIZE, stamp)

@@ -30,6 +30,7 @@ def move(ins: Instruction) -> Step:
         return bind(ins, uniform(np.asarray, type_name, 1))
     d, a, dtype = ins.destination(target, type_name), ins.source(origin, type_name), DTYPES[type_name]
     ins.program.copied_from[d].append(a)
+    ins.move = d, a
     ins.reads.clear()
     if ins.symbols.register(origin, ins.scope) is not None:
         ins.writes.clear()  # it only renames a value, which is harmless even in flight

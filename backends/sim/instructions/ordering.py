@@ -25,6 +25,9 @@ def release(group: Warpgroup, lanes: Lanes, clock: Clock, scope: Scope, is_relax
     """An arrival publishes these threads' vector clocks or, if relaxed, what earlier fences of this scope released."""
     if is_relaxed:
         group.patterns.release_relaxed(lanes, scope, clock)
+        if group.launch.program.cta_group:  # tcgen05 has fences of its own, and needs only the order of execution
+            group.vector_clocks.release(lanes, whole := group.clocks.blank())
+            clock.merge(whole.of_agents(group.clocks.tensor_agents))
     else:
         group.vector_clocks.release(lanes, clock)
 
@@ -33,6 +36,8 @@ def acquire(group: Warpgroup, lanes: Lanes, clock: Clock, scope: Scope, is_relax
     """A wait merges a published clock into these threads' own or, if relaxed, saves it for a fence of this scope."""
     if is_relaxed:
         group.patterns.acquire_relaxed(lanes, scope, clock)
+        if group.launch.program.cta_group:
+            group.vector_clocks.acquire(lanes, clock.of_agents(group.clocks.tensor_agents))
     else:
         group.vector_clocks.acquire(lanes, clock)
 

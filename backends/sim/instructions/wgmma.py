@@ -21,23 +21,23 @@ from ..ptx.operands import Instruction
 from ..ptx.types import BITS, Array
 from ..race_detection.clocks import make_stamp
 from ..race_detection.shadow_memory import Kind, Touch
-from . import fragments
+from . import fragments, sparsity
 from .convergence import across_warpgroup
-from .descriptors import operand_chunks
+from .descriptors import Operand, locate_operand, operand_matrix
 
 if TYPE_CHECKING:
     from ..ptx.program import Program
 
 _ROWS = 64
+_DEPTH_BYTES = 32
+_INTEGER_WIDTHS = [8, 24, *range(16, 257, 16)]
 
 
 def _spelling(depth: int, types: str, widths: list[int] | range = range(8, 257, 8)) -> str:
     return f"wgmma mma_async sync aligned {'|'.join(f'm64n{width}k{depth}' for width in widths)} {types}"
 
 
-def _shared_operand(
-    ins: Instruction, text: str, type_name: str, extent: int, trans: int
-) -> Callable[[Warpgroup], Array]:
+def _shared_operand(ins: Instruction, text: str, operand: Operand) -> Callable[[Warpgroup], Array]:
     """What reads an operand, as [extent][k], through its descriptor."""
     read, line = ins.reader(text, "b64"), ins.line
 
@@ -45,13 +45,11 @@ def _shared_operand(
         descriptors, shared = read(group.registers), group.block.shared
         if np.count_nonzero(descriptors != descriptors[0]):
             raise BackendError("the threads of a warpgroup give different matrix descriptors")
-        chunks, lowest, highest = operand_chunks(int(descriptors[0]), extent, bool(trans))
-        shared.chunks(lowest * CHUNK, (highest + 1 - lowest) * CHUNK, CHUNK, "a wgmma operand")
+        chunks = locate_operand(shared, int(descriptors[0]), operand, "a wgmma operand")
         stamps = make_stamp(group.wgmmas.open_group, group.clocks.wgmmas + group.warps(group.live), line)
         touch = Touch(chunks, CHUNK, group.vector_clocks, group.live, "starts a wgmma that reads", is_async=True)
         shared.shadow.note(Kind.READ, touch, stamps)
-        elements = fragments.numbers(shared.units(CHUNK).take(chunks), type_name)
-        return elements.reshape(-1, extent).T if trans else elements.reshape(extent, -1)
+        return operand_matrix(shared.units(CHUNK).take(chunks), operand)
 
     return fetch
 
@@ -96,7 +94,11 @@ def _accumulator(group: Warpgroup, slots: list[int], type_name: str) -> Accumula
     _spelling(16, "f32 bf16 bf16"),
     _spelling(8, "f32 tf32 tf32"),
     _spelling(32, "f16|f32 e4m3|e5m2 e4m3|e5m2"),
-    _spelling(32, "[satfinite] s32 s8|u8 s8|u8", [8, 24, *range(16, 257, 16)]),
+    _spelling(32, "[satfinite] s32 s8|u8 s8|u8", _INTEGER_WIDTHS),
+    _spelling(32, "sp f16|f32 f16 f16"),
+    _spelling(32, "sp f32 bf16 bf16"),
+    _spelling(64, "sp f32 e4m3|e5m2 e4m3|e5m2"),
+    _spelling(64, "sp [satfinite] s32 s8|u8 s8|u8", _INTEGER_WIDTHS),
 )
 def multiply(ins: Instruction) -> Step:
     op, line = ins.opcode, ins.line
@@ -104,7 +106,10 @@ def multiply(ins: Instruction) -> Step:
     width = next(int(word[4:].partition("k")[0]) for word in op.modifiers if word.startswith("m64n"))
     a_in_registers = len(ins.operands) > 1 and ins.operands[1].startswith("{")
     sign_count, trans_count = 2 * (d_type != "s32"), (2 - a_in_registers) * (BITS[a_type] == 16)
-    targets, a_text, b_text, scale, *immediates = ins.expect(4 + sign_count + trans_count)
+    is_sparse = "sp" in op
+    targets, a_text, b_text, *rest = ins.expect(4 + 2 * is_sparse + sign_count + trans_count)
+    metadata = sparsity.metadata_reader(ins, rest.pop(0), rest.pop(0), a_type) if is_sparse else None
+    scale, *immediates = rest
     signs, transposes = list(map(integer, immediates[:sign_count])), list(map(integer, immediates[sign_count:]))
     if not set(signs) <= {1, -1} or not set(transposes) <= {0, 1}:
         raise BackendError("a wgmma's signs are 1 or -1, and its transposes 0 or 1")
@@ -113,9 +118,11 @@ def multiply(ins: Instruction) -> Step:
     d = [ins.destination(text, "b32") for text in ins.vector(targets, _ROWS * width * BITS[d_type] // 32 // WIDTH)]
     ins.writes.clear()  # chained wgmmas may write an accumulator in flight
     a = [ins.source(text, "b32") for text in ins.vector(a_text, 4)] if a_in_registers else []
-    fetch_a = _register_operand(a, a_type) if a else _shared_operand(ins, a_text, a_type, _ROWS, trans_a)
-    fetch_b, accumulates = _shared_operand(ins, b_text, b_type, width, trans_b), ins.reader(scale, "pred")
-    used, flops = d + a, 2 * _ROWS * width * 256 // BITS[a_type]
+    shared_a = Operand(_ROWS, _DEPTH_BYTES, a_type, bool(trans_a))
+    shared_b = Operand(width, _DEPTH_BYTES * (1 + is_sparse), b_type, bool(trans_b))
+    fetch_a = _register_operand(a, a_type) if a else _shared_operand(ins, a_text, shared_a)
+    fetch_b, accumulates = _shared_operand(ins, b_text, shared_b), ins.reader(scale, "pred")
+    used, flops = d + a, 2 * _ROWS * width * 8 * shared_b.depth_bytes // BITS[b_type]
     ins.program.wgmma_slots.update(used)
     ins.reads.clear()
 
@@ -123,7 +130,11 @@ def multiply(ins: Instruction) -> Step:
         wgmmas, keeps = group.wgmmas, np.count_nonzero(accumulates(group.registers))
         if keeps % WIDTH:
             raise BackendError("the threads of a warpgroup disagree on whether to accumulate")
-        sums = fragments.multiply(fetch_a(group), fetch_b(group).T)
+        left, right = fetch_a(group), fetch_b(group).T
+        if metadata:
+            sums = sparsity.multiply(left, metadata(group.registers).reshape(_ROWS, -1), right)
+        else:
+            sums = fragments.multiply(left, right)
         group.launch.tally.flops[line] += flops
         chain = _accumulator(group, d, d_type)
         if negates:

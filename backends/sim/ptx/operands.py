@@ -32,6 +32,7 @@ class Instruction:
         "function",
         "is_counted",
         "line",
+        "move",
         "opcode",
         "operands",
         "pc",
@@ -55,6 +56,7 @@ class Instruction:
         self.pc = pc
         self.reads: list[int] = []  # the slots whose values it uses
         self.writes: list[int] = []  # the slots to which it gives new values
+        self.move: tuple[int, int] | None = None  # the target and origin of a plain move
         self.targets: list[int] = []  # where it may branch
 
     def expect(self, count: int, optional: int = 0) -> list[str]:
@@ -65,6 +67,10 @@ class Instruction:
             wanted = f"{count} to {count + optional}" if optional else count
             raise BackendError(f"{self.opcode.spelling} takes {wanted} operands, not {len(self.operands)}")
         return self.operands + [""] * missing
+
+    def require_target(self, *targets: str) -> None:
+        if (target := self.program.module.target) not in targets:
+            raise BackendError(f"{self.opcode.spelling} needs the target {' or '.join(targets)}, not {target}")
 
     def vector(self, text: str, count: int | None = None) -> list[str]:
         elements = text[1:-1].split(",") if text.startswith("{") else [text]

@@ -12,7 +12,7 @@ from tkdsl.errors import ArgumentError, BackendError
 from ..counters.units import STEPS, unit_of
 from ..execution.lanes import Lanes
 from ..execution.machine import Step, Warpgroup
-from ..instructions import guard_wgmma_registers, guarded, meeting_point
+from ..instructions import guard_loaded_registers, guard_wgmma_registers, guarded, meeting_point
 from .opcodes import look_up
 from .operands import Instruction
 from .reconvergence_order import loops, statement_ranks
@@ -43,6 +43,8 @@ class Program:
         self.copied_from: defaultdict[int, list[int]] = defaultdict(list)  # the sources of plain moves into a slot
         self.wgmma_slots: set[int] = set()  # accumulators and A operands of wgmma
         self.wgmma_sources: list[int] = []  # those, and whatever is moved into them
+        self.tensor_load_slots: set[int] = set()  # what tcgen05.ld fills
+        self.cta_group = 0  # of the tcgen05 instructions, if there are any
         self.largest_register_request = 0
         self.result_copiers: dict[int, Callable[[Warpgroup, Lanes], None]] = {}  # by the pc of a call
 
@@ -120,6 +122,7 @@ class Program:
             # Threads inside a call finish it before those that skipped it go on.
             self.ranks += [rank - depth * 2**32 for rank in statement_ranks(len(function.body), branches)]
         guard_wgmma_registers(self, instructions)
+        guard_loaded_registers(self, instructions)
 
     def _decode_statement(self, function: Function, statement: Statement) -> Instruction:
         try:

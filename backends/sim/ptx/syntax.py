@@ -98,6 +98,7 @@ class Function:
 
 @dataclass
 class Module:
+    target: str = ""
     architecture: int = 0  # 90 for sm_90a
     scope: Scope = field(default_factory=lambda: Scope(None))
     functions: dict[str, Function] = field(default_factory=dict)
@@ -148,8 +149,8 @@ class _Parser:
             raise self.error(f"cannot parse {unreadable[0][:20]!r}")
         while self.position < len(self.text):
             item = self.take(_MODULE_ITEM)
-            if item["setting"] == "target" and (target := re.search(r"sm_(\d+)", item["value"])):
-                module.architecture = int(target[1])
+            if item["setting"] == "target" and (target := re.search(r"sm_(\d+)[af]?", item["value"])):
+                module.target, module.architecture = target[0], int(target[1])
             elif item["setting"] == "address_size" and item["value"].strip() != "64":
                 raise self.error("only 64-bit addresses are simulated")
             elif item["declaration"]:

@@ -1,12 +1,13 @@
 """Time, and the agents whose accesses it orders.
 
-An agent is anything whose accesses finish in order: a thread, a warp's wgmmas, or the copies that land on one
-mbarrier. A clock gives, for each agent of a cluster, the time up to which its accesses are known to have finished.
-Asynchronous work carries a time that nobody knows until they have waited for it.
+An agent is anything whose accesses finish in order: a thread, a warp's wgmmas, a thread's tcgen05 MMAs, or the copies
+that land on one mbarrier. A clock gives, for each agent of a cluster, the time up to which its accesses are known to
+have finished. Asynchronous work carries a time that nobody knows until they have waited for it.
 
 A clock has four planes. The first says what is finished, which is enough to overwrite what it read. The second says
 what is also visible. The others say what the async proxy can see of shared and of global memory, and catch up with the
 second at a proxy fence. Of other clusters, a clock knows only through the releases that it has acquired.
+For tcgen05 work, the second plane says what a `tcgen05.fence::before_thread_sync` has handed over, finished or not.
 """
 
 from __future__ import annotations
@@ -63,6 +64,11 @@ class Clock:
         merge(other.times, into=self.times)
         self.acquired |= other.acquired
 
+    def of_agents(self, agents: slice) -> Clock:
+        times = np.zeros_like(self.times)
+        times[:, agents] = self.times[:, agents]
+        return Clock(times)
+
     def merge_all_but_stores(self, other: Clock, clocks: Clocks) -> None:
         """For a signal whose scope is too narrow to make threads' stores visible, though it tells that they ran."""
         merge(other.times[FINISHED], into=self.times[FINISHED])
@@ -75,13 +81,18 @@ class Clocks:
     def __init__(self, blocks: int, warps_per_block: int) -> None:
         self.warps_per_block = warps_per_block
         self.warps = warps = blocks * warps_per_block
-        # Threads come first. Each of the next five is a first agent, to which a warp adds its number.
+        # Threads come first. Each of the next seven is a first agent, to which a warp adds its number.
         self.whole_warps = WARP * warps  # ldmatrix, which has read for all before any thread goes on
         self.wgmmas = self.whole_warps + warps
         self.bulk_reads = self.wgmmas + warps  # the shared side of bulk stores
         self.bulk_writes = self.bulk_reads + warps  # their global side
         self.cluster_arrivals = self.bulk_writes + warps  # which order execution even if they order no memory
-        self.in_flight = self.cluster_arrivals + warps  # nobody ever learns this agent's time, nor the next one's
+        self.tensor_loads = self.cluster_arrivals + warps
+        self.tensor_stores = self.tensor_loads + warps
+        self.tensor_issuers = self.tensor_stores + warps  # as many again, for the threads that issue tcgen05 work
+        self.issuers: dict[int, int] = {}  # by thread
+        self.tensor_agents = slice(self.tensor_loads, self.tensor_issuers + warps)
+        self.in_flight = self.tensor_agents.stop  # nobody ever learns this agent's time, nor the next one's
         self.live_mbarrier = self.in_flight + 1
         self.earlier_launches = self.in_flight + 2  # whose time is 1 after griddepcontrol.wait
         self._first_landing = self.in_flight + 3
@@ -114,11 +125,26 @@ class Clocks:
             raise BackendError(f"the simulator follows copies on at most {_LANDING_AGENTS_PER_BLOCK} mbarriers a block")
         return agent
 
+    def issuer(self, thread: int) -> int:
+        """The agent for one thread's tcgen05 MMAs and copies."""
+        agent = self.issuers.setdefault(thread, self.tensor_issuers + len(self.issuers))
+        if agent >= self.tensor_agents.stop:
+            raise BackendError(
+                f"more than {self.warps} threads issue tcgen05 MMAs or copies, which the simulator does not follow",
+                hint="each thread that runs such an instruction issues its own, so elect one",
+            )
+        return agent
+
+    def thread_of_issuer(self, agent: int) -> int:
+        return list(self.issuers)[agent - self.tensor_issuers]
+
     def warp_of(self, agents: Array) -> Array:
         """The warp behind each agent that has one."""
         return np.where(agents < self.whole_warps, agents // WARP, (agents - self.whole_warps) % self.warps)
 
     def name(self, agent: int) -> str:
+        if self.tensor_issuers <= agent < self.tensor_agents.stop:
+            agent = self.thread_of_issuer(agent)
         rank, warp = divmod(int(self.warp_of(np.asarray(agent))), self.warps_per_block)
         lane = f" (lane {agent % WARP})" if agent < self.whole_warps else ""
         return f"warp {warp}{lane}" + (f" of cluster rank {rank}" if self.warps > self.warps_per_block else "")

@@ -87,7 +87,8 @@ class WarpgroupLog(Log):
         slots, lanes = self.stamps.reshape(len(self.stamps), -1, cells_per_unit), touch.lanes
         self.newest[agent_of(stamps) - self.agents.start] = time_of(stamps)
         if touch.is_async:
-            slots[lanes.warps[0] : lanes.warps[-1] + 1, touch.units] = stamps[:, None, None]
+            first = agent_of(int(stamps[0])) - self.agents.start
+            slots[first : first + len(stamps), touch.units] = stamps[:, None, None]
         elif len(slots) == WARPS:
             slots[lanes.warp_of_each, touch.units] = stamps[:, None]
         else:
@@ -231,6 +232,11 @@ class Shadow:
             return (
                 f"the wgmma of {owner} at {line} may still be reading",
                 "every warp must commit and wait for that wgmma before it releases the memory",
+            )
+        if clocks.tensor_issuers <= agent < clocks.in_flight:
+            return (
+                f"the tcgen05.mma or tcgen05.cp of {owner} at {line} may still be reading",
+                "that thread needs tcgen05.commit, and this one a wait on that mbarrier",
             )
         if agent < clocks.in_flight:
             return (

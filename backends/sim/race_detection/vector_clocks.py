@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -72,10 +73,10 @@ class VectorClocks:
         for releases, threads in learners.items():
             self.acquire(lanes_of(np.isin(THREAD, threads)), self.releases.clock_of(releases))
 
-    def observe(self, lanes: Lanes, agents: Array | int, time: int) -> None:
+    def observe(self, lanes: Lanes, agents: Array | int, time: int, planes: int | slice = DONE) -> None:
         """Advances each thread's clock to `time` for one agent, which is the same for the thread's whole warp."""
         self._rows_to_change(lanes)
-        where = lanes.select(self._row_of), DONE, agents
+        where = lanes.select(self._row_of), planes, agents
         self._rows[where] = np.maximum(self._rows[where], time)
 
     def fence_proxy(self, lanes: Lanes, planes: Sequence[int]) -> None:
@@ -87,6 +88,26 @@ class VectorClocks:
         if FENCED_GLOBAL in planes:
             for thread in lanes.index:
                 self._acquired[thread] = self.releases.fenced(self._acquired[thread])
+
+    def fence_before_thread_sync(self, lanes: Lanes) -> None:
+        clocks, warps = self.clocks, lanes.select(self.warps)
+        time = clocks.tick()
+        for agents in (clocks.tensor_loads, clocks.tensor_stores):
+            self.observe(lanes, agents + warps, time, VISIBLE)
+        for thread, agent in clocks.issuers.items():
+            if 0 <= (own := thread - self.threads[0]) < WIDTH and lanes.mask[own]:
+                self.observe(lanes_of(own == THREAD), agent, time, VISIBLE)
+
+    def fence_after_thread_sync(self, lanes: Lanes) -> None:
+        """What this lets a thread's later tcgen05 work follow is not passed on to other threads."""
+        self._at_tensor_fence[lanes.index] = self._rows[lanes.select(self._row_of), VISIBLE, self.clocks.tensor_agents]
+
+    def tensor_time_at_fence(self, lanes: Lanes, agent: int) -> int:
+        return int(lanes.select(self._at_tensor_fence[:, agent - self.clocks.tensor_loads]).min())
+
+    @cached_property
+    def _at_tensor_fence(self) -> Array:
+        return np.zeros((WIDTH, self.clocks.tensor_agents.stop - self.clocks.tensor_loads), self._rows.dtype)
 
     def common(self, lanes: Lanes) -> Array:
         """The clock that all of these threads have reached."""
