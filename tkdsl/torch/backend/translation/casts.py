@@ -18,6 +18,10 @@ def wide(dtype: Any) -> Any:
     return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
 
 
+def widened(x: Any) -> Any:
+    return x.to(wide(x.dtype))
+
+
 def dtype_text(dtype: Any) -> str:
     return str(dtype).replace("torch.", "tk.")
 

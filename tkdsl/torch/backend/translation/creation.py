@@ -7,11 +7,26 @@ from typing import Any
 import torch
 
 from tkdsl.torch.backend.formulas import EAGER_REFUSES, NO_FORM, Formula, Kind, Untranslatable
-from tkdsl.torch.backend.sizes import Node, shape_of, spell, value_of
+from tkdsl.torch.backend.sizes import Node, is_tensor, shape_of, spell, value_of
 from tkdsl.torch.backend.translation.casts import cast
-from tkdsl.torch.backend.translation.operands import Operands, size_text
+from tkdsl.torch.backend.translation.editing import constant_of, emit
+from tkdsl.torch.backend.translation.operands import Operands, rank_of, size_text
 from tkdsl.torch.backend.translation.pointwise import broadcast, pointwise
-from tkdsl.torch.backend.translation.rules import aten, register, rule
+from tkdsl.torch.backend.translation.rules import aten, is_supported, preparation, register, rule
+
+
+@preparation
+def spell_out_constants(graph: Any) -> None:
+    """A scalar such as `torch.tensor(0.5)` becomes a number, on the device of each op that uses it."""
+    for node in graph.find_nodes(op="call_function", target=aten.lift_fresh_copy.default):
+        if rank_of(node) or node.args[0].op != "get_attr" or not is_supported(like := value_of(node)):
+            continue
+        number = constant_of(graph.owning_module, node.args[0])
+        for user in list(node.users):
+            device = value_of(user).device if is_tensor(user) else like.device
+            with graph.inserting_before(user):
+                full = emit(graph, aten.full.default, [], number, mode=like.fake_mode, dtype=like.dtype, device=device)
+            user.replace_input_with(node, full)
 
 
 def _fill(node: Node, number: Any) -> Formula:
@@ -40,7 +55,7 @@ def _eye(node: Node, *sizes: Any, **options: Any) -> Formula:
     return Formula(Kind.POINTWISE, text, (), names_sizes=True)
 
 
-@rule(aten.new_empty_strided, asks_eager=False, unread=["like"])
+@rule(aten.empty_like, aten.new_empty, aten.new_empty_strided, asks_eager=False, unread=["like"])
 def _new_empty(node: Node, like: Node, *layout: Any, **options: Any) -> Formula:
     return _fill(node, 0)
 

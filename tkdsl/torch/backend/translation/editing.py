@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch._guards import detect_fake_mode
+from torch.utils._python_dispatch import _disable_current_modes
 
 from tkdsl.torch.backend.sizes import Node, memory_order, value_of
 from tkdsl.torch.backend.translation.operands import rank_of
@@ -37,3 +38,10 @@ def empty_like(x: Node, dtype: Any = None) -> Node:
 def items_of(node: Node) -> list[tuple[int, Node]]:
     """The used results of an op that has several, with their positions."""
     return [(item.args[1], item) for item in node.users]
+
+
+def constant_of(module: Any, attribute: Node) -> Any:
+    """The number in a scalar tensor that tracing has stored on the module."""
+    tensor = getattr(module, attribute.target)
+    with _disable_current_modes():
+        return getattr(tensor, "constant", tensor).item()

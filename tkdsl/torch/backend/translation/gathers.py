@@ -9,7 +9,8 @@ import torch
 
 import tkdsl as tk
 from tkdsl.torch.backend.formulas import NO_FORM, Formula, Kind, Untranslatable, helper
-from tkdsl.torch.backend.sizes import Node, value_of
+from tkdsl.torch.backend.sizes import Node, shape_of, spell, value_of
+from tkdsl.torch.backend.translation.editing import items_of
 from tkdsl.torch.backend.translation.operands import Operands, axes_of, rank_of, tuple_text
 from tkdsl.torch.backend.translation.rules import DEPENDS_ON_DATA, aten, rule
 
@@ -74,3 +75,40 @@ def _repeat_interleave(node: Node, counts: Node, output_size: Any = None) -> For
     if rank_of(counts) != 1 or value_of(counts).dtype not in (torch.int32, torch.int64):
         raise Untranslatable(NO_FORM)
     return Formula(Kind.SORT, "repeated_positions({0}, *{shape})", [counts], names_sizes=True)
+
+
+@helper
+def embedding_bag(table: Any, index: Any, offsets: Any, weights: Any, count: Any, mode: str, padding: Any) -> Any:
+    assert (offsets[0] == 0) & (offsets[-1] <= len(index)), "the offsets must start at 0, and end within the input"
+    out, working = tk.empty((count, table.shape[1]), table.dtype), tk.result_type(table, tk.float32)
+    for bag, columns in tk.grid(count, tk.tiles(table.shape[1])):
+        total, members = tk.full(columns, -tk.inf if mode == "max" else 0, working), 0
+        for i in range(offsets[bag], tk.padded(offsets, len(index))[bag + 1]):
+            row = table[unsigned(index[i]), columns].astype(working)
+            if index[i] != padding:
+                row = row if weights is None else row * weights[i]
+                total, members = tk.maximum(total, row) if mode == "max" else total + row, members + 1
+        out[bag, columns] = tk.where(members > 0, total / max(members, 1) if mode == "mean" else total, 0)
+    return (out,)
+
+
+@rule(aten._embedding_bag, aten._embedding_bag_forward_only)
+def _embedding_bag(
+    node: Node,
+    table: Node,
+    index: Node,
+    offsets: Node,
+    scales_gradient: bool = False,
+    mode: int = 0,
+    is_sparse: bool = False,
+    weights: Node | None = None,
+    has_last_offset: bool = False,
+    padding: int = -1,
+) -> Formula:
+    (position, out), *others = items_of(node)
+    if position or others:
+        raise Untranslatable("the back end has no formula for what this op saves for its gradient")
+    operands = Operands()
+    tensors = ", ".join(map(operands, (table, index, offsets, weights)))
+    text = f"embedding_bag({tensors}, {spell(shape_of(out)[0])}, {('sum', 'mean', 'max')[mode]!r}, {padding})"
+    return Formula(Kind.GATHER, text, operands, names_sizes=True)

@@ -13,7 +13,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 import tkdsl as tk
@@ -28,6 +27,7 @@ from tkdsl.torch.backend.sizes import (
     value_of,
 )
 from tkdsl.torch.backend.translation.casts import cast, literal
+from tkdsl.torch.backend.translation.editing import constant_of
 from tkdsl.torch.backend.translation.operands import rank_of, tuple_text
 from tkdsl.torch.backend.translation.rules import aten, translate
 
@@ -91,11 +91,9 @@ class _Writer:
         tensor = getattr(self.module, node.target)
         if not isinstance(tensor, torch.Tensor) or tensor.dim():
             raise Untranslatable(NO_FORM)
-        with _disable_current_modes():
-            number = getattr(tensor, "constant", tensor).item()
         with self.mode:
             node.meta["val"] = value_of(self.parameters[0]).new_empty((), dtype=tensor.dtype)
-        return cast(literal(number, tensor.dtype), None, tensor.dtype)
+        return cast(literal(constant_of(self.module, node), tensor.dtype), None, tensor.dtype)
 
     def _expression(self, node: Node) -> str | None:
         args, kwargs = torch.fx.map_arg((node.args, node.kwargs), value_of)
