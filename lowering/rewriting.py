@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from tkdsl.ir.builder import Builder
-from tkdsl.ir.core import Block, Op, Shape, Value
+from tkdsl.ir.core import Block, LoopAxis, Op, Shape, Value
 
 
 class Uses:
@@ -44,3 +46,12 @@ def expand_ops(block: Block, expand: Callable[[Op], list[Op]]) -> None:
 def positions_along(builder: Builder, shape: Shape, axis: int) -> Value:
     """Returns an array of this shape in which each element is its own index along `axis`."""
     return builder.arrange(builder.iota(0, shape[axis]), [0 if i == axis else None for i in range(len(shape))], shape)
+
+
+def start_on_multiples(loop: Op, axis: LoopAxis, unit: int) -> None:
+    """Leaves the scheduler only tile sizes that are multiples of `unit`, for one axis of a loop or a grid."""
+    i = [other.position for other in loop.axes].index(axis.position)
+    ranges = list(loop["ranges"])
+    ranges[i] = replace(ranges[i], multiple_of=math.lcm(ranges[i].multiple_of, unit))
+    loop.attributes["ranges"] = tuple(ranges)
+    loop.axes[i].bound()

@@ -248,9 +248,10 @@ class ScheduledInterpreter(ArrayInterpreter):
         self.values[op.result] = _Guarded(moved, owner=source.owner or source) if guarded else moved
 
     def do_mma(self, op: Op) -> None:
-        a, b, *addend = (self.values[value] for value in op.operands)
+        a, b, *addend = (self.values[value] for value in op.operands if value not in op.extras)
         chained = [x.data if isinstance(x, _Guarded) else x for x in addend]
-        data = dot(op, self.measure, _checked_read(a, op), _checked_read(b, op), *chained)
+        extras = (self.read(value, op) for value in op.extras)
+        data = dot(op, self.measure, _checked_read(a, op), _checked_read(b, op), *chained, *extras)
         self.values[op.result] = result = _Guarded(data, "an MMA's result before its wait")
         self.in_flight.append((result, [x for x, v in zip((a, b), op.operands) if isinstance(v.type, Shared)], op))
 

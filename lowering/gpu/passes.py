@@ -13,6 +13,8 @@ from tkdsl.lowering.fusion.cost_model.scheduled_costs import Timer, scheduled_se
 from tkdsl.lowering.fusion.sizing import Sizing
 from tkdsl.lowering.gpu.cluster_reduction import carried_row, split_across_clusters
 from tkdsl.lowering.gpu.dependent_launch import Neighbours, overlap_launches
+from tkdsl.lowering.gpu.encodings.loads import MustDecode, encode_loads, split_encoded_loads
+from tkdsl.lowering.gpu.encodings.views import view_encoded_operands
 from tkdsl.lowering.gpu.equal_lengths import equate_lengths
 from tkdsl.lowering.gpu.host_scalars import describe_allocations, hoist_scalars
 from tkdsl.lowering.gpu.layouts.bank_conflicts import fit_swizzles
@@ -70,7 +72,7 @@ from tkdsl.lowering.passes.small_iterations import Lanes, tile_small_iterations
 from tkdsl.lowering.passes.tiling import AFTER_TILING, tile
 from tkdsl.lowering.passes.whole_axes import bound_whole_axes
 from tkdsl.lowering.prepare import PREPARE_PASSES, finish_trial, fuse
-from tkdsl.lowering.schedule import Schedule
+from tkdsl.lowering.schedule import Pins, Schedule
 
 
 def batch_small_iterations(function: Function, assumptions: Assumptions, machine: Machine) -> Function:
@@ -94,6 +96,7 @@ def apply_tile_sizes(function: Function, schedule: Schedule) -> Function:
 
 # These run on the whole kernel, and leave what the scheduler analyses.
 KERNEL_PASSES: list[Pass] = [
+    view_encoded_operands,  # Before any pass rearranges the arithmetic that it matches.
     fold_epilogues,  # Before `fuse` copies any op.
     *PREPARE_PASSES,
     bound_whole_axes,  # After `fuse`, which decides the axes that a tile holds whole.
@@ -103,6 +106,7 @@ KERNEL_PASSES: list[Pass] = [
     describe_allocations,  # After the passes that specialise sizes, on which alignment depends.
     load_strided_windows,  # After `describe_allocations`, which says along which axis memory is contiguous.
     legalize_matmuls,  # Before scheduling, which partitions the matmuls that remain.
+    encode_loads,  # After `legalize_matmuls`, which leaves only the matmuls that the tensor cores can take.
     fuse_accumulators,  # After `legalize_matmuls`, which separates matmuls from their accumulators.
     mark_contiguity,  # After `describe_allocations`, because only aligned memory allows vector accesses.
     select_mma_instructions,  # After every pass that makes a matmul.
@@ -127,6 +131,7 @@ GRID_PASSES: list[Pass] = [
     expand_look_backs,  # After tiling, which fixes the number of tiles and the size of their totals.
     pad_sorts,  # After tiling, which fixes their lengths.
     drop_batch_axes,  # After tiling has made them 1.
+    split_encoded_loads,  # After `drop_batch_axes`, the last pass that takes a matmul's operands for dense ones.
     split_packed_loads,  # After masks have become the loads' `zeroed` axes, which it keeps.
     simplify,
     mark_contiguity,  # Again, now that shapes are static and packed loads may have become gathers.
@@ -169,10 +174,15 @@ GRID_PASSES: list[Pass] = [
 ]
 
 
-def prepare_for_gpu(function: Function, assumptions: Assumptions, machine: Machine) -> Function:
+def prepare_for_gpu(function: Function, assumptions: Assumptions, machine: Machine, pins: Pins = ()) -> Function:
     timer = Timer(functools.partial(_predicted_seconds, machine=machine), is_complete=True)
     context: dict[str, Any] = {"assumptions": assumptions, "machine": machine, "chip": machine.chip, "timer": timer}
-    return run_passes(KERNEL_PASSES, function, **context)
+    decoded: set[int] = set()
+    while True:
+        try:
+            return run_passes(KERNEL_PASSES, function, pins=pins, decoded=decoded, **context)
+        except MustDecode as refusal:
+            decoded.add(refusal.number)
 
 
 def _predicted_seconds(fused: Function, machine: Machine, passes: Sequence[Pass] = KERNEL_PASSES) -> float:

@@ -27,6 +27,7 @@ class Machine:
     l2_bytes: int
     source: str  # of the figures above
     float8: bool = True
+    block_scaling: bool = False  # whether its MMAs take MXFP8, MXFP4 and NVFP4
     tma: bool = False  # and with it, a producer warpgroup
     multicast: bool = False
     mma: MmaInstruction = MMA_SYNC
@@ -119,7 +120,7 @@ MACHINES = {
     "sm_100": Machine("sm_100a", "B200", 148, 227 * _KIB, 1.86, 2048, 7.7e12, 64 * _MIB, _LEGACY,
                       tma=True, multicast=True, dependent_launch=True, unused_mma=4),
     "sm_120": Machine("sm_120a", "RTX 5090", 170, 99 * _KIB, 2.41, 512, 1.79e12, 96 * _MIB, _NOMINAL,
-                      tma=True, dependent_launch=True),
+                      block_scaling=True, tma=True, dependent_launch=True),
 }
 # fmt: on
 

@@ -224,7 +224,12 @@ class Op:
     @property
     def accumulator(self) -> Value | None:
         """C, if this is a matmul that has one."""
-        return self.operands[2] if self.name in MATMULS and len(self.operands) > 2 else None
+        return self.operands[2] if self.name in MATMULS and len(self.operands) > 2 + len(self.extras) else None
+
+    @property
+    def extras(self) -> list[Value]:
+        """A matmul's last operands: the metadata or the scales of its encoded multiplicands."""
+        return self.operands[-len(windows) :] if (windows := self.attributes.get("windows")) else []
 
     def walk(self) -> Iterator[Op]:
         yield self

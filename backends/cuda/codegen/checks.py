@@ -27,6 +27,11 @@ def expect(out: Emitter, op: Op) -> None:
         out.each(register_count(holds), lambda i: f"{passed} &= {out.element(holds, i)};")
     else:
         passed = grouped(out.element(holds))
+    test(out, op, passed)
+
+
+def test(out: Emitter, op: Op, passed: str) -> None:
+    """Fails the check `op` in each thread where `passed` is false."""
     if _is_deferred(out, op):
         out.line(f"failed_check = failed_check < 0 && !{passed} ? {_number(out, op)} : failed_check;")
     elif _may_call(out):

@@ -28,7 +28,7 @@ from tkdsl.lowering.gpu.mma.partition import MmaPartition
 MOST_HOISTED = 8  # steps along K, each of which takes four of the 63 uniform registers
 
 
-def _accumulator(out: Emitter, op: Op) -> str:
+def accumulator_of(out: Emitter, op: Op) -> str:
     if op.accumulator:
         out.variables[op.result] = out.materialise(op.accumulator, op.result.name or op.accumulator.name or "acc")
         return out.variables[op.result]
@@ -41,7 +41,7 @@ def dot(out: Emitter, op: Op) -> None:
     It takes several steps along the summed axis at once, so that an operand in either order is read in vectors.
     """
     layout, dtype, rank = layout_of(op.result), op.result.dtype, op.result.rank
-    variable = _accumulator(out, op)
+    variable = accumulator_of(out, op)
     if not op.accumulator:
         out.assign(variable, op.result, lambda i: literal(0, dtype))
 
@@ -89,7 +89,7 @@ class _SharedOperand:
         return self.name if offset == "0" else f"{self.name} + {grouped(offset)} / 16"
 
 
-class _Partition:
+class Partition:
     """A matmul as the instruction sees it. `row` and `column` are the axes of the result that are its M and its N."""
 
     def __init__(self, op: Op) -> None:
@@ -100,12 +100,17 @@ class _Partition:
         self.rows, self.row_step = shape[self.row], plan.row_step(mma, self.warpgroups)
         self.columns = plan.columns_each(shape, self.warpgroups)  # of one warpgroup
         self.depth = op.multiplicands[0].type.static_shape[1]
+        # How the warps of a warpgroup, and then the warpgroups, lie along the rows of A and the columns of B.
+        rows, copies = Digit(self.row, self.warpgroups, mma.warpgroup_rows), Digit(None, self.warpgroups, 0)
+        columns = Digit(self.column, self.warpgroups, self.columns)
+        self.warps_of_a = [Digit(self.row, 4, MMA_SYNC.rows), rows if plan.split == "rows" else copies]
+        self.warps_of_b = [Digit(None, 4, 0), columns if plan.split == "columns" else copies]
 
 
 def mma(out: Emitter, op: Op) -> None:
-    part = _Partition(op)
+    part = Partition(op)
     packed = None if isinstance(part.a.type, Shared) else out.in_words(part.a)  # A's fragment, if it is in registers
-    _MMA_PRINTERS[instruction_of(op)](out, op, part, packed, _accumulator(out, op))
+    _MMA_PRINTERS[instruction_of(op)](out, op, part, packed, accumulator_of(out, op))
 
 
 def _changing_zero(out: Emitter, op: Op) -> str:
@@ -117,7 +122,8 @@ def _changing_zero(out: Emitter, op: Op) -> str:
     return next((f"opaque(unsigned({out.variables[tile]})) >> 24" for tile in moving), "")
 
 
-def _wgmma(out: Emitter, op: Op, part: _Partition, packed: str | None, accumulator: str) -> None:
+def descriptors(out: Emitter, op: Op, part: Partition) -> tuple[_SharedOperand | None, _SharedOperand, int]:
+    """Those of a `wgmma`'s A, unless it is in registers, and of its B; and the columns of one instruction."""
     a, b, split, warpgroups, columns, depth = part.a, part.b, op["split"], part.warpgroups, part.columns, part.depth
     group = "warpgroup" if warpgroups > 1 else "0"
 
@@ -127,10 +133,15 @@ def _wgmma(out: Emitter, op: Op, part: _Partition, packed: str | None, accumulat
     hoists = has_room and any(x not in out.first_slots for x in sources)
     zero = _changing_zero(out, op) if "adds_along" in out.grid.attributes else ""
     first_row = times(group, WGMMA.rows) if split == "rows" else "0"
-    left = None if packed else _SharedOperand(out, a, part.row, first_row, hoists, zero)
+    left = _SharedOperand(out, a, part.row, first_row, hoists, zero) if isinstance(a.type, Shared) else None
     right = _SharedOperand(out, b, part.column, times(group, columns) if split == "columns" else "0", hoists, zero)
     unit = math.gcd(columns, right.tile.layout.swizzle // 2) if right.transposed else WGMMA.column_step
-    width = WGMMA.columns(columns, warpgroups, unit)
+    return left, right, WGMMA.columns(columns, warpgroups, unit)
+
+
+def _wgmma(out: Emitter, op: Op, part: Partition, packed: str | None, accumulator: str) -> None:
+    a, b, columns, depth = part.a, part.b, part.columns, part.depth
+    left, right, width = descriptors(out, op, part)
     wgmma = out.use(prelude.wgmma(width, a.dtype, b.dtype, left.transposed if left else None, right.transposed))
     per_register = 4 // a.dtype.itemsize
     fenced = [name for name in (op.accumulator and accumulator, packed) if name]
@@ -152,30 +163,30 @@ def mma_wait(out: Emitter, op: Op) -> None:
     out.line(" ".join([f"wgmma_wait<{op['pending']}>();", *fences]))
 
 
-def _loader(out: Emitter, tile: Value, outer: int, blocks: list[int], warps: list[Digit]) -> Callable[[str, str], str]:
+def fragment_loader(out: Emitter, tile: Value, outer: int, blocks: list[int], warps: list[Digit]) -> Callable[..., str]:
     """`ldmatrix.x4` of 16 rows of 32 bytes. `blocks` gives the axes along which the second and third matrices lie."""
     assert isinstance(tile.type, Shared)
     inner = tile.type.layout.inner
-    halves = (Digit(axis, 2, 8 if axis == outer else MMA_SYNC.depth(tile.dtype) // 2) for axis in blocks)
+    sizes = [8 if axis == outer else MMA_SYNC.depth(tile.dtype) // 2 for axis in blocks]
+    halves = Digit(blocks[0], 2, sizes[0]), Digit(blocks[1], 2, sizes[1] * blocks.count(blocks[1]))
     rows = Layout.of([], [Digit(int(not inner), 8, 1), *halves, *warps])
     # Each lane supplies the address of one matrix row.
     own = [out.thread_offset(rows, axis) for axis in (0, 1)]
 
-    def load(registers: str, position: str) -> str:
-        address = shared_address(out, tile, own, (position, "step") if outer == 0 else ("step", position))
+    def load(registers: str, position: str, step: str = "step") -> str:
+        address = shared_address(out, tile, own, (position, step) if outer == 0 else (step, position))
         return f"{'ldmatrix_trans' if inner == outer else 'ldmatrix'}({registers}, {address});"
 
     return load
 
 
-def _mma_sync(out: Emitter, op: Op, part: _Partition, packed: str | None, accumulator: str) -> None:
-    a, b, split, warpgroups, columns, depth = part.a, part.b, op["split"], part.warpgroups, part.columns, part.depth
-    row, column, blocks, copies = part.row, part.column, part.rows // part.row_step, Digit(None, warpgroups, 0)
+def _mma_sync(out: Emitter, op: Op, part: Partition, packed: str | None, accumulator: str) -> None:
+    a, b, columns, depth = part.a, part.b, part.columns, part.depth
+    row, column, blocks = part.row, part.column, part.rows // part.row_step
 
     if not op.accumulator:
         out.assign(accumulator, op.result, lambda i: "0")
-    b_warps = [Digit(None, 4, 0), Digit(column, warpgroups, columns) if split == "columns" else copies]
-    load_b = _loader(out, b, column, [row, column], b_warps)
+    load_b = fragment_loader(out, b, column, [row, column], part.warps_of_b)
     multiply = out.use(prelude.mma(a.dtype, b.dtype))
     with out.braces(out.unrolled(depth, MMA_SYNC.depth(a.dtype), "step")):
         left, right = out.names.fresh("left"), out.names.fresh("right")
@@ -183,8 +194,7 @@ def _mma_sync(out: Emitter, op: Op, part: _Partition, packed: str | None, accumu
         if packed:
             fragment = f"{packed} + i * {depth * a.dtype.itemsize // 8} + step / {8 // a.dtype.itemsize}"
         else:
-            groups = Digit(row, warpgroups, MMA_SYNC.warpgroup_rows) if split == "rows" else copies
-            load_a = _loader(out, a, row, [row, column], [Digit(row, 4, MMA_SYNC.rows), groups])
+            load_a = fragment_loader(out, a, row, [row, column], part.warps_of_a)
             out.line(f"unsigned {left}[{blocks}][4];")
             out.line(f"{out.unrolled(blocks)} {load_a(fragment, f'i * {part.row_step}')}")
         with out.braces(out.unrolled(columns, MMA_SYNC.column_step, "j")):

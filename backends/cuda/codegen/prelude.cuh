@@ -759,3 +759,21 @@ DEVICE void ldmatrix_trans(unsigned* r, const void* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(unsigned(__cvta_generic_to_shared(row))) : "memory");
 }
+//: used_positions
+// The bits of a register of metadata that lie within this many rows and elements. Its ROWS rows are 8 apart.
+template <int ROWS> DEVICE unsigned used_positions(int rows, int length) {
+  const unsigned row = __funnelshift_lc(~0u, 0, least(greatest(length + 3, 0), 32 / ROWS) & ~3);
+  return row * (rows <= 0 ? 0 : ROWS == 1 || rows <= 8 ? 1 : 0x10001);
+}
+//: legal_positions
+// Padding becomes positions 0 and 1. So does everything, if some pair does not ascend.
+DEVICE unsigned legal_positions(unsigned word, unsigned used, bool& ascends) {
+  word = (word & used) | (0x44444444 & ~used);
+  ascends &= !(((word & 0x33333333) + 0x44444444 - (word >> 2 & 0x33333333)) & 0x44444444);
+  return ascends ? word : 0x44444444;
+}
+//: e2m1_to_e4m3
+// Four fields at once: each selects its magnitude, and then its sign, from the bytes of a table.
+DEVICE unsigned e2m1_to_e4m3(unsigned fields) {
+  return __byte_perm(0x3c383000, 0x4c484440, fields & 0x7777) | __byte_perm(0x8000, 0, fields >> 3 & 0x1111);
+}

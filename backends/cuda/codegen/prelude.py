@@ -102,10 +102,14 @@ def _operand_type(dtype: DType) -> str:
     return {"f32": "tf32", "i8": "s8"}.get(dtype.short, dtype.short)
 
 
-def _mma_types(mma: MmaInstruction, a: DType, b: DType) -> tuple[str, str, str]:
+def _mma_types(mma: MmaInstruction, a: DType, b: DType, is_sparse: bool = False) -> tuple[str, str, str]:
     """The accumulator's C type and constraint, and the instruction's depth and types."""
     type, constraint, name = ("float", "+f", "f32") if a.is_float else ("int", "+r", "s32")
-    return type, constraint, f"k{mma.depth(a)}{{}}.{name}.{_operand_type(a)}.{_operand_type(b)}"
+    return (
+        type,
+        constraint,
+        f"k{mma.depth(a) * (2 if is_sparse else 1)}{{}}.{name}.{_operand_type(a)}.{_operand_type(b)}",
+    )
 
 
 def _stem(a: DType, b: DType) -> str:
@@ -114,31 +118,64 @@ def _stem(a: DType, b: DType) -> str:
 
 def mma(a: DType, b: DType) -> tuple[str, str]:
     name, (type, constraint, types) = f"mma_{_stem(a, b)}", _mma_types(MMA_SYNC, a, b)
+    opcode = f"mma.sync.aligned.m16n8{types.format('.row.col')}.{'f32' if a.is_float else 's32'}"
+    return name, _warp_mma(name, opcode, type, constraint, 2, [], "")
+
+
+def sparse_mma(a: DType, b: DType, selector: int) -> tuple[str, str]:
+    """`selector` says which threads of each four supply the metadata."""
+    name, (type, constraint, types) = f"mma_{_stem(a, b)}_sparse{selector}", _mma_types(MMA_SYNC, a, b, is_sparse=True)
+    opcode = f"mma.sp::ordered_metadata.sync.aligned.m16n8{types.format('.row.col')}.{'f32' if a.is_float else 's32'}"
+    return name, _warp_mma(name, opcode, type, constraint, 4, ["metadata"], f", %12, {selector}")
+
+
+def scaled_mma(a: str, b: str, scale: str, count: int) -> tuple[str, str]:
+    """Each row has `count` scales, in the low bytes of a register of the first threads of each four."""
+    name, (depth, kind) = f"mma_{a}_{b}_{scale}", (64, "mxf4nvf4") if a == "e2m1" else (32, "mxf8f6f4")
+    opcode = (
+        f"mma.sync.aligned.m16n8k{depth}.row.col.kind::{kind}.block_scale.scale_vec::{count}X.f32.{a}.{b}.f32.{scale}"
+    )
+    return name, _warp_mma(name, opcode, "float", "+f", 2, ["a_scales", "b_scales"], ", %10, {0, 0}, %11, {0, 0}")
+
+
+def _warp_mma(name: str, opcode: str, type: str, constraint: str, b_count: int, extras: list[str], tail: str) -> str:
     outputs = ", ".join(f'"{constraint}"(d[{i}])' for i in range(4))
-    return name, (
-        f"DEVICE void {name}({type}* d, const unsigned* a, const unsigned* b) {{\n"
-        f'  asm("mma.sync.aligned.m16n8{types.format(".row.col")}.{"f32" if a.is_float else "s32"}"\n'
-        f'      " {{%0, %1, %2, %3}}, {{%4, %5, %6, %7}}, {{%8, %9}}, {{%0, %1, %2, %3}};"\n'
-        f'      : {outputs} : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));\n}}\n'
+    inputs = [*(f"a[{i}]" for i in range(4)), *(f"b[{i}]" for i in range(b_count)), *extras]
+    parameters, right = "".join(f", unsigned {x}" for x in extras), ", ".join(f"%{8 + i}" for i in range(b_count))
+    registers = ", ".join(f'"r"({x})' for x in inputs)
+    return (
+        f"DEVICE void {name}({type}* d, const unsigned* a, const unsigned* b{parameters}) {{\n"
+        f'  asm("{opcode}"\n'
+        f'      " {{%0, %1, %2, %3}}, {{%4, %5, %6, %7}}, {{{right}}}, {{%0, %1, %2, %3}}{tail};"\n'
+        f"      : {outputs} : {registers});\n}}\n"
     )
 
 
-def wgmma(columns: int, a: DType, b: DType, a_transposed: bool | None, b_transposed: bool) -> tuple[str, str]:
-    """`a_transposed` is None if A is in registers. The name ends in "r", "s" or "t" (transposed) for each operand."""
+def wgmma(
+    columns: int, a: DType, b: DType, a_transposed: bool | None, b_transposed: bool, selector: int | None = None
+) -> tuple[str, str]:
+    """`a_transposed` is None if A is in registers. The name has "r", "s" or "t" (transposed) for each operand.
+
+    With a `selector` A is sparse, and the last parameter is its metadata.
+    """
     name = f"wgmma_64x{columns}_{_stem(a, b)}_{'r' if a_transposed is None else 'st'[a_transposed]}{'st'[b_transposed]}"
-    count, (type, constraint, types) = columns // 2, _mma_types(WGMMA, a, b)
+    count, (type, constraint, types) = columns // 2, _mma_types(WGMMA, a, b, selector is not None)
     a_inputs = [f'"r"(a[{i}])' for i in range(4)] if a_transposed is None else ['"l"(a)']
     a_type = "const unsigned*" if a_transposed is None else "uint64"
     *left, right, accumulate = (f"%{count + i}" for i in range(len(a_inputs) + 2))
+    sparsity, variant, parameter, metadata = [], "", "", ""
+    if selector is not None:
+        name, sparsity = f"{name}_sparse{selector}", [f"%{count + len(a_inputs) + 2}", str(selector)]
+        variant, parameter, metadata = ".sp", ", unsigned metadata", ', "r"(metadata)'
     signs = ["1", "1"] if a.is_float else []
     majors = [str(int(side)) for side in (a_transposed, b_transposed) if side is not None and WGMMA.can_transpose(a)]
-    operands = ", ".join([f"{{{', '.join(left)}}}" if left[1:] else left[0], right, "p", *signs, *majors])
+    operands = ", ".join([f"{{{', '.join(left)}}}" if left[1:] else left[0], right, *sparsity, "p", *signs, *majors])
     accumulators = _wrapped((f"%{i}" for i in range(count)), '"')
     outputs = _wrapped(f'"{constraint}"(d[{i}])' for i in range(count))
     return name, (
-        f"DEVICE void {name}({type}* d, {a_type} a, uint64 b, bool accumulate) {{\n"
+        f"DEVICE void {name}({type}* d, {a_type} a, uint64 b, bool accumulate{parameter}) {{\n"
         f'  asm volatile(\n      "{{\\n.reg .pred p;\\nsetp.ne.b32 p, {accumulate}, 0;\\n"\n'
-        f'      "wgmma.mma_async.sync.aligned.m64n{columns}{types.format("")} {{"\n'
+        f'      "wgmma.mma_async{variant}.sync.aligned.m64n{columns}{types.format("")} {{"\n'
         f'      {accumulators}\n      "}}, {operands};\\n}}"\n'
-        f'      : {outputs}\n      : {", ".join(a_inputs)}, "l"(b), "r"(int(accumulate)));\n}}\n'
+        f'      : {outputs}\n      : {", ".join(a_inputs)}, "l"(b), "r"(int(accumulate)){metadata});\n}}\n'
     )

@@ -22,6 +22,7 @@ from tkdsl.backends.cuda.codegen import (
     sorting,
 )
 from tkdsl.backends.cuda.codegen.emitter import Emitter
+from tkdsl.backends.cuda.codegen.encoded import scaled, sparse
 from tkdsl.backends.cuda.codegen.lines import INDENT
 from tkdsl.backends.cuda.codegen.memory import (
     gather_scatter,
@@ -231,6 +232,17 @@ def _if(out: Emitter, op: Op) -> None:
                 _parallel_copy(out, op.results, region.yielded)
 
 
+def _mma(out: Emitter, op: Op) -> None:
+    if not op.extras:
+        return matmuls.mma(out, op)
+    accumulator = matmuls.accumulator_of(out, op)
+    if op.name == "mma":
+        return sparse.wgmma(out, op, matmuls.Partition(op), accumulator)
+    if not op.accumulator:
+        out.assign(accumulator, op.result, lambda i: "0")
+    return (scaled if op.extras[1:] else sparse).mma_sync(out, op, matmuls.Partition(op), accumulator)
+
+
 _PRINTERS: dict[str, Callable[[Emitter, Op], None]] = {
     "for": _for,
     "if": _if,
@@ -269,11 +281,11 @@ _PRINTERS: dict[str, Callable[[Emitter, Op], None]] = {
     "pingpong_wait": lambda out, op: out.line("pingpong.wait();"),
     "pingpong_arrive": lambda out, op: out.line("pingpong.arrive();"),
     "release": ring_buffers.release,
-    "warp_mma": matmuls.mma,
+    "warp_mma": _mma,
     "reduce": reductions.reduce,
     "partial": reductions.reduce,
     "dot": matmuls.dot,
-    "mma": matmuls.mma,
+    "mma": _mma,
     "mma_wait": matmuls.mma_wait,
     "barrier": counters.barrier,
     "fetch_add": counters.read_counter,

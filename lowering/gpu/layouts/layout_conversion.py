@@ -15,6 +15,7 @@ from dataclasses import replace
 from typing import Any
 
 from tkdsl.ir.core import Block, Function, Op, Shared, Stage, Tensor, Type, Value
+from tkdsl.ir.encodings import UNORDERED
 from tkdsl.ir.layouts import WARPGROUP, Digit, Layout, places
 from tkdsl.ir.ops import OPS, Effect
 from tkdsl.ir.ops.gather_scatter import fetches
@@ -269,12 +270,16 @@ class _LayoutConverter(Rewriter):
             operands.append(held or self.in_shared(operand, required_inner_axis(op, plan, side)))
         if op.accumulator:
             operands.append(self.in_registers(op.accumulator, layout))
+        operands += map(self.in_shared, op.extras)
         type = Tensor(op.result.dtype, shape, layout)
         if not plan.uses_tensor_cores:
             return self.value("dot", operands, type)
         assert mma.accumulator_space == REGISTERS, "no op yet moves an accumulator from another space"
         name = "mma" if mma.is_asynchronous else "warp_mma"
-        return self.value(name, operands, type, mma=mma.name, swapped=plan.swapped, split=plan.split)
+        encoded = {
+            key: self.mapped(x) for key, x in op.attributes.items() if key in ("encodings", "windows", *UNORDERED)
+        }
+        return self.value(name, operands, type, mma=mma.name, swapped=plan.swapped, split=plan.split, **encoded)
 
     def _as_register_operand(self, dot: Op) -> Value | None:
         """The A operand stays in registers if each iteration computes it there, in the MMA's fragment layout."""

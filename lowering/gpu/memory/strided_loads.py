@@ -6,7 +6,6 @@ The even and the odd elements then share one coalesced load, and the takes mostl
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -19,7 +18,7 @@ from tkdsl.ir.ops import written_memory
 from tkdsl.ir.ops.gather_scatter import gather, indices_of
 from tkdsl.ir.sizes import Compound, Size, Symbol, ceil_divide, constant, evaluate, of_atom, substitute, symbols, terms
 from tkdsl.lowering.passes.simplify import simplify
-from tkdsl.lowering.rewriting import expand_ops
+from tkdsl.lowering.rewriting import expand_ops, start_on_multiples
 
 PERIODS = (1, 2, 4, 8)
 SECTOR_BYTES = 32  # A longer stride skips memory that a load would read.
@@ -86,7 +85,7 @@ class _Widener:
             return [op]
         self.changed = True
         for span in (span for span in spans if span.period > 1 and shape[span.axis] in self.loops):
-            self._start_on_multiples(*self.loops[shape[span.axis]], span.period)
+            start_on_multiples(*self.loops[shape[span.axis]], span.period)
         builder = Builder()
         builder.location = op.location
         window = builder.load(memory, [span.origin for span in spans], [span.extent for span in spans], padded=True)
@@ -130,13 +129,6 @@ class _Widener:
             extent = ceil_divide(size, period) * stride if stride else period
             return _Span(origin, extent, own - first, axes[0], period, stride)
         return None
-
-    def _start_on_multiples(self, op: Op, axis: LoopAxis, period: int) -> None:
-        i = [other.position for other in op.axes].index(axis.position)
-        ranges = list(op["ranges"])
-        ranges[i] = replace(ranges[i], multiple_of=math.lcm(ranges[i].multiple_of, period))
-        op.attributes["ranges"] = tuple(ranges)
-        op.axes[i].bound()
 
 
 def _can_start_on_multiples(axis: LoopAxis, period: int) -> bool:

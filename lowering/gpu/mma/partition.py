@@ -13,6 +13,7 @@ from tkdsl.ir.core import Block, Op
 from tkdsl.ir.dtypes import bool_
 from tkdsl.ir.layouts import WARP, WARPGROUP, Digit, Layout
 from tkdsl.ir.ops.scheduled import REGISTERS, programs_of
+from tkdsl.lowering.gpu.encodings.costs import encodings_of, sparse_side
 from tkdsl.lowering.gpu.mma.instructions import MmaInstruction, instruction_of
 from tkdsl.lowering.gpu.targets import Machine
 
@@ -69,6 +70,11 @@ def plan_of(dot: Op) -> MmaPartition:
     return MmaPartition.named(dot["plan"])
 
 
+def legal_plan(dot: Op, plan: MmaPartition) -> MmaPartition:
+    """Only an instruction's A can be sparse."""
+    return plan if (side := sparse_side(dot)) is None else MmaPartition(plan.split, swapped=bool(side))
+
+
 def tensor_core_dots(scope: Block | Op) -> list[Op]:
     return [op for op in scope.walk() if op.name == "dot" and plan_of(op).uses_tensor_cores]
 
@@ -85,13 +91,14 @@ def column_pieces(grid: Op) -> dict[int, int]:
 
 def may_be_in_registers(dot: Op, plan: MmaPartition, side: int) -> bool:
     """Whether this multiplicand is the instruction's A, and so need not pass through shared memory."""
-    return plan.uses_tensor_cores and side == plan.swapped and REGISTERS in instruction_of(dot).a_spaces
+    is_a = plan.uses_tensor_cores and side == plan.swapped
+    return is_a and REGISTERS in instruction_of(dot).a_spaces and "encodings" not in dot.attributes
 
 
 def required_inner_axis(dot: Op, plan: MmaPartition, side: int) -> int | None:
     """The axis of this multiplicand that must be innermost in shared memory, if either must."""
     is_free = not plan.uses_tensor_cores or instruction_of(dot).can_transpose(dot.multiplicands[side].dtype)
-    return None if is_free else dot.result.rank - 1 - side
+    return None if is_free and not encodings_of(dot)[side] else dot.result.rank - 1 - side
 
 
 def suits_tensor_cores(dot: Op) -> bool:

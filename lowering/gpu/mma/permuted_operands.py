@@ -40,7 +40,7 @@ def from_whole_words(bits: int) -> Strides:
 
 
 def may_permute(dot: Op, plan: MmaPartition) -> bool:
-    return plan.split in ("rows", "whole") and "ordered" not in dot.attributes
+    return plan.split in ("rows", "whole") and dot.attributes.keys().isdisjoint(("ordered", "encodings"))
 
 
 def may_permute_rows(dot: Op, orientations: Orientations, is_a_transposed: Callable[[Op], bool]) -> bool:
@@ -74,7 +74,7 @@ def _received_tile(value: Value, grid: Op) -> Shared | None:
 def _is_transposed(dot: Op, side: int, grid: Op) -> bool:
     """Whether this operand is received with another innermost axis than the tensor cores need."""
     view, summed = Arranged.of(dot.operands[side]), required_inner_axis(dot, plan_of(dot), side)
-    tile = None if summed is None or view.broadcasts else _received_tile(view.source, grid)
+    tile = None if summed is None or view.broadcasts or dot.extras else _received_tile(view.source, grid)
     return tile is not None and summed is not None and tile.layout.inner != view.axes[summed]
 
 

@@ -85,6 +85,8 @@ def _final_wait(loop: Op, channels: Mapping[str, Channel]) -> Op | None:
     if any(op.name not in ("release", "fence", "yield") for op in body.ops[body.ops.index(waits[0]) + 1 :]):
         return None
     for matmul in (op for op in body.ops if op.name == "mma"):
+        if matmul.extras:  # Threads hold its metadata in registers.
+            return None
         for operand in matmul.multiplicands:
             maker = Arranged.of(operand).source.producer
             is_buffered = maker and maker.name == "receive" and channels[maker["channel"]].depth > 1

@@ -51,7 +51,8 @@ def _insert_waits(block: Block, overlap: bool, uses: Counter[Value]) -> None:
 def insert_releases(consumer: Block, grid: Op) -> None:
     """A channel that a role fills for itself needs none, because that role's barriers free its slots."""
     if any(channel.source != channel.destination for channel in grid["channels"]):
-        reads = (Arranged.of(x).source for op in consumer.walk() if op.name in _THREAD_READS for x in op.operands)
+        tiles = (op.operands if op.name in _THREAD_READS else op.extras for op in consumer.walk())
+        reads = (Arranged.of(x).source for each in tiles for x in each)
         read_by_threads = {op["channel"] for value in reads if (op := value.made_by("receive", "recall"))}
         for block in consumer.blocks():
             _insert_releases(block, read_by_threads)

@@ -9,6 +9,8 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from tkdsl.ir.layouts import WARPGROUP
+from tkdsl.lowering.gpu.encodings.costs import sparse_side
+from tkdsl.lowering.gpu.mma.instructions import WGMMA, instruction_of
 from tkdsl.lowering.gpu.ordered_adds import adds_backwards
 from tkdsl.lowering.gpu.scheduler.add_costs import lag_cycles, tma_adds, turn_cycles
 from tkdsl.lowering.gpu.scheduler.dram_traffic import dram_bytes
@@ -247,4 +249,5 @@ def _timeline(level: Level, footprint: Footprint, schedule: Schedule, machine: M
         loads.append(Load(f"load {load.operands[0].name}", cycles, filling, latency, depth, work["alu"] * resident))
     loads += tma_adds(level.ops, footprint, machine)
     drains = not schedule.overlap or any(phase.ops and not phase.is_mma for phase in phases)
+    drains |= any(sparse_side(dot) is not None and instruction_of(dot) is WGMMA for dot in level.matmuls)
     return Timeline(steps, loads, groups * resident, drains)

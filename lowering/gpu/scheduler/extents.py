@@ -30,6 +30,9 @@ class Extents:
         self.lengths = {axis: self._stated.get(axis, typical_length(axis, assumptions, self._loaded)) for axis in axes}
         accessed = {op.operands[0] for op in grid.walk() if is_access(op) and not is_held(op.operands[0])}
         self.array_bytes = {x: max(assumptions.typical(math.prod(x.shape)), 1) * x.dtype.itemsize for x in accessed}
+        for load in (op for op in grid.walk() if "encoding" in op.attributes):  # Its extra moves with its values.
+            both = (max(assumptions.typical(math.prod(x.shape)), 1) * x.dtype.itemsize for x in load.operands)
+            self.array_bytes[load.operands[0]] = sum(both)
         self._mean_trips, self.longest = cache(self._mean_trip_count), memoized(self._longest)
         self._sampled_lengths = cache(self._sample_lengths)
 

@@ -55,7 +55,7 @@ class Lowering:
     def __init__(self, function: Function, assumptions: Assumptions, machine: Machine, pins: Pins) -> None:
         assumptions.is_pinned = any(pin != Schedule() for pin in pins)
         classify_rows(function, assumptions)
-        self.prepared = prepare_for_gpu(function, assumptions, machine)
+        self.prepared = prepare_for_gpu(function, assumptions, machine, pins)
         self.assumptions = assumptions
         self.grids: list[GridLowering] = []
         each, refusals = pins_for(self.prepared, pins), Counter[str]()
@@ -255,6 +255,8 @@ class GridLowering:
     def _without_tensor_cores(self) -> list[Candidate]:
         """Tensor cores pad a matmul's axes, and with them every other tile that has those axes."""
         if self.pin != Schedule() or not any(map(suits_tensor_cores, matmuls := matmuls_of(self.op))):
+            return []
+        if any("encodings" in dot.attributes for dot in matmuls):  # Nothing else could decode their operands.
             return []
         hint = "its padded axes make other tiles too large; compute it in a grid of its own"
         note_performance_warning("a matmul in this grid misses the tensor cores", self.op.location, hint)

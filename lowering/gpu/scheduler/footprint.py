@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 from tkdsl.ir.core import LoopAxis, Op, Shape, Value
 from tkdsl.ir.layouts import VECTOR_BYTES, WARP
+from tkdsl.ir.ops import window_axes
 from tkdsl.ir.ops.gather_scatter import indices_of
 from tkdsl.ir.sizes import Size, Symbol, round_up
+from tkdsl.lowering.gpu.encodings.costs import encoding_of, window_bytes
 from tkdsl.lowering.gpu.layouts.coalescing import coalesced, thread_tile, within_threads
 from tkdsl.lowering.gpu.layouts.views import Arranged
 from tkdsl.lowering.gpu.memory.accesses import contiguous_axis, long_axes, moved_tile
@@ -76,7 +78,9 @@ def _spread(shape: tuple[int, ...], threads: int, inner: int, itemsize: int | No
 
 
 def stored_size(value: Value) -> float:
-    """The bytes that an element takes in memory."""
+    """The bytes that an element takes in memory, without any extra."""
+    if encoding := encoding_of(value):
+        return encoding.bits / 8
     bits: int = (value.producer.attributes if value.producer else {}).get("bits", 8 * value.dtype.itemsize)
     return bits / 8
 
@@ -175,7 +179,19 @@ class Footprint:
     # Sizes and counts
 
     def bytes(self, value: Value) -> int:
-        return math.ceil(self.elements(value) * stored_size(value))
+        return math.ceil(self.elements(value) * stored_size(value)) + self._extra_bytes(
+            value, self.capacity.__getitem__
+        )
+
+    def _extra_bytes(self, tile: Value, length: Callable[[Size], float]) -> int:
+        """What an encoded tile's load takes of its metadata or scales."""
+        if not (tile.producer and (encoding := encoding_of(tile))):
+            return 0
+        along = window_axes(tile.producer).index(tile.producer["encoded_axis"])
+        columns = self.capacity[tile.shape[along]] // encoding.block
+        return round(math.prod(map(length, tile.shape[:along] + tile.shape[along + 1 :]))) * window_bytes(
+            columns, columns
+        )
 
     def copies(self, value: Value) -> int:
         """How many threads hold each element of a tile that is large enough for all to have their own."""
@@ -197,9 +213,10 @@ class Footprint:
 
     def filled_bytes(self, tile: Value, repeats: Sequence[int] | None = None, fullest: bool = False) -> float:
         """Of the mean tile, or of the `fullest`, which sets the pace."""
-        lengths = map(self._fullest if fullest else self._filled, tile.shape)
+        length = self._fullest if fullest else self._filled
+        lengths = map(length, tile.shape)
         distinct = [max(n / same, 1) for n, same in zip(lengths, repeats)] if repeats else lengths
-        return float(math.prod(distinct) * stored_size(tile))
+        return float(math.prod(distinct) * stored_size(tile)) + self._extra_bytes(tile, length)
 
     def repeats(self, level: Level) -> float:
         return math.prod(map(self.trip_count, level.loops))

@@ -14,6 +14,7 @@ from tkdsl.ir.ops.elementwise import ELEMENTWISE
 from tkdsl.ir.ops.gather_scatter import indices_of
 from tkdsl.ir.ops.scheduled import SHARED_MEMORY
 from tkdsl.ir.ops.sorting import network_steps
+from tkdsl.lowering.gpu.encodings.costs import decoding_work, multiplied_bytes, sparse_side
 from tkdsl.lowering.gpu.layouts.views import Arranged
 from tkdsl.lowering.gpu.memory.accesses import contiguous_axis, has_vector_atomics, is_held, long_axes, moved_tile
 from tkdsl.lowering.gpu.memory.packed_loads import PAIRED_UNPACKING_INSTRUCTIONS, WHOLE_WORD_INSTRUCTIONS
@@ -287,18 +288,23 @@ def preparation(dot: Op, footprint: Footprint, machine: Machine) -> Work:
 
 def _matmul(work: Work, dot: Op, footprint: Footprint, machine: Machine) -> None:
     plan, elements = footprint.plans[dot], footprint.elements(dot.result) * footprint.copies(dot.result)
-    dtype, depth = dot.operands[0].dtype, footprint.capacity[dot.operands[0].shape[-1]]
+    size, depth = multiplied_bytes(dot), footprint.capacity[dot.operands[0].shape[-1]]
     if not plan.uses_tensor_cores:
         _scalar_matmul(work, dot, footprint, machine)
         return
     columns = plan.columns_each([footprint.capacity[size] for size in dot.result.shape[-2:]], footprint.warpgroups)
     mma = instruction_of(dot)
-    blocks, steps = elements / (mma.warpgroup_rows * columns), depth / mma.depth(dtype)
+    blocks, steps = elements / (mma.warpgroup_rows * columns), depth * size / mma.depth_bytes
     # An instruction reads shared operands anew each time. A warp that loads fragments reuses them across its tile.
     passes = columns // mma.columns(columns, footprint.warpgroups) if SHARED_MEMORY in mma.a_spaces else 1
     rows_read = mma.warpgroup_rows * blocks * passes if _is_in_shared(dot, plan.swapped, footprint) else 0
     columns_read = columns * (blocks if mma.reads_shared else footprint.warpgroups * WARPGROUP // WARP)
-    work["tensor"] += elements * depth * dtype.itemsize / machine.tensor_flops * (SWAPPING_COST if plan.swapped else 1)
+    work["tensor"] += elements * depth * size / machine.tensor_flops * (SWAPPING_COST if plan.swapped else 1)
+    if "encodings" in dot.attributes:
+        instructions, wavefronts = decoding_work(dot, plan.swapped, (mma.warpgroup_rows * blocks, columns_read), depth)
+        work["alu"] += instructions * WARP / machine.lanes
+        work["shared"] += wavefronts
+        columns_read *= 1 if sparse_side(dot) is None else 2
     work["shared"] += (rows_read + columns_read) * steps * mma.depth_bytes / machine.shared_rate
 
 

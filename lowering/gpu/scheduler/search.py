@@ -13,7 +13,7 @@ from tkdsl.ir.analysis.structure import structure_of
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import Op
 from tkdsl.ir.sizes import Symbol
-from tkdsl.lowering.gpu.mma.partition import MmaPartition
+from tkdsl.lowering.gpu.mma.partition import MmaPartition, legal_plan
 from tkdsl.lowering.gpu.scheduler.class_ranking import (
     FEW,
     MANY,
@@ -317,6 +317,7 @@ class _Search:
         """The footprint is without the split."""
         space = self.space
         plans = space.pinned_plans or [self.analysis.orientations.plan(dot, point.plans) for dot in space.matmuls]
+        plans = list(map(legal_plan, space.matmuls, plans))
         sizes, names = space.rounded(point.tiles, plans, point.warps), tuple(map(str, plans))
         footprint = self._unsplit_footprint(sizes, point.warps, names)
         if (key := (footprint, *point.others.values())) not in self._unsplit:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from tkdsl.ir.core import Op
 from tkdsl.ir.sizes import Size, Symbol
+from tkdsl.lowering.gpu.encodings.costs import depth_granule
 from tkdsl.lowering.gpu.mma.instructions import instruction_of
 from tkdsl.lowering.gpu.mma.partition import MmaPartition, warpgroups_in
 from tkdsl.lowering.passes.tiling import Tiling
@@ -25,7 +26,7 @@ def mma_granules(matmuls: Iterable[Op], plans: Sequence[MmaPartition], warps: in
         if plan.uses_tensor_cores:
             (*batch, m, n), mma, (a, _) = dot.result.shape, instruction_of(dot), dot.multiplicands
             wanted = [*zip((m, n), plan.granules(mma, warpgroups_in(warps))), *((size, 1) for size in batch)]
-            wanted.append((a.shape[-1], mma.depth(a.dtype)))
+            wanted.append((a.shape[-1], depth_granule(dot, mma.depth_bytes)))
             for size, granule in wanted:
                 granules[size] = math.lcm(granules.get(size, 1), granule)
     return granules

@@ -17,6 +17,7 @@ from tkdsl.ir.ops import OPS, replaced, window_axes, written_memory
 from tkdsl.ir.ops.scheduled import CONSUMERS, PRODUCER, Channel
 from tkdsl.ir.sizes import minimum
 from tkdsl.lowering.gpu.layouts.coalescing import swizzled
+from tkdsl.lowering.gpu.layouts.views import Arranged
 from tkdsl.lowering.gpu.memory.accesses import contiguous_axis, long_axes, suits_tma
 from tkdsl.lowering.gpu.mma.partition import column_pieces, tensor_core_dots
 from tkdsl.lowering.gpu.targets import Machine
@@ -66,7 +67,7 @@ def _feeding(dot: Op) -> set[Op]:
     def is_transparent(op: Op) -> bool:
         return op.name in ("arrange", "unpack", "take") or OPS[op.name].elementwise
 
-    found = backward_slice(dot.multiplicands, through=is_transparent, inputs=operands_of)
+    found = backward_slice([*dot.multiplicands, *dot.extras], through=is_transparent, inputs=operands_of)
     return {value.producer for value in found if value.producer}
 
 
@@ -113,7 +114,7 @@ def _is_innermost(body: Block, loops: Sequence[Op]) -> bool:
     return not any(op.name == "for" for op in (loops[-1].body if loops else body).walk())
 
 
-def _tile_for(load: Op, bits: int | None, pieces: Mapping[int, int]) -> Shared | None:
+def _tile_for(load: Op, bits: int | None, is_extra: bool, pieces: Mapping[int, int]) -> Shared | None:
     shape, dtype = load.result.type.static_shape, load.result.dtype
     axes = long_axes(load.result)
     if len(axes) != 2 or (load.name == "gather" and load["vector"] * dtype.itemsize != VECTOR_BYTES):
@@ -126,7 +127,7 @@ def _tile_for(load: Op, bits: int | None, pieces: Mapping[int, int]) -> Shared |
     may_be_dense = fits_a_box and shape[inner] * dtype.itemsize % VECTOR_BYTES == 0
     if bits and may_be_dense and inner == axes[1] and (8 % bits or not layout.swizzle):
         return Shared(dtype, shape, replace(layout, swizzle=0))
-    return Shared(dtype, shape, layout) if layout.swizzle else None
+    return Shared(dtype, shape, layout) if layout.swizzle or (is_extra and may_be_dense) else None
 
 
 def open_channels(grid: Op, schedule: Schedule, machine: Machine) -> None:
@@ -142,12 +143,13 @@ def open_channels(grid: Op, schedule: Schedule, machine: Machine) -> None:
     channels: dict[str, Channel] = {}
     raw = {value for op in body.walk() if op.name != "unpack" for value in op.operands}  # also read as whole words
     packed = {op.operands[0]: op["bits"] for op in body.walk() if op.name == "unpack" and op.operands[0] not in raw}
+    extras = {Arranged.of(x).source for dot in matmuls for x in dot.extras}
     feeds = [_feeding(dot) for dot in matmuls]
     homes = {op: block for block in body.blocks() for op in block.ops}
     last: Op | None = None
     subtiles = subtiles_among(loads, body)
     for load, loops in loads.items():
-        if not (tile := _tile_for(load, packed.get(load.result), pieces)):
+        if not (tile := _tile_for(load, packed.get(load.result), load.result in extras, pieces)):
             continue
         if (subtile := subtiles.get(load)) and _receive_as_subtile(load, tile, subtile, channels, body):
             continue

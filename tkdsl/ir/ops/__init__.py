@@ -6,7 +6,8 @@ padding, which holds anything except along the axes of the value that a load lis
 
 A load may have more attributes. `padded` says that the program means to read zeros outside the array. `bits` says
 that the memory holds integer words, and that its `packed_axis` is a stream of fields that wide, low bits first: the
-window counts fields, and the result is uint8, or int8 if the fields are signed.
+window counts fields, and the result is uint8, or int8 if the fields are signed. With an `encoding`, a load has a second
+array, and its window is one of the dense form that the two make along their `encoded_axis`.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ import numpy as np
 
 from tkdsl.ir.core import INDEX, Block, Memory, Op, Shape, Stage, Tensor, Value
 from tkdsl.ir.dtypes import DType, Kind, bool_, convert, find_dtype, float32, int8, int32, uint8, widened
+from tkdsl.ir.encodings import decode
 from tkdsl.ir.ops.elementwise import ELEMENTWISE, REDUCTIONS
 from tkdsl.ir.sizes import Size
 
@@ -118,6 +120,8 @@ def reduce_in_numpy(kind: str, x: Any, axes: tuple[int, ...], like: Value) -> An
 
 
 def dot_fits(op: Op) -> bool:
+    if op.extras:
+        return len(op.extras) == sum(map(bool, op["encodings"])) and all(x.rank == 2 for x in op.operands)
     a, b, *addend = op.operands
     return (
         a.rank == b.rank >= 2
@@ -135,11 +139,22 @@ def accumulator_dtype(operand: Value) -> DType:
     return int32 if dtype.kind is Kind.INTEGER and dtype.itemsize < 4 else widened(dtype)
 
 
-def dot(op: Op, _: Measure, a: Any, b: Any, addend: Any = None) -> Any:
+def dot(op: Op, measure: Measure, a: Any, b: Any, *others: Any) -> Any:
+    if op.extras:
+        a, b = _decoded(op, measure, [a, b], others[-len(op.extras) :])
     if op.attributes.get("precision") == "tf32":
         a, b = ((np.asarray(x).view(np.uint32) & np.uint32(TF32_BITS)).view(np.float32) for x in (a, b))
     product = a.astype(op.result.dtype) @ b.astype(op.result.dtype)
-    return product if addend is None else addend + product
+    return others[0] + product if op.accumulator else product
+
+
+def _decoded(op: Op, measure: Measure, multiplicands: list[Any], extras: Sequence[Any]) -> list[Any]:
+    sides = (side for side, encoding in enumerate(op["encodings"]) if encoding)
+    for side, extra, window in zip(sides, extras, op["windows"]):
+        values, extra = (np.moveaxis(x, side, 0) for x in (multiplicands[side], extra))
+        used = extra[:, measure(window.first) :], measure(window.rows), measure(window.length)
+        multiplicands[side] = np.moveaxis(decode(op["encodings"][side], values, *used), 0, side)
+    return multiplicands
 
 
 def _dot_axes(op: Op) -> AxisMap:
@@ -185,7 +200,7 @@ def window_fits(op: Op, source_type: type, value: Value) -> bool:
     return (
         isinstance(source.type, source_type)
         and len(op["origin"]) == len(op["extent"]) == source.rank
-        and (value.dtype is source.dtype or unpacks)
+        and (value.dtype is source.dtype or unpacks or "encoding" in op.attributes)
         and value.rank == len(window_axes(op))
     )
 
@@ -258,6 +273,7 @@ OPS: dict[str, OpDef] = {
     # a[..., m, k] @ b[..., k, n], plus an optional addend. With {precision="tf32"}, float32 operands may lose 13 bits.
     # Until lowering, the precision may also be "tf32x3".
     # With a CPU's {instruction}, the operands are the words that `group` makes.
+    # {encodings} says for each side how it is stored. With {windows}, the operands are in that form, and have extras.
     "dot": OpDef(dot_fits, meaning=dot, axes=_dot_axes),
     # {axis, extent, fill}: overwrite the padding along one axis
     "mask": OpDef(
@@ -276,6 +292,10 @@ OPS: dict[str, OpDef] = {
     "slice": OpDef(lambda op: window_fits(op, Tensor, op.result), stages=ARRAY_ONLY),
     # {fill}: fresh contiguous memory, uninitialised if `fill` is None
     "alloc": OpDef(lambda op: isinstance(op.result.type, Memory)),
+    # {encoding, axis, number}: the dense form of an array of values and its extra, for loads to read until fusion ends
+    "dense_view": OpDef(
+        lambda op: all(isinstance(x.type, Memory) for x in (*op.operands, op.result)), stages=ARRAY_ONLY
+    ),
     # {origin, extent, zeroed}. Compiled code reads 0 outside the array.
     "load": OpDef(lambda op: window_fits(op, Memory, op.result), Effect.READ),
     # {origin, extent}. Compiled code drops what falls outside the array. With {combine="add"}, it adds the tile to

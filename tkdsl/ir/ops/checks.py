@@ -104,8 +104,11 @@ def _narrowest(builder: Builder, index: Value, length: Size) -> Value:
 
 
 def checks_in(scope: Block | Op) -> list[Op]:
-    """The run-time checks in `scope`. Compiled code reports a failed one by its position in this list."""
-    return [op for op in scope.walk() if op.name == "expect"]
+    """The run-time checks in `scope`. Compiled code reports a failed one by its position in this list.
+
+    Each is an `expect`, or a sparse MMA, which has the same attributes and checks its own metadata.
+    """
+    return [op for op in scope.walk() if op.name == "expect" or (op.extras and "summary" in op.attributes)]
 
 
 def failure(check: Op, shown: Sequence[Any] = ()) -> errors.Error:

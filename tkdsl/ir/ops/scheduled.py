@@ -165,7 +165,7 @@ def _moves(op: Op, source: type, target: type) -> bool:
 
 
 def _mma_fits(op: Op) -> bool:
-    swizzled = all(x.type.layout.swizzle for x in op.operands if isinstance(x.type, Shared))
+    swizzled = all(x.type.layout.swizzle for x in op.multiplicands if isinstance(x.type, Shared))
     return dot_fits(op) and swizzled and isinstance(op.operands[0 if op["swapped"] else 1].type, Shared)
 
 
