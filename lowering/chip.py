@@ -43,6 +43,7 @@ class Chip:
     shared_bytes: int = 1 << 20  # what one worker has on chip for the operands of its matmuls
     cache_bytes: int = 1 << 20  # what all the workers together can keep in cache
     sorts_in_cache: bool = False  # whether a tile is sorted by radix passes, as on a CPU, or by a network in registers
+    flattens_windows: bool = False  # whether a gather that runs on from row to row of an array becomes a plain load
     rates: Rates = Rates()
 
     def longest_sort(self, itemsize: int) -> int:

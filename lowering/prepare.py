@@ -15,6 +15,7 @@ from tkdsl.lowering.algebra.reassociation import reorder_contractions
 from tkdsl.lowering.algebra.selections import push_selections
 from tkdsl.lowering.algebra.tiny_matmuls import expand_tiny_matmuls
 from tkdsl.lowering.chip import Chip
+from tkdsl.lowering.convolution.expansion import expand_convolutions
 from tkdsl.lowering.fusion.buffers import Scratch
 from tkdsl.lowering.fusion.cost_model.scheduled_costs import Timer, scheduled_seconds
 from tkdsl.lowering.fusion.emit.loaded_scalars import sink_loaded_scalars
@@ -107,6 +108,7 @@ PREPARE_PASSES: list[Pass] = [
     correct_means,  # Before `fuse`, which splits the sums that it matches.
     split_row_scales,  # Before `fuse`, which chooses each matmul's dtype.
     expand_topk,  # After `push_slices`, which shows how much of a sort is used.
+    expand_convolutions,  # Last, so that no algebra takes apart a formula whose operands are too large to store.
     fuse,
     simplify,
     split_across_launches,  # After `simplify`, so that dead loads do not count as work.

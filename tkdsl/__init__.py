@@ -74,6 +74,7 @@ from tkdsl.language.gradients import stop_gradient
 from tkdsl.language.indexing.loads_stores import atomic_add, atomic_cas, atomic_exchange, atomic_max, atomic_min, padded
 from tkdsl.language.library import fft, linalg
 from tkdsl.language.library.complex_numbers import *
+from tkdsl.language.library.convolution import *
 from tkdsl.language.library.creation import *
 from tkdsl.language.library.dtypes import *
 from tkdsl.language.library.elementary import *

@@ -226,8 +226,8 @@ class _Saved(NamedTuple):
 
 
 def _saved_form(value: Value, primal: Primal, function: Function, of_any_size: bool = False) -> _Saved | None:
-    """Checkpointing policy: saves a reduction or matmul that is small, or that contracts a large array."""
-    op = value.made_by("reduce", "dot", "topk", "div")
+    """Checkpointing policy: saves a convolution, and a reduction or matmul that is small or contracts a large array."""
+    op = value.made_by("reduce", "dot", "conv", "topk", "div")
     if op and op.name == "div" and not sum_in_mean(op):  # A corrected mean cannot be recomputed from its sum.
         return None
     known = {*function.sizes, *function.parameters}
@@ -245,7 +245,7 @@ def _saved_form(value: Value, primal: Primal, function: Function, of_any_size: b
         keep = _Saved(users[0].result, (*keep.steps, users[0]))
         own = keep if users[0].name == "cast" and keep.value.dtype.is_narrow_float else own
     if op.name != "dot":
-        return own if primal.is_small(value) else None
+        return own if op.name == "conv" or primal.is_small(value) else None
     larger = [operand for operand in op.operands if primal.volume(operand) >= primal.volume(value)]
     contracts = any(primal.volume(x) > primal.volume(value) and not primal.is_small(x) for x in larger)
     return own if of_any_size or contracts or (larger and primal.is_small(value)) else None

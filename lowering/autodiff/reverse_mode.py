@@ -13,6 +13,7 @@ from tkdsl.ir.builder import constant_of
 from tkdsl.ir.core import Block, Op, Tensor, Value
 from tkdsl.ir.dtypes import bfloat16, widened
 from tkdsl.ir.ops import OPS, accumulator_dtype, axis_map
+from tkdsl.ir.ops.convolution import in_roles
 from tkdsl.ir.ops.gather_scatter import gather, indices_of, scatter
 from tkdsl.ir.sizes import Size
 from tkdsl.lowering.autodiff.data_movement import ArrayBuilder, window_indices
@@ -219,6 +220,14 @@ class ReversePass(ArrayBuilder):
             options |= {"cotangent": side} if is_rounded else {}  # Reordering may leave that rounding out.
             product = self.value("dot", factors, Tensor(accumulator_dtype(g), operand.shape), **options)
             yield operand, self.elementwise("mul", product, scale) if scale else product
+
+    def _conv(self, op: Op) -> Cotangents:
+        """With the cotangent in the result's place, each operand's is the convolution that gives that operand."""
+        dtype = bfloat16 if op.operands[0].dtype.is_float8 else op.operands[0].dtype
+        arrays = [self.cast(x, dtype) for x in in_roles(op, op.operands, self.of(op.result))]
+        for operand, role in zip(op.operands, (role for role in range(3) if role != op["gives"])):
+            type, others = Tensor(op.result.dtype, operand.shape), [*arrays[:role], *arrays[role + 1 :]]
+            yield operand, self.value("conv", others, type, **op.attributes | {"gives": role})
 
     def _reshape(self, op: Op) -> Cotangents:
         yield op.operands[0], self.reshaped(self.of(op.result), op.operands[0].shape)

@@ -17,6 +17,7 @@ import numpy as np
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import Block, Function, LoopAxis, Op, Value
 from tkdsl.ir.ops import INDEXED, OPS, Effect, axis_map, written_memory
+from tkdsl.ir.ops.convolution import multiply_adds
 from tkdsl.ir.ops.elementwise import ELEMENTWISE
 from tkdsl.ir.ops.gather_scatter import indices_of
 from tkdsl.ir.sizes import symbols
@@ -154,8 +155,11 @@ class _Counter:
             count = elements([*self._varying(source), *summed], self.loops[op.results[0]])
             if op.name == "topk":
                 count *= self._comparisons(op)
+            elif op.name == "conv":
+                terms, results = (np.mean(self.sampler.measure(n)) for n in (multiply_adds(op), math.prod(used.shape)))
+                count *= float(terms / max(results, 1))
             self.work[cost.unit] += count * cost.each
-            self.flops += 2 * count * len(summed)
+            self.flops += 2 * count * (op.name in ("dot", "conv"))
 
     def _comparisons(self, topk: Op) -> float:
         """For each element: one, or the bits that it takes to name k of n elements in order, if that is more."""
@@ -197,7 +201,7 @@ class Cost(NamedTuple):
 
 def cost_of(op: Op) -> Cost | None:
     """None for an op that needs no arithmetic. A matmul's operand that was widened might have stayed narrow."""
-    if op.name == "dot":
+    if op.name in ("dot", "conv"):
         widths = [_unconverted(operand).dtype.itemsize for operand in op.multiplicands]
         if min(widths) <= 2:
             return Cost("tensor", min(max(widths), 2))

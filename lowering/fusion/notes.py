@@ -78,6 +78,24 @@ class SortNote:
 
 
 @dataclass(frozen=True)
+class ConvolutionNote:
+    location: Location | None
+    is_direct: bool
+    is_last: bool
+
+    @property
+    def method(self) -> str:
+        channels = "last" if self.is_last else "first"
+        return f"{'a direct loop' if self.is_direct else 'an implicit GEMM'}, with channels {channels}"
+
+    def __str__(self) -> str:
+        return f"convolution: {quote('', self.location)} ({place_of(self.location)}) is {self.method}"
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"kind": "convolution", "line": _line(self.location), "method": self.method}
+
+
+@dataclass(frozen=True)
 class SweepNote:
     """Describes one reduction loop, which the report calls a sweep."""
 

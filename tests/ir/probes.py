@@ -119,6 +119,7 @@ GROUPS = {
         "matmul": lambda x, i, memory: tk.matmul(i * 1.0, i * 1.0, precision="tf32"),
         "cholesky": lambda x, i, memory: tk.cholesky(x + 30 * tk.eye(16)),
         "solve_triangular": lambda x, i, memory: tk.solve_triangular(x / 16, x, unit_diagonal=True),
+        "conv": lambda x, i, memory: tk.conv(x, x[:, :, None] * x[0, :3], padding="same"),
         "einsum": lambda x, i, memory: tk.einsum("ij,kj", x, x),
     },
     "Shaping": {

@@ -21,6 +21,7 @@ from tkdsl.ir.ops import is_guarded, meaning_of, unpacked
 from tkdsl.ir.ops.elementwise import ELEMENTWISE
 from tkdsl.ir.ops.gather_scatter import SWAPS, fetches, inside, picked, update_in_turn, updates_of
 from tkdsl.ir.ops.scans import Step
+from tkdsl.lowering.convolution.expansion import plain_convolutions
 from tkdsl.testing import interval_arithmetic as intervals
 from tkdsl.testing.hazards import Hazard, find_hazard
 from tkdsl.testing.interval_arithmetic import Array, Interval
@@ -73,7 +74,7 @@ class IntervalRun:
     """With `literal`, each hazard's operands are as the program's dtype would hold them."""
 
     def __init__(self, function: Function, given: Mapping[Value, Any], literal: bool = False, wider: Any = ()) -> None:
-        self.literal = literal
+        self.literal, function = literal, plain_convolutions(function)
         self.wider: dict[DType, DType] = dict(wider)
         self.hazards: dict[Op, Hazard] = {}
         self.has_doubts = False  # whether a comparison or a conversion to integers might have gone otherwise

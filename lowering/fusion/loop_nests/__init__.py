@@ -5,6 +5,7 @@ indices, reshapes   index arithmetic: contiguity, bounds, and linearizing and de
 flat_indices        finds the row and the column in a flat index
 exchanges           values that a tile computes once, and then reads at several index patterns
 planning            chooses which axes form the grid, which are looped over and which are held whole
+collapsing          makes one axis of several short ones, such as an image's rows and columns
 reduction_loops     loop fusion: chooses which reductions and stores share a loop
 crossed_sums        holds rows whole, so that one loop reduces along both axes
 sum_fusion          moves the terms of a sum into another nest that computes them too

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from tkdsl.ir.core import Op, Shape, Value
 from tkdsl.ir.dtypes import bool_, int8, widened
@@ -75,6 +75,7 @@ class Elements:
         self.holds = holds
         self.graph = Graph()
         self.has_matmuls = True  # Without them, a matrix-vector product is an ordinary sum.
+        self.runs: Mapping[Shape, Sequence[range]] = {}  # the axes to collapse, in reductions over these lengths
         self.too_deep: dict[Value, str] = {}  # the reductions that must be stored, for which the graph is of no use
         self.found: dict[tuple[Value, Indices], Node] = {}
         self._copies = defaultdict[Value, int](int)
@@ -328,8 +329,14 @@ class Elements:
         if op.name == "reduce" and (counts := self._unrolled(op, lengths)):
             combine = functools.partial(graph.apply, REDUCTIONS[kind].combine)
             return functools.reduce(combine, map(body, itertools.product(*map(range, counts))))
-        looped, whole = self._reduction_axes(op, lengths, indices)
-        node, array = body([axis.size for axis in (*looped, *whole)]), Access(op.result, indices)
+        runs = () if ordered else self.runs.get(lengths, ())
+        groups = _in_groups(len(lengths), runs)
+        parts = [lengths[group.start : group.stop] for group in groups]
+        looped, whole = self._reduction_axes(op, tuple(map(math.prod, parts)), indices)
+        for axis, group in zip((*looped, *whole), groups):
+            axis.is_gathered |= group in runs
+        node = body([digit for axis, part in zip((*looped, *whole), parts) for digit in unflatten(axis.size, part)])
+        array = Access(op.result, indices)
         if ordered and lengths and (looped or not is_matmul(node)):
             looped, whole = self._ordered_domain(op, lengths, indices, is_matmul(node)).axes, ()
             node = body([axis.size for axis in looped])
@@ -369,6 +376,11 @@ class Elements:
         if len(lengths) > 1 and op.name == "reduce" and self.holds(lengths[-1:], self.graph.root):
             return self.domain(parent, lengths[:-1]).axes, self.whole_axes(lengths[-1:], outer)
         return self.domain(parent, lengths).axes, ()
+
+
+def _in_groups(count: int, runs: Sequence[range]) -> list[range]:
+    """Divides `range(count)` into `runs`, which do not overlap, and single numbers."""
+    return list(dict.fromkeys(next((run for run in runs if i in run), range(i, i + 1)) for i in range(count)))
 
 
 def gathered_axis(value: Value, indices: Indices) -> int | None:

@@ -49,6 +49,7 @@ class Axis(Symbol):
         self.length = length
         self.domain = domain
         self.whole = whole
+        self.is_gathered = False  # whether to tile it first, even if that takes gathers
 
 
 class Lookup(Symbol):

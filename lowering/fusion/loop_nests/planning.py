@@ -11,6 +11,7 @@ from typing import NamedTuple
 from tkdsl.errors import Location
 from tkdsl.ir.core import LoopAxis, Shape, Value
 from tkdsl.ir.sizes import Size
+from tkdsl.lowering.fusion.loop_nests.collapsing import FEWEST_AXES, Run, axes_to_collapse
 from tkdsl.lowering.fusion.loop_nests.crossed_sums import crossed_row
 from tkdsl.lowering.fusion.loop_nests.elements import Elements, Indices, InOrder, MustStore
 from tkdsl.lowering.fusion.loop_nests.exchanges import TOO_FAR_APART, moved_axes, repeated, unfusible
@@ -28,7 +29,7 @@ from tkdsl.lowering.fusion.loop_nests.nodes import (
     walk,
 )
 from tkdsl.lowering.fusion.loop_nests.reduction_loops import Scope, Store, assign_loops
-from tkdsl.lowering.fusion.loop_nests.reshapes import flatten
+from tkdsl.lowering.fusion.loop_nests.reshapes import flatten, unflatten
 from tkdsl.lowering.fusion.loop_nests.tile_axes import CannotHold, choose_tiled, contiguous_axes, is_matmul
 from tkdsl.lowering.fusion.partition.arrays import EXCHANGES, Arrays, Dimension, Output, is_elementwise
 
@@ -144,9 +145,16 @@ class Planner:
         # Holding a matmul's axis whole specialises on its exact length, which would recompile for each sequence length.
         rows = (op.operands[0] for op in ops if op.name == "dot" and not _is_transposed(op.operands[0]))
         self.sequences = {value.shape[-2] for value in rows if not isinstance(value.shape[-2], int)}
-        self.sub_axes = _match_axes(outputs, arrays)
-        # Checks do not influence the choice of grid. They run in whichever grid the other outputs get.
-        self.leading = [sub_axes for out, sub_axes in zip(outputs, self.sub_axes) if not out.is_check] or self.sub_axes
+        self.sub_axes = self.uncollapsed = _match_axes(outputs, arrays)
+        self.may_collapse = not within and any(value.rank >= FEWEST_AXES for value in self.fused)
+        self.is_sliding = any("sliding" in op.attributes for op in ops)
+        self.collapsed: dict[_SubAxis, list[_SubAxis]] = {}  # each with the sub-axes that it stands for
+        self.reduced_runs: dict[Shape, list[range]] = {}
+
+    @property
+    def leading(self) -> list[list[list[_SubAxis]]]:
+        """Checks do not influence the choice of grid. They run in whichever grid the other outputs get."""
+        return [sub_axes for out, sub_axes in zip(self.outputs, self.sub_axes) if not out.is_check] or self.sub_axes
 
     def other_styles(self) -> Iterator[Style]:
         """Yields the styles that the plans so far show to differ."""
@@ -200,6 +208,12 @@ class Planner:
             if self.usual and self._builds_again(choice, self.usual[0]):
                 return self.usual[1]
         graph, grid, stores = self._build(choice)
+        if self.may_collapse:
+            self.may_collapse = False
+            if runs := axes_to_collapse(stores, list(grid.values()), self.is_sliding, self.sizing):
+                for run in runs:
+                    self._collapse(run)
+                return self._attempt()
         if self.has_exchange and self._hold_exchanged(choice, stores):
             graph, grid, stores = self._build(choice)
         is_open = self.has_reduction and not (self.within or choice.crossed)
@@ -216,6 +230,23 @@ class Planner:
         if self.style == Style():
             self.usual = self.last_built, nest
         return nest
+
+    def _collapse(self, run: Run) -> None:
+        """Has later builds make one axis for `run`, unless another run has a part of it, or an output only a part."""
+        domain = run[0].domain
+        if run[0] in domain.axes:
+            others = self.reduced_runs.setdefault(domain.lengths, [])
+            own = range(domain.axes.index(run[0]), domain.axes.index(run[-1]) + 1)
+            if all(set(own).isdisjoint(other) for other in others):
+                others.append(own)
+        parts = [self.sub_axis_of[axis] for axis in run if axis in self.sub_axis_of]
+        counts = {sum(sub in parts for axis in sub_axes for sub in axis) for sub_axes in self.sub_axes}
+        if counts - {0} == {len(run)}:
+            self.collapsed[whole := parts[-1]._replace(length=volume(run))] = parts
+            self.sub_axes = [
+                [[whole if sub == parts[-1] else sub for sub in axis if sub not in parts[:-1]] for axis in sub_axes]
+                for sub_axes in self.sub_axes
+            ]
 
     def _builds_again(self, choice: _Choice, built: _Built) -> bool:
         """Whether `choice` gives the same graph, as crossed rows do if they are short enough to be held anyway."""
@@ -277,9 +308,10 @@ class Planner:
 
         elements = Elements(self.arrays, self.inlined, holds)
         graph, stores, elements.has_matmuls = elements.graph, [], not choice.crossed
+        elements.runs = self.reduced_runs
         shared = [sub for axis in self.leading[0] for sub in axis if sub not in choice.inner]
         grid = {sub: Axis(sub.length, graph.root) for sub in shared}
-        for output, sub_axes in zip(self.outputs, self.sub_axes):
+        for output, sub_axes, uncollapsed in zip(self.outputs, self.sub_axes, self.uncollapsed):
             inner = [sub for axis in sub_axes for sub in axis if sub in choice.inner]
             whole, looped = ([sub for sub in inner if (sub in choice.whole) == side] for side in (True, False))
             if looped and not output.window:
@@ -290,7 +322,11 @@ class Planner:
             axes |= zip(whole, elements.whole_axes(tuple(sub.length for sub in whole), ()))
             self.sub_axis_of |= {axis: sub for sub, axis in axes.items()}
             at = {d: d.length - 1 - axis.size if self.scanned.get(d) else axis.size for d, axis in axes.items()}
-            indices = tuple(flatten([at[sub] for sub in axis], [d.length for d in axis]) for axis in sub_axes)
+            for sub, parts in self.collapsed.items():
+                if sub in axes:
+                    axes[sub].is_gathered = True
+                    at |= zip(parts, unflatten(at[sub], [part.length for part in parts]))
+            indices = tuple(flatten([at[sub] for sub in axis], [d.length for d in axis]) for axis in uncollapsed)
             stores.append(self._store(output, indices, domain, elements))
         if elements.too_deep:
             raise MustStore(elements.too_deep)

@@ -96,6 +96,7 @@ class _Chooser:
             self.sides += [side for side in sides if not (self.in_grid and all(axis.whole for axis in side))]
             # Gathering a table such as `bias[i - j]` costs far less than multiplying one row at a time.
             self.in_one_index = {axes for axes in self.in_one_index if not (axes & sides[0] and axes & sides[1])}
+            self.in_one_index = {axes for axes in self.in_one_index if not any(axis.is_gathered for axis in axes)}
             self.has_matmul = True
         self.shapes.add(reduced if is_matmul(body) else body.axes | reduced)
 
@@ -124,8 +125,8 @@ class _Chooser:
 
     def choose(self) -> frozenset[Axis]:
         free = [axis for axis in reversed(self.axes) if axis not in self.scalar and not axis.whole]
-        slow = self.irregular - self.scanned
-        free.sort(key=lambda axis: (axis not in self.contiguous, axis in slow, -axis.domain.depth))
+        slow = {axis for axis in self.irregular - self.scanned if not axis.is_gathered}
+        free.sort(key=lambda x: (not x.is_gathered, x not in self.contiguous, x in slow, -x.domain.depth))
         along_memory = set() if self.has_matmul else self._along_largest_arrays()
         candidates = [axis for axis in free if axis not in slow or axis in along_memory]
         chosen = self._greedily(candidates)
@@ -163,7 +164,7 @@ class _Chooser:
         typical = self.sizing.assumptions.typical
         rivals = [typical(other.length) for side in self.sides if axis in side for other in side - self.scalar]
         is_thin = typical(axis.length) < min(max(rivals, default=0), TYPICAL_TILE)
-        return is_thin or self.sizing.likely_at_most(axis.length, TINY)
+        return not axis.is_gathered and (is_thin or self.sizing.likely_at_most(axis.length, TINY))
 
     def _is_worth_gathering(self, axis: Axis, chosen: set[Axis]) -> bool:
         if self.has_matmul and axis not in self.only_checked:

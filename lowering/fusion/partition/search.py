@@ -222,7 +222,7 @@ class _Search:
             op = self.arrays.definitions[value]
             widens = op.name == "cast" and op.operands[0].dtype.itemsize < value.dtype.itemsize
             if op.name not in INDEX_MAPS and not widens:
-                return None if op.name in ("load", "iota", "exchange") else value
+                return None if op.name in ("load", "iota", "exchange") or "sliding" in op.attributes else value
             value = op.operands[0]
         return None
 

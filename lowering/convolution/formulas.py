@@ -1,0 +1,233 @@
+"""Writes a convolution as a sum of products of two gathers, which fusion never stores."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tkdsl.ir import sizes
+from tkdsl.ir.builder import Builder
+from tkdsl.ir.core import Op, Shape, Tensor, Value
+from tkdsl.ir.ops import accumulator_dtype
+from tkdsl.ir.ops.convolution import INPUT, WEIGHT, Sliding
+from tkdsl.ir.ops.gather_scatter import gather
+from tkdsl.ir.sizes import Compound, Size, Symbol, ceil_divide, substitute
+from tkdsl.lowering.fusion.buffers import Scratch
+from tkdsl.lowering.rewriting import positions_along
+
+MOST_UNROLLED = 11  # terms of a direct loop; more would be slow to compile, and have no registers for their addresses
+_OPERATORS = {"mul": "mul", "div": "floordiv", "min": "minimum"}
+
+
+class Index(Symbol):
+    """An index of a formula, in `0..length`."""
+
+    def __init__(self, length: Size) -> None:
+        super().__init__("i", 0, length - 1)
+        self.length = length
+
+
+class Element(NamedTuple):
+    """`source[positions]`, or 0 outside it."""
+
+    source: Value
+    positions: Sequence[Size]
+
+    def varies_with(self, index: Index) -> bool:
+        return any(index in sizes.symbols(position) for position in self.positions)
+
+
+class Method(NamedTuple):
+    is_direct: bool = False
+    is_last: bool = False  # whether the image that it slides over has its channels last
+    stores_weights: bool = False  # whether they are first copied into the order of the matmul's terms
+    scratch: Scratch | None = None  # None where nothing can be allocated
+
+
+class Phases(NamedTuple):
+    """Along one axis of a transposed convolution, tap `phase + count * t` only reaches every `stride`th position.
+
+    With `q` for the source's position plus `apart * t`, that is `q * stride + phase * dilation - padding`. So each
+    phase is a convolution without a stride, and none multiplies the zeros between the source's elements.
+    """
+
+    axis: Sliding
+    count: int
+    apart: int
+    first: int  # the least `q` that reaches the result
+    length: Size
+
+    @staticmethod
+    def of(axis: Sliding, length: Size) -> Phases:
+        common = math.gcd(axis.stride, axis.dilation)
+        count = axis.stride // common
+        first = -((axis.dilation * (min(count, axis.taps) - 1) - axis.padding) // axis.stride)
+        reached = sizes.maximum((length - 1 + axis.padding) // axis.stride - first + 1, 0)
+        return Phases(axis, count, axis.dilation // common, first, length if axis.stride == 1 else reached)
+
+    def classes(self, are_split: bool) -> list[range]:
+        """The phases that have equally many taps, and so can share a matmul. Unsplit, some get taps of 0."""
+        every, longer = min(self.count, self.axis.taps), self.axis.taps % self.count
+        return [part for part in (range(longer), range(longer, every)) if part] if are_split else [range(every)]
+
+    def place_of(self, position: Size) -> tuple[Size, Size]:
+        """The phase and the `q` that reach a position. The phase is out of range if none does."""
+        axis, common = self.axis, self.axis.stride // self.count
+        at = position + axis.padding
+        phase = at // common * pow(self.apart, -1, self.count) % self.count
+        return phase + at % common * self.count, (at - axis.dilation * phase) // axis.stride - self.first
+
+
+class Formula(Builder):
+    """Emits one convolution into the block of another builder."""
+
+    def __init__(self, outer: Builder, op: Op, method: Method) -> None:
+        super().__init__(outer.block)
+        self.location, self.op, self.method = op.location, op, method
+        self.axes: Sequence[Sliding] = op["sliding"]
+        self.group = Index(op["groups"])
+
+    def result(self, a: Value, b: Value, shape: Shape) -> Value:
+        """An image's channels may have been padded with zeros, to align its rows."""
+        if self.op["gives"] == INPUT:
+            return self._transposed(a, b, shape)
+        weight, output = (shape, b.shape) if self.op["gives"] == WEIGHT else (b.shape, shape)
+        is_padded = self.group.length == 1 and self.op["gives"] != WEIGHT
+        batch, pixels, taps = Index(a.shape[0]), _indices(output[2:]), _indices(weight[2:])
+        (filters, group, filter), channel = self._channels(weight[0]), Index(a.shape[1] if is_padded else weight[1])
+        places = (o.size * x.stride + t.size * x.dilation - x.padding for o, t, x in zip(pixels, taps, self.axes))
+        image = Element(a, [batch.size, group * channel.length + channel.size, *places])
+        if self.op["gives"] == WEIGHT:
+            cotangent = Element(b, [batch.size, filter, *_sizes(pixels)])
+            return self._merged(self._sum(image, cotangent, [*filters, channel, *taps], [batch, *pixels]), shape)
+        weights = Element(b, [filter, channel.size, *_sizes(taps)])
+        return self._merged(self._sum(image, weights, [batch, *filters, *pixels], self._terms(channel, taps)), shape)
+
+    def _channels(self, count: Size) -> tuple[list[Index], Size, Size]:
+        """The indices of the result's channels, and in terms of those a channel's group and its number."""
+        each = count // self.group.length
+        if self.method.is_direct or self.group.length == 1:
+            return [index := Index(count)], 0 if self.group.length == 1 else index.size // each, index.size
+        return [self.group, index := Index(each)], self.group.size, self.group.size * each + index.size
+
+    def _terms(self, channel: Index, taps: Sequence[Index]) -> list[Index]:
+        return [*taps, channel] if self.method.is_last and not self.method.is_direct else [channel, *taps]
+
+    def _merged(self, value: Value, shape: Shape) -> Value:
+        return value if value.shape == shape else self.value("reshape", [value], Tensor(value.dtype, shape))
+
+    def _transposed(self, weight: Value, source: Value, shape: Shape) -> Value:
+        """Stores the results of all the phases in one array, and then interleaves them."""
+        phases, scratch = list(map(Phases.of, self.axes, shape[2:])), self.method.scratch
+        if all(axis.stride == 1 for axis in self.axes):
+            return self._merged(self._of_phases(weight, source, phases, [range(1)] * len(phases)), shape)
+        rank, counts = len(phases), [len(x.classes(are_split=False)[0]) for x in phases]
+        whole = (*shape[:2], *counts, *(x.length for x in phases))
+        own, pixels = range(2, 2 + rank), range(2 + rank, len(whole))
+        order = [0, *pixels, *own, 1] if self.method.is_last else [0, 1, *own, *pixels]
+        stored = scratch and scratch.allocate("phases", self.op.result.dtype, [whole[i] for i in order], self.location)
+        for classes in itertools.product(*(x.classes(are_split=bool(stored)) for x in phases)):
+            part = self._of_phases(weight, source, phases, classes)
+            joined = self.arrange(self._merged(part, (*shape[:2], *part.shape[-2 * rank :])), order)
+            if stored:
+                origin = (0, 0, *(x.start for x in classes), *[0] * rank)
+                self.store(stored.memory, joined, [origin[i] for i in order], joined.shape)
+        indices = _indices(shape)
+        places = zip(*(x.place_of(index.size) for x, index in zip(phases, indices[2:])))
+        positions = [*_sizes(indices[:2]), *itertools.chain(*places)]
+        return self._array(Element(stored.memory if stored else joined, [positions[i] for i in order]), indices)
+
+    def _of_phases(self, weight: Value, source: Value, phases: Sequence[Phases], classes: Sequence[range]) -> Value:
+        """Its axes are the batch, the channels, the phases and the pixels."""
+        batch, filter = Index(source.shape[0]), Index(source.shape[1] // self.group.length)
+        channels, group, channel = self._channels(weight.shape[1] * self.group.length)
+        own, pixels = _indices([len(x) for x in classes]), _indices([x.length for x in phases])
+        taps = _indices([ceil_divide(x.axis.taps - part.start, x.count) for x, part in zip(phases, classes)])
+        places = (q.size + x.first - x.apart * t.size for x, q, t in zip(phases, pixels, taps))
+        image = Element(source, [batch.size, group * filter.length + filter.size, *places])
+        chosen = (part.start + i.size + x.count * t.size for x, part, i, t in zip(phases, classes, own, taps))
+        weights = Element(weight, [image.positions[1], channel - group * weight.shape[1], *chosen])
+        return self._sum(image, weights, [batch, *channels, *own, *pixels], self._terms(filter, taps))
+
+    def _sum(self, image: Element, other: Element, kept: Sequence[Index], summed: Sequence[Index]) -> Value:
+        return (self._direct if self.method.is_direct else self._matmul)(image, other, kept, summed)
+
+    def _matmul(self, image: Element, other: Element, kept: Sequence[Index], summed: Sequence[Index]) -> Value:
+        """One axis of each side is the matmul's, and the rest are batch axes, as in `einsum`."""
+        row, column = (
+            next(index for index in reversed(kept) if a.varies_with(index) and not b.varies_with(index))
+            for a, b in ((image, other), (other, image))
+        )
+        batch = [index for index in kept if index not in (row, column)]
+        if self.method.stores_weights:
+            other = self._stored(other, [*filter(other.varies_with, kept), *summed])
+        depth = math.prod(index.length for index in summed)
+        a, b = (
+            self._merged(self._array(x, [*batch, side, *summed]), (*_lengths([*batch, side]), depth))
+            for x, side in ((image, row), (other, column))
+        )
+        options = {name: item for name, item in self.op.attributes.items() if name == "precision"}
+        product = self.dot(a, self.arrange(b, [*range(len(batch)), len(batch) + 1, len(batch)]), **options)
+        return self.arrange(product, [[*batch, row, column].index(index) for index in kept])
+
+    def _stored(self, element: Element, indices: Sequence[Index]) -> Element:
+        assert self.method.scratch
+        value = self._array(element, indices)
+        memory = self.method.scratch.allocate("weights", value.dtype, value.shape, self.location).memory
+        self.store(memory, value, [0] * value.rank, value.shape)
+        return Element(memory, _sizes(indices))
+
+    def _direct(self, image: Element, other: Element, kept: Sequence[Index], summed: Sequence[Index]) -> Value:
+        """Unrolls the innermost terms, so that their sum stays in registers."""
+        looped, counts = list(summed), list[int]()
+        while looped and isinstance(n := looped[-1].length, int) and 0 < n * math.prod(counts) <= MOST_UNROLLED:
+            counts.insert(0, n)
+            looped.pop()
+        dtype, total = accumulator_dtype(image.source), None
+        for numbers in itertools.product(*map(range, counts)):
+            known: dict[Symbol, Size] = dict(zip(summed[len(looped) :], numbers))
+            terms = (Element(x.source, [substitute(at, known) for at in x.positions]) for x in (image, other))
+            a, b = (self.cast(self._array(term, [*kept, *looped]), dtype) for term in terms)
+            if total and dtype.is_float:
+                total = self.elementwise("fma", a, b, total)
+            else:
+                product = self.elementwise("mul", a, b)
+                total = self.elementwise("add", total, product) if total else product
+        assert total
+        return self.reduce("sum", total, range(len(kept), total.rank))
+
+    def _array(self, element: Element, indices: Sequence[Index]) -> Value:
+        shape = _lengths(indices)
+
+        def emitted(size: Size) -> Value:
+            parts = []
+            for atom, k in sizes.terms(size):
+                if not any(isinstance(symbol, Index) for symbol in sizes.symbols(sizes.of_atom(atom))):
+                    continue
+                size -= sizes.of_atom(atom) * k
+                if isinstance(atom, Compound):
+                    part = self.elementwise(_OPERATORS[atom.operator], *map(emitted, atom.arguments))
+                else:
+                    part = positions_along(self, shape, indices.index(atom))
+                parts.append(part if k == 1 else self.elementwise("mul", part, self.index(k)))
+            parts += [] if parts and size == 0 else [self.index(size)]
+            return functools.reduce(functools.partial(self.elementwise, "add"), parts)
+
+        value = gather(self, element.source, list(map(emitted, element.positions)), shape, padded=True)
+        self.block.ops[-1].attributes["sliding"] = True  # See `fusion/loop_nests/collapsing.py`.
+        return value
+
+
+def _indices(lengths: Sequence[Size]) -> list[Index]:
+    return list(map(Index, lengths))
+
+
+def _sizes(indices: Sequence[Index]) -> list[Size]:
+    return [index.size for index in indices]
+
+
+def _lengths(indices: Sequence[Index]) -> Shape:
+    return tuple(index.length for index in indices)
