@@ -15,6 +15,14 @@ from tkdsl.ir.dtypes import DTYPES, DType
 ENTRY = "kernel"  # takes the slots, and returns whether any launch was worth several threads
 STEP = "step"  # the same for a caller that has released the GIL, which also passes the state of its call
 MEASURE = "measure"  # takes the slots, and zeros that it raises to the shapes of the allocations, one after another
+# Takes a graph's table and its `Words`. It returns what `ENTRY` does, or the complement of the row that was stopped.
+WALK = "walk"
+
+
+class Words:
+    """What changes between the runs of a graph, in an array of 8-byte numbers. The caller's buffers come last."""
+
+    ZERO, SCRATCH, POOL, THREADS, ARENA = range(5)
 
 
 class Slots:
