@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tkdsl.backends import cache
 from tkdsl.backends.cpu.executable import CpuExecutable
+from tkdsl.backends.cpu.graphs import Table, TableRow
 from tkdsl.backends.cpu.llvm import native
 from tkdsl.backends.cpu.program import Program
-from tkdsl.backends.interface import Executable, View
+from tkdsl.backends.graphs import Places, Player
+from tkdsl.backends.interface import Call, Executable, View
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import Function
 from tkdsl.ir.text import to_text
@@ -35,6 +38,12 @@ class Cpu:
 
     def build_for_batches(self, function: Function, assumptions: Assumptions) -> Executable:
         return self.build(function, assumptions)
+
+    def graph_step(self, executable: CpuExecutable, call: Call) -> TableRow:
+        return TableRow(executable, call)
+
+    def graph_player(self, steps: Sequence[TableRow], places: Places, buffers: int, gpu: None) -> Player:
+        return Table(steps, places, buffers).run
 
     def shortlist(self, function: Function, assumptions: Assumptions, count: int) -> list[Pins]:
         """Schedules that are worth timing, with the one that `build` chooses first."""

@@ -10,9 +10,11 @@ from typing import Any
 from tkdsl.backends.cuda.codegen.checks import failed_check
 from tkdsl.backends.cuda.launch import batches, driver, launcher
 from tkdsl.backends.cuda.launch.devices import describe_device
+from tkdsl.backends.cuda.launch.graphs import RecordedCall, Replayer
 from tkdsl.backends.cuda.launch.plan import Bound, BoundTensorMap, HostProgram, Launch
 from tkdsl.backends.cuda.module import Module, generate
 from tkdsl.backends.cuda.toolchain import nvrtc
+from tkdsl.backends.graphs import Gpu, Places, Player
 from tkdsl.backends.interface import Batch, Call, Executable, Reserve, View
 from tkdsl.errors import ArgumentError, BackendError, Error
 from tkdsl.ir.assumptions import Assumptions
@@ -69,6 +71,12 @@ class Cuda(GpuBackend):
         is_old = driver.version() < 12010 or nvrtc.version() == "12.0"
         limit = batches.OLD_PARAMETER_BYTES if is_old else batches.PARAMETER_BYTES
         return launcher.GpuExecutable(generate(function, assumptions, self.machine(), self.pins, limit))
+
+    def graph_step(self, executable: launcher.GpuExecutable, call: Call) -> RecordedCall:
+        return RecordedCall(executable, call)
+
+    def graph_player(self, steps: Sequence[RecordedCall], places: Places, buffers: int, gpu: Gpu) -> Player:
+        return Replayer(steps, places, gpu).run
 
     def machine(self) -> Machine:
         device = driver.current_device() if self.device is None else self.device

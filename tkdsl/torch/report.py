@@ -14,24 +14,36 @@ import torch
 
 @dataclass
 class Fused:
-    """One kernel. If it did not compile, `failure` says why, and torch runs its ops."""
+    """One kernel. If it did not compile, `failure` says why, and torch runs its ops.
+
+    `warnings` are the compiler's performance warnings. `compile(arch="sm_90a")` gives what a kernel's own does.
+    """
 
     ops: list[str]
     source: str
     failure: str | None = None
+    warnings: tuple[str, ...] = ()
+    compile: Callable[..., Any] | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass
 class Report:
     kernels: list[Fused] = field(default_factory=list)
     left: Counter[tuple[str, str]] = field(default_factory=Counter)  # by op and reason; views cost nothing to leave
+    calls: int = 0  # the native calls, or replays on a GPU, that run all the kernels
 
     def __str__(self) -> str:
         lines = [f"kernels: {len(self.kernels)}"]
-        for (ops, failure), count in Counter((tuple(x.ops), x.failure) for x in self.kernels).items():
+        if self.kernels[1:]:
+            distinct = len({kernel.source for kernel in self.kernels})
+            lines[0] += f", {distinct} distinct, in {self.calls} call{'' if self.calls == 1 else 's'}"
+        for (ops, failure, warnings), count in Counter(
+            (tuple(x.ops), x.failure, x.warnings) for x in self.kernels
+        ).items():
             lines.append(f"  {count} x {' '.join(op.removeprefix('aten.') for op in ops)}")
             if failure:
                 lines.append(f"    did not compile, so torch runs it: {failure}")
+            lines += [f"    {warning}" for warning in warnings]
         lines.append(f"left to torch: {self.left.total()}")
         return "\n".join(lines + [f"  {count} x {op}: {reason}" for (op, reason), count in self.left.items()])
 
@@ -48,4 +60,4 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     with torch._dynamo.config.patch({} if isolated else {"recompile_limit": sys.maxsize}):
         compiled(*args, **kwargs)
     kernels = [kernel for report in reports for kernel in report.kernels]
-    return Report(kernels, sum((report.left for report in reports), Counter()))
+    return Report(kernels, sum((report.left for report in reports), Counter()), sum(report.calls for report in reports))

@@ -39,7 +39,7 @@ def streams_of(views: list[View], device: int, allocates: bool) -> list[Stream]:
         if isinstance(view, Borrowed):
             found[LEGACY_STREAM] = _fixed(LEGACY_STREAM)
         elif is_torch(view.owner):
-            found["torch"] = _torch_stream(device)
+            found["torch"] = torch_stream(device)
         elif is_cupy(view.owner):
             found["cupy"] = _cupy_stream(device)
         elif (named := getattr(view.owner, "__cuda_array_interface__", {}).get("stream")) is not None:
@@ -54,7 +54,7 @@ def _fixed(stream: int) -> Stream:
     return lambda: stream
 
 
-def _torch_stream(device: int) -> Stream:
+def torch_stream(device: int) -> Stream:
     """Asking for a `torch.cuda.Stream` would take as long as all the rest of a call."""
     current = sys.modules["torch"]._C._cuda_getCurrentRawStream
     return lambda: current(device) or LEGACY_STREAM

@@ -60,6 +60,15 @@ _PROTOTYPES: dict[str, list[Any]] = {
     "cuEventDestroy_v2": [_P],
     "cuStreamWaitEvent": [_P, _P, c_uint],
     "cuStreamSynchronize": [_P],
+    "cuStreamIsCapturing": [_P, _P],
+    "cuGraphCreate": [_P, c_uint],
+    "cuGraphAddKernelNode_v2": [_P, _P, _P, c_size_t, _P],
+    "cuGraphAddMemsetNode": [_P, _P, _P, c_size_t, _P, _P],
+    "cuGraphInstantiateWithFlags": [_P, _P, c_uint64],
+    "cuGraphExecKernelNodeSetParams_v2": [_P, _P, _P],
+    "cuGraphLaunch": [_P, _P],
+    "cuGraphExecDestroy": [_P],
+    "cuGraphDestroy": [_P],
     "cuTensorMapEncodeTiled": [_P, c_int, c_uint, *[_P] * 5, *[c_int] * 4],
 }
 _POINTER_DEVICE_ORDINAL = 9
@@ -138,7 +147,7 @@ def unchecked(function: str) -> Any:
     return _library()[function]
 
 
-def _query(function: str, kind: Any, *arguments: Any) -> int:
+def query(function: str, kind: Any, *arguments: Any) -> int:
     """For a call that answers through its first parameter."""
     answer = kind()
     call(function, byref(answer), *arguments)
@@ -153,18 +162,18 @@ def require_gpu() -> None:
 @cache
 def version() -> int:
     """Such as 13010 for 13.1."""
-    return _query("cuDriverGetVersion", c_int)
+    return query("cuDriverGetVersion", c_int)
 
 
 @cache
 def attribute(device: int, which: Attribute) -> int:
-    return _query("cuDeviceGetAttribute", c_int, which, _query("cuDeviceGet", c_int, device))
+    return query("cuDeviceGetAttribute", c_int, which, query("cuDeviceGet", c_int, device))
 
 
 @cache
 def device_name(device: int) -> str:
     name = ctypes.create_string_buffer(256)
-    call("cuDeviceGetName", name, len(name), _query("cuDeviceGet", c_int, device))
+    call("cuDeviceGetName", name, len(name), query("cuDeviceGet", c_int, device))
     return name.value.decode()
 
 
@@ -183,13 +192,13 @@ def current_context() -> int | None:
 
 
 def current_device() -> int:
-    return _query("cuCtxGetDevice", c_int) if current_context() else 0
+    return query("cuCtxGetDevice", c_int) if current_context() else 0
 
 
 @cache
 def primary_context(device: int) -> int:
     """The one that CuPy and torch use."""
-    return _query("cuDevicePrimaryCtxRetain", c_void_p, _query("cuDeviceGet", c_int, device))
+    return query("cuDevicePrimaryCtxRetain", c_void_p, query("cuDeviceGet", c_int, device))
 
 
 def push_context(context: int) -> None:
@@ -200,6 +209,25 @@ def push_context(context: int) -> None:
 def pop_context() -> None:
     if status := unchecked("cuCtxPopCurrent_v2")(byref(c_void_p())):
         raise failure("cuCtxPopCurrent_v2", status)
+
+
+@contextmanager
+def on_device(device: int) -> Iterator[int]:
+    """Yields the thread's current context if that is on the device, and otherwise makes the primary one current."""
+    if (context := current_context()) and current_device() == device:
+        yield context
+        return
+    push_context(context := primary_context(device))
+    try:
+        yield context
+    finally:
+        pop_context()
+
+
+def is_capturing(stream: int) -> bool:
+    status = c_int()
+    call("cuStreamIsCapturing", stream, byref(status))
+    return bool(status.value)
 
 
 @contextmanager
@@ -215,11 +243,11 @@ def outside_capture() -> Iterator[None]:
 
 def load_module(image: bytes) -> int:
     """A cubin or PTX, into the current context for good: a captured CUDA graph may launch it at any later time."""
-    return _query("cuModuleLoadData", c_void_p, image)
+    return query("cuModuleLoadData", c_void_p, image)
 
 
 def find_function(module: int, entry: str, shared_bytes: int) -> int:
-    function = _query("cuModuleGetFunction", c_void_p, module, entry.encode())
+    function = query("cuModuleGetFunction", c_void_p, module, entry.encode())
     call("cuFuncSetAttribute", function, _FUNCTION_MOST_DYNAMIC_SHARED_BYTES, shared_bytes)
     return function
 
@@ -227,7 +255,7 @@ def find_function(module: int, entry: str, shared_bytes: int) -> int:
 def most_active_clusters(function: int, size: int, shared_bytes: int) -> int:
     """For a kernel that declares clusters of `size` blocks."""
     config = LaunchConfig((size, 1, 1), (128, 1, 1), shared_bytes)
-    return _query("cuOccupancyMaxActiveClusters", c_int, function, byref(config))
+    return query("cuOccupancyMaxActiveClusters", c_int, function, byref(config))
 
 
 def dependent_launch(blocks: int, threads: int, shared_bytes: int) -> LaunchConfig | None:
@@ -239,7 +267,7 @@ def dependent_launch(blocks: int, threads: int, shared_bytes: int) -> LaunchConf
 
 def order_streams(first: int, then: int) -> None:
     """Work queued on `then` from now on waits for all that is already on `first`."""
-    event = _query("cuEventCreate", c_void_p, _EVENT_WITHOUT_TIMING)
+    event = query("cuEventCreate", c_void_p, _EVENT_WITHOUT_TIMING)
     try:
         call("cuEventRecord", event, first)
         call("cuStreamWaitEvent", then, event, 0)

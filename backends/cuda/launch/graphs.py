@@ -6,12 +6,12 @@ import itertools
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from ctypes import c_void_p
+from ctypes import addressof, c_void_p
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdsl.backends.cuda.launch import driver
+from tkdsl.backends.cuda.launch import driver, graph_api
 from tkdsl.backends.cuda.launch.launcher import GpuExecutable, start
 from tkdsl.backends.cuda.launch.replay import Memset, Recording, Step, stand_ins
 from tkdsl.backends.graphs import Gpu, Places, end_to_end
@@ -40,8 +40,8 @@ class _Instance:
     """An executable CUDA graph, with the addresses that it was last given and the kernel nodes of each call."""
 
     def __init__(self, graph: int, addresses: NDArray[np.int64], nodes: list[list[int]]) -> None:
-        self.addresses, self.nodes, self.handle = addresses, nodes, driver.instantiate(graph)
-        weakref.finalize(self, driver.destroy_graph, graph, self.handle).atexit = False
+        self.addresses, self.nodes, self.handle = addresses, nodes, graph_api.instantiate(graph)
+        weakref.finalize(self, graph_api.destroy, graph, self.handle).atexit = False
 
 
 class Replayer:
@@ -85,7 +85,7 @@ class Replayer:
         for number in set(self.call_of_place[addresses != instance.addresses].tolist()):
             for (step, target), node in zip(self._patched(number, context, arena, addresses), instance.nodes[number]):
                 if isinstance(step, Step):  # Counters are temporaries, and move only with the arena.
-                    driver.update_kernel_node(instance.handle, node, _parameters(step, target))
+                    graph_api.update_kernel_node(instance.handle, node, _parameters(step, target))
         instance.addresses = addresses
         self.instances[context, arena] = instance
         return instance
@@ -93,16 +93,17 @@ class Replayer:
     def _build(self, context: int, arena: int, addresses: NDArray[np.int64]) -> _Instance:
         nodes: list[list[int]] = [[] for _ in self.calls]
         with driver.outside_capture():
-            graph, last = driver.new_graph(), None
+            graph, last = graph_api.new_graph(), None
             for number, own in enumerate(nodes):
                 for step, target in self._patched(number, context, arena, addresses):
                     if isinstance(step, Step):
-                        last = driver.add_kernel_node(graph, last, _parameters(step, target), bool(step.config))
+                        last = graph_api.add_kernel_node(graph, last, _parameters(step, target), bool(step.config))
                     else:
-                        last = driver.add_memset_node(graph, last, target.value or 0, step.length, context)
+                        last = graph_api.add_memset_node(graph, last, target.value or 0, step.length, context)
                     own.append(last)
             return _Instance(graph, addresses, nodes)
 
 
-def _parameters(step: Step, function: c_void_p) -> driver.KernelNode:
-    return driver.kernel_node(function, step.blocks, step.launch.threads, step.launch.shared_bytes, step.addresses)
+def _parameters(step: Step, function: c_void_p) -> graph_api.KernelNode:
+    grid, block = (step.blocks, 1, 1), (step.launch.threads, 1, 1)
+    return graph_api.KernelNode(function, grid, block, step.launch.shared_bytes, addressof(step.addresses))

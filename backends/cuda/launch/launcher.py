@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tkdsl.backends.cuda.launch import driver
+from tkdsl.backends.cuda.launch import driver, replay
 from tkdsl.backends.cuda.launch.array_libraries import Borrowed, empty_in_cupy, streams_of
 from tkdsl.backends.cuda.launch.batches import BatchedHost, Step
 from tkdsl.backends.cuda.launch.replay import Memset, Recording, stand_ins
@@ -27,6 +27,20 @@ def device_arch(device: int) -> str:
     """From Hopper on, the suffix unlocks the instructions that only this architecture has."""
     major, minor = (driver.attribute(device, part) for part in (driver.Attribute.MAJOR, driver.Attribute.MINOR))
     return f"sm_{major}{minor}{'a' if major >= 9 else ''}"
+
+
+def start(step: replay.Step | Memset, target: c_void_p, stream: c_void_p) -> None:
+    """`target` is what the step's `aim` gave."""
+    if isinstance(step, Memset):
+        driver.call("cuMemsetD32Async", target.value, 0, step.length, stream)
+    elif config := step.config:
+        config.stream = stream
+        if status := driver.unchecked("cuLaunchKernelEx")(byref(config), target, step.addresses, None):
+            raise driver.failure("cuLaunchKernelEx", status)
+    else:
+        shape = step.blocks, 1, 1, step.launch.threads, 1, 1, step.launch.shared_bytes
+        if status := driver.unchecked("cuLaunchKernel")(target, *shape, stream, step.addresses, None):
+            raise driver.failure("cuLaunchKernel", status)
 
 
 class GpuExecutable:
@@ -78,7 +92,7 @@ class _OnStream(ABC):
         assert device is not None
         self.executable, self.device = executable, device
         self.lock = threading.Lock()  # the driver reads the packed parameters with the GIL released
-        self.start, self.start_dependent = driver.unchecked("cuLaunchKernel"), driver.unchecked("cuLaunchKernelEx")
+        self.start = driver.unchecked("cuLaunchKernel")
         self.entries: dict[int | None, dict[str, c_void_p]] = {}  # by context, for those on this device
         self.stream, *self.other_streams = streams_of(views, device, allocates)
         # DLPack tells nothing of the streams that will use, or free, its arrays next.
@@ -160,19 +174,7 @@ class _Player(_OnStream):
                 self._record_with(slots)
                 break
         for step in self.recording.steps:
-            if isinstance(step, Memset):
-                driver.call("cuMemsetD32Async", slots[step.slot] + step.offset, 0, step.length, stream)
-                continue
-            step.patch(slots)
-            launch = step.launch
-            if config := step.config:
-                config.stream = stream
-                if status := self.start_dependent(byref(config), entries[launch.entry], step.addresses, None):
-                    raise driver.failure("cuLaunchKernelEx", status)
-                continue
-            shape = step.blocks, 1, 1, launch.threads, 1, 1
-            if status := self.start(entries[launch.entry], *shape, launch.shared_bytes, stream, step.addresses, None):
-                raise driver.failure("cuLaunchKernel", status)
+            start(step, step.aim(slots, entries), stream)
 
     def _record_with(self, slots: list[int]) -> None:
         """For other values of the floats that the host computes with. None of them decides an allocation."""

@@ -63,12 +63,14 @@ class Step:
             else:
                 self.bytes[start : start + argument.itemsize] = argument.tobytes()
 
-    def patch(self, slots: Sequence[int]) -> None:
+    def aim(self, slots: Sequence[int], entries: Mapping[str, ctypes.c_void_p]) -> ctypes.c_void_p:
+        """Patches in a call's addresses, and gives the kernel to launch."""
         words = self.words
         for word, slot, offset in self.patches:
             words[word] = slots[slot] + offset
         for place, encode, slot, offset in self.maps:
             self.bytes[place] = encode(slots[slot] + offset)
+        return entries[self.launch.entry]
 
 
 class Memset(NamedTuple):
@@ -77,6 +79,10 @@ class Memset(NamedTuple):
     slot: int
     offset: int
     length: int
+
+    def aim(self, slots: Sequence[int], entries: Mapping[str, ctypes.c_void_p]) -> ctypes.c_void_p:
+        """Gives the address to clear."""
+        return ctypes.c_void_p(slots[self.slot] + self.offset)
 
 
 class _DryRun(HostProgram):

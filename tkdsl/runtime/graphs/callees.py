@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tkdsl.backends.graphs import Step
 from tkdsl.backends.interface import Backend, Shaped, View
 from tkdsl.errors import CompileError
 from tkdsl.ir.dtypes import DType
 from tkdsl.runtime.arguments import Given, describe
+from tkdsl.runtime.backends import DEFAULT_GPU, find_backend
 from tkdsl.runtime.dispatch import Dispatcher
 from tkdsl.runtime.graphs.stepping import SteppedCall
 from tkdsl.runtime.variants import Variant
+
+if TYPE_CHECKING:
+    from tkdsl.runtime.built import Built
 
 MOST_REMEMBERED = 1024  # sets of sizes
 APART = 1 << 48  # bytes between the made-up addresses of two arrays
@@ -60,6 +64,15 @@ class Callee:
             self._bound.clear()
         self._bound[numbers, misalignments] = step, variant
         return step, variant
+
+    def build_for(self, numbers: Sequence[Any], arch: str = DEFAULT_GPU) -> Built:
+        """As `kernel.compile_for` does: for a GPU, with no need for one."""
+        from tkdsl.runtime.built import Built
+
+        backend: Any = find_backend("sim", arch)
+        with self.kernel._compiling():
+            variant, _ = self.kernel._checked(self.given(numbers), self.constants, backend)
+            return Built(variant.function, variant.formals.assumptions, backend.machine(), backend.pins)
 
 
 def _extent(array: Shaped) -> tuple[int, DType]:

@@ -62,7 +62,7 @@ class Graph:
         measures, uses = measure(*example), [[place.buffer for place in node.places] for node in nodes]
         part_of = share_by_liveness(uses, {given + i: measures[length] for i, length in enumerate(temporaries)})
         self._lengths = np.array(temporaries, np.int64)
-        self._parts = np.array([part_of[given + i] for i in range(len(temporaries))], np.int64)
+        self._parts = np.array([part_of.get(given + i, 0) for i in range(len(temporaries))], np.int64)
         places = np.array([place for node in nodes for place in node.places], np.int64).reshape(-1, 2)
         self._buffers, self._offsets = places.T
         self._plans: dict[Hashable, tuple[Player, list[Callable[[], bool]]]] = {}

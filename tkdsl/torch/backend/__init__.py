@@ -1,7 +1,7 @@
-"""`torch.compile(model, backend="tkdsl")`: compiles each region of an ATen graph that the language can express.
+"""`torch.compile(model, backend="tkdsl")`: runs an ATen graph as one native call, or as few as torch's ops allow.
 
-After `decompositions`, `translation` gives each op a formula, and `regions` partitions the graph. `sources` writes a
-region as a kernel, `kernels` runs it, and `rewriting` builds the graph that calls them.
+After `decompositions`, `translation` gives each op a formula, and `partition` cuts the graph into stages and segments.
+`emit` compiles each distinct segment as a kernel, and `rewriting` builds the graph that makes each stage's call.
 """
 
 from __future__ import annotations
@@ -37,9 +37,14 @@ def compile_graph(
         raise ArgumentError(f"the tkdsl back end has no option {unknown.pop()!r}", hint='its only one is "report"')
     tell = functools.partial(_tell, (options or {}).get("report"))
     trains = torch.is_grad_enabled() and any(getattr(item, "requires_grad", False) for item in inputs)
-    compiler = functools.partial(_compile, tell)
     table = decompositions(trains)
-    backend = aot_autograd(fw_compiler=compiler, decompositions=table, partition_fn=_partition)
+    backend = aot_autograd(
+        fw_compiler=functools.partial(_compile, tell, True),
+        bw_compiler=functools.partial(_compile, tell, False),
+        decompositions=table,
+        partition_fn=_partition,
+        keep_inference_input_mutations=True,
+    )
     try:
         if any(_loses_an_error(node, table) for node in module.graph.nodes):
             tell(Report(left=Counter({("a whole graph", "eager refuses the arguments of an op"): 1})))
@@ -70,9 +75,9 @@ def _partition(joint: Any, inputs: Any, **options: Any) -> Any:
     return min_cut_rematerialization_partition(joint, inputs, **options)
 
 
-def _compile(tell: Callable[[Report], None], module: Any, inputs: Sequence[Any]) -> Any:
+def _compile(tell: Callable[[Report], None], is_guarded: bool, module: Any, inputs: Sequence[Any]) -> Any:
     try:
-        graph, report = rewrite(module.graph)
+        graph, report = rewrite(module.graph, is_guarded)
         forward = torch.fx.GraphModule(module, graph).forward
     except Exception as error:
         return make_boxed_func(_give_up(tell, module, error))

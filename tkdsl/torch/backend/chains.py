@@ -12,12 +12,11 @@ import torch
 from torch.utils.checkpoint import CheckpointPolicy
 
 from tkdsl.torch.backend.formulas import Formula, Kind, made_from_nothing
-from tkdsl.torch.backend.matmul_placement import misses_tensor_cores
 from tkdsl.torch.backend.sizes import Node, elements, hint_of, symbols_in, value_of
 from tkdsl.torch.backend.translation import translate_all
 
 LONGEST_HEAD = 256  # a tile has to hold the pair's outer axes whole
-MOST_OPS = 96  # in a region
+MOST_OPS = 96  # in a chain
 
 
 def find_chains(formulas: Mapping[Node, Formula], counts: Callable[[Node], bool] = bool) -> Iterator[list[Node]]:
@@ -37,7 +36,7 @@ def _chain_from(first: Node, formulas: Mapping[Node, Formula], counts: Callable[
             return None
         if user not in between and user not in seconds:
             (seconds if formulas[user].kind is Kind.MATMUL else between).append(user)
-    if len(seconds) != 1 or any(map(misses_tensor_cores, (first, *seconds))):
+    if len(seconds) != 1:
         return None
     (left, *others), kinds = formulas[seconds[0]].operands, {formulas[node].kind for node in between}
     heads = value_of(formulas[first].operands[0]).shape[-1], value_of(seconds[0]).shape[-1]

@@ -1,103 +1,99 @@
-"""Builds the graph that runs: a call for each region, and torch's own ops for the rest."""
+"""Builds the graph that runs: one call for each stage, and torch's own ops between them."""
 
 from __future__ import annotations
 
-import heapq
 import operator
 from collections import defaultdict
-from graphlib import TopologicalSorter
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from tkdsl.torch.backend.formulas import Formula, Kind
-from tkdsl.torch.backend.kernels import RegionCall, op_name
-from tkdsl.torch.backend.regions import Region, Regions, ordered_pairs
-from tkdsl.torch.backend.sizes import Node, name_symbols
+from tkdsl.ir.analysis.dependence import reachable
+from tkdsl.torch.backend.emit.kernels import KernelCall, op_name
+from tkdsl.torch.backend.emit.stages import StageCall
+from tkdsl.torch.backend.formulas import Kind
+from tkdsl.torch.backend.partition.dataflow import Dataflow, translate_stores
+from tkdsl.torch.backend.partition.placement import faster_in_torch
+from tkdsl.torch.backend.partition.segments import partition
+from tkdsl.torch.backend.sizes import Node, name_symbols, value_of
 from tkdsl.torch.backend.translation import prepare, translate_all
 from tkdsl.torch.report import Report
 
-Unit = Any  # a region, or a node that torch runs
 
-
-def rewrite(graph: Any) -> tuple[Any, Report]:
+def rewrite(graph: Any, is_guarded: bool = True) -> tuple[Any, Report]:
+    """`is_guarded` says that Dynamo's guards fix the inputs' strides, as they do not in a backward pass."""
     prepare(graph)
     symbols = name_symbols(graph)
-    return _Rewriting(graph, Regions(graph, *translate_all(graph, symbols)), symbols).run()
+    formulas, reasons = translate_all(graph, symbols)
+    if is_guarded:
+        formulas |= translate_stores(graph)
+    report, failures, left = Report(), dict[tuple[str, str], str](), faster_in_torch(formulas)
+    while True:
+        reasons |= left
+        formulas = {node: formula for node, formula in formulas.items() if node not in left}
+        flow = Dataflow(graph, formulas, reasons, symbols)
+        stages = [(x.in_torch, [KernelCall(flow, segment, symbols) for segment in x.segments]) for x in partition(flow)]
+        calls = [call for _, own in stages for call in own]
+        for call in calls:
+            call.compile(failures)
+        if not (failed := [call for call in calls if call.record.failure]):
+            report.kernels += [call.record for call in calls]
+            return _Assembly(graph, flow, symbols, report, is_guarded).run(stages), report
+        report.kernels += [call.record for call in failed]
+        left = {node: "its kernel did not compile" for call in failed for node in call.segment}
 
 
-class _Rewriting:
-    def __init__(self, graph: Any, regions: Regions, symbols: dict[Any, Node]) -> None:
-        self.old, self.regions, self.symbols = graph, regions, symbols
-        self.bodies = {region: self._body(region) for region in set(regions.of.values())}
-        self.outputs: defaultdict[Region, set[Node]] = defaultdict(set)
-        self.new, self.report = torch.fx.Graph(), Report()
-        self.values: dict[Node, Node] = {}
+class _Assembly:
+    def __init__(
+        self, graph: Any, flow: Dataflow, symbols: dict[Any, Node], report: Report, is_guarded: bool
+    ) -> None:
+        self.flow, self.symbols, self.report = flow, symbols, report
+        self.new = torch.fx.Graph()
+        self.values = {node: self.new.node_copy(node) for node in graph.find_nodes(op="placeholder")}
+        in_torch = [node for node in flow.ops if node not in flow.formulas]
+        self.unchecked = {*in_torch, *(() if is_guarded else self.values)}
+        self.read_by_torch = {x for node in in_torch for x in node.all_input_nodes}
+        self.needed = reachable(self.read_by_torch, lambda node: node.all_input_nodes if node in flow.views else ())
 
-    def _in_order(self, nodes: Any) -> list[Node]:
-        return sorted(nodes, key=self.regions.position.__getitem__)
+    def run(self, stages: Sequence[tuple[Sequence[Node], Sequence[KernelCall]]]) -> Any:
+        for in_torch, calls in stages:
+            for node in in_torch:
+                self._value(node)
+            by_device = defaultdict(list)
+            for call in calls:
+                by_device[call.device].append(call)
+            for own in by_device.values():
+                self._call(StageCall(self.flow, own, self.symbols, self._holder))
+        return self.new
 
-    def _body(self, region: Region) -> tuple[dict[Node, Formula], list[Node]]:
-        """Its ops, and its inputs. A view of an input is left to torch, where it is free, unless it broadcasts."""
-        formulas = self.regions.formulas
+    def _holder(self, root: Node) -> Node:
+        """If torch needs a kernel's result only in another shape, the result is allocated in that shape."""
+        node, formulas = root, self.flow.formulas
+        while root in formulas and node not in self.read_by_torch:
+            views = [user for user in node.users if user in self.needed and user not in self.flow.sources]
+            if len(views) != 1 or views[0] not in formulas or formulas[views[0]].kind is not Kind.RESHAPE:
+                break
+            node = views[0]
+        return node
 
-        def is_inside(node: Node) -> bool:
-            if node in region or node in self.regions.made_up:
-                return True
-            formula = formulas.get(node)
-            return bool(formula and formula.is_view and (formula.kind is Kind.BROADCAST or is_inside(node.args[0])))
+    def _value(self, node: Node) -> Node:
+        """Views and sizes are computed only if torch needs them."""
+        if node not in self.values:
+            self.values[node] = self.new.node_copy(node, self._value)
+            if self._costs_time(node):
+                reason = self.flow.reasons.get(node, "the back end has no formula for this op")
+                self.report.left[op_name(node), reason] += 1
+        return self.values[node]
 
-        nodes = self._in_order(region)
-        for node in nodes:
-            nodes += [item for item in formulas[node].operands if item not in nodes and is_inside(item)]
-        body = {node: formulas[node] for node in self._in_order(nodes)}
-        return body, list(dict.fromkeys(x for formula in body.values() for x in formula.operands if x not in body))
+    def _costs_time(self, node: Node) -> bool:
+        is_op = isinstance(node.target, torch._ops.OperatorBase) and value_of(node) is not None
+        is_view = getattr(node.target, "is_view", False) or node.target is torch.ops.aten._unsafe_view.default
+        return is_op and not is_view and node.target is not torch.ops.aten.sym_size.int
 
-    def _needs(self) -> dict[Unit, set[Unit]]:
-        """The dependence graph of the units that the graph's results and side effects need."""
-        earlier = {later: [first] for first, later in ordered_pairs(self.old)}
-        pending = [node for node in self.old.nodes if node.is_impure()] + list(self.symbols.values())
-        needs: dict[Unit, set[Unit]] = {}
-        for node in pending:
-            if region := self.regions.of.get(node):
-                self.outputs[region].add(node)
-            if (unit := region or node) not in needs:
-                inputs = [*self.bodies[region][1], *self.symbols.values()] if region else node.all_input_nodes
-                needs[unit] = {self.regions.of.get(item, item) for item in (*inputs, *earlier.get(unit, ()))}
-                pending += inputs
-        return needs
-
-    def run(self) -> tuple[Any, Report]:
-        """Emit the units in the topological order that is closest to the original one."""
-        position, ready = self.regions.position, list[tuple[int, Unit]]()
-        order = TopologicalSorter(self._needs())
-        order.prepare()
-        while order.is_active():
-            for unit in order.get_ready():
-                place = max(map(position.__getitem__, unit)) if isinstance(unit, frozenset) else position[unit]
-                heapq.heappush(ready, (place, unit))
-            _, unit = heapq.heappop(ready)
-            (self._call if isinstance(unit, frozenset) else self._keep)(unit)
-            order.done(unit)
-        return self.new, self.report
-
-    def _keep(self, node: Node) -> None:
-        self.values[node] = self.new.node_copy(node, self.values.__getitem__)
-        is_view = getattr(node.target, "is_view", False)
-        if isinstance(node.target, torch._ops.OperatorBase) and not is_view and node.meta.get("val") is not None:
-            formula = self.regions.formulas.get(node)
-            if not (formula and formula.is_view) and node.target is not torch.ops.aten.sym_size.int:
-                self.report.left[op_name(node), self.regions.reasons.get(node, "no kernel uses it")] += 1
-
-    def _call(self, region: Region) -> None:
-        (body, inputs), outputs = self.bodies[region], self._in_order(self.outputs[region])
-        call = RegionCall(body, inputs, outputs)
-        self.report.kernels.append(call.record)
-
-        def run_region(*args: Any) -> Any:
-            return call(*args)
-
-        arguments = [*(self.symbols[symbol] for symbol in call.symbols), *inputs]
-        results = self.new.call_function(run_region, tuple(map(self.values.__getitem__, arguments)))
-        for i, node in enumerate(outputs):
-            self.values[node] = self.new.call_function(operator.getitem, (results, i))
+    def _call(self, stage: StageCall) -> None:
+        arguments = tuple(map(self._value, (*stage.numbers, *map(self._holder, stage.inputs))))
+        results = self.new.call_function(stage.function(self.unchecked), arguments)
+        for i, root in enumerate(stage.outputs):
+            self.values[self._holder(root)] = self.new.call_function(operator.getitem, (results, i))
+        self.report.calls += 1

@@ -25,6 +25,10 @@ def is_tensor(item: Any) -> bool:
     return isinstance(value_of(item), torch.Tensor)
 
 
+def is_float(item: Any) -> bool:
+    return isinstance(value_of(item), torch.SymFloat | float)
+
+
 def formula_of(size: Any) -> Any:
     size = value_of(size)
     return size.node.expr if type(size) in SYMBOLIC else sympy.Integer(size)
@@ -44,6 +48,20 @@ def strides_of(node: Node) -> list[Any]:
     return list(map(formula_of, value_of(node).stride()))
 
 
+def offset_of(node: Node) -> Any:
+    return formula_of(value_of(node).storage_offset())
+
+
+def is_dense(node: Node) -> bool:
+    """Whether its elements fill its storage from the start, in some order of the axes."""
+    tensor, expected = value_of(node), 1
+    for axis in reversed(memory_order(node)):
+        if (size := hint_of(tensor.shape[axis])) != 1 and hint_of(tensor.stride(axis)) != expected:
+            return False
+        expected *= size
+    return bool(hint_of(tensor.storage_offset()) == 0)
+
+
 def memory_order(tensor: Any) -> list[int]:
     """Its axes, outermost first."""
     strides = list(map(hint_of, value_of(tensor).stride()))
@@ -54,6 +72,14 @@ def elements(node: Node) -> int:
     return math.prod(map(hint_of, value_of(node).shape))
 
 
+def nbytes(node: Node) -> int:
+    """Of all its results. A size that depends on data counts as 1."""
+    values = value if isinstance(value := value_of(node), tuple | list) else [value]
+    tensors = (x for x in values if isinstance(x, torch.Tensor) and not x.is_nested)
+    return sum(math.prod(hint_of(size) or 1 for size in x.shape) * x.itemsize for x in tensors)
+
+
+@functools.lru_cache(maxsize=4096, typed=True)
 def spell(formula: Any) -> str:
     return str(PythonPrinter().doprint(formula))
 

@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from tkdsl.torch.backend.formulas import Formula, Kind, Untranslatable
-from tkdsl.torch.backend.sizes import Node, is_tensor
+from tkdsl.torch.backend.sizes import Node
 from tkdsl.torch.backend.translation import (  # noqa: F401
     adaptive_pooling,
     attention,
@@ -49,9 +49,6 @@ def translate_all(graph: Any, symbols: Collection[Any]) -> tuple[dict[Node, Form
             formulas[node] = _item(node, formulas) if node.target is operator.getitem else translate(node, symbols)
         except Untranslatable as refusal:
             reasons[node] = str(refusal)
-    for node in [node for node, formula in formulas.items() if formula.kind is Kind.ITEM or not is_tensor(node)]:
-        del formulas[node]
-        reasons[node] = "a region holds only ops that give one tensor"
     return formulas, reasons
 
 

@@ -1,4 +1,4 @@
-"""Dimension collapsing: merges adjacent axes that a region treats alike, so that a 7 x 7 image is one row of 49.
+"""Dimension collapsing: merges adjacent axes that a segment treats alike, so that a 7 x 7 image is one row of 49.
 
 Ranks stay as they are: the last axis of a run takes the others' sizes, and leaves them 1. So every op's axis numbers
 and broadcasting still hold.
@@ -29,7 +29,7 @@ def merged_shapes(formulas: Mapping[Node, Formula], in_memory: Iterable[Node]) -
     for node, formula in formulas.items():
         for pair in _ties(node, formula):
             joints.union(*pair)
-    shapes = {node: shape_of(node) for node in (*in_memory, *formulas)}
+    shapes = {node: shape_of(node) for node in (*in_memory, *formulas) if is_tensor(node)}
     for node, shape in shapes.items():
         for _, i, j in _joints(node):
             if joints.find((node, i, j)) != joints.find(_APART):

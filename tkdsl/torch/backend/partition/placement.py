@@ -1,0 +1,77 @@
+"""Prices the ops that torch's libraries may run faster than a kernel, even at the cost of splitting the call."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+
+from tkdsl.backends.cpu.llvm.native import host
+from tkdsl.lowering.chip import HOPPER, Rates
+from tkdsl.lowering.cpu.targets import Machine
+from tkdsl.lowering.fusion.cost_model.array_costs import duration
+from tkdsl.torch.backend.formulas import Formula, Kind
+from tkdsl.torch.backend.sizes import Node, elements, hint_of, nbytes, value_of
+
+# Two calls in place of one, torch's own call, and the tensors that pass between them.
+SPLIT_SECONDS = {"cpu": 10e-6, "cuda": 40e-6}
+SCALAR_LIBM_SECONDS, VECTOR_LIBM_SECONDS = 10e-9, 2e-9  # for each float64 element, on one core
+_LIBM = "exp exp2 expm1 log log2 log10 log1p sin cos tan tanh erf erfc sigmoid pow"
+_ELEMENTARY = {getattr(torch.ops.aten, name) for name in _LIBM.split()}
+
+
+def faster_in_torch(formulas: Mapping[Node, Formula]) -> dict[Node, str]:
+    """The reason for each such op."""
+    found = {}
+    for node, formula in formulas.items():
+        if formula.kind is Kind.MATMUL:
+            ours, theirs = _matmul_seconds(node, *formula.operands[:2])
+        elif getattr(node.target, "overloadpacket", None) in _ELEMENTARY:
+            ours, theirs = _elementary_seconds(node)
+        else:
+            continue
+        if theirs < ours:
+            found[node] = f"torch is predicted to take {duration(theirs)} with the split, and a kernel {duration(ours)}"
+    return found
+
+
+def _rates(node: Node) -> Rates:
+    return HOPPER.rates if value_of(node).is_cuda else host().chip.rates
+
+
+def _split_seconds(node: Node, *stored: Node) -> float:
+    """What a kernel could have fused must now be written and read again."""
+    return SPLIT_SECONDS[value_of(node).device.type] + 2 * max(map(nbytes, (node, *stored))) / _rates(node).memory
+
+
+def _matmul_seconds(node: Node, a: Node, b: Node) -> tuple[float, float]:
+    rates, left = _rates(node), value_of(a)
+    rate = rates.tensor_cores if rates.tensor_cores and left.dtype.itemsize < 4 else rates.matmul
+    arithmetic = elements(node) * hint_of(left.shape[-1]) / rate * max(left.dtype.itemsize // 4, 1)
+    memory = (nbytes(a) + nbytes(b) + nbytes(node)) / rates.memory
+    speed = _cublas_speed(left.dtype) if left.is_cuda else host_library_speed(left.dtype, host())
+    return max(arithmetic, memory), max(arithmetic / speed, memory) + _split_seconds(node, a)
+
+
+def _cublas_speed(dtype: torch.dtype) -> float:
+    """Over a kernel's, on a large matmul. Kernels multiply float32 and float64 without tensor cores."""
+    if dtype is torch.float32:
+        return 8 if torch.backends.cuda.matmul.fp32_precision == "tf32" else 1.3
+    return 2 if dtype is torch.float64 else 1
+
+
+def host_library_speed(dtype: torch.dtype, machine: Machine) -> float:
+    """The speed of torch's large matmuls over a kernel's. Kernels do not use AMX."""
+    if dtype in (torch.bfloat16, torch.float16):
+        return 4 if machine.has("amx-bf16" if dtype is torch.bfloat16 else "amx-fp16") else 1
+    if torch.backends.mkl.is_available() and machine.cpu.startswith("znver"):
+        return 0.5 if machine.vector_bytes == 64 else 1  # MKL does not use AVX-512 on AMD's processors.
+    return 1.05
+
+
+def _elementary_seconds(node: Node) -> tuple[float, float]:
+    """On the host, a kernel calls the C library for each lane of float64, where torch has vector code."""
+    if not (value_of(node).is_cpu and value_of(node).dtype is torch.float64):
+        return 0, 0
+    each = elements(node) / host().cores
+    return each * SCALAR_LIBM_SECONDS, each * VECTOR_LIBM_SECONDS + _split_seconds(node)
