@@ -12,7 +12,7 @@ import re
 import threading
 from collections import defaultdict
 from ctypes import c_char_p, c_int, c_uint32, c_uint64
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -54,6 +54,15 @@ class Launched:
     dependent: bool
 
 
+@dataclass
+class GraphNode:
+    """`run` takes a stream, and whether the node may start before the one that it comes `after` has ended."""
+
+    run: object
+    after: list
+    dependent: bool = False
+
+
 class FakeGpu:
     def __init__(self, library):
         self.library = library
@@ -62,6 +71,7 @@ class FakeGpu:
         self.memory_kilohertz, self.memory_bus_bits = 2_619_000, 5120
         self.gpcs = (18, 18, 16, 16, 16, 16, 16, 16)  # the SMs of each
         self.capture_modes = {}  # by thread
+        self.capturing = set()  # streams
         self.failures = {}  # an error's name, by the function that is to give it
         self.simulate = True
         self.streams = defaultdict(sim.Stream)
@@ -210,8 +220,7 @@ class FakeGpu:
         del self.objects[event].stream
 
     def cuMemsetD32Async(self, address, value, count, stream):
-        array, device = self.memory[address]
-        assert device == self.context.device and 0 < 4 * count <= array.nbytes
+        assert self._device_at(address) == self.context.device and 0 < 4 * count <= self._array_at(address).nbytes
         (c_uint32 * count).from_address(address)[:] = [value] * count
         self.history.append(("memset", stream))
 
@@ -247,18 +256,84 @@ class FakeGpu:
         assert is_dependent and not extra and self.capability[0] >= 9 and self.version >= 12030
         self.start(function, (gx, gy, gz), (bx, by, bz), shared_bytes, stream, parameters, True)
 
+    def cuStreamIsCapturing(self, stream, status):
+        c_int.from_address(status).value = stream in self.capturing
+
+    def cuGraphCreate(self, graph, flags):
+        assert flags == 0
+        c_uint64.from_address(graph).value = self.handle_of({})
+
+    def _add_node(self, node, graph, after, count, run):
+        handle = c_uint64.from_address(node).value = next(self.handles)
+        self.objects[graph][handle] = GraphNode(run, list((c_uint64 * count).from_address(after)) if count else [])
+
+    def cuGraphAddKernelNode(
+        self, node, graph, after, count, function, blocks, threads, shared_bytes, parameters, rest
+    ):
+        assert not rest
+        run = self._bound(function, (blocks, 1, 1), (threads, 1, 1), shared, parameters)
+        self._add_node(node, graph, after, count, run)
+
+    def cuGraphAddMemsetNode(self, node, graph, after, count, address, value, element_bytes, width, height, context):
+        assert (element_bytes, height) == (4, 1) and self.objects[context] is self.context
+        self._add_node(
+            node, graph, after, count, lambda on, _: self.cuMemsetD32Async(address, value, width, on)
+        )
+
+    def cuGraphAddDependencies(self, graph, first, then, count, is_programmatic):
+        assert count == 1 and is_programmatic and self.capability[0] >= 9 and self.version >= 12030
+        self.objects[graph][then].after.append(first)
+        self.objects[graph][then].dependent = True
+
+    def cuGraphInstantiateWithFlags(self, instance, graph, flags):
+        nodes = self.objects[graph]
+        assert [node.after for node in nodes.values()] == [[], *([handle] for handle in list(nodes)[:-1])]
+        c_uint64.from_address(instance).value = self.handle_of({key: replace(node) for key, node in nodes.items()})
+        self.history.append(("instantiate", len(nodes)))
+
+    def cuGraphExecKernelNodeSetParams(self, instance, node, function, blocks, threads, shared, parameters, rest):
+        assert not rest
+        run = self._bound(function, (blocks, 1, 1), (threads, 1, 1), shared, parameters)
+        self.objects[instance][node].run = run
+        self.history.append(("update", node))
+
+    def cuGraphLaunch(self, instance, stream):
+        assert stream not in self.capturing, "a graph cannot be launched into a capture"
+        before = len(self.history)
+        for node in self.objects[instance].values():
+            node.run(stream, node.dependent)
+        self.history[before:] = [("replay", stream)]
+
+    def cuGraphDestroy(self, graph):
+        self.objects.pop(graph, None)  # The garbage collector may find it during a later test.
+
+    cuGraphExecDestroy = cuGraphDestroy
+
     def start(self, function, grid, block, shared_bytes, stream, parameters, dependent):
+        self._bound(function, grid, block, shared_bytes, parameters)(stream, dependent)
+
+    def _bound(self, function, grid, block, shared_bytes, parameters):
+        """A launch, with a copy of its arguments."""
         function = self.objects[function]
         assert function.context is self.context and shared_bytes <= function.most_shared_bytes
         ptx = function.binary.ptx
         declared = _PARAMETER.findall(re.search(rf"\.entry {function.entry}\((.*?)\)", ptx, re.DOTALL)[1])
         addresses = (c_uint64 * len(declared)).from_address(parameters)
         arguments = [self._argument(address, *declaration) for address, declaration in zip(addresses, declared)]
-        self.launches.append(Launched(self.context.device, stream, math.prod(grid), shared_bytes, arguments, dependent))
-        self.history.append(("launch", stream))
-        if self.simulate:
-            order = {"stream": self.streams[stream], "dependent": dependent}
-            sim.launch(ptx, function.entry, grid, block, arguments, shared_bytes, **order)
+
+        def run(stream, dependent):
+            blocks = math.prod(grid)
+            self.launches.append(Launched(self.context.device, stream, blocks, shared_bytes, arguments, dependent))
+            self.history.append(("launch", stream))
+            if self.simulate:
+                order = {"stream": self.streams[stream], "dependent": dependent}
+                sim.launch(ptx, function.entry, grid, block, arguments, shared_bytes, **order)
+
+        return run
+
+    def _device_at(self, address):
+        spans = ((start, x.nbytes, device) for start, (x, device) in self.memory.items())
+        return next(device for start, nbytes, device in spans if 0 <= address - start < nbytes)
 
     def _array_at(self, address):
         """The array that starts there, or else the rest of the vector that holds it."""
@@ -280,8 +355,10 @@ class FakeGpu:
                 contents, {8 * i: x for i, word in words if word and (x := self._array_at(word)) is not None}
             )
         (number,) = np.frombuffer(ctypes.string_at(address, width), f"{'f' if kind == 'f' else 'u'}{width}")
-        if kind == "f" or int(number) not in self.memory:
+        if kind == "f" or (array := self._array_at(int(number))) is None:
             return number
-        array, device = self.memory[int(number)]
+        device = self.memory[int(number)][1] if int(number) in self.memory else self._device_at(int(number))
         assert device == self.context.device, "the pointer is to another GPU's memory"
+            "it is another GPU's"
+        )
         return array

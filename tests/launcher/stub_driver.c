@@ -64,6 +64,30 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction function, void **p
             c->numAttrs == 1 && c->attrs->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION &&
                 c->attrs->value.programmaticStreamSerializationAllowed == 1)
 
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) FORWARD(W stream, W status)
+CUresult cuGraphCreate(CUgraph *graph, unsigned flags) FORWARD(W graph, flags)
+CUresult cuGraphDestroy(CUgraph graph) FORWARD(W graph)
+CUresult cuGraphExecDestroy(CUgraphExec instance) FORWARD(W instance)
+CUresult cuGraphLaunch(CUgraphExec instance, CUstream stream) FORWARD(W instance, W stream)
+CUresult cuGraphInstantiateWithFlags(CUgraphExec *instance, CUgraph graph, word flags) FORWARD(W instance, W graph, flags)
+
+#define KERNEL(k) \
+  W k->func, k->gridDimX * k->gridDimY * k->gridDimZ, k->blockDimX * k->blockDimY * k->blockDimZ, k->sharedMemBytes, \
+      W k->kernelParams, W k->extra | W k->kern | W k->ctx
+
+CUresult cuGraphAddKernelNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *after, size_t count,
+                              const CUDA_KERNEL_NODE_PARAMS *k) FORWARD(W node, W graph, W after, count, KERNEL(k))
+CUresult cuGraphExecKernelNodeSetParams(CUgraphExec instance, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS *k)
+    FORWARD(W instance, W node, KERNEL(k))
+CUresult cuGraphAddMemsetNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *after, size_t count,
+                              const CUDA_MEMSET_NODE_PARAMS *m, CUcontext context)
+    FORWARD(W node, W graph, W after, count, m->dst, m->value, m->elementSize, m->width, m->height, W context)
+CUresult cuGraphAddDependencies(CUgraph graph, const CUgraphNode *from, const CUgraphNode *to,
+                                const CUgraphEdgeData *edge, size_t count)
+    FORWARD(W graph, W *from, W *to, count,
+            edge->type == CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC && !edge->to_port &&
+                edge->from_port == CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC)
+
 CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank, void *address,
                                 const cuuint64_t *sizes, const cuuint64_t *strides, const cuuint32_t *box,
                                 const cuuint32_t *steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,

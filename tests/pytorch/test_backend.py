@@ -236,13 +236,13 @@ def test_corners(name):
     assert assert_like_eager(*(CASES | WIDER_CASES)[name]()).kernels
 
 
-@pytest.mark.parametrize(("is_narrower", "left"), [(True, {"bmm"}), (False, {"bmm", "mm", "addmm"})])
-def test_large_matmuls_are_kernels_where_torch_has_narrower_vectors(is_narrower, left, monkeypatch):
+def test_a_matmul_is_left_to_torch_only_if_that_repays_splitting_the_call(monkeypatch):
     def program(x, w):
-        return x @ w, F.linear(x, w.T, w[0]).relu(), x[None, :2, :9] @ x[None, :9, :3]
+        return F.linear(x, w.T, w[0]).relu(), x[None, :2, :9] @ x[None, :9, :3]
 
-    monkeypatch.setattr("tkdsl.torch.backend.matmul_placement.torch_has_narrower_vectors", lambda: is_narrower)
-    assert assert_like_eager(program, randn(61, 1100), randn(1100, 70) / 33).left == left
+    monkeypatch.setattr("tkdsl.torch.backend.partition.placement.host_library_speed", lambda *_: 4)
+    compiled = assert_like_eager(program, randn(300, 1100), randn(1100, 200) / 33)
+    assert compiled.left == {"addmm"} and "addmm: torch is predicted to take" in str(compiled.reports[0])
 
 
 def test_bfloat16():

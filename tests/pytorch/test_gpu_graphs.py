@@ -10,20 +10,13 @@ from tkdsl.torch.backend.decompositions import decompositions
 from tkdsl.torch.backend.rewriting import rewrite
 
 
-@pytest.mark.parametrize(
-    "device, dtype, fused", [("cuda", torch.float32, 0), ("cuda", torch.float16, 2), ("cpu", torch.float32, 2)]
-)
-def test_attention_is_fused_unless_that_would_miss_the_tensor_cores(device, dtype, fused, monkeypatch):
-    def attention(q, k, v):
-        return torch.bmm(torch.bmm(q, k).softmax(-1), v)
-
-    # The back end tries each op on real zeros, and there is no GPU to put them on.
-    zeros = torch.zeros
-    monkeypatch.setattr(torch, "zeros", lambda *args, **kwargs: zeros(*args, **kwargs | {"device": "cpu"}))
+@pytest.mark.parametrize("dtype, fused", [(torch.float32, 0), (torch.float16, 1)])
+def test_a_large_matmul_is_a_kernel_unless_that_would_miss_the_tensor_cores(dtype, fused):
     with FakeTensorMode():
-        inputs = [torch.empty(2, *shape, device=device, dtype=dtype) for shape in ((256, 64), (64, 256), (256, 64))]
-        _, report = rewrite(make_fx(attention, decompositions(False))(*inputs).graph)
-    assert sum("bmm" in op for kernel in report.kernels for op in kernel.ops) == fused
+        inputs = [torch.empty(4096, 4096, device="cuda", dtype=dtype) for _ in range(2)]
+        _, report = rewrite(make_fx(torch.mm, decompositions(False))(*inputs).graph)
+    assert len(report.kernels) == fused == 1 - report.left.total()
+    assert not any(kernel.failure or kernel.warnings for kernel in report.kernels)
 
 
 def test_explain_works_again_and_again_where_torch_cannot_isolate_recompiles(monkeypatch):

@@ -45,9 +45,7 @@ def rewrite(graph: Any, is_guarded: bool = True) -> tuple[Any, Report]:
 
 
 class _Assembly:
-    def __init__(
-        self, graph: Any, flow: Dataflow, symbols: dict[Any, Node], report: Report, is_guarded: bool
-    ) -> None:
+    def __init__(self, graph: Any, flow: Dataflow, symbols: dict[Any, Node], report: Report, is_guarded: bool) -> None:
         self.flow, self.symbols, self.report = flow, symbols, report
         self.new = torch.fx.Graph()
         self.values = {node: self.new.node_copy(node) for node in graph.find_nodes(op="placeholder")}

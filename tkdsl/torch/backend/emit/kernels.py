@@ -62,7 +62,9 @@ def _callee(source: str, signature: str, backend: Backend) -> Callee:
 
 
 def backend_for(device: torch.device) -> Backend:
-    backend: Any = find_backend(default_name(device.type == "cuda"))
+    """A graph may be traced for a GPU that is not there. Then it is compiled for an H100."""
+    is_absent = device.type == "cuda" and not torch.cuda.is_available()
+    backend: Any = find_backend("sim" if is_absent else default_name(device.type == "cuda"))
     chosen: Backend = backend.for_device(device.index or 0) if backend.on_device else backend
     return chosen
 

@@ -1,4 +1,4 @@
-"""Runs a stage in torch: because new sizes did not compile, or to raise eager's own error for a bad index."""
+"""What happens when a stage's call fails: a check raises as in eager, and torch runs sizes that did not compile."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tkdsl.errors import BackendError, BoundsError
+from tkdsl.errors import ArgumentError, BoundsError
 from tkdsl.runtime.graphs.graph import Declined
 from tkdsl.torch.backend.emit.kernels import KernelCall
 from tkdsl.torch.backend.partition.dataflow import Dataflow
@@ -26,6 +26,16 @@ from tkdsl.torch.backend.sizes import (
 )
 
 _log = logging.getLogger("tkdsl.torch")
+
+
+class BadIndex(IndexError, RuntimeError):
+    """Some of eager's ops raise the one, and some the other."""
+
+
+def _as_in_eager(error: Exception) -> Exception:
+    if isinstance(error, BoundsError):
+        return BadIndex(error.message)
+    return RuntimeError(error.message) if isinstance(error, ArgumentError) else error
 
 
 def conformed(x: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> Any:
@@ -51,17 +61,15 @@ class Recovery:
     ) -> None:
         self.flow, self.numbers, self.inputs, self.outputs = flow, numbers, inputs, outputs
         self.ops = sorted((node for call in calls for node in call.segment), key=flow.position.__getitem__)
-        self.warned = False
+        self.calls = calls
 
     def __call__(self, error: Exception, numbers: Sequence[Any], inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        if isinstance(error, BackendError):
-            raise error
-        if not isinstance(error, Declined) and not self.flow.writes.keys().isdisjoint(self.ops):
-            # Inputs may have been written already, so the ops cannot run again.
-            raise (IndexError if isinstance(error, BoundsError) else RuntimeError)(getattr(error, "message", error))
-        if isinstance(error, Declined) and not self.warned:
+        if not isinstance(error, Declined):
+            raise _as_in_eager(error) from None
+        if not self.calls[0].record.failure:
             _log.warning("leaving a call to torch: %s", error)
-            self.warned = True
+            for call in self.calls:
+                call.record.failure = str(error)
         run = _Run(self.flow, dict(zip(self.numbers.values(), numbers)), dict(zip(self.numbers, numbers)))
         for root, tensor in zip(self.inputs, inputs):
             run.values[root] = run.as_traced(root, tensor)

@@ -36,7 +36,7 @@ def _gpu(device: torch.device) -> Gpu | None:
 
 
 def _decline(numbers: Any, addresses: Any) -> None:
-    raise graph.Declined("TKDSL_BACKEND names a back end that cannot reach these tensors")
+    raise graph.Declined("the back end that TKDSL_BACKEND names cannot reach these tensors")
 
 
 class StageCall:
