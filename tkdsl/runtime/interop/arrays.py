@@ -14,10 +14,11 @@ from tkdsl.backends.cuda.launch import driver
 from tkdsl.backends.cuda.launch.array_libraries import cupy_allocator, is_cupy, is_torch
 from tkdsl.backends.interface import View, row_major
 from tkdsl.errors import ArgumentError, BackendError
-from tkdsl.ir.dtypes import DType
+from tkdsl.ir.dtypes import DType, Kind
 from tkdsl.runtime.call_key import array_address
 from tkdsl.runtime.interop import dlpack, torch_tensors
 from tkdsl.runtime.interop.elements import aligned, in_elements, supported_dtype
+from tkdsl.runtime.interop.jax_arrays import is_tracer
 
 _UNMASK = "pass its data and its mask as two arrays, and choose with `tk.where`"
 
@@ -32,6 +33,9 @@ def view_of(item: Any, name: str) -> View | None:
         view = _from_cupy(item, name)
     elif isinstance(item, type | np.generic):  # these have an array's attributes too
         return None
+    elif is_tracer(item):
+        hint = "make it a run-time parameter, before the `*`; or mark it static in JAX"
+        raise ArgumentError(f"`{name}` has to have a value, but JAX is tracing it", hint=hint)
     elif interface := getattr(item, "__cuda_array_interface__", None):
         view = _from_cuda_interface(item, interface, name)
     elif hasattr(item, "__dlpack__"):
@@ -139,5 +143,15 @@ def as_result(view: View, dtype: DType, model: View | None) -> Any:
     if model is None or type(view.owner) is type(model.owner) or isinstance(model.owner, np.ndarray):
         return view.owner
     if hasattr(model.owner, "__array_namespace__") and not is_cupy(model.owner):
-        return model.owner.__array_namespace__().from_dlpack(dlpack.lend(view.owner, view.dtype))
+        result = model.owner.__array_namespace__().from_dlpack(dlpack.lend(view.owner, view.dtype))
+        if dtype.kind is Kind.INTEGER and getattr(result.dtype, "itemsize", dtype.itemsize) < dtype.itemsize:
+            _refuse_wrapped(view.owner, result.dtype)
+        return result
     return view.owner
+
+
+def _refuse_wrapped(integers: Any, narrow: Any) -> None:
+    """JAX narrows 64-bit integers without a word, unless they are enabled."""
+    if (integers.astype(narrow) != integers).any():
+        message = f"a result holds integers that do not fit in {narrow}, and JAX's 64-bit dtypes are not enabled"
+        raise ArgumentError(message, hint="set `jax_enable_x64`")

@@ -84,7 +84,11 @@ class _Relabelled:
 
 def borrow(item: Any, name: str) -> Borrowed:
     """Import an array through DLPack. The capsule is never marked as consumed, so its own destructor releases it."""
-    device_type, device = item.__dlpack_device__()
+    try:
+        device_type, device = item.__dlpack_device__()
+    except BufferError as fault:
+        hint = "pass an array that lies on one device; in JAX, call the kernel inside `jax.shard_map`"
+        raise ArgumentError(f"`{name}` cannot be shared through DLPack: {fault}", hint=hint) from fault
     if device_type not in _HOST_DEVICES + _CUDA_DEVICES:
         hint = "move it to the host or to an NVIDIA GPU"
         raise ArgumentError(f"`{name}` is on an unsupported device (DLPack device type {device_type})", hint=hint)

@@ -237,7 +237,7 @@ class Steps:
                 for position, term in own.items():
                     arrays.made[vector][0][position] = term
             else:
-                arrays.made[vector][0] = (sys.modules["torch"] if is_torch(own[0]) else np).stack([*own.values()])
+                arrays.made[vector][0] = _library_of(own[0]).stack([*own.values()])
 
     def _returned(self, item: Any, arrays: Arrays, position: int, model: Any) -> Any:
         if isinstance(item, ArrayList):
@@ -254,6 +254,12 @@ class Steps:
         if self.is_foreign and type(array) is not type(model) and (view := view_of(array, "")):
             return as_result(view, view.dtype, replace(self.model_view, owner=model))
         return array
+
+
+def _library_of(array: Any) -> Any:
+    if is_torch(array):
+        return sys.modules["torch"]
+    return sys.modules["jax.numpy"] if isinstance(array, getattr(sys.modules.get("jax"), "Array", ())) else np
 
 
 def _facts(item: Any) -> Hashable:
