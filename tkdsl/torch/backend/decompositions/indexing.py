@@ -47,13 +47,6 @@ def _extreme(x: Any, value: Any, position: Any, dim: int, keepdim: bool) -> Any:
     return NotImplemented if x.dtype is torch.bool else (value(dim, keepdim), position(dim, keepdim))
 
 
-def _kth_value(x: Any, k: int, dim: int = -1, keepdim: bool = False) -> Any:
-    if not x.dim():
-        return NotImplemented
-    picked = (item.narrow(dim, k - 1, 1) for item in x.sort(dim=dim, stable=True))
-    return tuple((item if keepdim else item.squeeze(dim)).clone() for item in picked)
-
-
 INDEXING: dict[Any, Callable[..., Any]] = {
     aten.index_put.default: _masked_put,
     aten.masked_scatter.default: _masked_scatter,
@@ -61,7 +54,6 @@ INDEXING: dict[Any, Callable[..., Any]] = {
     aten.adaptive_max_pool3d_backward.default: functools.partial(_unpool, 3),
     aten.max.dim: lambda x, dim, keepdim=False: _extreme(x, x.amax, x.argmax, dim, keepdim),
     aten.min.dim: lambda x, dim, keepdim=False: _extreme(x, x.amin, x.argmin, dim, keepdim),
-    aten.kthvalue.default: _kth_value,
 }
 SPLITS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((aten.split_with_sizes.default, aten.unsafe_split_with_sizes.default), _split_with_sizes),

@@ -111,4 +111,7 @@ def _why_no_rule(node: Node) -> str:
         return DEPENDS_ON_DATA
     if torch.Tag.data_dependent_output in tags:
         return "it gives Python a number that depends on data"
-    return "the back end has no formula for this op"
+    tensors = [
+        x for x in tree_leaves(list(map(value_of, (node, *node.all_input_nodes)))) if isinstance(x, torch.Tensor)
+    ]
+    return next(filter(None, map(_objection_to, tensors)), "the back end has no formula for this op")
