@@ -53,13 +53,14 @@ def specialize_size_classes(function: Function, assumptions: Assumptions, known:
 
 
 def choose_tile_sizes(function: Function, known: TileSizes, machine: Machine, pins: Pins) -> Function:
-    dynamic: dict[Symbol, int] = {}
+    dynamic: dict[Symbol, tuple[int, int]] = {}
     remaining = []
     for grid, pin in zip(function.grids(), pins_for(function, pins)):
         steps = choose_tiles(grid, pin, known, machine)
-        dynamic |= {symbol: steps[symbol] for symbol in map(tile_symbol, dynamic_axes(grid, pin, steps, machine))}
+        for axis, granule in dynamic_axes(grid, pin, steps, machine).items():
+            dynamic[tile_symbol(axis)] = granule, steps[tile_symbol(axis)]
         remaining.append([step for symbol, step in steps.items() if symbol not in dynamic])
-    function = make_tiles_dynamic(function, dynamic, machine.granule)
+    function = make_tiles_dynamic(function, dynamic)
     tilings = [
         Tiling(dict(zip(map(tile_symbol, named_tiles(grid).values()), steps, strict=True)))
         for grid, steps in zip(function.grids(), remaining)

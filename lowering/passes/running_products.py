@@ -1,7 +1,8 @@
 """Multiplies floats as mantissas and exponents, so that `prod` and `cumprod` can be reordered without overflow.
 
 NumPy multiplies from left to right. Any other order forms partial products that NumPy never does, and one that
-overflows would turn a zero into NaN, or a product of alternately large and small factors into an infinity.
+overflows would turn a zero into NaN, or a product of alternately large and small factors into an infinity. A
+product of long rows needs no other order, and keeps NumPy's.
 """
 
 from __future__ import annotations
@@ -11,19 +12,24 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import Function, Op, Value
 from tkdsl.ir.dtypes import DType, bool_, float32, float64, int32, int64
 from tkdsl.ir.ops.scans import Combiner, Step, scan
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.sizes import at_most
+from tkdsl.lowering.chip import Chip
 from tkdsl.lowering.rewriting import positions_along
 
 _BITS = {float32: int32, float64: int64}
 SUBNORMAL_SHIFT = 64
+SHORTEST_ROW = 64  # that repays an iteration of a loop
 
 
-def split_exponents(function: Function) -> Function:
-    return _Splitter().run(function) if any(map(_multiplies, function.body.walk())) else function
+def split_exponents(function: Function, assumptions: Assumptions, chip: Chip) -> Function:
+    if not any(map(_multiplies, function.body.walk())):
+        return function
+    return _Splitter(function, assumptions, chip).run(function)
 
 
 def _multiplies(op: Op) -> bool:
@@ -50,9 +56,17 @@ def _combiner(dtype: DType) -> Combiner:
 
 
 class _Splitter(Rewriter):
+    def __init__(self, function: Function, assumptions: Assumptions, chip: Chip) -> None:
+        super().__init__()
+        self.assumptions = assumptions
+        self.chip = chip
+        self.fused = set(function.body.ops)  # A grid's own reductions are in whatever order its tiles are.
+
     def rewrite(self, op: Op) -> Sequence[Value]:
         if not _multiplies(op):
             return self.copy(op)
+        if op.name == "reduce" and self._can_keep_order(op):
+            return self.copy(op, ordered=True)
         x = self[op.operands[0]]
         parts = self._frexp(x)
         if op.name == "scan":
@@ -61,6 +75,13 @@ class _Splitter(Rewriter):
             mantissas, exponents = scan(self, parts, axis, _combiner(x.dtype))
             parts = [self._last(mantissas, axis, 1), self._last(exponents, axis, 0)]
         return [self._ldexp(*parts)]
+
+    def _can_keep_order(self, op: Op) -> bool:
+        """Whether the rows that are multiplied together are so long that taking one at a time fills the machine."""
+        shape, typical = op.operands[0].shape, self.assumptions.typical
+        if op not in self.fused or len(shape) - 1 in op["axes"] or typical(shape[-1]) < SHORTEST_ROW:
+            return False
+        return typical(math.prod(op.result.shape)) >= SHORTEST_ROW * self.chip.workers
 
     def _apply(self, name: str, *items: Value | float) -> Value:
         dtype = next(item.dtype for item in reversed(items) if isinstance(item, Value))

@@ -1,11 +1,13 @@
 """What the loops leave out, read from the plan and the machine code instead of being timed."""
 
+import numpy as np
 import pytest
 from cpu.kit import agrees, disassembled, random
 
 import tkdsl as tk
 from tkdsl.backends.cpu.llvm.native import host
 from tkdsl.lowering.cpu.passes import plan_for_cpu
+from tkdsl.lowering.cpu.scheduler.dynamic_tiles import dynamic_steps
 
 
 def planned(function, *args):
@@ -57,3 +59,22 @@ def test_a_maximum_uses_the_instruction_for_it(level, tmp_path):
 def test_two_broadcasts_meet_along_the_axis_that_fills_a_vector(function):
     ((grid, plan),) = planned(function, random((256, 8192)), random((4,))).grids.items()
     assert {plan.storage.layouts[op.result] for op in grid.walk() if op.name == "abs" and op.result.rank == 3} == {2}
+
+
+@pytest.mark.parametrize(("rows", "axis"), [(3, 1), (21, 0)])
+def test_a_costly_scan_takes_a_row_in_each_lane_if_it_has_enough(rows, axis):
+    function, x = lambda x: tk.cumprod(1 + x / 100, 1), random((rows, 700))
+    for grid, plan in planned(function, x).grids.items():
+        assert {plan.storage.layouts[op.results[0]] for op in grid.walk() if op.name == "scan"} == {axis}
+    agrees(function, x)
+
+
+def test_a_product_of_long_rows_keeps_numpys_order():
+    x = np.tile(np.float32([[1e30], [1e-30]]), (3, 20, 600)) * random((3, 40, 600))
+    assert "scan" not in {op.name for op in planned_ops(lambda x: x.prod(1), x)}
+    np.testing.assert_array_equal(tk.kernel(lambda x: x.prod(1))(x), x.prod(1))
+
+
+def test_threads_can_share_a_few_rows_one_by_one():
+    (grid,) = planned(lambda x: tk.softmax(x, -1), random((6, 1000))).grids
+    assert [span.divisor for span, _ in dynamic_steps(grid).values()] == [1]

@@ -105,7 +105,7 @@ def log1p(x: Register) -> Register:
 
 
 def power(x: Register, y: Register) -> Register:
-    """`x ** y` of float32, with C's special cases. It is worked out to 1e-10, so a result that float32 holds is exact."""
+    """`x ** y` of float32, with C's special cases. Its error is 1e-10, so a result that float32 holds is exact."""
     code, select = x.code, x.code.select
     x, y = code.match(x, y)
     size = code.intrinsic("fabs", x)

@@ -16,9 +16,10 @@ from tkdsl.lowering.cpu.scheduler.dynamic_tiles import dynamic_steps
 from tkdsl.lowering.cpu.scheduler.tile_sizes import ITERATIONS_PER_THREAD
 from tkdsl.lowering.cpu.vectorize.loop_fusion import Nest
 
-SMALLEST_SHARED = 100_000  # cycles; waking a thread takes a good part of that
+SMALLEST_SHARE = 10_000  # cycles of work for a thread; starting and joining one that is awake takes half that
+THREADS_IN_TURN = 8  # beyond these, more threads hardly make a launch slower
 UNKNOWN_INDEX = 256  # stands for one that is loaded from an array
-CYCLES_PER_ELEMENT = 0.4
+CYCLES_PER_ELEMENT = 0.25  # to load and store it
 CYCLES_PER_STEP = 4
 
 
@@ -55,7 +56,7 @@ def _even_count(least: Register, others: Register, granules: Register, threads: 
     count = Variable(least)
 
     def is_uneven() -> Register:
-        total = count.get() * others
+        total = _divide_up(granules, _divide_up(granules, count.get())) * others  # Tiles are whole granules.
         is_few = total < threads * ITERATIONS_PER_THREAD
         return total.binary("urem", threads).compare("ne", 0) & is_few & (count.get() * 2 <= granules)
 
@@ -66,7 +67,7 @@ def _even_count(least: Register, others: Register, granules: Register, threads: 
 
 def is_worth_threads(scope: Scope, grid: Op, plan: GridPlan) -> Register:
     """Estimates the grid's cycles at run time, as if every iteration of each loop were like its first."""
-    return _Estimator(scope, grid, plan).loop(grid) > SMALLEST_SHARED
+    return _Estimator(scope, grid, plan).loop(grid) > SMALLEST_SHARE * min(scope.code.machine.cores, THREADS_IN_TURN)
 
 
 class _Estimator(Scope):
@@ -100,7 +101,7 @@ class _Estimator(Scope):
         total = self.code.constant("double", CYCLES_PER_STEP * len(self.plan.steps[block]))
         for step in self.plan.steps[block]:
             if isinstance(step, Nest):
-                extents, each = step.extents, CYCLES_PER_ELEMENT
+                extents, each = step.extents, CYCLES_PER_ELEMENT + 0.5 * step.instructions / self.code.machine.lanes
             elif step.name == "sort":
                 extents, each = self.plan.extents[step.operands[0]], PER_ELEMENT_SORTED
             elif step.name == "dot":

@@ -11,12 +11,12 @@ from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.sizes import Size, Symbol, as_symbol, minimum
 
 
-def make_tiles_dynamic(function: Function, longest: Mapping[Symbol, int], granule: int) -> Function:
-    """Makes the sizes of these tiles run-time values, up to `longest`.
+def make_tiles_dynamic(function: Function, limits: Mapping[Symbol, tuple[int, int]]) -> Function:
+    """Makes the sizes of these tiles run-time values. `limits` has the granule and the longest size of each.
 
     Each such axis of a grid ranges over multiples of the granule, and the grid's `spans` give the symbol of its step.
     """
-    rewriter = _DynamicTiler(longest, granule)
+    rewriter = _DynamicTiler(limits)
     function = rewriter.run(function)
     return replace(function, sizes=[*function.sizes, *rewriter.spans.values()])
 
@@ -28,10 +28,9 @@ def dynamic_steps(grid: Op) -> dict[Value, tuple[Symbol, int]]:
 
 
 class _DynamicTiler(Rewriter):
-    def __init__(self, longest: Mapping[Symbol, int], granule: int) -> None:
+    def __init__(self, limits: Mapping[Symbol, tuple[int, int]]) -> None:
         super().__init__()
-        self.longest = longest
-        self.granule = granule
+        self.limits = limits
         self.spans: dict[Symbol, Value] = {}
 
     def rewrite(self, op: Op) -> Sequence[Value]:
@@ -39,9 +38,10 @@ class _DynamicTiler(Rewriter):
             return self.copy(op)
         spans: list[Size | None] = []
         for axis in op.axes:
-            if axis.tile_size and axis.tile_size in self.longest:
+            if axis.tile_size and axis.tile_size in self.limits:
                 span = self.spans[axis.tile_size] = Value(INDEX, f"{axis.position.name}_span")
-                span.low, span.high, span.divisor = self.granule, self.longest[axis.tile_size], self.granule
+                granule, longest = self.limits[axis.tile_size]
+                span.low, span.high, span.divisor = granule, longest, granule
             spans.append(self.spans[axis.tile_size].size if axis.tile_size in self.spans else None)
         return self.copy(op, spans=tuple(spans))
 

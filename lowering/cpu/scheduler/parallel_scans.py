@@ -15,7 +15,7 @@ from tkdsl.ir.assumptions import TYPICAL_TILE, Assumptions
 from tkdsl.ir.builder import loop_body, new_axis
 from tkdsl.ir.core import Function, LoopAxis, Op, Range, Value
 from tkdsl.ir.sizes import Size, divide_up
-from tkdsl.lowering.cpu.scheduler.tile_sizes import ITERATIONS_PER_THREAD, choose_tiles
+from tkdsl.lowering.cpu.scheduler.tile_sizes import ITERATIONS_PER_THREAD, choose_tiles, dynamic_axes
 from tkdsl.lowering.cpu.targets import Machine
 from tkdsl.lowering.fusion.buffers import Scratch, Window
 from tkdsl.lowering.fusion.occupancy import chunk_length
@@ -60,7 +60,7 @@ def _best_parts(
     grid: Op, found: ScanLoop, stages: Sequence[Sequence[Op]], assumptions: Assumptions, machine: Machine
 ) -> int:
     steps, blocks, elements = choose_tiles(grid, Schedule(), {}, machine), 1, 1
-    given = loaded_ranges(grid, assumptions)
+    given, granules = loaded_ranges(grid, assumptions), dynamic_axes(grid, Schedule(), steps, machine)
     for axis in (*grid.axes, *found.loop.axes):
         length = typical_length(axis, assumptions, given)
         step = steps[axis.tile_size] if axis.tile_size else axis.range.step or 1
@@ -69,7 +69,7 @@ def _best_parts(
         else:
             elements *= divide_up(length, step)
         if axis in grid.axes:
-            blocks *= max(divide_up(length, machine.granule if step % machine.granule == 0 else step), 1)
+            blocks *= max(divide_up(length, granules.get(axis, step)), 1)
     elements *= sum(assumptions.typical(math.prod(scan.results[0].shape), given) for scan in found.prefixes)
     passes = 1 + sum(REDUCTION_SHARE if all(map(reduction_of, stage)) else 1 for stage in stages)
     shared = passes * elements / machine.cores + len(stages) * LAUNCH_ELEMENTS

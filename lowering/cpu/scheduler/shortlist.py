@@ -56,15 +56,16 @@ def _ranked(grid: Op, pin: Schedule, known: TileSizes, assumptions: Assumptions,
         """Pinned tiles are not dynamic, so this balances them as a launch would for these sizes."""
         steps, lengths = dict(steps), {axis: length_of(axis) or 1 for axis in grid.axes}
         iterations = {axis: divide_up(n, steps[axis.tile_size] if axis.tile_size else 1) for axis, n in lengths.items()}
-        for axis in sorted(dynamic_axes(grid, pin, steps, machine), key=lambda axis: -steps[tile_symbol(axis)]):
-            granules = divide_up(lengths[axis], machine.granule)
+        dynamic = dynamic_axes(grid, pin, steps, machine)
+        for axis in sorted(dynamic, key=lambda axis: -steps[tile_symbol(axis)]):
+            granules = divide_up(lengths[axis], dynamic[axis])
             while 2 * iterations[axis] <= granules:
                 total = math.prod(iterations.values())
                 if total % machine.cores == 0 or total >= machine.cores * ITERATIONS_PER_THREAD:
                     break
                 iterations[axis] += 1
             if length_of(axis):
-                steps[tile_symbol(axis)] = divide_up(granules, iterations[axis]) * machine.granule
+                steps[tile_symbol(axis)] = divide_up(granules, iterations[axis]) * dynamic[axis]
         return replace(pin, tiles={name: steps[tile_symbol(axis)] for name, axis in named_tiles(grid).items()})
 
     others = {

@@ -14,7 +14,7 @@ from tkdsl.ir.sizes import Size, Symbol, as_symbol, bounds, round_up, symbols
 from tkdsl.lowering.cpu.queries import ACCESSES, accessed_tile, contiguous_tile_axis, is_tile
 from tkdsl.lowering.cpu.scheduler.cost_model import LARGEST_ACCESS, TYPICAL_LENGTH, Scenario, cost_models
 from tkdsl.lowering.cpu.targets import Machine
-from tkdsl.lowering.cpu.vectorize.vector_axes import is_long
+from tkdsl.lowering.cpu.vectorize.vector_axes import FEWEST_SCANS, is_long, scans_across
 from tkdsl.lowering.passes.tiling import Tiling
 from tkdsl.lowering.schedule import Schedule, named_tiles, tile_symbol
 
@@ -23,6 +23,7 @@ MATMUL_TILES = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 2048)
 ITERATIONS_PER_THREAD = 8  # beyond this, load imbalance hardly shows
 ROWS_REDUCED = 64  # enough to split into several long memory streams
 LONGEST_RUN = 2048  # of contiguous elements; longer ones stream no faster
+SHORTEST_RUN = 512  # for the hardware to prefetch, where rows lie far apart
 
 TileSizes = dict[Symbol, int]
 
@@ -43,6 +44,7 @@ def classify_sizes(function: Function, assumptions: Assumptions) -> TileSizes:
         classify(grid, {s for value in operands for size in value.shape for s in symbols(size)}, SIZE_CLASSES)
     for grid in (grid for grid in function.grids() if len(named_tiles(grid)) > 1):
         classify(grid, _contiguous_tiles(grid), SIZE_CLASSES[-1:])
+        classify(grid, _tiles_across_scans(grid), [FEWEST_SCANS // 2])
     return known
 
 
@@ -57,15 +59,29 @@ def _contiguous_tiles(grid: Op) -> set[Symbol]:
     }
 
 
+def _tiles_across_scans(grid: Op) -> set[Symbol]:
+    """The tile sizes that should fill vectors with rows, for a scan that is cheaper with a row in each lane."""
+    scans = (op for op in grid.walk() if scans_across(op))
+    return {s for op in scans for i, size in enumerate(op.results[0].shape) if i != op["axis"] for s in symbols(size)}
+
+
 def free_axes(grid: Op, pin: Schedule) -> list[LoopAxis]:
     return [axis for name, axis in named_tiles(grid).items() if not axis.range.step and name not in pin.tiles]
 
 
-def dynamic_axes(grid: Op, pin: Schedule, steps: TileSizes, machine: Machine) -> list[LoopAxis]:
-    """The axes whose tiles a launch may shrink, to balance the load among its threads."""
+def dynamic_axes(grid: Op, pin: Schedule, steps: TileSizes, machine: Machine) -> dict[LoopAxis, int]:
+    """The axes whose tiles a launch may shrink, to balance the load among its threads, and the granule of each.
+
+    Where vectors may run along an axis, its tiles keep whole ones.
+    """
     free = (axis for axis in free_axes(grid, pin) if axis in grid.axes and axis.range.multiple_of == 1)
-    blocks = block_lengths(grid)
-    return [axis for axis in free if steps[tile_symbol(axis)] % machine.granule == 0 and axis.tile_size not in blocks]
+    blocks, contiguous, found = block_lengths(grid), _contiguous_tiles(grid), {}
+    is_by_rows = not any(op.name == "dot" or scans_across(op) for op in grid.walk())
+    for axis in (axis for axis in free if axis.tile_size not in blocks):
+        granule = 1 if is_by_rows and axis.tile_size not in contiguous else machine.granule
+        if (step := steps[tile_symbol(axis)]) > 1 and step % granule == 0:
+            found[axis] = granule
+    return found
 
 
 def choose_tiles(grid: Op, pin: Schedule, known: TileSizes, machine: Machine) -> TileSizes:
@@ -135,6 +151,8 @@ def _for_streaming(grid: Op, free: list[LoopAxis], steps: TileSizes, known: Tile
     if len(contiguous) <= 1 and _only_reduces(grid):  # with two, one tile is stored to be transposed
         least, longest, rows, rank = budget, budget, ROWS_REDUCED, max(map(_long_axes, tiles))
         stored = {value.shape for value in tiles if _long_axes(value) < rank}
+    elif contiguous.isdisjoint(axis.tile_size for axis in grid.axes):
+        longest = budget  # Loops sweep the rows, and a second sweep finds them in cache only if they are few.
 
     # A load gets a buffer after all if its array is written, or if it may go out of bounds.
     written, accesses = written_memory(grid), [op for op in grid.walk() if op.name in ACCESSES]
@@ -146,7 +164,7 @@ def _for_streaming(grid: Op, free: list[LoopAxis], steps: TileSizes, known: Tile
         affected = (shape for shape in among if any(symbol in symbols(size) for size in shape))
         return max((math.prod(map(doubled.longest, shape)) for shape in affected), default=0)
 
-    def grow(axes: list[LoopAxis], least: int, most: int) -> None:
+    def grow(axes: list[LoopAxis], least: int, most: int, budget: int = budget) -> None:
         while axes:
             axis = axes.pop(0)
             symbol = tile_symbol(axis)
@@ -157,7 +175,12 @@ def _for_streaming(grid: Op, free: list[LoopAxis], steps: TileSizes, known: Tile
                 steps[symbol] *= 2
                 axes.append(axis)
 
-    grow([axis for axis in reversed(free) if axis.tile_size in contiguous], least, longest)
+    across = _tiles_across_scans(grid) - contiguous
+    grow([axis for axis in reversed(free) if axis.tile_size in across], machine.granule, machine.granule)
+    along = [axis for axis in reversed(free) if axis.tile_size in contiguous]
+    grow([*along], least, longest)
+    if max(map(_long_axes, tiles), default=0) <= max((_long_axes(accessed_tile(op)) for op in accesses), default=0):
+        grow([*along], least, SHORTEST_RUN, machine.l2_bytes // 16)  # Memory is dearer than missing L1.
     grow([axis for axis in reversed(free) if axis.tile_size not in contiguous], rows, budget)
     return steps
 

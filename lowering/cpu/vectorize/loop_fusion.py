@@ -29,6 +29,7 @@ class Nest:
     reduced: tuple[int, ...] = ()
     ops: list[Op] = field(default_factory=list)
     reads: Reads = field(default_factory=dict)
+    instructions: int = 0  # of arithmetic, for each vector
     unroll: int = 1  # vectors at a time
     may_overrun: bool = False  # into a row's padding, which saves the remainder loop
     interleaved: int | None = None  # the axis to unroll and jam

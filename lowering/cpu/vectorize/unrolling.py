@@ -26,13 +26,14 @@ def unroll_nests(fuser: Fuser, machine: Machine) -> None:
     readers: dict[Value, list[tuple[int, Nest]]] = defaultdict(list)
     for nest in (step for steps in fuser.steps.values() for step in steps if isinstance(step, Nest)):
         ops = [op for op in fuser.computed(nest) if is_pointwise(op) and op.result.rank]
+        nest.instructions = sum(map(instructions, ops))
         nest.unroll = _unroll(nest, ops, _most_vectors(nest, machine))
         nest.may_overrun = _may_overrun(nest, nest.unroll * machine.lanes)
         _interleave_rows(nest, ops, machine)
         if not fuser.storage.panelled.isdisjoint((*nest.reads, *nest.results)):
             nest.unroll = min(nest.unroll, machine.unroll)  # A vector must not cross from one panel to the next.
         for value in (value for value in nest.reads if is_tile(value) and value.made_by("load")):
-            readers[value].append((sum(map(instructions, ops)), nest))
+            readers[value].append((nest.instructions, nest))
     for value, nests in readers.items():  # The reader with the most time for each stream hides the prefetch best.
         busiest = max(nests, key=lambda pair: pair[0] / (1 + len(pair[1].prefetches)))[1]
         if len(nests) > 1:
@@ -59,7 +60,7 @@ def _interleave_rows(nest: Nest, ops: list[Op], machine: Machine) -> None:
     """Unroll-and-jam for a nest that only reduces an array: memory serves a few streams faster than one or many."""
     tiles = [*nest.reads, *(op.result for op in ops)]
     reads_rows = any(value.made_by("load", "gather") and sum(n != 1 for n in value.shape) > 1 for value in tiles)
-    length = sum(map(instructions, ops))
+    length = nest.instructions
     rows = [axis for axis, size in enumerate(nest.capacity) if axis != nest.axis and at_most(STREAMS, size)]
     if len(nest.ops) > 1 or nest.ops[0].name != "reduce" or not (reads_rows and rows) or length > LONGEST_UNROLLED // 2:
         return
@@ -82,7 +83,7 @@ def _unroll(nest: Nest, ops: list[Op], most: int) -> int:
 
     An elementary function is one long chain of dependent instructions, so it gains even then.
     """
-    length = sum(map(instructions, ops))
+    length = nest.instructions
     divides = any(op.name in ("floordiv", "mod") and constant_of(op.operands[1]) is None for op in ops)
     has_chains = most > 1 and any(op.name in LONG_CHAINS for op in ops)
     if length > LONGEST_UNROLLED * (2 if has_chains else 1) or divides:

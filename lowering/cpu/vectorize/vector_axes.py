@@ -27,6 +27,9 @@ from tkdsl.lowering.cpu.queries import (
 
 SHORT_ROW_BYTES = 1024  # a matmul can read down a column of rows this short without cache conflicts
 MOST_LANES = 16  # of float32, in the widest vectors
+FEWEST_SCANS = 8  # that are worth a lane each
+SCAN_ROUNDS = 4  # of combining, for a scan within one vector
+PER_TRANSPOSE = 8  # instructions for each vector, with its trips through a buffer
 
 
 class Priority(IntEnum):
@@ -35,7 +38,7 @@ class Priority(IntEnum):
     NONE = 0  # it can be read along any axis
     BROADCAST = 1
     MEMORY = 2
-    MATMUL = 3
+    MATMUL = 3  # or a scan across rows
 
 
 class Read(NamedTuple):
@@ -52,6 +55,14 @@ class Read(NamedTuple):
 
 def is_long(value: Value, axis: int) -> bool:
     return bounds(value.shape[axis])[1] > 1
+
+
+def scans_across(op: Op) -> bool:
+    """Whether `op` is a scan whose combiner is so long that it repays transposes, to give each row a lane."""
+    if op.name != "scan":
+        return False
+    steps, states = sum(step.name != "const" for step in op["combine"].steps), len(op.results)
+    return SCAN_ROUNDS * (steps + 2 * states) > 2 * states * PER_TRANSPOSE
 
 
 def _lanes_filled(value: Value, axis: int | None) -> float:
@@ -147,8 +158,12 @@ class Layouts:
             self.axes[op.result], self.priorities[op.result] = op["axis"], Priority.MEMORY
         elif op.name == "scan":
             leader = max(op.operands, key=self.priority)
+            axis, priority = self[leader], self.priority(leader)
+            rows = [i for i in range(leader.rank) if i != axis and _lanes_filled(leader, i) >= FEWEST_SCANS]
+            if axis == op["axis"] and rows and priority is not Priority.MATMUL and scans_across(op):
+                axis, priority = rows[-1], Priority.MATMUL
             for result in op.results:
-                self.axes[result], self.priorities[result] = self[leader], self.priority(leader)
+                self.axes[result], self.priorities[result] = axis, priority
         elif op.results and op.operands:
             ceiling = Priority.BROADCAST if self._repeats(op) else Priority.MATMUL
             if op.name == "gather":
