@@ -271,14 +271,12 @@ class FakeGpu:
         self, node, graph, after, count, function, blocks, threads, shared_bytes, parameters, rest
     ):
         assert not rest
-        run = self._bound(function, (blocks, 1, 1), (threads, 1, 1), shared, parameters)
+        run = self._bound(function, (blocks, 1, 1), (threads, 1, 1), shared_bytes, parameters)
         self._add_node(node, graph, after, count, run)
 
     def cuGraphAddMemsetNode(self, node, graph, after, count, address, value, element_bytes, width, height, context):
         assert (element_bytes, height) == (4, 1) and self.objects[context] is self.context
-        self._add_node(
-            node, graph, after, count, lambda on, _: self.cuMemsetD32Async(address, value, width, on)
-        )
+        self._add_node(node, graph, after, count, lambda on, _: self.cuMemsetD32Async(address, value, width, on))
 
     def cuGraphAddDependencies(self, graph, first, then, count, is_programmatic):
         assert count == 1 and is_programmatic and self.capability[0] >= 9 and self.version >= 12030
@@ -359,6 +357,4 @@ class FakeGpu:
             return number
         device = self.memory[int(number)][1] if int(number) in self.memory else self._device_at(int(number))
         assert device == self.context.device, "the pointer is to another GPU's memory"
-            "it is another GPU's"
-        )
         return array
