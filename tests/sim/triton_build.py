@@ -7,32 +7,13 @@ from unittest import mock
 import ml_dtypes
 import numpy as np
 import triton
+from sim.case import Case
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend
 from triton.compiler import ASTSource
 from triton.experimental.gluon._runtime import GluonASTSource
 
 from tkdsl.backends import sim
-
-
-@dataclass
-class Case:
-    ptx: str
-    entry: str
-    grid: tuple
-    block: int
-    shared: int  # dynamic shared bytes
-    args: list
-    out: np.ndarray  # written by the kernel; starts poisoned
-    expected: np.ndarray
-    atol: float
-    cluster: int = 1
-
-    def check(self, strict_tcgen05=False):
-        sizes = self.grid, (self.block,), self.args, self.shared, (self.cluster,)
-        record = sim.launch(self.ptx, self.entry, *sizes, strict_tcgen05=strict_tcgen05)
-        np.testing.assert_allclose(self.out.astype(np.float64), self.expected, atol=self.atol, rtol=0)
-        return record
 
 
 @dataclass

@@ -83,7 +83,7 @@ def _scaled_multiplier(ins: Instruction, *operands: str) -> Multiplier:
     ins.require_target("sm_120a", "sm_120f", "sm_121a", "sm_121f")
     op = ins.opcode
     count = int(op.choice(("scale_vec::1X", "scale_vec::2X", "scale_vec::4X"))[-2])
-    a_scales, b_scales = (ins.reader(text, "b32") for text in operands[::2])
+    a_scales, b_scales = (ins.reader(*ins.vector(text, 1), "b32") for text in operands[::2])
     selectors = [ins.reader(text, "b16") for vector in operands[1::2] for text in ins.vector(vector, 2)]
 
     def multiply(registers: Registers, lanes: Lanes, a: Array, b: Array) -> Array:
@@ -98,7 +98,7 @@ def _scaled_multiplier(ins: Instruction, *operands: str) -> Multiplier:
     return multiply
 
 
-_SPARSE = "mma sp::ordered_metadata sync aligned"
+_SPARSE = "mma sp|sp::ordered_metadata sync aligned"
 _SCALED = "mma sync aligned row col block_scale"
 
 
@@ -121,7 +121,7 @@ def multiply(ins: Instruction) -> Step:
     op, line = ins.opcode, ins.line
     d_type, a_type, b_type, c_type = op.types[:4]
     depth = next(int(word[6:]) for word in op.modifiers if word.startswith("m16n8k"))
-    bits, saturates, is_sparse = BITS[a_type], "satfinite" in op, "sp::ordered_metadata" in op
+    bits, saturates, is_sparse = BITS[a_type], "satfinite" in op, "sp" in op or "sp::ordered_metadata" in op
     if "kind::mxf4nvf4" in op:
         a_type, b_type, bits = "e2m1x2", "e2m1x2", 4
     targets, *origins = ins.expect(6 if is_sparse else 8 if "block_scale" in op else 4)

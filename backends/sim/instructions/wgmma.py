@@ -95,7 +95,7 @@ def _accumulator(group: Warpgroup, slots: list[int], type_name: str) -> Accumula
     _spelling(8, "f32 tf32 tf32"),
     _spelling(32, "f16|f32 e4m3|e5m2 e4m3|e5m2"),
     _spelling(32, "[satfinite] s32 s8|u8 s8|u8", _INTEGER_WIDTHS),
-    _spelling(32, "sp f16|f32 f16 f16"),
+    _spelling(32, "sp f32 f16 f16"),
     _spelling(32, "sp f32 bf16 bf16"),
     _spelling(64, "sp f32 e4m3|e5m2 e4m3|e5m2"),
     _spelling(64, "sp [satfinite] s32 s8|u8 s8|u8", _INTEGER_WIDTHS),
@@ -106,7 +106,8 @@ def multiply(ins: Instruction) -> Step:
     width = next(int(word[4:].partition("k")[0]) for word in op.modifiers if word.startswith("m64n"))
     a_in_registers = len(ins.operands) > 1 and ins.operands[1].startswith("{")
     sign_count, trans_count = 2 * (d_type != "s32"), (2 - a_in_registers) * (BITS[a_type] == 16)
-    is_sparse = "sp" in op
+    if (is_sparse := "sp" in op) and a_in_registers:
+        raise BackendError("a sparse wgmma with A in registers is not simulated")
     targets, a_text, b_text, *rest = ins.expect(4 + 2 * is_sparse + sign_count + trans_count)
     metadata = sparsity.metadata_reader(ins, rest.pop(0), rest.pop(0), a_type) if is_sparse else None
     scale, *immediates = rest

@@ -22,6 +22,7 @@ from .instruction_descriptor import OPERAND_TYPES, Form, Mma, decode_descriptor
 from .issue import CTA_GROUP, Issue, cta_group, issues
 
 _DEPTH_BYTES = 32
+_SCALES_PER_ROW = {"mxf8f6f4": 1, "mxf4": 2, "mxf4nvf4": 4}
 _LANES = BAND * BANDS
 
 
@@ -132,7 +133,7 @@ class Product:
     f"tcgen05 mma {CTA_GROUP} kind::f16|kind::tf32|kind::f8f6f4|kind::i8",
     f"tcgen05 mma {CTA_GROUP} kind::mxf8f6f4 block_scale [block32|scale_vec::1X]",
     f"tcgen05 mma {CTA_GROUP} kind::mxf4 block_scale [block32|scale_vec::2X]",
-    f"tcgen05 mma {CTA_GROUP} kind::mxf4nvf4 block_scale block16|block32|scale_vec::2X|scale_vec::4X",
+    f"tcgen05 mma {CTA_GROUP} kind::mxf4nvf4 block_scale block16|scale_vec::4X",
     f"tcgen05 mma sp {CTA_GROUP} kind::f16|kind::f8f6f4|kind::i8",
 )
 def multiply(ins: Instruction) -> Step:
@@ -140,7 +141,7 @@ def multiply(ins: Instruction) -> Step:
     kind = op.choice([f"kind::{name}" for name in OPERAND_TYPES]).removeprefix("kind::")
     if kind == "i8":
         ins.require_target("sm_100a")
-    scales = 4 if "block16" in op or "scale_vec::4X" in op else {"mxf8f6f4": 1, "mxf4": 2, "mxf4nvf4": 2}.get(kind, 0)
+    scales = _SCALES_PER_ROW.get(kind, 0)
     names = ["d", "a", "b", "metadata", "descriptor"] if "sp" in op else ["d", "a", "b", "descriptor"]
     if scales:
         names += ["a_scales", "b_scales"]
