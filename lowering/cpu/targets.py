@@ -88,6 +88,10 @@ class Machine:
         """Whether a masked load is one instruction. Otherwise LLVM emits a branch for each lane."""
         return self.has("avx512bw") or (self.has("avx2") and dtype.itemsize >= 4)
 
+    def masks_stores_of(self, dtype: DType) -> bool:
+        """Whether a masked store is quick. AMD's processors run those of AVX2 from microcode."""
+        return self.has("avx512bw") or (self.masks_loads_of(dtype) and not self.cpu.startswith("znver"))
+
     def panel_width(self, dtype: DType) -> int:
         """The columns of the matmul microkernel (NR in BLIS), and so of a packed panel."""
         return self.unroll * self.vector_bytes // max(widened(dtype).itemsize, 4)

@@ -12,7 +12,7 @@ from tkdsl.backends.cpu.codegen.blocks import BlockWriter
 from tkdsl.backends.cpu.codegen.elements import Elements, Place
 from tkdsl.backends.cpu.codegen.interrupts import Interrupts
 from tkdsl.backends.cpu.codegen.loop_nests import NestWriter
-from tkdsl.backends.cpu.codegen.matmul_microkernel import Matmul
+from tkdsl.backends.cpu.codegen.matmul_microkernel import Finisher, Matmul
 from tkdsl.backends.cpu.codegen.prefetching import (
     next_operand,
     next_rows,
@@ -25,7 +25,7 @@ from tkdsl.backends.cpu.codegen.scope import Scope
 from tkdsl.backends.cpu.codegen.sorting import Words, select_from_row, sort_row
 from tkdsl.backends.cpu.codegen.streaming_stores import may_stream, streamable_stores, with_streaming
 from tkdsl.backends.cpu.codegen.transposes import write_transpose
-from tkdsl.backends.cpu.codegen.windows import SCALAR, Access, Window, dense_strides
+from tkdsl.backends.cpu.codegen.windows import SCALAR, Access, Window, dense_strides, is_one
 from tkdsl.backends.cpu.llvm.registers import Index, Register
 from tkdsl.ir.core import Block, Op, Value
 from tkdsl.ir.ops import replaced, window_axes
@@ -33,6 +33,7 @@ from tkdsl.ir.sizes import Size, at_most, bounds, round_up, symbols
 from tkdsl.lowering.cpu.plan import GridPlan
 from tkdsl.lowering.cpu.queries import accessed_tile, contiguous_axis, stored_extents
 from tkdsl.lowering.cpu.targets import CACHE_LINE
+from tkdsl.lowering.cpu.vectorize.epilogues import Epilogue
 from tkdsl.lowering.cpu.vectorize.loop_fusion import Nest, Step
 from tkdsl.lowering.cpu.vectorize.unrolling import BYTES_AHEAD
 from tkdsl.lowering.passes.contraction import contractions
@@ -49,6 +50,7 @@ class GridWriter(BlockWriter):
         self.loops = {op: loop for loop in grid.walk() if loop.name == "for" for op in loop.body.ops}
         self.row_selections = row_selections(grid)
         self.open_stores: dict[Op, ExitStack] = {}
+        self.epilogue_stores: dict[Op, Window] = {}
         self.scratch_bytes = plan.scratch.nbytes  # Bounce buffers follow the others, and are seldom touched.
         for value, buffer in plan.scratch.buffers.items():
             _, _, strides, _, width, stride = buffer.layout
@@ -91,6 +93,8 @@ class GridWriter(BlockWriter):
         if first in self.plan.in_destination:
             self.open_stores.pop(first).close()
             return
+        if any(epilogue.nest is nest for epilogue in self.plan.epilogues.values()):
+            return
         self._redirect(nest)
         windows = self.scope.windows
         stores = {}
@@ -119,7 +123,42 @@ class GridWriter(BlockWriter):
                 stack = self.open_stores[store] = ExitStack()
                 self.scope.windows.update(dict.fromkeys(values, stack.enter_context(self._storing(store))))
 
+    @contextmanager
+    def _storing_epilogue(self, whole: Op) -> Iterator[None]:
+        """Keeps the stores of a matmul's epilogue open while the matmul, or its loop, runs."""
+        ops = [op for epilogue in self.plan.epilogues.values() if epilogue.whole is whole for op in epilogue.nest.ops]
+        with ExitStack() as stack:
+            self.epilogue_stores |= {op: stack.enter_context(self._storing(op)) for op in ops if op.name == "store"}
+            yield
+
+    def _finisher(self, epilogue: Epilogue, order: Sequence[int]) -> Finisher:
+        """`order` puts the result's vector axis last, and is its own inverse."""
+        (_, whole, value, nest), scope = epilogue, self.scope
+        is_due, buffer = self.code.constant("i1", 1), scope.windows[value]
+        for span, position, _ in whole.axes:
+            is_due = scope.size(span.stop) - scope.scalars[position] <= (span.step or 1)
+
+        def write(starts: list[Index], stops: list[Index]) -> None:
+            shift = 0 - starts[-2] * buffer.strides[order[-2]]
+            scope.windows[value] = replace(buffer, pointer=buffer.pointer.offset(shift, buffer.element))
+            corners = ([corner[axis] for axis in order] for corner in (starts, stops))
+            NestWriter(scope, nest, self.epilogue_stores, self.contracted).write_box(*corners)
+            scope.windows[value] = buffer
+
+        arrays = [scope.windows[x] for x, aligned in nest.reads.items() if aligned and x.rank and x.made_by("load")]
+        arrays += [self.epilogue_stores[op] for op in nest.ops if op.name == "store"]
+        along_rows = [array.arranged(order) for array in arrays if is_one(array.strides[nest.axis])]
+        return Finisher(is_due, write, nest.unroll * self.code.machine.lanes, along_rows)
+
+    def do_for(self, op: Op) -> None:
+        with self._storing_epilogue(op):
+            super().do_for(op)
+
     def do_dot(self, op: Op) -> None:
+        with self._storing_epilogue(op):
+            self._multiply(op)
+
+    def _multiply(self, op: Op) -> None:
         self._redirect(op)
         rank, (a, b, *addend) = op.result.rank, op.operands
         order = list(range(rank))
@@ -136,7 +175,8 @@ class GridWriter(BlockWriter):
         deepest, extents = op.operands[0].type.static_shape[-1], self._extents(op.result)
         upcoming = next_operand(self.scope, b, self.loops[op], order) if op in self.loops else None
         capacity = rows, deepest, columns
-        matmul = Matmul(scalars, vectors, initial, result, accumulates, op["instruction"], capacity, upcoming)
+        finisher = self._finisher(self.plan.epilogues[op], order) if op in self.plan.epilogues else None
+        matmul = Matmul(scalars, vectors, initial, result, accumulates, op["instruction"], capacity, upcoming, finisher)
         matmul.write([extents[axis] for axis in order], *self.scope.extents(op["depth"], [deepest]))
 
     def do_sort(self, op: Op) -> None:

@@ -42,9 +42,15 @@ class NestWriter:
         self.buffers = {value: scope.windows[value] for value in nest.results if value in scope.windows}
         self.may_overrun = nest.may_overrun and all(window.in_scratch for window in self.buffers.values())
         self.carries: dict[Op, list[Variable]] = {}
-        self.covered: Index = 0  # the prefix of each row that `PackedGemv` has already summed
+        self.starts: list[Index] = [0] * len(nest.extents)
+        self.covered: Index = 0  # the prefix of each row that is done already, as by `PackedGemv`
         self.narrow = self.code.machine.lanes
         self.wide = self.narrow * nest.unroll
+
+    def write_box(self, starts: Sequence[Index], stops: Sequence[Index]) -> None:
+        """Part of an elementwise nest. Its rows start at a whole number of unrolled vectors, and end so or in full."""
+        self.starts, self.extents, self.covered = list(starts), list(stops), starts[self.nest.axis]
+        self.write()
 
     def write(self) -> None:
         nest = self.nest
@@ -176,9 +182,9 @@ class NestWriter:
 
     @contextmanager
     def _loops(self, axes: Sequence[int]) -> Iterator[None]:
-        with self.code.loops([self.extents[axis] for axis in axes]) as counters:
-            for axis, counter in zip(axes, counters):
-                self.position[axis] = counter
+        with ExitStack() as loops:
+            for axis in axes:
+                self.position[axis] = loops.enter_context(self.code.count(self.starts[axis], self.extents[axis]))
             yield
 
     def _parts(self) -> list[tuple[int, bool]]:

@@ -6,14 +6,15 @@ Here the vectors always run along the columns, because a swapped matmul arrives 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from tkdsl.backends.cpu.codegen.windows import Lanes, Window, is_one
 from tkdsl.backends.cpu.llvm.builder import Code
 from tkdsl.backends.cpu.llvm.registers import Index, Register, Variable
 from tkdsl.ir.dtypes import DType
-from tkdsl.ir.sizes import divide_up
+from tkdsl.ir.sizes import divide_up, round_up
 from tkdsl.lowering.cpu.targets import CACHE_LINE, DotInstruction
 
 TALLEST_BLOCK = 12
@@ -42,6 +43,16 @@ class _Microkernel:
 
 
 @dataclass(frozen=True)
+class Finisher:
+    """An epilogue. In the matmul's last step, every block of rows is left in the result's first rows for it."""
+
+    is_due: Register
+    write: Callable[[list[Index], list[Index]], None]  # the box between two corners
+    width: int  # of its vectors
+    arrays: Sequence[Window]  # that it reads or writes, in the result's shape
+
+
+@dataclass(frozen=True)
 class Matmul:
     scalars: Window  # [..., rows, depth]
     vectors: Window  # [..., depth, columns]
@@ -51,29 +62,51 @@ class Matmul:
     instruction: DotInstruction | None
     capacity: tuple[int, int, int]  # rows, depth, columns
     upcoming: Window | None = None  # what will be packed next, in the shape of `vectors`
+    finisher: Finisher | None = None
 
     def write(self, extents: Sequence[Index], depth: Index) -> None:
         code = self.result.pointer.code
         *batch_extents, rows, columns = extents
         largest, strip = self._largest_block(code), self._strip_width(code)
         lanes, is_padded = largest.lanes, self.result.in_scratch
-        lower = [rows % largest.rows] if isinstance(rows, int) else [largest.rows * 2 // 3, largest.rows // 3, 1]
-        heights = [(height, height) for height in (largest.rows, *lower)]
         widest, unroll = largest.vectors * lanes, VECTORS_UNROLLED // code.machine.unroll
         widths = [(widest, widest - (lanes - 1) if is_padded else widest), (lanes, 1)]
+        heights = [(height, height) for height in _heights(rows, largest.rows)]
         with code.loops(batch_extents) as batch, code.count(0, columns, strip) as first:
             last = code.least(first + strip, columns)
             panels = code.index(code.greatest(code.index(last - first).binary("udiv", widest), 1))
             share = (panels + (largest.rows - 1)).binary("udiv", panels)
-            for (height, _), row in _cover(code, 0, rows, heights, self.capacity[0]):
-                for (width, least), column in _cover(code, first, last, widths, self.capacity[2]):
-                    block = replace(largest, rows=height, vectors=width // lanes)
-                    block = replace(block, unroll=unroll if height == largest.rows else 1)
-                    block = replace(block, is_masked=least < width and not is_padded)
-                    fetched = code.least((column - first).binary("udiv", widest) * share, height)
-                    if self.upcoming and width == widest:
-                        self._prefetch_share(self.upcoming, [*batch, row, column], height, (rows, depth, columns))
-                    self._call(block, [*batch, row, column], depth, last - column, fetched, share)
+            with _blocks_of_rows(code, rows, largest.rows) as (top, bottom):
+                result = self._result_from(top)
+                for (height, _), row in _cover(code, top, bottom, heights, self.capacity[0]):
+                    for (width, least), column in _cover(code, first, last, widths, self.capacity[2]):
+                        block = replace(largest, rows=height, vectors=width // lanes)
+                        block = replace(block, unroll=unroll if height == largest.rows else 1)
+                        block = replace(block, is_masked=least < width and not is_padded)
+                        fetched = code.least((column - first).binary("udiv", widest) * share, height)
+                        corner = [*batch, row, column]
+                        if self.upcoming and width == widest:
+                            self._prefetch_share(self.upcoming, corner, height, (rows, depth, columns))
+                        self._prefetch_for_finisher(corner, height, width)
+                        self._call(block, result, corner, depth, last - column, fetched, share)
+                if self.finisher:
+                    with code.when(self.finisher.is_due):
+                        self.finisher.write([*batch, top, first], [*(at + 1 for at in batch), bottom, last])
+
+    def _result_from(self, top: Register) -> Window:
+        if not self.finisher:
+            return self.result
+        shift = top.code.select(self.finisher.is_due, 0 - top * self.result.strides[-2], 0)
+        return replace(self.result, pointer=self.result.pointer.offset(shift, self.result.element))
+
+    def _prefetch_for_finisher(self, corner: list[Index], height: int, width: int) -> None:
+        """The block below this one, so that its lines have a whole strip's time to arrive."""
+        if self.finisher:
+            *batch, row, column = corner
+            with self.result.pointer.code.when(self.finisher.is_due):
+                for array in self.finisher.arrays:
+                    for below in range(height, 2 * height):
+                        array.prefetch([*batch, row + below, column], width)
 
     def _prefetch_share(self, upcoming: Window, corner: list[Index], height: int, sizes: Sequence[Index]) -> None:
         """Spreads the next tile over the calls: its rows over the panels, and its columns over the rows."""
@@ -119,10 +152,18 @@ class Matmul:
         machine = code.machine
         panel_bytes = self.capacity[1] * machine.unroll * machine.vector_bytes
         room = (machine.l1_bytes if self._is_shallow() else machine.l2_bytes) // 2
-        return max(room // panel_bytes, 1) * machine.panel_width(self.result.dtype)
+        width = max(room // panel_bytes, 1) * machine.panel_width(self.result.dtype)
+        return round_up(width, self.finisher.width) if self.finisher else width
 
     def _call(
-        self, block: _Microkernel, corner: list[Index], depth: Index, left: Index, fetched: Index, share: Index
+        self,
+        block: _Microkernel,
+        result: Window,
+        corner: list[Index],
+        depth: Index,
+        left: Index,
+        fetched: Index,
+        share: Index,
     ) -> None:
         """Each call along a strip prefetches its share of the next rows, which may all map to one cache set."""
         code, (*batch, row, column) = self.result.pointer.code, corner
@@ -133,13 +174,35 @@ class Matmul:
             *self.scalars.strides[-2:],
             self.vectors.address([*batch, 0, column]),
             self.addend.address(corner),
-            self.result.address(corner),
+            result.address(corner),
             self.result.strides[-2],
             self.accumulates,
             depth,
             left,
         )
         code.call(code.module.shared(_multiply_block, [code.index(x).element for x in arguments], block), *arguments)
+
+
+def _heights(rows: Index, tallest: int) -> list[int]:
+    """Those of the microkernels that `_blocks_of_rows` needs."""
+    medium = tallest * 2 // 3
+    if not isinstance(rows, int):
+        return [tallest, medium, tallest // 3, 1]
+    ends_in_pair = tallest < 2 * medium <= rows and (rows - 2 * medium) % tallest == 0
+    return [tallest, medium if ends_in_pair else rows % tallest]
+
+
+@contextmanager
+def _blocks_of_rows(code: Code, rows: Index, tallest: int) -> Iterator[tuple[Register, Register]]:
+    """A loop over blocks. A low one would wait for its few accumulators, so two medium ones may take the last rows."""
+    at, medium = Variable(code.index(0)), tallest * 2 // 3
+    with code.repeat_while(lambda: at.get() < rows):
+        left = rows - (top := at.get())
+        height = code.least(left, tallest)
+        if 2 * medium > tallest:
+            height = code.select(left.compare("eq", 2 * medium), medium, height)
+        yield top, top + height
+        at.set(top + height)
 
 
 def _cover(

@@ -110,6 +110,8 @@ class Window:
             return
         if axis is None or self._is_plain(axis, lanes):
             code.store(stored, address)
+        elif is_one(self.strides[axis]) and lanes.left and not code.machine.masks_stores_of(self.dtype):
+            _store_first(stored, address, lanes.left)
         else:
             place = address if is_one(self.strides[axis]) else self._addresses(address, axis, lanes)
             code.masked_store(stored, place, lanes.mask(code))
@@ -146,6 +148,20 @@ class Window:
 
     def _addresses(self, first: Register, axis: int, lanes: Lanes) -> Register:
         return first.offset(first.code.numbers("i64", range(lanes.width)) * self.strides[axis], self.element)
+
+
+def _store_first(vector: Register, address: Register, count: Register) -> None:
+    """Stores the first `count` lanes, in a piece for each bit of that number."""
+    code = vector.code
+    with code.when(count >= vector.lanes) as otherwise:
+        code.store(vector, address)
+        otherwise()
+        count = code.index(code.greatest(count, 0))
+        while half := vector.lanes // 2:
+            low, is_taken = vector.shuffle(range(half)), (count & half).compare("ne", 0)
+            with code.when(is_taken):
+                code.store(low, address.offset(count & -2 * half, vector.element))
+            vector = code.select(is_taken, vector.shuffle(range(half, 2 * half)), low)
 
 
 @dataclass(frozen=True)
