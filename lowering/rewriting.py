@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from tkdsl.ir.builder import Builder
 from tkdsl.ir.core import Block, LoopAxis, Op, Shape, Value
+from tkdsl.ir.sizes import Compound, Size, Symbol, of_atom, symbols, terms
+
+SIZE_OPERATORS = {"min": "minimum", "div": "floordiv", "mul": "mul"}
 
 
 class Uses:
@@ -41,6 +45,24 @@ def expand_ops(block: Block, expand: Callable[[Op], list[Op]]) -> None:
             expand_ops(region, expand)
         ops += expand(op)
     block.ops = ops
+
+
+def evaluated(builder: Builder, size: Size, arrays: Mapping[Symbol, Value]) -> Value:
+    """Emits `size` element by element, with `arrays` of one shape in the place of some of its symbols."""
+    parts = []
+    for atom, k in terms(size):
+        if arrays.keys().isdisjoint(symbols(of_atom(atom))):
+            continue
+        size -= of_atom(atom) * k
+        if isinstance(atom, Compound):
+            operator = functools.partial(builder.elementwise, SIZE_OPERATORS[atom.operator])
+            part = functools.reduce(operator, [evaluated(builder, argument, arrays) for argument in atom.arguments])
+        else:
+            part = arrays[atom]
+        parts.append(part if k == 1 else builder.elementwise("mul", part, builder.index(k)))
+    if size != 0 or not parts:
+        parts.append(builder.index(size))
+    return functools.reduce(functools.partial(builder.elementwise, "add"), parts)
 
 
 def positions_along(builder: Builder, shape: Shape, axis: int) -> Value:

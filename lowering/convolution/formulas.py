@@ -14,12 +14,12 @@ from tkdsl.ir.core import Op, Shape, Tensor, Value
 from tkdsl.ir.ops import accumulator_dtype
 from tkdsl.ir.ops.convolution import INPUT, WEIGHT, Sliding
 from tkdsl.ir.ops.gather_scatter import gather
-from tkdsl.ir.sizes import Compound, Size, Symbol, ceil_divide, substitute
+from tkdsl.ir.sizes import Size, Symbol, ceil_divide, substitute
 from tkdsl.lowering.fusion.buffers import Scratch
-from tkdsl.lowering.rewriting import positions_along
+from tkdsl.lowering.rewriting import evaluated, positions_along
 
 MOST_UNROLLED = 11  # terms of a direct loop; more would be slow to compile, and have no registers for their addresses
-_OPERATORS = {"mul": "mul", "div": "floordiv", "min": "minimum"}
+LONGEST_CHAIN = 3  # of multiply-adds that wait for one another
 
 
 class Index(Symbol):
@@ -186,37 +186,20 @@ class Formula(Builder):
         while looped and isinstance(n := looped[-1].length, int) and 0 < n * math.prod(counts) <= MOST_UNROLLED:
             counts.insert(0, n)
             looped.pop()
-        dtype, total = accumulator_dtype(image.source), None
-        for numbers in itertools.product(*map(range, counts)):
+        dtype, chains = accumulator_dtype(image.source), list[Value]()
+        for i, numbers in enumerate(itertools.product(*map(range, counts))):
             known: dict[Symbol, Size] = dict(zip(summed[len(looped) :], numbers))
             terms = (Element(x.source, [substitute(at, known) for at in x.positions]) for x in (image, other))
             a, b = (self.cast(self._array(term, [*kept, *looped]), dtype) for term in terms)
-            if total and dtype.is_float:
-                total = self.elementwise("fma", a, b, total)
-            else:
-                product = self.elementwise("mul", a, b)
-                total = self.elementwise("add", total, product) if total else product
-        assert total
+            is_first = i % LONGEST_CHAIN == 0 or not dtype.is_float
+            chains.append(self.elementwise("mul", a, b) if is_first else self.elementwise("fma", a, b, chains.pop()))
+        total = functools.reduce(functools.partial(self.elementwise, "add"), chains)
         return self.reduce("sum", total, range(len(kept), total.rank))
 
     def _array(self, element: Element, indices: Sequence[Index]) -> Value:
         shape = _lengths(indices)
-
-        def emitted(size: Size) -> Value:
-            parts = []
-            for atom, k in sizes.terms(size):
-                if not any(isinstance(symbol, Index) for symbol in sizes.symbols(sizes.of_atom(atom))):
-                    continue
-                size -= sizes.of_atom(atom) * k
-                if isinstance(atom, Compound):
-                    part = self.elementwise(_OPERATORS[atom.operator], *map(emitted, atom.arguments))
-                else:
-                    part = positions_along(self, shape, indices.index(atom))
-                parts.append(part if k == 1 else self.elementwise("mul", part, self.index(k)))
-            parts += [] if parts and size == 0 else [self.index(size)]
-            return functools.reduce(functools.partial(self.elementwise, "add"), parts)
-
-        value = gather(self, element.source, list(map(emitted, element.positions)), shape, padded=True)
+        places: dict[Symbol, Value] = {index: positions_along(self, shape, i) for i, index in enumerate(indices)}
+        value = gather(self, element.source, [evaluated(self, at, places) for at in element.positions], shape, True)
         self.block.ops[-1].attributes["sliding"] = True  # See `fusion/loop_nests/collapsing.py`.
         return value
 

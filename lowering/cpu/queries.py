@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from tkdsl.ir.analysis.constant_tables import ConstantTables
+from tkdsl.ir.analysis.dependence import backward_slice, operands_of
 from tkdsl.ir.core import Block, Memory, Op, Shape, Tensor, Value
 from tkdsl.ir.dtypes import DType
 from tkdsl.ir.ops import INDEXED, OPS, AxisMap, axis_map, window_axes
@@ -14,7 +15,7 @@ from tkdsl.ir.sizes import at_most, minimum
 from tkdsl.lowering.cpu.vectorize.contiguity import dense_axis, index_runs
 
 WRITES = ("store", "scatter")
-ACCESSES = ("load", "gather", *WRITES)
+ACCESSES = ("load", "gather", "outer_gather", *WRITES)
 SHORTEST_VECTOR = 4
 PER_GATHER = 6  # instructions, if its indices are contiguous
 
@@ -72,6 +73,8 @@ def contiguous_axis(memory: Value) -> int | None:
 
 def contiguous_tile_axis(access: Op) -> int | None:
     """The axis of the tile that an op in `ACCESSES` reads or writes, along which its memory is contiguous."""
+    if access.name == "outer_gather":
+        return int(access["along"])
     contiguous = contiguous_axis(access.operands[0])
     if access.name in INDEXED:
         return indexed_contiguous_axis(access, contiguous)
@@ -88,6 +91,12 @@ def indexed_contiguous_axis(op: Op, source_axis: int | None) -> int | None:
 def repeats_along(op: Op, axis: int) -> bool:
     """Whether the indices of an op in `INDEXED` are uniform along this axis of its tile."""
     return all(run and run.is_uniform for run in index_runs(op, axis, SHORTEST_VECTOR))
+
+
+def is_indirect(op: Op) -> bool:
+    """Whether data selects the elements that an op in `INDEXED` accesses."""
+    sources = backward_slice(indices_of(op), inputs=operands_of)
+    return any(value.made_by("load", "gather") or (value.rank and not value.producer) for value in sources)
 
 
 def stays_inside(op: Op, axis: int | None, width: int) -> bool:

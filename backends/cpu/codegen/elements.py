@@ -18,7 +18,7 @@ from tkdsl.ir.core import Op, Value
 from tkdsl.ir.dtypes import float32, int64, widened
 from tkdsl.ir.ops import replaced
 from tkdsl.ir.ops.gather_scatter import indices_of, updates_of
-from tkdsl.lowering.cpu.queries import stays_inside
+from tkdsl.lowering.cpu.queries import is_indirect, stays_inside
 from tkdsl.lowering.cpu.vectorize.contiguity import Run, index_runs
 
 ROWS_AHEAD = 8
@@ -156,8 +156,11 @@ class Elements:
 
     def _gather(self, op: Op, place: Place) -> Register:
         """Prefetches the rows of later iterations, because the hardware cannot predict indirect accesses."""
+        if op in self.scope.whole_rows and place.axis == op["rows"][0]:
+            row = self._indexed(op, place.moved(place.axis, 0)).row(op.result.type.static_shape[place.axis])
+            return row.read([place.position[place.axis]], 0, self.lanes)
         access, rows = self._indexed(op, place), [axis for axis, at in enumerate(place.position) if at in self.rows]
-        if rows and access.dense_axis() is not None:
+        if rows and access.dense_axis() is not None and is_indirect(op):
             at = place.position[rows[-1]]
             self._indexed(op, place.moved(rows[-1], self.code.least(at + ROWS_AHEAD, self.rows[at] - 1))).prefetch()
         return access.read()

@@ -47,7 +47,7 @@ class IndexedAccess:
             size = self.shape[0]
             assert isinstance(size, int)
             table = finish(code.load(self.window.pointer, element, size, may_move=True))
-            return self.window.from_stored(_look_up(table, self.indices[0]))
+            return self.window.from_stored(look_up(table, self.indices[0]))
         if axis is not None:
             stored = self._read_run(axis)
         elif self._is_permutation():
@@ -57,6 +57,12 @@ class IndexedAccess:
         else:
             stored = code.load(addresses, element, may_move=True)
         return self.window.from_stored(finish(stored))
+
+    def row(self, length: int) -> Window:
+        """The row that starts at these indices, or zeros if there is none. Its columns must be in bounds."""
+        along, zeros = list(map(is_one, self.window.strides)).index(True), bytes(length * self.window.dtype.itemsize)
+        start = self.code.select(self._has_row(along), self.window.address(self.indices), self.code.data(zeros))
+        return Window(start, self.window.dtype, (1,))
 
     def prefetch(self) -> None:
         self.window.prefetch(self.indices, self.lanes.width)
@@ -219,7 +225,7 @@ def in_every_lane(flags: Register) -> Register:
     return flags.bitcast(f"i{flags.lanes}", 0).compare("eq", -1) if flags.lanes else flags
 
 
-def _look_up(table: Register, index: Register) -> Register:
+def look_up(table: Register, index: Register) -> Register:
     code, element, size, lanes = table.code, table.element, table.lanes, table.code.machine.lanes
     is_word = element in ("float", "i32")
     words = table.bitcast("i32") if is_word else table.convert("zext", "i32")

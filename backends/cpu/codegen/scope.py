@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import reduce
 
 from tkdsl.backends.cpu.codegen.arithmetic import floor_divide, is_power_of_two
@@ -12,7 +12,7 @@ from tkdsl.backends.cpu.codegen.windows import Window
 from tkdsl.backends.cpu.llvm.builder import Code
 from tkdsl.backends.cpu.llvm.registers import Index, Register
 from tkdsl.ir import sizes
-from tkdsl.ir.core import Value
+from tkdsl.ir.core import Op, Value
 from tkdsl.ir.sizes import Atom, Size, Symbol
 
 
@@ -22,6 +22,7 @@ class Scope:
         self.scalars: dict[Symbol, Register] = {}
         self.windows: dict[Value, Window] = {}  # of arrays, loads and buffered tiles
         self.is_shared: dict[Value, Register] = {}  # false at run time for an array that has been privatized
+        self.whole_rows: Container[Op] = ()  # the gathers of `rows` whose columns are proved to be in bounds
         self.owners: Owners | None = None  # in a grid whose threads divide the rows of a scatter
         self.failures: FailureRecord | None = None  # in a grid that makes checks
 

@@ -53,16 +53,35 @@ class Storage:
                 self.buffered.update(filter(is_tile, (*op.results, *(op.carried if op.name == "for" else ()))))
             elif op.name == "take":
                 self._materialize(op.operands[0])
+            elif op.name == "outer_gather":
+                self.buffered.update([op.result, *op.operands[1:]])
         self._materialize_costly_values()
         parents = {op: block for block in self.grid.body.blocks() for op in block.ops}
         for op in parents:
             for read in list(self.layouts.reads(op)):
                 self._legalize_read(read, parents[read.op])
+            if op.name == "arrange" and self._repeats_strided_vector(op):
+                op.operands[0] = self._shared_copy(op.operands[0], 0, panelled=False)
             if op.name == "dot":
                 self._materialize(op.operands[1 - self.layouts.vector_operand(op)])
+                self._panel_gathered(op)
         insert_after_definitions(self.grid.body, self.added)
         if self.panelled:
             self._panel_sources()
+
+    def _repeats_strided_vector(self, arrange: Op) -> bool:
+        """Whether every row of a broadcast would load its vectors a lane at a time."""
+        load = arrange.operands[0].made_by("load") if arrange.operands[0].rank == 1 else None
+        is_along = is_broadcast(arrange.result) and arrange["axes"][self.layouts[arrange.result]] is not None
+        return bool(load and is_along and contiguous_tile_axis(load) is None)
+
+    def _panel_gathered(self, dot: Op) -> None:
+        """An outer gather writes its panels directly, if nothing else reads it."""
+        operand = dot.operands[self.layouts.vector_operand(dot)]
+        if (source := source_of(operand)).made_by("outer_gather"):
+            readers = (op for op in self.grid.walk() if source in map(source_of, op.operands) and op.name != "arrange")
+            if list(readers) == [dot] and source not in self.added and operand not in self.added:
+                self.panelled.add(source)
 
     def _panel_sources(self) -> None:
         """Gives the tiles from which a packed operand is computed its layout, so that one buffer can serve them all."""

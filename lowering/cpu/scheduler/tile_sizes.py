@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from tkdsl.ir.assumptions import Assumptions
@@ -15,6 +16,7 @@ from tkdsl.lowering.cpu.queries import ACCESSES, accessed_tile, contiguous_tile_
 from tkdsl.lowering.cpu.scheduler.cost_model import LARGEST_ACCESS, TYPICAL_LENGTH, Scenario, cost_models
 from tkdsl.lowering.cpu.targets import Machine
 from tkdsl.lowering.cpu.vectorize.vector_axes import FEWEST_SCANS, is_long, scans_across
+from tkdsl.lowering.fusion.loop_nests.collapsing import FEWEST_TAPS
 from tkdsl.lowering.passes.tiling import Tiling
 from tkdsl.lowering.schedule import Schedule, named_tiles, tile_symbol
 
@@ -22,6 +24,7 @@ SIZE_CLASSES = (1, 32, 256)  # a matmul's axis is specialized for the first of t
 MATMUL_TILES = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 2048)
 ITERATIONS_PER_THREAD = 8  # beyond this, load imbalance hardly shows
 ROWS_REDUCED = 64  # enough to split into several long memory streams
+STENCIL_ROWS = 128
 LONGEST_RUN = 2048  # of contiguous elements; longer ones stream no faster
 SHORTEST_RUN = 512  # for the hardware to prefetch, where rows lie far apart
 
@@ -153,6 +156,10 @@ def _for_streaming(grid: Op, free: list[LoopAxis], steps: TileSizes, known: Tile
         stored = {value.shape for value in tiles if _long_axes(value) < rank}
     elif contiguous.isdisjoint(axis.tile_size for axis in grid.axes):
         longest = budget  # Loops sweep the rows, and a second sweep finds them in cache only if they are few.
+
+    gathered = Counter(op.operands[0] for op in grid.walk() if op.name == "gather" and op.result.rank > 1)
+    if max(gathered.values(), default=0) >= FEWEST_TAPS:  # A stencil has many vectors to prepare for each tile.
+        rows, stored = STENCIL_ROWS, shapes
 
     # A load gets a buffer after all if its array is written, or if it may go out of bounds.
     written, accesses = written_memory(grid), [op for op in grid.walk() if op.name in ACCESSES]

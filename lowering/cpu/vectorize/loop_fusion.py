@@ -14,6 +14,8 @@ from tkdsl.lowering.cpu.vectorize.padding_elimination import Extents
 
 Reads = dict[Value, bool]  # each value read, and whether it is read only at the position being computed
 FURTHEST_FUSION = 24  # steps to look back, which keeps planning linear
+_ROUTINES = ("dot", "sort", "outer_gather")  # which have loops of their own
+_MOVES = ("arrange", "group", "unpack", *_ROUTINES, *INDEXED)
 
 
 @dataclass(eq=False)
@@ -88,7 +90,7 @@ class Fuser:
     def _reads_in_place(self, op: Op, position: int) -> bool:
         if op.name in ("dot", "scatter"):
             return position == (2 if op.name == "dot" else 1)
-        return op.name not in ("arrange", "group", "unpack", "sort", *INDEXED) and op not in self.storage.transposes
+        return op.name not in _MOVES and op not in self.storage.transposes
 
     def _steps_of(self, block: Block) -> list[Step]:
         steps: list[Step] = []
@@ -137,7 +139,7 @@ class Fuser:
             kept, depths = iter(self.extents.get(op.result, ())), iter(op["depth"])
             extents = tuple(next(depths if axis in op["axes"] else kept) for axis in range(value.rank))
             nest = Nest(value.shape, extents, layouts[value], op["axes"])
-        elif op.regions or op.name in ("dot", "sort") or op in self.storage.transposes or not is_buffered:
+        elif op.regions or op.name in _ROUTINES or op in self.storage.transposes or not is_buffered:
             return None
         else:
             nest = Nest(op.result.shape, self.extents[op.result], layouts[op.result])

@@ -141,7 +141,7 @@ class Layouts:
         self._propose(value, self.axes.get(source), self.priority(source))
 
     def _propagate_forward(self, op: Op) -> None:
-        if op.name == "load":
+        if op.name in ("load", "outer_gather"):
             self._propose(op.result, contiguous_tile_axis(op), Priority.MEMORY)
         elif op.name == "dot":
             self.axes[op.result] = op.result.rank - (2 if op in self.swapped else 1)

@@ -36,8 +36,8 @@ def axes_to_collapse(stores: Sequence[Store], grid: Sequence[Axis], is_sliding: 
     if products := list(filter(is_matmul, nodes)):
         sums = (node for node in nodes if node.is_dot and node.operands[0] in products)
         return [run for node in sums for run in _sides(node, grid, is_sliding, sizing)]
-    if pixels := _pixels_of_stencil(reads, grid, is_sliding, sizing):
-        return [pixels]
+    if runs := _stencil_axes(reads, grid, is_sliding, sizing):
+        return runs
     places = [*reads, *(store.place for store in stores)]
     if not sizing.chip.flattens_windows or all(len(axes_in(*place.indices)) < FEWEST_AXES for place in places):
         return []
@@ -75,27 +75,24 @@ def _slides(index: Size, summed: frozenset[Axis]) -> bool:
     return bool(unit_axes(index) and axes & summed and axes - summed) and not lookups_in(index)
 
 
-def _pixels_of_stencil(reads: Sequence[Access], grid: Sequence[Axis], is_sliding: bool, sizing: Sizing) -> Run:
-    """The outer axes of an image whose rows, which are its channels, are read whole and in many places."""
+def _stencil_axes(reads: Sequence[Access], grid: Sequence[Axis], is_sliding: bool, sizing: Sizing) -> list[Run]:
+    """The pixels and the rows of an image that is read in many places, where its tiles would not be windows anyway."""
     images = [read for read in reads if len(read.indices) > 2 and not lookups_in(*read.indices)]
     counts = Counter(read.source for read in images)
     image = max(images, key=lambda read: (len(axes_in(*read.indices)), counts[read.source]), default=None)
     if not image or not (is_sliding or counts[image.source] >= FEWEST_TAPS):
-        return ()
-    taps, channels = [read.indices for read in images if read.source is image.source], contiguous_axes([image])
-    rows = {index for indices in taps for index in indices if axes_in(index) & channels}
-    pixels, summed = axes_in(*image.indices).intersection(grid) - channels, axes_in(*image.indices).difference(grid)
-    if len(rows) > 1 or len(axes_in(*rows)) != 1 or not pixels:
-        return ()
+        return []
+    taps, along = [read.indices for read in images if read.source is image.source], contiguous_axes([image])
+    pixels, summed = axes_in(*image.indices).intersection(grid) - along, axes_in(*image.indices).difference(grid)
+    if len(along) != 1 or not pixels or (summed and sizing.typical(volume(summed)) > sizing.typical(volume(grid))):
+        return []
+    rows = {index for indices in taps for index in indices if axes_in(index) & along}
+    is_cpu, is_strided = sizing.chip.flattens_windows, not pixels.isdisjoint(irregular_axes(image.indices))
+    if len(rows) > 1 or len(axes_in(*rows)) > 1:  # Channels are first, and a CPU's caches favour adjacent rows.
+        return [(in_order(pixels)[-1],), (*along,)] if is_cpu and (is_strided or is_sliding) else []
     is_shifted = any(axes_in(index) & pixels and not as_symbol(index) for indices in taps for index in indices)
-    is_cut = sizing.chip.flattens_windows and is_shifted and (is_sliding or image.padded)  # A CPU would copy each tile.
-    if (is_cut or pixels & irregular_axes(image.indices)) and (not summed or _is_smaller(summed, pixels, sizing)):
-        return _run_up_to_last(pixels, grid)
-    return ()
-
-
-def _is_smaller(axes: frozenset[Axis], others: frozenset[Axis], sizing: Sizing) -> bool:
-    return sizing.typical(volume(axes)) < sizing.typical(volume(others))
+    is_cut = is_cpu and is_shifted and (is_sliding or image.padded)  # A CPU would copy each tile that sticks out.
+    return [_run_up_to_last(pixels, grid), (*along,)] if is_cut or is_strided else []
 
 
 def _short_rows(last: Axis, grid: Sequence[Axis], places: Sequence[Access], sizing: Sizing) -> Run:

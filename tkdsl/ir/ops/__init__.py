@@ -178,10 +178,14 @@ def replaced(items: Sequence[T], axis: int, item: T) -> tuple[T, ...]:
 
 
 def source_shape(op: Op) -> Shape:
-    """The shape of what a window lies in, which for packed memory is not the memory's own."""
+    """The shape of what a window lies in, which for packed memory or `merged` axes is not the memory's own."""
     source = op.operands[0]
     if "bits" not in op.attributes:
-        return source.shape
+        shape = list(source.shape)
+        for *outer, inner in op.attributes.get("merged", ()):
+            for axis in outer:
+                shape[axis], shape[inner] = 1, shape[axis] * shape[inner]
+        return tuple(shape)
     axis = op["packed_axis"]
     return replaced(source.shape, axis, source.shape[axis] * source.dtype.bits // op["bits"])
 
