@@ -85,6 +85,7 @@ from tkdsl.language.library.packing import *
 from tkdsl.language.library.products import *
 from tkdsl.language.library.random import *
 from tkdsl.language.library.sorting import *
+from tkdsl.language.library.sparsity import *
 from tkdsl.language.library.statistics import *
 from tkdsl.language.library.triangular import *
 from tkdsl.language.loops import grid, tiles

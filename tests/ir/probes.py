@@ -155,6 +155,7 @@ GROUPS = {
     "Complex numbers": {"complex64": _complex},
     "Packed numbers": {
         "pack": lambda x, i, memory: tk.pack(tk.concatenate([x, i], 1), tk.float4_e2m1fn),
+        "expand_sparse": lambda x, i, memory: tk.expand_sparse(x[:, :8], (i[:, :2] & 0x11 | 0xC8).astype(tk.uint8)),
         "unpack": lambda x, i, memory: tk.unpack(~i.astype(tk.uint8), tk.uint4)[:, :16].astype(tk.int8),
         **{dtype.name: _unpacking(dtype) for dtype in PACKED_DTYPES},
     },

@@ -6,17 +6,19 @@ is compared with each format's.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tkdsl.ir.core import Op
-from tkdsl.ir.dtypes import DType, bfloat16, bool_, float16, float32, float64
+from tkdsl.ir.builder import constant_of
+from tkdsl.ir.core import Op, Value
+from tkdsl.ir.dtypes import DType, bfloat16, bool_, float16, float32, float64, int8
 from tkdsl.ir.encodings import POSITIONS, Encoding, numbers_of
 from tkdsl.ir.ops import OPS, meaning_of, replaced
-from tkdsl.ir.sizes import Symbol, as_symbol, divisor, symbols
+from tkdsl.ir.sizes import Symbol, as_symbol, divisor, substitute, symbols
 from tkdsl.lowering.fusion.sizing import Sizing
 from tkdsl.lowering.gpu.encodings.tracing import Element, Indices, Tracer, Unknown
 
@@ -65,24 +67,31 @@ class Matcher(Tracer):
         super().__init__(sizing)
         self._tables: dict[Element, _Table | None] = {}
 
-    def sparse(self, element: Element) -> Match | None:
+    def sparse(self, element: Element) -> Iterator[Match]:
+        """Yields each pair of arrays that it can be read from, the nearest to memory first."""
         selection, later_casts = self._through_casts(element)
         if not (selection.op and "sparse" in selection.op.attributes):
-            return None
-        test, first, rest = self.operands(selection)
+            return
+        test, chosen, rest = self.operands(selection)
         bits = self._operand_made_by(self._operand_made_by(test, "and"), "shr")
         if not (bits and rest.op and rest.op.name == "where"):
-            return None
-        (values, casts), (second, _) = (self._through_casts(x) for x in (first, self.operands(rest)[1]))
-        steps = [after - before for before, after in zip(values.indices, second.indices)]
-        if 1 not in steps or (values.read and "bits" in values.read.attributes):
-            return None
-        axis, positions = steps.index(1), self.operands(bits)[0]
-        start, dtypes = values.indices[axis], (*casts, *later_casts)
-        if divisor(start) % 2 or not self._serves(positions, values.indices, axis, 4):
-            return None
-        indices = replaced(values.indices, axis, 2 * start + selection.indices[-1])
-        return Match(Encoding(element.array.dtype.short, POSITIONS), values, positions, axis, indices, dtypes)
+            return
+        encoding = Encoding(element.array.dtype.short, POSITIONS)
+        for first, axis, casts in self._neighbours(chosen, self.operands(rest)[1]):
+            indices = replaced(first.indices, axis, 2 * first.indices[axis] + selection.indices[-1])
+            for positions in self.aliases(self.operands(bits)[0]):
+                if divisor(first.indices[axis]) % 2 == 0 and self._serves(positions, first, axis, 4):
+                    yield Match(encoding, first, positions, axis, indices, (*casts, *later_casts))
+
+    def _neighbours(self, first: Element, second: Element) -> Iterator[tuple[Element, int, tuple[DType, ...]]]:
+        """Yields `first` in each array where `second` follows it, with that axis and the casts that come after."""
+        (source, casts), (other, _) = map(self._through_casts, (first, second))
+        ways = [(source, other, casts), (first, second, ())] if casts else [(first, second, ())]
+        for ours, theirs, later in ways:
+            for a, b in itertools.product(self.aliases(ours), self.aliases(theirs)):
+                steps = [j - i for i, j in zip(a.indices, b.indices)]
+                if a.array is b.array and 1 in steps and not _is_field(a):
+                    yield a, steps.index(1), later
 
     def _through_casts(self, element: Element) -> tuple[Element, tuple[DType, ...]]:
         if not (element.op and element.op.name == "cast"):
@@ -94,29 +103,31 @@ class Matcher(Tracer):
         operands = self.operands(element) if element and element.op and OPS[element.op.name].elementwise else []
         return next((x for x in operands if x.op and x.op.name == name), None)
 
-    def _serves(self, extra: Element, indices: Indices, axis: int, block: int) -> bool:
-        """Whether `extra` is the byte for the block of this many values that lies at `indices`."""
-        wanted = replaced(indices, axis, indices[axis] // block)
-        is_byte = extra.array.dtype.itemsize == 1 and not (extra.read and "bits" in extra.read.attributes)
-        return is_byte and len(wanted) == len(extra.indices) and all(map(self.is_same_index, wanted, extra.indices))
+    def _serves(self, extra: Element, values: Element, axis: int, block: int) -> bool:
+        """Whether `extra` is the byte for the block of this many values that has `values`."""
+        if extra.array.dtype.itemsize > 1 or _is_field(extra) or extra.array.rank != values.array.rank:
+            return False
+        lengths = (pair for i, pair in enumerate(zip(extra.array.shape, values.array.shape)) if i != axis)
+        used = {x for index in extra.indices for x in symbols(index)}
+        same = {x: n for own, n in lengths if (x := as_symbol(own)) and x in used and self.sizing.equal(own, n)}
+        wanted = replaced(values.indices, axis, values.indices[axis] // block)
+        return all(self.is_same_index(*(substitute(x, same) for x in pair)) for pair in zip(wanted, extra.indices))
 
-    def scaled(self, element: Element, summed: Symbol) -> Match | None:
-        """`summed` is the element's position along the summed axis."""
+    def scaled(self, element: Element, summed: Symbol) -> Iterator[Match]:
+        """Likewise. `summed` is the element's position along the summed axis."""
         product = _Product()
         if not self._multiplied(element, summed, product) or len(product.tables) != 2:
-            return None
-        for encoding, values, scales in _readings(*product.tables):
+            return
+        for encoding, *codes in _readings(*product.tables):
             # A factor moves past the sum. That is safe only if it is not rounded, and if the scales cannot overflow.
             is_exact = all(x.itemsize >= 4 if moved else x in _EXACT[encoding.extra] for x, moved in product.roundings)
             if not is_exact or (product.factors and encoding.extra != "ue4m3"):
                 continue
-            packed = values.read.attributes.get("packed_axis") if values.read else None
-            for axis in range(len(values.indices)) if packed is None else [packed]:
-                if summed in symbols(values.indices[axis]) and self._serves(
-                    scales, values.indices, axis, encoding.block
-                ):
-                    return Match(encoding, values, scales, axis, values.indices, factors=tuple(product.factors))
-        return None
+            for values, scales in itertools.product(*map(self.aliases, codes)):
+                packed = values.read.attributes.get("packed_axis") if values.read else None
+                axes = (i for i, index in enumerate(values.indices) if summed in symbols(index) and packed in (None, i))
+                for axis in (axis for axis in axes if self._serves(scales, values, axis, encoding.block)):
+                    yield Match(encoding, values, scales, axis, values.indices, factors=tuple(product.factors))
 
     def _multiplied(self, element: Element, summed: Symbol, product: _Product) -> bool:
         """Adds the factors of `element` to `product`. Returns whether each is a decoded number, or is constant."""
@@ -151,17 +162,16 @@ class Matcher(Tracer):
         if op and op.name == "iota":  # the position in a lookup table
             index = as_symbol(op["start"] + element.indices[0])
             return self._table(index.element) if isinstance(index, Unknown) else None
-        if element.read and "bits" in element.read.attributes:
-            codes = np.arange(16, dtype=np.uint8) << 4
-            return _Table(element, codes.view(element.read.result.dtype) >> 4) if element.read["bits"] == 4 else None
-        found = self._computed(element, op) if op and OPS[op.name].elementwise and op.name != "mask" else None
-        if found is None and dtype.itemsize == 1 and dtype is not bool_:
-            return _Table(element, np.arange(256, dtype=np.uint8).view(dtype))
-        return found
+        if _is_field(element):
+            assert element.read
+            return _Table(element, _nibbles(element.read.result.dtype)) if element.read["bits"] == 4 else None
+        found = self._computed(element, op) if op and OPS[op.name].elementwise else None
+        if dtype.itemsize > 1 or dtype is bool_ or (found and not (found.code and found.code.op)):
+            return found
+        # Of the bytes that the kernel computes, the last are the codes: they can be stored for the tensor cores.
+        return _Table(element, _nibbles(dtype) if _is_nibble(element.array) else np.arange(256, dtype="u1").view(dtype))
 
     def _computed(self, element: Element, op: Op) -> _Table | None:
-        if op.name == "cast" and op.result.dtype.is_float8:  # It is quantized here, so these are the codes.
-            return None
         tables = []
         for operand in self.operands(element):
             if (table := self._table(operand)) is None:
@@ -173,6 +183,22 @@ class Matcher(Tracer):
         with np.errstate(all="ignore"):
             numbers = meaning_of(op.name)(op, None, *(table.numbers for table in tables))
         return _Table(next(iter(codes.values()), None), numbers)
+
+
+def _is_field(element: Element) -> bool:
+    return element.read is not None and "bits" in element.read.attributes
+
+
+def _nibbles(dtype: DType) -> Any:
+    """Each code of 4 bits as a byte, which has its sign if the dtype is signed."""
+    return (np.arange(16, dtype="u1") << 4).view(dtype) >> 4
+
+
+def _is_nibble(codes: Value) -> bool:
+    """Whether it is a signed field of 4 bits that `unpack` has taken from computed words."""
+    cast = codes.made_by("cast") if codes.dtype is int8 else None
+    shift = cast.operands[0].made_by("shr") if cast else None
+    return bool(shift and shift.result.dtype.signed and constant_of(shift.operands[1]) == shift.result.dtype.bits - 4)
 
 
 def _varies(element: Element, summed: Symbol) -> bool:

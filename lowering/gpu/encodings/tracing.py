@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -43,14 +45,19 @@ class Tracer:
     def __init__(self, sizing: Sizing) -> None:
         self.sizing = sizing
         self._unknowns: dict[Element, Unknown] = {}
+        self._aliases = defaultdict[Element, dict[Element, None]](dict)
 
     def element(self, value: Value, indices: Sequence[Size]) -> Element:
-        at = tuple(indices) if value.rank else ()
-        while (op := value.producer) and (moved := self._in_operand(op, at)) is not None:
-            value, at = op.operands[0], moved
-            if op.name in ("load", "gather"):
-                return Element(value, at, op)
-        return Element(value, at)
+        found, passed = Element(value, tuple(indices) if value.rank else ()), []
+        while (op := found.op) and (moved := self._in_operand(op, found.indices)) is not None:
+            passed.append(found)
+            found = Element(op.operands[0], moved, op if op.name in ("load", "gather") else None)
+        self._aliases[found].update(dict.fromkeys(reversed(passed)))
+        return found
+
+    def aliases(self, element: Element) -> list[Element]:
+        """The element itself, and then the same one in each view that it has been reached through."""
+        return [element, *self._aliases[element]]
 
     def operands(self, element: Element) -> list[Element]:
         """Of an elementwise op."""
@@ -148,6 +155,8 @@ def _quotient(top: Size, by: int) -> Size:
 
 
 def _one_division(top: Size, by: int) -> Size:
+    common = math.gcd(by, constant(top), *(k for _, k in terms(top)))
+    top, by = top // common, by // common
     match terms(top):
         case ((Compound("div", (inner, int(earlier))), 1),):
             return _quotient(inner + constant(top) * earlier, earlier * by)

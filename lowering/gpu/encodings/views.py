@@ -5,6 +5,8 @@ Fusion then sees a plain matmul of arrays in memory, so it fuses the epilogue, a
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -12,11 +14,12 @@ from tkdsl.ir.analysis.dependence import backward_slice, operands_of
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.builder import Builder
 from tkdsl.ir.core import Block, Function, Memory, Op, Shape, Tensor, Value
-from tkdsl.ir.dtypes import DType, bfloat16, bool_, float32
+from tkdsl.ir.dtypes import DType, bfloat16, bool_, float32, uint8
 from tkdsl.ir.encodings import UNORDERED
 from tkdsl.ir.ops import replaced, source_shape, written_memory
 from tkdsl.ir.rewrite import Rewriter
-from tkdsl.ir.sizes import Size, Symbol, symbols
+from tkdsl.ir.sizes import Size, Symbol, divisor, symbols
+from tkdsl.lowering.fusion.loop_nests.reshapes import flatten
 from tkdsl.lowering.fusion.sizing import Sizing
 from tkdsl.lowering.gpu.encodings.matching import Factor, Match, Matcher
 from tkdsl.lowering.gpu.encodings.tensor_scales import scale_after_loops
@@ -106,9 +109,9 @@ class _Viewer:
         found = []
         for side, operand in enumerate(dot.multiplicands):
             at, summed = _positions(operand.shape), operand.rank - 1 - side
-            if not (match := self._match(operand, at, summed, is_sparse=False)):
+            if not (matches := self._matches(operand, at, summed, is_sparse=False)):
                 return [dot]
-            found.append((operand, summed, at, match))
+            found.append((operand, summed, at, matches[0]))
         if len({match.encoding.extra for *_, match in found}) > 1:
             return [dot]
         factors = [(x, self._factor(builder, x, at, k, dot)) for _, k, at, match in found for x in match.factors]
@@ -132,18 +135,25 @@ class _Viewer:
         tile = _window(builder, array, indices, at, dot.result.shape) if array.rank or read else array
         return tile and builder.cast(tile, float32)
 
-    def _match(self, value: Value, at: Sequence[Symbol], summed: int | None, is_sparse: bool) -> Match | None:
+    def _matches(self, value: Value, at: Sequence[Symbol], summed: int | None, is_sparse: bool) -> list[Match]:
+        """Those whose arrays a later launch could read. Without `summed`, they may be encoded along any axis."""
         element = self.matcher.element(value, [0 if size == 1 else x.size for x, size in zip(at, value.shape)])
-        if is_sparse:
-            match = self.matcher.sparse(element)
-        else:
-            candidates = at[::-1] if summed is None else [at[summed]]
-            match = next(filter(None, (self.matcher.scaled(element, position) for position in candidates)), None)
-        if not match or self.numbers.get(match.values.array) in self.decoded:
-            return None
-        along = [i for i, index in enumerate(match.indices) if summed is not None and at[summed] in symbols(index)]
-        is_reachable = self._is_settled(match.values) and self._is_settled(match.extra)
-        return match if is_reachable and (summed is None or along == [match.axis]) else None
+        positions = at if summed is None else [at[summed]]
+        scaled = (match for position in positions for match in self.matcher.scaled(element, position))
+        found = list(self.matcher.sparse(element) if is_sparse else scaled)
+        if any(self.numbers.get(match.values.array) in self.decoded for match in found):
+            return []
+        # A view of fields that is cut short may end within a byte.
+        found = [
+            x
+            for x in found
+            if x.encoding.values != "e2m1" or x.values.read or self._is_even(x.values.array.shape[x.axis])
+        ]
+        along = (x for x in found if any(position in symbols(x.indices[x.axis]) for position in positions))
+        return [match for match in along if self._is_settled(match.values) and self._is_settled(match.extra)]
+
+    def _is_even(self, length: Size) -> bool:
+        return divisor(length) % 2 == 0 or self.matcher.sizing.divides(2, length)
 
     def _is_settled(self, element: Element) -> bool:
         """Whether the array is memory that is not written again, or is computed outside any loop and can be stored."""
@@ -156,12 +166,11 @@ class _Viewer:
     def _viewed(self, builder: Builder, value: Value, summed: int | None, is_sparse: bool) -> Value | None:
         """Emits `value` as a window of a view. If it is none, it may be a reshape or a selection of one."""
         at, op = _positions(value.shape), value.producer
-        if not (match := self._match(value, at, summed, is_sparse)) or (match.factors and summed is None):
-            return None
-        is_native = not is_sparse or self._has_sparse_mma(value.dtype)
-        if is_native and _window(Builder(), Value(self._type_of(match, value)), match.indices, at, value.shape):
-            return _window(builder, self._view(match, value), match.indices, at, value.shape)
-        if match.factors or not (op and op.name in (*_INDEX_MAPS, "cast")):
+        matches = self._matches(value, at, summed, is_sparse)
+        for match in matches if not is_sparse or self._has_sparse_mma(value.dtype) else ():
+            if _window(Builder(), Value(self._type_of(match, value)), match.indices, at, value.shape):
+                return _window(builder, self._view(match, value), match.indices, at, value.shape)
+        if not (matches and op and op.name in (*_INDEX_MAPS, "cast")) or matches[0].factors:
             return None
         if not (source := self._viewed(builder, op.operands[0], None, is_sparse)):
             return None
@@ -185,7 +194,8 @@ class _Viewer:
         key = match.values.array, match.extra.array, match.encoding, match.axis, match.casts
         if key not in self.views:
             builder = self.prologue
-            arrays = [self._in_memory(match.values, match.casts), self._in_memory(match.extra, ())]
+            fields = match.axis if match.encoding.values == "e2m1" else None
+            arrays = [self._in_memory(match.values, match.casts, fields), self._in_memory(match.extra)]
             attributes = {"encoding": match.encoding, "axis": match.axis, "number": self.numbers[match.values.array]}
             view = self.views[key] = builder.value("dense_view", arrays, self._type_of(match, value), **attributes)
             if not any(array in self.last_writes or array.producer for array in arrays):
@@ -193,7 +203,7 @@ class _Viewer:
             view.name = match.values.array.name
         return self.views[key]
 
-    def _in_memory(self, element: Element, casts: Sequence[DType]) -> Value:
+    def _in_memory(self, element: Element, casts: Sequence[DType] = (), packed_axis: int | None = None) -> Value:
         """An array that the kernel computes is stored, still compressed."""
         array, builder = element.array, self.prologue
         if element.read and not casts:
@@ -202,10 +212,22 @@ class _Viewer:
         computed = builder.load(array, origin, array.shape) if element.read else array
         for dtype in casts:
             computed = builder.cast(computed, dtype)
-        memory = builder.value("alloc", [], Memory(computed.dtype, array.shape), fill=None)
-        builder.store(memory, computed, origin, array.shape)
+        computed = computed if packed_axis is None else _packed(builder, computed, packed_axis)
+        memory = builder.value("alloc", [], Memory(computed.dtype, computed.shape), fill=None)
+        builder.store(memory, computed, origin, computed.shape)
         memory.name = array.name
         return memory
+
+
+def _packed(builder: Builder, codes: Value, axis: int) -> Value:
+    """Two codes of 4 bits to a byte."""
+    shape = replaced(codes.shape, axis, codes.shape[axis] // 2)
+    split = (*shape[: axis + 1], 2, *shape[axis + 1 :])
+    pairs = builder.value("reshape", [builder.cast(codes, uint8)], Tensor(uint8, split))
+    extent = replaced(split, axis + 1, None)
+    low, high = (builder.load(pairs, replaced([0] * len(split), axis + 1, i), extent) for i in (0, 1))
+    low = builder.elementwise("and", low, builder.const(15, uint8))
+    return builder.elementwise("or", low, builder.elementwise("shl", high, builder.const(4, uint8)))
 
 
 def _positions(shape: Shape) -> list[Symbol]:
@@ -215,13 +237,24 @@ def _positions(shape: Shape) -> list[Symbol]:
 def _window(builder: Builder, source: Value, indices: Indices, at: Sequence[Symbol], shape: Shape) -> Value | None:
     """Emits the array of this shape whose element `at` is that of `source` at `indices`, if a load can read it."""
     origin: list[Size] = []
-    axes: list[int | None] = []
-    for index in indices:
-        axis = next((i for i, position in enumerate(at) if position in symbols(index)), None)
-        origin.append(index if axis is None else index - at[axis].size)
-        axes.append(axis)
-    moving = [axis for axis in axes if axis is not None]
+    extent: list[Size | None] = []
+    moving: list[int] = []
+    for axis, run in itertools.groupby(range(source.rank), lambda i: _axis_in(indices[i], at)):
+        own, lengths = zip(*((indices[i], source.shape[i]) for i in run))
+        if axis is None:
+            origin, extent = [*origin, *own], extent + [None] * len(own)
+            continue
+        moving.append(axis)
+        if own[1:] and flatten(own, lengths) == at[axis].size and math.prod(lengths) == shape[axis]:  # merged axes
+            origin, extent = origin + [0] * len(own), [*extent, *lengths]
+        else:
+            origin, extent = [*origin, own[0] - at[axis].size, *own[1:]], extent + [shape[axis]] * len(own)
     if len(set(moving)) < len(moving) or not all(isinstance(x, Value) for start in origin for x in symbols(start)):
         return None
-    tile = builder.load(source, origin, [None if axis is None else shape[axis] for axis in axes])
+    tile, merged = builder.load(source, origin, extent), tuple(shape[axis] for axis in moving)
+    tile = tile if tile.shape == merged else builder.value("reshape", [tile], Tensor(tile.dtype, merged))
     return builder.arrange(tile, [moving.index(i) if i in moving else None for i in range(len(shape))], shape)
+
+
+def _axis_in(index: Size, at: Sequence[Symbol]) -> int | None:
+    return next((axis for axis, position in enumerate(at) if position in symbols(index)), None)

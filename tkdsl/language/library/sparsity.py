@@ -46,10 +46,11 @@ def _check_arguments(values: Any, positions: Any) -> None:
     require(values.ndim == positions.ndim > 0, message, "give both the same number of axes")
     for ours, theirs in zip(values.shape[:-1], positions.shape[:-1]):
         require_equal(ours, theirs, message)
-    require(
-        values.shape[-1] % 2 == 0, "`expand_sparse` needs an even number of values in a row", "keep two of each four"
+    length = values.shape[-1]
+    require_equal(
+        length, length // 2 * 2, f"`expand_sparse` needs an even number of values in a row, not {_what(values)}"
     )
-    require_equal((values.shape[-1] + 3) // 4, positions.shape[-1], message)
+    require_equal((length + 3) // 4, positions.shape[-1], message)
 
 
 @builtin

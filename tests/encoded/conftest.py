@@ -1,0 +1,1 @@
+from codegen.conftest import binaries  # noqa: F401
