@@ -1,7 +1,8 @@
 """`torch.compile(model, backend="tkdsl")`: runs an ATen graph as one native call, or as few as torch's ops allow.
 
-After `decompositions`, `translation` gives each op a formula, and `partition` cuts the graph into stages and segments.
-`emit` compiles each distinct segment as a kernel, and `rewriting` builds the graph that makes each stage's call.
+`tracing` gives the graph, after `decompositions`. `translation` gives each op a formula, and `partition` cuts the graph
+into stages and segments. `emit` compiles each distinct segment as a kernel, and `rewriting` builds the graph that makes
+each stage's call.
 """
 
 from __future__ import annotations
@@ -23,9 +24,13 @@ from tkdsl.torch.backend.chains import recompute_chains
 from tkdsl.torch.backend.decompositions import decompositions
 from tkdsl.torch.backend.eager import accepts_call
 from tkdsl.torch.backend.rewriting import rewrite
+from tkdsl.torch.backend.tracing.inference import as_traced, takes_plain_tensors, unwrapped
+from tkdsl.torch.backend.tracing.layers import trace_by_layers
+from tkdsl.torch.backend.tracing.shapes import equate_alike_inputs
 from tkdsl.torch.backend.translation import rule_for
 from tkdsl.torch.report import Report
 
+Tell = Callable[[Report], None]
 _log = logging.getLogger("tkdsl.torch")
 
 
@@ -38,22 +43,39 @@ def compile_graph(
     tell = functools.partial(_tell, (options or {}).get("report"))
     trains = torch.is_grad_enabled() and any(getattr(item, "requires_grad", False) for item in inputs)
     table = decompositions(trains)
-    backend = aot_autograd(
-        fw_compiler=functools.partial(_compile, tell, True),
-        bw_compiler=functools.partial(_compile, tell, False),
-        decompositions=table,
-        partition_fn=_partition,
-        keep_inference_input_mutations=True,
-    )
     try:
         if any(_loses_an_error(node, table) for node in module.graph.nodes):
             tell(Report(left=Counter({("a whole graph", "eager refuses the arguments of an op"): 1})))
             return module.forward
-        return backend(module, inputs)
+        equate_alike_inputs(module.graph)
+        is_plain = not trains and takes_plain_tensors(module, inputs)
+        if is_plain and (traced := trace_by_layers(module, table)):
+            return unwrapped(_compile(tell, traced.module), module.graph, traced.written)
+        return _through_aot_autograd(tell, module, inputs, table, is_plain)
     except RestartAnalysis:
         raise
     except Exception as error:
         return _give_up(tell, module, error)
+
+
+def _through_aot_autograd(tell: Tell, module: Any, inputs: Sequence[Any], table: dict[Any, Any], is_plain: bool) -> Any:
+    direct = []
+
+    def for_inference(aten_module: Any, _: Any) -> Any:
+        traced, forward = is_plain and as_traced(aten_module, inputs), _compile(tell, aten_module)
+        if traced and not traced.gives_aliases:
+            direct.append(unwrapped(forward, module.graph, traced.written))
+        return make_boxed_func(forward)
+
+    wrapped = aot_autograd(
+        fw_compiler=lambda aten_module, _: make_boxed_func(_compile(tell, aten_module)),
+        bw_compiler=lambda aten_module, _: make_boxed_func(_compile(tell, aten_module, is_guarded=False)),
+        inference_compiler=for_inference,
+        decompositions=table,
+        partition_fn=_partition,
+        keep_inference_input_mutations=True,
+    )(module, inputs)
+    return direct[0] if direct else wrapped
 
 
 def _loses_an_error(node: Any, decomposed: Collection[Any]) -> bool:
@@ -75,17 +97,17 @@ def _partition(joint: Any, inputs: Any, **options: Any) -> Any:
     return min_cut_rematerialization_partition(joint, inputs, **options)
 
 
-def _compile(tell: Callable[[Report], None], is_guarded: bool, module: Any, inputs: Sequence[Any]) -> Any:
+def _compile(tell: Tell, module: Any, is_guarded: bool = True) -> Any:
     try:
         graph, report = rewrite(module.graph, is_guarded)
         forward = torch.fx.GraphModule(module, graph).forward
     except Exception as error:
-        return make_boxed_func(_give_up(tell, module, error))
+        return _give_up(tell, module, error)
     tell(report)
-    return make_boxed_func(forward)
+    return forward
 
 
-def _give_up(tell: Callable[[Report], None], module: Any, error: Exception) -> Any:
+def _give_up(tell: Tell, module: Any, error: Exception) -> Any:
     """Torch has already run this graph on fake tensors, so the fault is not the model's."""
     _log.warning("leaving a whole graph to torch", exc_info=error)
     tell(Report(left=Counter({("a whole graph", f"{type(error).__name__}: {error}"): 1})))
