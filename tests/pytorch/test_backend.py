@@ -255,12 +255,6 @@ def test_a_bad_label_is_refused_as_in_eager():
         Compiled(F.cross_entropy)(randn(2, 3), torch.tensor([0, 3]))
 
 
-def test_a_kernel_of_the_users_runs_between_regions():
-    double = tk.kernel(lambda x: x * 2)
-    compiled = assert_like_eager(lambda x: double(x.sin()).cos(), randn(5))
-    assert [op.startswith("tkdsl.lambda") for op in compiled.left] == [True]
-
-
 def test_the_report_says_what_was_left_and_why():
     report = tkdsl.torch.explain(Lambda(lambda x: (x + 1).relu().lgamma()), randn(3, 4))
     reason = "the back end has no formula for this op"

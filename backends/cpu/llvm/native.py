@@ -14,6 +14,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from tkdsl.backends.cpu.python_api import REPORT, REPORT_ADDRESS, TABLE, TABLE_ADDRESS
+from tkdsl.backends.turns import outside_python
 from tkdsl.errors import ArgumentError, BackendError
 from tkdsl.lowering.cpu.targets import Machine
 
@@ -70,6 +71,7 @@ def _target_machine(machine: Machine) -> Any:
     return target.create_target_machine(machine.cpu, machine.features, opt=2, reloc="pic", codemodel="small")
 
 
+@outside_python()
 def assemble(text: str, machine: Machine) -> bytes:
     """Compiles LLVM IR to an object file. The IR is already vectorized, so a few cleanup passes suffice."""
     target, module = _target_machine(machine), llvm.parse_assembly(text, llvm.create_context())
@@ -102,7 +104,9 @@ class Library:
         for name in exports:
             recipe.export_symbol(name)
         try:
-            self._linked = recipe.link(_linker(), f"tkdsl.{next(self._serial)}")
+            linker = _linker()
+            with outside_python():  # llvmlite makes one call at a time, so this may wait for another compile.
+                self._linked = recipe.link(linker, f"tkdsl.{next(self._serial)}")
         except RuntimeError as fault:
             hint = "the process must be allowed to map executable memory; or set TKDSL_BACKEND=interpreter"
             raise BackendError(f"LLVM could not load compiled code: {fault}", hint=hint) from None

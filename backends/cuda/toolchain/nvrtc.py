@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 from tkdsl.backends.cache import cached
+from tkdsl.backends.turns import outside_python
 from tkdsl.errors import BackendError
 
 INSTALL = 'run `pip install ".[cuda]"` in a checkout of tkdsl (`".[cuda12]"` for CUDA 12)'
@@ -118,7 +119,8 @@ def _compile(toolchain: _Toolchain, source: str, name: str, arch: str) -> Binary
         return str(nvrtc.getProgramLog(program)).replace("\0", "").strip()
 
     try:
-        nvrtc.compileProgram(program, toolchain.options(arch))
+        with outside_python():
+            nvrtc.compileProgram(program, toolchain.options(arch))
         return Binary(nvrtc.getPTX(program).decode().rstrip("\0"), _whole(nvrtc.getCUBIN(program)), log())
     except nvrtc.NVRTCError as fault:
         lines = (log() or str(fault)).splitlines()

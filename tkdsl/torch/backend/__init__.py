@@ -20,6 +20,7 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from tkdsl.errors import ArgumentError
+from tkdsl.lowering.pass_manager import room_for_passes
 from tkdsl.torch.backend.chains import recompute_chains
 from tkdsl.torch.backend.decompositions import decompositions
 from tkdsl.torch.backend.eager import accepts_call
@@ -34,6 +35,7 @@ Tell = Callable[[Report], None]
 _log = logging.getLogger("tkdsl.torch")
 
 
+@room_for_passes()
 def compile_graph(
     module: Any, inputs: Sequence[Any], mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Any:
@@ -97,6 +99,7 @@ def _partition(joint: Any, inputs: Any, **options: Any) -> Any:
     return min_cut_rematerialization_partition(joint, inputs, **options)
 
 
+@room_for_passes()  # A backward graph is compiled later.
 def _compile(tell: Tell, module: Any, is_guarded: bool = True) -> Any:
     try:
         graph, report = rewrite(module.graph, is_guarded)

@@ -34,6 +34,7 @@ class Kind(Enum):
     SORT = auto()
     ATTENTION = auto()  # or its gradient: matmuls whose scores must not be stored
     CHECK = auto()  # raises, or gives nothing
+    CALL = auto()  # of one of the user's kernels, which stays as it was written and has no text
     ITEM = auto()  # one result of an op that has several, which is its only operand
     VIEW = auto()
     RESHAPE = auto()

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 
 from tkdsl.ir.analysis.dependence import reachable
-from tkdsl.torch.backend.emit.kernels import KernelCall, op_name
+from tkdsl.torch.backend.emit.kernels import KernelCall, call_for, compile_calls, device_of, op_name
 from tkdsl.torch.backend.emit.stages import StageCall
 from tkdsl.torch.backend.formulas import Kind
-from tkdsl.torch.backend.partition.dataflow import Dataflow, translate_stores
+from tkdsl.torch.backend.partition.dataflow import Dataflow
+from tkdsl.torch.backend.partition.effects import translate_calls, translate_stores
 from tkdsl.torch.backend.partition.placement import faster_in_torch
 from tkdsl.torch.backend.partition.segments import partition
 from tkdsl.torch.backend.sizes import Node, name_symbols, value_of
@@ -26,17 +27,17 @@ def rewrite(graph: Any, is_guarded: bool = True) -> tuple[Any, Report]:
     prepare(graph)
     symbols = name_symbols(graph)
     formulas, reasons = translate_all(graph, symbols)
+    formulas |= translate_calls(graph, symbols, reasons)
     if is_guarded:
         formulas |= translate_stores(graph)
-    report, failures, left = Report(), dict[tuple[str, str], str](), faster_in_torch(formulas)
+    report, left = Report(), faster_in_torch(formulas)
     while True:
         reasons |= left
         formulas = {node: formula for node, formula in formulas.items() if node not in left}
         flow = Dataflow(graph, formulas, reasons, symbols)
-        stages = [(x.in_torch, [KernelCall(flow, segment, symbols) for segment in x.segments]) for x in partition(flow)]
+        stages = [(x.in_torch, [call_for(flow, segment, symbols) for segment in x.segments]) for x in partition(flow)]
         calls = [call for _, own in stages for call in own]
-        for call in calls:
-            call.compile(failures)
+        compile_calls(calls)
         if not (failed := [call for call in calls if call.record.failure]):
             report.kernels += [call.record for call in calls]
             return _Assembly(graph, flow, symbols, report, is_guarded).run(stages), report
@@ -60,7 +61,7 @@ class _Assembly:
                 self._value(node)
             by_device = defaultdict(list)
             for call in calls:
-                by_device[call.device].append(call)
+                by_device[device_of(call.segment)].append(call)
             for own in by_device.values():
                 self._call(StageCall(self.flow, own, self.symbols, self._holder))
         return self.new

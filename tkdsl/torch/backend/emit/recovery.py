@@ -33,6 +33,9 @@ class BadIndex(IndexError, RuntimeError):
 
 
 def _as_in_eager(error: Exception) -> Exception:
+    """A check in one of the user's kernels raises as it does without `torch.compile`."""
+    if "<tkdsl segment" not in str(error):
+        return error
     if isinstance(error, BoundsError):
         return BadIndex(error.message)
     return RuntimeError(error.message) if isinstance(error, ArgumentError) else error

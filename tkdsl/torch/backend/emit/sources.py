@@ -69,6 +69,20 @@ def spell_dtype(node: Node) -> str:
     return str(value_of(node).dtype).replace("torch.", "tk.")
 
 
+def spell_layout(array: Node, shape: Sequence[Any], strides: Sequence[Any]) -> str:
+    return f"Layout({spell_dtype(array)}, {spell_all(shape)}, {spell_all(strides)})"
+
+
+def spell_number(number: Node, name: str) -> str:
+    """A float arrives as its hexadecimal text, which as a key tells -0 from 0, and equals itself if it is NaN."""
+    return f"float.fromhex({name})" if is_float(number) else name
+
+
+def spell_signature(parameters: Sequence[str], arguments: Sequence[str], results: Sequence[str]) -> str:
+    """See `Signature`."""
+    return f"lambda {', '.join(parameters)}: ([{', '.join(arguments)}], [{', '.join(results)}])"
+
+
 class Sources:
     """Names go by position, even those of sizes, so that the segments of repeated layers read alike.
 
@@ -165,20 +179,18 @@ class Sources:
         return text if order == tuple(sorted(order)) else f"tk.transpose({text}, {order})"
 
     def signature(self) -> str:
-        """See `Signature`. A float arrives as its hexadecimal text, which tells -0 from 0 and equals itself if NaN."""
         arguments = [*map(self._argument, self.inputs), *map(spell, self.integers)]
         if self.sizes:
             arguments.insert(0, f"Layout(tk.uint8, {spell_all(self.sizes)}, {(0,) * len(self.sizes)})")
         shapes = (spell_all(self.shapes[node][axis] for axis in self._order(node)) for node in self.outputs)
         results = [f"({shape}, {spell_dtype(node)})" for shape, node in zip(shapes, self.outputs)]
         parameters = [*map(spell, self.symbols), *(self.names[node] for node in self.numbers)]
-        return self._renamed(f"lambda {', '.join(parameters)}: ([{', '.join(arguments)}], [{', '.join(results)}])")
+        return self._renamed(spell_signature(parameters, arguments, results))
 
     def _argument(self, node: Node) -> str:
         if not is_tensor(node):
-            return f"float.fromhex({self.names[node]})" if is_float(node) else self.names[node]
-        shape, strides = (spell_all(self._passed(node, sizes)) for sizes in (self.shapes[node], strides_of(node)))
-        return f"Layout({spell_dtype(node)}, {shape}, {strides})"
+            return spell_number(node, self.names[node])
+        return spell_layout(node, self._passed(node, self.shapes[node]), self._passed(node, strides_of(node)))
 
     def _passed(self, array: Node, items: Sequence[Any]) -> list[Any]:
         """The items of the axes that an argument has: all but those of size 1, which could not be put back to store."""

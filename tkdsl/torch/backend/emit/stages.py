@@ -14,7 +14,7 @@ from tkdsl.backends.graphs import Gpu
 from tkdsl.errors import Error
 from tkdsl.runtime.graphs import graph
 from tkdsl.runtime.interop.torch_tensors import HUGE_PAGES_FROM, ask_for_huge_pages
-from tkdsl.torch.backend.emit.kernels import GLOBALS, KernelCall, define, example_of
+from tkdsl.torch.backend.emit.kernels import GLOBALS, KernelCall, define, device_of, example_of
 from tkdsl.torch.backend.emit.recovery import Recovery, conformed
 from tkdsl.torch.backend.partition.dataflow import Dataflow
 from tkdsl.torch.backend.sizes import Node, is_float, nbytes, shape_of, spell, spell_all, strides_of, value_of
@@ -48,7 +48,7 @@ class StageCall:
     def __init__(
         self, flow: Dataflow, calls: Sequence[KernelCall], symbols: Mapping[Any, Node], holder: Callable[[Node], Node]
     ) -> None:
-        self.flow, self.calls, self.holder, self.device = flow, calls, holder, calls[0].device
+        self.flow, self.calls, self.holder, self.device = flow, calls, holder, device_of(calls[0].segment)
         members = {node for call in calls for node in call.segment}
         made = [node for call in calls for node in call.outputs]
         self.outputs = [node for node in made if not members.issuperset(flow.users[node])]
@@ -76,10 +76,10 @@ class StageCall:
             root, offset = self.flow.memory(node) if node else (None, 0)
             return graph.Place(buffers[root], measured(node, offset))
 
-        nodes = [
-            graph.Node(x.callee, tuple(positions[n] for n in x.numbers), list(map(place, (*x.arrays, *x.outputs))))
-            for x in self.calls
-        ]
+        nodes = []
+        for call in self.calls:
+            places = list(map(place, (*call.arrays, *call.outputs)))
+            nodes.append(graph.Node(call.callee, tuple(positions[x] for x in call.numbers), places, call.is_users))
         lengths = [measured(node, math.prod(shape_of(node)) if node else 0) for node in temporaries]
         measure = eval(f"lambda {', '.join(self.names.values())}: {spell_all(measures)}", GLOBALS)
         example = list(map(example_of, self.numbers))

@@ -11,32 +11,11 @@ from typing import Any
 import torch
 
 from tkdsl.ir.analysis.dependence import reachable
-from tkdsl.torch.backend.formulas import Formula, Kind, helper, made_from_nothing
-from tkdsl.torch.backend.sizes import Node, is_dense, is_tensor, offset_of, shape_of, strides_of, symbols_in, value_of
+from tkdsl.torch.backend.formulas import Formula, Kind, made_from_nothing
+from tkdsl.torch.backend.sizes import Node, is_dense, is_tensor, offset_of, strides_of, symbols_in, value_of
 from tkdsl.torch.backend.translation import is_supported
 
 aten = torch.ops.aten
-
-
-@helper
-def overwrite(x: Any, value: Any) -> None:
-    x[...] = value
-
-
-def translate_stores(graph: Any) -> dict[Node, Formula]:
-    """A graph is functional, except that it ends by copying new values into the inputs that the model changes."""
-    formulas = {}
-    for node in graph.find_nodes(op="call_function", target=aten.copy_.default):
-        memory, value = node.args[:2]
-        if memory.op != "placeholder" or not is_tensor(value):
-            continue
-        node.replace_all_uses_with(memory)
-        old, new = value_of(memory), value_of(value)
-        is_alike = (old.dtype, old.device, shape_of(memory)) == (new.dtype, new.device, shape_of(value))
-        if is_alike and is_supported(old) and is_supported(new) and value is not memory:
-            node.meta["val"], axes = old, [range(old.dim())] * 2
-            formulas[node] = Formula(Kind.POINTWISE, "{1}", [memory, value], axes, in_place="overwrite({0}, {1})")
-    return formulas
 
 
 def _viewed(node: Node) -> Node | None:
@@ -120,12 +99,20 @@ class Dataflow:
             node = self.views[node]
         return node not in self.views
 
+    def is_call(self, node: Node) -> bool:
+        """Whether it is a call of one of the user's kernels, or one of its results."""
+        kind = self.formulas[node].kind if node in self.formulas else None
+        return kind is Kind.CALL or (kind is Kind.ITEM and self.is_call(node.args[0]))
+
     def _find_sources(self, node: Node) -> list[Node]:
         found = self._operands(node) if node in self.formulas else map(self.root, node.all_input_nodes)
         self.sources[node] = list(dict.fromkeys(found))
         return self.sources[node]
 
     def _operands(self, node: Node) -> Iterator[Node]:
+        if self.formulas[node].kind is Kind.CALL:
+            yield from map(self.root, self.formulas[node].operands)
+            return
         inlined = reachable([node], lambda x: filter(self.made_up.__contains__, self.formulas[x].operands))
         for member in sorted(inlined, key=self.position.__getitem__):
             yield from (self.root(x) for x in self.formulas[member].operands if x not in self.made_up)

@@ -17,7 +17,7 @@ from tkdsl.torch.backend.sizes import Node, nbytes
 
 IN_TORCH = -1  # the depth of the ops that run before a stage's call
 MOST_HOISTED = 256 << 20  # bytes that torch may compute ahead of their time, to save splitting a call
-REREADING = (Kind.MATMUL, Kind.WINDOW, Kind.ATTENTION)
+REREADING = (Kind.MATMUL, Kind.WINDOW, Kind.ATTENTION, Kind.CALL)
 
 
 class Level(NamedTuple):
@@ -54,6 +54,10 @@ class _Earliest:
         reread = formula.operands[:2] if formula.kind is Kind.MATMUL else formula.operands
         stored = {flow.root(x) for x in reread if formula.kind in REREADING and not self._feeds(flow.root(x), node)}
         stored |= {flow.root(x) for x in formula.operands if not flow.can_spell(x)}
+        if formula.kind is not Kind.ITEM:
+            stored.update(filter(flow.is_call, (*flow.sources[node], *flow.after[node])))
+        if formula.kind is Kind.CALL:
+            stored.update(flow.after[node])
         level = Level(stage, int(formula.kind in REREADING))
         for source in (x for x in (*flow.sources[node], *flow.after[node]) if x in self.levels):
             theirs = self.levels[source]
@@ -94,7 +98,7 @@ def _sink(flow: Dataflow, levels: dict[Node, Level]) -> None:
         wanted = {levels[user] for user in followers[node]}
         if wanted and if_sunk[node] < nbytes(node) and not any(user.op == "output" for user in followers[node]):
             first = min(wanted)
-            is_stored = len(wanted) > 1 or first.depth == IN_TORCH or not _all_spell(flow, node)
+            is_stored = len(wanted) > 1 or first.depth == IN_TORCH or not _can_join_users(flow, node)
             target = Level(first.stage - (first.depth <= 0), 0) if is_stored else first
             levels[node] = max(levels[node], target)
 
@@ -106,6 +110,8 @@ def _may_sink(flow: Dataflow, node: Node) -> bool:
     return all(map(flow.can_spell, flow.formulas[node].operands))
 
 
-def _all_spell(flow: Dataflow, node: Node) -> bool:
+def _can_join_users(flow: Dataflow, node: Node) -> bool:
+    if any(map(flow.is_call, flow.users[node])):
+        return False
     operands = (x for user in flow.users[node] for x in flow.formulas[user].operands)
     return all(flow.can_spell(x) for x in operands if flow.root(x) is node)

@@ -21,6 +21,7 @@ from tkdsl.torch.backend.sizes import Node, is_tensor, nbytes
 
 MOST_OPS = 160  # in a segment, which bounds the time to plan it
 WORTH_SHARING = 1 << 15  # bytes, which take about as long to read again as a launch takes to start
+_READ_APART = (*REREADING, Kind.GATHER, Kind.ITEM)  # which gain nothing from sweeping an array with another op
 Segment = tuple[Node, ...]
 
 
@@ -54,7 +55,7 @@ def _components(flow: Dataflow, nodes: Sequence[Node], shares_reads: bool) -> li
     for node in nodes:
         for other in members.intersection((*flow.sources[node], *flow.after[node])):
             joined.union(other, node)
-        if shares_reads and flow.sources[node] and flow.formulas[node].kind not in (*REREADING, Kind.GATHER):
+        if shares_reads and flow.sources[node] and flow.formulas[node].kind not in _READ_APART:
             largest = max(flow.sources[node], key=nbytes)
             if nbytes(largest) >= WORTH_SHARING:
                 joined.union(first_reader.setdefault(largest, node), node)

@@ -7,6 +7,7 @@ their fake tensors, so nothing is traced or propagated again.
 from __future__ import annotations
 
 import itertools
+import logging
 import operator
 import re
 from collections import Counter
@@ -14,12 +15,14 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
+from torch._dynamo.exc import RestartAnalysis
 
 from tkdsl.torch.backend.sizes import Node, formula_of
 from tkdsl.torch.backend.tracing.inference import Traced, trace
 from tkdsl.torch.backend.tracing.shapes import example_of
 
 OPS_PER_TRACE = 20  # which take as long to trace as AOTAutograd takes to start
+_log = logging.getLogger("tkdsl.torch")
 _NUMBERED = re.compile(r".*?\.\d+\b")
 # Any other op that gives nothing may set some state, such as the grad mode, which a later layer would not see.
 _STATELESS = (torch._C._log_api_usage_once, operator.setitem, torch._check, torch.amp._exit_autocast)
@@ -58,12 +61,27 @@ def _layer_of(node: Node) -> str | None:
 def trace_by_layers(module: Any, decompositions: dict[Any, Any]) -> Traced | None:
     """None if that would save little, or if the layers do more to one another than pass values."""
     graph = module.graph
+    _return_inputs_directly(graph)
     nodes = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
     layers = [_Layer(list(run)) for _, run in itertools.groupby(nodes, _layer_of)]
     distinct = {layer.code: layer for layer in layers}.values()
     if 2 * sum(len(layer.nodes) + OPS_PER_TRACE for layer in distinct) > len(nodes) or not _can_part(graph, layers):
         return None
-    return _Splicer(module, decompositions).run(layers)
+    try:
+        return _Splicer(module, decompositions).run(layers)
+    except RestartAnalysis:
+        raise
+    except Exception:  # A layer may lack something that the whole graph has, such as a symbol.
+        _log.debug("tracing the whole graph instead of its layers", exc_info=True)
+        return None
+
+
+def _return_inputs_directly(graph: Any) -> None:
+    """Some ops give their argument itself, as `x.to(x.device)` does."""
+    inputs, output = {id(example_of(node)): node for node in graph.find_nodes(op="placeholder")}, graph.output_node()
+    tensors = [node for node in output.all_input_nodes if isinstance(example_of(node), torch.Tensor)]
+    for node in tensors:
+        output.replace_input_with(node, inputs.get(id(example_of(node)), node))
 
 
 def _storage(x: Any) -> Any:
@@ -74,13 +92,14 @@ def _can_part(graph: Any, layers: Sequence[_Layer]) -> bool:
     inputs, outputs = graph.find_nodes(op="placeholder"), graph.output_node().args[0]
     for node in (node for layer in layers for node in layer.nodes if node.op != "get_attr"):
         gives_nothing = example_of(node) is None and not node.users
-        if node.meta.get("unbacked_bindings") or (gives_nothing and node.target not in _STATELESS):
+        is_guarded_later = isinstance(example_of(node), torch.SymFloat) or node.meta.get("unbacked_bindings")
+        if is_guarded_later or (gives_nothing and node.target not in _STATELESS):
             return False
     passed = [example_of(node) for node in (*inputs, *outputs, *(x for layer in layers for x in layer.outputs))]
     if not all(isinstance(x, torch.SymInt) or _is_strided(x) for x in passed):
         return False
     given = {_storage(example_of(node)) for node in inputs} - {None}
-    return given.isdisjoint(_storage(example_of(node)) for node in outputs)
+    return given.isdisjoint(_storage(example_of(node)) for node in outputs if node.op != "placeholder")
 
 
 def _is_strided(x: Any) -> bool:
