@@ -10,7 +10,8 @@ from typing import Any
 from tkdsl.errors import ArgumentError
 from tkdsl.ir.core import LoopAxis, Op, Value
 
-MMA_PARTITIONS = ("rows", "columns", "swapped rows", "swapped columns", "whole", "swapped whole", "scalar")
+_SPLITS = ("rows", "columns", "swapped rows", "swapped columns")
+MMA_PARTITIONS = (*_SPLITS, "whole", "swapped whole", *(f"tcgen05 {split}" for split in _SPLITS), "scalar")
 MERGES = ("memory", "cluster")
 
 
@@ -23,7 +24,7 @@ class Schedule:
     depth: the pipeline stages in each ring buffer of prefetched tiles, like Triton's `num_stages`.
         Without matmuls, how many iterations ahead a loop loads its tiles into registers.
     products: one of `MMA_PARTITIONS` for each matmul, in order. It says along which axis the warpgroups split the
-        accumulator, and whether they compute the transpose ("swapped").
+        accumulator, whether they compute the transpose ("swapped"), and whether it is in tensor memory ("tcgen05").
     overlap: whether the consumers continue while their MMAs are in flight, rather than wait for each at once.
     stagger: software pipelining: whether a loop issues its last MMAs one iteration late, to overlap its other work.
     pingpong: ping-pong scheduling: whether the warpgroups issue their MMAs in turn.
@@ -32,6 +33,7 @@ class Schedule:
     blocks: how many persistent blocks share the grid's tiles, or 0 for one block per tile.
     queue: a dynamic tile scheduler: whether blocks take their tiles from an atomic counter, each when it is free.
     cluster: the blocks in a thread block cluster, which take neighbouring tiles and multicast their common loads.
+    pairs: `cta_group::2`: whether the two blocks of a cluster share each `tcgen05` MMA, and each hold half of its B.
     group: grouped rasterization, like Triton's `GROUP_SIZE_M`: the rows of tiles visited together, for L2 reuse.
     longest_first: whether axes along which tiles take longer, as under a causal mask, are visited backwards.
     staging: the shared-memory buffers that each warp has for TMA stores, or 0 to store from registers.
@@ -55,6 +57,7 @@ class Schedule:
     blocks: int | None = None
     queue: bool | None = None
     cluster: int | None = None
+    pairs: bool | None = None
     group: int | None = None
     longest_first: bool | None = None
     staging: int | None = None
@@ -104,6 +107,7 @@ class Schedule:
             f"{self.blocks} persistent blocks": self.blocks,
             "tiles from a queue": self.queue,
             f"clusters of {self.cluster}": (self.cluster or 1) > 1,
+            "MMAs in pairs": self.pairs,
             f"groups of {self.group}": (self.group or 1) > 1,
             "adds in a fixed order": self.deterministic,
             "unordered adds": self.deterministic is False,
@@ -116,7 +120,8 @@ class Schedule:
 LARGEST_COUNT = 1 << 30
 _LEAST_COUNTS = {"warps": 1, "depth": 1, "registers": 1, "blocks": 0, "cluster": 1, "group": 1, "staging": 0}
 _LEAST_COUNTS |= {"split": 1, "stream_k": 0}
-_SWITCHES = ("overlap", "stagger", "pingpong", "lazy_rescale", "longest_first", "queue", "hold", "deterministic")
+_SWITCHES = ["overlap", "stagger", "pingpong", "lazy_rescale", "longest_first", "queue", "hold", "deterministic"]
+_SWITCHES += ["pairs"]
 _all_but_tiles = attrgetter("products", "merge", *_LEAST_COUNTS, *_SWITCHES)
 
 Pins = tuple[Schedule, ...]  # none, one for all the grids, or one for each

@@ -75,7 +75,7 @@ def floor_on(machine: Machine, parsed: Function, assumptions: Assumptions) -> Fl
 def rates_of(machine: Machine) -> Rates:
     hertz = machine.multiprocessors * machine.gigahertz * machine.boost * 1e9
     return Rates(
-        tensor=machine.flops_per_second * machine.unused_mma,
+        tensor=machine.flops_per_second,
         alu=2 * machine.lanes * hertz,
         special=machine.special_lanes * hertz,
         dram=machine.dram_bytes_per_second * machine.best_reads,

@@ -11,7 +11,7 @@ from tkdsl.ir.core import Function, Memory, Op, Shared, Value
 from tkdsl.ir.layouts import WARP, XorSharedLayout
 from tkdsl.ir.ops import written_memory
 from tkdsl.ir.ops.counters import counters_in
-from tkdsl.ir.ops.scheduled import layout_of
+from tkdsl.ir.ops.scheduled import SHARED_MEMORY, TENSOR_MEMORY, layout_of
 from tkdsl.ir.ops.tile_scheduler import tile_axes
 from tkdsl.ir.sizes import Size, as_symbol, bounds, spell
 from tkdsl.lowering.gpu.memory.tma_store import STAGE_BYTES
@@ -62,7 +62,10 @@ def _tile(tile: Shared) -> str:
 
 
 def memory_map(grid: Op) -> list[dict[str, Any]]:
-    regions = [(c.offset, c.depth * c.slot_bytes, f"{c.name}: {c.depth} x", c.tiles) for c in grid["channels"]]
+    rings = (c for c in grid["channels"] if c.space == SHARED_MEMORY)
+    regions = [
+        (c.offset, c.depth * c.slot_size, f"{c.name}: {c.depth} x", map(c.stored, range(len(c.tiles)))) for c in rings
+    ]
     staged = ((op["offset"], op.result) for op in grid.walk() if op.name == "store_shared")
     regions += [(offset, tile.type.nbytes, f"{tile.name or 'staged'}:", [tile.type]) for offset, tile in staged]
     held = ((op["offset"], op.result) for op in grid.walk() if op.name == "alloc_shared")
@@ -99,6 +102,9 @@ def describe_launch(grid: Op, launch: plan.Launch, schedule: Schedule) -> Iterat
         yield f"  TMA map   {parameter.memory.name or 'the result'}: {box}"
     for region in memory_map(grid):
         yield f"  shared    {region['offset']:>6} + {region['bytes']:<6} {region['holds']}"
+    for c in (c for c in grid["channels"] if c.space == TENSOR_MEMORY):
+        holds = f"{c.name}: {c.depth} x {_tile(c.tiles[0])}"
+        yield f"  tensor    {c.offset:>6} + {c.depth * c.slot_size:<6} columns for {holds}"
 
 
 def _count(grid: Op) -> str:

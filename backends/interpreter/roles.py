@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import itertools
 from collections import ChainMap, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,7 +27,7 @@ from tkdsl.ir.core import Function, Op, Shared, Value
 from tkdsl.ir.ops import dot, meaning_of
 from tkdsl.ir.ops.counters import is_flagged
 from tkdsl.ir.ops.gather_scatter import inside, picked
-from tkdsl.ir.ops.scheduled import Channel, permuted
+from tkdsl.ir.ops.scheduled import CONSUMERS, Channel, permuted
 from tkdsl.lowering.gpu.scheduler.fallback import Lowering
 from tkdsl.lowering.gpu.targets import find_machine
 from tkdsl.lowering.schedule import Pins
@@ -47,6 +47,8 @@ class _Guarded:
 
 @dataclass
 class _RingBuffer:
+    """A channel as one of its readers sees it."""
+
     channel: Channel
     full: deque[list[_Guarded]] = field(default_factory=deque)
     held: deque[list[_Guarded]] = field(default_factory=deque)
@@ -55,7 +57,9 @@ class _RingBuffer:
 class ScheduledInterpreter(ArrayInterpreter):
     def __init__(self, function: Function, call: Call) -> None:
         super().__init__(function, call)
-        self.rings: dict[str, _RingBuffer] = {}
+        self.role = CONSUMERS
+        self.rings: dict[str, dict[str, _RingBuffer]] = {}  # by channel and reader
+        self.acquired: dict[str, Any] = {}  # the contents of the slot of tensor memory that the issuer last took
         self.shared_tiles: list[tuple[range, _Guarded]] = []
         self.in_flight: deque[tuple[_Guarded, list[Any], Op]] = deque()
         self.copies: deque[list[_Guarded]] = deque([[]])  # in groups, of which the last is still open
@@ -67,7 +71,8 @@ class ScheduledInterpreter(ArrayInterpreter):
 
     def do_grid(self, op: Op) -> Steps:
         self.dealt = check_tile_scheduler(op, self.values)
-        self.rings = {channel.name: _RingBuffer(channel) for channel in op["channels"]}
+        self.rings = {c.name: {role: _RingBuffer(c) for role in c.readers} for c in op["channels"]}
+        self.acquired = {}
         return self._in_clusters(op) if any(x.name == "all_gather" for x in op.walk()) else super().do_grid(op)
 
     def grid_iterations(self, grid: Op) -> Iterable[Sequence[dict[Value, Any]]]:
@@ -115,7 +120,7 @@ class ScheduledInterpreter(ArrayInterpreter):
         while running:
             before, waiting = self.moves, {}
             for name, steps in running.items():
-                self.in_flight = in_flight[name]
+                self.role, self.in_flight = name, in_flight[name]
                 if at := next(steps, None):
                     waiting[name] = at
             if len(waiting) == len(running) and self.moves == before:
@@ -123,6 +128,16 @@ class ScheduledInterpreter(ArrayInterpreter):
                 stuck = "; ".join(f"{name} at `{at.name}` on {rings[name]}" for name, at in waiting.items())
                 raise DeadlockError(f"no role can advance: {stuck}", next(iter(waiting.values())).location)
             running = {name: running[name] for name in waiting}
+        self.role = CONSUMERS
+
+    def _ring(self, op: Op) -> _RingBuffer:
+        return self.rings[op.attributes.get("channel") or op["ring"]][self.role]
+
+    def _wait_for_room(self, op: Op) -> Generator[Op, None, list[_RingBuffer]]:
+        rings = list(self.rings[op.attributes.get("channel") or op["ring"]].values())
+        while any(len(ring.full) + len(ring.held) == ring.channel.depth for ring in rings):
+            yield op
+        return rings
 
     def _fetched(self, op: Op, tile: Shared) -> Any:
         if not op.operands[1:]:
@@ -141,16 +156,15 @@ class ScheduledInterpreter(ArrayInterpreter):
         return self._fill(op, lambda _: permuted(op, self.read(op.operands[0], op)))
 
     def _fill(self, op: Op, data: Callable[[Shared], Any]) -> Steps:
-        ring = self.rings[op["channel"]]
-        if op["part"] == 0:
-            while len(ring.full) + len(ring.held) == ring.channel.depth:
-                yield op
-            ring.full.append([])
-        ring.full[-1].append(_Guarded(data(ring.channel.tiles[op["part"]])))
+        if (part := op.attributes.get("part", 0)) == 0:
+            for ring in (yield from self._wait_for_room(op)):
+                ring.full.append([])
+        for ring in self.rings[op.attributes.get("channel") or op["ring"]].values():
+            ring.full[-1].append(_Guarded(data(ring.channel.tiles[part])))
         self.moves += 1
 
     def do_receive(self, op: Op) -> Steps:
-        ring = self.rings[op["channel"]]
+        ring = self._ring(op)
         if op["part"] == 0:
             while not ring.full or len(ring.full[0]) < len(ring.channel.tiles):
                 yield op
@@ -159,15 +173,51 @@ class ScheduledInterpreter(ArrayInterpreter):
         self.moves += 1
 
     def do_stage(self, op: Op) -> Steps:
-        ring = self.rings[op["ring"]]
-        while len(ring.full) == ring.channel.depth:
-            yield op
-        ring.full.append([_Guarded(self.read(op.operands[0], op))])
+        return self._fill(op, lambda _: self.read(op.operands[0], op))
+
+    def do_acquire(self, op: Op) -> Steps:
+        (ring,) = yield from self._wait_for_room(op)
+        if ring.channel.depth > 1 or op["channel"] not in self.acquired:
+            (tile,) = ring.channel.tiles
+            self.acquired[op["channel"]] = poison(tile.static_shape, tile.dtype)
         self.moves += 1
+
+    def do_tensor_mma(self, op: Op) -> None:
+        """Its operands' releases wait for it, so it may as well finish at once."""
+        a, b, keeps = (self.read(value, op) for value in op.operands)
+        slot, (ring,) = self.acquired[op["channel"]], self.rings[op["channel"]].values()
+        if any(held.data is slot for (held,) in (*ring.full, *ring.held)):
+            raise RaceError("`tensor_mma` writes a slot that the consumers may be reading", op.location, _OUR_FAULT)
+        matmul = Op("dot", [], {"precision": "tf32"} if a.dtype == np.float32 else {}, [Value(ring.channel.tiles[0])])
+        slot[...] = dot(matmul, self.measure, a, b) + (slot if keeps else 0)
+
+    def do_publish(self, op: Op) -> None:
+        for ring in self.rings[op["channel"]].values():
+            ring.full.append([_Guarded(self.acquired[op["channel"]])])
+        self.moves += 1
+
+    def _columns(self, op: Op, like: Value) -> Any:
+        """The part of the received slot of tensor memory that `op` reads or writes."""
+        ring = self._ring(op)
+        if not ring.held:
+            raise RaceError(f"`{op.name}` uses a slot that the issuer may be writing", op.location, _OUR_FAULT)
+        axis, start = ring.channel.tiles[0].layout.order[1], self.measure(op["start"])
+        return ring.held[-1][0].data[(slice(None),) * axis + (slice(start, start + like.type.static_shape[axis]),)]
+
+    def do_read_slot(self, op: Op) -> None:
+        columns = self._columns(op, op.result)
+        self.values[op.result] = columns.copy() if self.values[op.operands[0]] else np.zeros_like(columns)
+
+    def do_write_slot(self, op: Op) -> None:
+        self._columns(op, op.operands[0])[...] = self.read(op.operands[0], op)
+
+    def do_rescale_slot(self, op: Op) -> None:
+        columns, (factor, is_filled) = self._columns(op, op.operands[0]), (self.read(x, op) for x in op.operands)
+        columns[...] = (columns if is_filled else 0) * factor
 
     def do_tma_add(self, op: Op) -> Steps:
         """TMA moves the whole tile, as far as it lies within the array."""
-        ring = self.rings[op["ring"]]
+        ring = self._ring(op)
         while not ring.full:
             yield op
         tile = Value(ring.channel.tiles[0])
@@ -183,17 +233,17 @@ class ScheduledInterpreter(ArrayInterpreter):
         part: int = op["part"]
         if part >= 0:
             return slot[part]
-        channel = self.rings[op["channel"]].channel
+        channel = self._ring(op).channel
         part, first, columns = channel.subtiles[part]
         data = np.take(slot[part].data, range(first, first + columns), channel.tiles[part].layout.order[-1])
         return _Guarded(data, owner=slot[part])
 
     def _held_slot(self, op: Op) -> list[_Guarded]:
-        held = self.rings[op["channel"]].held
+        held = self._ring(op).held
         return held[-2 if op.attributes.get("previous") else -1]
 
     def do_copy(self, op: Op) -> None:
-        ring = self.rings[op["channel"]]
+        ring = self._ring(op)
         if len(ring.full) + len(ring.held) == ring.channel.depth:
             (ring.held or ring.full).popleft()[0].fault = "a tile that has been overwritten"
         ring.full.append([_Guarded(self._fetched(op, ring.channel.tiles[0]), _COPYING)])
@@ -209,7 +259,7 @@ class ScheduledInterpreter(ArrayInterpreter):
 
     def do_release(self, op: Op) -> None:
         slot = self._held_slot(op)
-        if slot is not self.rings[op["channel"]].held.popleft():
+        if slot is not self._ring(op).held.popleft():
             raise RaceError("`release` frees a slot before an older one", op.location, _OUR_FAULT)
         for tile in slot:
             tile.fault = "a tile after its release"

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from tkdsl.ir.builder import loop_body, new_axis
 from tkdsl.ir.core import Block, Function, Memory, Op, Value
 from tkdsl.ir.ops import is_guarded, is_pure, written_memory
-from tkdsl.ir.ops.scheduled import programs_of
+from tkdsl.ir.ops.scheduled import ISSUER, programs_of
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.sizes import minimum
 from tkdsl.lowering.passes.dce import remove_dead_code
@@ -46,7 +46,7 @@ def overlap_launches(grid: Op, neighbours: Neighbours) -> None:
         written = neighbours.written | written_memory(grid)
         memories = (value for value in grid.free_values() if isinstance(value.type, Memory))
         changing = dict.fromkeys(memory for memory in memories if memory in written or memory.producer)
-        depth = min((channel.depth for channel in grid["channels"]), default=0)
+        depth = min((channel.depth for channel in grid["channels"] if channel.source != ISSUER), default=0)
         for role, program in programs_of(grid):
             position = next((i for i, op in enumerate(program.ops) if _depends(op, changing)), len(program.ops))
             if role.computes or position < len(program.ops):

@@ -32,7 +32,7 @@ from tkdsl.lowering.gpu.memory.shared_allocation import allocate_shared
 from tkdsl.lowering.gpu.memory.strided_loads import load_strided_windows
 from tkdsl.lowering.gpu.memory.tma_store import use_tma_stores
 from tkdsl.lowering.gpu.mma.legalization import drop_batch_axes, legalize_matmuls
-from tkdsl.lowering.gpu.mma.partition import select_mma_instructions
+from tkdsl.lowering.gpu.mma.partition import MmaPartition, select_mma_instructions
 from tkdsl.lowering.gpu.mma.permuted_operands import permute_operands
 from tkdsl.lowering.gpu.ordered_adds import order_adds
 from tkdsl.lowering.gpu.outlining import outline
@@ -55,6 +55,9 @@ from tkdsl.lowering.gpu.streaming.hoisted_reciprocals import hoist_reciprocals
 from tkdsl.lowering.gpu.streaming.load_pipelining import pipeline_loads
 from tkdsl.lowering.gpu.streaming.private_reductions import privatize_reductions
 from tkdsl.lowering.gpu.targets import Machine
+from tkdsl.lowering.gpu.tensor_memory.handovers import use_tensor_memory
+from tkdsl.lowering.gpu.tensor_memory.issuing_warp import add_issuing_warp
+from tkdsl.lowering.gpu.tensor_memory.pairs import pair_blocks
 from tkdsl.lowering.gpu.warp_specialization.adding_warp import add_by_tma
 from tkdsl.lowering.gpu.warp_specialization.channels import open_channels
 from tkdsl.lowering.gpu.warp_specialization.gather_indices import hoist_gather_indices
@@ -90,7 +93,7 @@ def apply_tile_sizes(function: Function, schedule: Schedule) -> Function:
     for grid in function.grids():
         grid.attributes["threads"] = (schedule.warps or 0) * WARP
         for dot, plan in zip(matmuls_of(grid), schedule.products or (), strict=True):
-            dot.attributes["plan"] = plan
+            dot.attributes.update(mma=MmaPartition.named(plan).instruction(dot).name, plan=plan)
     return function
 
 
@@ -145,6 +148,9 @@ GRID_PASSES: list[Pass] = [
     pipeline_cp_async,  # Without TMA. Before `split_loops`, so that prefetching continues across the split.
     fold_exponents,  # Before `software_pipeline`, which would separate a maximum from its exponentials.
     simplify_consumers,
+    use_tensor_memory,  # After `fold_exponents`, which looks for matmuls. Later passes see only those in registers.
+    add_issuing_warp,  # Before `split_loops`, so that the issuer keeps one loop.
+    pair_blocks,  # After `add_issuing_warp`, which finds the channels that only the MMAs read.
     permute_operands,  # Before `software_pipeline`, so that an operand crosses an iteration already packed.
     add_transform_warps,  # After `permute_operands`, whose permutations of B it takes over.
     software_pipeline,  # After loads have become `receive`s, whose slots it holds for one more iteration.

@@ -22,7 +22,7 @@ class Machine:
     multiprocessors: int
     shared_bytes: int  # for one block; an SM has 1 KiB more
     gigahertz: float  # under the load of the tensor cores; the model counts these cycles
-    tensor_flops: int  # of 16-bit operands into float32, by the instructions that tkdsl uses
+    tensor_flops: int  # of 16-bit operands into float32, by its best instruction
     dram_bytes_per_second: float
     l2_bytes: int
     source: str  # of the figures above
@@ -30,11 +30,12 @@ class Machine:
     block_scaling: bool = False  # whether its MMAs take MXFP8, MXFP4 and NVFP4
     tma: bool = False  # and with it, a producer warpgroup
     multicast: bool = False
-    mma: MmaInstruction = MMA_SYNC
+    mma: MmaInstruction = MMA_SYNC  # for accumulators in registers
+    mma_slowdown: float = 1  # how much slower that is than the best instruction
+    tensor_memory: bool = False  # and with it, `tcgen05`
     dependent_launch: bool = False
     boost: float = 1  # how much faster the clock is without that load
     best_reads: float = 1  # how much faster than a copy a kernel that only reads DRAM has been measured to be
-    unused_mma: float = 1  # how much faster the card's best MMA instruction is than the one that tkdsl uses
 
     # The CUDA programming guide's limits and throughputs.
     registers: int = 65536
@@ -51,6 +52,9 @@ class Machine:
     launch_seconds: float = 2e-6
     barrier_cycles: float = 100
     mma_latency: float = 60
+    handover_cycles: float = 150  # from a signal on a slot of tensor memory until the other role has started on it
+    allocation_cycles: float = 300  # to allocate tensor memory, and to free it
+    tensor_memory_rate: float = 256  # bytes to or from registers
     iteration_instructions: float = 50  # a warpgroup's counters, descriptors and barriers
     block_cycles: float = 200  # to launch one warpgroup
     pipeline_cycles: float = 1500  # to initialise mbarriers and fetch tensor maps, with no other block to hide it
@@ -105,7 +109,7 @@ class Machine:
 _KIB, _MIB = 1 << 10, 1 << 20
 _NOMINAL = "the card's nominal specification"
 _MEASURED = "published measurements of an H100: 808 TFLOP/s in bfloat16, and 3.0 TB/s"
-_LEGACY = f"{_NOMINAL}; mma.sync is assumed to reach a quarter of the tcgen05 rate"
+_BLACKWELL = f"{_NOMINAL}, at the clock that gives the best published rate, 1,613 TFLOP/s in bfloat16"
 
 # fmt: off
 MACHINES = {
@@ -116,9 +120,10 @@ MACHINES = {
     "sm_90a": Machine("sm_90a", "H100 SXM", 132, 227 * _KIB, 1.66, 4096, 3.0e12, 50 * _MIB, _MEASURED,
                       tma=True, multicast=True, mma=WGMMA, dependent_launch=True, boost=1.98 / 1.66,
                       best_reads=3.24 / 3.0),
-    # `setmaxnreg` needs the "a".
-    "sm_100": Machine("sm_100a", "B200", 148, 227 * _KIB, 1.86, 2048, 7.7e12, 64 * _MIB, _LEGACY,
-                      tma=True, multicast=True, dependent_launch=True, unused_mma=4),
+    # `setmaxnreg` and `tcgen05` need the "a".
+    "sm_100": Machine("sm_100a", "B200", 148, 227 * _KIB, 1.48, 8192, 7.7e12, 64 * _MIB, _BLACKWELL,
+                      tma=True, multicast=True, dependent_launch=True, mma_slowdown=4, tensor_memory=True,
+                      boost=1.86 / 1.48, l2_rate=64),
     "sm_120": Machine("sm_120a", "RTX 5090", 170, 99 * _KIB, 2.41, 512, 1.79e12, 96 * _MIB, _NOMINAL,
                       block_scaling=True, tma=True, dependent_launch=True),
 }
@@ -146,12 +151,16 @@ def _registers_at_entry(warpgroups: int) -> int:
     return min(512 // warpgroups // 8 * 8, 240)
 
 
-def consumer_registers(consumers: int, producer: int, producers: int = 1) -> int:
+def _pool(warpgroups: int, issuers: int) -> int:
+    """The registers of one thread from each warpgroup, without those of any that only issue MMAs."""
+    return (warpgroups + issuers) * _registers_at_entry(warpgroups + issuers) - issuers * ROOMY_PRODUCER
+
+
+def consumer_registers(consumers: int, producer: int, producers: int = 1, issuers: int = 0) -> int:
     """The registers of a consumer thread, given the warpgroups of each kind and a producer thread's registers."""
-    pool = (consumers + producers) * _registers_at_entry(consumers + producers)
-    return min((pool - producers * producer) // consumers // 8 * 8, 240)
+    return min((_pool(consumers + producers, issuers) - producers * producer) // consumers // 8 * 8, 240)
 
 
-def producer_registers(consumers: int, each: int, producers: int = 1) -> int:
-    at_entry = _registers_at_entry(consumers + producers)
-    return min(((consumers + producers) * at_entry - consumers * each) // producers // 8 * 8, at_entry, 168)
+def producer_registers(consumers: int, each: int, producers: int = 1, issuers: int = 0) -> int:
+    left = _pool(consumers + producers, issuers) - consumers * each
+    return min(left // producers // 8 * 8, _registers_at_entry(consumers + producers + issuers), 168)

@@ -50,6 +50,11 @@ def _candidates(loop: Op) -> Iterator[_RedundantMask]:
             yield from _comparisons(op.operands[0], constant_of(op.operands[1]) is None)
 
 
+def _is_sweep(op: Op) -> bool:
+    """A loop over the slices of one tile is part of the iteration that holds it."""
+    return op.name == "for" and "slices" not in op.attributes
+
+
 def split_loops(consumer: Block) -> None:
     rewrite_in_place(consumer, _LoopSplitter())
 
@@ -66,7 +71,7 @@ class _LoopSplitter(Rewriter):
             return [self.full(op.result.shape, self.const(self.vanished[op], bool_))]
         if op.name == "listed_mask":
             return [self[op.operands[0]]]
-        if op.name != "for" or any(inner.name == "for" for inner in op.body.walk()):
+        if not _is_sweep(op) or any(map(_is_sweep, op.body.walk())):
             return self.copy(op)
         vanishing, lows, highs = self._interior(op)
         span = self.mapped(op.axes[0].range)
@@ -88,7 +93,7 @@ class _LoopSplitter(Rewriter):
     def _interior(self, loop: Op) -> tuple[dict[Op, bool], list[Size], list[Size]]:
         """Returns the ops that can be removed, and the bounds `low <= position < high` within which they all can."""
         position = loop.axes[0].position
-        varying = {*loop.body.arguments, *(value for op in loop.body.walk() for value in op.results)}
+        varying = {value for block in loop.body.blocks() for value in block.defined()}
         vanishing, lows, highs = {}, [], []
         invariant: dict[Op, list[Size]] = {}
         for candidate in _candidates(loop):
@@ -103,7 +108,7 @@ class _LoopSplitter(Rewriter):
                 vanishing[candidate.op] = candidate.outcome
                 lows += [ceil_divide(-self.mapped(rest), k) for rest, k in zip(rests, slopes) if k > 0]
                 highs += [self.mapped(rest) // -k + 1 for rest, k in zip(rests, slopes) if k < 0]
-        if highs and any(op.name == "dot" for op in loop.body.ops):
+        if highs and any(op.name in ("dot", "read_slot") for op in loop.body.ops):
             # Loop unswitching: the grid's ragged tiles run all their iterations in the last loop, which has every mask.
             stop = self.mapped(loop.axes[0].range.stop)
             highs += [stop * minimum(maximum(self.mapped(x) + 1, 0), 1) for rests in invariant.values() for x in rests]

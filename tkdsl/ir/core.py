@@ -5,19 +5,19 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, NamedTuple, Protocol, cast
 
 from tkdsl.errors import Location
 from tkdsl.ir import sizes
 from tkdsl.ir.dtypes import DType, int64
-from tkdsl.ir.layouts import Layout, SharedLayout
+from tkdsl.ir.layouts import Layout, SharedLayout, block_rows
 from tkdsl.ir.records import record, sizes_in
 from tkdsl.ir.sizes import Size, Symbol
 
 Shape = tuple[Size, ...]
-MATMULS = ("dot", "mma", "warp_mma")
+MATMULS = ("dot", "mma", "warp_mma")  # with an accumulator in registers
 
 
 class Stage(Enum):
@@ -72,6 +72,30 @@ class Shared(Type):
     """A tile in a GPU block's shared memory."""
 
     layout: SharedLayout = field(default=SharedLayout((), 0))
+
+    def halved(self, axis: int) -> Shared:
+        return replace(self, shape=tuple(n // 2 if i == axis else n for i, n in enumerate(self.shape)))
+
+
+@record
+@dataclass(frozen=True)
+class TensorMemory(Shared):
+    """A matrix in a GPU block's tensor memory. The first axis of its layout's `order` lies along the lanes.
+
+    Its blocks of `block_rows` follow each other along the columns, and narrow elements share a column's word.
+    """
+
+    @property
+    def block_rows(self) -> int:
+        return block_rows(self.static_shape[self.layout.order[0]])
+
+    @property
+    def row_words(self) -> int:
+        return self.static_shape[self.layout.order[1]] * self.dtype.itemsize // 4
+
+    @property
+    def columns(self) -> int:
+        return self.nbytes // (4 * self.block_rows)
 
 
 INDEX = Tensor(int64)

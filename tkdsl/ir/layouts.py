@@ -1,4 +1,4 @@
-"""Where the elements of a tile live on a GPU: in the registers of threads, or in shared memory."""
+"""Where the elements of a tile live on a GPU: in the registers of threads, in shared memory, or in tensor memory."""
 
 from __future__ import annotations
 
@@ -12,6 +12,16 @@ WARP = 32
 WARPGROUP = 128
 VECTOR_BYTES = 16  # the most that a thread moves in one access
 BANKS_BYTES = 128  # one word from each bank of shared memory
+TENSOR_LANES, TENSOR_COLUMNS = 128, 512  # of 32-bit words, in a block's tensor memory
+
+
+def block_rows(rows: int) -> int:
+    """The M of the MMAs that make a matrix in tensor memory. With 64, half of the lanes stay empty."""
+    return TENSOR_LANES if rows % TENSOR_LANES == 0 else TENSOR_LANES // 2
+
+
+def tensor_columns(rows: int, columns: int, itemsize: int) -> int:
+    return rows // block_rows(rows) * columns * itemsize // 4
 
 
 @record

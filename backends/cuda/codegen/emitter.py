@@ -24,7 +24,7 @@ from tkdsl.lowering.gpu.mma.permuted_operands import digits_before
 MOST_THREADS = 1024
 LONGEST_INLINE = 6  # ops in one expression
 _ABSORBING = {"reduce", "partial", "mma", "warp_mma", "store_shared", "if", "store", "tma_store"}
-_ABSORBING |= {"gather", "take", "shuffle", "scatter", "send", "copy", "stage", "permute"}
+_ABSORBING |= {"gather", "take", "shuffle", "scatter", "send", "copy", "stage", "permute", "write_slot"}
 
 
 def register_count(value: Value) -> int:
@@ -250,7 +250,9 @@ class Emitter(Lines):
         if user.name == "arrange" and self.uses[user.result] == 1 and not Arranged.of(user.result).broadcasts:
             user, block = self.last_user[user.result]
         absorbs = user.name in _ABSORBING or OPS[user.name].elementwise or value in self._to_pack
-        is_operand = value in self._to_pack or user.name in ("mma", "warp_mma", "permute")
+        is_operand = (
+            value in self._to_pack or user.name in ("mma", "warp_mma", "permute") or "layout" in user.attributes
+        )
         is_packed = is_operand and (op.name in ("cast", "permute") or (op.name == "mul" and value.dtype.itemsize == 2))
         has_one_local_use = self.uses[value] <= 1 and block is self.home[value]
         if (value.name and not is_packed) or not has_one_local_use or not absorbs or weight > LONGEST_INLINE:

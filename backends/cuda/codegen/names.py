@@ -23,6 +23,7 @@ expm1f log1pf sqrtf rsqrtf sinf cosf tanhf erff powf floorf ceilf rintf fabsf fm
 log10 atan2 hypot copysign log10f atan2f hypotf copysignf"""
 # The printer's own:
 _OURS = "i j step chunk tid warpgroup stored tile tile_ptr piece pingpong failed_check has_waited is_first_warp"
+_OURS += " tensor_memory"
 
 
 class Names:
@@ -40,7 +41,7 @@ class Names:
 
     def fresh(self, wanted: str, outermost: bool = False) -> str:
         stem = identifier(wanted)
-        if re.fullmatch(r"[A-Z][A-Z0-9_]{2,}|[A-Z]+_[A-Z].*|(tma|wgmma|cuda).*", stem):  # may be a macro, or a wrapper
+        if re.fullmatch(r"[A-Z][A-Z0-9_]{2,}|[A-Z]+_[A-Z].*|(tma|wgmma|tcgen05|cuda).*", stem):  # a macro or a wrapper
             stem += "_"
         name, count = stem, self._counts.get(stem, 0)
         while any(name in scope for scope in self._scopes):

@@ -6,22 +6,27 @@ from tkdsl.backends.cuda.codegen.emitter import Emitter, register_count
 from tkdsl.backends.cuda.codegen.index_expressions import FIRST, Number, squeeze
 from tkdsl.backends.cuda.codegen.scalars import literal
 from tkdsl.ir.builder import constant_of
-from tkdsl.ir.core import Op
+from tkdsl.ir.core import Op, Value
 from tkdsl.ir.dtypes import float32
 from tkdsl.ir.ops.scheduled import layout_of
 from tkdsl.lowering.gpu.layouts.views import Arranged
 
 
+def any_factor_differs(out: Emitter, factor: Value) -> str:
+    """Whether any thread of the warp has a factor other than 1."""
+    rows = Arranged.of(factor).source
+    moved = " || ".join(f"{out.element(rows, FIRST + i)} != 1.0f" for i in range(register_count(rows)))
+    return f"__any_sync(~0u, {moved})"
+
+
 def rescale(out: Emitter, op: Op) -> None:
     tile, factor = op.operands
-    variable, rows = out.materialise(tile, op.result.name or tile.name), Arranged.of(factor).source
-    out.variables[op.result] = variable
-    moved = " || ".join(f"{out.element(rows, FIRST + i)} != 1.0f" for i in range(register_count(rows)))
+    variable = out.variables[op.result] = out.materialise(tile, op.result.name or tile.name)
 
     def scaled(i: Number) -> str:
         return f"{variable}[{i}] = __fmul_rn({variable}[{i}], {out.element(factor, i)});"
 
-    with out.braces(f"if (__any_sync(~0u, {moved}))"):
+    with out.braces(f"if ({any_factor_differs(out, factor)})"):
         out.each(register_count(tile), scaled)
 
 

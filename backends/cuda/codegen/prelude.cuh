@@ -520,6 +520,10 @@ template <class T> DEVICE void read_peer(T& to, const void* own, int peer) {
 DEVICE void mbarrier_arrive_remote(unsigned barrier) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
+//: mbarrier_arrive_at_even_block
+DEVICE void mbarrier_arrive_at_even_block(unsigned barrier) {
+  asm volatile("mbarrier.arrive.release.cluster.shared::cluster.b64 _, [%0];" ::"r"(map_to_peer(barrier, 0)) : "memory");
+}
 //: PipelineState
 // A position in a ring buffer, and the phase parity to wait for there. Slots count down, 8 bytes apart like their
 // mbarriers, to a multiple of 1,024 that may be an address. It starts just before the first slot.

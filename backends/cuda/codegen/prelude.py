@@ -1,4 +1,4 @@
-"""The PTX wrappers at the top of a generated file: those of `prelude.cuh`, and those that vary with a shape."""
+"""The PTX wrappers at the top of a generated file: those of the `.cuh` files, and those that vary with a shape."""
 
 from __future__ import annotations
 
@@ -12,13 +12,14 @@ from tkdsl.backends.cuda.codegen.scalars import C_TYPES
 from tkdsl.ir.dtypes import DType
 from tkdsl.lowering.gpu.mma.instructions import MMA_SYNC, WGMMA, MmaInstruction
 
-_FILE = Path(__file__).with_suffix(".cuh")
+_FILES = Path(__file__).with_suffix(".cuh"), Path(__file__).with_name("tcgen05.cuh")
 
 
 @cache
-def definitions(file: Path = _FILE) -> dict[str, str]:
-    _, *parts = re.split(r"^//: (\w+)\n", file.read_text(encoding="utf-8"), flags=re.M)
-    return dict(zip(parts[::2], parts[1::2]))
+def definitions(*files: Path) -> dict[str, str]:
+    texts = (file.read_text(encoding="utf-8") for file in files or _FILES)
+    sections = (re.split(r"^//: (\w+)\n", text, flags=re.M)[1:] for text in texts)
+    return {name: text for parts in sections for name, text in zip(parts[::2], parts[1::2])}
 
 
 def _words(code: str) -> set[str]:
@@ -59,6 +60,17 @@ def tma_load(rank: int, peers: int) -> tuple[str, str]:
         f"DEVICE void {name}(int offset, const TensorMap& map, unsigned barrier{parameters}) {{\n"
         f'  asm volatile(\n      "cp.async.bulk.tensor.{rank}d.{space}.global.mbarrier::complete_tx::bytes{kind}"\n'
         f'      " [%0], [%1, {{{places}}}], [%2]{mask};"\n'
+        f'      ::"r"(address(offset)), "l"(&map), "r"(barrier){operands} : "memory");\n}}\n'
+    )
+
+
+def paired_tma_load(rank: int) -> tuple[str, str]:
+    """Its mbarrier may be in the other block of a pair."""
+    name, (parameters, places, operands) = f"tma_paired_load_{rank}d", _coordinates(rank, 3)
+    return name, (
+        f"DEVICE void {name}(int offset, const TensorMap& map, unsigned barrier{parameters}) {{\n"
+        f'  asm volatile(\n      "cp.async.bulk.tensor.{rank}d.cta_group::2.shared::cluster.global"\n'
+        f'      ".mbarrier::complete_tx::bytes [%0], [%1, {{{places}}}], [%2];"\n'
         f'      ::"r"(address(offset)), "l"(&map), "r"(barrier){operands} : "memory");\n}}\n'
     )
 
@@ -178,4 +190,39 @@ def wgmma(
         f'      "wgmma.mma_async{variant}.sync.aligned.m64n{columns}{types.format("")} {{"\n'
         f'      {accumulators}\n      "}}, {operands};\\n}}"\n'
         f'      : {outputs}\n      : {", ".join(a_inputs)}, "l"(b), "r"(int(accumulate)){metadata});\n}}\n'
+    )
+
+
+def tcgen05_mma(kind: str, is_a_in_tensor_memory: bool, blocks: int) -> tuple[str, str]:
+    """`shape` is the instruction descriptor. The name ends in "t" or "s" for the memory that each operand is in."""
+    name = f"tcgen05_{'paired_' if blocks > 1 else ''}mma_{kind}_{'t' if is_a_in_tensor_memory else 's'}s"
+    type, place, constraint = ("unsigned", "[%1]", "r") if is_a_in_tensor_memory else ("uint64", "%1", "l")
+    return name, (
+        f"DEVICE void {name}(unsigned d, {type} a, uint64 b, unsigned shape, bool accumulate) {{\n"
+        f'  asm volatile(\n      "{{\\n.reg .pred p;\\nsetp.ne.b32 p, %4, 0;\\n"\n'
+        f'      "tcgen05.mma.cta_group::{blocks}.kind::{kind} [%0], {place}, %2, %3, p;\\n}}"\n'
+        f'      ::"r"(d), "{constraint}"(a), "l"(b), "r"(shape), "r"(int(accumulate)) : "memory");\n}}\n'
+    )
+
+
+def tcgen05_load(shape: str, words: int, unit: int) -> tuple[str, str]:
+    """`shape` moves `unit` words for each thread. The wait is in the same statement, so no use can come before it."""
+    name, places = f"tcgen05_load_{shape}_x{words // unit}", _wrapped((f"%{i}" for i in range(words)), '"')
+    outputs = _wrapped(f'"=r"(r[{i}])' for i in range(words))
+    return name, (
+        f"template <class T> DEVICE void {name}(T* to, unsigned from) {{\n  unsigned r[{words}];\n"
+        f'  asm volatile(\n      "tcgen05.ld.sync.aligned.{shape}.x{words // unit}.b32 {{"\n      {places}\n'
+        f'      "}}, [%{words}];\\ntcgen05.wait::ld.sync.aligned;"\n      : {outputs}\n      : "r"(from) : "memory");\n'
+        f"  UNROLLED for (int j = 0; j < {words}; ++j) to[j] = bit_cast<T>(r[j]);\n}}\n"
+    )
+
+
+def tcgen05_store(shape: str, words: int, unit: int) -> tuple[str, str]:
+    name, places = f"tcgen05_store_{shape}_x{words // unit}", _wrapped((f"%{i + 1}" for i in range(words)), '"')
+    inputs = _wrapped(f'"r"(r[{i}])' for i in range(words))
+    return name, (
+        f"template <class T> DEVICE void {name}(unsigned to, const T* from) {{\n  unsigned r[{words}];\n"
+        f"  UNROLLED for (int j = 0; j < {words}; ++j) r[j] = bit_cast<unsigned>(from[j]);\n"
+        f'  asm volatile(\n      "tcgen05.st.sync.aligned.{shape}.x{words // unit}.b32 [%0], {{"\n'
+        f'      {places} "}};"\n      ::"r"(to), {inputs} : "memory");\n}}\n'
     )

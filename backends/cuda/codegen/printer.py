@@ -20,6 +20,7 @@ from tkdsl.backends.cuda.codegen import (
     reductions,
     scans,
     sorting,
+    tcgen05,
 )
 from tkdsl.backends.cuda.codegen.emitter import Emitter
 from tkdsl.backends.cuda.codegen.encoded import scaled, sparse
@@ -33,6 +34,7 @@ from tkdsl.backends.cuda.codegen.memory import (
     prefetched_tiles,
     ring_buffers,
     scale_loads,
+    signals,
     stepped_pointers,
     tma_store,
     unpacking,
@@ -44,9 +46,8 @@ from tkdsl.errors import Location
 from tkdsl.ir.core import Block, Op, Shared, Value
 from tkdsl.ir.layouts import WARP, WARPGROUP
 from tkdsl.ir.ops import ENDLESS, is_guarded
-from tkdsl.ir.ops.scheduled import CONSUMERS, TRANSFORM, Role, programs_of
+from tkdsl.ir.ops.scheduled import CONSUMERS, ISSUER, Role, programs_of
 from tkdsl.ir.ops.tile_scheduler import scheduler_of
-from tkdsl.ir.sizes import divide_up
 from tkdsl.lowering.gpu.layouts.views import Arranged
 
 _PARAMETER_ORDER = (plan.TensorMap, plan.Pointer, plan.Stride, plan.Scalar)
@@ -107,7 +108,7 @@ def _program(out: Emitter, body: Block, threads: int) -> None:
         out.line(f"PingPong<{threads // WARPGROUP}, {first}> pingpong(warpgroup, tid);")
     dependent_launch.declare_flag(out, body)
     with checks.deferring(out, body):
-        print_tile_scheduler(out, lambda: _block(out, body))
+        print_tile_scheduler(out, lambda: _tile(out, body))
     out.point_at(None)
     if "pingpong_wait" in uses:
         # Beside a queue's loaded bounds, no uniform register is left to keep `warpgroup` in until here.
@@ -117,13 +118,25 @@ def _program(out: Emitter, body: Block, threads: int) -> None:
         out.line("cp_async_commit(); cp_async_wait<0>();")
     if "tma_store" in uses:
         out.line("tma_store_wait_all();")
+    frees = "tensor_columns" in out.grid.attributes and out.role and out.role.name == CONSUMERS
     if out.grid["rasterization"].cluster > 1 and out.grid["channels"]:
+        signals.drain(out)
         out.line("cluster_sync();  // No block may exit while a peer can still access its shared memory.")
+    elif frees:
+        counters.barrier(out, out.grid)
+    if frees:
+        tcgen05.deallocate(out)
+
+
+def _tile(out: Emitter, body: Block) -> None:
+    is_idle_if_odd = "pairs" in out.grid.attributes and out.role and out.role.name == ISSUER
+    with out.braces("if (blockIdx.x % 2 == 0)") if is_idle_if_odd else nullcontext():
+        _block(out, body)
 
 
 def _block(out: Emitter, block: Block) -> None:
     for op in block.ops:
-        out.point_at(None if op.name in ("release", "yield") else op.location)
+        out.point_at(None if op.name in ("release", "publish", "yield") else op.location)
         if op.name == "arrange" and isinstance(op.result.type, Shared):
             out.variables[op.result] = out.variables[op.operands[0]]
         elif op.name not in ("yield", "tile_scheduler", "launch_dependents"):
@@ -133,18 +146,18 @@ def _block(out: Emitter, block: Block) -> None:
 def _roles(out: Emitter, op: Op) -> None:
     roles: dict[str, Role] = {role.name: role for role in op["roles"]}
     out.line("")
+    if ISSUER in roles:
+        tcgen05.allocate(out)
     with out.braces("if (tid == 0)"):
         for channel in out.grid["channels"]:
-            arrivals = len(channel.tiles) + (roles[channel.source].active - 1) * len(channel.gathered)
-            if channel.source in (CONSUMERS, TRANSFORM):  # Each warp arrives once.
-                arrivals = roles[channel.source].threads // WARP
-            warps = divide_up(roles[channel.destination].active, WARP)
-            out.line(f"{out.rings[channel.name]}.init({arrivals}, {warps});")
+            out.line(f"{out.rings[channel.name]}.init({', '.join(map(str, signals.arrivals(out, channel)))});")
         init_ticket_ring(out)
         out.line("fence_async_proxy();")
         if out.grid["rasterization"].cluster > 1:
             out.line("fence_mbarrier_init();")
     out.line("cluster_sync();" if out.grid["rasterization"].cluster > 1 else "__syncthreads();")
+    if ISSUER in roles:
+        tcgen05.declare_address(out)
     out.line("")
     groups = [list(x) for _, x in itertools.groupby(programs_of(out.grid), lambda x: x[0].first_thread // WARPGROUP)]
     for i, programs in enumerate(groups):
@@ -166,7 +179,9 @@ def _branch(test: str, i: int, count: int) -> str:
 
 
 def _role(out: Emitter, role: Role, program: Block) -> None:
-    if role.active < role.threads:
+    if role.name == ISSUER:
+        out.line(f"if (tid >= {role.first_thread + WARP} || !elect_one()) return;")
+    elif role.active < role.threads:
         out.line(f"if (tid >= {role.first_thread + role.active}) return;")
     if role.active > 1 and any(op.name == "send" for op in program.walk()):
         out.line(f"[[maybe_unused]] const bool is_first_warp = __shfl_sync(~0u, tid, 0) == {role.first_thread};")
@@ -280,7 +295,13 @@ _PRINTERS: dict[str, Callable[[Emitter, Op], None]] = {
     "exponent": online_softmax.exponent,
     "pingpong_wait": lambda out, op: out.line("pingpong.wait();"),
     "pingpong_arrive": lambda out, op: out.line("pingpong.arrive();"),
-    "release": ring_buffers.release,
+    "acquire": signals.acquire,
+    "publish": signals.publish,
+    "release": signals.release,
+    "tensor_mma": tcgen05.tensor_mma,
+    "read_slot": tcgen05.read_slot,
+    "write_slot": tcgen05.write_slot,
+    "rescale_slot": tcgen05.rescale_slot,
     "warp_mma": _mma,
     "reduce": reductions.reduce,
     "partial": reductions.reduce,
@@ -292,7 +313,7 @@ _PRINTERS: dict[str, Callable[[Emitter, Op], None]] = {
     "await": counters.read_counter,
     "await_count": counters.await_count,
     "signal": counters.signal,
-    "stage": ordered_adds.stage,
+    "stage": signals.stage,
     "tma_add": ordered_adds.tma_add,
     "fence": lambda out, op: out.line("fence_async_proxy();"),
 }

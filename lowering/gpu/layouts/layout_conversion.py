@@ -19,7 +19,7 @@ from tkdsl.ir.encodings import UNORDERED
 from tkdsl.ir.layouts import WARPGROUP, Digit, Layout, places
 from tkdsl.ir.ops import OPS, Effect
 from tkdsl.ir.ops.gather_scatter import fetches
-from tkdsl.ir.ops.scheduled import REGISTERS, Channel, channels_of, layout_of, programs_of
+from tkdsl.ir.ops.scheduled import Channel, channels_of, layout_of, programs_of
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.lowering.gpu.layouts.coalescing import coalesced, swizzled, within_warps
 from tkdsl.lowering.gpu.layouts.layout_inference import (
@@ -111,6 +111,14 @@ class _LayoutConverter(Rewriter):
     def rewrite(self, op: Op) -> Sequence[Value]:
         if op.name in ("receive", "recall"):
             return [self.value(op.name, [], self.channels[op["channel"]].tile_of(op["part"]), **op.attributes)]
+        if op.name == "tensor_mma":
+            return self.copy(op, [self.in_shared(x) if x.rank else self[x] for x in op.operands])
+        if op.name == "read_slot":
+            (read,) = self.copy(op)
+            read.type = Tensor(read.dtype, read.shape, op["layout"])
+            return [self._convert(read, self.layouts[op.result])]
+        if "layout" in op.attributes:  # It writes to tensor memory.
+            return self.copy(op, [self.in_registers(x, op["layout"]) if x.rank else self[x] for x in op.operands])
         if fetches(op):
             return [self._atomic(op)]
         if OPS[op.name].effect is Effect.WRITE and op.operands[1].rank:
@@ -274,7 +282,6 @@ class _LayoutConverter(Rewriter):
         type = Tensor(op.result.dtype, shape, layout)
         if not plan.uses_tensor_cores:
             return self.value("dot", operands, type)
-        assert mma.accumulator_space == REGISTERS, "no op yet moves an accumulator from another space"
         name = "mma" if mma.is_asynchronous else "warp_mma"
         encoded = {
             key: self.mapped(x) for key, x in op.attributes.items() if key in ("encodings", "windows", *UNORDERED)

@@ -174,6 +174,7 @@ class Layouts:
                 self._links[find(given)].append((other, nearest))
 
     def _accumulators(self, block: Block) -> Iterator[tuple[Value, Layout]]:
+        yield from ((op.result, op["layout"]) for op in self._ops if op.name == "read_slot")
         dots = [op for op in self._ops if op.name == "dot"]
         for op in dots:
             if plan_of(op).uses_tensor_cores:
@@ -192,6 +193,10 @@ class Layouts:
                     source, layout = permute.operands[0], layout_before(layout, permute["axis"], permute["strides"])
                 if source in made_here and not self.is_flexible(source):
                     yield source, layout
+            elif "layout" in op.attributes and not op.results:  # It writes to tensor memory.
+                view = Arranged.of(op.operands[0])
+                if not self.is_flexible(view.source):
+                    yield view.source, view.inward(op["layout"])
             for region in op.regions:
                 yield from self._register_operands(region)
 

@@ -60,8 +60,8 @@ def contiguous_axis(access: Op) -> int | None:
 
 
 def outside_loops(block: Block) -> Iterator[Op]:
-    """The ops of a block and of its branches, without the bodies of its loops."""
+    """The ops of a block and of its branches, without the bodies of its loops but for those over a tile's slices."""
     for op in block.ops:
         yield op
-        for region in op.regions if not op.axes else ():
+        for region in op.regions if not op.axes or "slices" in op.attributes else ():
             yield from outside_loops(region)

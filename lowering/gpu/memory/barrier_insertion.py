@@ -29,7 +29,8 @@ class _Access:
 
 def insert_barriers(program: Block, grid: Op) -> None:
     channels = channels_of(grid)
-    multiplied = {Arranged.of(value).source for op in program.walk() if op.name == "mma" for value in op.operands}
+    mmas = (op for op in program.walk() if op.name in ("mma", "tensor_mma"))
+    multiplied = {Arranged.of(value).source for op in mmas for value in op.operands}
     copied = {op["channel"] for value in multiplied if (op := value.made_by("receive", "recall"))}
     for op in (op for op in program.walk() if op.name == "receive"):
         if op["channel"] in copied and op["part"] in channels[op["channel"]].gathered:
@@ -45,7 +46,7 @@ def insert_barriers(program: Block, grid: Op) -> None:
 
 
 def _insert_fences(block: Block, multiplied: set[Value]) -> None:
-    """`wgmma` reads through the async proxy, which sees ordinary writes to shared memory only after a fence."""
+    """These MMAs read through the async proxy, which sees ordinary writes to shared memory only after a fence."""
     ops, block.ops = block.ops, []
     for op in ops:
         block.ops.append(op)

@@ -16,11 +16,11 @@ from tkdsl.lowering.gpu.memory.tma_store import STAGE_BYTES
 from tkdsl.lowering.gpu.targets import Machine
 
 BARRIER_BYTES = 8
-COUNTER_BYTES = 4
+COUNTER_BYTES = ADDRESS_BYTES = 4
 
 
 class DoesNotFit(CompileError):
-    """A grid's schedule needs more shared memory than the machine has."""
+    """A grid's schedule needs more shared memory or tensor memory than the machine has."""
 
 
 def check_fit(grid: Op, needed: int, machine: Machine, what: str = "this grid needs") -> None:
@@ -44,7 +44,7 @@ def allocate_shared(grid: Op, machine: Machine) -> None:
     for name, channel in channels.items():
         if channel.space == SHARED_MEMORY:
             channels[name] = replace(channel, offset=round_up(end, channel.alignment))
-            end = channels[name].offset + channel.depth * channel.slot_bytes
+            end = channels[name].offset + channel.depth * channel.slot_size
     for _, program in programs_of(grid):
         end = _place_staged_tiles(program, end, {})
         if readers := [op for op in program.walk() if op.name in COUNTER_OPS and op.results]:
@@ -58,6 +58,8 @@ def allocate_shared(grid: Op, machine: Machine) -> None:
             end += 2 * channel.depth * BARRIER_BYTES
     if grid["rasterization"].queue:
         grid.attributes["ticket_offset"], end = end, end + TICKET_RING_BYTES
+    if "tensor_columns" in grid.attributes:
+        grid.attributes["tensor_address_offset"], end = end, end + ADDRESS_BYTES
     check_fit(grid, end, machine)
     grid.attributes.update(channels=tuple(channels.values()), shared_bytes=end)
 

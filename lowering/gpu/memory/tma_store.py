@@ -6,7 +6,7 @@ import math
 from collections import Counter
 
 from tkdsl.ir.core import Block, Memory, Op
-from tkdsl.ir.layouts import VECTOR_BYTES, Digit
+from tkdsl.ir.layouts import VECTOR_BYTES, WARP, Digit
 from tkdsl.ir.ops import window_axes
 from tkdsl.ir.ops.scheduled import layout_of
 from tkdsl.ir.sizes import at_most, divisor, minimum
@@ -24,7 +24,7 @@ def independent_stores(body: Block) -> list[Op]:
     return [op for op in outside_loops(body) if op.name == "store" and touches[op.operands[0]] == 1]
 
 
-def _panel_bytes(store: Op) -> int | None:
+def _panel_bytes(store: Op, grid: Op) -> int | None:
     """The width of the panel that a warp stores at a time, or None unless the tile has an accumulator's layout."""
     tile, inner, memory = store.operands[1], contiguous_axis(store), store.operands[0].type
     assert isinstance(memory, Memory)
@@ -44,6 +44,9 @@ def _panel_bytes(store: Op) -> int | None:
     )
     pairs, rest = layout.registers[:2], layout.registers[2:]
     lanes = [Digit(inner, 4, 2), Digit(row, 8, 1)]
+    if clipped and layout.lanes_and_warps()[0] == [Digit(row, WARP, 1)]:  # Each thread has whole rows.
+        width = math.gcd(layout.run(inner) * tile.dtype.itemsize, STAGE_BYTES // WARP)
+        return width if width in SWIZZLES and tile.dtype.itemsize <= 4 and "tensor_columns" in grid.attributes else None
     if not clipped or pairs != (Digit(inner, 2, 1), Digit(row, 2, 8)) or layout.lanes_and_warps()[0] != lanes:
         return None
     if not rest or (rest[0].axis, rest[0].stride) != (inner, 8) or any(digit.axis != row for digit in rest[1:]):
@@ -52,8 +55,8 @@ def _panel_bytes(store: Op) -> int | None:
     return width if width in SWIZZLES else None
 
 
-def use_tma_stores(consumer: Block, schedule: Schedule) -> None:
+def use_tma_stores(consumer: Block, grid: Op, schedule: Schedule) -> None:
     for store in independent_stores(consumer):
-        if schedule.staging and store.operands[1].rank and (width := _panel_bytes(store)):
+        if schedule.staging and store.operands[1].rank and (width := _panel_bytes(store, grid)):
             store.name = "tma_store"
             store.attributes.update(panel=width, buffers=schedule.staging, offset=0)

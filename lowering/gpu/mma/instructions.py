@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from tkdsl.ir.core import Op
 from tkdsl.ir.dtypes import DType
 from tkdsl.ir.layouts import WARP, WARPGROUP, Digit, Layout
-from tkdsl.ir.ops.scheduled import REGISTERS, SHARED_MEMORY
+from tkdsl.ir.ops.scheduled import REGISTERS, SHARED_MEMORY, TENSOR_MEMORY
 
 
 @dataclass(frozen=True)
 class MmaInstruction:
-    """`D = A @ B + C`, which a group of `threads` issues together."""
+    """`D = A @ B + C`, whose smallest D lies with a group of `threads`."""
 
     name: str
     threads: int
@@ -24,7 +24,7 @@ class MmaInstruction:
     b_spaces: tuple[str, ...]
     accumulator_space: str
     transposed_sizes: tuple[int, ...]  # Elements of other sizes must be K-major in shared memory.
-    completion: str  # "in order" if the next instruction may read D, or "wait group" for commit and wait
+    completion: str  # "in order" if the next instruction may read D; or by a "wait group"; or at an "mbarrier"
 
     @property
     def is_asynchronous(self) -> bool:
@@ -83,7 +83,20 @@ WGMMA = MmaInstruction(
     transposed_sizes=(2,),
     completion="wait group",
 )
-_BY_NAME = {instruction.name: instruction for instruction in (MMA_SYNC, WGMMA)}
+TCGEN05 = MmaInstruction(
+    name="tcgen05",
+    threads=WARPGROUP,
+    rows=64,  # or twice as many, at twice the rate
+    column_step=16,
+    widest=(256, 256, 256),
+    depth_bytes=32,
+    a_spaces=(TENSOR_MEMORY, SHARED_MEMORY),
+    b_spaces=(SHARED_MEMORY,),
+    accumulator_space=TENSOR_MEMORY,
+    transposed_sizes=(1, 2),
+    completion="mbarrier",
+)
+_BY_NAME = {instruction.name: instruction for instruction in (MMA_SYNC, WGMMA, TCGEN05)}
 
 
 def instruction_of(matmul: Op) -> MmaInstruction:

@@ -7,34 +7,47 @@ the next without a layout conversion.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tkdsl.ir.core import Block, Op
 from tkdsl.ir.dtypes import bool_
 from tkdsl.ir.layouts import WARP, WARPGROUP, Digit, Layout
 from tkdsl.ir.ops.scheduled import REGISTERS, programs_of
 from tkdsl.lowering.gpu.encodings.costs import encodings_of, sparse_side
-from tkdsl.lowering.gpu.mma.instructions import MmaInstruction, instruction_of
+from tkdsl.lowering.gpu.mma.instructions import TCGEN05, MmaInstruction, instruction_of
 from tkdsl.lowering.gpu.targets import Machine
 
 
 @dataclass(frozen=True)
 class MmaPartition:
-    """`split` is "rows", "columns" or "whole" (each warpgroup computes it all); or "scalar", for no tensor cores."""
+    """`split` is "rows", "columns" or "whole" (each warpgroup computes it all); or "scalar", for no tensor cores.
+
+    An accumulator `in_tensor_memory` is computed by `tcgen05`, and the split says only which threads read it.
+    """
 
     split: str
     swapped: bool = False
+    in_tensor_memory: bool = False
 
     @staticmethod
     def named(name: str) -> MmaPartition:
-        return MmaPartition(name.split()[-1], name.startswith("swapped"))
+        return MmaPartition(name.split()[-1], "swapped" in name, name.startswith(TCGEN05.name))
 
     def __str__(self) -> str:
-        return f"swapped {self.split}" if self.swapped else self.split
+        name = f"swapped {self.split}" if self.swapped else self.split
+        return f"{TCGEN05.name} {name}" if self.in_tensor_memory else name
+
+    def instruction(self, dot: Op) -> MmaInstruction:
+        return TCGEN05 if self.in_tensor_memory else instruction_of(dot)
 
     @property
     def uses_tensor_cores(self) -> bool:
         return self.split != "scalar"
+
+    @property
+    def uses_registers(self) -> bool:
+        """Whether the tensor cores accumulate there."""
+        return self.uses_tensor_cores and not self.in_tensor_memory
 
     def row_step(self, mma: MmaInstruction, warpgroups: int) -> int:
         """The rows that the block covers with one instruction in each warp."""
@@ -72,6 +85,8 @@ def plan_of(dot: Op) -> MmaPartition:
 
 def legal_plan(dot: Op, plan: MmaPartition) -> MmaPartition:
     """Only an instruction's A can be sparse."""
+    if plan.in_tensor_memory and "encodings" in dot.attributes:
+        plan = replace(plan, in_tensor_memory=False)
     return plan if (side := sparse_side(dot)) is None else MmaPartition(plan.split, swapped=bool(side))
 
 
@@ -85,19 +100,19 @@ def column_pieces(grid: Op) -> dict[int, int]:
         shape[not plan.swapped]: plan.columns_each(shape, warpgroups_in(role.threads // WARP))
         for role, program in programs_of(grid)
         for plan, shape in ((plan_of(dot), dot.result.type.static_shape) for dot in tensor_core_dots(program))
-        if plan.split == "columns"
+        if plan.split == "columns" and not plan.in_tensor_memory
     }
 
 
 def may_be_in_registers(dot: Op, plan: MmaPartition, side: int) -> bool:
     """Whether this multiplicand is the instruction's A, and so need not pass through shared memory."""
     is_a = plan.uses_tensor_cores and side == plan.swapped
-    return is_a and REGISTERS in instruction_of(dot).a_spaces and "encodings" not in dot.attributes
+    return is_a and REGISTERS in plan.instruction(dot).a_spaces and "encodings" not in dot.attributes
 
 
 def required_inner_axis(dot: Op, plan: MmaPartition, side: int) -> int | None:
     """The axis of this multiplicand that must be innermost in shared memory, if either must."""
-    is_free = not plan.uses_tensor_cores or instruction_of(dot).can_transpose(dot.multiplicands[side].dtype)
+    is_free = not plan.uses_tensor_cores or plan.instruction(dot).can_transpose(dot.multiplicands[side].dtype)
     return None if is_free and not encodings_of(dot)[side] else dot.result.rank - 1 - side
 
 
@@ -107,6 +122,7 @@ def suits_tensor_cores(dot: Op) -> bool:
 
 
 def select_mma_instructions(grid: Op, machine: Machine) -> None:
+    """Names the instruction whose accumulators are in registers. A plan may still put one in tensor memory."""
     for op in grid.walk():
         if op.name == "dot":
             op.attributes["mma"] = machine.mma.name

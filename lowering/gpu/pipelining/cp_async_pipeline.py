@@ -24,7 +24,7 @@ def pipeline_cp_async(grid: Op, machine: Machine) -> None:
     if not any(channel.source == channel.destination for channel in grid["channels"]):
         return
     # This is checked first, because the pipeline's prologue grows with the depth.
-    check_fit(grid, sum(c.depth * c.slot_bytes for c in grid["channels"]), machine, "the ring buffers need")
+    check_fit(grid, sum(c.depth * c.slot_size for c in grid["channels"]), machine, "the ring buffers need")
     prefetcher = _Prefetcher(channels_of(grid))
     prefetcher.visit_all(grid.body.ops)
     grid.body.ops = prefetcher.block.ops

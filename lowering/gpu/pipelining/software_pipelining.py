@@ -18,6 +18,7 @@ from tkdsl.ir.core import Block, Op, Value
 from tkdsl.ir.ops import is_guarded, is_pure, reads_memory, written_memory
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.lowering.gpu.layouts.views import Arranged
+from tkdsl.lowering.gpu.mma.instructions import instruction_of
 from tkdsl.lowering.gpu.mma.partition import tensor_core_dots
 from tkdsl.lowering.passes.dce import rewrite_in_place
 from tkdsl.lowering.schedule import Schedule
@@ -106,8 +107,8 @@ def _placed_by(op: Op) -> list[Value]:
 
 
 def software_pipeline(consumer: Block, grid: Op, schedule: Schedule) -> None:
-    if schedule.stagger:
-        rewrite_in_place(consumer, _Pipeliner(grid, tensor_core_dots(consumer)))
+    if schedule.stagger and (dots := [x for x in tensor_core_dots(consumer) if instruction_of(x).is_asynchronous]):
+        rewrite_in_place(consumer, _Pipeliner(grid, dots))
 
 
 class _Pipeliner(Rewriter):

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from operator import itemgetter
 from typing import NamedTuple
 
-from tkdsl.ir.layouts import WARPGROUP
+from tkdsl.ir.layouts import TENSOR_COLUMNS, WARPGROUP
 from tkdsl.lowering.gpu.encodings.costs import sparse_side
 from tkdsl.lowering.gpu.mma.instructions import WGMMA, instruction_of
 from tkdsl.lowering.gpu.ordered_adds import adds_backwards
@@ -17,8 +17,9 @@ from tkdsl.lowering.gpu.scheduler.dram_traffic import dram_bytes
 from tkdsl.lowering.gpu.scheduler.footprint import Footprint
 from tkdsl.lowering.gpu.scheduler.grid_analysis import Level
 from tkdsl.lowering.gpu.scheduler.occupancy_model import plain_run
-from tkdsl.lowering.gpu.scheduler.op_costs import preparation, work_of
+from tkdsl.lowering.gpu.scheduler.op_costs import phase_work, preparation, work_of
 from tkdsl.lowering.gpu.scheduler.splitting import merge_seconds, streamed_share
+from tkdsl.lowering.gpu.scheduler.tensor_memory_costs import hidden_cycles, issuer_timeline, least_iteration
 from tkdsl.lowering.gpu.scheduler.timeline import ONE_WARP_RATE, Load, Run, Step, Timeline, overlapped
 from tkdsl.lowering.gpu.streaming.load_pipelining import DEEPEST
 from tkdsl.lowering.gpu.targets import ROOMY_PRODUCER, Machine, producer_registers
@@ -39,6 +40,7 @@ class Estimate(NamedTuple):
     producer_pressure: float
     shared_bytes: int
     shared_limit: int
+    tensor_columns: int
     largest_tile: int  # elements
     flops: float
     dram_bytes: float
@@ -61,13 +63,16 @@ class Estimate(NamedTuple):
     @property
     def excess(self) -> float:
         """How far it is over the limits, as a fraction of them."""
-        return max(self.pressure - 1, 0) + max(self.shared_bytes / self.shared_limit - 1, 0)
+        shares = self.pressure, self.shared_bytes / self.shared_limit, self.tensor_columns / TENSOR_COLUMNS
+        return sum(share - 1 for share in shares if share > 1)
 
 
 def _registers(footprint: Footprint, schedule: Schedule, machine: Machine) -> tuple[int, int]:
     """Those that a thread needs, and those that it has."""
     needed = footprint.registers(bool(schedule.stagger), machine)
-    if schedule.stream_k and schedule.stagger:
+    if footprint.tensor_memory and (schedule.split or 1) > 1:
+        needed = max(needed, footprint.merging_registers())
+    elif schedule.stream_k and schedule.stagger:
         needed += STREAM_K_REGISTERS
     needed += footprint.prefetching_registers(min(schedule.depth or 1, DEEPEST))
     return needed, schedule.registers or machine.registers_per_thread(footprint.threads)
@@ -76,14 +81,16 @@ def _registers(footprint: Footprint, schedule: Schedule, machine: Machine) -> tu
 def is_over_a_limit(footprint: Footprint, schedule: Schedule, machine: Machine) -> bool:
     """Far quicker than an estimate, whose `excess` it implies."""
     needed, limit = _registers(footprint, schedule, machine)
-    return needed > limit or footprint.shared_bytes(schedule) > machine.shared_bytes
+    is_crowded = needed > limit or footprint.tensor_columns > TENSOR_COLUMNS
+    return is_crowded or footprint.shared_bytes(schedule) > machine.shared_bytes
 
 
 def estimate(footprint: Footprint, schedule: Schedule, machine: Machine) -> Estimate:
     (registers, limit), shared = _registers(footprint, schedule, machine), footprint.shared_bytes(schedule)
     depth = min(schedule.depth or 1, DEEPEST)
     fitting = machine.shared_bytes // shared, machine.registers // (registers * footprint.threads)
-    resident = 1 if schedule.registers else max(min(*fitting, 2 * machine.most_threads // footprint.threads), 1)
+    is_alone = schedule.registers or footprint.tensor_memory
+    resident = 1 if is_alone else max(min(*fitting, 2 * machine.most_threads // footprint.threads), 1)
     resident = min(resident, max(math.ceil(footprint.iterations / machine.multiprocessors), 1))
     moved, hertz = dram_bytes(footprint, schedule.group or 1, machine), machine.gigahertz * 1e9
     if footprint.analysis.uses_tensor_cores:
@@ -107,6 +114,7 @@ def estimate(footprint: Footprint, schedule: Schedule, machine: Machine) -> Esti
         producer_pressure=_producer_pressure(footprint, schedule),
         shared_bytes=shared,
         shared_limit=machine.shared_bytes,
+        tensor_columns=footprint.tensor_columns,
         largest_tile=footprint.largest,
         flops=footprint.flops * footprint.iterations,
         dram_bytes=moved,
@@ -130,7 +138,8 @@ def _producer_pressure(footprint: Footprint, schedule: Schedule) -> float:
     if not (footprint.gathers and schedule.registers):
         return 0
     needed = footprint.gathering_registers(WARPGROUP) + ROOMY_PRODUCER
-    return needed / producer_registers(footprint.warpgroups, schedule.registers)
+    issuers = bool(footprint.tensor_memory)
+    return needed / producer_registers(footprint.warpgroups, schedule.registers, issuers=issuers)
 
 
 def _waves(footprint: Footprint, schedule: Schedule, places: int) -> float:
@@ -179,23 +188,29 @@ def _pipelined_run(footprint: Footprint, schedule: Schedule, machine: Machine, r
     waves = _waves(footprint, schedule, machine.resident_blocks(schedule.cluster or 1) * resident)
     # Where some iterations have an empty range, the others take longer than the mean.
     waves = max([waves, *(1 / n for x in footprint.analysis.levels[1:] if (n := footprint.trip_count(x.loops[-1])))])
-    starting = machine.pipeline_cycles * (1 if schedule.blocks else waves / resident)
+    setup = machine.pipeline_cycles + (machine.allocation_cycles if footprint.tensor_memory else 0)
+    starting = setup * (1 if schedule.blocks else waves / resident)
     starting += lag_cycles(footprint, schedule, machine)
-    cycles, main_loop = sum(cycles for cycles, _ in costs) * waves + starting, max(costs, key=itemgetter(0))[1]
-    return Run(cycles, waves, busy, machine.pipeline_cycles, main_loop)
+    each, main_loop = sum(cycles for cycles, _ in costs), max(costs, key=itemgetter(0))[1]
+    if footprint.tensor_memory:
+        levels = zip(footprint.analysis.levels, map(itemgetter(0), costs))
+        each = max(each - hidden_cycles(levels, footprint, waves if schedule.blocks else 1, machine), *busy.values())
+    return Run(each * waves + starting, waves, busy, machine.pipeline_cycles, main_loop)
 
 
 def _decisions_about(level: Level, schedule: Schedule) -> Hashable:
     """Those that the timeline of this level depends on."""
     pipelining = (schedule.cluster, schedule.depth if level.is_innermost else None) if level.loads else None
-    staggers, stages = bool(schedule.stagger and level.stages), bool(schedule.staging and not level.loops)
-    return schedule.overlap, pipelining, staggers, stages
+    staggers, stages = bool(schedule.stagger and level.loops), bool(schedule.staging and not level.loops)
+    return schedule.overlap, schedule.pairs, pipelining, staggers, stages
 
 
 def _loop_cycles(level: Level, timeline: Timeline, footprint: Footprint, schedule: Schedule, machine: Machine) -> float:
     """The steady-state time of one iteration."""
     busy, ordinary = timeline.busy.values(), max(timeline.busy["alu"], timeline.busy["special"])
     cycles = timeline.period + machine.imperfect_overlap * (sum(busy) - max(busy))
+    if footprint.tensor_memory:  # Its MMAs use no registers.
+        return max(cycles, least_iteration(level, timeline, schedule, machine))
     cycles += machine.crowded_mmas * min(timeline.busy["tensor"], timeline.busy["alu"] + timeline.busy["special"])
     if level.loops and timeline.drains:
         if footprint.warpgroups > 1 and not schedule.pingpong:
@@ -212,23 +227,23 @@ def _ramp_cycles(level: Level, timeline: Timeline, footprint: Footprint, schedul
         return 0
     hidden = machine.load_latency + timeline.busy["l2"] if schedule.blocks or level.loops[1:] else 0
     unhidden = timeline.busy["alu"] / footprint.warpgroups if schedule.stagger and level.stages else 0
+    if footprint.tensor_memory:  # Nothing overlaps the first iteration's leading MMAs.
+        unhidden = timeline.busy["tensor"] / 2 + machine.handover_cycles if schedule.stagger else 0
     ramp = max(timeline.ends[0] - timeline.period - hidden, 0) + unhidden
     return ramp / max(footprint.trip_count(level.loops[-1]), 1)
 
 
 def _timeline(level: Level, footprint: Footprint, schedule: Schedule, machine: Machine, resident: int) -> Timeline:
+    loads = _loads(level, footprint, schedule, machine, resident)
+    if footprint.tensor_memory:
+        return issuer_timeline(level, loads, footprint, schedule, machine)
     phases, steps = level.phases[bool(schedule.stagger)], []
     # Warpgroups that synchronise at barriers run in lockstep, so they count as one.
     stages_operands = any(preparation(dot, footprint, machine)["latency"] for dot in level.matmuls)
     reduces = any(op.name == "reduce" and footprint.crosses_warps(op) for op in level.ops)
     groups = 1 if stages_operands or reduces else footprint.warpgroups
     for i, phase in enumerate(phases):
-        if (own := footprint.work.get(key := (id(phase), machine))) is None:
-            own = footprint.work[key] = work_of(phase.ops, footprint, machine)
-        work = defaultdict(float, own)
-        for dot in (op for later in phases[i + 1 : i + 2] if later.is_mma for op in later.ops):
-            for unit, cycles in preparation(dot, footprint, machine).items():
-                work[unit] += cycles
+        work = phase_work(phases, i, footprint, machine)
         if schedule.staging and not level.loops:
             work["l2"] /= 4  # TMA stores overlap the next tile.
         if i == 0:
@@ -238,16 +253,20 @@ def _timeline(level: Level, footprint: Footprint, schedule: Schedule, machine: M
         asynchronous = phase.is_mma and bool(schedule.overlap)
         share = {unit: cycles / groups for unit, cycles in work.items() if cycles}
         steps.append(Step(phase.label, share, latency, asynchronous, phase.after, phase.reads))
+    drains = not schedule.overlap or any(phase.ops and not phase.is_mma for phase in phases)
+    drains |= any(sparse_side(dot) is not None and instruction_of(dot) is WGMMA for dot in level.matmuls)
+    return Timeline(steps, loads, groups * resident, drains)
+
+
+def _loads(level: Level, footprint: Footprint, schedule: Schedule, machine: Machine, resident: int) -> list[Load]:
     loads, common = [], footprint.analysis.common_loads.get(footprint.cluster_axis, ())
     for load in level.loads:
         peers = (schedule.cluster or 1) if load in common else 1
         work = work_of([load], footprint, machine)
         cycles = work["l2"] * resident / peers
-        filling = (footprint.bytes(load.result) / machine.shared_rate + work["shared"]) * resident
+        stored = footprint.bytes(load.result) / (2 if schedule.pairs and load in footprint.paired_loads else 1)
+        filling = (stored / machine.shared_rate + work["shared"]) * resident
         # A tile from outside the innermost loop is prefetched while that loop runs.
         latency, depth = (machine.load_latency, schedule.depth or 1) if level.is_innermost else (0, 2)
         loads.append(Load(f"load {load.operands[0].name}", cycles, filling, latency, depth, work["alu"] * resident))
-    loads += tma_adds(level.ops, footprint, machine)
-    drains = not schedule.overlap or any(phase.ops and not phase.is_mma for phase in phases)
-    drains |= any(sparse_side(dot) is not None and instruction_of(dot) is WGMMA for dot in level.matmuls)
-    return Timeline(steps, loads, groups * resident, drains)
+    return loads + tma_adds(level.ops, footprint, machine)

@@ -22,6 +22,7 @@ from tkdsl.lowering.gpu.mma.instructions import instruction_of
 from tkdsl.lowering.gpu.mma.partition import MmaPartition, may_be_in_registers, required_inner_axis, warpgroups_in
 from tkdsl.lowering.gpu.mma.permuted_operands import may_permute, may_permute_rows
 from tkdsl.lowering.gpu.scheduler.grid_analysis import GridAnalysis, Level
+from tkdsl.lowering.gpu.scheduler.tensor_memory_model import TensorMemoryAnalysis, TensorMemoryUse
 from tkdsl.lowering.gpu.scheduler.tile_shapes import mma_granules, padded_tiling
 from tkdsl.lowering.gpu.scheduler.timeline import Timeline
 from tkdsl.lowering.gpu.targets import Machine
@@ -44,6 +45,7 @@ SCHEDULER_REGISTERS = 8  # the tile scheduler's counters, which only wgmma kerne
 COPY_REGISTERS = 44  # addresses for `cp.async`, or 4 for each that a thread starts in an iteration
 ROLLED_COPY_REGISTERS = 12
 INDEX_REGISTERS = 4  # for each index of a gathered row: 64 bits, and its share of the arithmetic
+MERGE_REGISTERS = 32  # for another part's state, on its way from memory
 _UNSPLIT = Schedule()
 _COUNTED = ("counts", "iterations", "chunk_count", "flops", "accesses", "global_bytes", "traffic")  # by trip counts
 
@@ -109,6 +111,8 @@ class Footprint:
         self._fewest: dict[Shape, int] = {}
         self._measure(analysis)
         self.timelines: dict[Hashable, Timeline] = {}  # that the cost model has played
+        self.tensor_memory = self._tensor_memory_use()
+        self.tensor_columns = self.tensor_memory.columns if self.tensor_memory else 0
         operands = [(dot, side) for dot in self.plans for side in (0, 1)]
         self.transposed = {operand for operand in operands if self._is_transposed(*operand)}
         staged = [operand for operand in operands if self._is_staged(*operand)]
@@ -122,6 +126,14 @@ class Footprint:
         self.staged_operands = {x for x in staged if _source(*x) in self.staged}  # Other users may keep registers.
         on_tensor_cores = ((dot, plan) for dot, plan in self.plans.items() if plan.uses_tensor_cores)
         self._row_sizes = {dot.result.shape[plan.swapped - 2] for dot, plan in on_tensor_cores}
+
+    def _tensor_memory_use(self) -> TensorMemoryUse | None:
+        if not (plans := {dot: plan for dot, plan in self.plans.items() if plan.in_tensor_memory}):
+            return None
+        known = self.analysis.with_tensor_memory
+        if (key := tuple(plans.items())) not in known:
+            known[key] = TensorMemoryAnalysis(self.analysis, plans)
+        return TensorMemoryUse(known[key], self.capacity.__getitem__, self.warpgroups)
 
     def _measure(self, analysis: GridAnalysis) -> None:
         """Sets all that depends on the sizes of the call."""
@@ -279,6 +291,12 @@ class Footprint:
         common = self.analysis.common_loads
         return max(common, key=lambda axis: sum(self.bytes(load.result) for load in common[axis]), default=0)
 
+    @cached_property
+    def paired_loads(self) -> list[Op]:
+        """Those of which each block of a pair would hold half. There are none if the blocks cannot pair."""
+        use = None if self.transposed else self.tensor_memory
+        return use.paired_loads(self.analysis, self.cluster_axis) if use else []
+
     # Layouts
 
     def is_swapped(self, matrix: Value, holder: Op) -> bool:
@@ -340,6 +358,9 @@ class Footprint:
         analysis, plan, operand = self.analysis, self.plans[dot], dot.operands[side]
         source, holder = Arranged.of(operand).source, analysis.holders[operand]
         is_a = may_be_in_registers(dot, plan, side)
+        if self.tensor_memory and plan.in_tensor_memory:
+            is_in_place = source in analysis.received and (dot, side) not in self.transposed
+            return not is_in_place and source not in self.tensor_memory.operands
         if source in analysis.received:
             return (dot, side) in self.transposed and not is_a
         if not is_a or analysis.homes.get(source) is not analysis.homes[dot.result]:
@@ -363,12 +384,13 @@ class Footprint:
         if not self.analysis.uses_tensor_cores:
             return max(elements * self.copies(value) / self.threads, min(elements, 4)) * words
         # A row or column statistic is replicated in every thread that holds part of that row or column.
-        spread = self.threads / LANES_PER_ROW if value.shape[axes[0]] in self._row_sizes else LANES_PER_ROW
+        lanes = 1 if self.tensor_memory and self.tensor_memory.has_rows else LANES_PER_ROW
+        spread = self.threads / lanes if value.shape[axes[0]] in self._row_sizes else lanes
         return float(elements / spread * max(words, 1))
 
     def data_registers(self, pipelined: bool) -> float:
         if pipelined not in self._data_registers:
-            live_sets = self.analysis.live_sets[pipelined]
+            live_sets = self.tensor_memory.facts.live_sets if self.tensor_memory else self.analysis.live_sets[pipelined]
             each = {value: self._registers(value) for value in frozenset().union(*live_sets)}
             self._data_registers[pipelined] = max((sum(map(each.__getitem__, live)) for live in live_sets), default=0)
         return self._data_registers[pipelined]
@@ -390,7 +412,7 @@ class Footprint:
         return math.ceil(INDEX_REGISTERS * sum(rows.values()))
 
     def _fragment_registers(self) -> int:
-        plans = ((dot, plan) for dot, plan in self.plans.items() if plan.uses_tensor_cores)
+        plans = ((dot, plan) for dot, plan in self.plans.items() if plan.uses_registers)
         blocks = max(
             self.capacity[dot.result.shape[plan.swapped - 2]] // plan.row_step(instruction_of(dot), self.warpgroups)
             for dot, plan in plans
@@ -412,15 +434,24 @@ class Footprint:
     def registers(self, pipelined: bool, machine: Machine) -> int:
         spare = SPARE_REGISTERS + (ROUTINE_REGISTERS if self.analysis.calls_routines else 0)
         if self.analysis.uses_tensor_cores:
-            spare += 0 if machine.mma.reads_shared else self._fragment_registers()
+            spare += self._fragment_registers() if self.loads_fragments else 0
             spare += 0 if machine.tma else self._copy_registers() + self.gathering_registers(self.threads)
-            spare += SCHEDULER_REGISTERS if machine.tma and not machine.mma.reads_shared else 0
+            spare += SCHEDULER_REGISTERS if machine.tma and self.loads_fragments else 0
             spare += 0 if machine.tma else math.ceil(sum(map(self._registers, self.analysis.staged_vectors)))
             loaded = (dot.operands[side] for dot, side in self.transposed)
             spare += max((self.elements(x) * x.dtype.itemsize // (4 * self.threads) for x in loaded), default=0)
         elif self.analysis.matmuls and (square := self.thread_tile(self.analysis.matmuls[0])):
             spare += FACTOR_REGISTERS * sum(square)
-        return math.ceil(self.data_registers(pipelined)) + spare
+        held = self.data_registers(pipelined)
+        return math.ceil(max(held, self.tensor_memory.slice_registers) if self.tensor_memory else held) + spare
+
+    @cached_property
+    def loads_fragments(self) -> bool:
+        return any(plan.uses_registers and not instruction_of(dot).reads_shared for dot, plan in self.plans.items())
+
+    def merging_registers(self) -> int:
+        """To merge the parts of a split, the threads hold their states whole."""
+        return math.ceil(sum(map(self._registers, self.analysis.states))) + SPARE_REGISTERS + MERGE_REGISTERS
 
     def thread_tile(self, dot: Op) -> tuple[int, int] | None:
         """A thread's rows and columns of a matmul without tensor cores, if it is register-blocked."""
@@ -445,6 +476,11 @@ class Footprint:
             staging += sum(self.bytes(add.operands[1]) for add in self.analysis.tma_adds)
         rings = depth * self._stage_bytes + sum(n * transformed_depth(depth, n) for n in transformed)
         rings += (depth - 1) * sum(self.bytes(load.result) for load in self.analysis.buffered)  # One is `staged`.
+        if schedule.pairs:
+            slots = (
+                (load, depth if level.is_innermost else 1) for level in self.analysis.levels for load in level.loads
+            )
+            rings -= sum(n * self.bytes(load.result) // 2 for load, n in slots if load in self.paired_loads)
         return rings + self._unbuffered_bytes + staging + SPARE_SHARED_BYTES
 
     @cached_property
@@ -458,6 +494,8 @@ class Footprint:
         outer = (level for level in self.analysis.levels if not level.is_innermost)
         staged = sum(self.bytes(load.result) for level in outer for load in level.loads)
         staged += sum(self.elements(value) * value.dtype.itemsize for value in self.staged)
+        ahead = self.staged & self.tensor_memory.facts.placement.prepared_ahead if self.tensor_memory else ()
+        staged += sum(self.elements(value) * value.dtype.itemsize for value in ahead)
         staged += max(
             (sum(self.elements(x) * x.dtype.itemsize for x in live - self.staged) for live in self.analysis.taken),
             default=0,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -32,6 +32,7 @@ from tkdsl.lowering.gpu.scheduler.extents import Extents
 from tkdsl.lowering.gpu.scheduler.liveness import Liveness
 from tkdsl.lowering.gpu.scheduler.mma_orientation import Orientations
 from tkdsl.lowering.gpu.scheduler.phases import Phase, cut_into_phases
+from tkdsl.lowering.gpu.scheduler.tensor_memory_model import TensorMemoryAnalysis
 from tkdsl.lowering.gpu.scheduler.tile_shapes import matmuls_of, sorted_sizes
 from tkdsl.lowering.gpu.split_k import can_stream, division_of
 from tkdsl.lowering.gpu.streaming.load_pipelining import prefetchable_loads
@@ -162,6 +163,8 @@ class GridAnalysis:
         in_shared = self.received.union(self.staged_vectors)
         weightless = positions | _row_numbers(grid, [load for load in loads if load.name == "gather"])
         weightless |= {op.result for op in mask_ops(grid, only_uniform=True)}
+        self.weightless, self.in_shared = weightless, in_shared
+        self.with_tensor_memory: dict[Hashable, TensorMemoryAnalysis] = {}  # by the matmuls' plans
         self.live_sets = {
             pipelined: Liveness(grid.body, weightless, in_shared, stages if pipelined else ()).sets
             for pipelined in {False, self.can_pipeline}

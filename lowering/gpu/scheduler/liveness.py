@@ -25,7 +25,15 @@ def _passing(body: Block) -> set[Value]:
 
 
 class Liveness:
-    def __init__(self, body: Block, positions: set[Value], received: set[Value], pipelined: Collection[Stages]) -> None:
+    def __init__(
+        self,
+        body: Block,
+        positions: set[Value],
+        received: set[Value],
+        pipelined: Collection[Stages],
+        elsewhere: Collection[Value] = (),
+    ) -> None:
+        """The tiles `elsewhere` are never in registers as a whole."""
         self.received = received
         self.weightless, self.passing = positions | received, _passing(body)
         if not any(op.name == "dot" for op in body.walk()):  # Then ptxas works on whole tiles, to hide latency.
@@ -38,7 +46,7 @@ class Liveness:
             for stages in pipelined
             for op in stages.between
         }
-        live_sets = self._sets(body.ops, frozenset())
+        live_sets = (live.difference(elsewhere) for live in self._sets(body.ops, frozenset()))
         alike = {frozenset(Counter(value.type for value in live).items()): live for live in live_sets}
         self.sets = set(alike.values())
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from tkdsl.ir.builder import constant_of
 from tkdsl.ir.core import Memory, Op
-from tkdsl.ir.layouts import VECTOR_BYTES, WARP, WARPGROUP
+from tkdsl.ir.layouts import TENSOR_LANES, VECTOR_BYTES, WARP, WARPGROUP
 from tkdsl.ir.ops import OPS
 from tkdsl.ir.ops.elementwise import ELEMENTWISE
 from tkdsl.ir.ops.gather_scatter import indices_of
@@ -18,13 +18,16 @@ from tkdsl.lowering.gpu.encodings.costs import decoding_work, multiplied_bytes, 
 from tkdsl.lowering.gpu.layouts.views import Arranged
 from tkdsl.lowering.gpu.memory.accesses import contiguous_axis, has_vector_atomics, is_held, long_axes, moved_tile
 from tkdsl.lowering.gpu.memory.packed_loads import PAIRED_UNPACKING_INSTRUCTIONS, WHOLE_WORD_INSTRUCTIONS
-from tkdsl.lowering.gpu.mma.instructions import MMA_SYNC, instruction_of
+from tkdsl.lowering.gpu.mma.instructions import MMA_SYNC, TCGEN05, instruction_of
+from tkdsl.lowering.gpu.mma.partition import MmaPartition
 from tkdsl.lowering.gpu.peepholes.combined_scales import PAIR_INSTRUCTIONS
 from tkdsl.lowering.gpu.peepholes.exponent_folding import is_logistic
 from tkdsl.lowering.gpu.scheduler.add_costs import add_work
 from tkdsl.lowering.gpu.scheduler.footprint import LANES_PER_ROW, Footprint, stored_size
 from tkdsl.lowering.gpu.scheduler.grid_analysis import GridAnalysis
 from tkdsl.lowering.gpu.scheduler.look_back_costs import look_back_work
+from tkdsl.lowering.gpu.scheduler.phases import Phase
+from tkdsl.lowering.gpu.scheduler.tensor_memory_model import TensorMemoryUse
 from tkdsl.lowering.gpu.streaming.hoisted_reciprocals import (
     FLOAT_DIVISION_INSTRUCTIONS,
     instructions_with_reciprocals,
@@ -65,6 +68,17 @@ def work_of(ops: Iterable[Op], footprint: Footprint, machine: Machine) -> Work:
             rules[op] = _rule_for(op, footprint.analysis)
         if rule := rules[op]:
             rule(work, op, footprint, machine)
+    return work
+
+
+def phase_work(phases: Sequence[Phase], i: int, footprint: Footprint, machine: Machine) -> Work:
+    """A phase also moves the next one's operands into place."""
+    if (own := footprint.work.get(key := (id(phases[i]), machine))) is None:
+        own = footprint.work[key] = work_of(phases[i].ops, footprint, machine)
+    work = defaultdict(float, own)
+    for dot in (op for later in phases[i + 1 : i + 2] if later.is_mma for op in later.ops):
+        for unit, cycles in preparation(dot, footprint, machine).items():
+            work[unit] += cycles
     return work
 
 
@@ -292,6 +306,9 @@ def _matmul(work: Work, dot: Op, footprint: Footprint, machine: Machine) -> None
     if not plan.uses_tensor_cores:
         _scalar_matmul(work, dot, footprint, machine)
         return
+    if footprint.tensor_memory and plan.in_tensor_memory:
+        _tensor_memory_matmul(work, dot, footprint.tensor_memory, footprint, machine)
+        return
     columns = plan.columns_each([footprint.capacity[size] for size in dot.result.shape[-2:]], footprint.warpgroups)
     mma = instruction_of(dot)
     blocks, steps = elements / (mma.warpgroup_rows * columns), depth * size / mma.depth_bytes
@@ -299,13 +316,26 @@ def _matmul(work: Work, dot: Op, footprint: Footprint, machine: Machine) -> None
     passes = columns // mma.columns(columns, footprint.warpgroups) if SHARED_MEMORY in mma.a_spaces else 1
     rows_read = mma.warpgroup_rows * blocks * passes if _is_in_shared(dot, plan.swapped, footprint) else 0
     columns_read = columns * (blocks if mma.reads_shared else footprint.warpgroups * WARPGROUP // WARP)
-    work["tensor"] += elements * depth * size / machine.tensor_flops * (SWAPPING_COST if plan.swapped else 1)
+    work["tensor"] += elements * depth * size / machine.tensor_flops * machine.mma_slowdown * _swapping_cost(plan)
     if "encodings" in dot.attributes:
         instructions, wavefronts = decoding_work(dot, plan.swapped, (mma.warpgroup_rows * blocks, columns_read), depth)
         work["alu"] += instructions * WARP / machine.lanes
         work["shared"] += wavefronts
         columns_read *= 1 if sparse_side(dot) is None else 2
     work["shared"] += (rows_read + columns_read) * steps * mma.depth_bytes / machine.shared_rate
+
+
+def _swapping_cost(plan: MmaPartition) -> float:
+    return SWAPPING_COST if plan.swapped else 1
+
+
+def _tensor_memory_matmul(work: Work, dot: Op, use: TensorMemoryUse, footprint: Footprint, machine: Machine) -> None:
+    """Each instruction reads its own rows of A and columns of B. One of 64 rows takes as long as one of 128."""
+    plan, (rows, columns) = footprint.plans[dot], use.shape(dot)
+    blocks, depth = use.blocks(dot), footprint.capacity[dot.operands[0].shape[-1]] * multiplied_bytes(dot)
+    passes = columns // TCGEN05.columns(columns, 1) if _is_in_shared(dot, plan.swapped, footprint) else 0
+    work["tensor"] += blocks * TENSOR_LANES * columns * depth / machine.tensor_flops * _swapping_cost(plan)
+    work["shared"] += (rows * passes + columns * blocks) * depth / machine.shared_rate
 
 
 def _scalar_matmul(work: Work, dot: Op, footprint: Footprint, machine: Machine) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from tkdsl.errors import ArgumentError
 from tkdsl.ir.core import Op
-from tkdsl.lowering.gpu.mma.partition import warpgroups_in
+from tkdsl.lowering.gpu.mma.partition import MmaPartition, warpgroups_in
 from tkdsl.lowering.gpu.peepholes.lazy_rescaling import rescalings
 from tkdsl.lowering.gpu.scheduler.cost_model import LONG_LOOP
 from tkdsl.lowering.gpu.scheduler.dram_traffic import USABLE_L2, dram_bytes
@@ -46,13 +46,16 @@ class Options:
         self.takes_turns = bool(analysis.adds) and pin.deterministic is not False
         self.is_in_order = self.looks_back or self.takes_turns
         asynchronous = machine.mma.is_asynchronous and analysis.uses_tensor_cores
-        synchronous = None if asynchronous else f"it has no asynchronous MMAs on {machine.arch}"
+        synchronous = None if asynchronous else f"its warps issue no asynchronous MMAs on {machine.arch}"
         no_overlap = "it needs `overlap` and a `depth` of 2 or more" if pin.overlap is False or pin.depth == 1 else None
         no_chain = "no loop feeds one matmul from another, whose result only later iterations need"
+        may_issue = machine.tensor_memory and analysis.uses_tensor_cores
+        may_issue &= pin.products is None or any(MmaPartition.named(name).in_tensor_memory for name in pin.products)
+        is_chained = analysis.can_pipeline or (may_issue and any(x.loops and x.matmuls[1:] for x in analysis.levels))
         no_sharing = "no axis has neighbours that load the same tiles in step, and write nothing that they read"
         # For each decision, the reason why it must stay off, if there is one.
         self.obstacles = {
-            "stagger": synchronous or no_overlap or _unless(analysis.can_pipeline, no_chain),
+            "stagger": (None if may_issue else synchronous) or no_overlap or _unless(is_chained, no_chain),
             "pingpong": synchronous or _unless(pin.warps != 4, "one warpgroup has no other to take turns with"),
             "lazy_rescale": _unless(bool(rescalings(analysis.grid.body)), "no loop rescales an accumulator"),
             "cluster": _unless(machine.multicast, f"{machine.arch} has no multicast")
@@ -65,6 +68,11 @@ class Options:
             "stream_k": _unless(analysis.can_stream, "it has no reduction that is different for every tile")
             or _unless(pin.blocks != 0 and pin.split != 1, "it needs persistent `blocks`, and a `split` above 1"),
         }
+        self.obstacles["pairs"] = (
+            _unless(may_issue, "it has no `tcgen05` matmul")
+            or self.obstacles["cluster"]
+            or _unless(pin.cluster in (None, 2) and not (pin.blocks or 0) % 2, "it needs a `cluster` of 2")
+        )
         self._check_pin()
 
     def _check_pin(self) -> None:
@@ -102,6 +110,8 @@ class Options:
         """The values to search for a decision, along with the tile sizes. None leaves it to `complete`."""
         if (pinned := getattr(self.pin, name)) is not None:
             return (pinned,)
+        if name == "cluster" and self.pin.pairs:
+            return (2,)
         if name == "queue":  # Without persistent blocks, the hardware's own block scheduler is a queue.
             may_persist = self.has_producer if self.pin.blocks is None else self.pin.blocks
             may_gain = may_persist and self.analysis.follows_data
@@ -116,10 +126,14 @@ class Options:
         """Fills in the decisions that are not searched."""
         analysis, machine = self.analysis, self.machine
         main = max(analysis.levels, key=lambda level: (len(level.matmuls), len(level.loops)))
+        use = footprint.tensor_memory
+        if machine.tensor_memory:  # Only the issuer's loops are pipelined there.
+            can_pipeline = use and any(map(use.facts.can_pipeline, analysis.levels))
+            schedule = decide(schedule, stagger=bool(schedule.stagger and (can_pipeline or self.pin.stagger)))
         wanted = {
             "overlap": machine.mma.is_asynchronous and analysis.uses_tensor_cores,
             "pingpong": schedule.stagger and footprint.warpgroups > 1,
-            "lazy_rescale": bool(main.loops) and footprint.trip_count(main.loops[-1]) > LONG_LOOP,
+            "lazy_rescale": bool(main.loops) and (bool(use) or footprint.trip_count(main.loops[-1]) > LONG_LOOP),
             "registers": self._consumer_registers(footprint, schedule) if self.has_producer else 0,
             "blocks": self._persistent_blocks(schedule) if self._should_persist(schedule) else 0,
             "longest_first": bool(analysis.growing),
@@ -128,8 +142,10 @@ class Options:
         decided["pingpong"] &= footprint.warpgroups > 1
         decided["overlap"] = decided["overlap"] if wanted["overlap"] else None
         decided["registers"] = decided["registers"] or None
+        if use:
+            decided["pairs"] = self.pin.pairs is not False and schedule.cluster == 2 and bool(footprint.paired_loads)
         schedule = decide(schedule, **decided, deterministic=self.takes_turns if analysis.adds else None)
-        for sized in self._buffer_choices(schedule):  # Take the largest that fits, or else the smallest.
+        for sized in self._buffer_choices(schedule, bool(use)):  # Take the largest that fits, or else the smallest.
             if footprint.shared_bytes(sized) <= machine.shared_bytes:
                 break
         return decide(sized, group=self.pin.group or self._group(footprint, sized))
@@ -145,8 +161,10 @@ class Options:
     def _consumer_registers(self, footprint: Footprint, schedule: Schedule) -> int:
         """A producer needs more than the least if it loads indices, and takes all that is spare if it gathers."""
         needed, groups = footprint.registers(bool(schedule.stagger), self.machine), footprint.warpgroups
+        if footprint.tensor_memory and not footprint.gathers:  # The issuer shares the producer's warpgroup.
+            return consumer_registers(groups, ROOMY_PRODUCER)
         if footprint.gathers:
-            spare = _consumer_range(groups, GATHERING_PRODUCER)
+            spare = _consumer_range(groups, GATHERING_PRODUCER, issuers=bool(footprint.tensor_memory))
             return next((n for n in spare if n > needed), spare[-1])
         roomy = consumer_registers(groups, ROOMY_PRODUCER)
         is_roomy = footprint.transformed or (self.loads_indices and needed <= roomy)
@@ -156,9 +174,11 @@ class Options:
         pinned = getattr(self.pin, name)
         return pinned if pinned is not None else type(wanted)() if self.obstacles.get(name) else wanted
 
-    def _buffer_choices(self, schedule: Schedule) -> Iterator[Schedule]:
+    def _buffer_choices(self, schedule: Schedule, has_issuer: bool) -> Iterator[Schedule]:
         """The schedule with each pipeline depth and number of TMA store buffers, from the largest down."""
         pairs = [(4, 2), (4, 1), (3, 2), (3, 1), (2, 2), (2, 1), (2, 0)]
+        if has_issuer:  # Its iterations are short, so it takes more of them to hide a load.
+            pairs = [(8, 2), (7, 2), (6, 2), (5, 2), *pairs]
         if not schedule.stagger:
             pairs.append((1, 0))
         fixed, prefetched = schedule.staging, schedule.depth if self.analysis.prefetchable else None
@@ -191,9 +211,10 @@ class Options:
                 yield decide(schedule, **{name: value})
 
 
-def _consumer_range(warpgroups: int, producer: int) -> range:
+def _consumer_range(warpgroups: int, producer: int, issuers: int = 0) -> range:
     """The consumer register counts that leave each producer thread `producer` registers."""
-    return range(LEAST_CONSUMER[warpgroups], consumer_registers(warpgroups, producer) + 1, 8)
+    most = consumer_registers(warpgroups, producer, issuers=issuers)
+    return range(LEAST_CONSUMER[warpgroups], max(most, LEAST_CONSUMER[warpgroups]) + 1, 8)
 
 
 def _unless(possible: bool, reason: str) -> str | None:

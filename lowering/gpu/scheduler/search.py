@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from tkdsl.errors import CompileError
@@ -73,7 +73,7 @@ class Candidate:
 
 def rank_schedules(grid: Op, pin: Schedule, assumptions: Assumptions, machine: Machine) -> list[Candidate]:
     """The schedules that were tried, best first. Those that exceed a limit come last, by how far."""
-    space = SearchSpace(grid, pin, assumptions)
+    space = SearchSpace(grid, pin, assumptions, machine)
     analysis = GridAnalysis(grid, space.on_tensor_cores, assumptions)
     search = _Search(space, analysis, Options(analysis, pin, machine), machine)
     key = _question(analysis, pin, machine), bool(space.thin_axes)
@@ -169,7 +169,7 @@ class _Search:
     def _run(self) -> tuple[_Point, _Point]:
         """Descends from each start in coarse steps, and then from the best result in fine steps. Gives both ends.
 
-        Fine steps use up every register, which is safe only with wgmma, whose operands and addresses take none.
+        Fine steps use up every register, which is safe only with MMAs whose operands and addresses take none.
         """
         starts = sorted(self._starts(), key=self._seconds)
         best = self._descend(starts[0], fine=False)
@@ -181,7 +181,11 @@ class _Search:
             streamed = min((start._replace(parts=STREAMED) for start in (best, starts[0])), key=self._score)
             if self._seconds(streamed) < NEAR * self._score(best):
                 best = min(best, self._descend(streamed, fine=False), key=self._score)
-        return self._descend(best, fine=self.machine.mma.reads_shared), best
+        return self._descend(best, fine=self._may_use_every_register(best)), best
+
+    def _may_use_every_register(self, point: _Point) -> bool:
+        footprint = self._plan(point)[0]
+        return self.machine.mma.reads_shared or (footprint.tensor_memory is not None and not footprint.loads_fragments)
 
     def _for_the_class(self, best: _Point, coarse: _Point) -> list[Candidate]:
         """A variant serves a class of sizes. A lone matmul, which compiles quickly, may have several schedules."""
@@ -229,16 +233,24 @@ class _Search:
             widths = (n for dot in space.on_tensor_cores for n in dot.result.shape if isinstance(n, int))
             starts = (*MATMUL_STARTS, WIDE_START) if max(widths, default=0) > MATMUL_TILES[-1] else MATMUL_STARTS
             for warps, (size, plan) in itertools.product(counts, starts):
-                if plan in space.plans(warps) and (warps != 12 or len(counts) == 1 or plan == MmaPartition("rows")):
+                if plan in space.plans(warps, False) and (
+                    warps != 12 or len(counts) == 1 or plan == MmaPartition("rows")
+                ):
                     tiles = {name: self._start_size(name, size) for name in space.open_tiles}
-                    yield _Point(warps, tiles, (plan,) * families, others)
+                    yield from self._by_each_instruction(_Point(warps, tiles, (plan,) * families, others), len(counts))
             for add in self.analysis.adds if families else ():
-                yield self._start_for(add, counts[0], others)
+                yield from self._by_each_instruction(self._start_for(add, counts[0], others), len(counts))
             return
         contiguous = {name for name, axis in space.axes.items() if tile_symbol(axis).size in self.analysis.vectors}
         for along, across in PLAIN_STARTS:
             tiles = {name: self._start_size(name, along if name in contiguous else across) for name in space.open_tiles}
             yield _Point(counts[0], tiles, (MmaPartition("rows"),) * families, others)
+
+    def _by_each_instruction(self, start: _Point, warp_counts: int) -> Iterator[_Point]:
+        """Tensor memory's blocks of 128 rows do not suit three warpgroups."""
+        yield start
+        if self.machine.tensor_memory and start.plans and (start.warps != 12 or warp_counts == 1):
+            yield start._replace(plans=tuple(replace(plan, in_tensor_memory=True) for plan in start.plans))
 
     def _start_for(self, add: Op, warps: int, others: dict[str, Any]) -> _Point:
         """The rows of an added tile are the loop's, which are too few for the warpgroups to split."""
@@ -281,8 +293,9 @@ class _Search:
                 yield (name, value), point._replace(others=point.others | {name: value})
         for parts in self.splits.choices(False) if point.parts != STREAMED else ():
             yield ("parts", parts), point._replace(parts=parts)
-        for family, plan in itertools.product(range(len(point.plans)), self.space.plans(point.warps)):
-            yield (family, plan), point._replace(plans=(*point.plans[:family], plan, *point.plans[family + 1 :]))
+        for family, own in enumerate(point.plans):
+            for plan in self.space.plans_near(own, point.warps):
+                yield (family, plan), point._replace(plans=(*point.plans[:family], plan, *point.plans[family + 1 :]))
         for name in choices:
             sizes = [n for n in choices[name] if 1 / reach <= n / tiles[name] <= reach]
             for size in sizes + (self.space.fine_tiles(name, tiles[name]) if fine else []):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tkdsl.errors import ArgumentError
 from tkdsl.ir.assumptions import Assumptions
@@ -15,6 +16,7 @@ from tkdsl.ir.sizes import Size, as_symbol, bounds
 from tkdsl.lowering.gpu.layouts.views import Arranged
 from tkdsl.lowering.gpu.mma.partition import MmaPartition, suits_tensor_cores
 from tkdsl.lowering.gpu.scheduler.tile_shapes import matmuls_of, mma_granules
+from tkdsl.lowering.gpu.targets import Machine
 from tkdsl.lowering.performance_warnings import note_performance_warning
 from tkdsl.lowering.schedule import Schedule, named_tiles, tile_symbol
 
@@ -25,8 +27,8 @@ PLAIN_TILES = tuple(1 << i for i in range(13))
 
 
 class SearchSpace:
-    def __init__(self, grid: Op, pin: Schedule, assumptions: Assumptions) -> None:
-        self.grid, self.pin, self.assumptions = grid, pin, assumptions
+    def __init__(self, grid: Op, pin: Schedule, assumptions: Assumptions, machine: Machine) -> None:
+        self.grid, self.pin, self.assumptions, self.machine = grid, pin, assumptions, machine
         self.axes = named_tiles(grid)
         steps = {name: axis.range.step or pin.tiles.get(name) for name, axis in self.axes.items()}
         self.fixed = {name: step for name, step in steps.items() if step}
@@ -50,6 +52,9 @@ class SearchSpace:
         if len(self.pinned_plans) != len(self.matmuls):
             message = f"the schedule plans {len(self.pinned_plans)} matmuls, but this grid has {len(self.matmuls)}"
             raise ArgumentError(message, self.grid.location, "give one plan for each, in order")
+        if not self.machine.tensor_memory and any(plan.in_tensor_memory for plan in self.pinned_plans):
+            message = f"the schedule plans a matmul by `tcgen05`, which {self.machine.arch} does not have"
+            raise ArgumentError(message, self.grid.location, "leave that word out of its `products`")
         chosen = [dot for dot, plan in zip(self.matmuls, self.pinned_plans) if plan.uses_tensor_cores]
         for dot in (dot for dot in chosen if dot not in capable):
             raise ArgumentError("this matmul cannot use the tensor cores", dot.location, 'plan it as "scalar"')
@@ -108,9 +113,15 @@ class SearchSpace:
         return [self.pin.warps] if self.pin.warps else [n for n in usual if n > 4 or not self.pin.pingpong]
 
     @staticmethod
-    def plans(warps: int) -> list[MmaPartition]:
-        splits = ("rows", "columns", "whole") if warps > 4 else ("rows",)
-        return [MmaPartition(split, swapped) for split in splits for swapped in (False, True)]
+    def plans(warps: int, in_tensor_memory: bool) -> list[MmaPartition]:
+        splits = ("rows",) if warps == 4 else ("rows", "columns") if in_tensor_memory else ("rows", "columns", "whole")
+        return [MmaPartition(split, swapped, in_tensor_memory) for split in splits for swapped in (False, True)]
+
+    def plans_near(self, plan: MmaPartition, warps: int) -> list[MmaPartition]:
+        """Those by the same instruction, and the same one by the other instruction."""
+        other = replace(plan, in_tensor_memory=not plan.in_tensor_memory)
+        can_change = self.machine.tensor_memory and plan.split != "whole"
+        return [*self.plans(warps, plan.in_tensor_memory), *([other] if can_change else [])]
 
     def rounded(self, wanted: dict[str, int], plans: Sequence[MmaPartition], warps: int) -> dict[str, int]:
         """Every tile's size. An open size grows to fill the padding that the MMA partitions would add to it."""

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from tkdsl.ir.core import Op
 from tkdsl.ir.sizes import Size, Symbol
 from tkdsl.lowering.gpu.encodings.costs import depth_granule
-from tkdsl.lowering.gpu.mma.instructions import instruction_of
 from tkdsl.lowering.gpu.mma.partition import MmaPartition, warpgroups_in
 from tkdsl.lowering.passes.tiling import Tiling
 from tkdsl.lowering.passes.whole_axes import axes_of
@@ -24,7 +23,7 @@ def mma_granules(matmuls: Iterable[Op], plans: Sequence[MmaPartition], warps: in
     granules: dict[Size, int] = {}
     for dot, plan in zip(matmuls, plans):
         if plan.uses_tensor_cores:
-            (*batch, m, n), mma, (a, _) = dot.result.shape, instruction_of(dot), dot.multiplicands
+            (*batch, m, n), mma, (a, _) = dot.result.shape, plan.instruction(dot), dot.multiplicands
             wanted = [*zip((m, n), plan.granules(mma, warpgroups_in(warps))), *((size, 1) for size in batch)]
             wanted.append((a.shape[-1], depth_granule(dot, mma.depth_bytes)))
             for size, granule in wanted:

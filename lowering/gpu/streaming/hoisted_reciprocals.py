@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 
 from tkdsl.ir.builder import constant_of
-from tkdsl.ir.core import Block, Op
+from tkdsl.ir.core import MATMULS, Block, Op
 from tkdsl.ir.dtypes import float64
 from tkdsl.ir.ops.scheduled import layout_of
 from tkdsl.lowering.gpu.layouts.views import Arranged
@@ -34,7 +34,7 @@ def shares_a_divisor(op: Op) -> bool:
 
 def hoist_reciprocals(consumer: Block, grid: Op) -> None:
     """The rare case is a call, and a call would make ptxas wait for each MMA."""
-    if any(op.name in ("dot", "mma", "warp_mma") for op in grid.walk()):
+    if any(op.name in (*MATMULS, "tensor_mma") for op in grid.walk()):
         return
     for op in filter(shares_a_divisor, consumer.walk()):
         elements, divisors = (layout_of(x).register_count for x in (op.result, Arranged.of(op.operands[1]).source))

@@ -1,6 +1,7 @@
 """The ops of the scheduled stage, where a GPU block's threads, shared memory and waits are explicit.
 
-A scheduled `grid` also has the attributes `threads`, `shared_bytes`, `channels` and `rasterization`.
+A scheduled `grid` also has the attributes `threads`, `shared_bytes`, `channels` and `rasterization`. One that uses
+tensor memory has the `tensor_columns` that it allocates, and `pairs` if two blocks share each MMA.
 """
 
 from __future__ import annotations
@@ -11,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from tkdsl.ir.core import Block, Memory, Op, Shared, Stage, Tensor, Value
+from tkdsl.ir.core import Block, Memory, Op, Shared, Stage, Tensor, TensorMemory, Value
+from tkdsl.ir.dtypes import bool_
 from tkdsl.ir.layouts import Digit, Layout, places
 from tkdsl.ir.ops import OPS, Effect, Measure, OpDef, axis_map, dot, dot_fits, meaning_of, reduce_in_numpy, replaced
 from tkdsl.ir.ops.elementwise import REDUCTIONS
@@ -20,8 +22,8 @@ from tkdsl.ir.ops.scans import in_numpy
 from tkdsl.ir.records import record
 from tkdsl.ir.sizes import round_up
 
-PRODUCER, TRANSFORM, CONSUMERS = "producer", "transform", "consumers"  # the usual roles' names
-REGISTERS, SHARED_MEMORY = "registers", "shared"  # memory spaces
+PRODUCER, TRANSFORM, ISSUER, CONSUMERS = "producer", "transform", "issuer", "consumers"  # the usual roles' names
+REGISTERS, SHARED_MEMORY, TENSOR_MEMORY = "registers", "shared", "tensor"  # memory spaces
 OWN_THREAD, OTHER_LANE, OTHER_WARP = range(3)  # how far a `shuffle` has to reach for an element
 
 
@@ -66,6 +68,7 @@ class Channel:
     Each slot holds one of each of `tiles`. That many `peers` of a cluster write to it, and so wait for it to be free.
     The `gathered` parts are copied row by row, by all the producer's threads.
     A negative part indexes `subtiles`. Nothing is sent for it, since it is some columns of another part.
+    In tensor memory, a slot has one tile, and offsets and sizes count columns.
     """
 
     name: str
@@ -79,6 +82,17 @@ class Channel:
     peers: int = 1
     gathered: tuple[int, ...] = ()
     subtiles: tuple[tuple[int, int, int], ...] = ()  # each a part, its first column and its number of columns
+    also_read_by: tuple[str, ...] = ()  # further roles that receive and release every slot
+    halved: tuple[tuple[int, int], ...] = ()  # each a part, and the axis along which a pair's blocks share it out
+
+    @property
+    def readers(self) -> tuple[str, ...]:
+        return self.destination, *self.also_read_by
+
+    def stored(self, part: int) -> Shared:
+        """What one block holds of a part."""
+        axis = dict(self.halved).get(part)
+        return self.tiles[part] if axis is None else self.tiles[part].halved(axis)
 
     @property
     def alignment(self) -> int:
@@ -96,11 +110,12 @@ class Channel:
             whole, first, _ = self.subtiles[part]
             tile = self.tiles[whole]
             return self.start_of(whole) + first * tile.nbytes // tile.static_shape[tile.layout.order[-1]]
-        return sum(round_up(tile.nbytes, self.alignment) for tile in self.tiles[:part])
+        return sum(round_up(self.stored(earlier).nbytes, self.alignment) for earlier in range(part))
 
     @property
-    def slot_bytes(self) -> int:
-        return self.start_of(len(self.tiles))
+    def slot_size(self) -> int:
+        first = self.tiles[0]
+        return first.columns if isinstance(first, TensorMemory) else self.start_of(len(self.tiles))
 
 
 def channels_of(grid: Op) -> dict[str, Channel]:
@@ -169,6 +184,11 @@ def _mma_fits(op: Op) -> bool:
     return dot_fits(op) and swizzled and isinstance(op.operands[0 if op["swapped"] else 1].type, Shared)
 
 
+def _tensor_mma_fits(op: Op) -> bool:
+    (a, b), keeps = op.multiplicands, op.operands[2]
+    return a.rank == b.rank == 2 and a.shape[1] == b.shape[0] and keeps.type == Tensor(bool_) and not op.results
+
+
 _OPS = {
     # {roles}: one region for each, all running at once
     "roles": OpDef(lambda op: len(op.regions) == len(op["roles"]), Effect.ORDERED),
@@ -190,7 +210,7 @@ _OPS = {
     "recall": OpDef(lambda op: op.result.rank > 0, Effect.ORDERED),
     # {channel, by_threads}: hand back that slot, which threads may have read for themselves
     "release": OpDef(lambda op: not op.operands, Effect.ORDERED),
-    # {ring}: write a tile to the next free slot of that channel, and publish it
+    # {ring}: write a tile to the next free slot of that channel, and publish it. Tensor memory needs it in a {layout}.
     "stage": OpDef(lambda op: op.operands[0].rank > 0, Effect.ORDERED),
     # {ring, origin, extent, peers}: add the next full slot to a window by TMA, release it, and wait for the adds
     "tma_add": OpDef(lambda op: isinstance(op.operands[0].type, Memory), Effect.ORDERED),
@@ -224,6 +244,19 @@ _OPS = {
     "warp_mma": OpDef(_mma_fits, meaning=dot),
     # {pending}: wait until at most that many are in flight. The operands are what the finished ones wrote and read.
     "mma_wait": OpDef(lambda op: op["pending"] >= 0, Effect.ORDERED),
+    # {channel}: wait for the next slot to be free. If it is the channel's only one, it keeps its contents.
+    "acquire": OpDef(lambda op: not op.operands, Effect.ORDERED),
+    # {channel}: start multiplying the first two operands into that slot, adding to it if the third is true.
+    # A `release` of an operand takes effect when the MMAs before it have finished.
+    "tensor_mma": OpDef(_tensor_mma_fits, Effect.ORDERED),
+    # {channel}: hand on that slot, when the MMAs before this have finished
+    "publish": OpDef(lambda op: not op.operands, Effect.ORDERED),
+    # {channel, start, layout}: some columns of the received slot of tensor memory, or zeros if the operand is false
+    "read_slot": OpDef(lambda op: op.operands[0].dtype is bool_ and op.result.rank == 2, Effect.ORDERED),
+    # {channel, start, layout}: overwrite some columns of that slot
+    "write_slot": OpDef(lambda op: op.operands[0].rank == 2, Effect.ORDERED),
+    # {channel, start, layout}: read all of it likewise, multiply, and write back. A warp skips factors that are all 1.
+    "rescale_slot": OpDef(lambda op: op.operands[0].rank == 2 and op.operands[1].dtype is bool_, Effect.ORDERED),
     # wait for the warpgroup before this one to pass the turn, and pass it to the next
     "pingpong_wait": OpDef(lambda op: not op.operands, Effect.ORDERED),
     "pingpong_arrive": OpDef(lambda op: not op.operands, Effect.ORDERED),
@@ -251,6 +284,8 @@ _OPS = {
 # These appear while the tiles still lack layouts, as may any elementwise op.
 _EARLY = {"roles", "send", "copy", "copy_commit", "copy_wait", "receive", "recall", "barrier", "permute"}
 _EARLY |= {"stage", "tma_add", "transform", "release"}
+_EARLY |= {"acquire", "tensor_mma", "publish", "read_slot", "write_slot", "rescale_slot"}
+_FILLING = ("send", "copy", "transform", "acquire", "tensor_mma", "publish")
 for _name, _definition in _OPS.items():
     _stages = {Stage.TILE, Stage.SCHEDULED} if _name in _EARLY or _definition.elementwise else {Stage.SCHEDULED}
     OPS[_name] = replace(_definition, stages=frozenset(_stages))
@@ -264,7 +299,7 @@ def _role_fault(grid: Op) -> str | None:
     for role, program in programs:
         for op in (op for op in program.walk() if "channel" in op.attributes):
             channel = channels[op["channel"]]
-            if role.name != (channel.source if op.name in ("send", "copy", "transform") else channel.destination):
+            if role.name not in ((channel.source,) if op.name in _FILLING else channel.readers):
                 return f"has a `{op.name}` in the role {role.name}, which is not at that end of {channel.name}"
     return None
 
@@ -280,6 +315,8 @@ def fault(op: Op) -> str | None:
             layout = value.type.layout
             if layout is None or tuple(map(layout.extent, range(value.rank))) != value.shape:
                 return "has a result whose layout does not cover it"
+    if "layout" in op.attributes and layout_of((op.results or op.operands)[0]) != op["layout"]:
+        return "moves a tile in another layout than tensor memory needs"
     if not (OPS[op.name].elementwise or op.name in ("arrange", "reduce")):
         return None
     result = op.result.type

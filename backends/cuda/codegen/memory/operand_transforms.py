@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from tkdsl.backends.cuda.codegen.emitter import Emitter, register_count
 from tkdsl.backends.cuda.codegen.index_expressions import Number, coordinate, times, total
 from tkdsl.backends.cuda.codegen.memory.loads_stores import load_or_store_shared, shared_address, shared_place
+from tkdsl.backends.cuda.codegen.memory.signals import arrive_once_a_warp
 from tkdsl.backends.cuda.codegen.scalars import C_TYPES
 from tkdsl.ir.core import Op, Shared
 from tkdsl.ir.layouts import WARP, Digit, Layout
@@ -34,8 +35,7 @@ def transform(out: Emitter, op: Op) -> None:
         out.line(f"{ring}.acquire();")
         out.line(f"const int tile = {ring}.tile({ring}.newest.slot);")
         _Mover(out, op, tile, "tile", out.role.first_thread, out.role.threads).print()
-        out.line("fence_async_proxy(); __syncwarp();")
-        out.line(f"if (tid % 32 == 0) mbarrier_arrive({ring}.full_barrier());")
+        arrive_once_a_warp(out, channels_of(out.grid)[op["channel"]], f"{ring}.full_barrier()")
 
 
 def store_shared(out: Emitter, op: Op) -> None:

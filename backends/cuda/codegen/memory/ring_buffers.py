@@ -1,4 +1,4 @@
-"""Prints the ops on ring buffers: the producer's TMA or `cp.async` loads, and the consumers' waits and releases."""
+"""Prints the ops on ring buffers: the producer's TMA or `cp.async` loads, and the consumers' waits for them."""
 
 from __future__ import annotations
 
@@ -11,12 +11,13 @@ from tkdsl.backends.cuda.codegen.index_expressions import Number, times, total
 from tkdsl.backends.cuda.codegen.lines import guarded
 from tkdsl.backends.cuda.codegen.memory.gathered_rows import gather_rows
 from tkdsl.backends.cuda.codegen.memory.loads_stores import Window, load_statement, swizzled
+from tkdsl.backends.cuda.codegen.memory.signals import after_wait, held_slot, is_paired
 from tkdsl.backends.cuda.codegen.scalars import C_TYPES
 from tkdsl.backends.cuda.launch import plan
 from tkdsl.ir.core import Op, Shared, Value
 from tkdsl.ir.layouts import VECTOR_BYTES
 from tkdsl.ir.ops import window_axes
-from tkdsl.ir.ops.scheduled import Channel, channels_of
+from tkdsl.ir.ops.scheduled import ISSUER, Channel, channels_of
 from tkdsl.ir.sizes import maximum
 from tkdsl.lowering.gpu.warp_specialization.channels import LONGEST_BOX, LONGEST_UNROLLED_ROW
 
@@ -27,7 +28,7 @@ def declare_rings(out: Emitter) -> None:
         out.line(f"const unsigned {start} = shared_start();")
     for channel in out.grid["channels"]:
         name = out.rings[channel.name] = out.names.fresh(f"{channel.name}_ring")
-        shape = f"{channel.offset}, {channel.slot_bytes}, {channel.depth}"
+        shape = f"{channel.offset}, {channel.slot_size}, {channel.depth}"
         if channel.barriers is None:
             out.line(f"CpAsyncRing<{shape}> {name};")
         else:
@@ -60,29 +61,22 @@ def _waits(op: Op) -> bool:
     return op.name == "receive" and op["part"] == 0
 
 
-def _held_slot(out: Emitter, op: Op) -> str:
-    return f"{out.rings[op['channel']]}.{'previous' if op.attributes.get('previous') else 'newest.slot'}"
-
-
 def receive(out: Emitter, op: Op) -> None:
     channel, ring = _channel(out, op), out.rings[op["channel"]]
     copies = (x for x in out.grid.walk() if x.name in ("send", "copy") and x["channel"] == channel.name)
     stem = next((other.operands[0].name for other in copies if other["part"] == op["part"]), "") or channel.name
-    name = out.variables[op.result] = out.names.fresh(op.result.name or f"{stem}_tile")
-    slot = f"{ring}.tile({_held_slot(out, op)})"
+    slot = f"{ring}.tile({held_slot(out, op)})"
     if _waits(op):
         leader = _leader(out, channel) if channel.barriers is not None else None
         out.line(f"{ring}.receive({out.rings[leader.name]}.newest);" if leader else f"{ring}.receive();")
+        after_wait(out, channel)
+    if channel.source == ISSUER:  # Its readers name the channel.
+        return
+    name = out.variables[op.result] = out.names.fresh(op.result.name or f"{stem}_tile")
     if channel.depth > 1:
         out.first_slots[op.result] = channel.offset + channel.start_of(op["part"])
     offset = total([slot, str(channel.start_of(op["part"]))])
     out.line(f"{'' if out.uses[op.result] else '[[maybe_unused]] '}const int {name} = {offset};")
-
-
-def release(out: Emitter, op: Op) -> None:
-    out.line(
-        f"{'__syncwarp(); ' if op['by_threads'] else ''}{out.rings[op['channel']]}.release({_held_slot(out, op)});"
-    )
 
 
 def copy(out: Emitter, op: Op) -> None:
@@ -142,21 +136,27 @@ def tensor_map(out: Emitter, memory: Value, box: dict[int, int], swizzle: int) -
 
 
 def prefetch(out: Emitter, op: Op) -> None:
-    tile = channels_of(out.grid)[op["ring"]].tiles[op["part"]]
-    for _, name, coordinates in boxes(out, op, tile):
+    for _, name, coordinates in boxes(out, op, channels_of(out.grid)[op["ring"]]):
         out.call(out.use(prelude.tma_prefetch(op.operands[0].rank)), [name, *coordinates])
 
 
 def _copy_by_tma(out: Emitter, op: Op, ring: str) -> None:
-    tile, load = _tile(out, op), out.use(prelude.tma_load(op.operands[0].rank, op["peers"]))
-    out.line(f"mbarrier_arrive_expect_tx({ring}.full_barrier(), {tile.nbytes});")
-    for target, name, coordinates in boxes(out, op, tile):
-        out.call(load, [target, name, f"{ring}.full_barrier()", *coordinates])
+    channel, rank, full = _channel(out, op), op.operands[0].rank, f"{ring}.full_barrier()"
+    nbytes = channel.stored(op["part"]).nbytes
+    if is_paired(out, channel):
+        out.line(f"if (blockIdx.x % 2 == 0) mbarrier_arrive_expect_tx({full}, {2 * nbytes});")
+        load, full = out.use(prelude.paired_tma_load(rank)), f"map_to_peer({full}, 0)"
+    else:
+        out.line(f"mbarrier_arrive_expect_tx({full}, {nbytes});")
+        load = out.use(prelude.tma_load(rank, op["peers"]))
+    for target, name, coordinates in boxes(out, op, channel):
+        out.call(load, [target, name, full, *coordinates])
 
 
-def boxes(out: Emitter, op: Op, tile: Shared) -> Iterator[tuple[str, str, list[str]]]:
+def boxes(out: Emitter, op: Op, channel: Channel) -> Iterator[tuple[str, str, list[str]]]:
     """This block's share of a tile, box by box: its place in shared memory, its tensor map and its coordinates."""
-    memory, peers = op.operands[0], op["peers"]
+    memory, peers, part = op.operands[0], op["peers"], op.attributes.get("part", 0)
+    tile, halved = channel.stored(part), dict(channel.halved).get(part)
     if tile.rank == 1:
         name, order = tensor_map(out, memory, {window_axes(op)[0]: tile.static_shape[0]}, 0)
         yield "tile", name, [out.small_size(op["origin"][axis]) for axis in reversed(order)]
@@ -171,6 +171,9 @@ def boxes(out: Emitter, op: Op, tile: Shared) -> Iterator[tuple[str, str, list[s
         moved = {row_axis: row, inner_axis: column}
         where = {axis: out.small_size(op["origin"][axis] + moved.get(axis, 0)) for axis in reversed(order)}
         where[row_axis] = total([where[row_axis], times(rank, share)])
+        if halved is not None:
+            axis = window_axes(op)[halved]
+            where[axis] = total([where[axis], times("blockIdx.x % 2", tile.static_shape[halved])])
         target = total(["tile", str(column * itemsize * rows + row * width), times(rank, share * width)])
         yield target, name, list(where.values())
 

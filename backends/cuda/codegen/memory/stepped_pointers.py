@@ -39,7 +39,8 @@ def _walks(loop: Op) -> list[tuple[int, list[Op]]]:
 
 def declare_pointers(out: Emitter, loop: Op) -> None:
     """Beside MMAs, no registers are spare for this."""
-    if any(op.name in MATMULS for op in out.grid.walk()) or any(op.name == "for" for op in loop.body.walk()):
+    has_mmas = any(op.name in (*MATMULS, "tensor_mma") for op in out.grid.walk())
+    if has_mmas or any(op.name == "for" for op in loop.body.walk()):
         return
     ((span, position, _),) = loop.axes
     for axis, accesses in _walks(loop):

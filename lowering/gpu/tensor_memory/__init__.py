@@ -1,0 +1,9 @@
+"""`tcgen05`: one thread issues the MMAs, whose accumulators live in tensor memory.
+
+Four analyses serve both the cost model and the passes. `accumulators` finds the values that stay in tensor memory,
+`slices` those that are read a few columns at a time, `placement` gives them and the operands their space, and
+`access_layouts` says which thread gets which element.
+
+`handovers` then writes one sequential program in which slots change hands, `issuing_warp` splits that into two roles,
+`lookahead` pipelines the issuer's loops, and `pairs` lets two blocks share each MMA.
+"""
