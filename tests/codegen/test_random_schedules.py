@@ -1,6 +1,7 @@
 """Any legal schedule gives the right answer, with no race or deadlock."""
 
 import importlib
+import re
 
 import numpy as np
 import pytest
@@ -40,14 +41,19 @@ OPTIONS = {
 }
 
 
-def schedules(tiles, products):
-    plans = st.tuples(*[st.sampled_from(MMA_PARTITIONS[:-1])] * products) | st.just(("rows",) * products)
-    sizes = st.fixed_dictionaries(dict.fromkeys(tiles, st.sampled_from([16, 40, 48, 64, 96])))
-    return st.fixed_dictionaries({"tiles": sizes, "warps": st.sampled_from([4, 8, 12]), "products": plans, **OPTIONS})
+def schedules(tiles, products, arch):
+    names, usual, sizes, options = MMA_PARTITIONS[:-1], "rows", [16, 40, 48, 64, 96], OPTIONS
+    if arch == "sm_100":
+        usual, sizes, options = "tcgen05 rows", [*sizes, 128], {**OPTIONS, "pairs": st.booleans()}
+    else:
+        names = [name for name in names if "tcgen05" not in name]
+    plans = st.tuples(*[st.sampled_from(names)] * products) | st.just((usual,) * products)
+    sizes = st.fixed_dictionaries(dict.fromkeys(tiles, st.sampled_from(sizes)))
+    return st.fixed_dictionaries({"tiles": sizes, "warps": st.sampled_from([4, 8, 12]), "products": plans, **options})
 
 
 def run_legally(kernel, schedule, arguments, constants, **options):
-    """Gives up each decision that the kernel refuses, and those that take shared memory until the rest fits."""
+    """Gives up each decision that the kernel refuses, and those that take memory until the rest fits."""
     while True:
         try:
             return kernel.on(**options, schedule=schedule)(*arguments, **constants)
@@ -55,7 +61,7 @@ def run_legally(kernel, schedule, arguments, constants, **options):
             refused = error.message.removeprefix("the schedule cannot set `").partition("`")[0]
             del schedule[refused]
         except tk.CompileError as error:
-            if isinstance(error, InternalError) or "shared memory" not in error.message:
+            if isinstance(error, InternalError) or not re.search("(shared|tensor) memory", error.message):
                 raise
             if not (costly := [name for name in ("depth", "products", "tiles") if name in schedule]):
                 return None
@@ -69,7 +75,7 @@ def check(name, examples, **options):
     expected, kept = module.reference(*widened(arguments), **constants), []
 
     @settings(max_examples=examples, suppress_health_check=list(HealthCheck))
-    @given(schedules(tiles, products), st.integers(0, 9))
+    @given(schedules(tiles, products, options.get("arch")), st.integers(0, 9))
     def agrees(schedule, seed):
         accepted = dict(schedule)
         with sim.recording(seed=seed):
@@ -88,16 +94,25 @@ def test_on_the_simulator(name):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("arch", ["sm_80", "sm_100"])
 @pytest.mark.parametrize("name", ["matmul", "attention_tiled", "convolution"])
-def test_on_other_targets(name, arch):
-    check(name, 4, backend="sim", arch=arch)
+def test_without_a_producer(name):
+    check(name, 4, backend="sim", arch="sm_80")
+
+
+@pytest.mark.parametrize("name", sampled(list(EXAMPLES), ["matmul"]))
+def test_with_tensor_memory(name):
+    check(name, max(settings().max_examples // 50, 4), backend="sim", arch="sm_100")
 
 
 @pytest.mark.parametrize("name", sampled(list(EXAMPLES), ["matmul", "attention", "convolution", "matmul_w4a16"]))
 @pytest.mark.sampled(2)
 def test_on_the_scheduled_interpreter(name):
     check(name, max(settings().max_examples // 10, 4), backend="interpreter", stage="scheduled")
+
+
+@pytest.mark.parametrize("name", sampled(list(EXAMPLES), ["attention_tiled"]))
+def test_with_tensor_memory_on_the_scheduled_interpreter(name):
+    check(name, max(settings().max_examples // 10, 4), backend="interpreter", stage="scheduled", arch="sm_100")
 
 
 @tk.kernel
