@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -86,12 +87,15 @@ def _float_divmod(a: Register, b: Register) -> tuple[Register, Register]:
     return select(b.compare("oeq", 0), a / b, whole), left
 
 
-def _extreme(a: Register, b: Register, a_wins: Register) -> Register:
+def _extreme(a: Register, b: Register, is_maximum: bool) -> Register:
     """Propagates NaN, in two instructions on x86, where `llvm.maximum` takes six.
 
     The freeze keeps LLVM from merging the two selections, which would cost it the instruction for a maximum.
     """
-    usual = a.code.select(a_wins, a, b)
+    if (bound := b.number) is not None and not math.isnan(bound):  # Then one comparison serves.
+        relation = ("ol" if is_maximum else "og") + ("t" if bound else "e")  # Of two zeros, the second is the result.
+        return a.code.select(a.compare(relation, b), b, a)
+    usual = a.code.select(a > b if is_maximum else a < b, a, b)
     return a.code.select(a.compare("uno", a), a, a.code.value(usual.element, usual.lanes, f"freeze {usual}"))
 
 
@@ -125,8 +129,8 @@ _FLOAT: dict[str, Rule] = {
     "div": operator.truediv,
     "floordiv": lambda a, b: _float_divmod(a, b)[0],
     "mod": lambda a, b: _float_divmod(a, b)[1],
-    "maximum": lambda a, b: _extreme(a, b, a > b),
-    "minimum": lambda a, b: _extreme(a, b, a < b),
+    "maximum": lambda a, b: _extreme(a, b, is_maximum=True),
+    "minimum": lambda a, b: _extreme(a, b, is_maximum=False),
     "copysign": lambda a, b: a.code.intrinsic("copysign", a, b),
     "rsqrt": lambda x: 1.0 / x.code.intrinsic("sqrt", x),
     "eq": lambda a, b: a.compare("oeq", b),

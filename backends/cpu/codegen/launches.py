@@ -27,6 +27,8 @@ from tkdsl.lowering.cpu.queries import contiguous_axis
 MIB = 1 << 20
 MOST_SCRATCH_BYTES = 256 * MIB
 PAGE = 4096
+SMALLEST_ON_HUGE_PAGES = 4 * MIB  # as in NumPy
+MADV_HUGEPAGE = 14
 
 
 def allocations(function: Function) -> list[Value]:
@@ -110,6 +112,10 @@ class _EntryWriter(_HostWriter):
         pointer = self.slot(self.slots.first_allocation + self.allocated.index(memory), "ptr")
         strides: list[Index] = [*outer, 1] if memory.rank else []
         self.scope.windows[memory] = Window(pointer, memory.dtype, tuple(strides))
+        nbytes = math.prod(memory.shape) * memory.dtype.itemsize
+        may_be_large = memory in self.plan.function.body.yielded and not at_most(nbytes, SMALLEST_ON_HUGE_PAGES - 1)
+        if may_be_large and "linux" in self.code.machine.triple:
+            _ask_for_huge_pages(pointer, self.code.index(self.scope.size(nbytes)))
 
     def do_grid(self, grid: Op) -> None:
         code, scope = self.code, self.scope
@@ -180,6 +186,14 @@ class _EntryWriter(_HostWriter):
             )
         self.scratch_bytes = max(self.scratch_bytes, scratch_bytes)
         return name, scratch_bytes
+
+
+def _ask_for_huge_pages(pointer: Register, nbytes: Register) -> None:
+    """Torch maps a large result afresh, and faulting its small pages in would take longer than computing it."""
+    code, skipped = pointer.code, 0 - pointer.convert("ptrtoint", "i64") & PAGE - 1
+    with code.when(nbytes >= SMALLEST_ON_HUGE_PAGES):
+        advice = code.constant("i32", MADV_HUGEPAGE)
+        code.call("madvise", pointer.offset(skipped), nbytes - skipped & -PAGE, advice, returns="i32")
 
 
 def _advance(counters: Sequence[Variable], axes: Sequence[Axis]) -> None:

@@ -72,6 +72,7 @@ class Matmul:
         widest, unroll = largest.vectors * lanes, VECTORS_UNROLLED // code.machine.unroll
         widths = [(widest, widest - (lanes - 1) if is_padded else widest), (lanes, 1)]
         heights = [(height, height) for height in _heights(rows, largest.rows)]
+        prefetch_share = self._prefetcher(rows, depth, columns)
         with code.loops(batch_extents) as batch, code.count(0, columns, strip) as first:
             last = code.least(first + strip, columns)
             panels = code.index(code.greatest(code.index(last - first).binary("udiv", widest), 1))
@@ -85,8 +86,8 @@ class Matmul:
                         block = replace(block, is_masked=least < width and not is_padded)
                         fetched = code.least((column - first).binary("udiv", widest) * share, height)
                         corner = [*batch, row, column]
-                        if self.upcoming and width == widest:
-                            self._prefetch_share(self.upcoming, corner, height, (rows, depth, columns))
+                        if width == widest:
+                            prefetch_share(corner, height)
                         self._prefetch_for_finisher(corner, height, width)
                         self._call(block, result, corner, depth, last - column, fetched, share)
                 if self.finisher:
@@ -108,20 +109,27 @@ class Matmul:
                     for below in range(height, 2 * height):
                         array.prefetch([*batch, row + below, column], width)
 
-    def _prefetch_share(self, upcoming: Window, corner: list[Index], height: int, sizes: Sequence[Index]) -> None:
-        """Spreads the next tile over the calls: its rows over the panels, and its columns over the rows."""
-        code, (*batch, row, column), (rows, depth, columns) = upcoming.pointer.code, corner, sizes
+    def _prefetcher(self, rows: Index, depth: Index, columns: Index) -> Callable[[list[Index], int], None]:
+        """Spreads the upcoming tile over the calls: its rows over the panels, and its columns over the rows."""
+        if (upcoming := self.upcoming) is None:
+            return lambda corner, height: None
+        code, line = upcoming.pointer.code, CACHE_LINE // upcoming.dtype.itemsize
         width = code.machine.panel_width(self.result.dtype)
         tall, wide = (
             code.index(length + parts - 1).binary("udiv", code.greatest(parts, 1))
             for length, parts in ((depth, code.index(columns).binary("udiv", width)), (columns, rows))
         )
-        top, line = code.index(column).binary("udiv", width) * tall, CACHE_LINE // upcoming.dtype.itemsize
-        with (
-            code.count(top, code.least(top + tall, depth)) as k,
-            code.count(row * wide, code.least((row + height) * wide, columns), line) as at,
-        ):
-            upcoming.prefetch([*batch, k, at], 1)
+
+        def prefetch_share(corner: list[Index], height: int) -> None:
+            *batch, row, column = corner
+            top = code.index(column).binary("udiv", width) * tall
+            with (
+                code.count(top, code.least(top + tall, depth)) as k,
+                code.count(row * wide, code.least((row + height) * wide, columns), line) as at,
+            ):
+                upcoming.prefetch([*batch, k, at], 1)
+
+        return prefetch_share
 
     def _largest_block(self, code: Code) -> _Microkernel:
         machine = code.machine

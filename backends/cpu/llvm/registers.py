@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -43,6 +44,11 @@ class Register:
     def suffix(self) -> str:
         """How an intrinsic's name spells this type."""
         return (f"v{self.lanes}" if self.lanes else "") + FLOATS.get(self.element, self.element)
+
+    @property
+    def number(self) -> float | None:
+        """The value of a scalar float constant."""
+        return struct.unpack(">d", bytes.fromhex(self.text[2:]))[0] if self.text.startswith("0x") else None
 
     def __str__(self) -> str:
         return f"{self.type} {self.text}"

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from tkdsl.ir.core import Block, Op, Value
 from tkdsl.ir.ops import is_guarded
 from tkdsl.ir.ops.elementwise import ELEMENTWISE
-from tkdsl.ir.sizes import Size, Symbol, evaluate, symbols
+from tkdsl.ir.sizes import Size, Symbol, evaluate, round_up, symbols
 from tkdsl.lowering.cpu.queries import (
     ACCESSES,
     accessed_tile,
@@ -39,6 +39,7 @@ PER_ELEMENT_SORTED = 16
 PER_HORIZONTAL_REDUCTION = 20
 PER_LOOP_NEST = 20
 UNHIDDEN = 0.5  # the share of streaming that remains if the previous matmul prefetches the tile
+NARROW_BLOCK = 1.33  # how much slower a block of one vector is, which waits for its few accumulators
 BLOCK_SET_UP = 6  # loading and storing the microkernel's accumulators, counted in steps along K
 
 
@@ -175,6 +176,7 @@ class CostModel:
         along = self.layouts[result]
         columns, rows, depth = result.shape[along], result.shape[2 * result.rank - 3 - along], op.operands[0].shape[-1]
         width = machine.panel_width(result.dtype)
+        lanes = width // machine.unroll
         copied = [vectors]
         transposed = {read.position for read in self.layouts.reads(op) if self.layouts.needs_transpose(read)}
         if 1 - position in transposed or scalars.dtype is not result.dtype or not source_of(scalars).made_by("load"):
@@ -185,7 +187,8 @@ class CostModel:
 
         def cycles(at: Scenario) -> float:
             n = max(at(columns), 1)
-            narrow = self._idle_lanes(n) * (1 + 0.1 * max(width / n - 1, 0))  # a narrow block waits for its loads
+            panels, rest = divmod(round_up(n, lanes), width)
+            narrow = (panels * width + rest * NARROW_BLOCK) / n
             steps = (at(depth) + BLOCK_SET_UP) * (1 + 1 / max(at(rows), 1))
             return PER_LOOP_NEST + at.elements(result) * steps * narrow / (2 * machine.lanes)
 

@@ -16,7 +16,7 @@ from tkdsl.torch.backend.sizes import Node, elements, hint_of, nbytes, value_of
 # Two calls in place of one, torch's own call, and the tensors that pass between them.
 SPLIT_SECONDS = {"cpu": 10e-6, "cuda": 40e-6}
 SCALAR_LIBM_SECONDS, VECTOR_LIBM_SECONDS = 10e-9, 2e-9  # for each float64 element, on one core
-_LIBM = "exp exp2 expm1 log log2 log10 log1p sin cos tan tanh erf erfc sigmoid pow"
+_LIBM = "log10 sin cos tan erf erfc pow"
 _ELEMENTARY = {getattr(torch.ops.aten, name) for name in _LIBM.split()}
 
 
