@@ -20,6 +20,7 @@ from tkdsl.lowering.cpu.scheduler.tile_sizes import TileSizes, choose_tiles, cla
 from tkdsl.lowering.cpu.targets import HERTZ, Machine
 from tkdsl.lowering.cpu.vectorize.checks import absorb_index_checks, reduce_checks
 from tkdsl.lowering.cpu.vectorize.gemv import lower_gemv
+from tkdsl.lowering.cpu.vectorize.index_formulas import flatten_windows, use_outer_gathers
 from tkdsl.lowering.cpu.vectorize.lookup_tables import use_lookup_tables
 from tkdsl.lowering.cpu.vectorize.matmul_operands import widen_matmul_operands
 from tkdsl.lowering.cpu.vectorize.packed_loads import split_packed_loads
@@ -101,6 +102,7 @@ KERNEL_PASSES: list[Pass] = [
     *PREPARE_PASSES,
     bound_whole_axes,  # After `fuse`, which decides the axes that a tile holds whole.
     batch_small_iterations,  # After `bound_whole_axes`, because a size that differs between iterations needs a bound.
+    flatten_windows,  # Before any pass asks which axes are contiguous.
     parallelize_scans,  # After `bound_whole_axes`, because it asks what tile sizes the grid would get.
     specialize_size_classes,
     lower_gemv,  # After `specialize_size_classes`, which shows the matmuls that have one row or column.
@@ -113,6 +115,9 @@ KERNEL_PASSES: list[Pass] = [
 TILE_PASSES: list[Pass] = [
     choose_tile_sizes,  # The tile stage begins.
     *AFTER_TILING,
+    use_outer_gathers,  # After tiling, which shows the gathers whose vectors are runs.
+    simplify,  # Shares the vectors of indices that it makes.
+    hoist_loop_invariants,
     narrow_indices,  # After tiling has bounded the positions within a tile.
     simplify,  # Removes the casts back to 64 bits that nothing reads.
     split_packed_loads,  # After masks have become the loads' `zeroed` axes, which it keeps.

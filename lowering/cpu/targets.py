@@ -127,5 +127,6 @@ class Machine:
             merges_in_launch=False,
             cache_bytes=2 * cores * self.l2_bytes,
             sorts_in_cache=True,
+            flattens_windows=True,
             rates=rates,
         )

@@ -10,9 +10,11 @@ from dataclasses import replace
 from tkdsl.backends.cpu.codegen.atomics import PRIVATE_BYTES, accumulated_arrays, privatize
 from tkdsl.backends.cpu.codegen.blocks import BlockWriter
 from tkdsl.backends.cpu.codegen.elements import Elements, Place
+from tkdsl.backends.cpu.codegen.halos import find_halos
 from tkdsl.backends.cpu.codegen.interrupts import Interrupts
 from tkdsl.backends.cpu.codegen.loop_nests import NestWriter
 from tkdsl.backends.cpu.codegen.matmul_microkernel import Finisher, Matmul
+from tkdsl.backends.cpu.codegen.outer_gathers import Form, write_outer_gather
 from tkdsl.backends.cpu.codegen.prefetching import (
     next_operand,
     next_rows,
@@ -28,7 +30,7 @@ from tkdsl.backends.cpu.codegen.transposes import write_transpose
 from tkdsl.backends.cpu.codegen.windows import SCALAR, Access, Window, dense_strides, is_one
 from tkdsl.backends.cpu.llvm.registers import Index, Register
 from tkdsl.ir.core import Block, Op, Value
-from tkdsl.ir.ops import replaced, window_axes
+from tkdsl.ir.ops import replaced, source_shape, window_axes
 from tkdsl.ir.sizes import Size, at_most, bounds, round_up, symbols
 from tkdsl.lowering.cpu.plan import GridPlan
 from tkdsl.lowering.cpu.queries import accessed_tile, contiguous_axis, stored_extents
@@ -49,6 +51,8 @@ class GridWriter(BlockWriter):
         self.has_streams = False
         self.loops = {op: loop for loop in grid.walk() if loop.name == "for" for op in loop.body.ops}
         self.row_selections = row_selections(grid)
+        scope.whole_rows = {op for op in grid.walk() if _has_whole_rows(op, plan)}
+        self.halos = find_halos(grid, plan.extents)
         self.open_stores: dict[Op, ExitStack] = {}
         self.epilogue_stores: dict[Op, Window] = {}
         self.scratch_bytes = plan.scratch.nbytes  # Bounce buffers follow the others, and are seldom touched.
@@ -192,20 +196,42 @@ class GridWriter(BlockWriter):
                 select_from_row(words, source, result, [spare, other], length, count)
 
     def do_load(self, op: Op) -> None:
-        window, access = self._locate(op, self.plan.extents.get(op.result, ()))
-        if access:
-            is_inside = access.is_inside()
-            with self.code.when(~is_inside):
-                zero, no = self.code.constant("i8", 0), self.code.constant("i1", 0)
-                nbytes = math.prod(self._extents(op.result) if op.result.rank else ()) * op.result.dtype.itemsize
-                self.code.call("llvm.memset.p0.i64", access.bounce.pointer, zero, nbytes, no)
-                access.copy_overlap(to_array=False)
-            window = access.window(is_inside)
+        if (halo := self.halos.get(op)) and not _is_proved_inside(halo.load, halo.touched):
+            if halo.load.result not in self.scope.windows:
+                self.scope.windows[halo.load.result] = self._loaded(halo.load, halo.touched)
+            window = self.scope.windows[halo.load.result]
+            window = replace(window, pointer=window.address([a - b for a, b in zip(op["origin"], halo.load["origin"])]))
+        else:
+            window = self._loaded(op, self.plan.extents.get(op.result, ()))
         if op.result.rank:
             ahead = self._next_row(op) if op in self.row_selections else None
             self.scope.windows[op.result] = replace(window.arranged(window_axes(op)), ahead=ahead)
         else:
             self.scope.scalars[op.result] = window.arranged(()).read(())
+
+    def _loaded(self, op: Op, touched: Sequence[Size]) -> Window:
+        window, access = self._locate(op, touched)
+        if not access:
+            return window
+        is_inside = access.is_inside()
+        with self.code.when(~is_inside):
+            zero, no = self.code.constant("i8", 0), self.code.constant("i1", 0)
+            nbytes = math.prod(self.scope.extents(touched, op.result.shape)) * op.result.dtype.itemsize
+            self.code.call("llvm.memset.p0.i64", access.bounce.pointer, zero, nbytes, no)
+            access.copy_overlap(to_array=False)
+        return access.window(is_inside)
+
+    def do_outer_gather(self, op: Op) -> None:
+        scope, (memory, *vectors), order = self.scope, op.operands, [1 - op["along"], op["along"]]
+        down, across = ({axis: x for (axis, side), x in zip(op["parts"], vectors) if side == own} for own in order)
+        target, extents = scope.windows[op.result].arranged(order), self._extents(op.result)
+        form = Form(memory.dtype, memory.rank, tuple(down), tuple(across), op["step"], target.panel_width)
+        shape, origin = ([scope.size(size) for size in sizes] for sizes in (memory.shape, op["origin"]))
+        terms = [scope.windows[vector].pointer for vector in (*down.values(), *across.values())]
+        tables = self._reserve(form.table_bytes(op.result.type.static_shape[order[0]]))
+        write_outer_gather(
+            form, scope.windows[memory], shape, origin, terms, target, [extents[i] for i in order], tables
+        )
 
     def _next_row(self, load: Op) -> Window:
         """The row that the next iteration will load. Its index is not checked, so it is only good for prefetching."""
@@ -246,7 +272,8 @@ class GridWriter(BlockWriter):
         scope, memory, tile, axes = self.scope, op.operands[0], accessed_tile(op), window_axes(op)
         array, origin = scope.windows[memory], [scope.size(start) for start in op["origin"]]
         window = Window(array.address(origin), array.dtype, array.strides)
-        if _is_proved_inside(op, touched):
+        groups = () if memory.made_by("alloc") else op.attributes.get("merged", ())  # An argument may have gaps.
+        if _is_proved_inside(op, touched) and not groups:
             return window, None
         needed = scope.extents(touched, tile.shape)
         counts: list[Index] = [1] * memory.rank
@@ -255,8 +282,9 @@ class GridWriter(BlockWriter):
             extent = self.code.index(scope.size(op["extent"][axis]))
             counts[axis] = self.code.greatest(self.code.least(count, extent), 0)
             is_whole &= extent >= count
-        shape = [scope.size(size) for size in memory.shape]
-        return window, Access(array, shape, origin, counts, self._bounce_buffer(op, needed), is_whole)
+        shape = [scope.size(size) for size in source_shape(op)]
+        merged = [[(axis, scope.size(memory.shape[axis])) for axis in group] for group in groups]
+        return window, Access(array, shape, origin, counts, self._bounce_buffer(op, needed), is_whole, merged)
 
     def _bounce_buffer(self, op: Op, needed: Sequence[Index]) -> Window:
         """Scratch memory for the tile, contiguous along the same axis as its array."""
@@ -271,9 +299,18 @@ class GridWriter(BlockWriter):
         return start
 
 
+def _has_whole_rows(op: Op, plan: GridPlan) -> bool:
+    if op.name != "gather" or "rows" not in op.attributes:
+        return False
+    (side, start), memory = op["rows"], op.operands[0]
+    return at_most(0, start) and at_most(
+        start + plan.extents[op.result][side], memory.shape[contiguous_axis(memory) or 0]
+    )
+
+
 def _is_proved_inside(op: Op, touched: Sequence[Size]) -> bool:
     lengths = dict(zip(window_axes(op), touched))
-    for axis, (start, extent, size) in enumerate(zip(op["origin"], op["extent"], op.operands[0].shape)):
+    for axis, (start, extent, size) in enumerate(zip(op["origin"], op["extent"], source_shape(op))):
         count = 1 if extent is None else extent
         if not (at_most(0, start) and at_most(start + count, size) and at_most(lengths.get(axis, 1), count)):
             return False

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import NamedTuple
 
 from tkdsl.backends.cpu.codegen.conversions import stored_element_of
 from tkdsl.backends.cpu.llvm.builder import Code
-from tkdsl.backends.cpu.llvm.registers import Index, Register
+from tkdsl.backends.cpu.llvm.registers import Index, Register, Variable
 from tkdsl.ir.dtypes import DType, bool_
 from tkdsl.lowering.cpu.targets import CACHE_LINE
 
@@ -178,6 +179,7 @@ class Access:
     counts: Sequence[Index]
     bounce: Window
     is_whole: Register  # whether `counts` covers all that will be touched
+    merged: Sequence[Sequence[tuple[int, Index]]] = ()  # groups of axes that count as one, each axis with its length
 
     def is_inside(self) -> Register:
         index = self.array.pointer.code.index
@@ -185,6 +187,11 @@ class Access:
             (index(start) >= 0) & (index(start) <= index(size) - count)
             for start, count, size in zip(self.origin, self.counts, self.shape)
         ]
+        for *outer, (inner, length) in self.merged:  # Rows have to follow one another without gaps.
+            for axis, size in reversed(outer):
+                is_next = index(self.array.strides[axis]).compare("eq", self.array.strides[inner] * length)
+                tests.append(is_next | (index(size) <= 1))
+                length *= size
         return reduce(Register.__and__, tests, self.is_whole)
 
     def window(self, is_inside: Register) -> Window:
@@ -199,6 +206,30 @@ class Access:
             firsts.append(first := code.greatest(start, 0))
             skipped.append(first - start)
             counts.append(code.least(start + count, size) - first)
+        with ExitStack() as loops:
+            for group in self.merged:
+                loops.enter_context(self._each_row(group, firsts, skipped, counts))
+            self._copy(firsts, skipped, counts, to_array)
+
+    @contextmanager
+    def _each_row(
+        self, group: Sequence[tuple[int, Index]], firsts: list[Index], skipped: list[Index], counts: list[Index]
+    ) -> Iterator[None]:
+        """A loop that narrows the box to each row of the array that its merged axes run through."""
+        code, (inner, length) = self.array.pointer.code, group[-1]
+        start, stop = firsts[inner], firsts[inner] + counts[inner]
+        position = Variable(code.index(start))
+        with code.repeat_while(lambda: position.get() < stop):
+            at = rest = position.get()
+            for axis, size in reversed(group):
+                firsts[axis], rest = rest.binary("urem", size), rest.binary("udiv", size)
+            skipped[inner] += at - start
+            counts[inner] = code.least(length - firsts[inner], stop - at)
+            yield
+            position.set(at + counts[inner])
+
+    def _copy(self, firsts: Sequence[Index], skipped: Sequence[Index], counts: Sequence[Index], to_array: bool) -> None:
+        code = self.array.pointer.code
         in_array = self.array.address(firsts), *self.array.strides
         in_bounce = self.bounce.address(skipped), *self.bounce.strides
         destination, source = (in_array, in_bounce) if to_array else (in_bounce, in_array)
