@@ -14,19 +14,20 @@ def aligned(count, dtype="i4"):
     return array
 
 
-def kernel(body, pointers=0, directives=""):
+def kernel(body, pointers=0, directives="", target="sm_90a"):
     """An entry `k`. `body` finds its pointers in %a0 up, its thread in %t and its shared memory in %s."""
     parameters = ", ".join(f".param .u64 p{i}" for i in range(pointers))
     loads = "".join(f"ld.param.u64 %a{i}, [p{i}];\n" for i in range(pointers))
-    return f"""{HEADER}.visible .entry k({parameters}) {directives} {{
+    return f"""{HEADER.replace("sm_90a", target)}.visible .entry k({parameters}) {directives} {{
     .reg .pred %p<9>; .reg .b16 %h<9>; .reg .b32 %r<40>, %t, %s; .reg .b64 %d<9>, %a<9>, %at;
     mov.u32 %t, %tid.x; mov.u32 %s, pool;
     {loads}{body}
     }}"""
 
 
-def run(body, *arrays, threads=32, shared=0, **options):
-    return sim.launch(kernel(body, len(arrays)), "k", block=(threads,), args=arrays, shared_bytes=shared, **options)
+def run(body, *arrays, threads=32, shared=0, target="sm_90a", **options):
+    ptx = kernel(body, len(arrays), target=target)
+    return sim.launch(ptx, "k", block=(threads,), args=arrays, shared_bytes=shared, **options)
 
 
 def evaluate(opcode, result, *operands):

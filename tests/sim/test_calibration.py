@@ -1,6 +1,5 @@
 """The simulator must run Triton's PTX correctly, and object once a piece of its synchronisation is deleted."""
 
-import dataclasses
 import importlib
 import re
 
@@ -103,13 +102,8 @@ def test_a_case_holds_the_instruction_that_it_pins(name, spelling):
 )
 @pytest.mark.sampled(15)
 def test_deleting_an_instruction_raises(name, opcode, error, message):
-    case = CASES[name]()
-    # A deleted wait takes with it the branch that retries it.
-    retry = r"\s*@!\S+\s+bra[^;]*;" if opcode == "mbarrier.try_wait" else ""
-    ptx, count = re.subn(rf"(@!?%\w+\s+)?\b{re.escape(opcode)}[^;]*;{retry}", "", case.ptx)
-    assert count
     with pytest.raises(error, match=message):
-        dataclasses.replace(case, ptx=ptx).check()
+        CASES[name]().without(opcode).check()
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,7 @@ def _scaled_multiplier(ins: Instruction, *operands: str) -> Multiplier:
     ins.require_target("sm_120a", "sm_120f", "sm_121a", "sm_121f")
     op = ins.opcode
     count = int(op.choice(("scale_vec::1X", "scale_vec::2X", "scale_vec::4X"))[-2])
-    a_scales, b_scales = (ins.reader(*ins.vector(text, 1), "b32") for text in operands[::2])
+    a_scales, b_scales = (ins.reader(ins.vector(text, 1)[0], "b32") for text in operands[::2])
     selectors = [ins.reader(text, "b16") for vector in operands[1::2] for text in ins.vector(vector, 2)]
 
     def multiply(registers: Registers, lanes: Lanes, a: Array, b: Array) -> Array:

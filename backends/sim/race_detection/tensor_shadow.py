@@ -90,7 +90,8 @@ def _problem(touch: TensorTouch, stamp: int, is_pipelined: bool) -> tuple[str, s
         if not is_finished and not is_pipelined:
             group.launch.tally.assumed_orders.add((line_of(stamp), line_of(touch.stamp)))
         return None
-    if not is_finished and not (is_pipelined and known[FINISHED, clocks.thread_of_issuer(agent)] >= time):
+    follows_issue = is_pipelined and max(known[VISIBLE, agent], known[FINISHED, clocks.thread_of_issuer(agent)]) >= time
+    if not is_finished and not follows_issue:
         if is_issued:
             return "may still be using", "its thread needs tcgen05.commit, and this one a wait on that mbarrier"
         wait = "st" if agent >= clocks.tensor_stores else "ld"

@@ -47,8 +47,8 @@ def shared_tile(array, swizzle, cga=(), is_transposed=False, fp4_padded=False):
     return Tile(list(array.shape), layout, cga, is_transposed)
 
 
-def tensor_tile(shape, block, cga=(), paired=False, stride=1):
-    return Tile(list(shape), TensorMemoryLayout(block, stride, list(cga), paired), in_tensor_memory=True)
+def tensor_tile(shape, block, cga=(), paired=False):
+    return Tile(list(shape), TensorMemoryLayout(block, 1, list(cga), paired), in_tensor_memory=True)
 
 
 def round_trip(store, load, dtype="fp32", shape=(128, 32), block=(128, 32), stride=1):
@@ -63,19 +63,15 @@ def copied(swizzle, columns=32):
     return build(kernels.copy_kernel, 100, [x, out := np.zeros_like(x)], constants, (1,), out, x, 0)
 
 
-def staged(
-    dtype="fp16", shape=(128, 32, 64), swizzle=32, majors="kk", sums=None, block=None, paired=False, by="32x32b"
-):
+def staged(dtype="fp16", shape=(128, 32, 64), swizzle=32, majors="kk", block=None, paired=False, by="32x32b"):
     """`majors` has a letter for A and one for B: k or m for the major axis in shared memory, or t for tensor memory."""
     (M, N, K), cga = shape, [ROWS] * paired
-    a, b, c, want = operands(
-        *shape, dtype, majors[0] != "m", majors[1] == "k", sums or ("i32" if "i8" in dtype else "fp32")
-    )
+    a, b, c, want = operands(*shape, dtype, majors[0] != "m", majors[1] == "k", "i32" if dtype == "i8" else "fp32")
     block = block or (M >> paired, N)
     tiles = {
         "A": shared_tile(a, swizzle, cga, majors[0] == "m"),
         "B": shared_tile(b, swizzle, [COLUMNS] * paired, majors[1] == "k"),
-        "D": tensor_tile((M, N), block, cga, paired, 4 // c.itemsize),
+        "D": tensor_tile((M, N), block, cga, paired),
     }
     if majors[0] == "t":
         tiles["A"] = tensor_tile((M, K), (block[0], K), cga, paired)
@@ -181,6 +177,7 @@ CASES = {
     **{f"sm100_{name}": partial(scaled, 100, *form) for name, form in FORMATS.items()},
     **{f"sm120_{name}": partial(scaled, 120, *FORMATS[name], (64, 32, 256)) for name in ("mxfp8", "mxfp4", "nvfp4")},
     **{f"wide_{name}": partial(scaled, 100, *FORMATS[name], (128, 256, 128)) for name in ("mxfp8", "nvfp4")},
+    "narrow_mxfp8": partial(scaled, 100, *FORMATS["mxfp8"], (128, 32, 128)),
     **{f"copied_{name}": partial(copied_scales, *form) for name, form in FORMATS.items()},
     "pair": partial(clustered, [ROWS], True, (256, 64, 96)),
     "pair_m128": partial(clustered, [ROWS], True, (128, 64, 96)),

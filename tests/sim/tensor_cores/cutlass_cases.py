@@ -23,7 +23,7 @@ TYPES = {  # in C++ and in NumPy
     "u8": ("uint8_t", np.uint8),
 }
 TARGETS = {"sparse_gemm": "sm_89", "sparse_wgmma": "sm_90a", "tcgen05": "sm_100a", "sm120_mma": "sm_120a"}
-ENTRIES = {file: [] for file in TARGETS}
+ENTRIES = {file: {} for file in TARGETS}  # the C++ of each kernel, by name
 CASES = {}
 
 
@@ -32,7 +32,7 @@ def compile_ptx(file):
     headers = Path(importlib.util.find_spec("cutlass_library").origin).parent / "source" / "include"
     options = ["-ptx", "-std=c++17", "--expt-relaxed-constexpr", "-DNDEBUG", f"-arch={TARGETS[file]}"]
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "cases.cu").write_text("\n".join([f'#include "{file}.cu"', *ENTRIES[file]]))
+        Path(folder, "cases.cu").write_text("\n".join([f'#include "{file}.cu"', *ENTRIES[file].values()]))
         command = [require_program("nvcc"), *options, f"-I{headers}", f"-I{HERE}", "cases.cu"]
         result = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
         assert not result.returncode, result.stderr
@@ -43,7 +43,7 @@ def add(name, file, function, pointers, make_operands, threads=128, blocks=1):
     """`make_operands` gives the arrays for `pointers`, with the output last, and what that should hold."""
     parameters = ", ".join(f"{each}* p{index}" for index, each in enumerate(pointers))
     arguments = ", ".join(f"p{index}" for index in range(len(pointers)))
-    ENTRIES[file].append(f'extern "C" __global__ void {name}({parameters}) {{ {function}({arguments}); }}')
+    ENTRIES[file][name] = f'extern "C" __global__ void {name}({parameters}) {{ {function}({arguments}); }}'
 
     def build():
         arrays, want = make_operands()
@@ -108,10 +108,8 @@ def add_sparse_gemm(a, b):
 
 
 def add_sparse_wgmma(a, b, columns, a_layout, b_layout, selector="Zero"):
-    name = (
-        f"GMMA_64x{columns}x{32 if '16' in a else 64}_{'F32' if sum_type(a) == 'float' else 'S32'}{(a + b).upper()}_SS"
-    )
-    signs = "ScaleIn::One, ScaleIn::One, " if sum_type(a) == "float" else ""
+    sums, signs = ("F32", "ScaleIn::One, ScaleIn::One, ") if sum_type(a) == "float" else ("S32", "")
+    name = f"GMMA_64x{columns}x{32 if '16' in a else 64}_{sums}{(a + b).upper()}_SS"
     op = f"{name}<{majors(a_layout, b_layout)}, " if "16" in a else f"{name}_TN<"
     function = f"multiply<{op}{signs}SparseSel::{selector}>, {shared_atoms(a, b, a_layout, b_layout)}>"
     operands = partial(product, a, b, (64, columns, 256))

@@ -9,7 +9,8 @@ using namespace SM90::GMMA::SPARSE;
 template <class Op, class AtomA, class AtomB, class A, class B, class C>
 __device__ void multiply(A* a, uint8_t* metadata, B* b, C* c) {
   using Traits = MMA_Traits<Op>;
-  constexpr int M = 64, N = size<1>(typename Traits::Shape_MNK{}), STEP = size<2>(typename Traits::Shape_MNK{}), K = 256;
+  constexpr int M = 64, N = size<1>(typename Traits::Shape_MNK{}), K = 256;
+  constexpr int STEP = size<2>(typename Traits::Shape_MNK{});
   extern __shared__ __align__(1024) char pool[];
   auto sparse = make_smem_ptr(recast_ptr<typename Traits::ValTypeA>(pool));
   Tensor shared_a = make_tensor(sparse, tile_to_shape(AtomA{}, Shape<Int<M>, Int<K>>{}));

@@ -25,11 +25,13 @@ __device__ auto row_major(T* pointer) {
 template <class Mma, int BLOCKS>
 struct Metadata {
   using Element = typename Mma::ValTypeE;
-  using Atom = typename cutlass::Sm1xxGemmSparseConfig<typename Mma::ValTypeA, cutlass::layout::RowMajor, Element>::TensorEAtom;
+  using Config = cutlass::Sm1xxGemmSparseConfig<typename Mma::ValTypeA, cutlass::layout::RowMajor, Element>;
+  using Atom = typename Config::TensorEAtom;
   static constexpr int OFFSET = 96 << 10;
 
   static __device__ void stage(uint8_t* rows) {
-    for (int i = threadIdx.x; i < 128 * K / 8; i += 128) pool[OFFSET + Atom{}(i / (K / 8), i % (K / 8) * 8) / 8] = rows[i];
+    for (int i = threadIdx.x; i < 128 * K / 8; i += 128)
+      pool[OFFSET + Atom{}(i / (K / 8), i % (K / 8) * 8) / 8] = rows[i];
   }
 
   static __device__ auto to_tensor_memory(uint32_t address) {
@@ -61,7 +63,8 @@ __device__ void multiply(A* a, uint8_t* metadata, B* b, C* c) {
                                 tile_to_mma_shape(AtomA{}, partition_shape_A(mma, Shape<Int<M>, Int<K>>{})));
   Tensor shared_b = make_tensor(make_smem_ptr<B>(pool + (32 << 10)),
                                 tile_to_mma_shape(AtomB{}, partition_shape_B(mma, Shape<Int<N>, Int<K>>{})));
-  stage(tiled_divide(row_major<ROWS, DEPTH>(a + rank * ROWS * DEPTH), Shape<Int<ROWS>, Int<STEP>>{}), recast<A>(shared_a));
+  stage(tiled_divide(row_major<ROWS, DEPTH>(a + rank * ROWS * DEPTH), Shape<Int<ROWS>, Int<STEP>>{}),
+        recast<A>(shared_a));
   stage(own.partition_B(row_major<N, K>(b)), shared_b);
   if constexpr (SPARSITY == 2) Metadata<Mma, BLOCKS>::stage(metadata + rank * ROWS * K / 8);
 

@@ -76,7 +76,8 @@ def decode_descriptor(descriptor: int, form: Form) -> Mma:
         "its sparsity bit must agree with .sp": field(2) == form.is_sparse,
         "it sets a bit that is reserved, or saturates or shifts": not any(map(field, unused_bits)),
         "integers cannot be negated": form.kind != "i8" or not field(13, 2),
-        **_rules(mma, form),
+        **_shape_rules(mma, form),
+        **_operand_rules(mma, form),
     }
     for rule, holds in rules.items():
         if not holds:
@@ -84,28 +85,31 @@ def decode_descriptor(descriptor: int, form: Form) -> Mma:
     return mma
 
 
-def _rules(mma: Mma, form: Form) -> dict[str, bool]:
-    kind, scales = form.kind, form.scales_per_row
-    rows, columns = mma.rows / form.blocks, mma.columns / form.blocks  # of A and B, in each block
-    has_byte_elements = kind not in ("f16", "tf32")
-    needs_16 = (kind == "i8" and (columns > 32 or form.blocks == 2)) or (has_byte_elements and mma.b_is_mn_major)
-    step = 16 if needs_16 else 8
-    transposed = [name for name, is_so in ((mma.a_type, mma.a_is_mn_major), (mma.b_type, mma.b_is_mn_major)) if is_so]
+def _shape_rules(mma: Mma, form: Form) -> dict[str, bool]:
+    is_paired = form.blocks == 2
+    rows, columns = mma.rows / form.blocks, mma.columns / form.blocks  # of A and of B, in each block
+    has_transposed_bytes = form.kind not in ("f16", "tf32") and mma.b_is_mn_major
+    step = 16 if has_transposed_bytes or (form.kind == "i8" and (columns > 32 or is_paired)) else 8
+    needs_all_lanes = form.scales_per_row or form.is_sparse or (is_paired and form.a_in_tensor_memory)
     return {
         f"M must be {64 * form.blocks} or {128 * form.blocks}": rows in (64, 128),
         f"N must be a multiple of {step * form.blocks}, up to 256": 0 < mma.columns <= 256 and columns % step == 0,
-        "A and B must have the same 16-bit type": kind != "f16" or mma.a_type == mma.b_type,
-        "only f16 operands have f16 sums": mma.d_type != "f16" or mma.a_type == "f16",
-        "A in tensor memory cannot be MN-major": not (form.a_in_tensor_memory and mma.a_is_mn_major),
-        "MN-major tf32 and fp4 are not simulated": not {"tf32", "e2m1", "e2m1x2"}.intersection(transposed),
-        "sparsity and block scaling are simulated with 128 rows in each block": rows == 128
-        or not (scales or form.is_sparse),
-        "a pair's A in tensor memory is simulated with M = 256": rows == 128
-        or not (form.a_in_tensor_memory and form.blocks == 2),
-        "the sparsity selector must be 0, or 1 for 16-bit types": mma.sparsity_selector
-        <= (form.is_sparse and kind == "f16"),
-        "scales for 32 elements are ue8m0, and those for 16 ue4m3": not scales
-        or (mma.scale_type == "ue4m3") == (scales == 4),
-        f"scales must start on a multiple of {scales} bytes": not scales
-        or (mma.a_scale_byte | mma.b_scale_byte) % scales == 0,
+        f"this form is simulated only with M = {128 * form.blocks}": rows == 128 or not needs_all_lanes,
     }
+
+
+def _operand_rules(mma: Mma, form: Form) -> dict[str, bool]:
+    transposed = {name for name, is_so in ((mma.a_type, mma.a_is_mn_major), (mma.b_type, mma.b_is_mn_major)) if is_so}
+    last_selector = 1 if form.is_sparse and form.kind == "f16" else 0
+    rules = {
+        "A and B must have the same 16-bit type": form.kind != "f16" or mma.a_type == mma.b_type,
+        "only f16 operands have f16 sums": mma.d_type != "f16" or mma.a_type == "f16",
+        "sparse MMAs with f16 sums are not simulated": mma.d_type != "f16" or not form.is_sparse,
+        "A in tensor memory cannot be MN-major": not (form.a_in_tensor_memory and mma.a_is_mn_major),
+        "MN-major tf32 and fp4 are not simulated": transposed.isdisjoint(("tf32", "e2m1", "e2m1x2")),
+        "the sparsity selector must be 0, or 1 for 16-bit types": mma.sparsity_selector <= last_selector,
+    }
+    if scales := form.scales_per_row:
+        rules["scales for 32 elements are ue8m0, and those for 16 ue4m3"] = (mma.scale_type == "ue4m3") == (scales == 4)
+        rules[f"scales must start on a multiple of {scales} bytes"] = not (mma.a_scale_byte | mma.b_scale_byte) % scales
+    return rules
