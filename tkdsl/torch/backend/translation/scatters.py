@@ -10,13 +10,23 @@ import torch
 
 import tkdsl as tk
 from tkdsl.torch.backend.formulas import NO_FORM, Formula, Kind, Untranslatable, helper
-from tkdsl.torch.backend.sizes import Node, is_tensor, shape_of, value_of
+from tkdsl.torch.backend.sizes import Node, is_dense, is_tensor, shape_of, value_of
 from tkdsl.torch.backend.translation.casts import cast, wide
 from tkdsl.torch.backend.translation.gathers import index_text, unsigned
 from tkdsl.torch.backend.translation.operands import Operands, axes_of, positions_along, rank_of, size_text, tuple_text
-from tkdsl.torch.backend.translation.rules import aten, rule
+from tkdsl.torch.backend.translation.rules import aten, preparation, rule
 
 _SUMS = ("sum", "mean")
+_KEEPING_STRIDES = (aten.copy, aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter)
+
+
+@preparation
+def close_gaps(graph: Any) -> None:
+    """A store into a slice is traced as ops whose results have the slice's strides. Only a view could tell."""
+    for node in (node for node in graph.nodes if getattr(node.target, "overloadpacket", None) in _KEEPING_STRIDES):
+        if not is_dense(node) and all(getattr(user.target, "is_view", True) is False for user in node.users):
+            with value_of(node).fake_mode:
+                node.meta["val"] = torch.empty_like(value_of(node))
 
 
 @helper
