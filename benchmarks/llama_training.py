@@ -88,7 +88,9 @@ def main():
         print(f"| {name or 'eager'} | {taken * 1e3:.1f} ms | {best[None] / taken:.2f} | {first[name]:.1f} s |")
     if {"tkdsl", "inductor"} <= best.keys():
         ratio = best["inductor"] / best["tkdsl"]
-        print(f"\ntkdsl's speed over Inductor's: {ratio:.2f}; the target is {TARGET}{', and is missed' if ratio < TARGET else ''}.")
+        print(
+            f"\ntkdsl's speed over Inductor's: {ratio:.2f}; the target is {TARGET}{', and is missed' if ratio < TARGET else ''}."
+        )
 
 
 if __name__ == "__main__":

@@ -8,13 +8,15 @@ from typing import Any, TypeVar
 
 from tkdsl.errors import ArgumentError, CompileError
 from tkdsl.ir.builder import loop_body, new_axis
-from tkdsl.ir.core import Block, Function, LoopAxis, Memory, Op, Range, Value, use_counts
+from tkdsl.ir.core import Block, Function, LoopAxis, Memory, Op, Range, Tensor, Value, use_counts
 from tkdsl.ir.ops import INDEXED, OPS, WINDOWED, Effect, window_axes
+from tkdsl.ir.ops.convolution import WEIGHT, in_roles
 from tkdsl.ir.ops.gather_scatter import gather
 from tkdsl.ir.ops.sorting import topk
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.sizes import Size
 from tkdsl.ir.verify import verify
+from tkdsl.lowering.convolution.formulas import Formula, Method
 from tkdsl.lowering.pass_manager import room_for_passes
 from tkdsl.lowering.passes.dce import rewrite_function
 from tkdsl.lowering.vmap.arrays import ArrayBatcher
@@ -144,6 +146,28 @@ class _Mapper(ArrayBatcher):
             product = self.dot(self.arrange(self[b], [*outer, 0, rows + 1]), transposed, **op.attributes)
             return self.arrange(product, [rows, *batch, columns, None])
         return super()._batch_dot(op)
+
+    def _batch_conv(self, op: Op) -> Value:
+        """The items' images join the batch of images. With weights of their own, they take the formula's rules."""
+        if in_roles(op, op.operands, op.result)[WEIGHT] in (op.result, *self.batched.intersection(op.operands)):
+            builder = Rewriter()
+            builder.location = op.location
+            result = Formula(builder, op, Method()).result(*op.operands, op.result.shape)
+            self.visit_all(builder.block.ops)
+            return self._tile(result)
+        count, *rest = self.mapped(op.result.shape)
+        operands = [self._joined(self[x]) if x in self.batched else self[x] for x in op.operands]
+        images = self.value("conv", operands, Tensor(op.result.dtype, (self.rows * count, *rest)), **op.attributes)
+        if count == 1:
+            return self.arrange(images, [0, None, *range(1, images.rank)])
+        return self.value("reshape", [images], Tensor(images.dtype, (self.rows, count, *rest)))
+
+    def _joined(self, value: Value) -> Value:
+        """With its first two axes as one."""
+        _, count, *rest = value.shape
+        if count == 1:
+            return self.arrange(value, [0, *range(2, value.rank)])
+        return self.value("reshape", [value], Tensor(value.dtype, (self.rows * count, *rest)))
 
     # Control flow
 

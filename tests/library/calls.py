@@ -38,17 +38,23 @@ def caller(a=None, b=None, c=None, *, function, args, kwargs):
     return function(*filled(args, (a, b, c)), **{name: filled(item, (a, b, c)) for name, item in kwargs.items()})
 
 
-def run(function, call, backend="interpreter"):
+def slotted(function, call):
+    """The arguments and the constants with which `caller` makes the call."""
     arrays = []
 
-    def slotted(item):
+    def slot(item):
         if isinstance(item, np.ndarray):
             arrays.append(item)
             return Slot(len(arrays) - 1)
-        return list(map(slotted, item)) if isinstance(item, list) else item
+        return list(map(slot, item)) if isinstance(item, list) else item
 
-    args, kwargs = slotted(list(call.args)), {name: slotted(item) for name, item in call.kwargs.items()}
-    return caller.on(backend)(*arrays, function=function, args=args, kwargs=kwargs)
+    args, kwargs = slot(list(call.args)), {name: slot(item) for name, item in call.kwargs.items()}
+    return arrays, {"function": function, "args": args, "kwargs": kwargs}
+
+
+def run(function, call, backend="interpreter"):
+    arrays, constants = slotted(function, call)
+    return caller.on(backend)(*arrays, **constants)
 
 
 def hard_values(dtype):

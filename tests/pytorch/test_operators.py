@@ -149,8 +149,8 @@ def test_tracers_see_a_call_that_has_a_fast_path():
     model.kernel = affine
     model = copy.deepcopy(model)
     model(x)
-    for traced in (make_fx(model)(x), torch.export.export(model, (x,)).module()):
-        assert "tkdsl.affine" in traced.code
+    for name, traced in (("affine", make_fx(model)(x)), ("program", torch.export.export(model, (x,)).module())):
+        assert f"tkdsl.{name}" in traced.code
         assert_close(traced(y), y * 2 + 1)
 
 

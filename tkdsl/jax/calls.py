@@ -12,7 +12,7 @@ from tkdsl.errors import ArgumentError
 from tkdsl.jax import gradients  # noqa: F401  (for its rules)
 from tkdsl.jax.primitive import Call, describe_value
 from tkdsl.runtime.arguments import Given, WeakView, holds_lists
-from tkdsl.runtime.backward_rules import Rule, supplied_rule
+from tkdsl.runtime.backward_rules import for_present, supplied_rule
 from tkdsl.runtime.derived import Program
 from tkdsl.runtime.dispatch import Dispatcher
 from tkdsl.runtime.kernel import Kernel
@@ -40,7 +40,7 @@ def _on_arrays(kernel: Dispatcher, args: Sequence[Any], constants: dict[str, Any
     variant, _ = kernel._preview(list(map(_describe, args, kernel._names)), constants)
     for i in variant.written:
         raise _immutable(kernel._names[i], variant.function.location)
-    rule = _rule_of(kernel, constants, variant) if kernel._backward else None
+    rule = for_present(supplied_rule(kernel, constants, variant, jax.Array), variant) if kernel._backward else None
     results = Call.make(_frozen(kernel, variant), [args[i] for i in variant.sources], rule)
     return results[0] if variant.returns_one else tuple(results) or None
 
@@ -75,17 +75,6 @@ def _frozen(kernel: Dispatcher, variant: Variant) -> Program:
         kernel._derived.setdefault(key, program)
     found: Program = kernel._derived[key]
     return found
-
-
-def _rule_of(kernel: Dispatcher, constants: dict[str, Any], variant: Variant) -> Rule:
-    """The user's backward, for a program that takes only the arguments that are not None."""
-    rule, sources = supplied_rule(kernel, constants, variant, jax.Array), variant.sources
-
-    def of_present(wanted: Sequence[int], args: Sequence[Any], *results: Any) -> dict[int, Any]:
-        given = list(map(dict(zip(sources, args)).get, range(len(kernel._names))))
-        return {sources.index(i): x for i, x in rule([sources[i] for i in wanted], given, *results).items()}
-
-    return of_present
 
 
 def _member_by_member(kernel: Kernel, args: Sequence[Any], constants: dict[str, Any]) -> Any:

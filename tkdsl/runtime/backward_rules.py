@@ -45,6 +45,17 @@ def supplied_rule(kernel: Dispatcher, constants: Mapping[str, Any], variant: Var
     return rule
 
 
+def for_present(rule: Rule, variant: Variant) -> Rule:
+    """The rule for the variant's function, which takes only the arguments that are not None."""
+    sources, count = variant.sources, len(variant.formals.arguments)
+
+    def of_present(wanted: Sequence[int], args: Sequence[Any], outputs: Sequence[Any], grads: Sequence[Any]) -> Any:
+        given = list(map(dict(zip(sources, args)).get, range(count)))
+        return {sources.index(i): x for i, x in rule([sources[i] for i in wanted], given, outputs, grads).items()}
+
+    return of_present
+
+
 def batched_rule(rule: Rule, axes: Sequence[int | None], vmap: Any, moveaxis: Any) -> Rule:
     """The rule for a `Batched` program, by a framework's own functions. A shared argument gets the items' sum."""
 

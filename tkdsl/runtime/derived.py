@@ -29,22 +29,22 @@ class Program(Dispatcher):
         self.__name__, self.function, self.sizes = name, function, variant.formals.sizes
 
     def _parse(self, formals: Formals, constants: Mapping[str, Any], dependencies: Dependencies) -> Function:
-        """A copy over this call's symbols, with its layouts."""
-        function, renamed = self.function, dict(zip(self.sizes, formals.sizes))
-        copier = Rewriter(sizes={old: new.size for old, new in renamed.items()})
-        pairs = [
-            (old, argument.value) for old, argument in zip(function.parameters, formals.arguments) if argument.value
-        ]
-        for old, new in sorted(pairs, key=lambda pair: isinstance(pair[0].type, Memory)):  # shapes may name scalars
-            is_array = isinstance(old.type, Memory)
-            copier.bind(old, Value(replace(new.type, shape=copier.mapped(old.shape)), new.name) if is_array else new)
-        with copier.inside(Block()) as checks:
-            copier.visit_all(function.checks.ops)
-        copier.visit_all(function.body.ops)
-        parameters, sizes = [copier[old] for old in function.parameters], [renamed[old] for old in function.sizes]
-        return replace(
-            function, name=self.__name__, parameters=parameters, sizes=sizes, checks=checks, body=copier.block
-        )
+        return replace(copy_for(formals, self.function, self.sizes), name=self.__name__)
+
+
+def copy_for(formals: Formals, function: Function, lengths: Sequence[Value]) -> Function:
+    """A copy over a call's symbols, with its layouts. `lengths` are the old symbols for the first arrays' axes."""
+    renamed = dict(zip(lengths, formals.sizes))
+    copier = Rewriter(sizes={old: new.size for old, new in renamed.items()})
+    pairs = [(old, argument.value) for old, argument in zip(function.parameters, formals.arguments) if argument.value]
+    for old, new in sorted(pairs, key=lambda pair: isinstance(pair[0].type, Memory)):  # shapes may name scalars
+        is_array = isinstance(old.type, Memory)
+        copier.bind(old, Value(replace(new.type, shape=copier.mapped(old.shape)), new.name) if is_array else new)
+    with copier.inside(Block()) as checks:
+        copier.visit_all(function.checks.ops)
+    copier.visit_all(function.body.ops)
+    parameters, sizes = [copier[old] for old in function.parameters], [renamed[old] for old in function.sizes]
+    return replace(function, parameters=parameters, sizes=sizes, checks=checks, body=copier.block)
 
 
 def unpinned(kernel: Dispatcher) -> Any:

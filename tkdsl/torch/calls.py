@@ -13,6 +13,7 @@ from tkdsl.runtime.interop import torch_tensors
 from tkdsl.runtime.interop.arrays import view_of
 from tkdsl.runtime.overlap import check_writable
 from tkdsl.torch.autograd import call_with_gradients, is_tracked
+from tkdsl.torch.exporting import call_stored
 from tkdsl.torch.operators import operator_for
 from tkdsl.torch.shapes import specialised, variant_for
 from tkdsl.torch.vmap import call_mapped, is_mapping
@@ -22,12 +23,14 @@ def call(kernel: Dispatcher, args: Sequence[Any], constants: dict[str, Any]) -> 
     constants = specialised(constants)
     if any(map(_is_foreign, args)):
         args = _as_tensors(kernel, args, constants)
-    if is_mapping():
+    is_exporting, is_mapped = torch.compiler.is_exporting(), is_mapping()
+    if is_mapped and not is_exporting:  # Export records `vmap` itself, and the operator is batched when that runs.
         return call_mapped(kernel, args, constants)
     # The operator has this same gradient, but takes longer to reach it, and `torch.func` cannot follow it there.
-    if is_tracked(args) and (not torch_tensors.watcher()() or torch._C._are_functorch_transforms_active()):
+    is_transformed = torch._C._are_functorch_transforms_active() and not is_mapped
+    if is_tracked(args) and (is_transformed or not torch_tensors.watcher()()):
         return call_with_gradients(kernel, args, constants)
-    return operator_for(kernel, args, constants)(args)
+    return call_stored(kernel, args, constants) if is_exporting else operator_for(kernel, args, constants)(args)
 
 
 def _is_foreign(item: Any) -> bool:

@@ -13,6 +13,7 @@ from tkdsl.runtime.backward_rules import Rule, as_tuple, batched_rule, supplied_
 from tkdsl.runtime.batched import Batched
 from tkdsl.runtime.derived import Derivative, derivative_of
 from tkdsl.runtime.dispatch import Dispatcher
+from tkdsl.runtime.loaded import Loaded
 from tkdsl.runtime.variants import Variant
 from tkdsl.torch.shapes import variant_for
 
@@ -44,6 +45,14 @@ def gradient_for(
 ) -> Gradient:
     if kernel._backward:
         return Supplied(kernel, constants, variant, wanted)
+    if torch.compiler.is_exporting():
+        return Deferred(kernel, constants, variant, wanted)
+    return _derived(kernel, args, constants, variant, wanted)
+
+
+def _derived(
+    kernel: Dispatcher, args: Sequence[Any], constants: dict[str, Any], variant: Variant, wanted: tuple[int, ...]
+) -> Gradient:
     found = derivative_of(
         kernel, variant, wanted, args[wanted[0]].is_cuda, lambda: variant_for(kernel, args, constants)
     )
@@ -66,13 +75,24 @@ def _or_zeros(grad: Any, output: Any) -> Any:
 
 class Supplied(Gradient):
     def backward(self, args: Sequence[Any], outputs: Sequence[Any], grads: Sequence[Any]) -> Sequence[Any]:
-        found = self._rule_of(self.kernel)(self.wanted, args, outputs, list(map(_or_zeros, grads, outputs)))
-        return list(map(found.get, self.wanted))
+        rule = rule_of(self.kernel, self.constants, self.variant)
+        return list(map(rule(self.wanted, args, outputs, list(map(_or_zeros, grads, outputs))).get, self.wanted))
 
-    def _rule_of(self, kernel: Dispatcher) -> Rule:
-        if isinstance(kernel, Batched):
-            return batched_rule(self._rule_of(kernel.inner), kernel.axes, torch.vmap, torch.moveaxis)
-        return supplied_rule(kernel, self.constants, self.variant, torch.Tensor)
+
+def rule_of(kernel: Dispatcher, constants: dict[str, Any], variant: Variant) -> Rule:
+    if isinstance(kernel, Batched):
+        return batched_rule(rule_of(kernel.inner, constants, variant), kernel.axes, torch.vmap, torch.moveaxis)
+    if isinstance(kernel, Loaded) and kernel._backward:
+        return kernel._backward
+    return supplied_rule(kernel, constants, variant, torch.Tensor)
+
+
+class Deferred(Gradient):
+    """Derives the gradient only if it is asked for. Deriving assumes things of sizes, which export must leave open."""
+
+    def backward(self, args: Sequence[Any], outputs: Sequence[Any], grads: Sequence[Any]) -> Sequence[Any]:
+        derived = _derived(self.kernel, args, self.constants, self.variant, self.wanted)
+        return derived.backward(args, derived.forward(args), grads)
 
 
 @torch.library.custom_op("tkdsl::no_gradient", mutates_args=())

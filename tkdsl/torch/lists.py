@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import itertools
 import re
@@ -34,7 +35,7 @@ _library = torch.library.Library("tkdsl", "FRAGMENT")
 def call(kernel: Kernel, args: Sequence[Any], constants: dict[str, Any], is_guarded: bool = False) -> Any:
     """An optimizer's step, and a call that needs no gradient, run in batches. Autograd sees any other by member."""
     constants, items = specialised(constants), calls.leaves(args)
-    with torch.no_grad():
+    with _untracked(not torch.compiler.is_exporting()):
         has_memory = not need_operator(items)
         key, words = calls.read(args, constants) if has_memory else (None, [])
         found = calls.find(kernel, key, args, words)
@@ -49,10 +50,10 @@ def call(kernel: Kernel, args: Sequence[Any], constants: dict[str, Any], is_guar
             hint = "leave it out, and the gradient is derived; or call the kernel from a `torch.autograd.Function`"
             raise ArgumentError(f"the backward of `{kernel.__name__}` cannot take lists", binding.plan.location, hint)
         return _member_by_member(kernel, binding, args, call_program)
-    with torch.no_grad():
+    with _untracked(bool(tracked)):
         if has_memory:
             result = found.run(args, words) if found else calls.call_on_memory(kernel, args, constants)
-        elif torch._C._are_functorch_transforms_active():
+        elif torch._C._are_functorch_transforms_active() or torch.compiler.is_exporting():
             result = _member_by_member(kernel, binding, args, call_program)
         else:
             result = _through_operator(kernel, binding, args, constants)
@@ -61,6 +62,11 @@ def call(kernel: Kernel, args: Sequence[Any], constants: dict[str, Any], is_guar
         reason = f"`{kernel.__name__}` updates parameters, so what it returns or overwrites has no gradient"
         refuse_gradient(tensor, reason, tracked)
     return result
+
+
+def _untracked(is_needed: bool) -> Any:
+    """Export records each change of the mode, and cannot load a needless one."""
+    return torch.no_grad() if is_needed else contextlib.nullcontext()
 
 
 def _binding(kernel: Kernel, args: Sequence[Any], constants: dict[str, Any]) -> Binding:

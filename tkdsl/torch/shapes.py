@@ -60,16 +60,19 @@ def variant_for(kernel: Dispatcher, args: Sequence[Any], constants: dict[str, An
     variant = preview(kernel, described(kernel, args), constants)
     values = _values(variant, args)
     if any(type(value) in SYMBOLIC for value in values.values()):
+        numbers = {symbol: value for symbol, value in values.items() if type(value) is int}
         for left, relation, right in variant.formals.assumptions.guards:
-            torch._check(_RELATIONS[relation](_evaluate(left, values), _evaluate(right, values)))
+            # Torch puts no limit on a length, so it would take a mere guard against overflow for a constraint.
+            if relation == "==" or not sizes.at_most(sizes.substitute(left - right, numbers), 0):
+                torch._check(_RELATIONS[relation](_evaluate(left, values), _evaluate(right, values)))
     return variant
 
 
-def empty_results(variant: Variant, args: Sequence[Any]) -> list[torch.Tensor]:
+def empty_results(variant: Variant, args: Sequence[Any], like: Any = None) -> list[torch.Tensor]:
     results, values = variant.function.body.yielded, _values(variant, args)
     if any(symbol not in values for result in results for size in result.shape for symbol in sizes.symbols(size)):
         values = variant.with_computed_scalars(specialised(values))  # No formula of torch's symbols gives such a size.
-    like = next((item for item in args if isinstance(item, torch.Tensor)), None)
+    like = next((item for item in (like, *args) if isinstance(item, torch.Tensor)), None)
     empty = functools.partial(torch.empty, device="cpu") if like is None else like.new_empty
     return [
         empty([_evaluate(size, values) for size in result.shape], dtype=getattr(torch, result.dtype.name))
