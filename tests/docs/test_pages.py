@@ -80,7 +80,7 @@ def folder(tmp_path, monkeypatch):
 
 def require_what_they_need(code, allowed):
     require("cupy")
-    for name in set(re.findall(r"\b(?:import|from) (torch|triton|transformers)\b", code)):
+    for name in set(re.findall(r"\b(?:import|from) (torch|jax|triton|transformers)\b", code)):
         require(name)
     for name in set(re.findall(r"^(nvcc|cmake|torchrun)\b", code, re.M)):
         require_program(name)
