@@ -314,13 +314,27 @@ def _fp8(dtype, a, a_scales, b, b_scales):
     return _scaled(a, a_scales, 128, dtype), _scaled(b, b_scales.repeat_interleave(128, 0)[: len(b)], 128, dtype).T
 
 
-def _mxfp4(dtype, a, a_scales, b, b_scales):
-    def decode(data, scales):
-        magnitudes = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
-        values = torch.tensor(magnitudes + [-x for x in magnitudes], dtype=dtype, device=data.device)
-        return _scaled(values[_nibbles(data)], (scales - 127.0).exp2(), 32, dtype)
+def _fp4(dtype, data):
+    magnitudes = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+    return torch.tensor(magnitudes + [-x for x in magnitudes], dtype=dtype, device=data.device)[_nibbles(data)]
 
-    return decode(a, a_scales), decode(b, b_scales).T
+
+def _mxfp8(dtype, a, a_scales, b, b_scales):
+    return _scaled(a, (a_scales - 127.0).exp2(), 32, dtype), _scaled(b, (b_scales - 127.0).exp2(), 32, dtype).T
+
+
+def _mxfp4(dtype, a, a_scales, b, b_scales):
+    return _mxfp8(dtype, _fp4(dtype, a), a_scales, _fp4(dtype, b), b_scales)
+
+
+def _nvfp4(dtype, a, a_scales, b, b_scales, scale):
+    return _scaled(_fp4(dtype, a), a_scales, 16, dtype) * scale, _scaled(_fp4(dtype, b), b_scales, 16, dtype).T
+
+
+def _sparse(dtype, x, values, positions):
+    places = torch.stack([(positions >> shift) & 3 for shift in (0, 2, 4, 6)], -1).view(len(values), -1, 2)
+    fours = values.new_zeros(*places.shape[:2], 4).scatter(2, places.long(), values.view_as(places))
+    return x, fours.flatten(1).T
 
 
 def _block_sparse(dtype, blocks, columns, starts, b):
@@ -337,6 +351,9 @@ OPERANDS = {
     "matmul_nf4": _nf4,
     "matmul_fp8": _fp8,
     "matmul_mxfp4": _mxfp4,
+    "matmul_mxfp8": _mxfp8,
+    "matmul_nvfp4": _nvfp4,
+    "matmul_sparse": _sparse,
     "matmul_block_sparse": _block_sparse,
     "matmul_int8_slices": lambda dtype, a, b: (a, b),
 }

@@ -266,6 +266,9 @@ WORKLOADS = {
     **_quantised("matmul_nf4", (16, 4096, 14336)),
     **_quantised("matmul_fp8", (4096, 4096, 4096), Peer("cuBLAS", "cublas_fp8", needs_gpu=True)),
     **_quantised("matmul_mxfp4", (4096, 4096, 4096)),
+    **_quantised("matmul_mxfp8", (4096, 4096, 4096)),
+    **_quantised("matmul_nvfp4", (4096, 4096, 4096)),
+    **_quantised("matmul_sparse", (4096, 4096, 4096)),
     **_own_inputs("attention_fp8", (4, 32, 2048, 128), peers.sdpa("sdpa_on_decoded"), _FULL),
     **_own_inputs(
         "matmul_int8_slices", (4096, 4096, 4096), [peers.eager("cuBLAS", "matmul_int8_slices")], _matmul_flops

@@ -37,8 +37,8 @@ def test_an_example_builds_well_at_the_first_attempt(name, arch, binaries):
     assert binary.diagnostics == () and not any(usage.spill_bytes for usage in binary.usage.values())
     ops = list(from_text(built.ir).body.walk())
     assert [op for op in ops if op.name == "dot" and op.operands[0].dtype.itemsize < 4] == []
-    assert bool(re.search(r"\b[HIQ]G?MMA\.", built.sass)) == any(op.name in ("mma", "warp_mma") for op in ops)
-    assert bool(re.search(r"\bUTC[HIQ]MMA", built.sass)) == any(op.name == "tensor_mma" for op in ops)
+    assert bool(re.search(r"\b[HIOQ]G?MMA\.", built.sass)) == any(op.name in ("mma", "warp_mma") for op in ops)
+    assert bool(re.search(r"\bUTC[HIOQ]MMA", built.sass)) == any(op.name == "tensor_mma" for op in ops)
 
 
 def main_loops(kernel, arch, *arguments, schedule=None, **constants):
