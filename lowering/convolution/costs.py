@@ -48,13 +48,15 @@ class Problem(NamedTuple):
     outputs: int
     taps: int
     pixels: Sequence[int]
+    source: int  # the elements of the image that it reads
     is_narrow: bool  # whether tensor cores take its operands
 
     @staticmethod
-    def of(weight: Sequence[int], output: Sequence[int], groups: int, transposed: bool, is_narrow: bool) -> Problem:
-        """From the shapes of the convolution that is not transposed."""
+    def of(x: Sequence[int], weight: Sequence[int], y: Sequence[int], transposed: bool, is_narrow: bool) -> Problem:
+        """From the shapes of the input, weight and output of the convolution that is not transposed."""
+        groups, source = max(x[1] // weight[1], 1), math.prod(y if transposed else x)
         channels = (weight[0] // groups, weight[1]) if transposed else (weight[1], weight[0] // groups)
-        return Problem(output[0], groups, *channels, math.prod(weight[2:]), output[2:], is_narrow)
+        return Problem(y[0], groups, *channels, math.prod(weight[2:]), y[2:], source, is_narrow)
 
     @property
     def all_pixels(self) -> int:
@@ -69,7 +71,7 @@ class Problem(NamedTuple):
 
     def is_worth_transposing(self, is_last: bool, chip: Chip) -> bool:
         """Whether to copy an input into the other layout first."""
-        copy = TRANSPOSED * self.all_pixels * self.groups * self.inputs + chip.rates.launch_seconds * chip.rates.matmul
+        copy = TRANSPOSED * self.source + chip.rates.launch_seconds * chip.rates.matmul
         return self.work(not is_last, chip) + copy < self.work(is_last, chip)
 
     def _direct_work(self, is_last: bool) -> float:

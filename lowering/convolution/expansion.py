@@ -112,9 +112,9 @@ class _Expander(_PlainExpander):
         return list(map(self.sizing.typical, value.shape))
 
     def _problem(self, op: Op) -> Problem:
-        _, weight, output = map(self._typical, in_roles(op, op.operands, op.result))
+        x, weight, y = map(self._typical, in_roles(op, op.operands, op.result))
         rate = self.chip.rates.on_tensor_cores(op.operands[0].dtype, op.attributes.get("precision"))
-        return Problem.of(weight, output, op["groups"], op["gives"] == INPUT, bool(rate))
+        return Problem.of(x, weight, y, op["gives"] == INPUT, bool(rate))
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         results = [self._convolved(op)] if op in self.problems else super().rewrite(op)
@@ -177,15 +177,18 @@ class _Expander(_PlainExpander):
         may_pad = copies_rows and op["groups"] == 1
         moved = {x: self._in_layout(x, is_last, may_pad and op["gives"] != WEIGHT) for x in images}
         operands = [moved.get(self[x], self[x]) for x in op.operands]
-        stores_weights = False
+        stores_weights, has_taps_first = False, is_last
         if op["gives"] != WEIGHT:
             at = 0 if op["gives"] == INPUT else 1  # the weight's place among the operands, and its summed axis
             if not _load_behind(operands[at]) and not (is_last and not is_direct):
                 operands[at] = self._through_memory(operands[at], range(op.result.rank))
             is_padded = operands[1 - at].shape != op.operands[1 - at].shape
             stores_weights = is_last and not is_direct and (is_padded or not self._is_in_order(op, operands[at]))
+            has_taps_first |= _has_channels_last(operands[at], at) and problem.inputs > 1
         self.notes.append(ConvolutionNote(op.location, is_direct, is_last))
-        formula = Formula(self, op, Method(is_direct, is_last, stores_weights, self.scratch))
+        formula = Formula(
+            self, op, Method(is_direct, is_last, has_taps_first and not is_direct, stores_weights, self.scratch)
+        )
         return formula.result(*operands, self.mapped(op.result.shape))
 
     def _is_in_order(self, op: Op, weight: Value) -> bool:

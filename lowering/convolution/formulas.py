@@ -43,6 +43,7 @@ class Element(NamedTuple):
 class Method(NamedTuple):
     is_direct: bool = False
     is_last: bool = False  # whether the image that it slides over has its channels last
+    has_taps_first: bool = False  # whether the terms go through all the channels for one tap, and then the next
     stores_weights: bool = False  # whether they are first copied into the order of the matmul's terms
     scratch: Scratch | None = None  # None where nothing can be allocated
 
@@ -114,7 +115,7 @@ class Formula(Builder):
         return [self.group, index := Index(each)], self.group.size, self.group.size * each + index.size
 
     def _terms(self, channel: Index, taps: Sequence[Index]) -> list[Index]:
-        return [*taps, channel] if self.method.is_last and not self.method.is_direct else [channel, *taps]
+        return [*taps, channel] if self.method.has_taps_first else [channel, *taps]
 
     def _merged(self, value: Value, shape: Shape) -> Value:
         return value if value.shape == shape else self.value("reshape", [value], Tensor(value.dtype, shape))

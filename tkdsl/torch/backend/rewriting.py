@@ -13,6 +13,7 @@ from tkdsl.ir.analysis.dependence import reachable
 from tkdsl.torch.backend.emit.kernels import KernelCall, call_for, compile_calls, device_of, op_name
 from tkdsl.torch.backend.emit.stages import StageCall
 from tkdsl.torch.backend.formulas import Kind
+from tkdsl.torch.backend.layouts import assign_layouts
 from tkdsl.torch.backend.partition.dataflow import Dataflow
 from tkdsl.torch.backend.partition.effects import translate_calls, translate_stores
 from tkdsl.torch.backend.partition.placement import faster_in_torch
@@ -34,6 +35,7 @@ def rewrite(graph: Any, is_guarded: bool = True) -> tuple[Any, Report]:
     while True:
         reasons |= left
         formulas = {node: formula for node, formula in formulas.items() if node not in left}
+        assign_layouts(graph, formulas)
         flow = Dataflow(graph, formulas, reasons, symbols)
         stages = [(x.in_torch, [call_for(flow, segment, symbols) for segment in x.segments]) for x in partition(flow)]
         calls = [call for _, own in stages for call in own]

@@ -29,7 +29,7 @@ _BY_TORCH = """
     log_sigmoid_backward mish_backward silu_backward softplus_backward threshold_backward sigmoid_backward tanh_backward
     _prelu_kernel_backward _softmax_backward_data _log_softmax_backward_data native_dropout_backward
     native_layer_norm native_layer_norm_backward native_group_norm_backward native_batch_norm_backward
-    _native_batch_norm_legit _native_batch_norm_legit_no_training
+    _native_batch_norm_legit
     _fused_rms_norm _fused_rms_norm_backward linalg_vector_norm norm
     mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward huber_loss huber_loss_backward soft_margin_loss
     binary_cross_entropy_with_logits binary_cross_entropy_backward xlogy

@@ -14,6 +14,7 @@ from tkdsl.torch.backend.sizes import Node
 from tkdsl.torch.backend.translation import (  # noqa: F401
     adaptive_pooling,
     attention,
+    convolution,
     creation,
     flex_attention,
     gathers,
