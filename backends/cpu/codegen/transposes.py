@@ -17,7 +17,7 @@ def write_transpose(source: Window, target: Window, extents: Sequence[Index]) ->
     code, itemsize = source.pointer.code, source.dtype.itemsize
     along, across = ([*map(is_one, window.strides)].index(True) for window in (source, target))
     parameters = ["ptr", "i64", "ptr", "i64", "i64", "i64"]
-    function = code.module.shared(_transpose, parameters, itemsize, not source.in_scratch)
+    function = code.module.shared(_transpose, parameters, itemsize)
     outer = [1 if axis in (along, across) else extent for axis, extent in enumerate(extents)]
     with code.loops(outer) as position, ExitStack() as panels:
         rows = extents[across]
@@ -28,7 +28,7 @@ def write_transpose(source: Window, target: Window, extents: Sequence[Index]) ->
         code.call(function, *ends, rows, extents[along])
 
 
-def _transpose(code: Code, itemsize: int, prefetches: bool) -> None:
+def _transpose(code: Code, itemsize: int) -> None:
     """target[column, row] = source[row, column]. The last square along each axis overlaps the one before it."""
     source, source_stride, target, target_stride, rows, columns = code.parameters
     element, side = f"i{8 * itemsize}", min(code.machine.vector_bytes // itemsize, LARGEST_SQUARE)
@@ -37,7 +37,7 @@ def _transpose(code: Code, itemsize: int, prefetches: bool) -> None:
             row, column = code.least(top, rows - side), code.least(left, columns - side)
             corner = source.offset(row * source_stride, element).offset(column, element)
             starts = [corner.offset(source_stride * i, element) for i in range(side)]
-            for start in starts if prefetches else ():
+            for start in starts:
                 code.prefetch(start.offset(source_stride * side, element))
             corner = target.offset(column * target_stride + row, element)
             for i, vector in enumerate(_columns(starts, itemsize)):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from tkdsl.ir.core import Block, Op, Value
 from tkdsl.ir.ops import is_guarded
 from tkdsl.ir.ops.elementwise import ELEMENTWISE
-from tkdsl.ir.sizes import Size, Symbol, evaluate, round_up, symbols
+from tkdsl.ir.sizes import Size, Symbol, divide_up, evaluate, round_up, symbols
 from tkdsl.lowering.cpu.queries import (
     ACCESSES,
     accessed_tile,
@@ -24,6 +24,7 @@ from tkdsl.lowering.cpu.targets import Machine
 from tkdsl.lowering.cpu.vectorize.vector_axes import Layouts
 
 TYPICAL_LENGTH = 2048
+EVEN_TILE = 16  # a multiple that leaves no lanes idle
 WHILE_ITERATIONS = 16  # assumed for a loop that may exit early
 MOST_MATMULS_TO_ENUMERATE = 3
 LARGEST_ACCESS = 32 << 20  # bytes; an access that may go out of bounds needs a bounce buffer of its own size
@@ -35,6 +36,7 @@ PER_ELEMENT_PACKED = 0.6
 PER_ELEMENT_REFETCHED = 1.0  # reread from its array by a matmul
 PER_ELEMENT_TRANSPOSED = 0.4
 PER_ELEMENT_SPILLED = 0.25  # for each traversal of a tile that does not fit L2
+SPILLS_TO_TRANSPOSE = 4  # into one buffer and out of another, across the rows of both
 PER_ELEMENT_SORTED = 16
 PER_HORIZONTAL_REDUCTION = 20
 PER_LOOP_NEST = 20
@@ -80,6 +82,8 @@ class Scenario:
             length = min(length, WHILE_ITERATIONS * (span.step or length)) if is_guarded(op) else length
             step = span.step or self.steps[tile_size]  # type: ignore[index]
             step = min(self.steps.get(position, step), length)
+            if tile_size and isinstance(span.stop - span.start, int):  # A short last tile has all the overhead.
+                step = min(round_up(divide_up(length, divide_up(length, step)), EVEN_TILE), step)
             self.numbers[position] = start + (length - step) // 2
             if tile_size:
                 self.numbers[tile_size] = step
@@ -110,6 +114,7 @@ class CostModel:
         self.resident: list[Value] = []  # matmul operands and results, which should fit L2 together
         self.in_scratch: list[Value] = []
         self.packed: set[Value] = set()  # loads in loops, which are packed as they lie
+        self.broadcast: set[Value] = set()  # loads that a microkernel reads in place, and prefetches
         self.accessed = [accessed_tile(op) for op in grid.walk() if op.name in ACCESSES]
         self._visit(grid.body)
 
@@ -128,6 +133,8 @@ class CostModel:
             for read in self.layouts.reads(op):
                 if self.layouts.needs_transpose(read):
                     self._per_element(read.value, PER_ELEMENT_TRANSPOSED)
+                    if not source_of(read.value).made_by("load"):
+                        self._per_element(read.value, PER_ELEMENT_SPILLED * SPILLS_TO_TRANSPOSE, when_spilled=True)
             if op.name == "dot":
                 self._matmul(op)
             elif op.name == "sort":
@@ -152,7 +159,7 @@ class CostModel:
             def cycles(at: Scenario) -> float:
                 is_prefetched = value in self.packed and has_room_ahead(at.elements(value) * 4, self.machine)
                 alone = at.elements(value) * (per_element + per_row / max(at(row), 1))
-                return alone * (UNHIDDEN if is_prefetched else 1)
+                return alone * (UNHIDDEN if is_prefetched or value in self.broadcast else 1)
 
             self.terms.append(_Term(block, cycles))
 
@@ -200,8 +207,10 @@ class CostModel:
 
         self.terms += [_Term(self.blocks[result], cycles), _Term(self.blocks[result], refetches)]
         self._per_element(result, PER_ELEMENT_SPILLED, when_spilled=True)
-        for value in copied:
-            if source_of(value).made_by("load"):
+        for i, value in enumerate(op.multiplicands):
+            if value not in copied:
+                self.broadcast.add(source_of(value))
+            elif source_of(value).made_by("load") and i not in transposed:  # A transposition packs as it goes.
                 self._per_element(value, PER_ELEMENT_PACKED)
         self.in_scratch += [result, *copied]
         self.resident += [result, vectors, scalars]
