@@ -21,8 +21,8 @@ def is_float(x):
 class Derived:
     """The gradient by all the float arrays among `arguments`, on one back end."""
 
-    def __init__(self, program, arguments, backend="interpreter", stage=None, chip=None, **constants):
-        self.backend, self.arguments = find_backend(backend, None, None, stage), list(arguments)
+    def __init__(self, program, arguments, backend="interpreter", stage=None, chip=None, arch=None, **constants):
+        self.backend, self.arguments = find_backend(backend, arch, None, stage), list(arguments)
         variant, given, _ = tk.kernel(program)._prepare(arguments, constants, self.backend)
         self.assumptions, self.sizes = variant.formals.assumptions, variant.formals.bind(given)
         wanted = [i for i, x in enumerate(arguments) if is_float(x)]
