@@ -24,6 +24,7 @@ SIZE_CLASSES = (1, 32, 256)  # a matmul's axis is specialized for the first of t
 MATMUL_TILES = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 2048)
 ITERATIONS_PER_THREAD = 8  # beyond this, load imbalance hardly shows
 ROWS_REDUCED = 64  # enough to split into several long memory streams
+ROWS_REDUCED_APART = 256  # where each has its own result, so that more of them cost no accuracy
 STENCIL_ROWS = 128
 LONGEST_RUN = 2048  # of contiguous elements; longer ones stream no faster
 SHORTEST_RUN = 512  # for the hardware to prefetch, where rows lie far apart
@@ -154,6 +155,8 @@ def _for_streaming(grid: Op, free: list[LoopAxis], steps: TileSizes, known: Tile
     if len(contiguous) <= 1 and _only_reduces(grid):  # with two, one tile is stored to be transposed
         least, longest, rows, rank = budget, budget, ROWS_REDUCED, max(map(_long_axes, tiles))
         stored = {value.shape for value in tiles if _long_axes(value) < rank}
+        if all(axis in grid.axes for axis in free if axis.tile_size not in contiguous):
+            rows = ROWS_REDUCED_APART
     elif contiguous.isdisjoint(axis.tile_size for axis in grid.axes):
         longest = budget  # Loops sweep the rows, and a second sweep finds them in cache only if they are few.
 
