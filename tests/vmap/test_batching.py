@@ -14,9 +14,11 @@ from vmap import programs
 import tkdsl as tk
 from tests.random.generator import Program
 from tkdsl.backends.cuda.toolchain import nvrtc
+from tkdsl.runtime.arguments import describe
 from tkdsl.runtime.backends import find_backend
 from tkdsl.runtime.batched import batched
 from tkdsl.runtime.built import Built
+from tkdsl.runtime.derived import Derivative
 
 pytestmark = pytest.mark.filterwarnings("ignore::tkdsl.PerformanceWarning")
 COUNT = 3
@@ -111,6 +113,37 @@ def test_random_programs(seeds):
             assert_batches(kernel, items, axes, tolerance=1e-3)
             compared += 1
     assert compared > len(seeds) // 2
+
+
+def gradients(program, args, wanted):
+    """Of half the sum of the squares of the results."""
+    variant, _ = program._preview([describe(x, "") for x in args], {})
+    derivative = Derivative(program, variant, wanted, None)
+    outputs = as_tuple(derivative.forwards._call(args, {}))
+    cotangents = [x for x in outputs[: derivative.results] if x.dtype.kind in "fc"]
+    return derivative.backwards._call([*args, *outputs, *cotangents], {})
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("name", sorted(set(programs.NAMES) - {"in_place", "packed"}))
+def test_the_gradient_of_a_batch_is_that_of_its_items(name):
+    """Each result is made to depend on `n`, so that every item has its own."""
+    kernel = tk.kernel(lambda x, w, n: [y + 0 * n.astype(y.dtype) for y in as_tuple(getattr(programs, name)(x, w, n))])
+    kernel, x, w, n = kernel.on("interpreter"), stacked(normal(6, 8), 0), normal(8, 5), np.int32([2, 1, 3])
+    items = [gradients(kernel, [x[i], w, n[i, ...]], [0, 1]) for i in range(COUNT)]
+    found = gradients(batched(kernel, (0, None, 0)), [x, w, n], [0, 1])
+    for ours, theirs in zip(found, (np.stack([dx for dx, _ in items]), sum(dw for _, dw in items))):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5 * np.abs(theirs).max())
+
+
+def test_an_array_may_be_passed_twice():
+    @tk.kernel
+    def reverse(out, x):
+        out[:] = x[::-1]
+
+    x = normal(4, 3)
+    batched(reverse.on("interpreter"), (1, 1))._call([twice := x.copy(), twice], {})
+    np.testing.assert_array_equal(twice, x[::-1])
 
 
 def test_errors_are_found_as_in_one_item():
