@@ -109,7 +109,7 @@ def test_examples(case):
     assert_stored_whole(case.kernel, case.arguments(), case.constants)
 
 
-@pytest.mark.sampled(20)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("name", calls.CALLS)
 def test_library_functions(name):
     function = operator.attrgetter(name)(tk)

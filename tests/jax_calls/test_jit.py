@@ -55,6 +55,7 @@ def test_a_call_is_one_custom_call_that_enters_no_python():
         assert_allclose(found, expected, atol=1e-6)
 
 
+@pytest.mark.thorough
 def test_threads_share_a_large_call_and_may_call_at_once():
     x = jnp.asarray(np.random.default_rng(0).normal(size=(512, 1024)), np.float32)
     compiled, found = jax.jit(lambda x: affine(x, 3.0, x[0], power=2)), []
@@ -86,7 +87,8 @@ def test_dtypes(dtype):
 
 
 @pytest.mark.parametrize(
-    "dtype, scale", [(jnp.bfloat16, 0.3), (jnp.int8, 3), *(thorough(jnp.int32, x) for x in (0.5, True, np.int16(2)))]
+    "dtype, scale",
+    [(jnp.bfloat16, 0.3), thorough(jnp.int8, 3), *(thorough(jnp.int32, x) for x in (0.5, True, np.int16(2)))],
 )
 def test_a_traced_number_means_what_a_python_number_does(dtype, scale):
     x = jnp.asarray(X * 5).astype(dtype)
@@ -96,6 +98,7 @@ def test_a_traced_number_means_what_a_python_number_does(dtype, scale):
         assert_array_equal(found, expected)
 
 
+@pytest.mark.thorough
 def test_a_traced_integer_may_bound_a_loop_but_not_a_result():
     @tk.kernel
     def prefix(x, n):
@@ -110,6 +113,7 @@ def test_a_traced_integer_may_bound_a_loop_but_not_a_result():
         jax.jit(tk.kernel(lambda x, n: x[:n]))(X, 3)
 
 
+@pytest.mark.thorough
 def test_shapes_need_no_compiler_and_arrays_may_be_empty(interpreted):
     kernel = tk.kernel(lambda x, share: (tk.zeros(int(len(x) * share), tk.bfloat16),))
     assert jax.eval_shape(lambda x: kernel(x, 0.5), X) == (jax.ShapeDtypeStruct((2,), jnp.bfloat16),)
@@ -150,6 +154,7 @@ def test_a_bad_index_is_an_error_and_spoils_nothing(backend):
     assert_array_equal(compiled(X, np.int32([1, -1])), X[[1, -1]])
 
 
+@pytest.mark.thorough
 def test_a_kernel_prints(capsys):
     @tk.kernel
     def loud(x):
@@ -160,6 +165,7 @@ def test_a_kernel_prints(capsys):
     assert capsys.readouterr().out == "first -2\n"
 
 
+@pytest.mark.thorough
 def test_lists(interpreted):
     @tk.kernel
     def clipped(xs, limit):

@@ -107,7 +107,7 @@ def assert_alike(found, expected, tolerance=2e-5):
         assert_allclose(*(np.asarray(x).astype(np.complex128) for x in (a, b)), atol=tolerance * float(abs(b).max()))
 
 
-@pytest.mark.sampled(7)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("name", PAIRS)
 def test_matches_jax(name, use):
@@ -125,6 +125,7 @@ def test_the_gradient_of_shared_weights_is_not_made_for_each_item():
     assert (5, 3, 3) not in [result.aval.shape for eqn in jaxpr.eqns for result in eqn.outvars]
 
 
+@pytest.mark.thorough
 def test_integers_and_unused_results():
     kernel = tk.kernel(lambda x, rows: (x[rows], x.sum(), x.argmax().astype(tk.int32)))
     rows = jnp.asarray([[0, 2, 0], [3, 3, -1]])

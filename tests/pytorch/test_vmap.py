@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support import thorough
 from torch.func import grad, jacrev, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
@@ -80,7 +81,7 @@ def test_a_result_that_no_item_changes_stays_unbatched():
     assert_close(vmap(lambda x: x + kernel(w, w)[1])(x), x + w.sum())
 
 
-@pytest.mark.parametrize("kernel, shapes", [(layer, [(4, 3), (3, 2)]), (recurrence, [(4, 5, 3), (3,)])])
+@pytest.mark.parametrize("kernel, shapes", [(layer, [(4, 3), (3, 2)]), thorough(recurrence, [(4, 5, 3), (3,)])])
 def test_gradients_inside_and_outside_a_map(kernel, shapes):
     x, w = (torch.randn(shape, requires_grad=True) for shape in shapes)
 
@@ -137,6 +138,7 @@ def test_lists_are_mapped_member_by_member():
     assert_close(vmap(kernel)(xs), [x / x.sum(1, keepdim=True) for x in xs])
 
 
+@pytest.mark.thorough
 def test_graphs_are_mapped_and_maps_are_compiled():
     x, w = torch.randn(4, 3, requires_grad=True), torch.randn(3, 2)
     expected = reference(x, w)

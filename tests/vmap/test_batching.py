@@ -50,7 +50,9 @@ AXES = [(0, None, None), (2, 1, 0), (None, 0, None), (None, None, 0)]
 
 
 def cases():
-    return [(name, axes) for name in programs.NAMES for axes in (AXES[:2] if name == "in_place" else AXES)]
+    for name in programs.NAMES:
+        yield name, AXES[1]
+        yield from (thorough(name, axes) for axes in AXES[::2] + AXES[3:] if name != "in_place" or axes[0] is not None)
 
 
 def check_body(name, axes, backend):
@@ -64,14 +66,14 @@ def test_on_the_interpreter(name, axes):
     check_body(name, axes, "interpreter")
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("backend", ["cpu", thorough("sim")])
 @pytest.mark.parametrize("name", programs.NAMES)
 def test_compiled(name, backend):
     check_body(name, AXES[1], backend)
 
 
-@pytest.mark.sampled(12)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("axes", [(0, None, None, None), (1, 2, 0, 1), (None, None, 1, 0)], ids=str)
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.__name__)
 def test_loops(program, axes):
@@ -93,7 +95,7 @@ def test_examples(case):
     assert_batches(case.kernel, args, axes, tolerance=case.tolerance, **case.constants)
 
 
-@pytest.mark.parametrize("seeds", [range(8), thorough(range(8, 150))], ids=str)
+@pytest.mark.parametrize("seeds", [range(4), thorough(range(4, 150))], ids=str)
 def test_random_programs(seeds):
     compared = 0
     for seed in seeds:
@@ -124,7 +126,7 @@ def gradients(program, args, wanted):
     return derivative.backwards._call([*args, *outputs, *cotangents], {})
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", sorted(set(programs.NAMES) - {"in_place", "packed"}))
 def test_the_gradient_of_a_batch_is_that_of_its_items(name):
     """Each result is made to depend on `n`, so that every item has its own."""
@@ -160,16 +162,15 @@ def report_of(program, *args):
     return Built(variant.function, variant.formals.assumptions, backend.machine(), ()).report.to_dict()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "kernel, by_hand, shapes, axes",
     [
         (tk.kernel(lambda x, w: x @ w), None, [(4096, 1024), (1024, 1024)], (0, None)),
-        thorough(
-            tk.kernel(lambda x, w: w @ x), tk.kernel(lambda x, w: x @ w.T), [(4096, 1024), (512, 1024)], (0, None)
-        ),
-        thorough(tk.kernel(lambda x, w: x @ w), None, [(16, 512, 1024), (1024, 1024)], (0, None)),
-        thorough(matmul, tk.kernel(lambda x, w: (x @ w).astype(x.dtype)), [(16, 512, 1024), (1024, 1024)], (0, None)),
-        thorough(attention, None, [(4, 8, 2048, 128)] * 3, (0, 0, 0)),
+        (tk.kernel(lambda x, w: w @ x), tk.kernel(lambda x, w: x @ w.T), [(4096, 1024), (512, 1024)], (0, None)),
+        (tk.kernel(lambda x, w: x @ w), None, [(16, 512, 1024), (1024, 1024)], (0, None)),
+        (matmul, tk.kernel(lambda x, w: (x @ w).astype(x.dtype)), [(16, 512, 1024), (1024, 1024)], (0, None)),
+        (attention, None, [(4, 8, 2048, 128)] * 3, (0, 0, 0)),
     ],
 )
 def test_the_plan_is_as_quick_as_one_batched_by_hand(kernel, by_hand, shapes, axes, monkeypatch):
