@@ -111,8 +111,9 @@ class _Mapper(ArrayBatcher):
     # Whole-array math
 
     def _unpacking(self, load: Op) -> dict[str, Any]:
-        packing = {name: load[name] for name in ("bits", "packed_axis") if name in load.attributes}
-        return packing and packing | {"dtype": load.result.dtype}
+        if "bits" not in load.attributes:
+            return {}
+        return {"dtype": load.result.dtype, "bits": load["bits"], "packed_axis": load["packed_axis"]}
 
     def _batch_slice(self, op: Op) -> Value:
         source, origin = op.operands[0], self.mapped(op["origin"])
@@ -152,7 +153,7 @@ class _Mapper(ArrayBatcher):
         if in_roles(op, op.operands, op.result)[WEIGHT] in (op.result, *self.batched.intersection(op.operands)):
             builder = Rewriter()
             builder.location = op.location
-            result = Formula(builder, op, Method()).result(*op.operands, op.result.shape)
+            result = Formula(builder, op, Method()).result(op.operands[0], op.operands[1], op.result.shape)
             self.visit_all(builder.block.ops)
             return self._tile(result)
         count, *rest = self.mapped(op.result.shape)

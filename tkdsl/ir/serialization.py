@@ -119,7 +119,7 @@ class _Writer:
         if location and location not in self.locations:
             fields = {name: getattr(location, name) for name in _LOCATION} | {"caller": self.location(location.caller)}
             self.locations[location] = fields | {"number": len(self.locations)}
-        return location and self.locations[location]["number"]
+        return self.locations[location]["number"] if location else None
 
     def op(self, op: Op) -> dict[str, Any]:
         attributes = {name: item for name, item in op.attributes.items() if name not in _NOT_STORED}

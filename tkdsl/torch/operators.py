@@ -39,7 +39,7 @@ def operator(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 def call_of(node: torch.fx.Node) -> tuple[Dispatcher, list[Any], dict[str, Any]] | None:
     """The kernel that a graph's node calls, with its run-time arguments and its constants. None for any other node."""
     found = _by_overload.get(node.target) if node.op == "call_function" else None
-    return found and (found.kernel, found._restored(node.args), found.constants)
+    return (found.kernel, found._restored(node.args), found.constants) if found else None
 
 
 def operator_for(kernel: Dispatcher, args: Sequence[Any], constants: dict[str, Any]) -> Operator:
