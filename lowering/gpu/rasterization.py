@@ -17,6 +17,8 @@ from tkdsl.ir.dtypes import bool_, uint32
 from tkdsl.ir.ops.counters import is_flagged
 from tkdsl.ir.ops.tile_scheduler import STREAM_AXES, STREAM_STEPS, UNSIGNED, Rasterization, tile_axes
 from tkdsl.ir.sizes import Size, ceil_divide, divide_up, divisor, minimum
+from tkdsl.lowering.gpu.mma.partition import plan_of, tensor_core_dots
+from tkdsl.lowering.gpu.tensor_memory.pairs import halved_loads
 from tkdsl.lowering.gpu.tile_reuse import TileReuse, growing_axes
 from tkdsl.lowering.schedule import Schedule
 
@@ -27,6 +29,9 @@ def choose_rasterization(grid: Op, schedule: Schedule) -> None:
     common = TileReuse(grid).common_along(loads) if (schedule.cluster or 1) > 1 else {}
     if schedule.stream_k:
         common = {i: shared for i, shared in common.items() if i < len(grid.axes) - len(STREAM_AXES)}
+    if schedule.pairs:
+        halved = halved_loads({dot: plan for dot in tensor_core_dots(grid) if (plan := plan_of(dot)).in_tensor_memory})
+        common = {i: shared for i, shared in common.items() if halved.issubset(shared)} or common
     axis = max(common, key=lambda i: sum(load.result.type.nbytes for load in common[i]), default=0)
     backwards = growing_axes(grid) if schedule.longest_first else ()
     if "adds_backwards" in grid.attributes:  # Tiles must start in the order in which they add.

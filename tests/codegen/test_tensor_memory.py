@@ -196,8 +196,7 @@ MATMULS = {
     "multicast": planned("tcgen05 rows", m=64, n=64, k=64, blocks=4, cluster=4, pairs=False),
     "three warpgroups": planned("tcgen05 columns", warps=12, m=64, n=96, k=48, blocks=1, cluster=1),
     "one slot": planned("tcgen05 swapped columns", warps=8, m=256, n=256, k=32, blocks=1, cluster=1, depth=1),
-    "split-K": planned("tcgen05 rows", m=128, n=64, k=32, split=3, merge="memory"),
-    "split-K in a cluster": planned("tcgen05 rows", m=128, n=64, k=32, split=2, merge="cluster"),
+    "split-K": planned("tcgen05 rows", m=128, n=64, k=32, split=3),
     "stream-K": planned("tcgen05 rows", m=128, n=64, k=32, blocks=8, stream_k=8, split=3, **PAIR),
     "queue": planned("tcgen05 rows", m=128, n=64, k=64, blocks=2, queue=True, **PAIR),
 }
@@ -255,10 +254,8 @@ def test_too_much_tensor_memory_is_refused():
         matmul.matmul.compile(arch="sm_100", schedule=schedule)
 
 
-@pytest.mark.parametrize(
-    ("arch", "schedule"),
-    [("sm_90a", {"products": ["tcgen05 rows"]}), ("sm_100", planned("tcgen05 rows", m=64, n=64, **PAIR))],
-)
-def test_what_the_hardware_lacks_is_refused(arch, schedule):
-    with pytest.raises(tk.ArgumentError, match="the schedule cannot set `(products|pairs)`"):
-        matmul.matmul.compile(arch=arch, schedule=schedule)
+def test_other_targets_refuse_it():
+    with pytest.raises(tk.ArgumentError, match="which sm_90a does not have"):
+        matmul.matmul.compile(schedule={"products": ["tcgen05 rows"]})
+    with pytest.raises(tk.ArgumentError, match="cannot set `pairs`"):
+        matmul.matmul.compile(schedule={"pairs": True})

@@ -24,7 +24,7 @@ DEEPEST = 4  # A warp has six scoreboards, so it could not wait for many more st
 
 def prefetchable_loads(grid: Op) -> dict[Op, list[Op]]:
     """The loads of each innermost loop, if they can all run ahead. One that could not would stall it anyway."""
-    if any(op.name in ("dot", "look_back", "await") for op in grid.walk()):
+    if any(op.name in ("dot", "tensor_mma", "look_back", "await") for op in grid.walk()):
         return {}
     found, written = {}, written_memory(grid)
     for loop in (op for op in grid.walk() if op.name == "for" and not is_guarded(op)):

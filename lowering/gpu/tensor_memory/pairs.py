@@ -6,6 +6,7 @@ That halves what each block's shared memory holds of B, and how often it is read
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 
 from tkdsl.ir.core import Op, Shared
@@ -15,6 +16,8 @@ from tkdsl.ir.ops.scheduled import ISSUER, PRODUCER, channels_of
 from tkdsl.lowering.gpu.layouts.coalescing import swizzled
 from tkdsl.lowering.gpu.layouts.views import Arranged
 from tkdsl.lowering.gpu.mma.instructions import TCGEN05
+from tkdsl.lowering.gpu.mma.partition import MmaPartition
+from tkdsl.lowering.gpu.tensor_memory.placement import operand_source
 from tkdsl.lowering.schedule import Schedule
 
 PAIRED_COLUMN_STEP = 32
@@ -22,6 +25,11 @@ PAIRED_COLUMN_STEP = 32
 
 def suits_a_pair(rows: int, columns: int) -> bool:
     return rows % TENSOR_LANES == 0 and columns % PAIRED_COLUMN_STEP == 0 and columns <= TCGEN05.widest[0]
+
+
+def halved_loads(plans: Mapping[Op, MmaPartition]) -> set[Op | None]:
+    """The ops that make these matmuls' B. A pair must lie along an axis on which those do not depend."""
+    return {operand_source(dot.operands[1 - plan.swapped]).producer for dot, plan in plans.items()}
 
 
 def pair_blocks(grid: Op, schedule: Schedule) -> None:
