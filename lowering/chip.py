@@ -44,6 +44,7 @@ class Chip:
     cache_bytes: int = 1 << 20  # what all the workers together can keep in cache
     sorts_in_cache: bool = False  # whether a tile is sorted by radix passes, as on a CPU, or by a network in registers
     flattens_windows: bool = False  # whether a gather that runs on from row to row of an array becomes a plain load
+    streams_in_order: bool = False  # whether a worker is slow unless it reads memory in order, as a CPU core is
     rates: Rates = Rates()
 
     def longest_sort(self, itemsize: int) -> int:

@@ -128,5 +128,6 @@ class Machine:
             cache_bytes=2 * cores * self.l2_bytes,
             sorts_in_cache=True,
             flattens_windows=True,
+            streams_in_order=True,
             rates=rates,
         )

@@ -90,3 +90,12 @@ def test_an_epilogue_runs_on_each_block_of_rows_as_it_is_finished(rows, depth, c
     args = random((rows, depth)), random((depth, columns)), random((columns,)), random((rows, columns))
     assert [len(plan.epilogues) for plan in planned(layer, *args).grids.values()] == [1]
     agrees(layer, *args)
+
+
+def test_a_vector_for_each_channel_does_not_make_tiles_cross_the_images():
+    ops = planned_ops(lambda x, scale: x * scale[:, None, None], random((2, 40, 50, 60)), random((40,)))
+    assert sorted(op.result.rank for op in ops if op.name == "load") == [0, 2]
+
+
+def test_a_table_may_have_one_value_throughout():
+    agrees(lambda labels: tk.broadcast_to(tk.float32(2), (10,))[labels].sum(), np.arange(300) % 10)

@@ -266,6 +266,9 @@ class Graph:
         return self.node(op, operands, place, dtype or place.source.dtype, axes_in(*place.indices))
 
     def entry(self, table: Node, axis: Axis, index: Node) -> Node:
+        if axis not in table.axes:  # Every entry is the same, and no tile has the axis.
+            is_inside = index.apply("lt", self.index(axis.length)).apply("and", index.apply("lt", 0).apply("not"))
+            return is_inside.select(table, 0)
         return self.node("entry", (table, index), axis, table.dtype, index.axes)
 
     def exchange(self, table: Node, detail: Exchange, positions: Sequence[Node]) -> Node:

@@ -126,8 +126,10 @@ class _Chooser:
     def choose(self) -> frozenset[Axis]:
         free = [axis for axis in reversed(self.axes) if axis not in self.scalar and not axis.whole]
         slow = {axis for axis in self.irregular - self.scanned if not axis.is_gathered}
-        free.sort(key=lambda x: (not x.is_gathered, x not in self.contiguous, x in slow, -x.domain.depth))
         along_memory = set() if self.has_matmul else self._along_largest_arrays()
+        # A core prefetches only rows that follow one another, so a small array must not take the second axis.
+        first = along_memory if along_memory and self.sizing.chip.streams_in_order else self.contiguous
+        free.sort(key=lambda x: (not x.is_gathered, x not in first, x in slow, -x.domain.depth))
         candidates = [axis for axis in free if axis not in slow or axis in along_memory]
         chosen = self._greedily(candidates)
         if not chosen.issuperset(candidates):
