@@ -177,3 +177,11 @@ def test_a_table_of_relative_positions_leaves_products_as_matrices(distance):
     ]
     fused = planned(kernel_from(f"def program(x, bias):\n    {'; '.join(lines)}\n"), normal(40, 8), normal(79))
     assert [1 in dot.result.shape for dot in fused.ops("dot")] == [False, False]
+
+
+def test_a_table_whose_entries_are_all_one_value():
+    def program(x, ids):
+        return (tk.broadcast_to(tk.astype(2.0, tk.float32), (5,))[ids] * x).sum()
+
+    x, ids = normal(12), np.arange(12) % 5
+    np.testing.assert_allclose(tk.kernel(program)(x, ids), 2 * x.sum(), rtol=1e-5)

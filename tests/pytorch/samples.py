@@ -17,7 +17,7 @@ from tkdsl.torch.backend.decompositions import decompositions
 from tkdsl.torch.backend.translation import is_supported, rule_for
 
 aten = torch.ops.aten
-FOR_INFERENCE = {  # in training, these are left to torch
+FOR_INFERENCE = {  # in training, these run otherwise
     aten.max_pool2d_with_indices.default,
     aten.max_pool3d_with_indices.default,
     aten.max_pool1d.default,

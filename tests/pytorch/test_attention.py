@@ -4,10 +4,16 @@ import pytest
 import torch
 from pytorch.eager import assert_like_eager, assert_trains_like_eager
 from torch import randn
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 from torch.nn.attention import flex_attention as flex
 from torch.testing import assert_close
 
+from tkdsl.backends.cpu.backend import Cpu
+from tkdsl.torch.backend.rewriting import rewrite
+
+aten = torch.ops.aten
 thorough = pytest.mark.thorough
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without", "ignore:return_lse")
 
@@ -56,6 +62,45 @@ def test_sdpa_under_autocast():
 def test_sdpa_drops_what_eager_drops():
     compiled = assert_trains_like_eager(lambda *x: F.scaled_dot_product_attention(*x, dropout_p=0.4), *heads())
     assert compiled.left == {"empty_permuted", "bernoulli_"}
+
+
+def flash(grad, q, k, v):
+    out, saved, *lengths, seed, offset, _ = aten._scaled_dot_product_flash_attention(q, k, v, 0.0, True)
+    state = seed, offset
+    return out, aten._scaled_dot_product_flash_attention_backward(
+        grad, q, k, v, out, saved, *lengths, 0.0, True, *state
+    )
+
+
+def efficient(grad, q, k, v):
+    out, *saved = aten._scaled_dot_product_efficient_attention(q, k, v, None, True)
+    wanted = [True, True, True, False]
+    return out, aten._scaled_dot_product_efficient_attention_backward(grad, q, k, v, None, out, *saved, 0.0, wanted)[:3]
+
+
+def cudnn(grad, q, k, v):
+    out, saved, *lengths, seed, offset, _ = aten._scaled_dot_product_cudnn_attention(q, k, v, None, True)
+    rest = seed, offset, None, *lengths, 0.0, False
+    return out, aten._scaled_dot_product_cudnn_attention_backward(grad, q, k, v, out, saved, *rest)
+
+
+@thorough
+@pytest.mark.parametrize("both_passes", [flash, efficient, cudnn])
+def test_a_gpus_kernels_compile_with_no_cliff(both_passes):
+    with FakeTensorMode():
+        inputs = [torch.empty(4, 16, 1000, 64, device="cuda", dtype=torch.float16) for _ in range(4)]
+        _, report = rewrite(make_fx(both_passes)(*inputs).graph)
+    assert not report.left and not any(kernel.failure or kernel.warnings for kernel in report.kernels)
+    assert all("wgmma" in kernel.compile(arch="sm_90a").source for kernel in report.kernels)
+
+
+@thorough
+def test_sdpa_trains_in_linear_memory(monkeypatch):
+    built, build = [], Cpu.graph_step
+    monkeypatch.setattr(Cpu, "graph_step", lambda *args: built.append(build(*args)) or built[-1])
+    q, k, v = (x.requires_grad_() for x in heads(2048, 2048))
+    torch.compile(F.scaled_dot_product_attention, backend="tkdsl")(q, k, v, is_causal=True).sum().backward()
+    assert len(built) == 2 and all(step.temporary_bytes < 16 * q.nbytes for step in built)
 
 
 def flex_case(name):

@@ -1,10 +1,12 @@
-"""A small transformer whose layers are kernels learns as the same one does in plain torch."""
+"""A small transformer learns as it does in plain torch, whether its layers are kernels or it is compiled."""
 
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 from attention import attention
+from support import require
 from torch.nn import functional as F
 from torch.testing import assert_close
 
@@ -74,3 +76,52 @@ def test_the_loss_curve_is_torchs(layers, compiles):
     assert expected[-1] < expected[0] / 2
     found = curve(layers, torch.compile(loss_of, backend="tkdsl", fullgraph=True) if compiles else loss_of)
     assert_close(found, expected, rtol=1e-4, atol=1e-5)
+
+
+OPTIMISERS = {
+    "AdamW": lambda weights: torch.optim.AdamW(weights, 0.01, foreach=True),
+    "Adam, one tensor at a time": lambda weights: torch.optim.Adam(weights, 0.01, amsgrad=True, foreach=False),
+    "SGD": lambda weights: torch.optim.SGD(weights, 0.1, 0.9, weight_decay=0.1, nesterov=True, foreach=True),
+}
+
+
+@pytest.mark.parametrize(
+    "name", ["AdamW", *(pytest.param(x, marks=pytest.mark.thorough) for x in list(OPTIMISERS)[1:])]
+)
+def test_a_compiled_optimiser_steps_as_eager_does(name):
+    def trained(reports=None):
+        torch.manual_seed(0)
+        weights = [torch.randn(shape, requires_grad=True) for shape in ((70, 3), (90,))]
+        optimiser = OPTIMISERS[name](weights)
+
+        def update():
+            torch.nn.utils.clip_grad_norm_(weights, 10.0, foreach=True)
+            optimiser.step()
+
+        if reports is not None:
+            update = torch.compile(update, backend="tkdsl", options={"report": reports.append})
+        for scale in (1.0, 0.1, 3.0):
+            for weight in weights:
+                weight.grad = torch.randn_like(weight) * scale
+            update()
+        return weights
+
+    assert_close(trained(reports := []), trained())
+    assert reports and not any(report.left for report in reports)
+
+
+@pytest.mark.thorough
+def test_a_compiled_llama_has_eagers_loss_curve(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    require("transformers")
+    benchmark, reports = require("llama_training"), []
+
+    def losses(backend=None, **options):
+        model, data = benchmark.llama(layers=1, width=32, words=WORDS), benchmark.batches(WORDS, tokens=20)
+        step = benchmark.trainer(model, data, backend, rate=0.01, **options)
+        return [step() for _ in range(30)]
+
+    expected = losses()
+    assert expected[-1] < expected[0] / 2
+    assert_close(losses("tkdsl", options={"report": reports.append}), expected, rtol=1e-4, atol=1e-5)
+    assert [(report.calls, report.left.total()) for report in reports] == [(1, 0)] * len(reports)

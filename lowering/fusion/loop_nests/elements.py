@@ -209,7 +209,8 @@ class Elements:
             return graph.access("read", Access(source, positions, op["padded"]))
         if self._is_table(source) and lookups_in(*positions) and axes_in(*positions):
             (axis,) = self.whole_axes(source.shape, ())
-            return graph.entry(self.at(source, [axis.size]), axis, graph.index(positions[0]))
+            if axis in (table := self.at(source, [axis.size])).axes:  # or else its entries are all one value
+                return graph.entry(table, axis, graph.index(positions[0]))
         node = self.at(source, positions)
         graph.location = op.location
         for array, position, limit in zip(indices_of(op), positions, op["limits"]):

@@ -96,6 +96,15 @@ def _addmv(*args: Any, **scales: Any) -> Any:
     return decomposition_table[aten.addmv.default](*args, **scales)
 
 
+def _lerp(start: Any, end: Any, weight: Any) -> Any:
+    """From the nearer end, as in eager. Torch's decomposition makes a tensor of the weight, which would tie an
+    optimizer's kernel to one shape."""
+    if not isinstance(weight, int | float):
+        return decomposition_table[aten.lerp.Scalar](start, end, weight)
+    gap = widened(end) - widened(start)
+    return (start + weight * gap if abs(weight) < 0.5 else end - gap * (1 - weight)).to(torch.result_type(start, end))
+
+
 def _distances(x: Any, y: Any, p: float, mode: Any) -> Any:
     return torch.linalg.vector_norm(x.unsqueeze(-2) - y.unsqueeze(-3), p, -1)
 
@@ -126,6 +135,7 @@ _OURS: dict[Any, Callable[..., Any]] = {
     aten.ones_like.default: lambda x, **options: _filled(x, 1, **options),
     aten.zeros_like.default: lambda x, **options: _filled(x, 0, **options),
     aten.addmv.default: _addmv,
+    aten.lerp.Scalar: _lerp,
     aten._cdist_forward.default: _distances,
 }
 _UNCHECKED = SPLITS | FOREACH  # They give lists, and their parts are checked.
