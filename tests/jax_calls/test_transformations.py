@@ -164,6 +164,19 @@ def test_a_missing_gradient_is_an_error_only_if_it_is_needed():
     )
 
 
+@pytest.mark.thorough
+def test_a_backward_may_be_a_kernel_and_a_counter_an_index():
+    row = tk.kernel(lambda x, i: tk.stop_gradient(x[i] ** 2))
+    row.backward(tk.kernel(lambda grads, outputs, x, i: tk.where(tk.arange(len(x))[:, None] == i, 2 * grads * x, 0)))
+
+    def total(x):
+        return jax.lax.fori_loop(1, 3, lambda i, total: total + row(x, i).sum(), 0.0)
+
+    expected = 2 * XS.at[:, (0, 3)].set(0)
+    assert_alike(jit(vmap(grad(total)))(XS), expected)
+    assert_alike(jit(grad(lambda xs: vmap(total)(xs).sum()))(XS), expected)
+
+
 def test_a_supplied_backward_gets_its_constants_and_is_checked():
     assert_alike(
         jit(grad(loss(functools.partial(supplied, slope=3))))(X, W), 3 * grad(loss(PAIRS["supplied"][1]))(X, W)

@@ -20,7 +20,6 @@ from tkdsl.runtime.batched import batched
 from tkdsl.runtime.built import Built
 from tkdsl.runtime.derived import Derivative
 
-pytestmark = pytest.mark.filterwarnings("ignore::tkdsl.PerformanceWarning")
 COUNT = 3
 
 
@@ -69,6 +68,7 @@ def test_on_the_interpreter(name, axes):
 @pytest.mark.sampled(1)
 @pytest.mark.parametrize("backend", ["cpu", thorough("sim")])
 @pytest.mark.parametrize("name", programs.NAMES)
+@pytest.mark.filterwarnings("error::tkdsl.PerformanceWarning")
 def test_compiled(name, backend):
     check_body(name, AXES[1], backend)
 
