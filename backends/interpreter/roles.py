@@ -24,6 +24,7 @@ from tkdsl.backends.interpreter.tile_scheduler import check_tile_scheduler
 from tkdsl.errors import DeadlockError, RaceError
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import Function, Op, Shared, Value
+from tkdsl.ir.encodings import decoded, widened_codes
 from tkdsl.ir.ops import dot, meaning_of
 from tkdsl.ir.ops.counters import is_flagged
 from tkdsl.ir.ops.gather_scatter import inside, picked
@@ -175,6 +176,19 @@ class ScheduledInterpreter(ArrayInterpreter):
     def do_stage(self, op: Op) -> Steps:
         return self._fill(op, lambda _: self.read(op.operands[0], op))
 
+    def do_stage_extras(self, op: Op) -> Steps:
+        """The slot holds them as they are, and not in the hardware's order."""
+        windows = [window.measured(self.measure) for window in op["windows"]]
+        return self._fill(op, lambda _: ([np.array(self.read(x, op)) for x in op.extras], windows))
+
+    def do_stage_widened(self, op: Op) -> Steps:
+        return self._fill(op, lambda _: widened_codes(self.read(op.operands[0], op), op["axis"]))
+
+    def do_take_signs(self, op: Op) -> None:
+        """The signs may as well stay with the scales."""
+        for value in op.operands:
+            self.read(value, op)
+
     def do_acquire(self, op: Op) -> Steps:
         (ring,) = yield from self._wait_for_room(op)
         if ring.channel.depth > 1 or op["channel"] not in self.acquired:
@@ -184,11 +198,14 @@ class ScheduledInterpreter(ArrayInterpreter):
 
     def do_tensor_mma(self, op: Op) -> None:
         """Its operands' releases wait for it, so it may as well finish at once."""
-        a, b, keeps = (self.read(value, op) for value in op.operands)
+        a, b, keeps, *extras = (self.read(value, op) for value in op.operands)
+        if extras:
+            a, b = decoded(op["encodings"], *extras[0], a, b)
         slot, (ring,) = self.acquired[op["channel"]], self.rings[op["channel"]].values()
         if any(held.data is slot for (held,) in (*ring.full, *ring.held)):
             raise RaceError("`tensor_mma` writes a slot that the consumers may be reading", op.location, _OUR_FAULT)
-        matmul = Op("dot", [], {"precision": "tf32"} if a.dtype == np.float32 else {}, [Value(ring.channel.tiles[0])])
+        precision = {"precision": "tf32"} if a.dtype == np.float32 and not extras else {}
+        matmul = Op("dot", [], precision, [Value(ring.channel.tiles[0])])
         slot[...] = dot(matmul, self.measure, a, b) + (slot if keeps else 0)
 
     def do_publish(self, op: Op) -> None:

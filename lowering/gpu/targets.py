@@ -123,7 +123,7 @@ MACHINES = {
     # `setmaxnreg` and `tcgen05` need the "a".
     "sm_100": Machine("sm_100a", "B200", 148, 227 * _KIB, 1.48, 8192, 7.7e12, 64 * _MIB, _BLACKWELL,
                       tma=True, multicast=True, dependent_launch=True, mma_slowdown=4, tensor_memory=True,
-                      boost=1.86 / 1.48, l2_rate=64),
+                      block_scaling=True, boost=1.86 / 1.48, l2_rate=64),
     "sm_120": Machine("sm_120a", "RTX 5090", 170, 99 * _KIB, 2.41, 512, 1.79e12, 96 * _MIB, _NOMINAL,
                       block_scaling=True, tma=True, dependent_launch=True),
 }

@@ -10,7 +10,7 @@ import tkdsl as tk
 
 pytestmark = pytest.mark.filterwarnings("error::tkdsl.PerformanceWarning")
 
-TARGETS = ["sm_120"]
+TARGETS = ["sm_100", "sm_120"]
 E2M1 = 0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6
 
 

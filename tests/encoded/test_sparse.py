@@ -12,7 +12,7 @@ import tkdsl as tk
 
 pytestmark = pytest.mark.filterwarnings("error::tkdsl.PerformanceWarning")
 
-OPCODES = {"sm_90a": "wgmma.mma_async.sp.", "sm_100": "mma.sp"}
+OPCODES = {"sm_90a": "wgmma.mma_async.sp.", "sm_100": "tcgen05.mma.sp."}
 DTYPES = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "i8": np.int8, "u8": np.uint8, **FLOAT8}
 
 

@@ -6,6 +6,7 @@ along the summed axis: the positions of the values that were kept, or their scal
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +39,10 @@ class Encoding:
         return self.extra == POSITIONS
 
     @property
+    def is_signed(self) -> bool:
+        return self.extra == "ue4m3"
+
+    @property
     def block(self) -> int:
         """The elements that one byte of the extra serves."""
         return _BLOCKS[self.extra]
@@ -63,6 +68,9 @@ class ExtraWindow:
     rows: Size
     length: Size
 
+    def measured(self, measure: Callable[[Size], int]) -> tuple[int, int, int]:
+        return measure(self.first), measure(self.rows), measure(self.length)
+
 
 def numbers_of(format: str) -> Any:
     """What each code of a float format stands for."""
@@ -74,7 +82,24 @@ def numbers_of(format: str) -> Any:
     return codes.view(find_dtype(format) or float8_e4m3fn).astype(np.float32)
 
 
-def decode(encoding: Encoding, values: Any, extra: Any, rows: int, length: int) -> Any:
+def decoded(
+    encodings: Sequence[Encoding | None], extras: Iterable[Any], windows: Iterable[Any], *pair: Any
+) -> list[Any]:
+    """A matmul's multiplicands, as dense matrices. The windows are measured."""
+    dense, sides = list(pair), ((side, encoding) for side, encoding in enumerate(encodings) if encoding)
+    for (side, encoding), extra, (first, rows, length) in zip(sides, extras, windows):
+        values, codes = (np.moveaxis(x, side, 0) for x in (pair[side], extra))
+        dense[side] = np.moveaxis(_decode(encoding, values, codes[:, first:], rows, length), 0, side)
+    return dense
+
+
+def widened_codes(codes: Any, axis: int) -> Any:
+    """The fp4 values that are packed along an axis of a matrix, as fp8."""
+    stored = np.ascontiguousarray(np.moveaxis(codes, axis, 1)).view(np.uint8)
+    return np.moveaxis(numbers_of("e2m1")[_nibbles(stored)].astype(float8_e4m3fn), 1, axis)
+
+
+def _decode(encoding: Encoding, values: Any, extra: Any, rows: int, length: int) -> Any:
     """A dense matrix, from tiles whose second axis is the summed one. `extra` starts with the first block's byte."""
     codes = np.ascontiguousarray(extra).view(np.uint8)
     if encoding.is_sparse:

@@ -193,15 +193,22 @@ def wgmma(
     )
 
 
-def tcgen05_mma(kind: str, is_a_in_tensor_memory: bool, blocks: int) -> tuple[str, str]:
+def tcgen05_mma(kind: str, is_a_in_tensor_memory: bool, blocks: int, extra: str = "") -> tuple[str, str]:
     """`shape` is the instruction descriptor. The name ends in "t" or "s" for the memory that each operand is in."""
-    name = f"tcgen05_{'paired_' if blocks > 1 else ''}mma_{kind}_{'t' if is_a_in_tensor_memory else 's'}s"
+    family = f"{'paired_' if blocks > 1 else ''}{'sparse_' if extra == 'metadata' else ''}mma"
+    name = f"tcgen05_{family}_{kind.partition('.')[0]}_{'t' if is_a_in_tensor_memory else 's'}s"
+    opcode, shape, extras = {
+        "": ("mma", "%3", ()),
+        "metadata": ("mma.sp", "[%5], %3", ("metadata",)),
+        "scales": ("mma", "%3, [%5], [%6]", ("a_scales", "b_scales")),
+    }[extra]
+    parameters, inputs = "".join(f", unsigned {x}" for x in extras), "".join(f', "r"({x})' for x in extras)
     type, place, constraint = ("unsigned", "[%1]", "r") if is_a_in_tensor_memory else ("uint64", "%1", "l")
     return name, (
-        f"DEVICE void {name}(unsigned d, {type} a, uint64 b, unsigned shape, bool accumulate) {{\n"
+        f"DEVICE void {name}(unsigned d, {type} a, uint64 b, unsigned shape, bool accumulate{parameters}) {{\n"
         f'  asm volatile(\n      "{{\\n.reg .pred p;\\nsetp.ne.b32 p, %4, 0;\\n"\n'
-        f'      "tcgen05.mma.cta_group::{blocks}.kind::{kind} [%0], {place}, %2, %3, p;\\n}}"\n'
-        f'      ::"r"(d), "{constraint}"(a), "l"(b), "r"(shape), "r"(int(accumulate)) : "memory");\n}}\n'
+        f'      "tcgen05.{opcode}.cta_group::{blocks}.kind::{kind} [%0], {place}, %2, {shape}, p;\\n}}"\n'
+        f'      ::"r"(d), "{constraint}"(a), "l"(b), "r"(shape), "r"(int(accumulate)){inputs} : "memory");\n}}\n'
     )
 
 

@@ -23,7 +23,7 @@ from tkdsl.backends.cuda.codegen import (
     tcgen05,
 )
 from tkdsl.backends.cuda.codegen.emitter import Emitter
-from tkdsl.backends.cuda.codegen.encoded import scaled, sparse
+from tkdsl.backends.cuda.codegen.encoded import scaled, sparse, tensor_memory
 from tkdsl.backends.cuda.codegen.lines import INDENT
 from tkdsl.backends.cuda.codegen.memory import (
     gather_scatter,
@@ -298,7 +298,10 @@ _PRINTERS: dict[str, Callable[[Emitter, Op], None]] = {
     "acquire": signals.acquire,
     "publish": signals.publish,
     "release": signals.release,
-    "tensor_mma": tcgen05.tensor_mma,
+    "tensor_mma": tensor_memory.tensor_mma,
+    "stage_extras": tensor_memory.stage_extras,
+    "stage_widened": tensor_memory.stage_widened,
+    "take_signs": tensor_memory.take_signs,
     "read_slot": tcgen05.read_slot,
     "write_slot": tcgen05.write_slot,
     "rescale_slot": tcgen05.rescale_slot,

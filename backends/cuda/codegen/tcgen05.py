@@ -14,8 +14,9 @@ from tkdsl.backends.cuda.codegen.scalars import C_TYPES, grouped
 from tkdsl.ir.builder import constant_of
 from tkdsl.ir.core import Op, Shared, TensorMemory, Value
 from tkdsl.ir.dtypes import DType
-from tkdsl.ir.layouts import WARP, Digit, Layout
+from tkdsl.ir.layouts import TENSOR_LANES, WARP, Digit, Layout
 from tkdsl.ir.ops.scheduled import channels_of, layout_of
+from tkdsl.lowering.gpu.encodings.costs import is_scaled
 from tkdsl.lowering.gpu.layouts.views import Arranged
 from tkdsl.lowering.gpu.mma.instructions import TCGEN05
 
@@ -45,7 +46,7 @@ def deallocate(out: Emitter) -> None:
     out.line(f"if (tid < {WARP}) tcgen05_dealloc<{blocks_in_group(out)}, {out.grid['tensor_columns']}>(tensor_memory);")
 
 
-def _slot(out: Emitter, name: str) -> tuple[TensorMemory, str]:
+def held_slot(out: Emitter, name: str) -> tuple[TensorMemory, str]:
     """The tile of a channel, and the address of the slot that this role holds."""
     (tile,), ring = channels_of(out.grid)[name].tiles, out.rings[name]
     assert isinstance(tile, TensorMemory)
@@ -74,43 +75,54 @@ class _Operand:
         panel = layout.rows(self.tile.static_shape) * layout.swizzle if self.transposed else 16
         out.line(f"const uint64 {self.name} = tcgen05_descriptor<{layout.swizzle}, {panel}>({out.variables[value]});")
 
-    def at(self, position: int) -> str:
-        """For the step along K that the variable `step` starts."""
+    def at(self, position: int, step: str = "step") -> str:
+        """For the instruction that starts at `step` along K."""
         if isinstance(tile := self.tile, TensorMemory):
             first = position // tile.block_rows * tile.row_words
-            return total([self.name, str(first), f"step / {4 // tile.dtype.itemsize}"])
-        place = (str(position), "step") if self.outer == 0 else ("step", str(position))
+            return total([self.name, str(first), f"{step} / {4 // tile.dtype.itemsize}"])
+        place = (str(position), step) if self.outer == 0 else (step, str(position))
         return f"{self.name} + {grouped(shared_offset(tile, place))} / 16"
 
 
-def _instruction_descriptor(a: _Operand, b: _Operand, rows: int, columns: int) -> int:
-    types = (
-        (1 if a.tile.dtype.is_float else 2) << 4
-        | _FORMATS[a.tile.dtype.short] << 7
-        | _FORMATS[b.tile.dtype.short] << 10
-    )
-    return types | a.transposed << 15 | b.transposed << 16 | columns // 8 << 17 | rows // 16 << 24
-
-
-def _kind(dtype: DType) -> str:
+def kind_of(dtype: DType) -> str:
     return {1: "f8f6f4", 2: "f16", 4: "tf32"}[dtype.itemsize] if dtype.is_float else "i8"
 
 
+class Product:
+    """A `tensor_mma`, whose instructions run in a loop over `step`."""
+
+    def __init__(self, out: Emitter, op: Op) -> None:
+        (self.result, self.slot), filled = held_slot(out, op["channel"]), op.operands[2]
+        self.rows, self.columns = (self.result.static_shape[axis] for axis in self.result.layout.order)
+        self.a, self.b = (_Operand(out, op.multiplicands[side], side) for side in self.result.layout.order)
+        tile, self.blocks = self.b.tile, blocks_in_group(out)
+        unit = math.gcd(self.columns, tile.layout.swizzle // tile.dtype.itemsize) if self.b.transposed else 0
+        self.width = TCGEN05.columns(self.columns, 1, TENSOR_LANES if is_scaled(op) else unit)
+        known = {True: "true", False: "step > 0"}.get(constant_of(filled))
+        self.keeps = known or f"step > 0 || {grouped(out.element(filled))}"
+
+    def shape(self, types: int | None = None) -> int:
+        """The instruction descriptor."""
+        if types is None:
+            a, b = self.a.tile.dtype, self.b.tile.dtype
+            types = (1 if a.is_float else 2) << 4 | _FORMATS[a.short] << 7 | _FORMATS[b.short] << 10
+        rows = self.blocks * self.result.block_rows
+        return types | self.a.transposed << 15 | self.b.transposed << 16 | self.width // 8 << 17 | rows // 16 << 24
+
+    def pieces(self) -> Iterator[tuple[int, int, str]]:
+        """The first row, the first column and the address of each instruction's result."""
+        for block, first in enumerate(range(0, self.rows, self.result.block_rows)):
+            for start in range(0, self.columns, self.width):
+                yield first, start, total([self.slot, str(block * self.columns + start)])
+
+
 def tensor_mma(out: Emitter, op: Op) -> None:
-    (result, slot), filled = _slot(out, op["channel"]), op.operands[2]
-    row, column = result.layout.order
-    rows, columns = result.static_shape[row], result.static_shape[column]
-    a, b = (_Operand(out, op.multiplicands[side], side) for side in (row, column))
-    dtype, blocks = a.tile.dtype, blocks_in_group(out)
-    unit = math.gcd(columns, b.tile.layout.swizzle // dtype.itemsize) if b.transposed else TCGEN05.column_step
-    width = TCGEN05.columns(columns, 1, unit)
-    mma = out.use(prelude.tcgen05_mma(_kind(dtype), a.is_in_tensor_memory, blocks))
-    shape = f"{_instruction_descriptor(a, b, blocks * result.block_rows, width):#010x}"
-    keeps = {True: "true", False: "step > 0"}.get(constant_of(filled)) or f"step > 0 || {grouped(out.element(filled))}"
+    product, dtype = Product(out, op), op.operands[0].dtype
+    a, b, shape = product.a, product.b, f"{product.shape():#010x}"
+    mma = out.use(prelude.tcgen05_mma(kind_of(dtype), a.is_in_tensor_memory, product.blocks))
     with out.braces(out.unrolled(op.operands[0].type.static_shape[1], TCGEN05.depth(dtype), "step")):
-        for block, first in enumerate(range(0, rows, result.block_rows)):
-            for start in range(0, columns, width):
-                out.call(mma, [total([slot, str(block * columns + start)]), a.at(first), b.at(start), shape, keeps])
+        for first, start, target in product.pieces():
+            out.call(mma, [target, a.at(first), b.at(start), shape, product.keeps])
 
 
 # The consumers
@@ -121,7 +133,7 @@ class _Access:
 
     def __init__(self, out: Emitter, op: Op, name: str, tile: Value) -> None:
         self.out, self.layout = out, layout_of(tile)
-        self.slot, slot = _slot(out, name)
+        self.slot, slot = held_slot(out, name)
         (self.row, self.column), self.each = self.slot.layout.order, 4 // tile.dtype.itemsize
         lanes, warps = self.layout.lanes_and_warps()
         words = math.prod(digit.size for digit in self.layout.registers if digit.axis == self.column) // self.each

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from tkdsl.ir.core import Op, Value
 from tkdsl.ir.encodings import Encoding
-from tkdsl.ir.layouts import VECTOR_BYTES
-from tkdsl.ir.sizes import round_up
+from tkdsl.ir.layouts import BANKS_BYTES, TENSOR_LANES, VECTOR_BYTES, WARP
+from tkdsl.ir.sizes import divide_up, round_up
 
 METADATA_DEPTH = 64  # the elements along K whose positions fill one register in each thread
 METADATA_INSTRUCTIONS = 12  # to load, pad and check that register
 WIDENING_INSTRUCTIONS = 7  # to load four fp4 values, and make them fp8
+EXTRA_SLOTS, WIDENED_SLOTS = 3, 2  # of the ring buffers through which the consumers feed `tcgen05`
+STAGING_INSTRUCTIONS = 25  # a warp's waits and signals for one such slot
 
 
 def encodings_of(dot: Op) -> tuple[Encoding | None, Encoding | None]:
@@ -25,6 +28,16 @@ def encoding_of(tile: Value) -> Encoding | None:
 
 def sparse_side(dot: Op) -> int | None:
     return next((side for side, x in enumerate(encodings_of(dot)) if x and x.is_sparse), None)
+
+
+def is_scaled(dot: Op) -> bool:
+    return all(encodings_of(dot))
+
+
+def is_widened(dot: Op, side: int) -> bool:
+    """Whether this operand is fp4, and the other fp8."""
+    own, other = encodings_of(dot)[side], encodings_of(dot)[1 - side]
+    return bool(own and other and own.bits < other.bits)
 
 
 def multiplied_bytes(dot: Op) -> float:
@@ -52,6 +65,33 @@ def decoding_work(dot: Op, swapped: bool, read: tuple[float, float], depth: int)
     bits = [x.bits for x in encodings_of(dot)[:: -1 if swapped else 1] if x]
     widened = sum(count / 4 * steps for count, own in zip(read, bits) if own < max(bits))
     return loads + WIDENING_INSTRUCTIONS * widened, loads + widened
+
+
+def extra_columns(encoding: Encoding, rows: int, depth: int) -> int:
+    """What an operand's extra takes of tensor memory."""
+    return rows // (TENSOR_LANES if encoding.is_sparse else WARP) * divide_up(depth, 4 * encoding.block)
+
+
+def slot_columns(dot: Op, shape: Sequence[int], depth: int) -> int:
+    """For both operands of a matmul whose result has this shape."""
+    return round_up(sum(extra_columns(x, rows, depth) for x, rows in zip(encodings_of(dot), shape) if x), 4)
+
+
+def staging_work(dot: Op, shape: Sequence[int], depth: int, warps: int) -> tuple[float, float]:
+    """The warp instructions and shared-memory wavefronts with which the consumers feed `tcgen05`."""
+    instructions, wavefronts = float(STAGING_INSTRUCTIONS * warps), 0.0
+    for side, (encoding, rows) in enumerate(zip(encodings_of(dot), shape)):
+        if encoding:
+            # Each of four warps reads all the scales, and their signs are read once more.
+            reads = encoding.bits / 4 if encoding.is_sparse else 4 + encoding.is_signed
+            vectors = reads * rows / WARP * divide_up(depth // encoding.block, VECTOR_BYTES)
+            each = METADATA_INSTRUCTIONS if encoding.is_sparse else 1 + encoding.is_signed
+            instructions += vectors + each * 4 * extra_columns(encoding, rows, depth)
+            wavefronts += vectors * WARP * VECTOR_BYTES / BANKS_BYTES
+        if is_widened(dot, side):
+            instructions += STAGING_INSTRUCTIONS * warps + WIDENING_INSTRUCTIONS * rows * depth / (4 * WARP)
+            wavefronts += 1.5 * rows * depth / BANKS_BYTES
+    return instructions, wavefronts
 
 
 def window_bytes(columns: int, alignment: int) -> int:

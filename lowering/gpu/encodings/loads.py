@@ -48,6 +48,8 @@ def encode_loads(function: Function, assumptions: Assumptions, machine: Machine,
             if [load["encoding"].is_sparse for load in given] not in ([True], [False, False]):
                 raise MustDecode(encoder.numbers[given[-1]])
             dot.attributes["encodings"] = encodings
+            if machine.tensor_memory and all(encodings):
+                dot.attributes["needs_tensor_memory"] = True
     remove_dead_code(function.body)
 
 
@@ -122,6 +124,7 @@ class _Splitter(Rewriter):
     def __init__(self) -> None:
         super().__init__()
         self.extras: dict[Value, tuple[Value, ExtraWindow]] = {}  # for each dense tile, which its values replace
+        self.scales: dict[Value, int] = {}
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         if "encoding" in op.attributes:
@@ -149,7 +152,7 @@ class _Splitter(Rewriter):
         (start, count, capacity), end = self._span(load), self.mapped(load["ends"][which])
         return [start + part for part in minimum_parts(count) if divisor(part) % capacity and start + part != end]
 
-    def _load(self, load: Op, which: int, first: Size, width: int, stops: Sequence[Size]) -> Value:
+    def _load(self, load: Op, which: int, first: Size, width: int, stops: Sequence[Size], **more: int) -> Value:
         memory, axis = self[load.operands[which]], load["encoded_axis"]
         along, extent = window_axes(load).index(axis), minimum(width, *(stop - first for stop in stops))
         return self.value(
@@ -159,13 +162,18 @@ class _Splitter(Rewriter):
             origin=replaced(self.mapped(load["origin"]), axis, first),
             extent=replaced(self.mapped(load["extent"]), axis, extent),
             zeroed=(along,) if stops else (),
+            **more,
         )
 
     def _values(self, load: Op) -> Value:
         encoding, (start, _, capacity) = load["encoding"], self._span(load)
         word, group = load.operands[0].dtype.bits, encoding.group
         stops = [ceil_divide(cut, group) * (group * encoding.bits) // word for cut in self._cuts(load, 0)]
-        return self._load(load, 0, start * encoding.bits // word, capacity * encoding.bits // word, stops)
+        # The signs of these scales may be moved onto the tile, so no other load may share it.
+        private = (
+            {"scaled_by": self.scales.setdefault(load.operands[1], len(self.scales))} if encoding.is_signed else {}
+        )
+        return self._load(load, 0, start * encoding.bits // word, capacity * encoding.bits // word, stops, **private)
 
     def _extra(self, load: Op) -> tuple[Value, ExtraWindow]:
         """A tile has only a few bytes in each row, so its load takes the aligned vectors that they lie in."""

@@ -111,7 +111,9 @@ class _LayoutConverter(Rewriter):
     def rewrite(self, op: Op) -> Sequence[Value]:
         if op.name in ("receive", "recall"):
             return [self.value(op.name, [], self.channels[op["channel"]].tile_of(op["part"]), **op.attributes)]
-        if op.name == "tensor_mma":
+        if op.name == "stage_widened":
+            return self.copy(op, [self.in_shared(op.operands[0], op["axis"])])
+        if op.name in ("tensor_mma", "stage_extras", "take_signs"):
             return self.copy(op, [self.in_shared(x) if x.rank else self[x] for x in op.operands])
         if op.name == "read_slot":
             (read,) = self.copy(op)

@@ -84,10 +84,10 @@ def plan_of(dot: Op) -> MmaPartition:
 
 
 def legal_plan(dot: Op, plan: MmaPartition) -> MmaPartition:
-    """Only an instruction's A can be sparse."""
-    if plan.in_tensor_memory and "encodings" in dot.attributes:
-        plan = replace(plan, in_tensor_memory=False)
-    return plan if (side := sparse_side(dot)) is None else MmaPartition(plan.split, swapped=bool(side))
+    """Only an instruction's A can be sparse, and where there is tensor memory only `tcgen05` takes scales."""
+    if "needs_tensor_memory" in dot.attributes:
+        return MmaPartition("rows" if plan.split == "whole" else plan.split, plan.swapped, in_tensor_memory=True)
+    return plan if (side := sparse_side(dot)) is None else replace(plan, swapped=bool(side))
 
 
 def tensor_core_dots(scope: Block | Op) -> list[Op]:

@@ -11,7 +11,8 @@ from tkdsl.lowering.schedule import Schedule
 
 # ptxas cannot track MMAs in flight across these ops, and would insert waits of its own.
 _BRANCHING = ("yield", "load", "store", "tma_store", "gather", "scatter", "print")
-_THREAD_READS = ("load_shared", "store_shared", "take", "unpack", "dot", "warp_mma", "transform")
+_THREAD_READS: tuple[str, ...] = ("load_shared", "store_shared", "take", "unpack", "dot", "warp_mma", "transform")
+_THREAD_READS += ("stage_widened", "take_signs")
 
 
 def _wait(builder: Builder, finished: list[Op], in_flight: list[Op]) -> None:

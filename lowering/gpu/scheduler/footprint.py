@@ -480,7 +480,8 @@ class Footprint:
             slots = (
                 (load, depth if level.is_innermost else 1) for level in self.analysis.levels for load in level.loads
             )
-            rings -= sum(n * self.bytes(load.result) // 2 for load, n in slots if load in self.paired_loads)
+            halved = ((load.result, n) for load, n in slots if load in self.paired_loads)
+            rings -= sum(n * math.ceil(self.elements(tile) * stored_size(tile)) // 2 for tile, n in halved)
         return rings + self._unbuffered_bytes + staging + SPARE_SHARED_BYTES
 
     @cached_property
@@ -496,6 +497,7 @@ class Footprint:
         staged += sum(self.elements(value) * value.dtype.itemsize for value in self.staged)
         ahead = self.staged & self.tensor_memory.facts.placement.prepared_ahead if self.tensor_memory else ()
         staged += sum(self.elements(value) * value.dtype.itemsize for value in ahead)
+        staged += self.tensor_memory.widened_bytes if self.tensor_memory else 0
         staged += max(
             (sum(self.elements(x) * x.dtype.itemsize for x in live - self.staged) for live in self.analysis.taken),
             default=0,

@@ -14,7 +14,7 @@ from tkdsl.ir.ops.elementwise import ELEMENTWISE
 from tkdsl.ir.ops.gather_scatter import indices_of
 from tkdsl.ir.ops.scheduled import SHARED_MEMORY
 from tkdsl.ir.ops.sorting import network_steps
-from tkdsl.lowering.gpu.encodings.costs import decoding_work, multiplied_bytes, sparse_side
+from tkdsl.lowering.gpu.encodings.costs import decoding_work, multiplied_bytes, sparse_side, staging_work
 from tkdsl.lowering.gpu.layouts.views import Arranged
 from tkdsl.lowering.gpu.memory.accesses import contiguous_axis, has_vector_atomics, is_held, long_axes, moved_tile
 from tkdsl.lowering.gpu.memory.packed_loads import PAIRED_UNPACKING_INSTRUCTIONS, WHOLE_WORD_INSTRUCTIONS
@@ -293,6 +293,11 @@ def preparation(dot: Op, footprint: Footprint, machine: Machine) -> Work:
         work["shared"] += passes * footprint.bytes(dot.operands[side]) / machine.shared_rate
         work["alu"] += each * footprint.elements(dot.operands[side]) / machine.lanes
         work["latency"] += 2 * machine.barrier_cycles if staged else 0
+    if "encodings" in dot.attributes and footprint.plans[dot].in_tensor_memory:
+        *shape, depth = (footprint.capacity[size] for size in (*dot.result.shape[-2:], dot.operands[0].shape[-1]))
+        instructions, wavefronts = staging_work(dot, shape, depth, footprint.threads // WARP)
+        work["alu"] += instructions * WARP / machine.lanes
+        work["shared"] += wavefronts
     paired = WHOLE_WORD_INSTRUCTIONS if dot in footprint.in_whole_words else PAIRED_UNPACKING_INSTRUCTIONS
     for load in footprint.analysis.unpacked[dot]:
         each = paired if load.result in footprint.analysis.paired else UNPACKING_INSTRUCTIONS
@@ -335,7 +340,8 @@ def _tensor_memory_matmul(work: Work, dot: Op, use: TensorMemoryUse, footprint: 
     blocks, depth = use.blocks(dot), footprint.capacity[dot.operands[0].shape[-1]] * multiplied_bytes(dot)
     passes = columns // TCGEN05.columns(columns, 1) if _is_in_shared(dot, plan.swapped, footprint) else 0
     work["tensor"] += blocks * TENSOR_LANES * columns * depth / machine.tensor_flops * _swapping_cost(plan)
-    work["shared"] += (rows * passes + columns * blocks) * depth / machine.shared_rate
+    reads_of_b = blocks * (1 if sparse_side(dot) is None else 2)
+    work["shared"] += (rows * passes + columns * reads_of_b) * depth / machine.shared_rate
 
 
 def _scalar_matmul(work: Work, dot: Op, footprint: Footprint, machine: Machine) -> None:

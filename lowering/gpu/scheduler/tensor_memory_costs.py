@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from tkdsl.ir.core import Op
+from tkdsl.lowering.gpu.encodings.costs import is_scaled, multiplied_bytes
 from tkdsl.lowering.gpu.scheduler.footprint import Footprint
 from tkdsl.lowering.gpu.scheduler.grid_analysis import Level
 from tkdsl.lowering.gpu.scheduler.op_costs import phase_work
@@ -43,7 +44,9 @@ def issuer_timeline(
 
 
 def _reading_b(dot: Op, use: TensorMemoryUse, footprint: Footprint, machine: Machine) -> float:
-    return use.blocks(dot) * footprint.bytes(dot.operands[1 - footprint.plans[dot].swapped]) / machine.shared_rate
+    b = dot.operands[1 - footprint.plans[dot].swapped]
+    size = footprint.elements(b) * multiplied_bytes(dot) if is_scaled(dot) else footprint.bytes(b)
+    return use.blocks(dot) * size / machine.shared_rate
 
 
 def _moving(ops: Sequence[Op], use: TensorMemoryUse, footprint: Footprint, machine: Machine) -> float:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from tkdsl.ir.core import Op, Value
 from tkdsl.ir.layouts import TENSOR_COLUMNS, WARPGROUP, block_rows
 from tkdsl.ir.sizes import Size
+from tkdsl.lowering.gpu.encodings.costs import EXTRA_SLOTS, WIDENED_SLOTS, encodings_of, is_widened, slot_columns
 from tkdsl.lowering.gpu.layouts.views import Arranged
 from tkdsl.lowering.gpu.memory.accesses import contiguous_axis
 from tkdsl.lowering.gpu.mma.partition import MmaPartition
@@ -29,6 +30,7 @@ class TensorMemoryAnalysis:
         self.placement = placement = Placement(analysis.grid.body, plans, analysis.orientations)
         self.plans, accumulators = plans, placement.accumulators
         self.in_place = {x for x in analysis.received if x.producer and "bits" not in x.producer.attributes}
+        self.encoded = [dot for dot in plans if any(encodings_of(dot))]
         self.moved: dict[Op, list[Value]] = defaultdict(list)  # between registers and tensor memory, for each op
         unread = set[Value]()
         for value in accumulators.of:
@@ -58,7 +60,7 @@ class TensorMemoryAnalysis:
         def is_ready(dot: Op, source: Value) -> bool:
             return source in self.in_place or analysis.homes.get(source) is not analysis.homes[dot.result]
 
-        dots = (dot for dot in level.matmuls if dot in self.plans and not dot.accumulator)
+        dots = (dot for dot in level.matmuls if dot in self.plans and not (dot.accumulator or dot in self.encoded))
         return [dot for dot in dots if all(is_ready(dot, operand_source(x)) for x in dot.multiplicands)]
 
     def running_ahead(self, level: Level, is_pipelined: bool) -> list[Op]:
@@ -75,7 +77,12 @@ class TensorMemoryAnalysis:
         work = (op for phase in level.phases[False] for op in phase.ops)
         are_direct = all(operand_source(x) in self.in_place for dot in level.matmuls for x in dot.multiplicands)
         is_idle = not any(op in self.moved or (op not in self.plans and _makes_floats(op)) for op in work)
-        return bool(level.loops and level.matmuls) and are_direct and is_idle
+        return (
+            bool(level.loops and level.matmuls)
+            and are_direct
+            and is_idle
+            and set(self.encoded).isdisjoint(level.matmuls)
+        )
 
 
 def _makes_floats(op: Op) -> bool:
@@ -91,6 +98,13 @@ class TensorMemoryUse:
         allocation = facts.placement.allocate(length, warpgroups, facts.in_place)
         self.operands = allocation.operands
         self.columns = allocation.ring_columns + allocation.operand_columns
+        self.widened_bytes = 0
+        for dot in facts.encoded:
+            shape, depth = [*map(length, dot.result.shape[-2:])], length(dot.operands[0].shape[-1])
+            self.columns += EXTRA_SLOTS * slot_columns(dot, shape, depth)
+            self.widened_bytes += sum(
+                WIDENED_SLOTS * n * depth for side, n in enumerate(shape) if is_widened(dot, side)
+            )
         self.is_double_buffered = self.columns + allocation.ring_columns <= TENSOR_COLUMNS
         self.has_rows = facts.placement.by_rows and all(
             has_room_for_rows(self.shape(dot)[0], plan.split, warpgroups) for dot, plan in facts.plans.items()
@@ -135,5 +149,6 @@ class TensorMemoryUse:
         fits = all(suits_a_pair(*self.shape(dot)) for dot in plans) and not (
             analysis.subtiles or analysis.staged_vectors
         )
+        fits &= not any(x and x.is_signed for dot in plans for x in encodings_of(dot)) and not self.widened_bytes
         are_common = all(load in common and load not in whole for load in halves)
         return [load for load in loads if load in halves] if fits and are_common and all(map(is_plain, loads)) else []

@@ -6,8 +6,9 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from tkdsl.ir.core import Op
+from tkdsl.ir.layouts import TENSOR_LANES
 from tkdsl.ir.sizes import Size, Symbol
-from tkdsl.lowering.gpu.encodings.costs import depth_granule
+from tkdsl.lowering.gpu.encodings.costs import depth_granule, encodings_of
 from tkdsl.lowering.gpu.mma.partition import MmaPartition, warpgroups_in
 from tkdsl.lowering.passes.tiling import Tiling
 from tkdsl.lowering.passes.whole_axes import axes_of
@@ -26,6 +27,8 @@ def mma_granules(matmuls: Iterable[Op], plans: Sequence[MmaPartition], warps: in
             (*batch, m, n), mma, (a, _) = dot.result.shape, plan.instruction(dot), dot.multiplicands
             wanted = [*zip((m, n), plan.granules(mma, warpgroups_in(warps))), *((size, 1) for size in batch)]
             wanted.append((a.shape[-1], depth_granule(dot, mma.depth_bytes)))
+            if plan.in_tensor_memory:
+                wanted += [(size, TENSOR_LANES) for size, encoding in zip((m, n), encodings_of(dot)) if encoding]
             for size, granule in wanted:
                 granules[size] = math.lcm(granules.get(size, 1), granule)
     return granules

@@ -5,5 +5,6 @@ Four analyses serve both the cost model and the passes. `accumulators` finds the
 `access_layouts` says which thread gets which element.
 
 `handovers` then writes one sequential program in which slots change hands, `issuing_warp` splits that into two roles,
-`lookahead` pipelines the issuer's loops, and `pairs` lets two blocks share each MMA.
+`lookahead` pipelines the issuer's loops, and `pairs` lets two blocks share each MMA. `encoded_operands` feeds
+the sparse and block-scaled MMAs.
 """

@@ -29,6 +29,7 @@ from tkdsl.lowering.gpu.peepholes.lazy_rescaling import rescalings
 from tkdsl.lowering.gpu.scheduler.mma_orientation import Orientations
 from tkdsl.lowering.gpu.tensor_memory.access_layouts import access_layout
 from tkdsl.lowering.gpu.tensor_memory.accumulators import Accumulator, Use, squeezed
+from tkdsl.lowering.gpu.tensor_memory.encoded_operands import EncodedOperands
 from tkdsl.lowering.gpu.tensor_memory.operand_channels import axes_in, new_name, open_operand_channels
 from tkdsl.lowering.gpu.tensor_memory.placement import Placement
 from tkdsl.lowering.gpu.tensor_memory.slices import Sliced, Slicer, slice_width
@@ -88,6 +89,7 @@ class _Handovers(Rewriter):
             accumulator: name for ring in allocation.rings for name in [self._open(ring)] for accumulator in ring
         }
         self.staged = open_operand_channels(placement, allocation, warpgroups, channels)
+        self.encoded = EncodedOperands(self, placement, channels)
         self.arrived: dict[Use, Value] = {}  # the staged operands, as the issuer sees them
         self.slots = dict.fromkeys(self.names.values(), _Slot())
         self.revisited: set[str] = set()  # the channels whose contents have to survive a cycle
@@ -236,7 +238,7 @@ class _Handovers(Rewriter):
             for staged in self.staged.get(source, ()):
                 name, (tile,) = staged.channel.name, staged.channel.tiles
                 self._load([source])
-                if source.made_by("receive"):
+                if source.made_by("receive") and source.dtype.itemsize != 2:
                     self.add("transform", [self[source]], channel=name, part=0)
                 else:
                     whole = self.arrange(self[source], axes_in(source, staged.tile), tile.shape)
@@ -245,6 +247,7 @@ class _Handovers(Rewriter):
                 for use in staged.uses:
                     axes = (0, 1) if isinstance(tile, TensorMemory) else axes_in(source, use.op.operands[use.position])
                     self.arrived[use] = self.arrange(arrived, axes)
+            self.encoded.take_signs(source, self.arrived)
 
     # The ops
 
@@ -273,7 +276,10 @@ class _Handovers(Rewriter):
         self._advance(name, ACQUIRED)
         self.location = dot.location
         operands = [self.arrived.get(Use(dot, side)) or self[x] for side, x in enumerate(dot.multiplicands)]
-        self.add("tensor_mma", [*operands, self._is_filled(name)], channel=name)
+        if dot.extras:
+            self.encoded.multiply(dot, [*operands, self._is_filled(name)], name)
+        else:
+            self.add("tensor_mma", [*operands, self._is_filled(name)], channel=name)
         self.slots[name] = _Slot(ACQUIRED, dot.result, self.const(True, bool_))
 
     def _load_for(self, op: Op, names: Sequence[str]) -> None:

@@ -34,7 +34,8 @@ def add_issuing_warp(grid: Op, schedule: Schedule) -> None:
     channels = channels_of(grid)
     forwarded = _forward_scalars(program, written_memory(grid), channels)
     mmas = (op for op in program.walk() if op.name == "tensor_mma")
-    multiplied = {op["channel"] for mma in mmas for x in mma.multiplicands if (op := Arranged.of(x).source.producer)}
+    tiles = (Arranged.of(x).source for mma in mmas for x in mma.operands if x.rank)
+    multiplied = {tile.producer["channel"] for tile in tiles if tile.producer}
     issuer = _Issuer(multiplied | set(forwarded), channels, bool(schedule.stagger))
     issuer.visit_all(program.ops)
     remove_dead_code(issuer.block)

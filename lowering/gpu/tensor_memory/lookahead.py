@@ -41,7 +41,7 @@ def leading_accumulators(loop: Op, channels: Mapping[str, Channel]) -> set[str]:
     mmas = [op for op in inner if op.name == "tensor_mma"]
     fresh = {op["channel"] for op in mmas if constant_of(op.operands[2]) is False and acquired[op["channel"]] == 1}
     nested = {op.attributes.get("channel") for op in inner if op not in ops and op.name != "read_slot"}
-    leading = fresh - nested - {op["channel"] for op in mmas if not all(map(is_ready, op.multiplicands))}
+    leading = fresh - nested - {op["channel"] for op in mmas if not all(is_ready(x) for x in op.operands if x.rank)}
     while stuck := _held_too_long(ops, leading, channels):
         leading -= stuck
     return leading if any(op["channel"] not in leading for op in mmas) else set()

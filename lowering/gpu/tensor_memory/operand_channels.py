@@ -13,7 +13,7 @@ from tkdsl.ir.ops.scheduled import CONSUMERS, ISSUER, TENSOR_MEMORY, Channel
 from tkdsl.lowering.gpu.layouts.coalescing import swizzled
 from tkdsl.lowering.gpu.layouts.views import Arranged
 from tkdsl.lowering.gpu.memory.accesses import contiguous_axis, long_axes
-from tkdsl.lowering.gpu.mma.instructions import TCGEN05
+from tkdsl.lowering.gpu.mma.partition import required_inner_axis
 from tkdsl.lowering.gpu.tensor_memory.access_layouts import access_layout
 from tkdsl.lowering.gpu.tensor_memory.accumulators import Use
 from tkdsl.lowering.gpu.tensor_memory.placement import Allocation, Placement
@@ -77,7 +77,7 @@ def _inner_axis_for(source: Value, use: Use, placement: Placement, channels: Map
     summed = axes_in(source, use.op.operands[use.position])[1 - use.position]
     natural = _natural_inner_axis(source, placement, channels)
     assert summed is not None
-    is_free = TCGEN05.can_transpose(source.dtype)
+    is_free = required_inner_axis(use.op, placement.plans[use.op], use.position) is None
     return natural if is_free and natural is not None and _layout(source, natural).swizzle else summed
 
 

@@ -10,6 +10,7 @@ from tkdsl.ir.analysis.dependence import forward_slice
 from tkdsl.ir.core import Block, Op, Value
 from tkdsl.ir.layouts import TENSOR_COLUMNS, tensor_columns
 from tkdsl.ir.sizes import Size
+from tkdsl.lowering.gpu.encodings.costs import encodings_of, is_widened
 from tkdsl.lowering.gpu.layouts.views import Arranged
 from tkdsl.lowering.gpu.mma.partition import MmaPartition
 from tkdsl.lowering.gpu.scheduler.mma_orientation import Orientations
@@ -40,7 +41,8 @@ class Placement:
         self.operands: dict[Value, list[Use]] = defaultdict(list)  # by their sources
         for dot in plans:
             for side, operand in enumerate(dot.multiplicands):
-                self.operands[operand_source(operand)].append(Use(dot, side))
+                if not is_widened(dot, side):
+                    self.operands[operand_source(operand)].append(Use(dot, side))
         computed = forward_slice((op.result for op in body.walk() if op.name == "dot"), body.ops)
         in_loops = {x for op in body.walk() if op.name == "for" for x in op.body.defined()}
         # The consumers can prepare these an iteration ahead, so they get two slots.
@@ -83,7 +85,7 @@ class Placement:
         """None unless every matmul takes this operand as A, and each warp computes the rows of its own lanes."""
         dot, side = uses[0]
         forms = {(side, self.plans[dot].swapped, Arranged.of(dot.operands[side]).axes) for dot, side in uses}
-        if len(forms) > 1 or side != self.plans[dot].swapped:
+        if len(forms) > 1 or side != self.plans[dot].swapped or any(any(encodings_of(use.op)) for use in uses):
             return None
         if not self.orientations.holder(operand := dot.operands[side]):
             return self.plans[dot].split

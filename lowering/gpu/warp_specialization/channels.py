@@ -19,7 +19,7 @@ from tkdsl.ir.sizes import minimum
 from tkdsl.lowering.gpu.layouts.coalescing import swizzled
 from tkdsl.lowering.gpu.layouts.views import Arranged
 from tkdsl.lowering.gpu.memory.accesses import contiguous_axis, long_axes, suits_tma
-from tkdsl.lowering.gpu.mma.partition import column_pieces, tensor_core_dots
+from tkdsl.lowering.gpu.mma.partition import column_pieces, plan_of, tensor_core_dots
 from tkdsl.lowering.gpu.targets import Machine
 from tkdsl.lowering.gpu.tile_reuse import control_inputs
 from tkdsl.lowering.gpu.warp_specialization.subtiles import Subtile, subtiles_among
@@ -146,13 +146,16 @@ def open_channels(grid: Op, schedule: Schedule, machine: Machine) -> None:
     extras = {Arranged.of(x).source for dot in matmuls for x in dot.extras}
     feeds = [_feeding(dot) for dot in matmuls]
     homes = {op: block for block in body.blocks() for op in block.ops}
-    last: Op | None = None
+    # Only the consumers read the extras of `tcgen05`, so those share barriers only among themselves.
+    apart = {Arranged.of(x).source for dot in matmuls if plan_of(dot).in_tensor_memory for x in dot.extras}
+    latest: dict[bool, Op] = {}
     subtiles = subtiles_among(loads, body)
     for load, loops in loads.items():
         if not (tile := _tile_for(load, packed.get(load.result), load.result in extras, pieces)):
             continue
         if (subtile := subtiles.get(load)) and _receive_as_subtile(load, tile, subtile, channels, body):
             continue
+        last = latest.get(load.result in apart)
         if source == PRODUCER and last and homes[last] is homes[load] and any({last, load} <= fed for fed in feeds):
             name = last["channel"]
             channels[name] = replace(channels[name], tiles=(*channels[name].tiles, tile))
@@ -164,7 +167,8 @@ def open_channels(grid: Op, schedule: Schedule, machine: Machine) -> None:
         if load.name == "gather":
             channels[name] = replace(channels[name], gathered=(*channels[name].gathered, load["part"]))
             _absorb_masks(load, body)
-        last = load
+        latest[load.result in apart] = load
+    last = latest.get(False)
     for load in staged_vectors(grid) if source == PRODUCER else ():
         follows = last in homes[load].ops[: homes[load].ops.index(load)]  # A slot's parts are sent in order.
         if last and follows and last.name == "load" and _fits_one_box(load):

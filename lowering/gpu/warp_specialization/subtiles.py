@@ -48,7 +48,7 @@ def subtiles_among(loads: Collection[Op], body: Block) -> dict[Op, Subtile]:
 
 def _columns_of(load: Op) -> _Columns | None:
     axis, shape = contiguous_axis(load), load.result.shape
-    if axis is None or "bits" in load.attributes or "encoding" in load.attributes:
+    if axis is None or not load.attributes.keys().isdisjoint(("bits", "encoding", "scaled_by")):
         return None
     others = load.operands[0], axis, *shape[:axis], *shape[axis + 1 :]
     if load.name == "load":

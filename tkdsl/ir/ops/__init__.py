@@ -21,7 +21,7 @@ import numpy as np
 
 from tkdsl.ir.core import INDEX, Block, Memory, Op, Shape, Stage, Tensor, Value
 from tkdsl.ir.dtypes import DType, Kind, bool_, convert, find_dtype, float32, int8, int32, uint8, widened
-from tkdsl.ir.encodings import decode
+from tkdsl.ir.encodings import decoded
 from tkdsl.ir.ops.elementwise import ELEMENTWISE, REDUCTIONS
 from tkdsl.ir.sizes import Size
 
@@ -141,20 +141,12 @@ def accumulator_dtype(operand: Value) -> DType:
 
 def dot(op: Op, measure: Measure, a: Any, b: Any, *others: Any) -> Any:
     if op.extras:
-        a, b = _decoded(op, measure, [a, b], others[-len(op.extras) :])
+        windows = (window.measured(measure) for window in op["windows"])
+        a, b = decoded(op["encodings"], others[-len(op.extras) :], windows, a, b)
     if op.attributes.get("precision") == "tf32":
         a, b = ((np.asarray(x).view(np.uint32) & np.uint32(TF32_BITS)).view(np.float32) for x in (a, b))
     product = a.astype(op.result.dtype) @ b.astype(op.result.dtype)
     return others[0] + product if op.accumulator else product
-
-
-def _decoded(op: Op, measure: Measure, multiplicands: list[Any], extras: Sequence[Any]) -> list[Any]:
-    sides = (side for side, encoding in enumerate(op["encodings"]) if encoding)
-    for side, extra, window in zip(sides, extras, op["windows"]):
-        values, extra = (np.moveaxis(x, side, 0) for x in (multiplicands[side], extra))
-        used = extra[:, measure(window.first) :], measure(window.rows), measure(window.length)
-        multiplicands[side] = np.moveaxis(decode(op["encodings"][side], values, *used), 0, side)
-    return multiplicands
 
 
 def _dot_axes(op: Op) -> AxisMap:

@@ -186,7 +186,8 @@ def _mma_fits(op: Op) -> bool:
 
 def _tensor_mma_fits(op: Op) -> bool:
     (a, b), keeps = op.multiplicands, op.operands[2]
-    return a.rank == b.rank == 2 and a.shape[1] == b.shape[0] and keeps.type == Tensor(bool_) and not op.results
+    agree = len(op.operands) == 4 if "encodings" in op.attributes else a.shape[1] == b.shape[0]
+    return a.rank == b.rank == 2 and agree and keeps.type == Tensor(bool_) and not op.results
 
 
 _OPS = {
@@ -212,6 +213,12 @@ _OPS = {
     "release": OpDef(lambda op: not op.operands, Effect.ORDERED),
     # {ring}: write a tile to the next free slot of that channel, and publish it. Tensor memory needs it in a {layout}.
     "stage": OpDef(lambda op: op.operands[0].rank > 0, Effect.ORDERED),
+    # {ring, encodings, windows, depth}: the same, for the extras of a `tensor_mma` that sums `depth` elements
+    "stage_extras": OpDef(lambda op: op.operands == op.extras, Effect.ORDERED),
+    # {ring, axis}: the same, for the fp4 values that are packed along `axis`, which become fp8
+    "stage_widened": OpDef(lambda op: op.operands[0].rank == 2, Effect.ORDERED),
+    # {encodings, windows}: negate the fp4 values whose scales are negative, in place. `stage_extras` drops the signs.
+    "take_signs": OpDef(lambda op: op.operands[1:] == op.extras, Effect.ORDERED),
     # {ring, origin, extent, peers}: add the next full slot to a window by TMA, release it, and wait for the adds
     "tma_add": OpDef(lambda op: isinstance(op.operands[0].type, Memory), Effect.ORDERED),
     # {channel, part}: copy a received tile into the next slot, in that slot's layout. It may `permute` on the way.
@@ -247,6 +254,7 @@ _OPS = {
     # {channel}: wait for the next slot to be free. If it is the channel's only one, it keeps its contents.
     "acquire": OpDef(lambda op: not op.operands, Effect.ORDERED),
     # {channel}: start multiplying the first two operands into that slot, adding to it if the third is true.
+    # With {encodings}, the fourth holds their extras.
     # A `release` of an operand takes effect when the MMAs before it have finished.
     "tensor_mma": OpDef(_tensor_mma_fits, Effect.ORDERED),
     # {channel}: hand on that slot, when the MMAs before this have finished
@@ -283,7 +291,7 @@ _OPS = {
 }
 # These appear while the tiles still lack layouts, as may any elementwise op.
 _EARLY = {"roles", "send", "copy", "copy_commit", "copy_wait", "receive", "recall", "barrier", "permute"}
-_EARLY |= {"stage", "tma_add", "transform", "release"}
+_EARLY |= {"stage", "tma_add", "transform", "release", "stage_extras", "stage_widened", "take_signs"}
 _EARLY |= {"acquire", "tensor_mma", "publish", "read_slot", "write_slot", "rescale_slot"}
 _FILLING = ("send", "copy", "transform", "acquire", "tensor_mma", "publish")
 for _name, _definition in _OPS.items():

@@ -91,7 +91,7 @@ def mma_sync(out: Emitter, op: Op, part: Partition, accumulator: str) -> None:
                         fragments = f"{left}[i]", total([right, str(2 * half)])
                         out.call(multiply, [target, *fragments, f"{of_left}[i]", f"{of_right}[{half}]"])
 
-    if a.extra.encoding.extra != "ue4m3":
+    if not a.extra.encoding.is_signed:
         steps(out.unrolled(depth, a.depth, "step"), is_signed=False)
         return
     signs = out.names.fresh("signs")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tkdsl.backends.cuda.codegen import checks, prelude
 from tkdsl.backends.cuda.codegen.emitter import Emitter
 from tkdsl.backends.cuda.codegen.encoded.extras import Extra
-from tkdsl.backends.cuda.codegen.index_expressions import minus, times, total
+from tkdsl.backends.cuda.codegen.index_expressions import times, total
 from tkdsl.backends.cuda.codegen.matmuls import Partition, descriptors, fragment_loader
 from tkdsl.ir.core import Op
 from tkdsl.ir.layouts import Digit
@@ -31,10 +31,7 @@ def _metadata(out: Emitter, op: Op, part: Partition) -> str:
         out.line(f"unsigned {word} = {extra.word(at, byte, 2 if is_halved else 4)};")
         if is_halved:
             out.line(f"{word} |= unsigned({extra.word(f'{at} + 8', byte, 2)}) << 16;")
-        rows = minus(out.small_size(extra.window.rows), at)
-        length = minus(out.small_size(extra.window.length), times(byte, 8))
-        inside = f"used_positions<{2 if is_halved else 1}>({rows}, {length})"
-        out.call(f"{name}[step / {METADATA_DEPTH} * {blocks} + i] = legal_positions", [word, inside, ascends])
+        out.line(f"{name}[step / {METADATA_DEPTH} * {blocks} + i] = {extra.legal(word, at, byte, ascends)};")
     checks.test(out, op, ascends)
     return name
 
