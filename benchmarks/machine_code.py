@@ -98,6 +98,25 @@ def gathering_loop(sass):
     return Loop([instructions[i] for i in loop if i not in rare])
 
 
+def summing_loop(sass, opcode):
+    """Of the loops that store no result, the one with most of these instructions, less the branch for negative scales.
+
+    That branch is the only one to hold a loop that is not a retried wait.
+    """
+    instructions, labels, jumps = _parsed(sass)
+    spans = [range(labels[label], after) for after, label in jumps if labels[label] < after]
+    spans = [span for span in spans if not re.search("EXIT|STG", " ".join(instructions[span.start : span.stop]))]
+    skips = [range(after, labels[label]) for after, label in jumps]
+    rolled = [span for span in spans if not re.search("SYNCS|BAR", " ".join(instructions[span.start : span.stop]))]
+
+    def ordinary(loop):
+        inner = (span for span in rolled if span != loop and span[0] in loop)
+        rare = {i for span in inner for i in min((x for x in skips if span[0] in x), key=len, default=span)}
+        return Loop([instructions[i] for i in loop if i not in rare])
+
+    return max(map(ordinary, spans), key=lambda loop: (loop.count(opcode), -len(loop.instructions)))
+
+
 def mma_loops(sass):
     """The innermost loops that hold a wgmma, on their ordinary path. A retried wait only looks like a loop."""
     instructions, labels, jumps = _parsed(sass)

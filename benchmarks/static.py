@@ -4,7 +4,7 @@
 
 The count is machine instructions in the steady-state loop, per million FLOP of its wgmmas. Each compile runs in a new
 process with an empty cache, and is timed from after `import triton` or `import tkdsl` to a cubin. The rows of
-`static_inner_loops.py`, `static_streaming.py`, `static_backward.py` and `static_bank_conflicts.py` follow.
+the other `static_*.py` follow.
 """
 
 import argparse
@@ -51,7 +51,14 @@ def compile_cold(compiler, name):
 
 
 def rows(rounds):
-    from benchmarks import static_backward, static_bank_conflicts, static_inner_loops, static_streaming, static_triton
+    from benchmarks import (
+        static_backward,
+        static_bank_conflicts,
+        static_encoded,
+        static_inner_loops,
+        static_streaming,
+        static_triton,
+    )
     from tkdsl.backends.cuda.toolchain.sass import disassemble
 
     for name, most in MOST_INSTRUCTIONS.items():
@@ -66,6 +73,7 @@ def rows(rounds):
         times, limit = (f"{their_time:.2f} s", f"{our_time:.2f} s"), MOST_COMPILE_TIME * their_time
         yield f"{name}: cold compile (measured)", *times, f"at most {limit:.2f} s", our_time <= limit
     yield from static_inner_loops.rows(static_triton.cubin_of)
+    yield from static_encoded.rows()
     yield from static_streaming.rows(static_triton.cubin_of)
     yield from static_backward.rows(static_triton.cubin_of)
     yield from static_bank_conflicts.rows(static_triton.simulated)

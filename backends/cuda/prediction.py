@@ -17,6 +17,7 @@ from tkdsl.ir.core import Function, Memory, Op, Value
 from tkdsl.ir.dtypes import Kind, convert
 from tkdsl.ir.ops import is_guarded
 from tkdsl.lowering.floor import Floor, Rates, floor_of
+from tkdsl.lowering.gpu.encodings.views import view_encoded_operands
 from tkdsl.lowering.gpu.scheduler.fallback import Lowering
 from tkdsl.lowering.gpu.scheduler.search import Candidate
 from tkdsl.lowering.gpu.targets import Machine
@@ -69,7 +70,13 @@ def predict_plan(parsed: Function, assumptions: Assumptions, machine: Machine, p
 
 
 def floor_on(machine: Machine, parsed: Function, assumptions: Assumptions) -> Floor:
-    return floor_of(parsed, assumptions, rates_of(machine), machine.chip)
+    """It is lower where the tensor cores can decode an operand."""
+    forms = [(parsed, rates := rates_of(machine))]
+    exact = Assumptions(assumptions.known, for_call=False, scalars=assumptions.scalars)
+    if encoded := view_encoded_operands(parsed, exact, machine):
+        has_scales = any(op.name == "dense_view" and not op["encoding"].is_sparse for op in encoded.body.ops)
+        forms.append((encoded, rates._replace(tensor=rates.tensor * (machine.scaled_rate if has_scales else 1))))
+    return min((floor_of(form, assumptions, own, machine.chip) for form, own in forms), key=lambda floor: floor.seconds)
 
 
 def rates_of(machine: Machine) -> Rates:

@@ -16,6 +16,7 @@ import numpy as np
 
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import Block, Function, LoopAxis, Op, Value
+from tkdsl.ir.encodings import Encoding
 from tkdsl.ir.ops import INDEXED, OPS, Effect, axis_map, written_memory
 from tkdsl.ir.ops.convolution import multiply_adds
 from tkdsl.ir.ops.elementwise import ELEMENTWISE
@@ -147,6 +148,9 @@ class _Counter:
             indices = indices_of(op) if op.name in INDEXED else []
             axes = {axis for index in indices for axis in self._varying(index)} if indices else every_axis
             count = elements(axes, self._loops_of([*indices, *op.symbols()]))
+            if view := op.operands[0].made_by("dense_view"):
+                for memory, each in zip(view.operands, (view["encoding"].bits / 8, 1 / view["encoding"].block)):
+                    self.accesses[memory, effect].append(_Access(count * each, None))
             nbytes = count * op.attributes.get("bits", op.operands[0].dtype.bits) / 8
             self.accesses[op.operands[0], effect].append(_Access(nbytes, None if indices else self._box(op)))
         elif cost := cost_of(op):
@@ -202,6 +206,8 @@ class Cost(NamedTuple):
 def cost_of(op: Op) -> Cost | None:
     """None for an op that needs no arithmetic. A matmul's operand that was widened might have stayed narrow."""
     if op.name in ("dot", "conv"):
+        if encodings := list(filter(None, op.attributes.get("encodings") or map(_encoding, op.multiplicands))):
+            return Cost("tensor", max(encoding.bits for encoding in encodings) / 8)
         widths = [_unconverted(operand).dtype.itemsize for operand in op.multiplicands]
         if min(widths) <= 2:
             return Cost("tensor", min(max(widths), 2))
@@ -211,6 +217,11 @@ def cost_of(op: Op) -> Cost | None:
     if op.name in ELEMENTWISE and op.name not in _FREE:
         return Cost("special" if ELEMENTWISE[op.name].special and op.name not in _DIVISIONS else "alu", 1)
     return None
+
+
+def _encoding(value: Value) -> Encoding | None:
+    op = value.made_by("arrange", "reshape", "slice", "cast", "take", "gather", "load", "dense_view")
+    return op and (op["encoding"] if op.name == "dense_view" else _encoding(op.operands[0]))
 
 
 def _unconverted(value: Value) -> Value:

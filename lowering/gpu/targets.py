@@ -27,7 +27,9 @@ class Machine:
     l2_bytes: int
     source: str  # of the figures above
     float8: bool = True
-    block_scaling: bool = False  # whether its MMAs take MXFP8, MXFP4 and NVFP4
+    scaled_rate: float = (
+        0  # of its MMAs of MXFP8, MXFP4 and NVFP4, if it has them, over that of plain ones, for each byte
+    )
     tma: bool = False  # and with it, a producer warpgroup
     multicast: bool = False
     mma: MmaInstruction = MMA_SYNC  # for accumulators in registers
@@ -123,9 +125,9 @@ MACHINES = {
     # `setmaxnreg` and `tcgen05` need the "a".
     "sm_100": Machine("sm_100a", "B200", 148, 227 * _KIB, 1.48, 8192, 7.7e12, 64 * _MIB, _BLACKWELL,
                       tma=True, multicast=True, dependent_launch=True, mma_slowdown=4, tensor_memory=True,
-                      block_scaling=True, boost=1.86 / 1.48, l2_rate=64),
+                      scaled_rate=1, boost=1.86 / 1.48, l2_rate=64),
     "sm_120": Machine("sm_120a", "RTX 5090", 170, 99 * _KIB, 2.41, 512, 1.79e12, 96 * _MIB, _NOMINAL,
-                      block_scaling=True, tma=True, dependent_launch=True),
+                      scaled_rate=2, tma=True, dependent_launch=True),
 }
 # fmt: on
 

@@ -46,7 +46,9 @@ def by_rows(values, positions, x):
     return out
 
 
-def simulated(program, *arguments, arch, binaries, schedule=None):
+def simulated(program, *arguments, arch, binaries):
+    """On sm_100, matmuls this small would take `mma.sp`."""
+    schedule = {"products": ["tcgen05 rows"] * (2 if program is from_a_chain else 1)} if arch == "sm_100" else None
     result = tk.kernel(program).on("sim", arch=arch, schedule=schedule)(*arguments)
     assert OPCODES.get(arch, "mma.sp::ordered_metadata") in binaries[-1].ptx
     assert not any(usage.spill_bytes for usage in binaries[-1].usage.values()) and not binaries[-1].diagnostics
@@ -131,7 +133,7 @@ def test_each_dtype_on_each_target(arch, dtype, binaries):
     assert_close(got, x.astype(np.float64) @ w.dense.T, 2e-3 if dtype in FLOAT8 else 1e-5)
 
 
-SHAPES = [(arch, k) for arch in ("sm_80", "sm_90a") for k in (4, 100, 384)]
+SHAPES = [(arch, k) for arch in ("sm_80", "sm_90a", "sm_100") for k in (4, 100, 384)]
 
 
 @pytest.mark.parametrize("arch, depth", sampled(SHAPES, [("sm_80", 100)]))
@@ -216,7 +218,7 @@ def test_each_way_of_writing_it_gets_sparse_mmas(name):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a", "sm_100"])
 @pytest.mark.parametrize("name", ["tiles of a shorter sum", "vector", "experts", "by columns", "chain"])
 def test_those_ways_on_the_simulator(name, arch, binaries):
     program, arguments, expected, _ = PROGRAMS[name]

@@ -37,7 +37,7 @@ def view_encoded_operands(
     """`decoded` has the numbers of the arrays that an earlier attempt could not leave to the tensor cores."""
     ops = list(function.body.walk())
     has_sparse = any("sparse" in op.attributes for op in ops)
-    has_codes = machine.block_scaling and any(x.rank and _may_be_codes(x.dtype) for op in ops for x in op.results)
+    has_codes = machine.scaled_rate and any(x.rank and _may_be_codes(x.dtype) for op in ops for x in op.results)
     if not ((has_sparse or has_codes) and any(op.name == "dot" for op in ops)):
         return None
     copy = Rewriter().run(function)
@@ -101,7 +101,7 @@ class _Viewer:
             if viewed := self._viewed(builder, operand, operand.rank - 1 - side, is_sparse=True):
                 dot.operands[side] = builder.cast(viewed, operand.dtype)
                 return [*builder.block.ops, dot]
-        if self.machine.block_scaling and dot.result.dtype is float32 and not dot.accumulator:
+        if self.machine.scaled_rate and dot.result.dtype is float32 and not dot.accumulator:
             return self._scaled(builder, dot)
         return [dot]
 

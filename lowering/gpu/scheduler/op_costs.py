@@ -14,7 +14,7 @@ from tkdsl.ir.ops.elementwise import ELEMENTWISE
 from tkdsl.ir.ops.gather_scatter import indices_of
 from tkdsl.ir.ops.scheduled import SHARED_MEMORY
 from tkdsl.ir.ops.sorting import network_steps
-from tkdsl.lowering.gpu.encodings.costs import decoding_work, multiplied_bytes, sparse_side, staging_work
+from tkdsl.lowering.gpu.encodings.costs import decoding_work, is_scaled, multiplied_bytes, sparse_side, staging_work
 from tkdsl.lowering.gpu.layouts.views import Arranged
 from tkdsl.lowering.gpu.memory.accesses import contiguous_axis, has_vector_atomics, is_held, long_axes, moved_tile
 from tkdsl.lowering.gpu.memory.packed_loads import PAIRED_UNPACKING_INSTRUCTIONS, WHOLE_WORD_INSTRUCTIONS
@@ -321,7 +321,8 @@ def _matmul(work: Work, dot: Op, footprint: Footprint, machine: Machine) -> None
     passes = columns // mma.columns(columns, footprint.warpgroups) if SHARED_MEMORY in mma.a_spaces else 1
     rows_read = mma.warpgroup_rows * blocks * passes if _is_in_shared(dot, plan.swapped, footprint) else 0
     columns_read = columns * (blocks if mma.reads_shared else footprint.warpgroups * WARPGROUP // WARP)
-    work["tensor"] += elements * depth * size / machine.tensor_flops * machine.mma_slowdown * _swapping_cost(plan)
+    rate = machine.tensor_flops * (machine.scaled_rate if is_scaled(dot) else 1)
+    work["tensor"] += elements * depth * size / rate * machine.mma_slowdown * _swapping_cost(plan)
     if "encodings" in dot.attributes:
         instructions, wavefronts = decoding_work(dot, plan.swapped, (mma.warpgroup_rows * blocks, columns_read), depth)
         work["alu"] += instructions * WARP / machine.lanes
