@@ -5,16 +5,16 @@ from benchmarks.machine_code import summing_loop
 MMAS = r"(UTC)?[HIOQ]G?MMA"
 # The most instructions for each MMA, in the loop that issues them.
 TARGETS = {
-    ("matmul_sparse", "sm_80"): 100,
-    ("matmul_sparse", "sm_90a"): 100,
-    ("matmul_sparse", "sm_120"): 100,
-    ("matmul_sparse", "sm_100"): 100,
-    ("matmul_mxfp8", "sm_100"): 100,
-    ("matmul_mxfp4", "sm_100"): 100,
-    ("matmul_nvfp4", "sm_100"): 100,
-    ("matmul_mxfp8", "sm_120"): 100,
-    ("matmul_mxfp4", "sm_120"): 100,
-    ("matmul_nvfp4", "sm_120"): 100,
+    ("matmul_sparse", "sm_80"): 8,
+    ("matmul_sparse", "sm_90a"): 25,
+    ("matmul_sparse", "sm_120"): 13,
+    ("matmul_sparse", "sm_100"): 16,
+    ("matmul_mxfp8", "sm_100"): 10,
+    ("matmul_mxfp4", "sm_100"): 16,
+    ("matmul_nvfp4", "sm_100"): 16,
+    ("matmul_mxfp8", "sm_120"): 4,
+    ("matmul_mxfp4", "sm_120"): 5,
+    ("matmul_nvfp4", "sm_120"): 5,
 }
 
 

@@ -73,8 +73,8 @@ def extra_columns(encoding: Encoding, rows: int, depth: int) -> int:
 
 
 def slot_columns(dot: Op, shape: Sequence[int], depth: int) -> int:
-    """For both operands of a matmul whose result has this shape."""
-    return round_up(sum(extra_columns(x, rows, depth) for x, rows in zip(encodings_of(dot), shape) if x), 4)
+    """For both operands of a matmul whose result has this shape. A ring buffer's slots are multiples of 8."""
+    return round_up(sum(extra_columns(x, rows, depth) for x, rows in zip(encodings_of(dot), shape) if x), 8)
 
 
 def staging_work(dot: Op, shape: Sequence[int], depth: int, warps: int) -> tuple[float, float]:

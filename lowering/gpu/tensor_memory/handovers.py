@@ -186,7 +186,8 @@ class _Handovers(Rewriter):
 
     def _put(self, use: Use, accumulator: Accumulator) -> None:
         """Makes an accumulator's slot hold the operand of `use`, or zeros if there is none."""
-        name, operands = self.names[accumulator], use.op.operands[use.position :][:1]
+        name = self.names[accumulator]
+        operands = [x for x in use.op.operands[use.position :][:1] if x not in use.op.extras]
         self._save(name, self.accumulators.order[use.op], but=[use])
         if not operands or constant_of(operands[0]) == 0:
             self.free([name])

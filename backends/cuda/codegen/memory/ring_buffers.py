@@ -68,6 +68,8 @@ def receive(out: Emitter, op: Op) -> None:
     slot = f"{ring}.tile({held_slot(out, op)})"
     if _waits(op):
         leader = _leader(out, channel) if channel.barriers is not None else None
+        if out.role and out.role.name == channel.source and channel.also_read_by:  # It has just filled that slot.
+            leader = channel
         out.line(f"{ring}.receive({out.rings[leader.name]}.newest);" if leader else f"{ring}.receive();")
         after_wait(out, channel)
     if channel.source == ISSUER:  # Its readers name the channel.
