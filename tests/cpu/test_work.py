@@ -99,3 +99,9 @@ def test_a_vector_for_each_channel_does_not_make_tiles_cross_the_images():
 
 def test_a_table_may_have_one_value_throughout():
     agrees(lambda labels: tk.broadcast_to(tk.float32(2), (10,))[labels].sum(), np.arange(300) % 10)
+
+
+def test_short_axes_of_rows_make_one_tall_matmul():
+    function, args = lambda x, w: x.transpose(1, 0, 2) @ w, (random((7, 9, 300)), random((300, 200)))
+    assert all(op.result.type.static_shape[0] > 32 for op in planned_ops(function, *args) if op.name == "dot")
+    agrees(function, *args)

@@ -26,6 +26,7 @@ from tkdsl.lowering.cpu.queries import (
 )
 
 SHORT_ROW_BYTES = 1024  # a matmul can read down a column of rows this short without cache conflicts
+SHORTER_ROW_BYTES = 256  # the same beside a loaded operand, whose wide tiles repay a transposition sooner
 MOST_LANES = 16  # of float32, in the widest vectors
 FEWEST_SCANS = 8  # that are worth a lane each
 SCAN_ROUNDS = 4  # of combining, for a scan within one vector
@@ -104,7 +105,7 @@ class Layouts:
         elif op.name == "dot":
             along, vectors = self[op.result], self.vector_operand(op)
             yield from (Read(op, position, along) for position in range(len(op.operands)) if position != 1 - vectors)
-            if self._wants_contiguous_k(op.operands[1 - vectors]):
+            if self._wants_contiguous_k(op.operands[1 - vectors], op.operands[vectors]):
                 yield Read(op, 1 - vectors, along)  # In that operand, the axis with this number is K.
         elif op.name == "for":
             yield from (Read(op, i, self[value]) for i, value in enumerate(op.carried) if is_tile(value))
@@ -123,7 +124,7 @@ class Layouts:
         value = read.value
         return self.priority(value) >= Priority.MEMORY and self[value] != read.axis and is_long(value, read.axis)
 
-    def _wants_contiguous_k(self, operand: Value) -> bool:
+    def _wants_contiguous_k(self, operand: Value, vectors: Value) -> bool:
         """Whether the broadcast operand should be contiguous along K, rather than read in its present layout."""
         source = source_of(operand)
         if self.priority(source) is not Priority.MEMORY:
@@ -131,7 +132,8 @@ class Layouts:
         row = source.shape[self[source]]
         if load := source.made_by("load"):
             row = load.operands[0].shape[window_axes(load)[self[source]]]
-        return bounds(row)[1] * source.dtype.itemsize > SHORT_ROW_BYTES
+        longest = SHORTER_ROW_BYTES if source_of(vectors).made_by("load") else SHORT_ROW_BYTES
+        return bounds(row)[1] * source.dtype.itemsize > longest
 
     def _propose(self, value: Value, axis: int | None, priority: Priority) -> None:
         if axis is not None and priority > self.priority(value) and is_long(value, axis):

@@ -34,8 +34,11 @@ def axes_to_collapse(stores: Sequence[Store], grid: Sequence[Axis], is_sliding: 
         return []
     reads = [node.detail for node in nodes if node.op == "read"]
     if products := list(filter(is_matmul, nodes)):
-        sums = (node for node in nodes if node.is_dot and node.operands[0] in products)
-        return [run for node in sums for run in _sides(node, grid, is_sliding, sizing)]
+        sums = [node for node in nodes if node.is_dot and node.operands[0] in products]
+        runs = [run for node in sums for run in _sides(node, grid, is_sliding, sizing)]
+        is_plain = sizing.chip.flattens_windows and all(node in sums for node in nodes if node.op == "reduce")
+        places = [*reads, *(store.place for store in stores)]
+        return runs or (_thin_rows(products[0], contiguous_axes(places), grid, sizing) if is_plain else [])
     if runs := _stencil_axes(reads, grid, is_sliding, sizing):
         return runs
     places = [*reads, *(store.place for store in stores)]
@@ -67,6 +70,14 @@ def _sides(total: Node, grid: Sequence[Axis], is_sliding: bool, sizing: Sizing) 
     for side in filter(None, (left.axes - right.axes - summed, right.axes - left.axes - summed, summed)):
         rows = [axis for axis in side & channels if not sizing.likely_at_most(axis.length, SHORTEST_ROW - 1)]
         yield (rows[0],) if rows else _run_up_to_last(side, grid)
+
+
+def _thin_rows(product: Node, contiguous: set[Axis], grid: Sequence[Axis], sizing: Sizing) -> list[Run]:
+    """The rows of a matmul, if they are several axes that are each too short to repay packing the other operand."""
+    left, right = (operand.axes.intersection(grid) for operand in product.operands)
+    sides = (side for side in (left - right, right - left) if len(side) > 1 and side.isdisjoint(contiguous))
+    thin = (side for side in sides if all(sizing.likely_at_most(axis.length, SHORTEST_ROW - 1) for axis in side))
+    return [] if product.detail.ordered else [run for side in thin if len(run := _run_up_to_last(side, grid)) > 1]
 
 
 def _slides(index: Size, summed: frozenset[Axis]) -> bool:
