@@ -2,9 +2,14 @@
 
 from typing import NamedTuple
 
+from benchmarks.gpu_suite.models import MODELS
 from benchmarks.gpu_suite.workloads import WORKLOADS
 
 OURS, RUNNER_UP = "tkdsl", "tkdsl runner-up"
+
+
+def find_workload(name):
+    return MODELS.get(name) or WORKLOADS[name]
 
 
 class Entry(NamedTuple):
@@ -16,13 +21,13 @@ class Entry(NamedTuple):
 
     @property
     def peer(self):
-        return next((peer for peer in WORKLOADS[self.workload].peers if peer.name == self.implementation), None)
+        return next((peer for peer in find_workload(self.workload).peers if peer.name == self.implementation), None)
 
 
 def our_entries(name):
-    return [Entry(name), *(Entry(name, RUNNER_UP, 1 + i) for i in range(WORKLOADS[name].runners_up))]
+    return [Entry(name), *(Entry(name, RUNNER_UP, 1 + i) for i in range(find_workload(name).runners_up))]
 
 
 def peer_entries(name):
     """A list for each peer."""
-    return [[Entry(name, peer.name, i) for i in range(len(peer.configurations))] for peer in WORKLOADS[name].peers]
+    return [[Entry(name, peer.name, i) for i in range(len(peer.configurations))] for peer in find_workload(name).peers]

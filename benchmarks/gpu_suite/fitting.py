@@ -12,6 +12,7 @@ import tkdsl as tk
 from benchmarks.gpu_suite.building import priced_launches
 from benchmarks.gpu_suite.entries import OURS, RUNNER_UP
 from benchmarks.gpu_suite.microbenchmarks import constants_from
+from benchmarks.gpu_suite.models import MODELS
 from benchmarks.gpu_suite.workloads import WORKLOADS
 from tkdsl.lowering.gpu.scheduler.cost_model import estimate
 from tkdsl.lowering.gpu.targets import find_machine
@@ -65,7 +66,9 @@ def timings_in(report, machine):
     for record in report["results"]:
         if record["implementation"] not in (OURS, RUNNER_UP) or record.get("microseconds", 0) <= 0:
             continue
-        if (name := record["workload"]) not in WORKLOADS:
+        if (name := record["workload"]) in MODELS:  # Its kernels' schedules are not recorded.
+            continue
+        if name not in WORKLOADS:
             print(f"left out, since it is no longer a workload: {name}", file=sys.stderr)
             continue
         if WORKLOADS[name].gradient or WORKLOADS[name].has_lists:  # Its schedule cannot be pinned.

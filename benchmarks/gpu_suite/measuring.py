@@ -4,11 +4,14 @@ No task needs an earlier one to have run in its process, so a worker can be repl
 where the entry was built.
 """
 
+import copy
 import importlib.util
 import math
+import os
 import time
 import traceback
 from functools import cache, cached_property, lru_cache, partial
+from unittest import mock
 
 import demo
 import numpy as np
@@ -16,7 +19,8 @@ import numpy as np
 from benchmarks.gpu_suite.building import backward_call, schedule_fields, shortlist
 from benchmarks.gpu_suite.checking import verdict
 from benchmarks.gpu_suite.devices import features_of
-from benchmarks.gpu_suite.entries import OURS
+from benchmarks.gpu_suite.entries import OURS, find_workload
+from benchmarks.gpu_suite.models import MODELS
 from benchmarks.gpu_suite.workloads import WORKLOADS
 
 PEER_TOLERANCE = 2e-2  # only to show that a peer does the same work; some round their intermediates
@@ -82,6 +86,36 @@ class _Case:
         }
 
 
+class _ModelCase(_Case):
+    """`tensors` are a module and its inputs."""
+
+    def __init__(self, backend, name):
+        from benchmarks.gpu_suite import timing
+
+        self.workload, self.backend = MODELS[name], backend
+        self.sizes = self.workload.full if backend == "cuda" else self.workload.small
+        self.tensors = self.workload.make(self.sizes, timing.torch_device(backend))
+
+    @cached_property
+    def references(self):
+        """In float32, since attention in float64 would store its scores."""
+        module, *inputs = self.tensors
+        return {"error": (_as_tuple(copy.deepcopy(module).float()(*(x.float() for x in inputs))), ...)}
+
+    @cached_property
+    def ours(self):
+        """The call, and the report on its graph."""
+        import torch
+
+        from tkdsl.torch.backend import compile_graph
+
+        (module, *inputs), reports = self.tensors, []
+        compiled = torch.compile(module, backend=compile_graph, dynamic=False, options={"report": reports.append})
+        with mock.patch.dict(os.environ, TKDSL_BACKEND=self.backend):
+            compiled(*inputs)
+        return partial(compiled, *inputs), reports
+
+
 def _as_tuple(results):
     return tuple(results) if isinstance(results, tuple | list) else (results,)
 
@@ -94,7 +128,7 @@ def _relative_error(got, want):
 
 @lru_cache(maxsize=1)
 def _case(backend, name):
-    return _Case(backend, name)
+    return (_ModelCase if name in MODELS else _Case)(backend, name)
 
 
 @cache
@@ -113,13 +147,15 @@ def _call(backend, entry):
     case = _case(backend, entry.workload)
     if peer := entry.peer:
         return peer.bind(peer.configurations[entry.variant], case.tensors, case.workload.constants)
+    if entry.workload in MODELS:
+        return case.ours[0]
     if case.workload.gradient:
         return backward_call(_our_kernel(backend, entry), case.tensors, case.workload.constants)
     return partial(_our_kernel(backend, entry), *case.tensors, **case.workload.constants)
 
 
 def build(backend, entry):
-    """All that may rightly take long: inputs, references and compiling. None of tkdsl's kernels is launched."""
+    """All that may rightly take long: inputs, references and compiling. Only a model launches tkdsl's kernels."""
     case = _case(backend, entry.workload)
     record = {"sizes": case.sizes, "references": list(case.references)}
     start = time.perf_counter()
@@ -127,7 +163,16 @@ def build(backend, entry):
     return record | {"first_call_seconds": time.perf_counter() - start}
 
 
+def _build_model(case):
+    _, reports = case.ours
+    if any(report.left or any(kernel.failure for kernel in report.kernels) for report in reports):
+        return {"status": "failed", "problem": "\n".join(map(str, reports))}
+    return {"kernels": sum(len(report.kernels) for report in reports)}
+
+
 def _build_ours(backend, entry, case):
+    if entry.workload in MODELS:
+        return _build_model(case)
     if entry.variant and entry.variant >= len(_shortlist(backend, entry.workload)):
         return {"status": "unavailable", "problem": "the scheduler has no more schedules that differ"}
     options = case.workload.constants | {"gradient": case.workload.gradient}
@@ -188,7 +233,7 @@ def measure(backend, entry, in_graph):
     if math.isnan(cold):
         return {}
     record = {"microseconds": cold, "warm_microseconds": warm, "host_microseconds": host, "in_graph": in_graph}
-    if flops := (workload := WORKLOADS[entry.workload]).flops:
+    if flops := (workload := find_workload(entry.workload)).flops:
         record["teraflops"] = flops(*workload.full) / cold / 1e6
     return record
 

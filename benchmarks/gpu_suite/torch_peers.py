@@ -42,6 +42,19 @@ def inductor(*arguments, example, **constants):
     return partial(_compiled_formula(example, arguments[0].device.type), *arguments, **constants)
 
 
+def eager_module(module, *inputs):
+    return partial(module, *inputs)
+
+
+@cache
+def _compiled_module(module, device):
+    return _compile(module, device)
+
+
+def inductor_module(module, *inputs):
+    return partial(_compiled_module(module, inputs[0].device.type), *inputs)
+
+
 def cublas_with_epilogue(a, b, bias, *, activation):
     return lambda: torch._addmm_activation(bias, a, b)  # cuBLASLt adds the bias and applies ReLU
 

@@ -14,13 +14,14 @@ from unittest import mock
 from benchmarks.gpu_suite import devices, ladder, measuring, microbenchmarks, sanitizer, summary
 from benchmarks.gpu_suite.entries import OURS, our_entries, peer_entries
 from benchmarks.gpu_suite.isolation import BUILD_SECONDS, TASK_SECONDS, Pool, Worker
+from benchmarks.gpu_suite.models import MODELS
 from benchmarks.gpu_suite.workloads import WORKLOADS
 from tkdsl.cli.output import write_output
 from tkdsl.errors import BackendError
 from tkdsl.runtime.backends import obstacle
 
 RUNG_NAMES = {f"ladder {rung}": rung for rung in ladder.RUNGS}
-NAMES = [*RUNG_NAMES, *WORKLOADS, "constants", "sanitizer"]
+NAMES = [*RUNG_NAMES, *WORKLOADS, *MODELS, "constants", "sanitizer"]
 OPTIONAL = {name for name, workload in WORKLOADS.items() if not workload.by_default}
 # When each part must end, as a share of the time allowed. What one leaves over goes to the next.
 ENDS = {
@@ -83,7 +84,7 @@ class _Visit:
             rungs = [self.add("ladder", rung=RUNG_NAMES[name]) for name in names if name in RUNG_NAMES]
             pool.run([partial(self.climb, record) for record in rungs])
             pool.allow_until(self.deadline("checking"))
-            pool.run(self.checking_jobs([name for name in names if name in WORKLOADS]))
+            pool.run(self.checking_jobs([name for name in names if name in WORKLOADS or name in MODELS]))
             pool.allow_until(self.deadline("timing"))
             pool.run(self.recompiling_jobs())
             self.time_all()
@@ -158,7 +159,7 @@ class _Visit:
 
     def in_timing_order(self):
         """All of ours come first."""
-        order = list(WORKLOADS)
+        order = [*WORKLOADS, *MODELS]
         return sorted(self.checked, key=lambda e: (e.implementation != OURS, order.index(e.workload), *e[1:]))
 
     def time_limit(self, entry):

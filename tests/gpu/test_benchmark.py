@@ -13,6 +13,7 @@ from support import require, thorough
 from benchmarks import gpu as benchmark
 from benchmarks.gpu_suite import isolation, ladder, measuring, sanitizer, summary
 from benchmarks.gpu_suite.entries import Entry
+from benchmarks.gpu_suite.models import MODELS
 from benchmarks.gpu_suite.workloads import WORKLOADS
 
 
@@ -45,8 +46,10 @@ def test_the_rehearsal_checks_every_workload_and_peer(prefix, tmp_path):
     assert report["rehearsal"] and [r for r in records if r["status"] not in ("ok", "unavailable")] == []
     ours = [record for record in report["results"] if record["implementation"] == "tkdsl"]
     usual = [name for name, workload in WORKLOADS.items() if workload.by_default]
-    assert [record["workload"] for record in ours] == [name for name in usual if name.startswith(prefix or "")]
-    for record in ours:
+    assert [record["workload"] for record in ours] == [
+        name for name in [*usual, *MODELS] if name.startswith(prefix or "")
+    ]
+    for record in (record for record in ours if record["workload"] in WORKLOADS):
         assert record["schedule"] and record["predicted_microseconds"] > 0 and "microseconds" not in record
         workload = WORKLOADS[record["workload"]]
         assert max(record["error"], record["numpy_error"] if workload.numpy_reference else 0) <= workload.tolerance
