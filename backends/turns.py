@@ -29,7 +29,7 @@ def overlap(compiles: Sequence[Callable[[], object]], lock: Any) -> None:
 
 @contextmanager
 def outside_python() -> Iterator[None]:
-    """Around native work that releases the GIL, and shares nothing with other compiles."""
+    """Around native work that releases the GIL, and shares nothing with other compiles. No other lock may be held."""
     if (lock := _turn.get()) is None:
         yield
         return

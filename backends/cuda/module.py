@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
-from typing import Any
+from functools import lru_cache
+from typing import Any, cast
 
 from tkdsl.backends.cuda import summary
 from tkdsl.backends.cuda.cliffs import warn_of_cliff
@@ -69,8 +69,14 @@ class Module:
         above = (text.strip() for text in reversed(self.source.splitlines()[:line]))
         return next((self.quoted[text] for text in above if text in self.quoted), None)
 
-    @cached_property
+    @property
     def binary(self) -> nvrtc.Binary:
+        """Python 3.11's `cached_property` would hold one lock for all modules, while another compile has its turn."""
+        if "_binary" not in vars(self):
+            vars(self)["_binary"] = self._assemble()
+        return cast(nvrtc.Binary, vars(self)["_binary"])
+
+    def _assemble(self) -> nvrtc.Binary:
         if self.versions:
             return self.versions.whole.binary
         try:
