@@ -1,4 +1,4 @@
-"""Prints the cost model's predictions beside published measurements of an H100, with the experts' tiles pinned.
+"""Prints the cost model's predictions beside published measurements of an H100 and a B200, with the experts' tiles pinned.
 
 It needs no GPU. docs/benchmarks.md gives the sources.
 """
@@ -20,9 +20,10 @@ class Row(NamedTuple):
     schedule: dict
     work: float  # FLOP, or bytes
     measured: tuple[float, ...]  # TFLOP/s, or TB/s
+    arch: str = "sm_90a"
 
     def predicted(self):
-        bound = self.call.kernel.on("sim", schedule=self.schedule)
+        bound = self.call.kernel.on("sim", arch=self.arch, schedule=self.schedule)
         report = bound.compile_for(*self.call.views(), **self.call.constants).report.to_dict()
         return self.work / report["predicted_seconds"] / 1e12
 
@@ -30,6 +31,12 @@ class Row(NamedTuple):
 def matmul(n, *measured):
     schedule = {"tiles": {"m": 128, "n": 256, "k": 64}, "warps": 8}
     return Row(Call("linear", f"bf16[{n}, {n}], bf16[{n}, {n}]"), schedule, 2 * n**3, measured)
+
+
+def paired_matmul(n, *measured):
+    """Each pair of blocks makes 256 x 256 results, through six stages."""
+    schedule = {"tiles": {"m": 128, "n": 256, "k": 64}, "products": ["tcgen05 rows"], "pairs": True, "depth": 6}
+    return Row(Call("linear", f"f16[{n}, {n}], f16[{n}, {n}]"), schedule, 2 * n**3, measured, "sm_100")
 
 
 def attention(shape, tiles, measured, causal=False, **decisions):
@@ -60,6 +67,7 @@ ROWS = {
     "softmax, rows of 4,096": streaming("softmax", "f32[32768, 4096]", 1 << 30, 3.0),
     "RMS norm, rows of 8,192": streaming("rms_norm", "bf16[32768, 8192], bf16[8192]", 1 << 30, 3.0),
     "sum of 2**30 elements": streaming("total", f"f32[{1 << 30}]", 1 << 32, 3.19),
+    "B200: matmul, 8,192 cubed": paired_matmul(8192, 1302, 1348),
 }
 
 
@@ -69,7 +77,7 @@ def main():
         for name, row in ROWS.items():
             predicted = row.predicted()
             errors = ", ".join(f"{predicted / each - 1:+.0%}" for each in row.measured)
-            print(f"{name:32}{', '.join(map(str, row.measured)):>12}{predicted:12.3g}{errors:>12}", flush=True)
+            print(f"{name:32}{', '.join(map(str, row.measured)):>12}{predicted:12.4g}{errors:>12}", flush=True)
 
 
 if __name__ == "__main__":

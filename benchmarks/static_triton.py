@@ -1,5 +1,6 @@
 """Triton at its leanest, for `static.py`: TMA, scales folded by hand, no masks, and sums kept in threads."""
 
+import re
 from typing import NamedTuple
 
 import triton
@@ -10,21 +11,21 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def matmul(a, b, out, K):
+def matmul(a, b, out, K, SPECIALIZE: tl.constexpr):
     m, n = tl.program_id(0) * 128, tl.program_id(1) * 256
     acc = tl.zeros((128, 256), tl.float32)
-    for k in range(0, K, 64):
+    for k in tl.range(0, K, 64, warp_specialize=SPECIALIZE):
         acc = tl.dot(a.load([m, k]), b.load([k, n]), acc)
     out.store([m, n], acc.to(tl.float16))
 
 
 @triton.jit
-def attention(q, k, v, out, N, scale):
+def attention(q, k, v, out, N, scale, SPECIALIZE: tl.constexpr):
     head = tl.program_id(1) * N
     m = head + tl.program_id(0) * 128
     queries, acc = q.load([m, 0]), tl.zeros((128, 128), tl.float32)
     top, total = tl.full((128,), -float("inf"), tl.float32), tl.zeros((128,), tl.float32)
-    for n in range(head, head + N, 128):
+    for n in tl.range(head, head + N, 128, warp_specialize=SPECIALIZE):
         scores = tl.dot(queries, k.load([n, 0]).T)
         new_top = tl.maximum(top, tl.max(scores, 1) * scale)
         weights, shrink = tl.exp2(scores * scale - new_top[:, None]), tl.exp2(top - new_top)
@@ -239,21 +240,35 @@ KERNELS = {
     "softmax": Build(softmax, ["*bf16", "*bf16"]),
     "selective_scan": Build(selective_scan, ["*fp16", "*fp32", "*fp32", "*fp16", "*fp16", "*fp16", "i32", "i32"]),
 }
+# The first of these ops that a partition has tells its role.
+BLACKWELL_ROLES = {"MMAs": "tc_gen5_mma", "softmax": "tt.reduce", "loads": "global_to_local", "rescaling": "tmem_load"}
 TYPES = {"uint8": "u8", "int8": "i8", "int32": "i32", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
 
 
-def _compiled(build, **constants):
+def _compiled(build, capability=90, **constants):
     """Every pointer and integer is declared a multiple of 16, as Triton's launcher would find."""
     kernel, types, warps, stages = build
+    if "SPECIALIZE" in kernel.arg_names:  # Warp specialization shortens the loops only on Blackwell.
+        constants["SPECIALIZE"] = capability >= 100
     signature = dict(zip(kernel.arg_names, types)) | dict.fromkeys(constants, "constexpr")
     aligned = {(i,): [["tt.divisibility", 16]] for i, type in enumerate(types) if type[0] in "*i"}
     source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
     options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
-    return triton.compile(source, GPUTarget("cuda", 90, 32), options)
+    return triton.compile(source, GPUTarget("cuda", capability, 32), options)
 
 
 def cubin_of(name):
     return _compiled(KERNELS[name]).asm["cubin"]
+
+
+def for_blackwell(name):
+    """The cubin, and the warps that run the loop of each role."""
+    compiled = _compiled(KERNELS[name]._replace(warps=4, stages=4 if name == "matmul" else 2), 100)
+    own, *partitions = re.split(r"\bpartition\d+\(", compiled.asm["ttgir"])
+    warps = {}
+    for code, count in [(own, 4), *((code, int(re.search(r"num_warps\((\d+)\)", code)[1])) for code in partitions)]:
+        warps[next((role for role, op in BLACKWELL_ROLES.items() if op in code), "other")] = count
+    return compiled.asm["cubin"], warps
 
 
 def simulated(arguments, result, precision):
