@@ -117,15 +117,26 @@ def summing_loop(sass, opcode):
     return max(map(ordinary, spans), key=lambda loop: (loop.count(opcode), -len(loop.instructions)))
 
 
-def mma_loops(sass):
-    """The innermost loops that hold a wgmma, on their ordinary path. A retried wait only looks like a loop."""
+def _ordinary_loops(sass):
+    """Each loop by its span, without its rare branches. A retried wait only looks like a loop, and holds the exit."""
     instructions, labels, jumps = _parsed(sass)
     spans = [range(labels[label], after) for after, label in jumps if labels[label] < after]
     skips = (range(after, labels[label]) for after, label in jumps)
     tests = _subtracts_large_anchors, _scales_twice, _scales_by_a_scalar
     rare = {i for skip in skips if any(test(instructions[skip.start : skip.stop]) for test in tests) for i in skip}
     loops = {span: Loop([instructions[i] for i in span if i not in rare]) for span in spans}
-    loops = {span: loop for span, loop in loops.items() if loop.megaflops and "EXIT" not in "".join(loop.instructions)}
+    return {span: loop for span, loop in loops.items() if "EXIT" not in "".join(loop.instructions)}
+
+
+def role_loop(sass, opcode, without="EXIT"):
+    """The shortest loop that waits on an mbarrier, and has one kind of instruction but not another."""
+    loops = (loop for loop in _ordinary_loops(sass).values() if loop.count("SYNCS.PHASECHK"))
+    return min((x for x in loops if x.count(opcode) and not x.count(without)), key=lambda x: len(x.instructions))
+
+
+def mma_loops(sass):
+    """The innermost loops that hold a wgmma."""
+    loops = {span: loop for span, loop in _ordinary_loops(sass).items() if loop.megaflops}
     return [
         loop for span, loop in loops.items() if not any(s != span and s[0] in span and s[-1] in span for s in loops)
     ]

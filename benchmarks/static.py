@@ -54,6 +54,7 @@ def rows(rounds):
     from benchmarks import (
         static_backward,
         static_bank_conflicts,
+        static_blackwell,
         static_encoded,
         static_inner_loops,
         static_streaming,
@@ -73,6 +74,7 @@ def rows(rounds):
         times, limit = (f"{their_time:.2f} s", f"{our_time:.2f} s"), MOST_COMPILE_TIME * their_time
         yield f"{name}: cold compile (measured)", *times, f"at most {limit:.2f} s", our_time <= limit
     yield from static_inner_loops.rows(static_triton.cubin_of)
+    yield from static_blackwell.rows(static_triton.for_blackwell)
     yield from static_encoded.rows()
     yield from static_streaming.rows(static_triton.cubin_of)
     yield from static_backward.rows(static_triton.cubin_of)

@@ -37,6 +37,7 @@ class Chip:
     widest_head: int = 0  # the same for the result of a matmul of a matmul, whose tiles would each repeat the first
     deepest_head: int = 0  # and for the summed axis of that first one
     blocks_matmul_sums: bool = False  # each K tile is summed from zero, so its length affects the rounding
+    sums_float8_in_full: bool = False  # whether its tensor cores accumulate fp8 as precisely as float16
     merges_in_launch: bool = True  # whether a schedule can split a reduction without a second launch
     longest_shared_row: int = 0  # the longest that several workers may hold in pieces, as the blocks of a cluster do
     fuses: bool = True  # Without fusion each op is a kernel of its own, which is the plan that any other has to beat.

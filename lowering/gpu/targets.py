@@ -85,7 +85,9 @@ class Machine:
         )
         chip = replace(HOPPER, workers=self.multiprocessors, cache_bytes=self.l2_bytes // 2, rates=rates)
         deepest = min(chip.deepest_head, self.shared_bytes // HEAD_BYTES)
-        chip = replace(chip, deepest_head=deepest, shared_bytes=self.shared_bytes)
+        chip = replace(
+            chip, deepest_head=deepest, shared_bytes=self.shared_bytes, sums_float8_in_full=self.tensor_memory
+        )
         return replace(chip, longest_shared_row=1 << 16) if self.tma else chip
 
     @property
@@ -125,7 +127,7 @@ MACHINES = {
     # `setmaxnreg` and `tcgen05` need the "a".
     "sm_100": Machine("sm_100a", "B200", 148, 227 * _KIB, 1.48, 8192, 7.7e12, 64 * _MIB, _BLACKWELL,
                       tma=True, multicast=True, dependent_launch=True, mma_slowdown=4, tensor_memory=True,
-                      scaled_rate=1, boost=1.86 / 1.48, l2_rate=64),
+                      scaled_rate=1, boost=1.86 / 1.48, l2_rate=58),
     "sm_120": Machine("sm_120a", "RTX 5090", 170, 99 * _KIB, 2.41, 512, 1.79e12, 96 * _MIB, _NOMINAL,
                       scaled_rate=2, tma=True, dependent_launch=True),
 }

@@ -10,17 +10,18 @@ from collections.abc import Sequence
 
 from tkdsl.ir.core import Function, Op, Value, use_counts
 from tkdsl.ir.rewrite import Rewriter
+from tkdsl.lowering.chip import HOPPER, Chip
 from tkdsl.lowering.passes.dce import rewrite_function
 
 
-def fuse_accumulators(function: Function) -> Function:
-    return rewrite_function(function, _AccumulatorFuser(function))
+def fuse_accumulators(function: Function, chip: Chip = HOPPER) -> Function:
+    return rewrite_function(function, _AccumulatorFuser(function, chip))
 
 
 class _AccumulatorFuser(Rewriter):
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: Function, chip: Chip) -> None:
         super().__init__()
-        self.uses = use_counts(function.body)
+        self.chip, self.uses = chip, use_counts(function.body)
         self.sums: set[Value] = set()
 
     def rewrite(self, op: Op) -> Sequence[Value]:
@@ -41,5 +42,5 @@ class _AccumulatorFuser(Rewriter):
 
         That is lost in the rounding of an operand that the kernel has itself just made fp8, such as softmax weights.
         """
-        factors = matmul.producer.operands if matmul.producer else []
+        factors = matmul.producer.operands if matmul.producer and not self.chip.sums_float8_in_full else []
         return any(x.dtype.is_float8 for x in factors) and self.sums.isdisjoint(factors)

@@ -13,6 +13,7 @@ from tkdsl.backends.sim.ptx.sources import SourceMap
 STATEMENT = re.compile(r"(?:@!?[%\w]+\s+)?(?<![\w.%$])([a-z]\w*\.[\w.:]+)([^;\n]*);")
 SYNCHRONISING = re.compile(
     r"bar\.|barrier\.|fence\.|mbarrier\.(arrive|try_wait|expect_tx)|wgmma\.fence|.*\.(commit_group|wait_group|wait_all)"
+    r"|tcgen05\.(fence|commit|wait)"
 )
 WEAKENINGS = [
     (r"^atom\.acq_rel", "atom.acquire"),
@@ -72,7 +73,7 @@ def _depending_on(ptx, origin):
     readers, found = defaultdict(list), []
     for opcode, operands in STATEMENT.findall(ptx):
         target, _, sources = operands.partition(",")
-        if not re.match(r"shfl|ld\.(?!param)|st\.|mbarrier|cp\.|w?g?mma|ldmatrix", opcode):
+        if not re.match(r"shfl|ld\.(?!param)|st\.|mbarrier|cp\.|w?g?mma|ldmatrix|tcgen05", opcode):
             found += REGISTER.findall(target) * bool(re.search(origin, sources))
             for register in REGISTER.findall(sources):
                 readers[register] += REGISTER.findall(target)

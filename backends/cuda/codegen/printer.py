@@ -179,7 +179,7 @@ def _branch(test: str, i: int, count: int) -> str:
 
 
 def _role(out: Emitter, role: Role, program: Block) -> None:
-    if role.name == ISSUER:
+    if role.active == 1 and "tensor_columns" in out.grid.attributes:
         out.line(f"if (tid >= {role.first_thread + WARP} || !elect_one()) return;")
     elif role.active < role.threads:
         out.line(f"if (tid >= {role.first_thread + role.active}) return;")

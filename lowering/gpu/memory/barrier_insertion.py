@@ -42,7 +42,11 @@ def insert_barriers(program: Block, grid: Op) -> None:
     hazards = _Hazards(written_memory(program), _Ownership(program))
     left = hazards.order(program, frozenset())
     if grid["rasterization"].blocks:  # A persistent block's next tile has other elements, but the same shared memory.
-        hazards.order(program, frozenset(access for access in left if access.memory is None or is_held(access.memory)))
+        hazards.order(program, _on_chip(left))
+
+
+def _on_chip(accesses: frozenset[_Access]) -> frozenset[_Access]:
+    return frozenset(access for access in accesses if access.memory is None or is_held(access.memory))
 
 
 def _insert_fences(block: Block, multiplied: set[Value]) -> None:
@@ -111,8 +115,11 @@ class _Hazards:
                 pending = frozenset()
             pending = frozenset() if op.name in ("barrier", "fetch_add") else pending | own
             if op.name == "for":
-                while not (at_end := self.order(op.body, pending)) <= pending:
-                    pending |= at_end
+                is_sliced = "slices" in op.attributes  # Each slice has its own elements, but the same shared memory.
+                carried = _on_chip if is_sliced else frozenset
+                while not carried(at_end := self.order(op.body, pending)) <= pending:
+                    pending |= carried(at_end)
+                pending |= at_end
             elif op.regions:
                 pending = frozenset().union(*(self.order(region, pending) for region in op.regions))
             block.ops.append(op)

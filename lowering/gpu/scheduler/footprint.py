@@ -289,13 +289,17 @@ class Footprint:
     @cached_property
     def cluster_axis(self) -> int:
         common = self.analysis.common_loads
-        return max(common, key=lambda axis: sum(self.bytes(load.result) for load in common[axis]), default=0)
+        axes = [axis for axis in common if self._paired_along(axis)] or common
+        return max(axes, key=lambda axis: sum(self.bytes(load.result) for load in common[axis]), default=0)
 
     @cached_property
     def paired_loads(self) -> list[Op]:
         """Those of which each block of a pair would hold half. There are none if the blocks cannot pair."""
+        return self._paired_along(self.cluster_axis)
+
+    def _paired_along(self, axis: int) -> list[Op]:
         use = None if self.transposed else self.tensor_memory
-        return use.paired_loads(self.analysis, self.cluster_axis) if use else []
+        return use.paired_loads(self.analysis, axis) if use else []
 
     # Layouts
 

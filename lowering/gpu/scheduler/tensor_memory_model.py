@@ -15,7 +15,7 @@ from tkdsl.lowering.gpu.memory.accesses import contiguous_axis
 from tkdsl.lowering.gpu.mma.partition import MmaPartition
 from tkdsl.lowering.gpu.scheduler.liveness import Liveness
 from tkdsl.lowering.gpu.tensor_memory.access_layouts import has_room_for_rows
-from tkdsl.lowering.gpu.tensor_memory.pairs import suits_a_pair
+from tkdsl.lowering.gpu.tensor_memory.pairs import halved_loads, suits_a_pair
 from tkdsl.lowering.gpu.tensor_memory.placement import Placement, operand_source
 from tkdsl.lowering.gpu.tensor_memory.slices import SLICE_REGISTERS
 
@@ -131,7 +131,7 @@ class TensorMemoryUse:
         plans, common = self.facts.plans, analysis.common_loads.get(axis, ())
         loads = [load for level in analysis.levels for load in level.loads]
         uses = self.facts.placement.accumulators.uses_of
-        halves = [operand_source(dot.operands[1 - plan.swapped]).producer for dot, plan in plans.items()]
+        halves = halved_loads(plans)
         whole = {operand_source(dot.operands[plan.swapped]).producer for dot, plan in plans.items()}
 
         def only_multiplied(tile: Value) -> bool:
@@ -139,16 +139,11 @@ class TensorMemoryUse:
 
         def is_plain(load: Op) -> bool:
             is_aligned = getattr(load.operands[0].type, "aligned", False) and contiguous_axis(load) is not None
-            return (
-                load.name == "load"
-                and is_aligned
-                and load.result in self.facts.in_place
-                and only_multiplied(load.result)
-            )
+            is_in_place = load.result in self.facts.in_place and only_multiplied(load.result)
+            return load.name == "load" and is_aligned and is_in_place
 
-        fits = all(suits_a_pair(*self.shape(dot)) for dot in plans) and not (
-            analysis.subtiles or analysis.staged_vectors
-        )
+        fits = all(suits_a_pair(*self.shape(dot)) for dot in plans)
+        fits &= not (analysis.subtiles or analysis.staged_vectors)
         fits &= not any(x and x.is_signed for dot in plans for x in encodings_of(dot)) and not self.widened_bytes
         are_common = all(load in common and load not in whole for load in halves)
         return [load for load in loads if load in halves] if fits and are_common and all(map(is_plain, loads)) else []
