@@ -153,8 +153,8 @@ def constants_from(records, machine):
     found = dict.fromkeys(MICROBENCHMARKS, math.nan) | {r["name"]: r["value"] for r in records if r.get("value")}
     light, sustained = found["light_load_hertz"], machine.gigahertz * 1e9
     constants = {}
-    # Without wgmma, cuBLAS may use faster instructions than ours.
-    if machine.mma.is_asynchronous and found["tensor_flops_per_second"] > 0:
+    # Without wgmma or tcgen05, cuBLAS may use faster instructions than ours.
+    if (machine.mma.is_asynchronous or machine.tensor_memory) and found["tensor_flops_per_second"] > 0:
         sustained *= found["tensor_flops_per_second"] / machine.flops_per_second
         constants["gigahertz"] = sustained / 1e9
     setting_up = found["smallest_matmul_seconds"] - found["launch_seconds"] - found["l2_load_seconds"]

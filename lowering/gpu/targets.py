@@ -124,7 +124,7 @@ MACHINES = {
     "sm_90a": Machine("sm_90a", "H100 SXM", 132, 227 * _KIB, 1.66, 4096, 3.0e12, 50 * _MIB, _MEASURED,
                       tma=True, multicast=True, mma=WGMMA, dependent_launch=True, boost=1.98 / 1.66,
                       best_reads=3.24 / 3.0),
-    # `setmaxnreg` and `tcgen05` need the "a".
+    # `setmaxnreg` and `tcgen05` need the "a". The rate of L2 is fitted to a published matmul.
     "sm_100": Machine("sm_100a", "B200", 148, 227 * _KIB, 1.48, 8192, 7.7e12, 64 * _MIB, _BLACKWELL,
                       tma=True, multicast=True, dependent_launch=True, mma_slowdown=4, tensor_memory=True,
                       scaled_rate=1, boost=1.86 / 1.48, l2_rate=58),
