@@ -67,8 +67,8 @@ def report_for_gpu(model, sizes):
         reports.append(rewrite(copy.deepcopy(traced.graph))[1])
         return traced
 
-    reports = []
+    state, reports = dict(module.state_dict()), []
     with FakeTensorMode(), torch.no_grad():
-        arguments = tree_map(on_gpu, (dict(module.state_dict()), *inputs))
+        arguments = tree_map(on_gpu, (state, *inputs))
         aot_function(forward, compile_only, decompositions=decompositions(False))(*arguments)
     return reports[0]

@@ -56,7 +56,8 @@ class StageCall:
         memories = [flow.memory(array) for call in calls for array in call.arrays if array]
         own = set(made)
         self.inputs = list(dict.fromkeys(root for root, _ in memories if root not in own))
-        layouts = (size for root in self.inputs for size in (*shape_of(root), *strides_of(root)))
+        tensors = *self.inputs, *map(holder, self.outputs)
+        layouts = (size for tensor in tensors for size in (*shape_of(tensor), *strides_of(tensor)))
         formulas = (*layouts, *(offset for _, offset in memories))
         needed = {symbol for formula in formulas for symbol in getattr(formula, "free_symbols", ())}
         numbers = [number for call in calls for number in call.numbers]

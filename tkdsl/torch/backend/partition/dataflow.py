@@ -81,7 +81,8 @@ class Dataflow:
     def _has_effect(self, node: Node) -> bool:
         if formula := self.formulas.get(node):
             return formula.kind is Kind.CHECK or node.target is aten.copy_.default
-        return bool(node.is_impure())
+        is_collective = getattr(node.target, "namespace", "").startswith("_c10d")  # Every rank must keep their order.
+        return is_collective or bool(node.is_impure())
 
     def root(self, node: Node) -> Node:
         while node in self.views:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from tkdsl.torch.backend.chains import find_chains
 from tkdsl.torch.backend.formulas import Kind
 from tkdsl.torch.backend.partition.dataflow import Dataflow
-from tkdsl.torch.backend.sizes import Node, nbytes
+from tkdsl.torch.backend.sizes import Node, nbytes, symbols_in
 
 IN_TORCH = -1  # the depth of the ops that run before a stage's call
 MOST_HOISTED = 256 << 20  # bytes that torch may compute ahead of their time, to save splitting a call
@@ -54,6 +54,8 @@ class _Earliest:
         reread = formula.operands[:2] if formula.kind is Kind.MATMUL else formula.operands
         stored = {flow.root(x) for x in reread if formula.kind in REREADING and not self._feeds(flow.root(x), node)}
         stored |= {flow.root(x) for x in formula.operands if not flow.can_spell(x)}
+        if formula.kind not in (Kind.ITEM, Kind.MATMUL):
+            stored.update(x for x in flow.sources[node] if x in self.matmul_behind and _joins_longer(x, node))
         if formula.kind is not Kind.ITEM:
             stored.update(filter(flow.is_call, (*flow.sources[node], *flow.after[node])))
         if formula.kind is Kind.CALL:
@@ -82,6 +84,11 @@ class _Earliest:
             return first is self.chained[second]
         around = second, *formulas[first].operands[:2], min(formulas[second].operands[:2], key=nbytes)
         return min(nbytes(first), nbytes(operand)) > sum(map(nbytes, around))
+
+
+def _joins_longer(source: Node, node: Node) -> bool:
+    """As a new key joins a cache. Storing it costs little, and its matmul is then not compiled again as that grows."""
+    return nbytes(source) < nbytes(node) and not symbols_in(node) <= symbols_in(source)
 
 
 def _sink(flow: Dataflow, levels: dict[Node, Level]) -> None:
