@@ -1,6 +1,6 @@
 """Every function, operator and dtype of the language has a probe, which gives the same result on every back end."""
 
-from collections import Counter, namedtuple
+from collections import namedtuple
 from types import ModuleType
 
 import numpy as np
@@ -9,9 +9,12 @@ from ir.probes import GROUPS, SHAPE
 from library.calls import CALLS, QUESTIONS
 
 import tkdsl as tk
+from tkdsl.ir import serialization
 from tkdsl.ir.core import Stage
 from tkdsl.ir.ops import OPS, exchange, tile_lists  # noqa: F401  (These two add their ops when they are imported.)
 from tkdsl.ir.ops.counters import COUNTER_OPS
+from tkdsl.ir.text import to_text
+from tkdsl.runtime.loaded import Loaded, to_stored
 
 BACKENDS = {"interpreter": {"stage": "tile"}, "cpu": {}, "sim": {"arch": "sm_90a"}}  # `sim` also assembles the cubin
 PROBES = {name: probe for group in GROUPS.values() for name, probe in group.items()}
@@ -40,9 +43,8 @@ def outcome(kernel, probes):
     return kernel(x, i, spare, *others, probes=probes), spare
 
 
-def ops_in(*probes):
-    function = batch.on("interpreter")._prepare(arguments(), {"probes": probes})[0].function
-    return Counter(op.name for block in (function.checks, function.body) for op in block.walk())
+def variant_of(*probes):
+    return batch.on("interpreter")._prepare(arguments(), {"probes": probes})[0]
 
 
 def verdicts(probes, backends=BACKENDS):
@@ -71,20 +73,21 @@ def test_every_function_and_dtype_has_a_probe():
     assert in_kernels - {*PROBES, *CALLS, *QUESTIONS} == {"kernel"}
 
 
-def test_every_op_of_a_parsed_program_has_a_probe():
-    parsed = {name for name, definition in OPS.items() if Stage.ARRAY in definition.stages}
-    made_by_passes = {
-        "fma",
-        "listed_mask",
-        "all_gather",
-        "exchange",
-        "sort",
-        "look_back",
-        "alloc_shared",
-        "across_threads",
-        *COUNTER_OPS,
-    }
-    assert parsed - {name for probes in GROUPS.values() for name in ops_in(*probes.values())} == made_by_passes
+def parsed_ops():
+    """All that the first stage allows, but for those that only passes make."""
+    made_by_passes = "fma listed_mask all_gather exchange sort look_back alloc_shared across_threads"
+    first_stage = {name for name, definition in OPS.items() if Stage.ARRAY in definition.stages}
+    return first_stage - {*made_by_passes.split(), "dense_view", "outer_gather", *COUNTER_OPS}
+
+
+def test_every_op_of_a_parsed_program_has_a_probe_and_can_be_exported():
+    """Storing the probes finds any attribute that the format lacks."""
+    probed = set()
+    for probes in GROUPS.values():
+        variant = variant_of(*probes.values())
+        assert to_text(Loaded(to_stored(variant)).stored.function) == to_text(variant.function)
+        probed |= {op.name for block in (variant.function.checks, variant.function.body) for op in block.walk()}
+    assert probed == parsed_ops() <= serialization.OPS
 
 
 def test_a_hole_is_noticed(monkeypatch):

@@ -31,7 +31,7 @@ def lookup(table, rows):
 @tk.kernel
 def standardized(x):
     centred = x - x.mean()
-    return centred / centred.std(0), x.argmax(1).astype(tk.int32), x > 0
+    return centred / centred.std(0), x.argmax(1), x > 0
 
 
 def test_importing_leaves_jax_out():
@@ -93,7 +93,7 @@ def test_dtypes(dtype):
 def test_a_traced_number_means_what_a_python_number_does(dtype, scale):
     x = jnp.asarray(X * 5).astype(dtype)
     expected = affine(x, scale)
-    for found in (jax.jit(affine)(x, scale), jax.jit(lambda x: affine(x, scale))(x)):
+    for found in (jax.jit(affine)(x, scale), jax.jit(lambda x: affine(x, scale))(x), affine(x, jnp.asarray(scale))):
         assert found.dtype == expected.dtype
         assert_array_equal(found, expected)
 
@@ -197,7 +197,8 @@ def clear_all(xs):
     [
         (clear, "writes `x`, but JAX's arrays are immutable"),
         (lambda x: clear_all([x, x]), "writes `xs`, but JAX's arrays are immutable"),
-        (tk.kernel(lambda x: x.argmax()), r"(?s)returns int64.*astype\(tk.int32\)"),
+        (lambda x: affine(jax.new_ref(x), 2), r"pass `x\[...\]`"),
+        (lambda x: affine({"x": x}, 2), r"pass `list\(x.values\(\)\)`"),
         (lambda x: affine(x, 2, power=x[0, 0]), "`power` has to have a value"),
         (lambda x: affine(x.astype(jnp.int4), 2), "unsupported dtype int4"),
         (lambda x: affine(x, jax.random.key(0)), "unsupported dtype key"),
@@ -213,13 +214,28 @@ def test_what_cannot_work_is_an_error(function, message):
         jax.eval_shape(function, X)
 
 
-def test_64_bits(interpreted):
-    kernel, x = tk.kernel(lambda x: x.sum()), jnp.full(4, 1 << 30)
-    assert kernel(x // 4) == 1 << 30
-    with pytest.raises(tk.ArgumentError, match="do not fit in int32"):
-        kernel(x)
+def test_64_bits():
+    kernel, x = tk.kernel(lambda x: (x.sum(), x.mean())), jnp.full(4, 1 << 30)
+    for function, error in (kernel, tk.ArgumentError), (jax.jit(kernel), (jax.errors.JaxRuntimeError, ValueError)):
+        assert_array_equal(function(x // 4)[0], np.int32(1 << 30), strict=True)
+        assert_array_equal(function(x // 4)[1], np.float32(1 << 28), strict=True)
+        with pytest.raises(error, match="do not fit in int32"):
+            jax.block_until_ready(function(x))
     with jax.enable_x64():
-        assert jax.jit(kernel)(x) == 1 << 32
+        assert jax.jit(kernel.on("interpreter"))(x)[0] == 1 << 32
+
+
+def test_narrowed_results_have_gradients_and_come_from_lists(interpreted):
+    square = tk.kernel(lambda x: x.astype(tk.float64) ** 2)
+    assert_array_equal(jax.jit(jax.vmap(jax.grad(square)))(X[0]), 2 * X[0], strict=True)
+    places = jax.jit(tk.kernel(lambda xs: [x.argmax(-1) for x in xs]))([X])
+    assert_array_equal(places[0], np.int32([5] * 4), strict=True)
+
+
+def test_jax_names_dtypes(interpreted):
+    kernel = tk.kernel(lambda x, *, dtype: x.astype(dtype) if x.dtype == jnp.float32 else tk.zeros(1, jnp.bool_))
+    assert jax.eval_shape(lambda x: kernel(x, dtype=jnp.bfloat16), X).dtype == jnp.bfloat16
+    assert jax.eval_shape(lambda x: kernel(x > 0, dtype=None), X).dtype == bool
 
 
 def test_other_platforms_and_symbolic_shapes_are_refused():

@@ -14,7 +14,7 @@ import tkdsl as tk
 
 pytestmark = [pytest.mark.usefixtures("interpreted"), pytest.mark.filterwarnings("error::UserWarning")]
 RANDOM = np.random.default_rng(0)
-X, W, XS = (jnp.asarray(RANDOM.normal(size=shape), np.float32) for shape in [(4, 3), (3, 3), (5, 4, 3)])
+X, W, XS = (np.float32(RANDOM.normal(size=shape)) for shape in [(4, 3), (3, 3), (5, 4, 3)])
 
 
 @tk.kernel
@@ -127,7 +127,7 @@ def test_the_gradient_of_shared_weights_is_not_made_for_each_item():
 
 @pytest.mark.thorough
 def test_integers_and_unused_results():
-    kernel = tk.kernel(lambda x, rows: (x[rows], x.sum(), x.argmax().astype(tk.int32)))
+    kernel = tk.kernel(lambda x, rows: (x[rows], x.sum(), x.argmax()))
     rows = jnp.asarray([[0, 2, 0], [3, 3, -1]])
     found = jit(vmap(grad(lambda x, rows: kernel(x, rows)[0].sum()), (None, 0)))(X, rows)
     assert found[:, :, 0].tolist() == [[2, 0, 1, 0], [0, 0, 0, 3]]
@@ -148,6 +148,15 @@ def test_complex_gradients_follow_jax():
         return jax.vjp(f, z)[1](z[::-1]), jax.jvp(f, [z], [z[::-1]])
 
     assert_alike(derivatives(tk.kernel(lambda z: z * z + tk.abs(z))), derivatives(lambda z: z * z + abs(z)))
+
+
+def test_a_linear_kernel_is_transposed():
+    def uses(product):
+        root = jax.custom_jvp(jnp.sqrt)
+        root.defjvp(lambda xs, tangents: (root(*xs), product(*tangents, W)))
+        return jax.linear_transpose(lambda x: product(x, W), X)(X), grad(loss(root))(abs(X))
+
+    assert_alike(jit(lambda: uses(tk.kernel(lambda x, w: x @ w)))(), jit(lambda: uses(jnp.dot))())
 
 
 def test_a_missing_gradient_is_an_error_only_if_it_is_needed():
@@ -172,7 +181,7 @@ def test_a_backward_may_be_a_kernel_and_a_counter_an_index():
     def total(x):
         return jax.lax.fori_loop(1, 3, lambda i, total: total + row(x, i).sum(), 0.0)
 
-    expected = 2 * XS.at[:, (0, 3)].set(0)
+    expected = 2 * jnp.asarray(XS).at[:, (0, 3)].set(0)
     assert_alike(jit(vmap(grad(total)))(XS), expected)
     assert_alike(jit(grad(lambda xs: vmap(total)(xs).sum()))(XS), expected)
 

@@ -104,12 +104,14 @@ _BY_PYTHON_TYPE: dict[type, DType] = {float: float64, int: int64, bool: bool_}
 
 
 def find_dtype(spec: object) -> DType | None:
-    """Our dtype for one of ours, a name, a Python type or a NumPy dtype."""
+    """Our dtype for one of ours, a name, a Python type, or a dtype of NumPy or JAX."""
     if isinstance(spec, DType):
         return spec
     if isinstance(spec, str):
         return _BY_NAME.get(spec.lower())
     if isinstance(spec, type):
+        if type(spec).__module__.startswith("jax."):  # such as `jnp.bfloat16`
+            return _BY_NAME.get(spec.__name__)
         return _BY_NAME.get(np.dtype(spec).name) if issubclass(spec, np.generic) else _BY_PYTHON_TYPE.get(spec)
     return _BY_NAME.get(spec.name) if isinstance(spec, np.dtype) and spec.isnative else None
 

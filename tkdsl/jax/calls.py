@@ -10,11 +10,13 @@ import numpy as np
 
 from tkdsl.errors import ArgumentError
 from tkdsl.jax import gradients  # noqa: F401  (for its rules)
+from tkdsl.jax.narrowing import is_too_wide, with_narrow_results
 from tkdsl.jax.primitive import Call, describe_value
 from tkdsl.runtime.arguments import Given, WeakView, holds_lists
 from tkdsl.runtime.backward_rules import for_present, supplied_rule
 from tkdsl.runtime.derived import Program
 from tkdsl.runtime.dispatch import Dispatcher
+from tkdsl.runtime.interop.jax_arrays import is_number, is_tracer
 from tkdsl.runtime.kernel import Kernel
 from tkdsl.runtime.lists import calls as lists
 from tkdsl.runtime.lists.plans import bind
@@ -23,16 +25,17 @@ from tkdsl.runtime.variants import Variant
 
 
 def call(kernel: Dispatcher, args: Sequence[Any], constants: dict[str, Any]) -> Any:
-    if holds_lists(args):
-        assert isinstance(kernel, Kernel)
-        returned = _member_by_member(kernel, lists.described(kernel, args, _as_jax), constants)
-    else:
-        returned = _on_arrays(kernel, args, constants)
-    for dtype in (x.dtype for x in jax.tree.leaves(returned) if jax.dtypes.canonicalize_dtype(x.dtype) != x.dtype):
-        message = f"`{kernel.__name__}` returns {dtype}, and JAX's 64-bit dtypes are not enabled"
-        hint = f"convert the result with `.astype(tk.{dtype.name.replace('64', '32')})`, or set `jax_enable_x64`"
-        raise ArgumentError(message, hint=hint)
-    return returned
+    if not holds_lists(args):
+        return _on_arrays(kernel, args, constants)
+    assert isinstance(kernel, Kernel)
+    returned = _member_by_member(kernel, lists.described(kernel, args, _as_jax), constants)
+    return jax.tree.map(lambda x: _on_arrays(_narrow, [x], {}) if is_too_wide(x.dtype) else x, returned)
+
+
+@Kernel
+def _narrow(result: Any) -> Any:
+    """The call does the work, as it does for any kernel's results."""
+    return result
 
 
 def _on_arrays(kernel: Dispatcher, args: Sequence[Any], constants: dict[str, Any]) -> Any:
@@ -50,6 +53,8 @@ def _as_jax(item: Any, name: str) -> Any:
     if isinstance(item, np.ndarray):
         describe_value(item, name)  # Its error says more than JAX's.
         return jax.numpy.asarray(item)
+    if is_tracer(item) and not isinstance(item, jax.Array):
+        raise ArgumentError(f"`{name}` is a {jax.typeof(item)}, not an array", hint=f"pass `{name}[...]`")
     if hasattr(item, "__dlpack__") and not isinstance(item, jax.Array):
         message = f"`{name}` is a `{type(item).__name__}`, which JAX cannot trace"
         raise ArgumentError(message, hint="convert it with `jax.numpy.from_dlpack`")
@@ -58,8 +63,7 @@ def _as_jax(item: Any, name: str) -> Any:
 
 def _describe(item: Any, name: str) -> Given:
     given: Any = describe_value(item, name)
-    is_number = isinstance(item, jax.Array) and not item.shape and item.weak_type and item.dtype.kind in "fi"
-    return WeakView(None, given.pointer, given.dtype, (), ()) if is_number else given
+    return WeakView.of(given) if is_number(item) else given
 
 
 def _immutable(name: str, location: Any) -> ArgumentError:
@@ -69,8 +73,8 @@ def _immutable(name: str, location: Any) -> ArgumentError:
 
 def _frozen(kernel: Dispatcher, variant: Variant) -> Program:
     """The kernel as it was traced. A global that changes before XLA compiles it must not change its results' shapes."""
-    if (key := (variant, "frozen", kernel._backward)) not in kernel._derived:
-        program = Program(variant.function, kernel.__name__, kernel, variant, kernel._backend)
+    if (key := (variant, "frozen", kernel._backward, is_too_wide(np.int64))) not in kernel._derived:
+        program = Program(with_narrow_results(variant.function), kernel.__name__, kernel, variant, kernel._backend)
         program._backward = kernel._backward
         kernel._derived.setdefault(key, program)
     found: Program = kernel._derived[key]

@@ -67,11 +67,31 @@ def _jvp(operands: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tup
     if not (moving and any(dtype.is_inexact for dtype in call.preview(operands)[0].result_dtypes)):
         results = kernel_p.bind(*operands, call=call)
         return results, [ad.Zero(_tangent_type(x)) for x in results]
-    results, saved, backward = _forward(call, operands, tuple(call.places[i] for i in moving))
-    types = [_tangent_type(operands[i]) for i in moving], [_tangent_type(x) for x in results if _is_inexact(x)]
-    linear = _Linear(call.program.__name__, backward, len(saved), *types)
+    results, saved, linear = _linearized(call, operands, moving)
     moved = iter(linear_p.bind(*saved, *(tangents[i] for i in moving), linear=linear))
     return results, [next(moved) if _is_inexact(x) else ad.Zero(_tangent_type(x)) for x in results]
+
+
+def _transpose_call(cotangents: Sequence[Any], *operands: Any, call: Call) -> list[Any]:
+    """JAX has been promised that the call is linear in the unknown operands, so any point gives its transpose."""
+    unknown = [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]
+    point = as_arrays([_ones(x.aval) if i in unknown else x for i, x in enumerate(operands)])
+    results, saved, linear = _linearized(call, point, unknown)
+    given = [ad.instantiate_zeros(x) for x, result in zip(cotangents, results) if _is_inexact(result)]
+    return list(map(dict(zip(unknown, linear.transposed(saved, *given))).get, range(len(operands))))
+
+
+def _ones(type: Any) -> Any:
+    """Not zeros, which a backward pass may treat as unused."""
+    with jax.enable_x64():  # A forward pass may save float64 sums.
+        return jnp.ones_like(ad.zeros_like_aval(type))
+
+
+def _linearized(call: Call, operands: Sequence[Any], moving: Sequence[int]) -> tuple[list[Any], list[Any], _Linear]:
+    """The results, the arrays to save, and the derivative by the operands that `moving` numbers."""
+    results, saved, backward = _forward(call, operands, tuple(call.places[i] for i in moving))
+    types = [_tangent_type(operands[i]) for i in moving], [_tangent_type(x) for x in results if _is_inexact(x)]
+    return results, saved, _Linear(call.program.__name__, backward, len(saved), *types)
 
 
 def _forward(call: Call, operands: Sequence[Any], wanted: tuple[int, ...]) -> Forward:
@@ -128,9 +148,8 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, linear: _Linear) -> li
 
 
 def _apply(*operands: Any, linear: _Linear) -> Sequence[Any]:
-    """The backward pass is linear, so any point gives its transpose. Not zero, which it may treat as unused."""
-    with jax.enable_x64():  # A forward pass may save float64 sums.
-        ones = [jnp.ones_like(ad.zeros_like_aval(type)) for type in linear.results]
+    """The backward pass is linear, so any point gives its transpose."""
+    ones = map(_ones, linear.results)
     _, transpose = jax.vjp(functools.partial(linear.transposed, operands[: linear.saved]), *ones)
     return list(transpose(list(operands[linear.saved :])))
 
@@ -150,6 +169,7 @@ def _apply_with_tangents(operands: Sequence[Any], tangents: Sequence[Any], *, li
 
 
 ad.primitive_jvps[kernel_p] = _jvp
+ad.primitive_transposes[kernel_p] = _transpose_call
 linear_p.def_abstract_eval(lambda *operands, linear: linear.results)
 linear_p.def_impl(_apply)
 ad.primitive_transposes[linear_p] = _transpose

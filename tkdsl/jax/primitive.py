@@ -36,7 +36,7 @@ def describe_value(item: Any, name: str, device: int | None = None) -> Given:
     if isinstance(item, np.generic) or not hasattr(item, "shape"):
         return describe(item, name)
     if not all(isinstance(size, int) for size in item.shape):
-        hint = "export the function for each shape that it is to take"
+        hint = "trace the function for each shape that it is to take"
         raise ArgumentError(f"`{name}` has the symbolic shape {item.shape}, and a kernel needs numbers", hint=hint)
     dtype = supported_dtype(str(item.dtype), name)
     return View(None, ALIGNED, dtype, item.shape, row_major(item.shape), device)

@@ -14,6 +14,7 @@ from tkdsl.frontend.kernel import Argument
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.core import INDEX, Memory, Tensor, Value
 from tkdsl.ir.dtypes import DType, Kind, bool_, find_dtype, float64, int64
+from tkdsl.runtime.interop import jax_arrays
 from tkdsl.runtime.interop.arrays import view_of
 
 USUAL_SIZE_LIMIT = 1 << 30  # leaves room to add and round up in 32 bits
@@ -31,7 +32,11 @@ class Scalar:
 
 
 class WeakView(View):
-    """An array of rank 0 that holds a Python number, as JAX makes of one that it traces."""
+    """An array of rank 0 that holds a Python number, as JAX makes of one."""
+
+    @staticmethod
+    def of(view: View) -> WeakView:
+        return WeakView(view.owner, view.pointer, view.dtype, (), (), view.device, view.writable)
 
 
 Given = View | Scalar | None
@@ -56,11 +61,13 @@ def describe(item: Any, name: str) -> Given:
             raise ArgumentError(f"`{name}` is {item}, which does not fit in 64 bits", hint=hint)
         return Scalar(dtype.dtype.type(item), weak=True)
     if view := view_of(item, name):
-        return view
+        return WeakView.of(view) if jax_arrays.is_number(item) else view
     hint = "make it a compile-time constant, by putting the parameter after `*`"
     if isinstance(item, list | tuple):
         hint = f"convert it with `numpy.asarray` or {hint}"
-    elif isinstance(item, Iterable) and not isinstance(item, str | dict):
+    elif isinstance(item, dict):
+        hint = f"pass `list({name}.values())` if it holds arrays, or {hint}"
+    elif isinstance(item, Iterable) and not isinstance(item, str):
         hint = f"pass `list({name})` if it holds arrays, or {hint}"
     raise ArgumentError(f"`{name}` must be an array, a number or None, not `{type(item).__name__}`", hint=hint)
 
