@@ -2,7 +2,8 @@
 
 Each result is checked against eager's. Inductor's time is the better of two: with its defaults, and with frozen weights
 and autotuning. Compiling takes far longer than timing, and both compilers keep what they make on disk: a run with
-`--compile-only`, which needs no quiet machine, makes the next one short. The first call is cold only if its cache is.
+`--compile-only` makes the next one short. Inductor's autotuner times its choices even then, so leave the cores free.
+The first call is cold only if its cache is.
 """
 
 import argparse
@@ -102,6 +103,8 @@ def main():
             for peer, found in ratios.items():
                 found.append(times[peer] / times[ours])
                 cells.append(f"{times[peer] * 1e3:.3f} ms, {found[-1]:.2f}")
+        else:
+            cells += ["", "", *(f"compiled in {compile_times[peer]:.1f} s" for peer in peers)]
         print(f"| {' | '.join(cells)} |", flush=True)
     if count := len(ratios["eager"]):
         print(f"| All {count} | | | {' | '.join(map(summarise, ratios.values()))} |")
