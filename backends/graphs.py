@@ -14,6 +14,7 @@ from tkdsl.backends.interface import Shaped
 from tkdsl.ir.sizes import round_up
 
 ALIGNMENT = 256  # of every array in an arena
+Integers = NDArray[np.int64]
 Player = Callable[[Sequence[int]], None]  # makes all the calls, given the address of each of the caller's buffers
 
 
@@ -33,16 +34,17 @@ class Step(Protocol):
 
 
 class Places(NamedTuple):
-    """Where every step's array arguments and then its results lie, one step after another.
+    """The `order` in which the distinct steps are called, and where each call's array arguments and results lie.
 
-    Each is `offsets` bytes into one of the `buffers`. Number 0 is the arena, and the caller's follow.
+    Each array is `offsets` bytes into one of the `buffers`. Number 0 is the arena, and the caller's follow.
     """
 
-    buffers: NDArray[np.int64]
-    offsets: NDArray[np.int64]
+    order: Integers
+    buffers: Integers
+    offsets: Integers
     arena_bytes: int
 
-    def addresses(self, arena: int, given: Sequence[int]) -> NDArray[np.int64]:
+    def addresses(self, arena: int, given: Sequence[int]) -> Integers:
         return np.array([arena, *given], np.int64)[self.buffers] + self.offsets
 
 

@@ -68,16 +68,16 @@ class Table:
     """An arena holds the graph's arrays, then the slots of the call in progress, then each thread's scratch memory."""
 
     def __init__(self, rows: Sequence[TableRow], places: Places, buffers: int) -> None:
-        self.rows, self.arenas, self.walk = rows, _Arenas.shared(), _walker()[0]
-        lengths = np.array([len(row.row) for row in rows])
-        heading = [len(rows), places.arena_bytes]
-        self.table = np.concatenate([heading, *(row.row for row in rows)])
-        starts = np.repeat(np.cumsum(lengths) - lengths + len(heading), [len(row.places) for row in rows])
-        at = starts + np.concatenate([row.places for row in rows])
+        self.rows, self.order, self.arenas, self.walk = rows, places.order, _Arenas.shared(), _walker()[0]
+        lengths, counts = np.array([(len(row.row), len(row.places)) for row in rows])[places.order].T
+        heading, order = [len(places.order), places.arena_bytes], places.order.tolist()
+        self.table = np.concatenate([heading, *[rows[i].row for i in order]])
+        starts = np.repeat(np.cumsum(lengths) - lengths + len(heading), counts)
+        at = starts + np.concatenate([rows[i].places for i in order])
         self.table[at], self.table[at + 1] = places.buffers + Words.ARENA, places.offsets
         self.address = self.table.ctypes.data
         self.scratch_offset = round_up(places.arena_bytes + 4 * int(lengths.max()), ALIGNMENT)
-        self.scratch_bytes = max(row.executable.program.scratch_bytes for row in set(rows))
+        self.scratch_bytes = max(row.executable.program.scratch_bytes for row in rows)
         self.pack = struct.Struct(f"{Words.ARENA + 1 + buffers}Q").pack
         self.wants_threads = True  # until a run shows that every launch is small
 
@@ -97,7 +97,7 @@ class Table:
         finally:
             arenas.append(arena)
         if outcome < 0:
-            self.rows[~outcome].executable.raise_failure()
+            self.rows[self.order[~outcome]].executable.raise_failure()
         self.wants_threads = outcome != 0
 
 

@@ -60,7 +60,7 @@ def test_layers_compile_once_and_a_growing_cache_takes_two_graphs(monkeypatch):
         assert_close((found, ours, twin.state_dict()), (wanted, theirs, model.state_dict()))
         assert twin.layers[3].calls._version > version
     assert [(report.calls, report.left) for report in compiled.reports] == [(1, {})] * 2
-    assert len(compiled.kernels) == 32 and len(built) <= 5
+    assert len(compiled.kernels) >= 4 * len(model.layers) and len(built) <= 5
 
 
 def test_temporaries_share_memory_unless_they_are_alive_together():

@@ -9,12 +9,11 @@ from collections.abc import Iterator, Sequence
 from ctypes import addressof, c_void_p
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tkdsl.backends.cuda.launch import driver, graph_api
 from tkdsl.backends.cuda.launch.launcher import GpuExecutable, start
 from tkdsl.backends.cuda.launch.replay import Memset, Recording, Step, stand_ins
-from tkdsl.backends.graphs import Gpu, Places, end_to_end
+from tkdsl.backends.graphs import Gpu, Integers, Places, end_to_end
 from tkdsl.backends.interface import Call, View, word_of
 
 MOST_INSTANCES = 4  # for the addresses that an allocator gives the arena in turn
@@ -39,7 +38,7 @@ class RecordedCall:
 class _Instance:
     """An executable CUDA graph, with the addresses that it was last given and the kernel nodes of each call."""
 
-    def __init__(self, graph: int, addresses: NDArray[np.int64], nodes: list[list[int]]) -> None:
+    def __init__(self, graph: int, addresses: Integers, nodes: list[list[int]]) -> None:
         self.addresses, self.nodes, self.handle = addresses, nodes, graph_api.instantiate(graph)
         weakref.finalize(self, graph_api.destroy, graph, self.handle).atexit = False
 
@@ -47,7 +46,8 @@ class _Instance:
 class Replayer:
     """The first run launches one by one, since sizes that change with every call would never repay a CUDA graph."""
 
-    def __init__(self, calls: Sequence[RecordedCall], places: Places, gpu: Gpu) -> None:
+    def __init__(self, distinct: Sequence[RecordedCall], places: Places, gpu: Gpu) -> None:
+        calls = [distinct[i] for i in places.order]
         self.calls, self.places, self.gpu = calls, places, gpu
         counts = [call.scalars.count(None) for call in calls]
         self.spans = [slice(*ends) for ends in itertools.pairwise(itertools.accumulate(counts, initial=0))]
@@ -69,7 +69,7 @@ class Replayer:
                     start(step, target, c_void_p(stream))
 
     def _patched(
-        self, number: int, context: int, arena: int, addresses: NDArray[np.int64]
+        self, number: int, context: int, arena: int, addresses: Integers
     ) -> Iterator[tuple[Step | Memset, c_void_p]]:
         """The steps of a call, each with its kernel or with the address that it clears."""
         call = self.calls[number]
@@ -77,7 +77,7 @@ class Replayer:
         entries = call.executable.entries(context, self.gpu.ordinal)
         return ((step, step.aim(slots, entries)) for step in call.steps)
 
-    def _instance(self, context: int, arena: int, addresses: NDArray[np.int64]) -> _Instance:
+    def _instance(self, context: int, arena: int, addresses: Integers) -> _Instance:
         if (instance := self.instances.pop((context, arena), None)) is None:
             instance = self._build(context, arena, addresses)
             if len(self.instances) >= MOST_INSTANCES:
@@ -90,7 +90,7 @@ class Replayer:
         self.instances[context, arena] = instance
         return instance
 
-    def _build(self, context: int, arena: int, addresses: NDArray[np.int64]) -> _Instance:
+    def _build(self, context: int, arena: int, addresses: Integers) -> _Instance:
         nodes: list[list[int]] = [[] for _ in self.calls]
         with driver.outside_capture():
             graph, last = graph_api.new_graph(), None

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tkdsl.backends.graphs import ALIGNMENT, Gpu, Places, Player
+from tkdsl.backends.graphs import ALIGNMENT, Gpu, Integers, Places, Player
 from tkdsl.backends.interface import Backend
 from tkdsl.errors import Error
 from tkdsl.ir.layouts import VECTOR_BYTES
@@ -40,6 +41,15 @@ class Node(NamedTuple):
     reads_variables: bool = False  # whether its kernel's constants might change between calls
 
 
+class _Plan(NamedTuple):
+    play: Player
+    checks: Sequence[Callable[[], bool]]  # that the constants which its kernels read are unchanged
+
+
+# Each distinct callee with its numbers and misalignments, and which of them each node is.
+_Calls = tuple[list[tuple[Callee, tuple[int, ...], tuple[int, ...]]], Integers]
+
+
 class Graph:
     """The caller's buffers are numbered first, and then the temporaries.
 
@@ -58,69 +68,72 @@ class Graph:
     ) -> None:
         self.nodes, self.given, self.measure, self.gpu = nodes, given, measure, gpu
         self.backend: Backend = nodes[0].callee.backend
-        self.is_plain = self.backend.target == "cpu" and not any(node.reads_variables for node in nodes)
+        self.ignores_alignment = self.backend.target == "cpu"
+        self._watched = {node.callee for node in nodes if node.reads_variables}
+        self._distinct = _distinct_calls(nodes, itertools.repeat(()))
         measures, uses = measure(*example), [[place.buffer for place in node.places] for node in nodes]
         part_of = share_by_liveness(uses, {given + i: measures[length] for i, length in enumerate(temporaries)})
         self._lengths = np.array(temporaries, np.int64)
         self._parts = np.array([part_of.get(given + i, 0) for i in range(len(temporaries))], np.int64)
         places = np.array([place for node in nodes for place in node.places], np.int64).reshape(-1, 2)
         self._buffers, self._offsets = places.T
-        self._plans: dict[Hashable, tuple[Player, list[Callable[[], bool]]]] = {}
+        self._plans: dict[Hashable, _Plan] = {}
 
     def run(self, numbers: tuple[Any, ...], addresses: Sequence[int]) -> None:
         if 0 in addresses:
             raise Declined("an array has no memory")
-        if self.is_plain:
-            (self._plans.get(numbers) or self._plan(numbers, numbers, ()))[0](addresses)
-            return
-        misalignments = () if self.backend.target == "cpu" else tuple([at % VECTOR_BYTES for at in addresses])
+        misalignments = () if self.ignores_alignment else tuple([at % VECTOR_BYTES for at in addresses])
         plan = self._plans.get(key := (numbers, misalignments))
-        if not plan or not all(is_current() for is_current in plan[1]):
+        if not plan or (plan.checks and not all(is_current() for is_current in plan.checks)):
             plan = self._plan(key, numbers, misalignments)
-        plan[0](addresses)
+        plan.play(addresses)
 
-    def _plan(self, key: Hashable, numbers: tuple[Any, ...], misalignments: Sequence[int]) -> Any:
+    def _plan(self, key: Hashable, numbers: tuple[Any, ...], misalignments: Sequence[int]) -> _Plan:
         """Sizes that cannot be compiled are remembered too."""
         if len(self._plans) >= MOST_PLANS:
             self._plans.clear()
-        plan: tuple[Player, list[Callable[[], bool]]]
         try:
             plan = self._planned(numbers, misalignments)
         except Error as error:
-            if any(node.reads_variables for node in self.nodes):  # which may be put right
+            if self._watched:  # A constant may be put right.
                 raise Declined(error) from None
-            plan = functools.partial(_decline, error), []
+            plan = _Plan(functools.partial(_decline, error), [])
         self._plans[key] = plan
         return plan
 
-    def _planned(self, numbers: tuple[Any, ...], misalignments: Sequence[int]) -> Any:
-        measures, bound, steps, watched = self.measure(*numbers), {}, [], {}
-        for callee, positions, places, reads_variables in self.nodes:
-            key = callee, tuple([numbers[i] for i in positions]), self._misaligned(places, measures, misalignments)
-            if key not in bound:
-                bound[key] = callee.bind(*key[1:])
-            steps.append(bound[key][0])
-            if reads_variables:
-                watched[key] = bound[key][1].dependencies.unchanged
-        reserved = max(step.temporary_bytes for step, _ in bound.values())
-        placed = self._places(np.array(measures, np.int64), round_up(reserved, ALIGNMENT))
+    def _planned(self, numbers: tuple[Any, ...], misalignments: Sequence[int]) -> _Plan:
+        """Its Python runs once for each distinct call, however many layers make it."""
+        measures = np.array(self.measure(*numbers), np.int64)
+        distinct, order = self._distinct if self.ignores_alignment else self._by_alignment(measures, misalignments)
+        bound = [callee.bind(tuple([numbers[i] for i in positions]), own) for callee, positions, own in distinct]
+        steps = [step for step, _ in bound]
+        checks = [variant.dependencies.unchanged for x, (_, variant) in zip(distinct, bound) if x[0] in self._watched]
+        places = self._places(order, measures, round_up(max(step.temporary_bytes for step in steps), ALIGNMENT))
         if player := getattr(self.backend, "graph_player", None):
-            return player(steps, placed, self.given, self.gpu), list(watched.values())
-        return functools.partial(run_in_turn, steps, placed), list(watched.values())  # type: ignore[arg-type]
+            return _Plan(player(steps, places, self.given, self.gpu), checks)
+        return _Plan(functools.partial(run_in_turn, steps, places), checks)  # type: ignore[arg-type]
 
-    def _misaligned(self, places: Sequence[Place], measures: Sequence[int], given: Sequence[int]) -> tuple[int, ...]:
-        if self.backend.target == "cpu":
-            return ()
-        found = [((given[buffer] if buffer < len(given) else 0) + measures[at]) % VECTOR_BYTES for buffer, at in places]
-        return tuple(found) if any(found) else ()
+    def _by_alignment(self, measures: Integers, given: Sequence[int]) -> _Calls:
+        bases = np.array([*given, *[0] * len(self._parts)], np.int64)
+        if not (found := (bases[self._buffers] + measures[self._offsets]) % VECTOR_BYTES).any():
+            return self._distinct
+        remaining = iter(found.tolist())
+        each = (tuple(itertools.islice(remaining, len(node.places))) for node in self.nodes)
+        return _distinct_calls(self.nodes, (own if any(own) else () for own in each))
 
-    def _places(self, measures: Any, reserved: int) -> Places:
+    def _places(self, order: Integers, measures: Integers, reserved: int) -> Places:
         lengths = np.zeros(self._parts.max(initial=-1) + 1, np.int64)
         np.maximum.at(lengths, self._parts, -(-measures[self._lengths] // ALIGNMENT) * ALIGNMENT)
         starts = np.cumsum(lengths) - lengths + reserved
         offsets = np.concatenate([np.zeros(self.given, np.int64), starts[self._parts]])[self._buffers]
         buffers = np.where(self._buffers < self.given, self._buffers + 1, 0)
-        return Places(buffers, offsets + measures[self._offsets], reserved + int(lengths.sum()))
+        return Places(order, buffers, offsets + measures[self._offsets], reserved + int(lengths.sum()))
+
+
+def _distinct_calls(nodes: Sequence[Node], misalignments: Iterable[tuple[int, ...]]) -> _Calls:
+    found: dict[Any, int] = {}
+    order = [found.setdefault((node.callee, node.numbers, own), len(found)) for node, own in zip(nodes, misalignments)]
+    return list(found), np.array(order, np.int64)
 
 
 def _decline(error: Error, addresses: Sequence[int]) -> None:

@@ -25,7 +25,7 @@ class SteppedCall:
 def run_in_turn(steps: Sequence[SteppedCall], places: Places, given: Sequence[int]) -> None:
     arena = np.empty(places.arena_bytes + ALIGNMENT, np.uint8)
     addresses = iter(places.addresses(round_up(arena.ctypes.data, ALIGNMENT), given).tolist())
-    for step in steps:
+    for step in map(steps.__getitem__, places.order):
         assert step.variant.executable is not None
         arguments = [replace(x, pointer=next(addresses)) if isinstance(x, View) else x for x in step.call.arguments]
         results = step.variant.executable(Call(arguments, step.call.sizes, functools.partial(allocate_like, None)))
