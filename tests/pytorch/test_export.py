@@ -1,6 +1,7 @@
 """Exported programs that hold kernels, saved and loaded."""
 
 import io
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -102,6 +103,21 @@ def test_scalars_of_every_kind_and_absent_arguments():
 
     x = torch.randn(3)
     assert_close(reloaded(export(Calling(function), (x,)))(x), function(x))
+
+
+def test_kernels_get_the_builtins_that_export_replaces():
+    kernel = tk.kernel(lambda x: tk.eye(len(x)) * max(x[0], 0) + min(len(x), 2) * math.pow(abs(x[1]), 2))
+    of_lists, x = tk.kernel(lambda xs: [x * max(x[0], 0) for x in xs]), torch.tensor([2.0, -3, 1])
+    loaded = reloaded(export(Calling(lambda x: (kernel(x), *of_lists([x]), max(x[0], x[2]))), (x,)))
+    assert_close(loaded(x), (torch.eye(3) * 2 + 18, x * 2, x[0]))
+
+
+def test_a_quicker_method_for_short_axes_does_not_bound_a_dynamic_one():
+    kernel = tk.kernel(lambda x, picks: (tk.searchsorted(x, x[picks]), tk.take_along_axis(x * 2, picks, 0)))
+    dynamic = {"args": ({0: Dim("length", min=1)}, {0: Dim("count")})}
+    loaded = reloaded(export(Calling(kernel), (torch.arange(3.0), torch.tensor([2, 0])), dynamic_shapes=dynamic))
+    picks = torch.randperm(300)
+    assert_close(loaded(torch.arange(300.0), picks), (picks, picks * 2.0))
 
 
 def test_a_supplied_backward_serves_the_process_that_exports():

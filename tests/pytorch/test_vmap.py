@@ -105,6 +105,12 @@ def test_jacobians_and_a_gradient_of_per_sample_gradients():
     assert_close(penalty(layer), penalty(reference))
 
 
+def test_a_hessian_needs_reverse_mode_twice():
+    x, w = torch.randn(3), torch.randn(3, 2)
+    with pytest.raises(tk.ArgumentError, match=r"(?s)no forward-mode derivative.*jacrev"):
+        torch.func.hessian(lambda x: layer(x, w).sum())(x)
+
+
 def test_a_supplied_backward_is_mapped():
     x, w = torch.randn(3, 4, requires_grad=True), torch.randn(3, requires_grad=True)
 

@@ -66,6 +66,7 @@ class Assumptions:
     any_alignment: set[Any] = field(default_factory=set)  # the arguments whose alignment the code does not rely on
     is_pinned: bool = False  # whether a schedule is given, which has to suit every call of the variant
     scalars: dict[Symbol, Any] = field(default_factory=dict)  # the call's floats and booleans, for reports only
+    dynamic: set[Symbol] = field(default_factory=set)  # the lengths that an exported program has to leave open
     _classes: dict[Symbol, SizeClass] = field(default_factory=dict)
 
     def peek(self, size: Size) -> int | None:
@@ -91,6 +92,10 @@ class Assumptions:
         if self.for_call and value is not None:
             self.require(*((size, "<=", limit) if answer else (limit + 1, "<=", size)))
         return answer
+
+    def is_short(self, size: Size, limit: int) -> bool:
+        """As `is_at_most`, to choose a method that is only quicker. A dynamic length is not held to the answer."""
+        return self.is_at_most(size, limit) if self.dynamic.isdisjoint(symbols(size)) else at_most(size, limit)
 
     def size_class(self, size: Size, smallest: int, ratio: int = 2) -> int | None:
         """The least of `smallest`, `smallest * ratio`, ... that bounds `size`. None where it is open."""

@@ -106,7 +106,7 @@ def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Array:
         hint = "the indices are integers, with as many axes as the array: write `labels[:, None]`"
         raise CompileError(complaint(), hint=hint)
     positions = Array(counted_positions(picks.value, x.shape[axis]))
-    if isinstance(x, Array) and current().assumptions.is_at_most(picks.shape[axis], MOST_SELECTED):
+    if isinstance(x, Array) and current().assumptions.is_short(picks.shape[axis], MOST_SELECTED):
         return _gather_by_reduction(x, positions, axis)
     shape = common_shape([(*x.shape[:axis], 1, *x.shape[axis + 1 :]), picks.shape], complaint)
     rows = [Run(0, None if size == 1 else i) for i, size in enumerate(x.shape)]

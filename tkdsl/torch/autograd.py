@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch.autograd import forward_ad
@@ -18,8 +18,12 @@ from tkdsl.torch.shapes import variant_for
 def is_tracked(args: Sequence[Any]) -> bool:
     tensors = [item for item in args if isinstance(item, torch.Tensor)]
     if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
-        raise ArgumentError("a kernel has no forward-mode derivative", hint="use `backward`, `grad` or `vjp`")
+        _refuse_forward_mode()
     return torch.is_grad_enabled() and any(map(requires_grad, tensors))
+
+
+def _refuse_forward_mode(*_: Any) -> NoReturn:
+    raise ArgumentError("a kernel has no forward-mode derivative", hint="use `backward`, `grad`, `vjp` or `jacrev`")
 
 
 def requires_grad(item: Any) -> bool:
@@ -77,6 +81,7 @@ class _Metadata(NamedTuple):
 
 class _Call(torch.autograd.Function):
     generate_vmap_rule = True
+    jvp = staticmethod(_refuse_forward_mode)  # Beneath a `grad`, as in `hessian`, no tangent shows until now.
 
     @staticmethod
     def forward(gradient: Gradient, *args: Any) -> tuple[Any, ...]:

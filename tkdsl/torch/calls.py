@@ -19,6 +19,7 @@ from tkdsl.torch.shapes import specialised, variant_for
 from tkdsl.torch.vmap import call_mapped, is_mapping
 
 
+@torch_tensors.with_original_builtins
 def call(kernel: Dispatcher, args: Sequence[Any], constants: dict[str, Any]) -> Any:
     constants = specialised(constants)
     if any(map(_is_foreign, args)):

@@ -18,6 +18,7 @@ from tkdsl.frontend.dependencies import Dependencies
 from tkdsl.ir.core import Function, Memory
 from tkdsl.ir.dtypes import DType, Kind, float64, int64
 from tkdsl.ir.ops import written_memory
+from tkdsl.ir.sizes import symbols
 from tkdsl.runtime.arguments import Formals
 from tkdsl.runtime.backward_rules import Rule, as_tuple, for_present
 from tkdsl.runtime.batched import batched, result_axes
@@ -48,19 +49,24 @@ def call_stored(kernel: Dispatcher, args: Sequence[Any], constants: dict[str, An
 
 
 class _Exported(Dispatcher):
-    """A kernel with variants of its own. Those that were differentiated assume too much of dynamic sizes."""
+    """A kernel with variants of its own. Others assume too much of the `dynamic` axes, given by argument and axis."""
 
-    def __init__(self, kernel: Dispatcher) -> None:
+    def __init__(self, kernel: Dispatcher, dynamic: Sequence[tuple[int, int]]) -> None:
         super().__init__(kernel._names)
-        self.__name__, self.kernel = kernel.__name__, kernel
+        self.__name__, self.kernel, self.dynamic = kernel.__name__, kernel, dynamic
 
     def _parse(self, formals: Formals, constants: Mapping[str, Any], dependencies: Dependencies) -> Function:
+        for i, axis in self.dynamic:
+            if array := formals.arguments[i].value:
+                formals.assumptions.dynamic.update(symbols(array.shape[axis]))
         return self.kernel._parse(formals, constants, dependencies)
 
 
 def _stored(kernel: Dispatcher, args: Sequence[Any], constants: dict[str, Any]) -> tuple[_Program, list[Any]]:
     """The kernel as a file would give it, and the arguments that it then takes."""
-    own = kernel._derived.setdefault(("exported",), _Exported(kernel))
+    shapes = [(i, item.shape) for i, item in enumerate(args) if torch.is_tensor(item)]
+    dynamic = tuple((i, axis) for i, shape in shapes for axis, n in enumerate(shape) if isinstance(n, torch.SymInt))
+    own = kernel._derived.setdefault(("exported", dynamic), _Exported(kernel, dynamic))
     variant = variant_for(own, args, constants)
     if twins := _by_first(find_tensor_twins(args, variant.written)):
         variant, _ = own._parsed(described(own, args), constants, None, twins)

@@ -19,7 +19,7 @@ from tkdsl.frontend.constants import freeze
 from tkdsl.ir.text import to_text
 from tkdsl.language.values import same_kind
 from tkdsl.runtime.dispatch import Compiling
-from tkdsl.runtime.interop.torch_tensors import need_operator
+from tkdsl.runtime.interop.torch_tensors import need_operator, with_original_builtins
 from tkdsl.runtime.kernel import Kernel
 from tkdsl.runtime.lists import calls
 from tkdsl.runtime.lists.plans import OWN, Binding, bind, is_list
@@ -32,6 +32,7 @@ from tkdsl.torch.shapes import describe_tensor, empty_results, specialised, vari
 _library = torch.library.Library("tkdsl", "FRAGMENT")
 
 
+@with_original_builtins
 def call(kernel: Kernel, args: Sequence[Any], constants: dict[str, Any], is_guarded: bool = False) -> Any:
     """An optimizer's step, and a call that needs no gradient, run in batches. Autograd sees any other by member."""
     constants, items = specialised(constants), calls.leaves(args)

@@ -158,7 +158,7 @@ def _unrolled_steps(length: Size) -> tuple[int, ...] | None:
     """Powers of two that add up to at least `length`, if it is sure to be short."""
     assumptions, most = current().assumptions, bounds(length)[1]
     if not isinstance(length, int) and assumptions.for_call and assumptions.peek(length) is not None:
-        most = min([most, *(top for top in _SHORT_SEARCHES if assumptions.is_at_most(length, top))])
+        most = min([most, *(top for top in _SHORT_SEARCHES if assumptions.is_short(length, top))])
     return tuple(1 << bit for bit in reversed(range(int(most).bit_length()))) if most <= _SHORT_SEARCHES[-1] else None
 
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import builtins
 import ctypes
+import math
 import mmap
 import sys
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, wraps
 from typing import Any
 
 from tkdsl.backends.cuda.launch.array_libraries import is_torch
@@ -14,6 +16,7 @@ from tkdsl.backends.cuda.launch.array_libraries import is_torch
 HUGE_PAGES_FROM = 4 << 20  # bytes, as in NumPy
 _modules = sys.modules
 _compiler: list[Any] = []  # `torch.compiler`, once it may be in use
+_ORIGINALS: dict[tuple[Any, str], Any] = {(builtins, "max"): max, (builtins, "min"): min, (math, "pow"): math.pow}
 
 
 def is_compiling() -> bool:
@@ -57,6 +60,28 @@ def need_operator(args: Sequence[Any]) -> bool:
         or torch._C._functorch.is_legacy_batchedtensor(tensor)
         for tensor in tensors
     )
+
+
+def with_original_builtins(function: Callable[..., Any]) -> Callable[..., Any]:
+    """While `torch.export` traces, it replaces a few of Python's functions with some that no kernel could call."""
+
+    @wraps(function)
+    def restoring(*args: Any, **kwargs: Any) -> Any:
+        if builtins.max is _ORIGINALS[builtins, "max"]:
+            return function(*args, **kwargs)
+        replacements = {place: getattr(*place) for place in _ORIGINALS}
+        try:
+            _assign(_ORIGINALS)
+            return function(*args, **kwargs)
+        finally:
+            _assign(replacements)
+
+    return restoring
+
+
+def _assign(attributes: dict[tuple[Any, str], Any]) -> None:
+    for (module, name), item in attributes.items():
+        setattr(module, name, item)
 
 
 def mark_written(tensor: Any) -> None:
