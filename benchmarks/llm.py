@@ -50,6 +50,7 @@ class Rival:
         return self.model.generate(**self.prompt, **lengths, do_sample=False, cache_implementation=self.cache)
 
     def first_call(self, tokens, clock):
+        torch._dynamo.pgo.reset_code_state()  # or it would take for dynamic every size that varied for a rival
         start = clock()
         with torch._inductor.config.patch(self.settings):
             return self.generate(tokens, tokens), clock() - start
