@@ -43,6 +43,11 @@ def convolution(x, w):
     return F.conv2d(x.permute(0, 3, 1, 2), w.permute(3, 2, 0, 1), padding=len(w) // 2).permute(0, 2, 3, 1)
 
 
+def resnet_block(x, first, second, scales, shifts):
+    y = F.relu(convolution(x, first) * scales[0] + shifts[0]).to(x.dtype)
+    return F.relu(convolution(y, second) * scales[1] + shifts[1] + x).to(x.dtype)
+
+
 def masked_cross_entropy(logits, labels, *, ignore_index=-100):
     wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
     return torch.nn.functional.cross_entropy(wide, labels, ignore_index=ignore_index)

@@ -281,6 +281,12 @@ WORKLOADS = {
         "convolution", (32, 56, 56, 128, 128), [Peer("cuDNN", "cudnn_convolution")], lambda *n: 18 * math.prod(n)
     ),
     **_own_inputs(
+        "resnet_block",
+        (32, 28, 28, 128),
+        [peers.eager("cuDNN", "resnet_block"), peers.inductor("resnet_block")],
+        lambda b, h, w, c: 36 * b * h * w * c * c,
+    ),
+    **_own_inputs(
         "matmul_block_sparse",
         (4096, 4096, 4096, 1024),
         [Peer("cuBLAS, dense", "cublas_on_decoded", {"example": "matmul_block_sparse"})],

@@ -62,6 +62,7 @@ CASES = [
     Case("gated_delta_net"),
     Case("mamba2_ssd"),
     Case("convolution"),
+    Case("resnet_block"),
     Case("matmul_block_sparse"),
     Case("nearest_neighbours"),
     Case("dropout", None),
