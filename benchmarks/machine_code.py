@@ -45,6 +45,12 @@ def _scales_by_a_scalar(skipped):
     return len(factors) > 1 and bool(set.intersection(*factors))
 
 
+def _rescales(skipped):
+    """Whether these rescale an accumulator. With slack in the anchor, a warp seldom does so after its first tile."""
+    text = " ".join(skipped)
+    return text.count("FMUL") >= 16 and not re.search("GMMA|MUFU|FADD|F2FP|SYNCS", text)
+
+
 def _parsed(sass):
     """The instructions, the position of each label, and each jump as the position after it and its label."""
     instructions, labels, jumps = [], {}, []
@@ -117,31 +123,31 @@ def summing_loop(sass, opcode):
     return max(map(ordinary, spans), key=lambda loop: (loop.count(opcode), -len(loop.instructions)))
 
 
-def _ordinary_loops(sass):
+def _ordinary_loops(sass, has_slack=False):
     """Each loop by its span, without its rare branches. A retried wait only looks like a loop, and holds the exit."""
     instructions, labels, jumps = _parsed(sass)
     spans = [range(labels[label], after) for after, label in jumps if labels[label] < after]
     skips = (range(after, labels[label]) for after, label in jumps)
-    tests = _subtracts_large_anchors, _scales_twice, _scales_by_a_scalar
+    tests = _subtracts_large_anchors, _scales_twice, _scales_by_a_scalar, *([_rescales] if has_slack else [])
     rare = {i for skip in skips if any(test(instructions[skip.start : skip.stop]) for test in tests) for i in skip}
     loops = {span: Loop([instructions[i] for i in span if i not in rare]) for span in spans}
     return {span: loop for span, loop in loops.items() if "EXIT" not in "".join(loop.instructions)}
 
 
-def role_loop(sass, opcode, without="EXIT"):
+def role_loop(sass, opcode, without="EXIT", has_slack=False):
     """The shortest loop that waits on an mbarrier, and has one kind of instruction but not another."""
-    loops = (loop for loop in _ordinary_loops(sass).values() if loop.count("SYNCS.PHASECHK"))
+    loops = (loop for loop in _ordinary_loops(sass, has_slack).values() if loop.count("SYNCS.PHASECHK"))
     return min((x for x in loops if x.count(opcode) and not x.count(without)), key=lambda x: len(x.instructions))
 
 
-def mma_loops(sass):
+def mma_loops(sass, has_slack=False):
     """The innermost loops that hold a wgmma."""
-    loops = {span: loop for span, loop in _ordinary_loops(sass).items() if loop.megaflops}
+    loops = {span: loop for span, loop in _ordinary_loops(sass, has_slack).items() if loop.megaflops}
     return [
         loop for span, loop in loops.items() if not any(s != span and s[0] in span and s[-1] in span for s in loops)
     ]
 
 
-def steady_state(sass):
+def steady_state(sass, has_slack=False):
     """Masked tiles get a loop of their own, with the same MMAs; the shorter loop is the one that runs the rest."""
-    return max(mma_loops(sass), key=lambda loop: (loop.megaflops, -len(loop.instructions)))
+    return max(mma_loops(sass, has_slack), key=lambda loop: (loop.megaflops, -len(loop.instructions)))

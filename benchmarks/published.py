@@ -46,6 +46,13 @@ def attention(shape, tiles, measured, causal=False, **decisions):
     return Row(call, schedule, 4 * b * h * n * n * d / (1 + causal), (measured,))
 
 
+def attention_in_turn(shape, *measured):
+    """Two tiles of 128 queries, a row to a thread, as in FlashAttention-4."""
+    (b, h, n, d), schedule = shape, {"tiles": {"m": 256, "k": 128}, "warps": 8, "pingpong": True}
+    call = Call("attention", ", ".join([f"bf16[{b}, {h}, {n}, {d}]"] * 3))
+    return Row(call, schedule, 4 * b * h * n * n * d, measured, "sm_100")
+
+
 def streaming(name, signature, nbytes, measured):
     return Row(Call(name, signature), {}, nbytes, (measured,))
 
@@ -64,6 +71,7 @@ ROWS = {
     "512 tokens, heads of 256": attention((32, 8, 512, 256), (128, 80), 482),
     "8,448 tokens": attention((4, 16, 8448, 128), (128, 128), 661),
     "8,448 tokens, not pipelined": attention((4, 16, 8448, 128), (128, 128), 582, stagger=False, pingpong=True),
+    "B200: attention, heads of 128": attention_in_turn((1, 16, 32768, 128), 1613),
     "softmax, rows of 4,096": streaming("softmax", "f32[32768, 4096]", 1 << 30, 3.0),
     "RMS norm, rows of 8,192": streaming("rms_norm", "bf16[32768, 8192], bf16[8192]", 1 << 30, 3.0),
     "sum of 2**30 elements": streaming("total", f"f32[{1 << 30}]", 1 << 32, 3.19),

@@ -13,6 +13,7 @@ from tkdsl.ir.core import LoopAxis, Op, Value
 _SPLITS = ("rows", "columns", "swapped rows", "swapped columns")
 MMA_PARTITIONS = (*_SPLITS, "whole", "swapped whole", *(f"tcgen05 {split}" for split in _SPLITS), "scalar")
 MERGES = ("memory", "cluster")
+EIGHTHS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,8 +28,11 @@ class Schedule:
         accumulator, whether they compute the transpose ("swapped"), and whether it is in tensor memory ("tcgen05").
     overlap: whether the consumers continue while their MMAs are in flight, rather than wait for each at once.
     stagger: software pipelining: whether a loop issues its last MMAs one iteration late, to overlap its other work.
-    pingpong: ping-pong scheduling: whether the warpgroups issue their MMAs in turn.
+    pingpong: ping-pong scheduling: whether the warpgroups issue their MMAs in turn, or an issuer serves them in turn.
     lazy_rescale: whether a warp skips rescaling its accumulator when every factor is 1.
+    slack: whether an online softmax's anchor stays where it is until the maximum has risen by a margin.
+    rescaling_warps: whether a role of its own rescales an accumulator that is in tensor memory.
+    polynomial: how many eighths of an online softmax's exponentials a polynomial computes.
     registers: the `setmaxnreg` count of each consumer thread. The producer gets what is left.
     blocks: how many persistent blocks share the grid's tiles, or 0 for one block per tile.
     queue: a dynamic tile scheduler: whether blocks take their tiles from an atomic counter, each when it is free.
@@ -53,6 +57,9 @@ class Schedule:
     stagger: bool | None = None
     pingpong: bool | None = None
     lazy_rescale: bool | None = None
+    slack: bool | None = None
+    rescaling_warps: bool | None = None
+    polynomial: int | None = None
     registers: int | None = None
     blocks: int | None = None
     queue: bool | None = None
@@ -79,6 +86,8 @@ class Schedule:
                 raise ArgumentError(f"the schedule sets `{name}` to {number!r}", hint=hint)
         for name in (name for name in _SWITCHES if not isinstance(getattr(self, name), bool | None)):
             raise ArgumentError(f"the schedule sets `{name}` to {getattr(self, name)!r}", hint="give True or False")
+        if (self.polynomial or 0) > EIGHTHS:
+            raise ArgumentError(f"the schedule sets `polynomial` to {self.polynomial}", hint="give 0 to 8 eighths")
         if self.merge not in (None, *MERGES):
             raise ArgumentError(f"the schedule sets `merge` to {self.merge!r}", hint='give "memory" or "cluster"')
         if self.products is not None:
@@ -100,6 +109,9 @@ class Schedule:
             "software pipelining": self.stagger,
             "ping-pong": self.pingpong,
             "lazy rescaling": self.lazy_rescale,
+            "slack in the anchor": self.slack,
+            "rescaling warps": self.rescaling_warps,
+            f"{self.polynomial}/{EIGHTHS} of the exponentials by polynomial": self.polynomial,
             f"split across {'clusters of ' if self.merge == 'cluster' else ''}{self.split} blocks": (self.split or 1)
             > 1,
             f"stream-K for up to {self.stream_k} tiles": self.stream_k,
@@ -119,9 +131,9 @@ class Schedule:
 
 LARGEST_COUNT = 1 << 30
 _LEAST_COUNTS = {"warps": 1, "depth": 1, "registers": 1, "blocks": 0, "cluster": 1, "group": 1, "staging": 0}
-_LEAST_COUNTS |= {"split": 1, "stream_k": 0}
+_LEAST_COUNTS |= {"split": 1, "stream_k": 0, "polynomial": 0}
 _SWITCHES = ["overlap", "stagger", "pingpong", "lazy_rescale", "longest_first", "queue", "hold", "deterministic"]
-_SWITCHES += ["pairs"]
+_SWITCHES += ["pairs", "slack", "rescaling_warps"]
 _all_but_tiles = attrgetter("products", "merge", *_LEAST_COUNTS, *_SWITCHES)
 
 Pins = tuple[Schedule, ...]  # none, one for all the grids, or one for each

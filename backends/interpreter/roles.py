@@ -23,7 +23,7 @@ from tkdsl.backends.interpreter.memory import GridRun, TrackedMemory
 from tkdsl.backends.interpreter.tile_scheduler import check_tile_scheduler
 from tkdsl.errors import DeadlockError, RaceError
 from tkdsl.ir.assumptions import Assumptions
-from tkdsl.ir.core import Function, Op, Shared, Value
+from tkdsl.ir.core import Block, Function, Op, Shared, Value
 from tkdsl.ir.encodings import decoded, widened_codes
 from tkdsl.ir.ops import dot, meaning_of
 from tkdsl.ir.ops.counters import is_flagged
@@ -69,6 +69,10 @@ class ScheduledInterpreter(ArrayInterpreter):
 
     def read(self, value: Value, reader: Op) -> Any:
         return _checked_read(self.values[value], reader)
+
+    def steps(self, block: Block) -> Steps:
+        """The consumers are one coroutine, so the first warpgroup's turn stands for all of them."""
+        return super().steps(Block(ops=[op for op in block.ops if not op.attributes.get("turn")]))
 
     def do_grid(self, op: Op) -> Steps:
         self.dealt = check_tile_scheduler(op, self.values)
@@ -191,7 +195,9 @@ class ScheduledInterpreter(ArrayInterpreter):
 
     def do_acquire(self, op: Op) -> Steps:
         (ring,) = yield from self._wait_for_room(op)
-        if ring.channel.depth > 1 or op["channel"] not in self.acquired:
+        if ring.channel.lender:
+            self.acquired[op["channel"]] = self.acquired[ring.channel.lender]
+        elif ring.channel.depth > 1 or op["channel"] not in self.acquired:
             (tile,) = ring.channel.tiles
             self.acquired[op["channel"]] = poison(tile.static_shape, tile.dtype)
         self.moves += 1
@@ -231,6 +237,11 @@ class ScheduledInterpreter(ArrayInterpreter):
     def do_rescale_slot(self, op: Op) -> None:
         columns, (factor, is_filled) = self._columns(op, op.operands[0]), (self.read(x, op) for x in op.operands)
         columns[...] = (columns if is_filled else 0) * factor
+
+    def do_rescale_rows(self, op: Op) -> None:
+        ring, (factors, is_filled) = self._ring(op), (self.read(x, op) for x in op.operands)
+        slot = _checked_read(ring.held[-1][0], op)
+        slot[...] = (slot if is_filled else 0) * np.expand_dims(factors, ring.channel.tiles[0].layout.order[1])
 
     def do_tma_add(self, op: Op) -> Steps:
         """TMA moves the whole tile, as far as it lies within the array."""

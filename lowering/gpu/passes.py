@@ -36,10 +36,13 @@ from tkdsl.lowering.gpu.mma.partition import MmaPartition, select_mma_instructio
 from tkdsl.lowering.gpu.mma.permuted_operands import permute_operands
 from tkdsl.lowering.gpu.ordered_adds import order_adds
 from tkdsl.lowering.gpu.outlining import outline
+from tkdsl.lowering.gpu.peepholes.anchor_slack import slacken_anchors
 from tkdsl.lowering.gpu.peepholes.combined_scales import combine_scales, mark_scalings
 from tkdsl.lowering.gpu.peepholes.exponent_folding import fold_exponents
 from tkdsl.lowering.gpu.peepholes.lane_sums import defer_lane_sums
 from tkdsl.lowering.gpu.peepholes.lazy_rescaling import rescale_lazily
+from tkdsl.lowering.gpu.peepholes.paired_floats import pair_floats
+from tkdsl.lowering.gpu.peepholes.polynomial_exponentials import mark_polynomials
 from tkdsl.lowering.gpu.pipelining.cp_async_pipeline import pipeline_cp_async
 from tkdsl.lowering.gpu.pipelining.matmul_order import order_matmuls
 from tkdsl.lowering.gpu.pipelining.mma_overlap import hoist_small_loads, overlap_iterations
@@ -58,6 +61,8 @@ from tkdsl.lowering.gpu.targets import Machine
 from tkdsl.lowering.gpu.tensor_memory.handovers import use_tensor_memory
 from tkdsl.lowering.gpu.tensor_memory.issuing_warp import add_issuing_warp
 from tkdsl.lowering.gpu.tensor_memory.pairs import pair_blocks
+from tkdsl.lowering.gpu.tensor_memory.rescaling_warps import add_rescaling_warps, lend_accumulators
+from tkdsl.lowering.gpu.tensor_memory.turns import take_turns
 from tkdsl.lowering.gpu.warp_specialization.adding_warp import add_by_tma
 from tkdsl.lowering.gpu.warp_specialization.channels import open_channels
 from tkdsl.lowering.gpu.warp_specialization.gather_indices import hoist_gather_indices
@@ -146,10 +151,14 @@ GRID_PASSES: list[Pass] = [
     add_by_tma,  # After `specialize_warps`, whose producer has warps to spare.
     hoist_gather_indices,  # After `specialize_warps`, since only a producer has the registers to keep them.
     pipeline_cp_async,  # Without TMA. Before `split_loops`, so that prefetching continues across the split.
+    mark_polynomials,  # Before the next two, after which a loop no longer looks like an online softmax.
+    slacken_anchors,
     fold_exponents,  # Before `software_pipeline`, which would separate a maximum from its exponentials.
     simplify_consumers,
     use_tensor_memory,  # After `fold_exponents`, which looks for matmuls. Later passes see only those in registers.
+    lend_accumulators,  # While one program still has the ops of both roles.
     add_issuing_warp,  # Before `split_loops`, so that the issuer keeps one loop.
+    add_rescaling_warps,  # After `add_issuing_warp`, which shares out the registers.
     pair_blocks,  # After `add_issuing_warp`, which finds the channels that only the MMAs read.
     permute_operands,  # Before `software_pipeline`, so that an operand crosses an iteration already packed.
     add_transform_warps,  # After `permute_operands`, whose permutations of B it takes over.
@@ -175,6 +184,8 @@ GRID_PASSES: list[Pass] = [
     allocate_shared,  # After the waits are final, since they keep the MMAs' operands alive.
     insert_barriers,  # After `allocate_shared`, whose offsets show which accesses overlap.
     insert_pingpong,  # After `insert_barriers`, because a warpgroup must not wait at a barrier during its turn.
+    take_turns,  # Likewise.
+    pair_floats,  # After `contract`, which makes the multiply-adds.
     overlap_launches,  # After every pass that moves an access, so that none crosses the wait.
     build_tile_scheduler,  # Last, because a `Rewriter` cannot copy its regions.
 ]

@@ -35,6 +35,7 @@ class Machine:
     mma: MmaInstruction = MMA_SYNC  # for accumulators in registers
     mma_slowdown: float = 1  # how much slower that is than the best instruction
     tensor_memory: bool = False  # and with it, `tcgen05`
+    paired_floats: bool = False  # `.f32x2` arithmetic, and maxima of three
     dependent_launch: bool = False
     boost: float = 1  # how much faster the clock is without that load
     best_reads: float = 1  # how much faster than a copy a kernel that only reads DRAM has been measured to be
@@ -127,7 +128,7 @@ MACHINES = {
     # `setmaxnreg` and `tcgen05` need the "a". The rate of L2 is fitted to a published matmul.
     "sm_100": Machine("sm_100a", "B200", 148, 227 * _KIB, 1.48, 8192, 7.7e12, 64 * _MIB, _BLACKWELL,
                       tma=True, multicast=True, dependent_launch=True, mma_slowdown=4, tensor_memory=True,
-                      scaled_rate=1, boost=1.86 / 1.48, l2_rate=58),
+                      paired_floats=True, scaled_rate=1, boost=1.86 / 1.48, l2_rate=58),
     "sm_120": Machine("sm_120a", "RTX 5090", 170, 99 * _KIB, 2.41, 512, 1.79e12, 96 * _MIB, _NOMINAL,
                       scaled_rate=2, tma=True, dependent_launch=True),
 }
@@ -148,6 +149,7 @@ def find_machine(arch: str) -> Machine:
 
 # A producer's registers per thread: the minimum, and enough for a tile scheduler, for copying, and for gathering.
 LEAN_PRODUCER, ROOMY_PRODUCER, COPYING_PRODUCER, GATHERING_PRODUCER = 24, 40, 56, 104
+RESCALER = 64  # for a piece of a row, beside a tile scheduler
 
 
 def _registers_at_entry(warpgroups: int) -> int:
@@ -163,6 +165,10 @@ def _pool(warpgroups: int, issuers: int) -> int:
 def consumer_registers(consumers: int, producer: int, producers: int = 1, issuers: int = 0) -> int:
     """The registers of a consumer thread, given the warpgroups of each kind and a producer thread's registers."""
     return min((_pool(consumers + producers, issuers) - producers * producer) // consumers // 8 * 8, 240)
+
+
+def registers_beside_rescalers(consumers: int) -> int:
+    return consumer_registers(consumers, (ROOMY_PRODUCER + RESCALER) // 2, producers=2)
 
 
 def producer_registers(consumers: int, each: int, producers: int = 1, issuers: int = 0) -> int:

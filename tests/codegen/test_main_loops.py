@@ -18,14 +18,15 @@ def test_matmul():
 
 
 def test_attention_takes_its_exponentials_while_a_matmul_is_in_flight():
-    loop = steady_state(strictly(attention.attention).compile(constants={"causal": True}).sass)
-    assert loop.per_megaflop <= 109 and loop.hidden_exponentials > 0.9
+    loop = steady_state(strictly(attention.attention).compile(constants={"causal": True}).sass, has_slack=True)
+    assert loop.per_megaflop <= 100 and loop.hidden_exponentials > 0.9
     assert sum("SHFL" in line for line in loop.instructions) == 4  # for two rows' maxima, and none for their sums
 
 
 @pytest.mark.thorough
 def test_attention_without_a_mask_is_as_short_at_the_first_attempt(binaries):
-    assert steady_state(strictly(attention.attention).compile().sass).per_megaflop <= 115 and len(binaries) == 1
+    loop = steady_state(strictly(attention.attention).compile().sass, has_slack=True)
+    assert loop.per_megaflop <= 105 and len(binaries) == 1
 
 
 @pytest.mark.parametrize("name", sampled(list(static_inner_loops.COUNTS), ["matmul_w4a16"]))

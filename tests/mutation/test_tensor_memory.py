@@ -33,6 +33,11 @@ KERNELS = {
         planned(*CHAINED, m=128, k=64, stagger=True, **ONE_BLOCK),
         [ragged(1, 1, length, 64) for length in (261, 205, 205)],
     ),
+    "turns": (
+        attention,
+        planned(*CHAINED, warps=8, m=256, k=32, stagger=True, slack=False, rescaling_warps=True, **ONE_BLOCK),
+        [ragged(1, 1, length, 32) for length in (261, 101, 101)],
+    ),
 }
 CONVERGED = "the wait for tensor memory just before it is one for the whole warp"
 # What may survive: for each opcode, the reason why each of its survivors is not needed.

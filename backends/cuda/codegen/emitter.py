@@ -20,6 +20,7 @@ from tkdsl.ir.ops.scheduled import Role, layout_of
 from tkdsl.ir.sizes import Size, Symbol, at_most
 from tkdsl.lowering.gpu.layouts.views import Arranged
 from tkdsl.lowering.gpu.mma.permuted_operands import digits_before
+from tkdsl.lowering.gpu.peepholes.paired_floats import has_pairs
 
 MOST_THREADS = 1024
 LONGEST_INLINE = 6  # ops in one expression
@@ -29,6 +30,12 @@ _ABSORBING |= {"gather", "take", "shuffle", "scatter", "send", "copy", "stage", 
 
 def register_count(value: Value) -> int:
     return layout_of(value).register_count
+
+
+def _is_paired(op: Op | None) -> bool:
+    if op is None or op.name == "exponent":  # That one has a printer of its own.
+        return False
+    return "paired" in op.attributes or ("polynomial" in op.attributes and has_pairs(op.result))
 
 
 def _label(value: Value) -> str:
@@ -81,6 +88,7 @@ class Emitter(Lines):
         self.wrappers: dict[str, str] = {}
         self.parameters: dict[plan.Parameter, tuple[str, str]] = {}  # each with its type and name
         self.rings: dict[str, str] = {}
+        self.turn_rings: dict[str, list[str]] = {}  # one for each turn, and last, that of a consumer's own warpgroup
         self.first_slots: dict[Value, int] = {}  # where each tile of a ring of several slots lies in the first
         self.row_pointers: dict[Op, str] = {}  # for each gather into a channel, what was hoisted out of its loop
         self.row_masks: dict[Op, str] = {}
@@ -101,6 +109,9 @@ class Emitter(Lines):
     def use(self, wrapper: tuple[str, str]) -> str:
         self.wrappers.setdefault(*wrapper)
         return wrapper[0]
+
+    def take_turn(self, turn: int) -> None:
+        self.rings.update({name: rings[turn] for name, rings in self.turn_rings.items()})
 
     # Parameters
 
@@ -160,8 +171,20 @@ class Emitter(Lines):
         return variable
 
     def assign(self, variable: str, value: Value, element: Callable[[Number], str] | None = None) -> None:
+        if element is None and value in self.inlined and _is_paired(value.producer):
+            return self.assign_pairs(variable, value, lambda i: self.pair(value, i))
         code = element or (lambda i: self.element(value, i))
-        self.each(register_count(value), lambda i: f"{variable}{f'[{i}]' if value.rank else ''} = {code(i)};")
+        return self.each(register_count(value), lambda i: f"{variable}{f'[{i}]' if value.rank else ''} = {code(i)};")
+
+    def assign_pairs(self, variable: str, value: Value, pair: Callable[[Number], str]) -> None:
+        self.each(register_count(value), lambda i: f"set_floats({total([variable, i])}, {pair(i)});", 2)
+
+    def pair(self, value: Value, i: Number) -> str:
+        """Registers `i` and `i + 1` of a tile of float32."""
+        if value not in self.inlined or not _is_paired(op := value.producer):
+            return scalars.floats(self.element(value, i), self.element(value, i + 1))
+        assert op is not None
+        return scalars.paired(op.name, [self.pair(x, i) for x in op.operands], op.attributes, str(i))
 
     def position(self, axis: LoopAxis) -> tuple[str, str]:
         """The type and the new name of a loop's variable."""
@@ -255,6 +278,8 @@ class Emitter(Lines):
         )
         is_packed = is_operand and (op.name in ("cast", "permute") or (op.name == "mul" and value.dtype.itemsize == 2))
         has_one_local_use = self.uses[value] <= 1 and block is self.home[value]
+        if _is_paired(op) and not _is_paired(user):
+            absorbs = False
         if (value.name and not is_packed) or not has_one_local_use or not absorbs or weight > LONGEST_INLINE:
             self.variables[value] = self.materialise(value)
             del self.inlined[value]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tkdsl.backends.cuda.codegen.emitter import Emitter, register_count
 from tkdsl.backends.cuda.codegen.index_expressions import FIRST, Number, squeeze
-from tkdsl.backends.cuda.codegen.scalars import literal
+from tkdsl.backends.cuda.codegen.scalars import floats, literal
 from tkdsl.ir.builder import constant_of
 from tkdsl.ir.core import Op, Value
 from tkdsl.ir.dtypes import float32
@@ -72,4 +72,11 @@ def exponent(out: Emitter, op: Op) -> None:
         out.each(register_count(rows), lambda i: f"if (is_large_anchor({out.element(rows, i)})) {offsets}[{i}] = 0.0f;")
     if in_place:
         out.each(register_count(rows), lambda i: f"{offsets}[{i}] = {scaled(f'{offsets}[{i}]')};")
-    out.each(count, lambda i: f"{variable}[{i}] = fmaf({variable}[{i}], {both}, {offset(i)});")
+
+    def paired(i: Number) -> str:
+        return f"fma2({out.pair(op.result, i)}, floats({both}), {floats(offset(i), offset(i + 1))})"
+
+    if "paired" in op.attributes:
+        out.assign_pairs(variable, x, paired)
+    else:
+        out.each(count, lambda i: f"{variable}[{i}] = fmaf({variable}[{i}], {both}, {offset(i)});")

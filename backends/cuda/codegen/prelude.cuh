@@ -214,6 +214,60 @@ DEVICE float fast_exp2(float x) {
 }
 //: fast_exp
 DEVICE float fast_exp(float x) { return fast_exp2(__fmul_rn(x, 1.44269504f)); }
+//: floats
+// Two elements for one `.f32x2` instruction. Other targets take them one at a time.
+DEVICE float2 floats(float x, float y) { return {x, y}; }
+DEVICE float2 floats(float both) { return {both, both}; }
+//: set_floats
+DEVICE void set_floats(float* to, float2 from) { to[0] = from.x, to[1] = from.y; }
+//: PAIRED
+#if __CUDA_ARCH__ == 1000
+#define PAIRED(op) asm("{\n.reg .b64 a, b;\nmov.b64 a, {%0, %1};\nmov.b64 b, {%2, %3};\n" #op ".rn.f32x2 a, a, b;\nmov.b64 {%0, %1}, a;\n}" \
+                       : "+f"(a.x), "+f"(a.y) : "f"(b.x), "f"(b.y))
+#else
+#define PAIRED(op) a = {__f##op##_rn(a.x, b.x), __f##op##_rn(a.y, b.y)}
+#endif
+//: add2
+DEVICE float2 add2(float2 a, float2 b) { PAIRED(add); return a; }
+//: sub2
+DEVICE float2 sub2(float2 a, float2 b) { PAIRED(sub); return a; }
+//: mul2
+DEVICE float2 mul2(float2 a, float2 b) { PAIRED(mul); return a; }
+//: fma2
+DEVICE float2 fma2(float2 a, float2 b, float2 c) {
+#if __CUDA_ARCH__ == 1000
+  asm("{\n.reg .b64 a, b, c;\nmov.b64 a, {%0, %1};\nmov.b64 b, {%2, %3};\nmov.b64 c, {%4, %5};\n"
+      "fma.rn.f32x2 a, a, b, c;\nmov.b64 {%0, %1}, a;\n}" : "+f"(a.x), "+f"(a.y) : "f"(b.x), "f"(b.y), "f"(c.x), "f"(c.y));
+  return a;
+#else
+  return {__fmaf_rn(a.x, b.x, c.x), __fmaf_rn(a.y, b.y, c.y)};
+#endif
+}
+//: maximum2
+// On sm_100, ptxas joins each two maxima of a chain into one instruction with three inputs.
+DEVICE float2 maximum2(float2 a, float2 b) { return {maximum(a.x, b.x), maximum(a.y, b.y)}; }
+//: minimum2
+DEVICE float2 minimum2(float2 a, float2 b) { return {minimum(a.x, b.x), minimum(a.y, b.y)}; }
+//: fast_exp2_of_both
+DEVICE float2 fast_exp2_of_both(float2 x) { return {fast_exp2(x.x), fast_exp2(x.y)}; }
+//: polynomial_exp2
+// For x < 128. Adding the constant rounds x to an integer, and leaves the bits of its power of two at the low end.
+// Those are 0 at the clamp, so a masked score gets a weight of exactly 0. A NaN stays in the polynomial.
+template <int Degree> DEVICE float2 polynomial_exp2(float2 x) {
+  constexpr bool is_short = Degree == 4;
+  const float2 constant = floats(12582912.0f + 127.0f), clamped = maximum2(x, floats(-127.0f));
+  const float2 rounded = add2(clamped, constant), f = sub2(clamped, sub2(rounded, constant));
+  float2 sum = is_short ? floats(0.009582853f) : fma2(floats(0.0013264727f), f, floats(0.009671513f));
+  sum = fma2(sum, f, floats(is_short ? 0.055906426f : 0.055507336f));
+  sum = fma2(sum, f, floats(is_short ? 0.24024099f : 0.24022242f));
+  sum = fma2(fma2(sum, f, floats(is_short ? 0.6931242f : 0.693147f)), f, floats(1.0f));
+  return mul2(sum, {__uint_as_float(__float_as_uint(rounded.x) << 23), __uint_as_float(__float_as_uint(rounded.y) << 23)});
+}
+//: mixed_exp2
+// The polynomial takes Share of every eight pairs, evenly spread so that both kinds of unit stay busy.
+template <int Share, int Degree> DEVICE float2 mixed_exp2(float2 x, int pair) {
+  return pair * Share % 8 < Share ? polynomial_exp2<Degree>(x) : fast_exp2_of_both(x);
+}
 //: fast_log2
 // The instruction's error is absolute, so near 1, where the result is small, a series takes its place.
 DEVICE float fast_log2(float x) {
@@ -551,8 +605,8 @@ template <int Offset, int SlotBytes, int Depth, int Full, int Peers> struct Ring
   const unsigned to_peer = Peers > 1 ? map_to_peer(newest.slot, threadIdx.x % Peers) - newest.slot : 0;
 
   explicit DEVICE RingBuffer(unsigned start) : newest{start} {}
-  DEVICE void init(int senders, int warps) const {
-    UNROLLED for (int at = 0; at < 8 * Depth; at += 8) mbarrier_init(address(Full + at), senders), mbarrier_init(address(Empty + at), warps * Peers);
+  static DEVICE void init(int senders, int warps, int first = 0) {
+    UNROLLED for (int at = first; at < first + 8 * Depth; at += 8) mbarrier_init(address(Full + at), senders), mbarrier_init(address(Empty + at), warps * Peers);
   }
   static DEVICE int tile(unsigned slot) { return Offset + PipelineState<Depth>::offset(slot, SlotBytes); }
   DEVICE unsigned full_barrier() const { return newest.slot + Full; }

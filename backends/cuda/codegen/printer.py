@@ -136,6 +136,7 @@ def _tile(out: Emitter, body: Block) -> None:
 
 def _block(out: Emitter, block: Block) -> None:
     for op in block.ops:
+        out.take_turn(op.attributes.get("turn", -1))
         out.point_at(None if op.name in ("release", "publish", "yield") else op.location)
         if op.name == "arrange" and isinstance(op.result.type, Shared):
             out.variables[op.result] = out.variables[op.operands[0]]
@@ -149,8 +150,7 @@ def _roles(out: Emitter, op: Op) -> None:
     if ISSUER in roles:
         tcgen05.allocate(out)
     with out.braces("if (tid == 0)"):
-        for channel in out.grid["channels"]:
-            out.line(f"{out.rings[channel.name]}.init({', '.join(map(str, signals.arrivals(out, channel)))});")
+        signals.init_barriers(out)
         init_ticket_ring(out)
         out.line("fence_async_proxy();")
         if out.grid["rasterization"].cluster > 1:
@@ -305,6 +305,7 @@ _PRINTERS: dict[str, Callable[[Emitter, Op], None]] = {
     "read_slot": tcgen05.read_slot,
     "write_slot": tcgen05.write_slot,
     "rescale_slot": tcgen05.rescale_slot,
+    "rescale_rows": tcgen05.rescale_rows,
     "warp_mma": _mma,
     "reduce": reductions.reduce,
     "partial": reductions.reduce,

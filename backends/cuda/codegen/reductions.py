@@ -20,6 +20,10 @@ def reduce(out: Emitter, op: Op) -> None:
     with out.repeated(count) as i:
         reduced = f"{variable}[{i}]" if op.result.rank else variable
         first = spread(i, layout.registers, [not a for a in along])
+        if "paired" in op.attributes:
+            at = first + spread(Number.counter("j", length, 2), layout.registers, along)
+            _reduce_in_pairs(out, op, reduced, out.pair(source, at), length)
+            return
         out.line(f"{reduced} = {out.element(source, first)};")
         if length > 1:
             at = first + spread(Number.counter("j", length), layout.registers, along)
@@ -30,6 +34,17 @@ def reduce(out: Emitter, op: Op) -> None:
                 combine = REDUCTIONS[op["kind"]].combine
                 combined = scalars.elementwise(combine, [reduced, out.element(source, at)], dtype)
             out.line(f"UNROLLED for (int j = 1; j < {length}; ++j) {reduced} = {combined};")
+
+
+def _reduce_in_pairs(out: Emitter, op: Op, reduced: str, pair: str, length: int) -> None:
+    """Two chains of pairs, since a thread that holds a whole row would otherwise wait for each step's result."""
+    combine, parts = REDUCTIONS[op["kind"]].combine, out.names.fresh("parts")
+    out.line(f"float2 {parts}[2];")
+    with out.repeated(length, 2, "j"):
+        out.line(f"const float2 piece = {pair};")
+        out.line(f"{parts}[j / 2 % 2] = j < 4 ? piece : {combine}2({parts}[j / 2 % 2], piece);")
+    out.line(f"{parts}[0] = {combine}2({parts}[0], {parts}[1]);")
+    out.line(f"{reduced} = {scalars.elementwise(combine, [f'{parts}[0].x', f'{parts}[0].y'], op.result.dtype)};")
 
 
 def across_lanes(out: Emitter, op: Op) -> None:

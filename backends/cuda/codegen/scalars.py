@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -117,6 +117,20 @@ def elementwise(name: str, operands: Sequence[str], dtype: DType) -> str:
         table, suffix = (_FLOAT32, "f") if dtype is float32 else (_FLOAT64, "") if dtype is float64 else (_INTEGER, "")
         code = f"{table.get(name, name + suffix)}({', '.join(operands)})"
     return converted(code, dtype) if dtype.itemsize < 4 and not ELEMENTWISE[name].compares else code
+
+
+def floats(first: str, second: str) -> str:
+    return f"floats({first})" if first == second else f"floats({first}, {second})"
+
+
+def paired(name: str, operands: Sequence[str], attributes: Mapping[str, Any], register: str) -> str:
+    """An elementwise op on two float32 at once, of which the first is in this `register` of its tile."""
+    if name not in ("exp", "exp2"):
+        return f"{name}2({', '.join(operands)})"
+    x = f"mul2({operands[0]}, floats({literal(math.log2(math.e), float32)}))" if name == "exp" else operands[0]
+    if share := attributes.get("polynomial"):
+        return f"mixed_exp2<{share}, {attributes['degree']}>({x}, {grouped(register)} / 2)"
+    return f"fast_exp2_of_both({x})"
 
 
 def multiply_add(a: str, b: str, c: str, dtype: DType) -> str:

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from tkdsl.backends.cuda.codegen import prelude
 from tkdsl.backends.cuda.codegen.emitter import Emitter
 from tkdsl.backends.cuda.codegen.index_expressions import Number, coordinate, shared_offset, total
 from tkdsl.backends.cuda.codegen.online_softmax import any_factor_differs
-from tkdsl.backends.cuda.codegen.scalars import C_TYPES, grouped
+from tkdsl.backends.cuda.codegen.scalars import floats, grouped
 from tkdsl.ir.builder import constant_of
-from tkdsl.ir.core import Op, Shared, TensorMemory, Value
+from tkdsl.ir.core import Op, Shared, Tensor, TensorMemory, Value
 from tkdsl.ir.dtypes import DType
 from tkdsl.ir.layouts import TENSOR_LANES, WARP, Digit, Layout
 from tkdsl.ir.ops.scheduled import channels_of, layout_of
@@ -21,6 +21,7 @@ from tkdsl.lowering.gpu.layouts.views import Arranged
 from tkdsl.lowering.gpu.mma.instructions import TCGEN05
 
 LONGEST_ACCESS = 64  # registers; ptxas must fit one instruction in the registers at entry
+RESCALED_AT_ONCE = 32  # registers, in a role that has few
 _FORMATS = {"f16": 0, "bf16": 1, "f32": 2, "e4m3": 0, "e5m2": 1, "u8": 0, "i8": 1}
 
 
@@ -51,6 +52,17 @@ def held_slot(out: Emitter, name: str) -> tuple[TensorMemory, str]:
     (tile,), ring = channels_of(out.grid)[name].tiles, out.rings[name]
     assert isinstance(tile, TensorMemory)
     return tile, f"tensor_memory + {ring}.tile({ring}.newest.slot)"
+
+
+def _block_columns(out: Emitter, name: str) -> int:
+    """From one block of rows to the next."""
+    channel = channels_of(out.grid)[name]
+    return 0 if channel.shares_slot else held_slot(out, name)[0].row_words
+
+
+def _blocks(op: Op, tile: TensorMemory) -> Sequence[int]:
+    """The blocks of rows that an op works on."""
+    return [op["turn"]] if "turn" in op.attributes else range(tile.columns // tile.row_words)
 
 
 # The issuer
@@ -98,6 +110,7 @@ class Product:
         tile, self.blocks = self.b.tile, blocks_in_group(out)
         unit = math.gcd(self.columns, tile.layout.swizzle // tile.dtype.itemsize) if self.b.transposed else 0
         self.width = TCGEN05.columns(self.columns, 1, TENSOR_LANES if is_scaled(op) else unit)
+        self.row_blocks, self.block_columns = _blocks(op, self.result), _block_columns(out, op["channel"])
         known = {True: "true", False: "step > 0"}.get(constant_of(filled))
         self.keeps = known or f"step > 0 || {grouped(out.element(filled))}"
 
@@ -111,9 +124,9 @@ class Product:
 
     def pieces(self) -> Iterator[tuple[int, int, str]]:
         """The first row, the first column and the address of each instruction's result."""
-        for block, first in enumerate(range(0, self.rows, self.result.block_rows)):
+        for block in self.row_blocks:
             for start in range(0, self.columns, self.width):
-                yield first, start, total([self.slot, str(block * self.columns + start)])
+                yield block * self.result.block_rows, start, total([self.slot, str(block * self.block_columns + start)])
 
 
 def tensor_mma(out: Emitter, op: Op) -> None:
@@ -131,8 +144,8 @@ def tensor_mma(out: Emitter, op: Op) -> None:
 class _Access:
     """Moves a tile between registers and a slot, as many registers at a time as one instruction can."""
 
-    def __init__(self, out: Emitter, op: Op, name: str, tile: Value) -> None:
-        self.out, self.layout = out, layout_of(tile)
+    def __init__(self, out: Emitter, op: Op, name: str, tile: Value, block: int = 0) -> None:
+        self.out, self.layout, self.block_columns = out, layout_of(tile), _block_columns(out, name)
         self.slot, slot = held_slot(out, name)
         (self.row, self.column), self.each = self.slot.layout.order, 4 // tile.dtype.itemsize
         lanes, warps = self.layout.lanes_and_warps()
@@ -142,15 +155,15 @@ class _Access:
         else:  # A thread has one or two neighbouring words in each of two rows.
             run = lanes[0].stride // self.each
             self.shape, self.unit, words = f"16x{128 * run}b", 2 * run, 2 * words
-        self.words = math.gcd(words, LONGEST_ACCESS)
+        self.words = math.gcd(words, RESCALED_AT_ONCE if op.name == "rescale_rows" else LONGEST_ACCESS)
         by_warp, self.start = Layout.of([], [Digit(None, WARP, 0), *warps]), out.names.fresh(f"{name}_address")
         row, column = (out.thread_offset(by_warp, axis) for axis in (self.row, self.column))
         first = self._offset(row, total([column, out.size(op.attributes.get("start", 0))]))
-        out.line(f"const unsigned {self.start} = {slot} + {first};")
+        out.line(f"const unsigned {self.start} = {total([slot, str(block * self.block_columns), first])};")
 
     def _offset(self, row: str, column: str) -> str:
         word = column if self.each == 1 or column == "0" else f"{grouped(column)} / {self.each}"
-        return f"tcgen05_offset<{self.slot.block_rows}, {self.slot.row_words}>({row}, {word})"
+        return f"tcgen05_offset<{self.slot.block_rows}, {self.block_columns}>({row}, {word})"
 
     @contextmanager
     def pieces(self) -> Iterator[tuple[Number, str]]:
@@ -194,11 +207,29 @@ def write_slot(out: Emitter, op: Op) -> None:
 def rescale_slot(out: Emitter, op: Op) -> None:
     factor, filled = op.operands
     with out.braces(f"if ({any_factor_differs(out, factor)} || !{grouped(out.element(filled))})"):
-        access = _Access(out, op, op["channel"], factor)
-        with access.pieces() as (i, address):
-            out.line(f"{C_TYPES[factor.dtype]} piece[{access.words}];")
-            access.load("piece", address, filled)
-            with out.repeated(access.words, name="j") as j:
-                out.line(f"piece[{j}] = __fmul_rn(piece[{j}], {out.element(factor, i + j)});")
-            access.store("piece", address)
-        out.line("tcgen05_wait_stores();")
+        _rescale(_Access(out, op, op["channel"], factor), lambda i: out.pair(factor, i), filled)
+
+
+def rescale_rows(out: Emitter, op: Op) -> None:
+    """One warpgroup takes each block of rows, with a row to a thread."""
+    (factors, filled), (tile, _) = op.operands, held_slot(out, op["channel"])
+    row, column = tile.layout.order
+    layout = Layout.of([Digit(column, tile.row_words, 1)], [Digit(row, TENSOR_LANES, 1)])
+    rows = Value(Tensor(tile.dtype, tile.shape, layout))
+    for block in _blocks(op, tile):
+        factor, own = out.names.fresh("factor"), total([str(block * TENSOR_LANES), out.thread_offset(layout, row)])
+        out.line(f"const float {factor} = reinterpret_cast<float*>(shared + {out.variables[factors]})[{own}];")
+        with out.braces(f"if (__any_sync(~0u, {factor} != 1.0f) || !{grouped(out.element(filled))})"):
+            _rescale(_Access(out, op, op["channel"], rows, block), floats(factor, factor), filled)
+
+
+def _rescale(access: _Access, factors: Callable[[Number], str] | str, filled: Value) -> None:
+    out = access.out
+    with access.pieces() as (i, address):
+        out.line(f"float piece[{access.words}];")
+        access.load("piece", address, filled)
+        with out.repeated(access.words, 2, "j") as j:
+            by = factors if isinstance(factors, str) else factors(i + j)
+            out.line(f"set_floats({total(['piece', j])}, mul2(floats(piece[{j}], piece[{j + 1}]), {by}));")
+        access.store("piece", address)
+    out.line("tcgen05_wait_stores();")

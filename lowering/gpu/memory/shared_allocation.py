@@ -55,7 +55,7 @@ def allocate_shared(grid: Op, machine: Machine) -> None:
     for name, channel in channels.items():
         if channel.source != channel.destination:
             channels[name] = replace(channel, barriers=end)
-            end += 2 * channel.depth * BARRIER_BYTES
+            end += 2 * channel.depth * channel.turns * BARRIER_BYTES
     if grid["rasterization"].queue:
         grid.attributes["ticket_offset"], end = end, end + TICKET_RING_BYTES
     if "tensor_columns" in grid.attributes:

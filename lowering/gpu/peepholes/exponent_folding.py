@@ -22,10 +22,10 @@ from tkdsl.ir.dtypes import float32
 from tkdsl.ir.ops import OPS
 from tkdsl.lowering.gpu.layouts.views import Arranged
 from tkdsl.lowering.gpu.mma.partition import suits_tensor_cores
+from tkdsl.lowering.gpu.peepholes.softmax_loops import SLOPES
 from tkdsl.lowering.passes.dce import rewrite_in_place
 from tkdsl.lowering.passes.sinking import DeferredOp, Sinker, join
 
-_SLOPES = {"exp": math.log2(math.e), "exp2": 1.0}
 _MODERATE = 2.0**-40, 2.0**40
 _UNSCALED = (0, math.inf, -math.inf)
 
@@ -57,7 +57,7 @@ def constant_factor(op: Op) -> tuple[Value, float] | None:
 
 def run_time_scalings(block: Block, matmuls: Collection[Value]) -> dict[Op, tuple[Value, Value]]:
     """The ops `x * k` for a scalar `k` that is no constant, whose exponential would fold. Each has its `x` and `k`."""
-    exponentials = [op for op in block.walk() if op.name in _SLOPES and op.operands[0] in matmuls]
+    exponentials = [op for op in block.walk() if op.name in SLOPES and op.operands[0] in matmuls]
     narrowed = _narrowed_later(block) if exponentials else ()
     differences = (op.operands[0].made_by("sub") for op in exponentials if op.result in narrowed)
     scores = (op.operands[0] for op in differences if op and Arranged.of(op.operands[1]).broadcasts)
@@ -71,7 +71,7 @@ def is_logistic(op: Op) -> bool:
     """Whether this divides by `1 + exp(...)`, which is never small and no more exact than `rcp.approx`."""
     total = op.operands[1].made_by("add") if op.name == "div" and op.result.dtype is float32 else None
     pairs = permutations(total.operands) if total else ()
-    return any(constant_of(a) == 1 and b.made_by(*_SLOPES) for a, b in pairs)
+    return any(constant_of(a) == 1 and b.made_by(*SLOPES) for a, b in pairs)
 
 
 def fold_exponents(consumer: Block) -> None:
@@ -126,13 +126,13 @@ class _ExponentFolder(Sinker):
     def rewrite(self, op: Op) -> Sequence[Value]:
         if is_logistic(op):
             return [self.elementwise("mul", self[op.operands[0]], self.elementwise("reciprocal", self[op.operands[1]]))]
-        if op.name in _SLOPES and op.result in self.narrowed and (exponent := self._exponent(op)):
-            return [self.elementwise("exp2", exponent)]
+        if op.name in SLOPES and op.result in self.narrowed and (exponent := self._exponent(op)):
+            return [self.elementwise("exp2", exponent, **op.attributes)]
         return super().rewrite(op)
 
     def _exponent(self, op: Op) -> Value | None:
         """The base-2 exponent of an exponential, in one instruction for each element."""
-        x, slope = op.operands[0], _SLOPES[op.name]
+        x, slope = op.operands[0], SLOPES[op.name]
         if isinstance(constant := self.deferred_op(x), float):
             return self.pay(self.raw(x), constant * slope)
         if not (difference := x.made_by("sub")) or x.dtype is not float32:

@@ -18,6 +18,7 @@ from tkdsl.lowering.gpu.scheduler.footprint import Footprint
 from tkdsl.lowering.gpu.scheduler.grid_analysis import Level
 from tkdsl.lowering.gpu.scheduler.occupancy_model import plain_run
 from tkdsl.lowering.gpu.scheduler.op_costs import phase_work, preparation, work_of
+from tkdsl.lowering.gpu.scheduler.softmax_costs import move_to_polynomials, skips_rescaling
 from tkdsl.lowering.gpu.scheduler.splitting import merge_seconds, streamed_share
 from tkdsl.lowering.gpu.scheduler.tensor_memory_costs import hidden_cycles, issuer_timeline, least_iteration
 from tkdsl.lowering.gpu.scheduler.timeline import ONE_WARP_RATE, Load, Run, Step, Timeline, overlapped
@@ -29,7 +30,6 @@ UNEVEN_SHARES = 0.2  # of the time, when persistent blocks cannot know how long 
 TIGHT_REGISTERS = 0.01  # of the time, when ptxas has none to spare
 LIGHT_REGISTERS = 32  # Without MMAs, ptxas has none to spare beyond those that allow full occupancy.
 STREAM_K_REGISTERS = 28  # for its shares and their merge; fitted to where ptxas spills a software-pipelined loop
-LONG_LOOP = 24  # iterations, after which a softmax's running maximum rarely changes
 
 
 class Estimate(NamedTuple):
@@ -202,7 +202,8 @@ def _decisions_about(level: Level, schedule: Schedule) -> Hashable:
     """Those that the timeline of this level depends on."""
     pipelining = (schedule.cluster, schedule.depth if level.is_innermost else None) if level.loads else None
     staggers, stages = bool(schedule.stagger and level.loops), bool(schedule.staging and not level.loops)
-    return schedule.overlap, schedule.pairs, pipelining, staggers, stages
+    softmax = (schedule.polynomial, schedule.slack, schedule.rescaling_warps) if level.matmuls or level.loops else None
+    return schedule.overlap, schedule.pairs, pipelining, staggers, stages, softmax
 
 
 def _loop_cycles(level: Level, timeline: Timeline, footprint: Footprint, schedule: Schedule, machine: Machine) -> float:
@@ -210,13 +211,13 @@ def _loop_cycles(level: Level, timeline: Timeline, footprint: Footprint, schedul
     busy, ordinary = timeline.busy.values(), max(timeline.busy["alu"], timeline.busy["special"])
     cycles = timeline.period + machine.imperfect_overlap * (sum(busy) - max(busy))
     if footprint.tensor_memory:  # Its MMAs use no registers.
-        return max(cycles, least_iteration(level, timeline, schedule, machine))
+        return max(cycles, least_iteration(level, timeline, footprint, schedule, machine))
     cycles += machine.crowded_mmas * min(timeline.busy["tensor"], timeline.busy["alu"] + timeline.busy["special"])
     if level.loops and timeline.drains:
         if footprint.warpgroups > 1 and not schedule.pingpong:
             cycles += ordinary * machine.unordered_warpgroups
         if schedule.lazy_rescale:
-            is_long = footprint.trip_count(level.loops[-1]) > LONG_LOOP
+            is_long = skips_rescaling(footprint.trip_count(level.loops[-1]), bool(schedule.slack))
             cycles += ordinary * machine.skipped_rescalings * (-1 if is_long else 1)
     return cycles + machine.barrier_cycles if schedule.pingpong and not timeline.drains else cycles
 
@@ -244,6 +245,7 @@ def _timeline(level: Level, footprint: Footprint, schedule: Schedule, machine: M
     groups = 1 if stages_operands or reduces else footprint.warpgroups
     for i, phase in enumerate(phases):
         work = phase_work(phases, i, footprint, machine)
+        move_to_polynomials(work, phase.ops, footprint, schedule, machine)
         if schedule.staging and not level.loops:
             work["l2"] /= 4  # TMA stores overlap the next tile.
         if i == 0:

@@ -26,6 +26,7 @@ from tkdsl.lowering.gpu.scheduler.row_classes import RowBound, classify_rows
 from tkdsl.lowering.gpu.scheduler.search import Candidate, TooManyRegisters
 from tkdsl.lowering.gpu.scheduler.tile_shapes import matmuls_of
 from tkdsl.lowering.gpu.targets import Machine
+from tkdsl.lowering.gpu.tensor_memory.turns import MustKeepStep
 from tkdsl.lowering.pass_manager import room_for_passes
 from tkdsl.lowering.performance_warnings import note_performance_warning
 from tkdsl.lowering.schedule import Pins, Schedule, named_tiles
@@ -183,6 +184,10 @@ class GridLowering:
         """Returns whether the grid has fallen back to another schedule, and so has to be lowered again."""
         try:
             lowered = lower_grid(self.outlined, self.ranked[0].schedule, self.machine, self.neighbours, self.label)
+        except MustKeepStep:  # The estimate does not see the barriers of layout conversions.
+            self.pin = replace(self.pin, pingpong=False)
+            self.ranked = rank_with_clusters(self.outlined, self.pin, self.assumptions, self.machine)
+            return True
         except DoesNotFit:  # Layout conversions take shared memory that the estimate does not see.
             if self._fall_back([self._smaller, self._with_halved_tiles, self._without_tensor_cores]):
                 return True
@@ -271,8 +276,11 @@ def _as_built(schedule: Schedule, grid: Op) -> Schedule:
         schedule,
         depth=schedule.depth if grid["channels"] else grid.attributes.get("prefetch_depth"),
         stagger=schedule.stagger and "software_pipelined" in grid.attributes,
-        pingpong=schedule.pingpong and "pingpong_wait" in names,
-        lazy_rescale=schedule.lazy_rescale and not names.isdisjoint(("rescale", "rescale_slot")),
+        pingpong=schedule.pingpong and ("pingpong_wait" in names or any(c.turns > 1 for c in grid["channels"])),
+        lazy_rescale=schedule.lazy_rescale and not names.isdisjoint(("rescale", "rescale_slot", "rescale_rows")),
+        slack=schedule.slack and "has_slack" in grid.attributes,
+        rescaling_warps=schedule.rescaling_warps and "rescale_rows" in names,
+        polynomial=schedule.polynomial and schedule.polynomial * any("degree" in x.attributes for x in grid.walk()),
         pairs=schedule.pairs and "pairs" in grid.attributes,
         registers=max(role.registers for role, _ in programs_of(grid) if role.computes) or None,
         queue=grid["rasterization"].queue,
@@ -292,6 +300,7 @@ def _is_smaller(a: Estimate, b: Estimate) -> bool:
 
 def _alike(a: Schedule, b: Schedule) -> bool:
     near = all(abs(size - b.tiles[name]) < ALIKE * size for name, size in a.tiles.items())
-    decisions = ("warps", "products", "stagger", "pingpong", "lazy_rescale", "blocks", "queue", "cluster", "split")
+    decisions = ["warps", "products", "stagger", "pingpong", "lazy_rescale", "blocks", "queue", "cluster", "split"]
+    decisions += ["polynomial", "rescaling_warps"]
     same = all(getattr(a, name) == getattr(b, name) for name in decisions)
     return near and same and bool(a.staging) == bool(b.staging)

@@ -25,8 +25,12 @@ from tkdsl.lowering.gpu.memory.paged_loads import paged_gathers
 from tkdsl.lowering.gpu.memory.tma_store import independent_stores
 from tkdsl.lowering.gpu.mma.instructions import instruction_of
 from tkdsl.lowering.gpu.ordered_adds import adds_in
+from tkdsl.lowering.gpu.peepholes.anchor_slack import allows_slack
 from tkdsl.lowering.gpu.peepholes.combined_scales import scalings
 from tkdsl.lowering.gpu.peepholes.exponent_folding import constant_factor, from_matmuls, is_logistic, run_time_scalings
+from tkdsl.lowering.gpu.peepholes.lazy_rescaling import rescalings
+from tkdsl.lowering.gpu.peepholes.polynomial_exponentials import degree_for
+from tkdsl.lowering.gpu.peepholes.softmax_loops import softmax_loops
 from tkdsl.lowering.gpu.pipelining.software_pipelining import Stages, find_stages
 from tkdsl.lowering.gpu.scheduler.extents import Extents
 from tkdsl.lowering.gpu.scheduler.liveness import Liveness
@@ -89,8 +93,11 @@ class Place(NamedTuple):
 
 
 class GridAnalysis:
-    def __init__(self, grid: Op, on_tensor_cores: Sequence[Op], assumptions: Assumptions) -> None:
-        self.grid, self.axes = grid, grid.axes
+    def __init__(
+        self, grid: Op, on_tensor_cores: Sequence[Op], assumptions: Assumptions, pingpong: bool = True
+    ) -> None:
+        """With `pingpong`, the warpgroups that read tensor memory take turns wherever they can."""
+        self.grid, self.axes, self.pingpong = grid, grid.axes, pingpong
         self.matmuls, self.on_tensor_cores = matmuls_of(grid), on_tensor_cores
         self.uses_tensor_cores = bool(on_tensor_cores)
         self.orientations = Orientations(grid, on_tensor_cores)
@@ -147,6 +154,9 @@ class GridAnalysis:
         positions = index_functions(grid.body)
         self.index_arithmetic = {op: _index_arithmetic(op, positions) for op in accesses if "along" in op.attributes}
         self.scalings = {op: found for found in scalings(grid.body) for op in (found.inner, found.outer)}
+        self.rescalings, softmaxes = rescalings(grid.body), softmax_loops(grid.body) if on_tensor_cores else []
+        self.allows_slack = bool(self.rescalings) and any(map(allows_slack, softmaxes))
+        self.polynomial_degrees = {op: degree_for(found) for found in softmaxes for op in found.weights}
         bits = {load.result: load["bits"] for load in packed}
         casts = (op for op in grid.walk() if op.name == "cast" and op.operands[0] in bits)
         self.paired = {op.operands[0] for op in casts if unpacks_in_pairs(bits[op.operands[0]], op.result.dtype)}

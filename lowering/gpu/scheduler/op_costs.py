@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from tkdsl.ir.builder import constant_of
 from tkdsl.ir.core import Memory, Op
+from tkdsl.ir.dtypes import float32
 from tkdsl.ir.layouts import TENSOR_LANES, VECTOR_BYTES, WARP, WARPGROUP
 from tkdsl.ir.ops import OPS
 from tkdsl.ir.ops.elementwise import ELEMENTWISE
@@ -22,6 +23,7 @@ from tkdsl.lowering.gpu.mma.instructions import MMA_SYNC, TCGEN05, instruction_o
 from tkdsl.lowering.gpu.mma.partition import MmaPartition
 from tkdsl.lowering.gpu.peepholes.combined_scales import PAIR_INSTRUCTIONS
 from tkdsl.lowering.gpu.peepholes.exponent_folding import is_logistic
+from tkdsl.lowering.gpu.peepholes.paired_floats import PAIRED_OPS
 from tkdsl.lowering.gpu.scheduler.add_costs import add_work
 from tkdsl.lowering.gpu.scheduler.footprint import LANES_PER_ROW, Footprint, stored_size
 from tkdsl.lowering.gpu.scheduler.grid_analysis import GridAnalysis
@@ -57,6 +59,7 @@ TRANSFORM_INSTRUCTIONS = 0.6  # for each byte that is transposed or permuted wit
 FRAGMENT_INSTRUCTIONS = 0.35  # for each element of an A that is transposed on its way into registers, in vectors
 STAGING_INSTRUCTIONS = 14  # for each vector of its operands: a bounds test, an address, a load and a store
 SCALAR_LOOP_INSTRUCTIONS = 8  # for the counter and the addresses of a scalar matmul's loop
+PAIRED = (*PAIRED_OPS, "reduce")  # two elements to an instruction, by `.f32x2` or a maximum of three
 SWAPPING_COST = 1.01  # Other things being equal, a matmul stays as it was written.
 
 
@@ -190,6 +193,8 @@ def _arithmetic(work: Work, op: Op, footprint: Footprint, machine: Machine) -> N
     elif op.name == "cast" and result.dtype.is_narrow_float:
         in_pairs = op.operands[0].dtype.is_float or op.operands[0] in footprint.analysis.paired
         elements *= 0.5 if in_pairs else 1.5
+    if machine.paired_floats and op.name in PAIRED and result.dtype is float32 and footprint.analysis.uses_tensor_cores:
+        elements /= 2
     work["alu"] += elements / machine.lanes
 
 

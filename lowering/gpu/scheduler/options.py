@@ -9,18 +9,26 @@ from typing import Any
 from tkdsl.errors import ArgumentError
 from tkdsl.ir.core import Op
 from tkdsl.lowering.gpu.mma.partition import MmaPartition, warpgroups_in
-from tkdsl.lowering.gpu.peepholes.lazy_rescaling import rescalings
-from tkdsl.lowering.gpu.scheduler.cost_model import LONG_LOOP
 from tkdsl.lowering.gpu.scheduler.dram_traffic import USABLE_L2, dram_bytes
 from tkdsl.lowering.gpu.scheduler.footprint import Footprint
 from tkdsl.lowering.gpu.scheduler.grid_analysis import GridAnalysis
+from tkdsl.lowering.gpu.scheduler.softmax_costs import skips_rescaling
 from tkdsl.lowering.gpu.streaming.load_pipelining import DEEPEST
-from tkdsl.lowering.gpu.targets import GATHERING_PRODUCER, LEAN_PRODUCER, ROOMY_PRODUCER, Machine, consumer_registers
+from tkdsl.lowering.gpu.targets import (
+    GATHERING_PRODUCER,
+    LEAN_PRODUCER,
+    ROOMY_PRODUCER,
+    Machine,
+    consumer_registers,
+    registers_beside_rescalers,
+)
+from tkdsl.lowering.gpu.tensor_memory.rescaling_warps import MOST_WARPGROUPS
 from tkdsl.lowering.schedule import Schedule, decide
 
 CLUSTERS = (1, 2, 4, 8)
 IN_ORDER = "the tiles of a scan, or of ordered adds, must start in order"
 GROUPS = (1, 2, 4, 8, 16)
+POLYNOMIAL_SHARES = (2, 0, 1, 3)  # in eighths, from the likeliest
 LEAST_CONSUMER = {1: 240, 2: 168, 3: 128}  # `setmaxnreg.inc` can only raise the count at entry.
 
 
@@ -56,8 +64,11 @@ class Options:
         # For each decision, the reason why it must stay off, if there is one.
         self.obstacles = {
             "stagger": (None if may_issue else synchronous) or no_overlap or _unless(is_chained, no_chain),
-            "pingpong": synchronous or _unless(pin.warps != 4, "one warpgroup has no other to take turns with"),
-            "lazy_rescale": _unless(bool(rescalings(analysis.grid.body)), "no loop rescales an accumulator"),
+            "pingpong": (None if may_issue else synchronous)
+            or _unless(pin.warps != 4, "one warpgroup has no other to take turns with"),
+            "lazy_rescale": _unless(bool(analysis.rescalings), "no loop rescales an accumulator"),
+            "slack": _unless(analysis.allows_slack, "no online softmax feeds a matmul of 16-bit floats"),
+            "polynomial": _unless(bool(analysis.polynomial_degrees), "it has no online softmax beside MMAs"),
             "cluster": _unless(machine.multicast, f"{machine.arch} has no multicast")
             or _unless(bool(analysis.common_loads) and not (self.looks_back or analysis.adds), no_sharing),
             "staging": _unless(machine.tma, f"{machine.arch} has no TMA")
@@ -73,6 +84,14 @@ class Options:
             or self.obstacles["cluster"]
             or _unless(pin.cluster in (None, 2) and not (pin.blocks or 0) % 2, "it needs a `cluster` of 2")
         )
+        self.obstacles["rescaling_warps"] = (
+            _unless(may_issue, "it has no `tcgen05` matmul")
+            or self.obstacles["lazy_rescale"]
+            or _unless(pin.lazy_rescale is not False, "it needs `lazy_rescale`")
+        )
+        self.searched = ["stagger", "cluster", "queue", "staging", "depth"]
+        if machine.tensor_memory:  # Elsewhere, the tensor cores are too slow for exponentials to hold them up.
+            self.searched += (name for name in ("polynomial", "rescaling_warps") if not self.obstacles[name])
         self._check_pin()
 
     def _check_pin(self) -> None:
@@ -116,6 +135,8 @@ class Options:
             may_persist = self.has_producer if self.pin.blocks is None else self.pin.blocks
             may_gain = may_persist and self.analysis.follows_data
             return (True,) if self.is_in_order else (True, False) if may_gain else (False,)
+        if name in ("polynomial", "rescaling_warps"):
+            return POLYNOMIAL_SHARES if name == "polynomial" else (False, True)
         if name == "depth":  # Ring buffers are as deep as shared memory allows.
             depths = (2,) if self.analysis.buffered else (2, DEEPEST)  # One matmul hides a load's latency.
             return (None, *depths) if self.analysis.prefetchable else (None,)
@@ -130,16 +151,25 @@ class Options:
         if machine.tensor_memory:  # Only the issuer's loops are pipelined there.
             can_pipeline = use and any(map(use.facts.can_pipeline, analysis.levels))
             schedule = decide(schedule, stagger=bool(schedule.stagger and (can_pipeline or self.pin.stagger)))
+        is_lean = use and self.has_producer and not footprint.gathers and footprint.warpgroups <= MOST_WARPGROUPS
+        if schedule.rescaling_warps and not is_lean:
+            schedule = decide(schedule, rescaling_warps=False)
+        trips = footprint.trip_count(main.loops[-1]) if main.loops else 0
+        may_slacken = analysis.allows_slack and self.pin.slack is not False
         wanted = {
             "overlap": machine.mma.is_asynchronous and analysis.uses_tensor_cores,
-            "pingpong": schedule.stagger and footprint.warpgroups > 1,
-            "lazy_rescale": bool(main.loops) and (bool(use) or footprint.trip_count(main.loops[-1]) > LONG_LOOP),
+            "pingpong": use.turns > 1 if use else schedule.stagger and footprint.warpgroups > 1,
+            "lazy_rescale": bool(main.loops) and (bool(use) or skips_rescaling(trips, may_slacken)),
             "registers": self._consumer_registers(footprint, schedule) if self.has_producer else 0,
             "blocks": self._persistent_blocks(schedule) if self._should_persist(schedule) else 0,
             "longest_first": bool(analysis.growing),
         }
         decided = {name: self._pinned_or(name, value) for name, value in wanted.items()}
-        decided["pingpong"] &= footprint.warpgroups > 1
+        decided["pingpong"] &= bool(use and use.turns > 1) if machine.tensor_memory else footprint.warpgroups > 1
+        if analysis.allows_slack:
+            decided["slack"] = self._pinned_or("slack", decided["lazy_rescale"])
+        if self.pin.polynomial:
+            decided["polynomial"] = self.pin.polynomial
         decided["overlap"] = decided["overlap"] if wanted["overlap"] else None
         decided["registers"] = decided["registers"] or None
         if use:
@@ -161,6 +191,8 @@ class Options:
     def _consumer_registers(self, footprint: Footprint, schedule: Schedule) -> int:
         """A producer needs more than the least if it loads indices, and takes all that is spare if it gathers."""
         needed, groups = footprint.registers(bool(schedule.stagger), self.machine), footprint.warpgroups
+        if schedule.rescaling_warps:
+            return registers_beside_rescalers(groups)
         if footprint.tensor_memory and not footprint.gathers:  # The issuer shares the producer's warpgroup.
             return consumer_registers(groups, ROOMY_PRODUCER)
         if footprint.gathers:
@@ -204,6 +236,8 @@ class Options:
             "blocks": 0 if schedule.blocks else self._persistent_blocks(schedule),
             "staging": 0,
         }
+        if self.machine.tensor_memory:  # It changes the footprint there.
+            del changes["pingpong"]
         if schedule.split != 1:  # The number of parts depends on it.
             del changes["blocks"]
         for name, value in changes.items():

@@ -37,7 +37,6 @@ from tkdsl.lowering.schedule import Schedule, decide, named_tiles, tile_symbol
 MATMUL_STARTS = ((128, MmaPartition("rows")), (64, MmaPartition("rows", swapped=True)), (32, MmaPartition("columns")))
 WIDE_START = 32, MmaPartition("columns", swapped=True)  # A wide accumulator may leave room for under 64 rows.
 PLAIN_STARTS = ((1024, 1), (64, 32))  # Without MMAs: a size for the contiguous axes, and one for the others.
-SEARCHED = ("stagger", "cluster", "queue", "staging", "depth")
 HOPELESS_PRESSURE = 8  # Beyond this register pressure, even compiling takes minutes.
 FAR_BEHIND = 1.6  # A start that is this many times slower than a finished descent is skipped.
 NEAR = 1.1  # Stream-K is searched only from a start that is no slower than this.
@@ -74,7 +73,7 @@ class Candidate:
 def rank_schedules(grid: Op, pin: Schedule, assumptions: Assumptions, machine: Machine) -> list[Candidate]:
     """The schedules that were tried, best first. Those that exceed a limit come last, by how far."""
     space = SearchSpace(grid, pin, assumptions, machine)
-    analysis = GridAnalysis(grid, space.on_tensor_cores, assumptions)
+    analysis = GridAnalysis(grid, space.on_tensor_cores, assumptions, pin.pingpong is not False)
     search = _Search(space, analysis, Options(analysis, pin, machine), machine)
     key = _question(analysis, pin, machine), bool(space.thin_axes)
     ranking = _RANKINGS.pop(key, None) or search.rank()
@@ -228,7 +227,7 @@ class _Search:
         space, options = self.space, self.options
         families = 0 if space.pinned_plans else len(self.analysis.orientations.families)
         counts = options.admitted_warps(space.warps)
-        others = {name: options.choices(name)[0] for name in SEARCHED}
+        others = {name: options.choices(name)[0] for name in options.searched}
         if space.on_tensor_cores:
             widths = (n for dot in space.on_tensor_cores for n in dot.result.shape if isinstance(n, int))
             starts = (*MATMUL_STARTS, WIDE_START) if max(widths, default=0) > MATMUL_TILES[-1] else MATMUL_STARTS
@@ -288,7 +287,7 @@ class _Search:
     def _neighbours(self, point: _Point, fine: bool) -> Iterator[tuple[Hashable, _Point]]:
         """Yields each with the step to it, such as the doubling of one tile."""
         choices, tiles, reach = self.space.open_tiles, point.tiles, 2 if self.space.on_tensor_cores else 4
-        for name in SEARCHED:
+        for name in self.options.searched:
             for value in self.options.choices(name):
                 yield (name, value), point._replace(others=point.others | {name: value})
         for parts in self.splits.choices(False) if point.parts != STREAMED else ():

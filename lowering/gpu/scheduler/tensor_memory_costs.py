@@ -1,14 +1,18 @@
-"""The time of a grid whose MMAs an issuer starts: the consumers move in lockstep, and wait only for what they read."""
+"""The time of a grid whose MMAs an issuer starts: the consumers wait only for what they read.
+
+They move in lockstep, unless their warpgroups take turns.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from tkdsl.ir.core import Op
 from tkdsl.lowering.gpu.encodings.costs import is_scaled, multiplied_bytes
 from tkdsl.lowering.gpu.scheduler.footprint import Footprint
 from tkdsl.lowering.gpu.scheduler.grid_analysis import Level
-from tkdsl.lowering.gpu.scheduler.op_costs import phase_work
+from tkdsl.lowering.gpu.scheduler.op_costs import Work, phase_work, work_of
+from tkdsl.lowering.gpu.scheduler.softmax_costs import RESCALING_SHARE, move_to_polynomials
 from tkdsl.lowering.gpu.scheduler.tensor_memory_model import TensorMemoryUse
 from tkdsl.lowering.gpu.scheduler.timeline import Load, Step, Timeline
 from tkdsl.lowering.gpu.targets import Machine
@@ -26,6 +30,8 @@ def issuer_timeline(
     finished = {i for i, phase in enumerate(phases) if phase.is_mma and phase.ops[0] in ahead}  # an iteration earlier
     for i, phase in enumerate(phases):
         work = phase_work(phases, i, footprint, machine)
+        move_to_polynomials(work, phase.ops, footprint, schedule, machine)
+        _lighten_rescaling(work, phase.ops, use, footprint, schedule, machine)
         is_issued = phase.is_mma and phase.ops[0] in use.facts.plans
         if is_issued:
             work["shared"] -= _reading_b(phase.ops[0], use, footprint, machine) / 2 if schedule.pairs else 0
@@ -38,9 +44,23 @@ def issuer_timeline(
         if i == 0 and not use.facts.is_unattended(level):
             work["alu"] += machine.iteration_instructions * footprint.warpgroups
         latency = work.pop("latency", 0) + (machine.mma_latency if phase.is_mma else 0)
-        after, busy = [x for x in phase.after if x not in finished], {unit: n for unit, n in work.items() if n}
+        after = [x for x in phase.after if x not in finished]
+        busy = {unit: cycles / use.turns for unit, cycles in work.items() if cycles}
         steps.append(Step(phase.label, busy, latency, is_issued, after, phase.reads))
-    return Timeline(steps, loads, 1, drains=not level.loops or level.loops[-1] in use.facts.draining)
+    return Timeline(steps, loads, use.turns, drains=not level.loops or level.loops[-1] in use.facts.draining)
+
+
+def _lighten_rescaling(
+    work: Work, ops: Sequence[Op], use: TensorMemoryUse, footprint: Footprint, schedule: Schedule, machine: Machine
+) -> None:
+    """With slack it is rare. Warps of its own keep the consumers from waiting for it, but run a loop themselves."""
+    for op in (op for op in footprint.analysis.rescalings if op in ops and op in use.facts.moved):
+        skipped = 1 - RESCALING_SHARE if schedule.slack else 0
+        moving = 2 * footprint.bytes(op.result) / machine.tensor_memory_rate / footprint.warpgroups
+        work["alu"] -= skipped * work_of([op], footprint, machine)["alu"]
+        work["latency"] -= moving * (1 if schedule.rescaling_warps else skipped)
+        if schedule.rescaling_warps:
+            work["alu"] += machine.iteration_instructions * footprint.warpgroups
 
 
 def _reading_b(dot: Op, use: TensorMemoryUse, footprint: Footprint, machine: Machine) -> float:
@@ -56,10 +76,23 @@ def _moving(ops: Sequence[Op], use: TensorMemoryUse, footprint: Footprint, machi
     return sum(footprint.elements(x) * x.dtype.itemsize / machine.tensor_memory_rate for x in moved)
 
 
-def least_iteration(level: Level, timeline: Timeline, schedule: Schedule, machine: Machine) -> float:
+def least_iteration(
+    level: Level, timeline: Timeline, footprint: Footprint, schedule: Schedule, machine: Machine
+) -> float:
     """The issuer's own loop takes time, and its ring buffers may be deeper than `Timeline` plays."""
     waiting = machine.load_latency + timeline.period if level.loads and level.is_innermost else 0
-    return max(waiting / (schedule.depth or 1), machine.barrier_cycles)
+    return max(waiting / (schedule.depth or 1), machine.barrier_cycles, *_shared_slot_cycles(level, footprint, machine))
+
+
+def _shared_slot_cycles(level: Level, footprint: Footprint, machine: Machine) -> Iterator[float]:
+    """For each warpgroup in turn, such a slot is filled, handed over, read and handed back."""
+    use = footprint.tensor_memory
+    for accumulator in use.facts.placement.transient if use and use.turns > 1 else ():
+        assert use is not None
+        if dots := [dot for dot in level.matmuls if use.facts.placement.accumulators.of[dot.result] is accumulator]:
+            filling, reading = work_of(dots, footprint, machine)["tensor"], footprint.bytes(dots[-1].result)
+            handovers = use.turns * (2 * machine.handover_cycles + machine.mma_latency)
+            yield filling + reading / machine.tensor_memory_rate + handovers
 
 
 def hidden_cycles(costs: Iterable[tuple[Level, float]], footprint: Footprint, tiles: float, machine: Machine) -> float:

@@ -27,7 +27,7 @@ class TensorMemoryAnalysis:
     """The facts that hold for one choice of the matmuls' plans, whatever the tile sizes."""
 
     def __init__(self, analysis: GridAnalysis, plans: Mapping[Op, MmaPartition]) -> None:
-        self.placement = placement = Placement(analysis.grid.body, plans, analysis.orientations)
+        self.placement = placement = Placement(analysis.grid.body, plans, analysis.orientations, analysis.pingpong)
         self.plans, accumulators = plans, placement.accumulators
         self.in_place = {x for x in analysis.received if x.producer and "bits" not in x.producer.attributes}
         self.encoded = [dot for dot in plans if any(encodings_of(dot))]
@@ -96,7 +96,7 @@ class TensorMemoryUse:
     def __init__(self, facts: TensorMemoryAnalysis, length: Callable[[Size], int], warpgroups: int) -> None:
         self.facts, self.length, self.warpgroups = facts, length, warpgroups
         allocation = facts.placement.allocate(length, warpgroups, facts.in_place)
-        self.operands = allocation.operands
+        self.operands, self.turns = allocation.operands, allocation.turns
         self.columns = allocation.ring_columns + allocation.operand_columns
         self.widened_bytes = 0
         for dot in facts.encoded:
@@ -105,7 +105,7 @@ class TensorMemoryUse:
             self.widened_bytes += sum(
                 WIDENED_SLOTS * n * depth for side, n in enumerate(shape) if is_widened(dot, side)
             )
-        self.is_double_buffered = self.columns + allocation.ring_columns <= TENSOR_COLUMNS
+        self.is_double_buffered = self.turns == 1 and self.columns + allocation.ring_columns <= TENSOR_COLUMNS
         self.has_rows = facts.placement.by_rows and all(
             has_room_for_rows(self.shape(dot)[0], plan.split, warpgroups) for dot, plan in facts.plans.items()
         )

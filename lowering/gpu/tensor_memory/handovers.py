@@ -43,14 +43,19 @@ def use_tensor_memory(consumer: Block, role: Role, grid: Op, schedule: Schedule)
     dots = tensor_core_dots(consumer)
     if not (plans := {dot: plan for dot in dots if (plan := plan_of(dot)).in_tensor_memory}):
         return
-    placement, channels = Placement(consumer, plans, Orientations(grid, dots)), channels_of(grid)
-    lazy = rescalings(consumer) if schedule.lazy_rescale else []
+    placement = Placement(consumer, plans, Orientations(grid, dots), bool(schedule.pingpong))
+    channels, lazy = channels_of(grid), rescalings(consumer) if schedule.lazy_rescale else []
     builder = _Handovers(consumer, placement, role.threads // WARPGROUP, channels, lazy)
     builder.visit_all(consumer.ops)
     builder.free(builder.slots)
     remove_dead_code(builder.block)
     consumer.ops = builder.block.ops
-    _allocate_columns(grid, channels, [name for name in builder.slots if name not in builder.revisited])
+    may_double = [name for name in builder.slots if name not in builder.revisited]
+    if builder.turns > 1:
+        shared, may_double = {builder.names[accumulator] for accumulator in placement.transient}, []
+        for name in [name for name, channel in channels.items() if channel.space == TENSOR_MEMORY]:
+            channels[name] = replace(channels[name], depth=1, turns=builder.turns, shares_slot=name in shared)
+    _allocate_columns(grid, channels, may_double)
 
 
 def _allocate_columns(grid: Op, channels: dict[str, Channel], may_double: Iterable[str]) -> None:
@@ -85,6 +90,7 @@ class _Handovers(Rewriter):
         self.channels, self.lazy = channels, lazy
         received = {op.result for op in body.walk() if op.name == "receive"}
         allocation = placement.allocate(int, warpgroups, received)  # type: ignore[arg-type]
+        self.turns = allocation.turns
         self.names = {
             accumulator: name for ring in allocation.rings for name in [self._open(ring)] for accumulator in ring
         }

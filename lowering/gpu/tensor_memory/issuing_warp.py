@@ -43,7 +43,7 @@ def add_issuing_warp(grid: Op, schedule: Schedule) -> None:
         _hold_briefly(block, forwarded)
     if issuer.leading:
         grid.attributes["software_pipelined"] = True
-        issue_ahead(issuer.block, issuer.leading)
+        issue_ahead(issuer.block, issuer.leading, channels)
 
     computing = Block(ops=program.ops)
     rewrite_in_place(computing, _Consumer())

@@ -49,7 +49,8 @@ def leading_accumulators(loop: Op, channels: Mapping[str, Channel]) -> set[str]:
 
 def _held_too_long(ops: Sequence[Op], leading: set[str], channels: Mapping[str, Channel]) -> set[str]:
     """Those that the consumers release only after a wait for this iteration's late MMAs, which would deadlock."""
-    late: set[str] = set()
+    # A warpgroup that held a shared slot would keep the issuer from every later op, even in the prologue.
+    late = channels.keys() - leading if any(channels[name].shares_slot for name in leading) else set()
     for i, outer in enumerate(ops):
         for op in outer.walk():
             if op.name == "publish" and op["channel"] not in leading:
@@ -59,17 +60,17 @@ def _held_too_long(ops: Sequence[Op], leading: set[str], channels: Mapping[str, 
     return set()
 
 
-def issue_ahead(program: Block, leading: Mapping[Op, Collection[str]]) -> None:
+def issue_ahead(program: Block, leading: Mapping[Op, Collection[str]], channels: Mapping[str, Channel]) -> None:
     for block in program.blocks():
         for loop in [op for op in block.ops if op in leading]:
             at = block.ops.index(loop)
             start, rest = _Pipeliner(loop, leading[loop]).emit()
-            delayed = _empty_handovers(block.ops[:at], loop)
+            delayed = _empty_handovers(block.ops[:at], loop, channels)
             block.ops[: at + 1] = [*(op for op in block.ops[:at] if op not in delayed), *start, *delayed, *rest]
     remove_dead_code(program)
 
 
-def _empty_handovers(before: Sequence[Op], loop: Op) -> list[Op]:
+def _empty_handovers(before: Sequence[Op], loop: Op, channels: Mapping[str, Channel]) -> list[Op]:
     """The ops that hand the loop its accumulators. They wait for the last tile's epilogue, which `first` need not."""
     found = []
     for name in dict.fromkeys(op["channel"] for op in loop.body.ops if op.name == "acquire"):
@@ -77,7 +78,8 @@ def _empty_handovers(before: Sequence[Op], loop: Op) -> list[Op]:
         is_carried = next(op for op in loop.walk() if op.attributes.get("channel") == name).name == "acquire"
         ends_published = [op for op in loop.walk() if op.attributes.get("channel") == name][-1].name == "publish"
         if [op.name for op in own] == ["acquire", "publish"] and is_carried and ends_published:
-            found += own
+            lending = [op for op in before if op.attributes.get("channel") == channels[name].lender]
+            found += [*lending[-1:], *own]
     return found
 
 

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 from tkdsl.ir.analysis.dependence import forward_slice
 from tkdsl.ir.core import Block, Op, Value
-from tkdsl.ir.layouts import TENSOR_COLUMNS, tensor_columns
+from tkdsl.ir.layouts import TENSOR_COLUMNS, TENSOR_LANES, tensor_columns
 from tkdsl.ir.sizes import Size
 from tkdsl.lowering.gpu.encodings.costs import encodings_of, is_widened
 from tkdsl.lowering.gpu.layouts.views import Arranged
 from tkdsl.lowering.gpu.mma.partition import MmaPartition
 from tkdsl.lowering.gpu.scheduler.mma_orientation import Orientations
 from tkdsl.lowering.gpu.tensor_memory.access_layouts import has_room_for_rows
-from tkdsl.lowering.gpu.tensor_memory.accumulators import Accumulator, Accumulators, Use
+from tkdsl.lowering.gpu.tensor_memory.accumulators import Accumulator, Accumulators, Use, squeezed
 from tkdsl.lowering.gpu.tensor_memory.slices import find_slices
 
 
@@ -24,6 +24,7 @@ class Allocation(NamedTuple):
     operands: dict[Value, str]  # those in tensor memory, each with the axis that the warpgroups split to write it
     ring_columns: int  # for one slot of each ring
     operand_columns: int
+    turns: int = 1  # With several, each warpgroup has signals of its own, and no ring has a second slot.
 
 
 def operand_source(operand: Value) -> Value:
@@ -33,7 +34,9 @@ def operand_source(operand: Value) -> Value:
 
 
 class Placement:
-    def __init__(self, body: Block, plans: Mapping[Op, MmaPartition], orientations: Orientations) -> None:
+    def __init__(
+        self, body: Block, plans: Mapping[Op, MmaPartition], orientations: Orientations, pingpong: bool
+    ) -> None:
         self.plans, self.orientations = plans, orientations
         self.accumulators = Accumulators(body, plans)
         self.slices = find_slices(body, self.accumulators)
@@ -47,6 +50,26 @@ class Placement:
         in_loops = {x for op in body.walk() if op.name == "for" for x in op.body.defined()}
         # The consumers can prepare these an iteration ahead, so they get two slots.
         self.prepared_ahead = in_loops.intersection(self.operands) - computed
+        self.in_loops = in_loops.intersection(self.operands)
+        dots = [op for op in body.walk() if op.name == "dot"]
+        are_by_rows = all(dot in plans and plans[dot].split == "rows" and not any(encodings_of(dot)) for dot in dots)
+        # Warpgroups that take turns share these slots. Without any, turns would gain nothing.
+        self.transient = self._transient(body) if pingpong and are_by_rows else []
+
+    def _transient(self, body: Block) -> list[Accumulator]:
+        """Those that an iteration of a straight loop sums from zero, and that the consumers then read once."""
+        accumulators = self.accumulators
+        loops = (op for op in body.walk() if op.name == "for" and not any(x.regions for x in op.body.ops))
+        straight = {op for loop in loops for op in loop.body.ops}
+
+        def is_transient(value: Value) -> bool:
+            if (dot := value.producer) is None or dot not in straight:
+                return False
+            addend = dot.accumulator
+            return not addend or (accumulators.stays(Use(dot, 2)) and not accumulators.is_read(squeezed(addend)))
+
+        lasting = {accumulator for value, accumulator in accumulators.of.items() if not is_transient(value)}
+        return [accumulator for accumulator in dict.fromkeys(accumulators.of.values()) if accumulator not in lasting]
 
     def holder(self, matrix: Value) -> Op | None:
         """A matmul in whose accumulator's layout `matrix` is computed."""
@@ -69,17 +92,29 @@ class Placement:
             return tensor_columns(length(ring[0].rows), length(ring[0].columns), 4)
 
         rings = [[accumulator] for accumulator in dict.fromkeys(self.accumulators.of.values())]
+        if self.transient and warpgroups > 1 and all(length(x.rows) == warpgroups * TENSOR_LANES for (x,) in rings):
+            columns = sum(length(x.columns) * (1 if x in self.transient else warpgroups) for (x,) in rings)
+            found = self._with_operands(Allocation(rings, {}, columns, 0, warpgroups), length, warpgroups, received)
+            are_apart = self.in_loops.difference(received) <= found.operands.keys()
+            if columns <= TENSOR_COLUMNS and are_apart and set(found.operands.values()) <= {"rows"}:
+                return found
         if sum(map(columns_of, rings)) > TENSOR_COLUMNS:
             rings = self._shared_rings()
-        operands, taken, room = {}, 0, TENSOR_COLUMNS - sum(map(columns_of, rings))
+        return self._with_operands(Allocation(rings, {}, sum(map(columns_of, rings)), 0), length, warpgroups, received)
+
+    def _with_operands(
+        self, allocation: Allocation, length: Callable[[Size], int], warpgroups: int, received: Collection[Value]
+    ) -> Allocation:
+        operands, taken, room = {}, 0, TENSOR_COLUMNS - allocation.ring_columns
         for source, uses in self.operands.items():
             if source not in received and (split := self._split_to_write(uses, length, warpgroups)):
                 dot, side = uses[0]
                 rows, depth = length(dot.result.shape[side - 2]), length(dot.operands[0].shape[-1])
-                columns = tensor_columns(rows, depth, source.dtype.itemsize) * (1 + (source in self.prepared_ahead))
+                slots = 2 if source in self.prepared_ahead and allocation.turns == 1 else 1
+                columns = slots * tensor_columns(rows, depth, source.dtype.itemsize)
                 if taken + columns <= room:
                     operands[source], taken = split, taken + columns
-        return Allocation(rings, operands, TENSOR_COLUMNS - room, taken)
+        return allocation._replace(operands=operands, operand_columns=taken)
 
     def _split_to_write(self, uses: list[Use], length: Callable[[Size], int], warpgroups: int) -> str | None:
         """None unless every matmul takes this operand as A, and each warp computes the rows of its own lanes."""

@@ -22,7 +22,8 @@ from tkdsl.ir.ops.scans import in_numpy
 from tkdsl.ir.records import record
 from tkdsl.ir.sizes import round_up
 
-PRODUCER, TRANSFORM, ISSUER, CONSUMERS = "producer", "transform", "issuer", "consumers"  # the usual roles' names
+PRODUCER, TRANSFORM, CONSUMERS = "producer", "transform", "consumers"  # the usual roles' names
+ISSUER, RESCALERS = "issuer", "rescalers"  # with tensor memory
 REGISTERS, SHARED_MEMORY, TENSOR_MEMORY = "registers", "shared", "tensor"  # memory spaces
 OWN_THREAD, OTHER_LANE, OTHER_WARP = range(3)  # how far a `shuffle` has to reach for an element
 
@@ -69,6 +70,7 @@ class Channel:
     The `gathered` parts are copied row by row, by all the producer's threads.
     A negative part indexes `subtiles`. Nothing is sent for it, since it is some columns of another part.
     In tensor memory, a slot has one tile, and offsets and sizes count columns.
+    With several `turns`, each consumer warpgroup's rows have their own mbarriers, and other roles' ops name a `turn`.
     """
 
     name: str
@@ -84,6 +86,9 @@ class Channel:
     subtiles: tuple[tuple[int, int, int], ...] = ()  # each a part, its first column and its number of columns
     also_read_by: tuple[str, ...] = ()  # further roles that receive and release every slot
     halved: tuple[tuple[int, int], ...] = ()  # each a part, and the axis along which a pair's blocks share it out
+    turns: int = 1
+    shares_slot: bool = False  # whether those warpgroups' rows take the same columns, one after another
+    lender: str = ""  # the channel whose slot it borrows, while the issuer holds that
 
     @property
     def readers(self) -> tuple[str, ...]:
@@ -115,11 +120,18 @@ class Channel:
     @property
     def slot_size(self) -> int:
         first = self.tiles[0]
-        return first.columns if isinstance(first, TensorMemory) else self.start_of(len(self.tiles))
+        if isinstance(first, TensorMemory):
+            return first.row_words if self.shares_slot else first.columns
+        return self.start_of(len(self.tiles))
 
 
 def channels_of(grid: Op) -> dict[str, Channel]:
     return {channel.name: channel for channel in grid["channels"]}
+
+
+def channel_name(op: Op) -> str | None:
+    name: str | None = op.attributes.get("channel") or op.attributes.get("ring")
+    return name
 
 
 def _partial(op: Op, _: Measure, x: Any) -> Any:
@@ -265,6 +277,8 @@ _OPS = {
     "write_slot": OpDef(lambda op: op.operands[0].rank == 2, Effect.ORDERED),
     # {channel, start, layout}: read all of it likewise, multiply, and write back. A warp skips factors that are all 1.
     "rescale_slot": OpDef(lambda op: op.operands[0].rank == 2 and op.operands[1].dtype is bool_, Effect.ORDERED),
+    # {channel}: the same, by a received vector with a factor for each row
+    "rescale_rows": OpDef(lambda op: op.operands[0].rank == 1 and op.operands[1].dtype is bool_, Effect.ORDERED),
     # wait for the warpgroup before this one to pass the turn, and pass it to the next
     "pingpong_wait": OpDef(lambda op: not op.operands, Effect.ORDERED),
     "pingpong_arrive": OpDef(lambda op: not op.operands, Effect.ORDERED),
@@ -292,7 +306,7 @@ _OPS = {
 # These appear while the tiles still lack layouts, as may any elementwise op.
 _EARLY = {"roles", "send", "copy", "copy_commit", "copy_wait", "receive", "recall", "barrier", "permute"}
 _EARLY |= {"stage", "tma_add", "transform", "release", "stage_extras", "stage_widened", "take_signs"}
-_EARLY |= {"acquire", "tensor_mma", "publish", "read_slot", "write_slot", "rescale_slot"}
+_EARLY |= {"acquire", "tensor_mma", "publish", "read_slot", "write_slot", "rescale_slot", "rescale_rows"}
 _FILLING = ("send", "copy", "transform", "acquire", "tensor_mma", "publish")
 for _name, _definition in _OPS.items():
     _stages = {Stage.TILE, Stage.SCHEDULED} if _name in _EARLY or _definition.elementwise else {Stage.SCHEDULED}

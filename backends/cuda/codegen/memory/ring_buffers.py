@@ -19,6 +19,7 @@ from tkdsl.ir.layouts import VECTOR_BYTES
 from tkdsl.ir.ops import window_axes
 from tkdsl.ir.ops.scheduled import ISSUER, Channel, channels_of
 from tkdsl.ir.sizes import maximum
+from tkdsl.lowering.gpu.memory.shared_allocation import BARRIER_BYTES
 from tkdsl.lowering.gpu.warp_specialization.channels import LONGEST_BOX, LONGEST_UNROLLED_ROW
 
 
@@ -27,12 +28,27 @@ def declare_rings(out: Emitter) -> None:
     if any(channel.barriers is not None for channel in out.grid["channels"]):
         out.line(f"const unsigned {start} = shared_start();")
     for channel in out.grid["channels"]:
+        if channel.turns > 1:
+            _declare_turns(out, channel, start)
+            continue
         name = out.rings[channel.name] = out.names.fresh(f"{channel.name}_ring")
         shape = f"{channel.offset}, {channel.slot_size}, {channel.depth}"
         if channel.barriers is None:
             out.line(f"CpAsyncRing<{shape}> {name};")
         else:
             out.line(f"RingBuffer<{shape}, {channel.barriers}, {channel.peers}> {name}({start});")
+
+
+def _declare_turns(out: Emitter, channel: Channel, start: str) -> None:
+    """Each turn is a ring of one slot. Its tile starts where the whole one does, since rows keep their numbers."""
+    turns = [*map(str, range(channel.turns)), "warpgroup"]
+    names = out.turn_rings[channel.name] = [out.names.fresh(f"{channel.name}_ring_{turn}") for turn in turns]
+    for name, turn in zip(names, turns):
+        barriers = total([start, times(turn, 2 * BARRIER_BYTES)])
+        out.line(f"[[maybe_unused]] RingBuffer<{channel.offset}, 0, 1, {channel.barriers}, 1> {name}({barriers});")
+    for name in names[:-2] if channel.shares_slot else ():
+        out.line(f"{name}.newest.phase = 0;  // The next turn has to wait for this one even the first time.")
+    out.take_turn(-1)
 
 
 def _channel(out: Emitter, op: Op) -> Channel:
@@ -46,6 +62,8 @@ def _tile(out: Emitter, op: Op) -> Shared:
 
 def _leader(out: Emitter, channel: Channel) -> Channel | None:
     """The first ring buffer that is always received from just before this one, and so is at the same position."""
+    if out.turn_rings and channel.depth == 1:  # Positions include the addresses of the turns' own mbarriers.
+        return None
     homes = {op: block for block in out.grid.body.blocks() for op in block.ops if _waits(op)}
     waits = [op for op in out.grid.walk() if op in homes]
     own = [op for op in waits if op["channel"] == channel.name]

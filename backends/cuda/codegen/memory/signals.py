@@ -11,8 +11,18 @@ from tkdsl.backends.cuda.codegen.emitter import Emitter
 from tkdsl.backends.cuda.codegen.memory.loads_stores import move_shared
 from tkdsl.ir.core import Op, Value
 from tkdsl.ir.layouts import WARP
-from tkdsl.ir.ops.scheduled import ISSUER, PRODUCER, TENSOR_MEMORY, Channel, channels_of, layout_of, programs_of
+from tkdsl.ir.ops.scheduled import (
+    ISSUER,
+    PRODUCER,
+    RESCALERS,
+    TENSOR_MEMORY,
+    Channel,
+    channels_of,
+    layout_of,
+    programs_of,
+)
 from tkdsl.ir.sizes import divide_up
+from tkdsl.lowering.gpu.memory.shared_allocation import BARRIER_BYTES
 
 
 def is_paired(out: Emitter, channel: Channel) -> bool:
@@ -24,10 +34,18 @@ def arrivals(out: Emitter, channel: Channel) -> tuple[int, int]:
     roles = {role.name: role for role, _ in programs_of(out.grid)}
 
     def warps(name: str) -> int:
-        return 1 if name == ISSUER else divide_up(roles[name].active, WARP) * (2 if is_paired(out, channel) else 1)
+        threads = roles[name].active // (channel.turns if roles[name].computes else 1)
+        return 1 if name == ISSUER else divide_up(threads, WARP) * (2 if is_paired(out, channel) else 1)
 
     sends = len(channel.tiles) + (roles[channel.source].active - 1) * len(channel.gathered)
     return sends if channel.source == PRODUCER else warps(channel.source), sum(map(warps, channel.readers))
+
+
+def init_barriers(out: Emitter) -> None:
+    for channel in out.grid["channels"]:
+        for turn in range(channel.turns):
+            arguments = *arrivals(out, channel), *([2 * BARRIER_BYTES * turn] if turn else [])
+            out.line(f"{out.rings[channel.name]}.init({', '.join(map(str, arguments))});")
 
 
 def _commit(out: Emitter, barrier: str, peers: int) -> None:
@@ -37,7 +55,12 @@ def _commit(out: Emitter, barrier: str, peers: int) -> None:
 
 def arrive_once_a_warp(out: Emitter, channel: Channel, barrier: str) -> None:
     arrive = "mbarrier_arrive_at_even_block" if is_paired(out, channel) else "mbarrier_arrive"
-    out.line(f"{'tcgen05_fence_before' if channel.space == TENSOR_MEMORY else 'fence_async_proxy'}();")
+    if channel.space == TENSOR_MEMORY and is_paired(out, channel):  # A release to the cluster would be a `MEMBAR`.
+        arrive, barrier = "mbarrier_arrive_remote", f"map_to_peer({barrier}, 0)"
+    if channel.space == TENSOR_MEMORY:
+        out.line("tcgen05_fence_before();")
+    elif channel.destination != RESCALERS:  # Those read it as ordinary memory.
+        out.line("fence_async_proxy();")
     out.line("__syncwarp();")
     out.line(f"if (tid % 32 == 0) {arrive}({barrier});")
 
@@ -49,8 +72,11 @@ def after_wait(out: Emitter, channel: Channel) -> None:
 
 def acquire(out: Emitter, op: Op) -> None:
     name = op.attributes.get("channel") or op["ring"]
-    out.line(f"{out.rings[name]}.acquire();")
-    after_wait(out, channels_of(out.grid)[name])
+    channel, ring = channels_of(out.grid)[name], out.rings[name]
+    if channel.shares_slot:  # It is free once the warpgroup before has read it.
+        ring = out.turn_rings[name][(op["turn"] - 1) % channel.turns]
+    out.line(f"{ring}.acquire();")
+    after_wait(out, channel)
 
 
 def publish(out: Emitter, op: Op) -> None:
