@@ -88,9 +88,8 @@ def main():
         print(f"| {name or 'eager'} | {taken * 1e3:.1f} ms | {best[None] / taken:.2f} | {first[name]:.1f} s |")
     if {"tkdsl", "inductor"} <= best.keys():
         ratio = best["inductor"] / best["tkdsl"]
-        print(
-            f"\ntkdsl's speed over Inductor's: {ratio:.2f}; the target is {TARGET}{', and is missed' if ratio < TARGET else ''}."
-        )
+        verdict = "met" if ratio >= TARGET else "missed"
+        print(f"\ntkdsl's speed over Inductor's: {ratio:.2f}. The target of {TARGET} is {verdict}.")
 
 
 if __name__ == "__main__":

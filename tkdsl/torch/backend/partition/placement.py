@@ -11,13 +11,17 @@ from tkdsl.lowering.chip import HOPPER, Rates
 from tkdsl.lowering.cpu.targets import Machine
 from tkdsl.lowering.fusion.cost_model.array_costs import duration
 from tkdsl.torch.backend.formulas import Formula, Kind
-from tkdsl.torch.backend.sizes import Node, elements, hint_of, nbytes, value_of
+from tkdsl.torch.backend.sizes import Node, elements, hint_of, is_tensor, memory_order, nbytes, value_of
+
+aten = torch.ops.aten
 
 # Two calls in place of one, torch's own call, and the tensors that pass between them.
 SPLIT_SECONDS = {"cpu": 10e-6, "cuda": 40e-6}
-SCALAR_LIBM_SECONDS, VECTOR_LIBM_SECONDS = 10e-9, 2e-9  # for each float64 element, on one core
-_LIBM = "log10 sin cos tan erf erfc pow"
-_ELEMENTARY = {getattr(torch.ops.aten, name) for name in _LIBM.split()}
+# Measured for each element on one core of the host: a kernel's seconds, and torch's.
+FLOAT64_LIBM = 10e-9, 2e-9  # A kernel calls the C library for each lane, where torch has vector code.
+ROW_PRODUCTS = {aten.prod: (1.4e-9, 0.15e-9), aten.cumprod: (2.3e-9, 1e-9)}  # A kernel carries the exponents apart.
+BAGS = 0.55e-9, 0.2e-9  # Torch prefetches the rows.
+_LIBM = {getattr(aten, name) for name in ("log10", "sin", "cos", "tan", "erf", "erfc", "pow")}
 
 
 def faster_in_torch(formulas: Mapping[Node, Formula]) -> dict[Node, str]:
@@ -26,8 +30,10 @@ def faster_in_torch(formulas: Mapping[Node, Formula]) -> dict[Node, str]:
     for node, formula in formulas.items():
         if formula.kind is Kind.MATMUL:
             ours, theirs = _matmul_seconds(node, *formula.operands[:2])
-        elif getattr(node.target, "overloadpacket", None) in _ELEMENTARY:
-            ours, theirs = _elementary_seconds(node)
+        elif measured := _measured(node, formula):
+            count, each = measured
+            ours, theirs = (count * seconds / host().cores for seconds in each)
+            theirs += _split_seconds(node if is_tensor(node) else next(iter(node.users)))
         else:
             continue
         if theirs < ours:
@@ -69,9 +75,16 @@ def host_library_speed(dtype: torch.dtype, machine: Machine) -> float:
     return 1.05
 
 
-def _elementary_seconds(node: Node) -> tuple[float, float]:
-    """On the host, a kernel calls the C library for each lane of float64, where torch has vector code."""
-    if not (value_of(node).is_cpu and value_of(node).dtype is torch.float64):
-        return 0, 0
-    each = elements(node) / host().cores
-    return each * SCALAR_LIBM_SECONDS, each * VECTOR_LIBM_SECONDS + _split_seconds(node)
+def _measured(node: Node, formula: Formula) -> tuple[int, tuple[float, float]] | None:
+    """For an op that a kernel on the host is known to do slowly: its count of elements, and the two prices of each."""
+    op, x = getattr(node.target, "overloadpacket", None), next(filter(is_tensor, formula.operands), None)
+    if x is None or not value_of(x).is_cpu:
+        return None
+    if op in _LIBM and value_of(node).dtype is torch.float64:
+        return elements(node), FLOAT64_LIBM
+    if op in ROW_PRODUCTS and value_of(node).is_floating_point() and value_of(x).dim():
+        is_along_rows = len(node.args) < 2 or node.args[1] % value_of(x).dim() == memory_order(x)[-1]
+        return (elements(x), ROW_PRODUCTS[op]) if is_along_rows else None
+    if op in (aten._embedding_bag, aten._embedding_bag_forward_only):
+        return elements(formula.operands[1]) * hint_of(value_of(x).shape[1]), BAGS
+    return None

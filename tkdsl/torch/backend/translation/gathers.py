@@ -83,11 +83,14 @@ def embedding_bag(table: Any, index: Any, offsets: Any, weights: Any, count: Any
     out, working = tk.empty((count, table.shape[1]), table.dtype), tk.result_type(table, tk.float32)
     for bag, columns in tk.grid(count, tk.tiles(table.shape[1])):
         total, members = tk.full(columns, -tk.inf if mode == "max" else 0, working), 0
-        for i in range(offsets[bag], tk.padded(offsets, len(index))[bag + 1]):
-            row = table[unsigned(index[i]), columns].astype(working)
-            if index[i] != padding:
-                row = row if weights is None else row * weights[i]
-                total, members = tk.maximum(total, row) if mode == "max" else total + row, members + 1
+        for i in tk.tiles(offsets[bag], tk.padded(offsets, len(index))[bag + 1]):
+            rows, counts = table[unsigned(index[i]), columns].astype(working), (index[i] != padding)[:, None]
+            rows = rows if weights is None else rows * weights[i, None]
+            if mode == "max":
+                total = tk.maximum(total, tk.where(counts, rows, -tk.inf).max(0))
+            else:
+                total += tk.where(counts, rows, 0).sum(0)
+            members += counts.sum()
         out[bag, columns] = tk.where(members > 0, total / max(members, 1) if mode == "mean" else total, 0)
     return (out,)
 

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 import tkdsl as tk
 from tkdsl.torch.backend.formulas import NO_FORM, Formula, Kind, Untranslatable, helper
-from tkdsl.torch.backend.sizes import Node, elements, memory_order, value_of
+from tkdsl.torch.backend.sizes import Node, value_of
 from tkdsl.torch.backend.translation.casts import cast, converted, literal, wide
 from tkdsl.torch.backend.translation.operands import axes_of, positions_along, rank_of
 from tkdsl.torch.backend.translation.rules import aten, register
-
-FEW_FACTORS = 4096  # that a kernel multiplies in the time of a call to torch
 
 
 @helper
@@ -60,12 +58,6 @@ def _is_widened_float32(x: Node) -> bool:
     return bool(is_converted and wide(value_of(x.args[0]).dtype) is torch.float32)
 
 
-def _refuse_products_along_rows(x: Node, axes: Sequence[int], result: Any) -> None:
-    """A kernel would reorder the factors, and so carry their exponents apart. Only a small one repays that."""
-    if value_of(x).is_cpu and result.is_floating_point and elements(x) > FEW_FACTORS and memory_order(x)[-1] in axes:
-        raise Untranslatable("torch is faster for a product along contiguous elements")
-
-
 def _reduction(function: str, keeps_dtype: bool = False) -> Callable[..., Formula]:
     def rule(node: Node, x: Node, dim: Any = None, keepdim: bool = False, dtype: Any = None, **extra: Any) -> Formula:
         result = value_of(node).dtype
@@ -76,8 +68,6 @@ def _reduction(function: str, keeps_dtype: bool = False) -> Callable[..., Formul
             raise Untranslatable(NO_FORM)
         else:
             axes = axes_of(x, dim)
-        if function == "prod":
-            _refuse_products_along_rows(x, axes, result)
         correction = 1 if extra.get("correction") is None else extra["correction"]
         ddof = f", ddof={literal(correction)}" if function == "var" else ""
         name = "variance" if function == "var" and _is_widened_float32(x) else f"tk.{function}"
@@ -101,8 +91,6 @@ def _position(function: str) -> Callable[..., Formula]:
 def _scan(function: str) -> Callable[..., Formula]:
     def rule(node: Node, x: Node, dim: int, dtype: Any = None) -> Formula:
         result = value_of(node).dtype
-        if function == "tk.cumprod":
-            _refuse_products_along_rows(x, axes_of(x, dim), result)
         is_double = function == "tk.cumsum" and result is torch.float32 and value_of(x).is_cpu  # as in eager
         operand = _summand(x, result, torch.float64 if is_double else wide(result))
         text = f"{function}({operand}, {axes_of(x, dim)[0]})"

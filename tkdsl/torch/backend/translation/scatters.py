@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 import tkdsl as tk
+from tkdsl.language.library.support import as_tuple
 from tkdsl.torch.backend.formulas import NO_FORM, Formula, Kind, Untranslatable, helper
 from tkdsl.torch.backend.sizes import Node, is_dense, is_tensor, shape_of, value_of
 from tkdsl.torch.backend.translation.casts import cast, wide
@@ -61,6 +62,15 @@ def assign_in_order(out: Any, index: Any, values: Any) -> Any:
     return out
 
 
+@helper
+def assign_within_rows(out: Any, index: Any, values: Any) -> Any:
+    """`scatter` along the last axis. Each row takes its values in turn, which is quicker than atomics."""
+    for row in tk.grid(*index.shape[:-1]):
+        for i in range(index.shape[-1]):
+            out[(*as_tuple(row), unsigned(index[(*as_tuple(row), i)]))] = values[(*as_tuple(row), i)]
+    return out
+
+
 def _from_start(index: Any, length: Any) -> Any:
     signed = tk.astype(index, tk.int64)
     return tk.where(signed < 0, signed + length, signed)
@@ -94,7 +104,7 @@ def _update(x: Node, function: str, arguments: str, operands: Operands, working:
     """`working` is the dtype in which a copy is updated, if not its own."""
     dtype = value_of(x).dtype
     working = working or dtype
-    copy = "in_memory({})" if function in ("assign_in_order", "accumulate") else "tk.array({})"
+    copy = "in_memory({})" if function not in ("assign", "assign_diagonal") else "tk.array({})"
     text = cast(f"{function}({copy.format(cast('{0}', dtype, working))}, {arguments})", working, dtype)
     in_place = f"{function}({{0}}, {arguments})" if working is dtype else None
     return Formula(Kind.SCATTER, text, operands, names_sizes=True, in_place=in_place)
@@ -216,7 +226,10 @@ def _scatter(
         values = f"leading({values}, {operands(index)}.shape)"
     if reduce:
         return _accumulation(x, places, values, operands, "sum" if reduce == "add" else reduce, include_self)
-    return _assignment(x, places, values, operands, is_tensor(source) and shape_of(index)[axis] != 1)
+    may_differ = is_tensor(source) and shape_of(index)[axis] != 1
+    if may_differ and value_of(x).is_cpu and 0 < axis == rank_of(x) - 1:
+        return _update(x, "assign_within_rows", f"{operands(index)}, {values}", operands)
+    return _assignment(x, places, values, operands, may_differ)
 
 
 @rule(aten.scatter_add)
