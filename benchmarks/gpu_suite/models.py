@@ -37,4 +37,6 @@ class Model:
 MODELS = {
     # batch, tokens, heads, heads of keys, head size, hidden size of the MLP
     "model Llama block": Model("llama_block", (4, 2048, 32, 8, 128, 14336), (1, 24, 2, 1, 32, 96)),
+    # batch, channels, the image's side
+    "model ResNet block": Model("resnet_block", (32, 64, 56), (2, 16, 7)),
 }

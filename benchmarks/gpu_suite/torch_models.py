@@ -43,6 +43,26 @@ def llama_block(batch, tokens, heads, key_heads, head, hidden):
     return LlamaBlock(heads, key_heads, head, hidden), x, cos, sin
 
 
+class ResNetBlock(nn.Module):
+    """The kind that halves the image and doubles the channels."""
+
+    def __init__(self, channels):
+        super().__init__()
+
+        def layer(inputs, taps, stride):
+            convolution = nn.Conv2d(inputs, 2 * channels, taps, stride, taps // 2, bias=False, **HALF)
+            return nn.Sequential(convolution, nn.BatchNorm2d(2 * channels, **HALF))
+
+        self.first, self.second, self.shortcut = layer(channels, 3, 2), layer(2 * channels, 3, 1), layer(channels, 1, 2)
+
+    def forward(self, x):
+        return F.relu(self.second(F.relu(self.first(x))) + self.shortcut(x))
+
+
+def resnet_block(batch, channels, side):
+    return ResNetBlock(channels), torch.randn(batch, channels, side, side, **HALF)
+
+
 class _FlashAttention(TorchFunctionMode):
     """The kernel that torch would choose on an H100. Without a GPU to ask, it would choose plain math in float32."""
 
