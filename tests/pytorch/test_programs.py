@@ -126,6 +126,15 @@ def test_stores_wait_for_every_reader_of_the_old_value(program, make):
     assert_like_eager(program, *make())
 
 
+def test_inputs_that_come_to_overlap_get_eagers_answer():
+    def program(x, y):
+        x += 1
+        return y * 2
+
+    compiled, both = assert_like_eager(program, randn(4), randn(4)), torch.zeros(5)
+    assert compiled(both[:4], both[1:]).tolist() == [2, 2, 2, 0]
+
+
 @torch.no_grad()
 def test_threads_get_their_own_temporaries():
     model = nn.Sequential(nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 256))

@@ -25,6 +25,7 @@ from tkdsl.torch.backend.chains import recompute_chains
 from tkdsl.torch.backend.decompositions import decompositions
 from tkdsl.torch.backend.eager import accepts_call
 from tkdsl.torch.backend.rewriting import rewrite
+from tkdsl.torch.backend.tracing.aliasing import mutated_inputs, unless_aliased
 from tkdsl.torch.backend.tracing.inference import as_traced, takes_plain_tensors, unwrapped
 from tkdsl.torch.backend.tracing.layers import trace_by_layers
 from tkdsl.torch.backend.tracing.shapes import equate_alike_inputs
@@ -52,7 +53,8 @@ def compile_graph(
         equate_alike_inputs(module.graph)
         is_plain = not trains and takes_plain_tensors(module, inputs)
         if is_plain and (traced := trace_by_layers(module, table)):
-            return unwrapped(_compile(tell, traced.module), module.graph, traced.written)
+            compiled = unwrapped(_compile(tell, traced.module), module.graph, traced.written)
+            return unless_aliased(compiled, module, inputs, traced.written)
         return _through_aot_autograd(tell, module, inputs, table, is_plain)
     except RestartAnalysis:
         raise
@@ -61,23 +63,28 @@ def compile_graph(
 
 
 def _through_aot_autograd(tell: Tell, module: Any, inputs: Sequence[Any], table: dict[Any, Any], is_plain: bool) -> Any:
-    direct = []
+    direct, written = [], []
+
+    def for_training(aten_module: Any, _: Any) -> Any:
+        written.extend(mutated_inputs(inputs))
+        return make_boxed_func(_compile(tell, aten_module))
 
     def for_inference(aten_module: Any, _: Any) -> Any:
+        written.extend(mutated_inputs(inputs))
         traced, forward = is_plain and as_traced(aten_module, inputs), _compile(tell, aten_module)
         if traced and not traced.gives_aliases:
             direct.append(unwrapped(forward, module.graph, traced.written))
         return make_boxed_func(forward)
 
     wrapped = aot_autograd(
-        fw_compiler=lambda aten_module, _: make_boxed_func(_compile(tell, aten_module)),
+        fw_compiler=for_training,
         bw_compiler=lambda aten_module, _: make_boxed_func(_compile(tell, aten_module, is_guarded=False)),
         inference_compiler=for_inference,
         decompositions=table,
         partition_fn=_partition,
         keep_inference_input_mutations=True,
     )(module, inputs)
-    return direct[0] if direct else wrapped
+    return unless_aliased(direct[0] if direct else wrapped, module, inputs, written)
 
 
 def _loses_an_error(node: Any, decomposed: Collection[Any]) -> bool:
