@@ -25,6 +25,7 @@ MATMULS = [
     *((2048, 2048, 2048, transposed) for transposed in ("A", "B", "AB")),
     (16, 4096, 4096, ""),
     (512, 3072, 768, ""),
+    *((rows, 768, 3072, "B") for rows in (4, 50, 197)),  # as in a model's linear layers
     *((1, 4096, 14336, transposed) for transposed in ("", "B")),
 ]
 

@@ -11,6 +11,7 @@ from support import require_program
 import tkdsl as tk
 from tkdsl.backends.cpu.compiler import compile_program
 from tkdsl.backends.cpu.llvm.native import X86_LEVELS, host
+from tkdsl.lowering.cpu.passes import plan_for_cpu
 from tkdsl.lowering.cpu.targets import Machine
 
 # None is the host with all its features; the others are the narrower vector units that it can stand in for.
@@ -63,6 +64,11 @@ def agrees(kernel, *args, arch=None, schedule=None, **constants):
         if isinstance(pair[1], np.ndarray | tuple):
             assert_close(*pair)
     return got
+
+
+def planned(function, *args):
+    variant = tk.kernel(function)._prepare(args, {})[0]
+    return plan_for_cpu(variant.function, variant.formals.assumptions, host())
 
 
 def disassembled(folder, level, kernel, *args):

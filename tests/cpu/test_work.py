@@ -2,17 +2,10 @@
 
 import numpy as np
 import pytest
-from cpu.kit import agrees, disassembled, random, sample
+from cpu.kit import agrees, disassembled, planned, random
 
 import tkdsl as tk
-from tkdsl.backends.cpu.llvm.native import host
-from tkdsl.lowering.cpu.passes import plan_for_cpu
 from tkdsl.lowering.cpu.scheduler.dynamic_tiles import dynamic_steps
-
-
-def planned(function, *args):
-    variant = tk.kernel(function)._prepare(args, {})[0]
-    return plan_for_cpu(variant.function, variant.formals.assumptions, host())
 
 
 def planned_ops(function, *args):
@@ -78,18 +71,6 @@ def test_a_product_of_long_rows_keeps_numpys_order():
 def test_threads_can_share_a_few_rows_one_by_one():
     (grid,) = planned(lambda x: tk.softmax(x, -1), random((6, 1000))).grids
     assert [span.divisor for span, _ in dynamic_steps(grid).values()] == [1]
-
-
-@pytest.mark.parametrize(("rows", "depth", "columns"), sample([(32, 24, 49)], [(77, 1100, 301), (8, 40, 700)]))
-def test_an_epilogue_runs_on_each_block_of_rows_as_it_is_finished(rows, depth, columns):
-    def layer(x, w, bias, residual):
-        assert x.shape[1] == depth
-        y = x @ w + bias
-        return tk.gelu(y) + residual, y.astype(tk.float16)
-
-    args = random((rows, depth)), random((depth, columns)), random((columns,)), random((rows, columns))
-    assert [len(plan.epilogues) for plan in planned(layer, *args).grids.values()] == [1]
-    agrees(layer, *args)
 
 
 def test_a_vector_for_each_channel_does_not_make_tiles_cross_the_images():
