@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -36,6 +36,7 @@ class View:
     strides: tuple[int, ...]
     device: int | None = None
     writable: bool = True
+    weak: bool = field(default=False, kw_only=True)  # whether it has rank 0 and stands for a Python number, as in JAX
 
     def contiguous_axis(self) -> int | None:
         unit = [axis for axis, stride in enumerate(self.strides) if stride == 1 and self.shape[axis] > 1]

@@ -181,6 +181,12 @@ def test_lists(interpreted):
     assert_array_equal(gradients[0][1], [0.5] * 6)
 
 
+def test_each_weak_scalar_in_a_list_has_its_own_value(interpreted):
+    kernel, xs = tk.kernel(lambda xs: [x * 2 for x in xs]), [jnp.asarray(1.0), jnp.asarray(3.0), jnp.asarray([5.0, 7])]
+    for function in (kernel, jax.jit(kernel)):
+        assert [x.tolist() for x in function(xs)] == [2, 6, [10, 14]]
+
+
 @tk.kernel
 def clear(x):
     x[:] = 0
@@ -256,6 +262,27 @@ def test_sharded_arrays_need_shard_map(interpreted):
     value, gradient = jax.jit(jax.value_and_grad(lambda scale: jnp.sum(sharded(x, scale) ** 2)))(scale)
     assert_allclose(value, np.sum((X * X[0]) ** 2), rtol=1e-6)
     assert_allclose(gradient, 2 * X[0] * np.sum(X * X, 0), rtol=1e-6)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("ending", ["kept = compiled(x, rows)", "compiled(x, rows)", "compiled(x, rows + 999)"])
+def test_a_process_may_exit_with_calls_pending(tmp_path, ending):
+    (script := tmp_path / "script.py").write_text(f"""
+import jax, numpy, tkdsl as tk
+lookup = tk.kernel(lambda x, rows: x[rows])
+@tk.kernel
+def loud(x):
+    print("done")
+    return x
+@jax.jit
+def compiled(x, rows):
+    return loud(lookup(jax.lax.fori_loop(0, 300, lambda _, y: y @ x, x), rows))
+x, rows = numpy.eye(400, dtype="f"), numpy.int32([1])
+{ending}
+""")
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout == "done\n" or not ending.startswith("kept")
 
 
 @pytest.mark.thorough

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from tkdsl.errors import ArgumentError
 from tkdsl.jax import gradients  # noqa: F401  (for its rules)
 from tkdsl.jax.narrowing import is_too_wide, with_narrow_results
 from tkdsl.jax.primitive import Call, describe_value
-from tkdsl.runtime.arguments import Given, WeakView, holds_lists
+from tkdsl.runtime.arguments import Given, holds_lists
 from tkdsl.runtime.backward_rules import for_present, supplied_rule
 from tkdsl.runtime.derived import Program
 from tkdsl.runtime.dispatch import Dispatcher
@@ -63,7 +64,7 @@ def _as_jax(item: Any, name: str) -> Any:
 
 def _describe(item: Any, name: str) -> Given:
     given: Any = describe_value(item, name)
-    return WeakView.of(given) if is_number(item) else given
+    return replace(given, weak=True) if is_number(item) else given
 
 
 def _immutable(name: str, location: Any) -> ArgumentError:

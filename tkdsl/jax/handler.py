@@ -6,10 +6,14 @@ calls the CPU's code, all without the GIL. It enters Python for any other back e
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import ctypes
 import functools
 import hashlib
+import os
 import struct
+import time
 from ctypes import CFUNCTYPE, c_char_p, c_int64, c_size_t, c_uint64, c_void_p
 from typing import Any
 
@@ -42,6 +46,8 @@ _buckets = (c_uint64 * 1024)()
 _launches: dict[int, Launch] = {}
 _kept: list[Any] = []  # whatever native code may use: nothing tells when XLA has dropped an executable
 _ENVIRONMENT = c_uint64 * 16  # room for a `fenv_t`
+RUNNING, IS_CLOSED = range(2)  # how many calls are in the handler, and whether it admits no more
+_gate = (c_int64 * 2)()
 
 
 def register(launch: Launch) -> int:
@@ -64,12 +70,30 @@ def handler() -> int:
     _kept.append(environment := _ENVIRONMENT())
     ctypes.CDLL(None).fegetenv(environment)
     module = Module(native.host())
-    with module.define("handle", "ptr", returns="ptr", public=True) as code:
+    with module.define("run", "ptr", returns="ptr") as code:
         _write_handler(code, ctypes.addressof(environment))
+    with module.define("handle", "ptr", returns="ptr", public=True) as code:
+        _write_gate(code)
     _kept.append(library := native.Library(native.assemble(str(module), native.host()), "handle"))
     for platform in ("cpu", "CUDA"):
         jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(library["handle"]), platform)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((_kept, _gate)))  # XLA's threads may outlast this module.
+    atexit.register(_close)
+    os.register_at_fork(after_in_child=lambda: atexit.unregister(_close))
     return library["handle"]
+
+
+def _close() -> None:
+    """XLA joins its threads with the GIL held, so a call that needed Python by then would hang the process."""
+    try:
+        for array in jax.live_arrays():
+            with contextlib.suppress(Exception):  # Nothing asked for this result.
+                array.block_until_ready()
+    finally:
+        _gate[IS_CLOSED] = True
+    time.sleep(0)  # Taking the GIL again is a memory fence.
+    while _gate[RUNNING]:
+        time.sleep(0.001)
 
 
 def _word(address: Register, number: Index, element: str = "i64") -> Register:
@@ -80,9 +104,29 @@ def _is_set(pointer: Register) -> Register:
     return pointer.convert("ptrtoint", "i64").compare("ne", 0)
 
 
+def _address(target: Any) -> int:
+    """Of a ctypes function, array or string."""
+    return ctypes.cast(target, c_void_p).value or 0
+
+
 def _pointer(code: Code, target: Any) -> Register:
-    """To a ctypes function or array of this process."""
-    return code.index(ctypes.cast(target, c_void_p).value or 0).convert("inttoptr", "ptr")
+    return code.index(_address(target)).convert("inttoptr", "ptr")
+
+
+def _write_gate(code: Code) -> None:
+    (frame,), gate, error = code.parameters, _pointer(code, _gate), Variable(_pointer(code, None))
+    running, is_closed = (gate.offset(word, "i64") for word in (RUNNING, IS_CLOSED))
+    code.value("i64", 0, f"atomicrmw add {running}, i64 1 seq_cst")
+    is_open = code.value("i64", 0, f"load atomic i64, {is_closed} seq_cst, align 8").compare("eq", 0)
+    with code.when(is_open) as otherwise:
+        error.set(code.call("run", frame, returns="ptr"))
+        otherwise()
+        _kept.append(message := c_char_p(b"BackendError: a kernel cannot run, since the process is exiting"))
+        _kept.append(arguments := _arguments(_address(message), UNKNOWN_ERROR))
+        create_error = _word(_word(frame, API, "ptr"), CREATE_ERROR, "ptr")
+        error.set(code.call(create_error, _pointer(code, arguments), returns="ptr"))
+    code.value("i64", 0, f"atomicrmw sub {running}, i64 1 seq_cst")
+    code.do(f"ret {error.get()}")
 
 
 def _write_handler(code: Code, environment: int) -> None:
@@ -157,9 +201,14 @@ def _field(address: int, number: int) -> int:
     return c_uint64.from_address(address + 8 * number).value
 
 
+def _arguments(*fields: int) -> Any:
+    """Each of XLA's functions takes a structure that starts with its own size and an extension."""
+    return (c_uint64 * (2 + len(fields)))(8 * (2 + len(fields)), 0, *fields)
+
+
 def _call_xla(frame: int, function: int, *fields: int) -> tuple[int | None, list[int]]:
-    """Each function takes a structure that starts with its own size and an extension. Gives its error and fields."""
-    words = (c_uint64 * (2 + len(fields)))(8 * (2 + len(fields)), 0, *fields)
+    """Gives the function's error, and the fields afterwards."""
+    words = _arguments(*fields)
     return CFUNCTYPE(c_void_p, c_void_p)(_field(_field(frame, API), function))(words), words[2:]
 
 
@@ -180,5 +229,5 @@ def _finish(frame: int, key: int, slots: Any) -> int | None:
         launch.finish(slots[: len(launch.slots)], functools.partial(_stream, frame))
     except BaseException as error:  # Nothing can pass through XLA.
         message = c_char_p(f"{type(error).__name__}: {error}".encode(errors="replace"))
-        return _call_xla(frame, CREATE_ERROR, ctypes.cast(message, c_void_p).value or 0, UNKNOWN_ERROR)[0]
+        return _call_xla(frame, CREATE_ERROR, _address(message), UNKNOWN_ERROR)[0]
     return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -31,14 +31,6 @@ class Scalar:
         return word_of(self.number)
 
 
-class WeakView(View):
-    """An array of rank 0 that holds a Python number, as JAX makes of one."""
-
-    @staticmethod
-    def of(view: View) -> WeakView:
-        return WeakView(view.owner, view.pointer, view.dtype, (), (), view.device, view.writable)
-
-
 Given = View | Scalar | None
 
 
@@ -61,7 +53,7 @@ def describe(item: Any, name: str) -> Given:
             raise ArgumentError(f"`{name}` is {item}, which does not fit in 64 bits", hint=hint)
         return Scalar(dtype.dtype.type(item), weak=True)
     if view := view_of(item, name):
-        return WeakView.of(view) if jax_arrays.is_number(item) else view
+        return replace(view, weak=True) if jax_arrays.is_number(item) else view
     hint = "make it a compile-time constant, by putting the parameter after `*`"
     if isinstance(item, list | tuple):
         hint = f"convert it with `numpy.asarray` or {hint}"
@@ -86,14 +78,10 @@ def _size_limit(view: View) -> int:
     return HUGE_SIZE_LIMIT if max(view.shape, default=0) > USUAL_SIZE_LIMIT else USUAL_SIZE_LIMIT
 
 
-def _is_weak(view: View) -> bool:
-    return type(view) is WeakView
-
-
 def kind_of(given: Given, backend: Backend | None) -> Hashable:
     """Everything about an argument, sizes and alignment aside, that compiled code may depend on."""
     if isinstance(given, View):
-        return given.dtype, len(given.shape), _layout_facts(given, backend)[0], _size_limit(given), _is_weak(given)
+        return given.dtype, len(given.shape), _layout_facts(given, backend)[0], _size_limit(given), given.weak
     return given and (given.number.dtype, given.weak)
 
 
@@ -128,7 +116,7 @@ class Formals:
                 sizes = [new_size(f"{name}.shape[{axis}]", _size_limit(item)) for axis in range(len(item.shape))]
                 formals.sizes += sizes
                 type = Memory(item.dtype, tuple(size.size for size in sizes), *_layout_facts(item, backend))
-                formals.arguments.append(Argument(Value(type, name), _is_weak(item)))
+                formals.arguments.append(Argument(Value(type, name), item.weak))
             else:
                 dtype = find_dtype(item.number.dtype) if item else None
                 formals.arguments.append(scalar_argument(name, dtype, bool(item and item.weak)))

@@ -162,14 +162,16 @@ class Plan:
 
     def _add(self, names: Sequence[str], given: Described, place: Place, position: int, own: Conditions) -> Argument:
         name = names[place.argument] + ("" if place.member in (None, OWN) else f"[{place.member}]")
-        one = Formals.of([name], [place.of(given, position)], {}, None)
+        if isinstance(item := place.of(given, position), View) and place.member is not None:
+            item = replace(item, weak=False)  # A number would be loaded once, outside the loops over members.
+        one = Formals.of([name], [item], {}, None)
         self._formals.arguments += one.arguments
         self._formals.sizes += one.sizes
         self._formals.assumptions.known |= one.assumptions.known
         if value := one.arguments[0].value:
             self.places[value] = place
             self.axes |= {size: (value, axis) for axis, size in enumerate(one.sizes)}
-            own.numbers += one.bind([place.of(given, position)])
+            own.numbers += one.bind([item])
         return one.arguments[0]
 
     def _add_integer(self, name: str, number: int, low: int, own: Conditions) -> Value:
