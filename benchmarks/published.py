@@ -1,4 +1,4 @@
-"""Prints the cost model's predictions beside published measurements of an H100 and a B200, with the experts' tiles pinned.
+"""Prints the cost model's predictions beside published measurements, with the experts' tiles pinned.
 
 It needs no GPU. docs/benchmarks.md gives the sources.
 """

@@ -58,6 +58,7 @@ from tkdsl.lowering.gpu.streaming.hoisted_reciprocals import hoist_reciprocals
 from tkdsl.lowering.gpu.streaming.load_pipelining import pipeline_loads
 from tkdsl.lowering.gpu.streaming.private_reductions import privatize_reductions
 from tkdsl.lowering.gpu.targets import Machine
+from tkdsl.lowering.gpu.tensor_memory.early_reductions import reduce_early
 from tkdsl.lowering.gpu.tensor_memory.handovers import use_tensor_memory
 from tkdsl.lowering.gpu.tensor_memory.issuing_warp import add_issuing_warp
 from tkdsl.lowering.gpu.tensor_memory.pairs import pair_blocks
@@ -121,6 +122,7 @@ KERNEL_PASSES: list[Pass] = [
     bound_reread_rows,
     hoist_loop_invariants,  # So that the cost model counts each op as often as it will run.
     order_matmuls,  # After `fuse_accumulators`, so that a matmul and its sum move together.
+    reduce_early,  # Before scheduling, which counts the registers that it saves.
     mark_scalings,  # Before scheduling, which prices them, and may split their loops.
     select_by_radix,  # These three come last, because they ask the cost model.
     hold_slices,

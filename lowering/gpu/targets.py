@@ -167,8 +167,8 @@ def consumer_registers(consumers: int, producer: int, producers: int = 1, issuer
     return min((_pool(consumers + producers, issuers) - producers * producer) // consumers // 8 * 8, 240)
 
 
-def registers_beside_rescalers(consumers: int) -> int:
-    return consumer_registers(consumers, (ROOMY_PRODUCER + RESCALER) // 2, producers=2)
+def registers_beside_rescalers(consumers: int, producer: int = ROOMY_PRODUCER) -> int:
+    return consumer_registers(consumers, (producer + RESCALER) // 2, producers=2)
 
 
 def producer_registers(consumers: int, each: int, producers: int = 1, issuers: int = 0) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tkdsl.backends.cuda.codegen.emitter import Emitter, register_count
 from tkdsl.backends.cuda.codegen.index_expressions import FIRST, Number, squeeze
-from tkdsl.backends.cuda.codegen.scalars import floats, literal
+from tkdsl.backends.cuda.codegen.scalars import floats, grouped, literal
 from tkdsl.ir.builder import constant_of
 from tkdsl.ir.core import Op, Value
 from tkdsl.ir.dtypes import float32
@@ -15,7 +15,7 @@ from tkdsl.lowering.gpu.layouts.views import Arranged
 def any_factor_differs(out: Emitter, factor: Value) -> str:
     """Whether any thread of the warp has a factor other than 1."""
     rows = Arranged.of(factor).source
-    moved = " || ".join(f"{out.element(rows, FIRST + i)} != 1.0f" for i in range(register_count(rows)))
+    moved = " || ".join(f"{grouped(out.element(rows, FIRST + i))} != 1.0f" for i in range(register_count(rows)))
     return f"__any_sync(~0u, {moved})"
 
 

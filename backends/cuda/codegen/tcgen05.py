@@ -21,7 +21,7 @@ from tkdsl.lowering.gpu.layouts.views import Arranged
 from tkdsl.lowering.gpu.mma.instructions import TCGEN05
 
 LONGEST_ACCESS = 64  # registers; ptxas must fit one instruction in the registers at entry
-RESCALED_AT_ONCE = 32  # registers, in a role that has few
+RESCALED_AT_ONCE = 16  # registers, in a role that has few
 _FORMATS = {"f16": 0, "bf16": 1, "f32": 2, "e4m3": 0, "e5m2": 1, "u8": 0, "i8": 1}
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from tkdsl.errors import ArgumentError
 from tkdsl.ir.core import Op
+from tkdsl.ir.layouts import TENSOR_LANES
 from tkdsl.lowering.gpu.mma.partition import MmaPartition, warpgroups_in
 from tkdsl.lowering.gpu.scheduler.dram_traffic import USABLE_L2, dram_bytes
 from tkdsl.lowering.gpu.scheduler.footprint import Footprint
@@ -23,12 +24,11 @@ from tkdsl.lowering.gpu.targets import (
     registers_beside_rescalers,
 )
 from tkdsl.lowering.gpu.tensor_memory.rescaling_warps import MOST_WARPGROUPS
-from tkdsl.lowering.schedule import Schedule, decide
+from tkdsl.lowering.schedule import EIGHTHS, Schedule, decide
 
 CLUSTERS = (1, 2, 4, 8)
 IN_ORDER = "the tiles of a scan, or of ordered adds, must start in order"
 GROUPS = (1, 2, 4, 8, 16)
-POLYNOMIAL_SHARES = (2, 0, 1, 3)  # in eighths, from the likeliest
 LEAST_CONSUMER = {1: 240, 2: 168, 3: 128}  # `setmaxnreg.inc` can only raise the count at entry.
 
 
@@ -136,12 +136,16 @@ class Options:
             may_gain = may_persist and self.analysis.follows_data
             return (True,) if self.is_in_order else (True, False) if may_gain else (False,)
         if name in ("polynomial", "rescaling_warps"):
-            return POLYNOMIAL_SHARES if name == "polynomial" else (False, True)
+            return tuple(range(EIGHTHS + 1)) if name == "polynomial" else (False, True)
         if name == "depth":  # Ring buffers are as deep as shared memory allows.
             depths = (2,) if self.analysis.buffered else (2, DEEPEST)  # One matmul hides a load's latency.
             return (None, *depths) if self.analysis.prefetchable else (None,)
         off, on = {"stagger": (False, True), "cluster": (1, 2), "staging": (0, None)}[name]
         return (off,) if self.obstacles[name] or (name == "cluster" and (self.pin.blocks or 0) % 2) else (on, off)
+
+    def near(self, name: str, value: Any) -> Sequence[Any]:
+        """The choices that are one step away. A polynomial's share grows only for as long as each eighth gains."""
+        return [x for x in self.choices(name) if name != "polynomial" or abs(x - value) == 1]
 
     def complete(self, footprint: Footprint, schedule: Schedule) -> Schedule:
         """Fills in the decisions that are not searched."""
@@ -151,8 +155,7 @@ class Options:
         if machine.tensor_memory:  # Only the issuer's loops are pipelined there.
             can_pipeline = use and any(map(use.facts.can_pipeline, analysis.levels))
             schedule = decide(schedule, stagger=bool(schedule.stagger and (can_pipeline or self.pin.stagger)))
-        is_lean = use and self.has_producer and not footprint.gathers and footprint.warpgroups <= MOST_WARPGROUPS
-        if schedule.rescaling_warps and not is_lean:
+        if schedule.rescaling_warps and not self._has_room_for_rescalers(footprint):
             schedule = decide(schedule, rescaling_warps=False)
         trips = footprint.trip_count(main.loops[-1]) if main.loops else 0
         may_slacken = analysis.allows_slack and self.pin.slack is not False
@@ -167,7 +170,8 @@ class Options:
         decided = {name: self._pinned_or(name, value) for name, value in wanted.items()}
         decided["pingpong"] &= bool(use and use.turns > 1) if machine.tensor_memory else footprint.warpgroups > 1
         if analysis.allows_slack:
-            decided["slack"] = self._pinned_or("slack", decided["lazy_rescale"])
+            can_skip = not use or bool(use.facts.lazy_rescalings)
+            decided["slack"] = self._pinned_or("slack", decided["lazy_rescale"] and can_skip)
         if self.pin.polynomial:
             decided["polynomial"] = self.pin.polynomial
         decided["overlap"] = decided["overlap"] if wanted["overlap"] else None
@@ -179,6 +183,13 @@ class Options:
             if footprint.shared_bytes(sized) <= machine.shared_bytes:
                 break
         return decide(sized, group=self.pin.group or self._group(footprint, sized))
+
+    def _has_room_for_rescalers(self, footprint: Footprint) -> bool:
+        """They take a row to a thread, and the registers that a producer would need to gather."""
+        if not (use := footprint.tensor_memory) or footprint.gathers or footprint.warpgroups > MOST_WARPGROUPS:
+            return False
+        slots = [use.facts.placement.accumulators.of[op.operands[0]] for op in use.facts.lazy_rescalings]
+        return self.has_producer and any(use.shape(slot.dot)[0] % TENSOR_LANES == 0 for slot in slots)
 
     def _should_persist(self, schedule: Schedule) -> bool:
         """Uneven tiles need a queue. A producer that ran ahead of a look-back would take tiles that others wait for."""

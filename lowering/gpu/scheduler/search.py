@@ -288,7 +288,7 @@ class _Search:
         """Yields each with the step to it, such as the doubling of one tile."""
         choices, tiles, reach = self.space.open_tiles, point.tiles, 2 if self.space.on_tensor_cores else 4
         for name in self.options.searched:
-            for value in self.options.choices(name):
+            for value in self.options.near(name, point.others[name]):
                 yield (name, value), point._replace(others=point.others | {name: value})
         for parts in self.splits.choices(False) if point.parts != STREAMED else ():
             yield ("parts", parts), point._replace(parts=parts)

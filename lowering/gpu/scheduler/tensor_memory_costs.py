@@ -54,7 +54,7 @@ def _lighten_rescaling(
     work: Work, ops: Sequence[Op], use: TensorMemoryUse, footprint: Footprint, schedule: Schedule, machine: Machine
 ) -> None:
     """With slack it is rare. Warps of its own keep the consumers from waiting for it, but run a loop themselves."""
-    for op in (op for op in footprint.analysis.rescalings if op in ops and op in use.facts.moved):
+    for op in (op for op in use.facts.lazy_rescalings if op in ops):
         skipped = 1 - RESCALING_SHARE if schedule.slack else 0
         moving = 2 * footprint.bytes(op.result) / machine.tensor_memory_rate / footprint.warpgroups
         work["alu"] -= skipped * work_of([op], footprint, machine)["alu"]

@@ -42,6 +42,8 @@ class TensorMemoryAnalysis:
             if Arranged.of(written := op.operands[position]).source.rank:
                 self.moved[op].append(written)
         sliced = {value for group in placement.slices for value in (*group.axes, *group.inputs)}
+        sources = {value for group in placement.slices for value in group.sources}
+        self.lazy_rescalings = [op for op in analysis.rescalings if op.operands[0] in sources]  # that a warp can skip
         zeros = {op.operands[position] for op, position in accumulators.entries if op not in self.moved}
         outside = unread | sliced | zeros
         self.live_sets = Liveness(analysis.grid.body, analysis.weightless, analysis.in_shared, (), outside).sets

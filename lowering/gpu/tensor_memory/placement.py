@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tkdsl.ir.analysis.dependence import forward_slice
 from tkdsl.ir.core import Block, Op, Value
-from tkdsl.ir.layouts import TENSOR_COLUMNS, TENSOR_LANES, tensor_columns
+from tkdsl.ir.layouts import TENSOR_COLUMNS, TENSOR_LANES, VECTOR_BYTES, tensor_columns
 from tkdsl.ir.sizes import Size
 from tkdsl.lowering.gpu.encodings.costs import encodings_of, is_widened
 from tkdsl.lowering.gpu.layouts.views import Arranged
@@ -123,7 +123,8 @@ class Placement:
         if len(forms) > 1 or side != self.plans[dot].swapped or any(any(encodings_of(use.op)) for use in uses):
             return None
         if not self.orientations.holder(operand := dot.operands[side]):
-            return self.plans[dot].split
+            split, depth = self.plans[dot].split, length(operand.shape[-1 - side]) * operand.dtype.itemsize
+            return split if split == "rows" or depth % (VECTOR_BYTES * warpgroups) == 0 else None
         if not (holder := self.holder(operand)) or self.row_axis(operand, holder) != operand.rank - 2 + side:
             return None
         split = self.plans[holder].split

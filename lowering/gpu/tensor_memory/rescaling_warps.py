@@ -20,7 +20,7 @@ from tkdsl.ir.ops import OPS, Effect
 from tkdsl.ir.ops.scheduled import CONSUMERS, ISSUER, RESCALERS, Channel, Role, channel_name, channels_of, programs_of
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.lowering.gpu.layouts.views import Arranged
-from tkdsl.lowering.gpu.targets import RESCALER, ROOMY_PRODUCER, registers_beside_rescalers
+from tkdsl.lowering.gpu.targets import COPYING_PRODUCER, RESCALER, ROOMY_PRODUCER, registers_beside_rescalers
 from tkdsl.lowering.gpu.tensor_memory.operand_channels import new_name
 from tkdsl.lowering.passes.dce import remove_dead_code
 from tkdsl.lowering.rewriting import expand_ops
@@ -74,7 +74,7 @@ def add_rescaling_warps(grid: Op) -> None:
         return
     *helpers, (consumers, program) = programs_of(grid)
     groups = consumers.threads // WARPGROUP
-    is_lean = grid["threads"] == consumers.threads + WARPGROUP and all(role.active == 1 for role, _ in helpers)
+    is_lean = grid["threads"] == consumers.threads + WARPGROUP
     is_steered = any(c.destination == ISSUER and c.tiles[0].shape == (1,) for c in channels.values())
     if is_steered or not is_lean or groups > MOST_WARPGROUPS:
         return
@@ -88,10 +88,11 @@ def add_rescaling_warps(grid: Op) -> None:
     expand_ops(program, lambda op: [] if channel_name(op) in lent else [op])
     remove_dead_code(program)
     channels |= {name: replace(channels[name], destination=RESCALERS) for name in lent}
+    producer = COPYING_PRODUCER if any(role.active > 1 for role, _ in helpers) else ROOMY_PRODUCER
     roles = (
-        *(replace(role, registers=ROOMY_PRODUCER) for role, _ in helpers),
+        *(replace(role, registers=producer) for role, _ in helpers),
         Role(RESCALERS, grid["threads"], WARPGROUP, WARPGROUP, RESCALER, computes=False),
-        replace(consumers, registers=min(consumers.registers, registers_beside_rescalers(groups))),
+        replace(consumers, registers=min(consumers.registers, registers_beside_rescalers(groups, producer))),
     )
     regions = [*(region for _, region in helpers), rescalers.block, program]
     grid.body.ops = [Op("roles", [], {"roles": roles}, [], regions, grid.location)]
