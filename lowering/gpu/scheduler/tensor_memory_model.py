@@ -108,7 +108,7 @@ class TensorMemoryUse:
                 WIDENED_SLOTS * n * depth for side, n in enumerate(shape) if is_widened(dot, side)
             )
         self.is_double_buffered = self.turns == 1 and self.columns + allocation.ring_columns <= TENSOR_COLUMNS
-        self.has_rows = facts.placement.by_rows and all(
+        self.has_rows = bool(facts.placement.reduced_rows) and all(
             has_room_for_rows(self.shape(dot)[0], plan.split, warpgroups) for dot, plan in facts.plans.items()
         )
 

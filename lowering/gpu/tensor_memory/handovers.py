@@ -159,7 +159,8 @@ class _Handovers(Rewriter):
     def _layout(self, accumulator: Accumulator, width: int) -> tuple[Tensor, Layout]:
         (tile,) = self.channels[self.names[accumulator]].tiles
         part = TensorMemory(tile.dtype, replaced(tile.shape, tile.layout.order[1], width), tile.layout)
-        layout = access_layout(part, accumulator.plan.split, self.warpgroups, self.placement.by_rows)
+        by_rows = accumulator.rows in self.placement.reduced_rows
+        layout = access_layout(part, accumulator.plan.split, self.warpgroups, by_rows)
         return Tensor(part.dtype, part.shape), layout
 
     def _read(self, value: Value, start: Size, width: int) -> Value:

@@ -48,7 +48,7 @@ def open_operand_channels(
             tile: Shared = TensorMemory(operand.dtype, operand.shape, SharedLayout((side, 1 - side), 0))
             assert isinstance(tile, TensorMemory)
             run = 2 if placement.holder(operand) else 4 // operand.dtype.itemsize
-            layout = access_layout(tile, split, warpgroups, placement.by_rows, run)
+            layout = access_layout(tile, split, warpgroups, operand.shape[side] in placement.reduced_rows, run)
             name = new_name(stem, channels)
             channels[name] = Channel(name, (tile,), depth, CONSUMERS, ISSUER, TENSOR_MEMORY)
             found[source] = [StagedOperand(channels[name], operand, {"layout": layout}, uses)]

@@ -40,7 +40,8 @@ class Placement:
         self.plans, self.orientations = plans, orientations
         self.accumulators = Accumulators(body, plans)
         self.slices = find_slices(body, self.accumulators)
-        self.by_rows = any(self._reduces_rows(op) for op in body.walk() if op.name == "reduce")
+        # The lengths of the axes, along the lanes, on which it pays to give each row to one thread.
+        self.reduced_rows = {rows for op in body.walk() if op.name == "reduce" for rows in self._rows_reduced_by(op)}
         self.operands: dict[Value, list[Use]] = defaultdict(list)  # by their sources
         for dot in plans:
             for side, operand in enumerate(dot.multiplicands):
@@ -81,9 +82,9 @@ class Placement:
         is_swapped = self.plans[holder].swapped == self.orientations.same_way_up(matrix, holder)
         return matrix.rank - 2 + is_swapped
 
-    def _reduces_rows(self, reduce: Op) -> bool:
+    def _rows_reduced_by(self, reduce: Op) -> list[Size]:
         holder = self.holder(matrix := reduce.operands[0])
-        return holder is not None and self.row_axis(matrix, holder) not in reduce["axes"]
+        return [matrix.shape[row]] if holder and (row := self.row_axis(matrix, holder)) not in reduce["axes"] else []
 
     def allocate(self, length: Callable[[Size], int], warpgroups: int, received: Collection[Value]) -> Allocation:
         """An operand goes through shared memory if the accumulators leave it no room."""
@@ -127,8 +128,8 @@ class Placement:
             return split if split == "rows" or depth % (VECTOR_BYTES * warpgroups) == 0 else None
         if not (holder := self.holder(operand)) or self.row_axis(operand, holder) != operand.rank - 2 + side:
             return None
-        split = self.plans[holder].split
-        has_rows = self.by_rows and has_room_for_rows(length(operand.shape[side - 2]), split, warpgroups)
+        split, rows = self.plans[holder].split, operand.shape[side - 2]
+        has_rows = rows in self.reduced_rows and has_room_for_rows(length(rows), split, warpgroups)
         return split if has_rows or operand.dtype.itemsize > 1 else None  # A fragment's pairs of bytes fill no word.
 
     def _shared_rings(self) -> list[list[Accumulator]]:
