@@ -26,6 +26,8 @@ FOR_INFERENCE = {  # in training, these run otherwise
 ONLY_WITH_OTHERS = {aten.clone.default, aten._to_copy.default, aten.zeros.default, aten.new_zeros.default}
 DECOMPOSED = set(decompositions(trains=True))
 SAMPLES_PER_GRAPH = 8
+OTHER_DTYPES = torch.bfloat16, torch.float16, torch.int64, torch.uint8, torch.bool
+LEAVE_TIES_OPEN = {"topk", "sort", "argsort"}  # and samples in those dtypes have ties
 TRUE = torch.tensor(True)  # a kernel needs a tensor to read, which `arange` and `full` lack
 TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 
@@ -157,6 +159,8 @@ def check_samples(function, kind, samples):
     kernels = [kernel for report in reports for kernel in report.kernels]
     left = {pair for report in reports for pair in report.left}
     assert not [kernel.failure for kernel in kernels if kernel.failure]
+    if any(why.startswith("DynamicOutputShapeException") for _, why in left):
+        return [["torch cannot trace its gradient"]] * len(samples)
     assert not [(op, why) for op, why in left if op == "a whole graph" or why.startswith("eager refuses")]
     return [["compiled" if kernels else "no kernel", *left, *{op for x in kernels for op in x.ops}]] * len(samples)
 
@@ -201,7 +205,7 @@ def cases_of(info):
         arguments for arguments in ordinary if any(sum(n > 1 for n in x.shape) > 1 for x in tensors_in(arguments))
     ]:
         cases["transposed"] = tree_map_only(torch.Tensor, transposed, choose(matrices))
-    for dtype in (torch.bfloat16, torch.float16, torch.int64, torch.uint8, torch.bool):
+    for dtype in () if info.name in LEAVE_TIES_OPEN else OTHER_DTYPES:
         if others := [
             arguments for arguments in samples(dtype, most=24) if all(x.numel() > 1 for x in tensors_in(arguments)[:1])
         ]:

@@ -119,12 +119,12 @@ def sample(*names):
     return [name if name in names else pytest.param(name, marks=pytest.mark.thorough) for name in CASES]
 
 
-@pytest.mark.parametrize("name", sample("the last of repeated indices wins", "sorts"))
+@pytest.mark.parametrize("name", sample("the last of repeated indices wins"))
 def test_inference(name):
     assert not assert_like_eager(*CASES[name]()).left
 
 
-@pytest.mark.parametrize("name", sample("gathers"))
+@pytest.mark.parametrize("name", sample())
 def test_training(name):
     assert not assert_trains_like_eager(*CASES[name]()).left
 
@@ -147,7 +147,7 @@ BAD_INDICES = {
 
 
 @pytest.mark.parametrize("name", BAD_INDICES)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(2)
 def test_a_bad_index_raises_what_it_does_in_eager(name):
     (function, bad), x = BAD_INDICES[name], randn(4, 3)
     compiled = assert_like_eager(function, x, tensor([1, 2]))

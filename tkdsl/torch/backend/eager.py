@@ -70,7 +70,8 @@ def _ask(op: Any, named: Mapping[str, Any]) -> list[Result | None] | None:
     shapes = [x.shape for x in tree_leaves(named) if isinstance(x, torch.Tensor)]
     shapes += _shape_arguments(named).values()
     sizes = sorted({hint_of(size) for shape in shapes for size in shape} - {0, 1})
-    return _run(op, named, {size: i + 2 for i, size in enumerate(sizes)}) or _run(op, named, {})
+    smaller = {size: min(size, 2 * i + 4) for i, size in enumerate(sizes)}  # Half of one still shows its stride.
+    return _run(op, named, smaller) or _run(op, named, {})
 
 
 def _shape_arguments(named: Mapping[str, Any]) -> dict[str, Any]:
