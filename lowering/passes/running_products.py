@@ -24,6 +24,7 @@ from tkdsl.lowering.rewriting import positions_along
 _BITS = {float32: int32, float64: int64}
 SUBNORMAL_SHIFT = 64
 SHORTEST_ROW = 64  # that repays an iteration of a loop
+FULL_BLOCK = 1024  # results, whose loads keep an SM busy
 
 
 def split_exponents(function: Function, assumptions: Assumptions, chip: Chip) -> Function:
@@ -81,7 +82,8 @@ class _Splitter(Rewriter):
         shape, typical = op.operands[0].shape, self.assumptions.typical
         if op not in self.fused or len(shape) - 1 in op["axes"] or typical(shape[-1]) < SHORTEST_ROW:
             return False
-        return typical(math.prod(op.result.shape)) >= SHORTEST_ROW * self.chip.workers
+        share = SHORTEST_ROW if self.chip.streams_in_order else FULL_BLOCK
+        return typical(math.prod(op.result.shape)) >= share * self.chip.workers
 
     def _apply(self, name: str, *items: Value | float) -> Value:
         dtype = next(item.dtype for item in reversed(items) if isinstance(item, Value))

@@ -168,6 +168,7 @@ class IndexedAccess:
         """One load, or two that overlap, and a shuffle. At an edge of the window they are masked, if that is quick."""
         code, element, run = self.code, self.window.element, self._run(axis)
         low, span = min(run.offsets), run.span
+        first = self.indices[axis] + low
         (start, is_inside), width = self._start_of(axis), 1 << span.bit_length() - 1
         selection = [at if at < width else at + 2 * width - span for at in (offset - low for offset in run.offsets)]
 
@@ -175,8 +176,11 @@ class IndexedAccess:
             return load(0).shuffle(selection, load(span - width))
 
         def masked(skip: int) -> Register:
-            first, lanes = self.indices[axis] + (low + skip), Lanes(width)
-            mask = lanes.below(self.shape[axis] - first) & ~lanes.below(0 - first) & self._has_row(axis)
+            """Counts from the run's first element inside the row, so that 32 bits are enough."""
+            inside = code.greatest(first, 0)
+            lead = (first - inside).convert("trunc", "i32")
+            count = code.index(code.least(self.shape[axis] - inside, span)).convert("trunc", "i32")
+            mask = (code.numbers("i32", range(skip, skip + width)) + lead).compare("ult", count)
             return code.masked_load(start.offset(skip, element), element, mask)
 
         result = Variable(code.constant(element, 0).splat(self.lanes.width))
@@ -184,8 +188,8 @@ class IndexedAccess:
             result.set(shuffled(lambda skip: code.load(start.offset(skip, element), element, width)))
             otherwise()
             may_mask = not self.check_indices and code.machine.masks_loads_of(self.window.dtype)
-            first = self.indices[axis] + low
             overlaps = (first > -span) & (first < self.shape[axis])  # Most parts of a concatenation do not.
+            overlaps &= self._has_row(axis)
             with code.when(code.constant("i1", 1) if self.check_indices else overlaps):
                 result.set(shuffled(masked) if may_mask else self._read_each())
         return result.get()

@@ -48,7 +48,7 @@ def _product_of(step: Op, fuser: Fuser) -> tuple[Op, Value] | None:
         return step, step.result
     if step.name != "for" or is_guarded(step) or has_side_effects(step):
         return None
-    span, (*_, last, _) = step.axes[0].range, [None, *fuser.steps[step.body]]
+    span, last = step.axes[0].range, next(reversed(fuser.steps[step.body][:-1]), None)
     if not (isinstance(last, Op) and last.name == "dot" and at_most(span.start + 1, span.stop)):
         return None
     return (last, step.results[step.body.yielded.index(last.result)]) if last.result in step.body.yielded else None
