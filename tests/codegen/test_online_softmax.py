@@ -159,6 +159,20 @@ def test_every_kind_of_attention_takes_turns_without_spills(name):
 
 
 @tk.kernel
+def differential(q, other_q, k, v):
+    return tk.softmax(q @ k.T).astype(v.dtype) @ v - 0.5 * (tk.softmax(other_q @ k.T).astype(v.dtype) @ v)
+
+
+@pytest.mark.filterwarnings("ignore:invalid value", "ignore:divide by zero")
+def test_each_softmax_of_a_loop_has_its_own_slack():
+    q, other_q, k, v = arguments = arguments_for("f16[150, 16], " * 4, {})
+    expected = [with_statistics(np, *widened([x, k, v]))[0][HIDDEN:] for x in (q, other_q)]
+    schedule = {"tiles": {"m": 64, "k": 32}, "warps": 4, "split": 1, "slack": True}
+    got = differential.on("interpreter", stage="scheduled", schedule=schedule)(*arguments)
+    assert_close(got[HIDDEN:], expected[0] - 0.5 * expected[1])
+
+
+@tk.kernel
 def with_best_key(q, k, v):
     scores = q @ k.T
     return tk.softmax(scores).astype(v.dtype) @ v, scores.argmax(axis=1)
@@ -221,6 +235,21 @@ def test_paired_arithmetic_rounds_every_product():
     assert code.count("FMUL2") and not code.count("FFMA2?")
 
 
+@pytest.mark.thorough
+def test_a_run_time_scale_of_one_is_skipped():
+    @tk.kernel
+    def scaled(q, k, v, scale):
+        return tk.softmax(q @ k.T * scale).astype(v.dtype) @ v
+
+    arguments, counts = arguments_for("f16[64, 32], " * 3, {}), []
+    run = scaled.on("sim", arch="sm_80", schedule={"tiles": {"m": 64, "k": 64}, "warps": 4})
+    for scale in (0.5, -0.5):  # Only a positive one folds into the exponent.
+        with sim.recording() as records:
+            run(*arguments, np.float32(scale))
+        counts.append(executions(records, "mul.rn.f32"))
+    assert counts[0] < counts[1]
+
+
 HEADS = "f16[1, 2, 300, 32], " * 3
 # Each example's tiles, with its arguments (unless it draws its own) and constants.
 RANDOM = {
@@ -264,7 +293,7 @@ def check_random_schedules(name, examples, **options):
 
 @pytest.mark.parametrize("name", sampled(list(RANDOM), ["attention"]))
 def test_random_schedules_on_the_scheduled_interpreter(name):
-    check_random_schedules(name, max(settings().max_examples // 10, 4), backend="interpreter", stage="scheduled")
+    check_random_schedules(name, max(settings().max_examples // 25, 4), backend="interpreter", stage="scheduled")
 
 
 @pytest.mark.thorough

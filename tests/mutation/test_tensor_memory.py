@@ -1,5 +1,6 @@
 """Deleting any needed wait, commit or fence from the generated `tcgen05` code is caught."""
 
+import re
 from collections import Counter
 from functools import cache
 
@@ -80,15 +81,21 @@ def test_every_mutant_of_a_matmul_is_caught_or_known_not_to_be_needed(name):
     assert not kinds - Counter({opcode: len(each) for opcode, each in reasons.items()})
 
 
-@pytest.mark.parametrize("name", [thorough("mlp"), thorough("attention")])
+@pytest.mark.parametrize("name", [thorough("mlp"), thorough("attention"), thorough("turns")])
 def test_every_wait_and_signal_between_chained_matmuls_is_needed(name):
     assert survivors(name, lambda opcode: opcode.startswith(("mbarrier", "tcgen05.commit", "tcgen05.wait"))) == []
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("name", ["mlp", "attention"])
+@pytest.mark.parametrize("name", ["mlp", "attention", "turns"])
 @pytest.mark.parametrize("side", ["before", "after"])
 def test_chained_matmuls_need_both_kinds_of_fence(name, side):
     """A fence serves all of tensor memory, so where handovers follow each other, one's covers the other."""
     without = subject(name).ptx.replace(f"tcgen05.fence::{side}_thread_sync;", "")
     assert subject(name).verdict(without, seeds=(None,)) == "RaceError"
+
+
+@pytest.mark.thorough
+def test_a_warp_meets_before_it_hands_over_its_factors():
+    without = re.sub(r"bar\.warp\.sync\s+-1;", "", subject("turns").ptx)
+    assert subject("turns").verdict(without, seeds=(None,)) == "RaceError"

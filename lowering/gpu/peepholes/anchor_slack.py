@@ -35,43 +35,48 @@ def slacken_anchors(consumer: Block, grid: Op, schedule: Schedule) -> None:
 
 
 class _Slackener(Rewriter):
-    """What was the running maximum becomes the anchor, and the loop carries a new maximum beside it."""
+    """What was a running maximum becomes the anchor, and the loop carries a new maximum beside it."""
 
     def __init__(self, found: Sequence[SoftmaxLoop]) -> None:
         super().__init__()
-        self.found = {op: x for x in found for op in (x.loop, x.update)}
-        self.maxima: dict[Op, Value] = {}  # the latest, by loop
+        self.found = {x.update: x for x in found}
+        self.maxima: dict[Op, Value] = {}  # the latest, by their updates
 
     def rewrite(self, op: Op) -> Sequence[Value]:
-        if not (found := self.found.get(op)):
-            return self.copy(op)
-        return self._loop(found) if op is found.loop else [self._next_anchor(found)]
+        if op in self.found:
+            return [self._next_anchor(self.found[op])]
+        own = [x for x in self.found.values() if x.loop is op]
+        return self._loop(op, own) if own else self.copy(op)
 
     def _next_anchor(self, found: SoftmaxLoop) -> Value:
         """The difference of two infinities is NaN, so the anchor follows a maximum that is not finite."""
         old = found.loop.carried[found.position]
         anchor, highest = self[old], next(self[x] for x in found.update.operands if x is not old)
-        top = self.maxima[found.loop] = self.elementwise("maximum", self.maxima[found.loop], highest)
+        top = self.maxima[found.update] = self.elementwise("maximum", self.maxima[found.update], highest)
         margin, zero = self.const(MARGIN / found.slope, float32), self.const(0, float32)
         limit, moved = (margin, top) if float16 in found.formats else (zero, self.elementwise("add", top, margin))
         stays = self.elementwise("le", self.elementwise("sub", top, anchor), limit)
         return self.elementwise("where", stays, anchor, moved)
 
-    def _loop(self, found: SoftmaxLoop) -> list[Value]:
-        loop, position = found.loop, found.position
+    def _loop(self, loop: Op, own: Sequence[SoftmaxLoop]) -> list[Value]:
         axis, carried = self.copy_axis(loop.axes[0]), [Value(x.type, x.name) for x in loop.carried]
-        top = self.maxima[loop] = Value(carried[position].type, carried[position].name)
-        carried[position].name = "anchor"
         for old, new in zip(loop.carried, carried):
             self.bind(old, new)
-        with self.inside(loop_body([axis], [*carried, top])) as body:
-            self.add("yield", [*self.inline(loop.body), self.maxima[loop]])
-        self.location, initial = loop.location, [self[x] for x in loop.operands]
-        *results, top = self.loop(axis, [*initial, initial[position]], body, is_guarded(loop)).results
-        anchor, results[position] = results[position], top
-        exponent = self.elementwise("mul", self.elementwise("sub", anchor, top), self.const(found.slope, float32))
+        for found in own:
+            anchor = carried[found.position]
+            self.maxima[found.update], anchor.name = Value(anchor.type, anchor.name), "anchor"
+        with self.inside(loop_body([axis], [*carried, *(self.maxima[x.update] for x in own)])) as body:
+            self.add("yield", [*self.inline(loop.body), *(self.maxima[x.update] for x in own)])
+        self.location = loop.location
+        initial = [self[x] for x in (*loop.operands, *(loop.operands[found.position] for found in own))]
+        results = list(self.loop(axis, initial, body, is_guarded(loop)).results)
+        for found, top in zip(own, results[len(carried) :]):
+            factor, results[found.position] = self._decay(results[found.position], top, found.slope), top
+            for i, axes in found.sums.items():
+                results[i] = self.elementwise("mul", results[i], self.arrange(factor, axes, results[i].shape))
+        return results[: len(carried)]
+
+    def _decay(self, anchor: Value, top: Value, slope: float) -> Value:
+        exponent = self.elementwise("mul", self.elementwise("sub", anchor, top), self.const(slope, float32))
         is_there, one = self.elementwise("eq", anchor, top), self.const(1, float32)
-        factor = self.elementwise("where", is_there, one, self.elementwise("exp2", exponent))
-        for i, axes in found.sums.items():
-            results[i] = self.elementwise("mul", results[i], self.arrange(factor, axes, results[i].shape))
-        return results
+        return self.elementwise("where", is_there, one, self.elementwise("exp2", exponent))

@@ -62,7 +62,7 @@ def softmax_loops(block: Block) -> list[SoftmaxLoop]:
             if (update := new.made_by("maximum")) and top in update.operands and top.dtype is float32 and top.rank:
                 matcher = _Matcher(SoftmaxLoop(loop, i, update))
                 found += [matcher.found] if matcher.matches() else []
-    return [x for x in found if sum(other.loop is x.loop for other in found) == 1]
+    return found
 
 
 class _Matcher:
