@@ -18,7 +18,8 @@ from tkdsl.ir.sizes import Size, Symbol, ceil_divide, substitute
 from tkdsl.lowering.fusion.buffers import Scratch
 from tkdsl.lowering.rewriting import evaluated, positions_along
 
-MOST_UNROLLED = 11  # terms of a direct loop; more would be slow to compile, and have no registers for their addresses
+MOST_UNROLLED = 125  # terms of a direct loop; more would be slow to compile
+BLENDED_STRIDES = 2, 4  # which divide every vector's length
 LONGEST_CHAIN = 3  # of multiply-adds that wait for one another
 
 
@@ -136,10 +137,27 @@ class Formula(Builder):
             if stored:
                 origin = (0, 0, *(x.start for x in classes), *[0] * rank)
                 self.store(stored.memory, joined, [origin[i] for i in order], joined.shape)
-        indices = _indices(shape)
-        places = zip(*(x.place_of(index.size) for x, index in zip(phases, indices[2:])))
-        positions = [*_sizes(indices[:2]), *itertools.chain(*places)]
-        return self._array(Element(stored.memory if stored else joined, [positions[i] for i in order]), indices)
+        return self._interleaved(stored.memory if stored else joined, order, phases, _indices(shape))
+
+    def _interleaved(
+        self, source: Value, order: Sequence[int], phases: Sequence[Phases], indices: Sequence[Index]
+    ) -> Value:
+        """Where the phases alternate along a vector, it blends a run of each."""
+        column, stride = indices[-1].size, self.axes[-1].stride
+        outer = [x.place_of(index.size) for x, index in zip(phases, indices[2:-1])]
+
+        def read(phase: Size, q: Size) -> Value:
+            positions = [*_sizes(indices[:2]), *itertools.chain(*zip(*outer, (phase, q)))]
+            return self._array(Element(source, [positions[i] for i in order]), indices)
+
+        if self.method.is_last or stride not in BLENDED_STRIDES:
+            return read(*phases[-1].place_of(column))
+        result, *others = (read(phase, q + column // stride) for phase, q in map(phases[-1].place_of, range(stride)))
+        places: dict[Symbol, Value] = {indices[-1]: positions_along(self, result.shape, result.rank - 1)}
+        for remainder, other in enumerate(others, 1):
+            is_chosen = self.elementwise("eq", evaluated(self, column % stride, places), self.index(remainder))
+            result = self.elementwise("where", is_chosen, other, result)
+        return result
 
     def _of_phases(self, weight: Value, source: Value, phases: Sequence[Phases], classes: Sequence[range]) -> Value:
         """Its axes are the batch, the channels, the phases and the pixels."""
@@ -182,9 +200,10 @@ class Formula(Builder):
         return Element(memory, _sizes(indices))
 
     def _direct(self, image: Element, other: Element, kept: Sequence[Index], summed: Sequence[Index]) -> Value:
-        """Unrolls the innermost terms, so that their sum stays in registers."""
+        """Unrolls the innermost taps, so that their sum stays in registers and the tile's axes are the image's."""
         looped, counts = list(summed), list[int]()
-        while looped and isinstance(n := looped[-1].length, int) and 0 < n * math.prod(counts) <= MOST_UNROLLED:
+        most = 1 if self.op["gives"] == WEIGHT else MOST_UNROLLED
+        while looped and isinstance(n := looped[-1].length, int) and 0 < n * math.prod(counts) <= most:
             counts.insert(0, n)
             looped.pop()
         dtype, chains = accumulator_dtype(image.source), list[Value]()

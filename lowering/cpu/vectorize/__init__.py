@@ -1,5 +1,6 @@
 """Turns ops on tiles into fused, vectorized loop nests.
 
-The IR passes are `gemv`, `lookup_tables`, `checks`, `packed_loads`, `padding_elimination` and `matmul_operands`. Then
-`vector_axes` assigns layouts, with the help of `contiguity`, and `loop_fusion` and `unrolling` form the nests.
+The IR passes are `gemv`, `lookup_tables`, `checks`, `packed_loads`, `padding_elimination`, `index_formulas` and
+`matmul_operands`. Then `vector_axes` assigns layouts, with the help of `contiguity`, and `loop_fusion` and `unrolling`
+form the nests.
 """

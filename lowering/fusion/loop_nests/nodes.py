@@ -17,8 +17,8 @@ from tkdsl.ir.dtypes import DType, bool_, convert, int64, widened
 from tkdsl.ir.ops.elementwise import ELEMENTWISE
 from tkdsl.ir.ops.scans import Combiner
 from tkdsl.ir.sizes import Compound, Size, Symbol, of_atom, symbols, terms
+from tkdsl.lowering.rewriting import SIZE_OPERATORS
 
-_SIZE_OPERATORS = {"min": "minimum", "div": "floordiv", "mul": "mul"}
 _domain_of, _depth_of = attrgetter("domain"), attrgetter("depth")
 
 
@@ -252,7 +252,7 @@ class Graph:
                 continue
             size -= of_atom(atom) * k
             if isinstance(atom, Compound):
-                operator = functools.partial(self.apply, _SIZE_OPERATORS[atom.operator])
+                operator = functools.partial(self.apply, SIZE_OPERATORS[atom.operator])
                 parts.append(functools.reduce(operator, map(self.index, atom.arguments)) * k)
             else:
                 parts.append((atom.node if isinstance(atom, Lookup) else self.index(atom.size)) * k)
