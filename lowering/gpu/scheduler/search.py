@@ -184,7 +184,9 @@ class _Search:
 
     def _may_use_every_register(self, point: _Point) -> bool:
         footprint = self._plan(point)[0]
-        return self.machine.mma.reads_shared or (footprint.tensor_memory is not None and not footprint.loads_fragments)
+        if (use := footprint.tensor_memory) is None:
+            return self.machine.mma.reads_shared
+        return not (footprint.loads_fragments or use.facts.sums_in_registers)
 
     def _for_the_class(self, best: _Point, coarse: _Point) -> list[Candidate]:
         """A variant serves a class of sizes. A lone matmul, which compiles quickly, may have several schedules."""

@@ -11,7 +11,7 @@ from tkdsl.ir.layouts import TENSOR_COLUMNS, WARPGROUP, block_rows
 from tkdsl.ir.sizes import Size
 from tkdsl.lowering.gpu.encodings.costs import EXTRA_SLOTS, WIDENED_SLOTS, encodings_of, is_widened, slot_columns
 from tkdsl.lowering.gpu.layouts.views import Arranged
-from tkdsl.lowering.gpu.memory.accesses import contiguous_axis
+from tkdsl.lowering.gpu.memory.accesses import contiguous_axis, long_axes
 from tkdsl.lowering.gpu.mma.partition import MmaPartition
 from tkdsl.lowering.gpu.scheduler.liveness import Liveness
 from tkdsl.lowering.gpu.tensor_memory.access_layouts import has_room_for_rows
@@ -53,6 +53,8 @@ class TensorMemoryAnalysis:
         self.draining = {
             op.axes[0] for op in loops if any(x in accumulators.of and x not in outside for x in op.carried)
         }
+        # ptxas needs spare registers to add what it loads from tensor memory to such a sum.
+        self.sums_in_registers = any(long_axes(x)[1:] and x not in accumulators.of for op in loops for x in op.carried)
         read = accumulators.of.keys() - unread
         self.read_afterwards = {op.axes[0] for op in loops if not read.isdisjoint(op.results)}
 
