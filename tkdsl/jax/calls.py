@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from tkdsl.backends.interface import View
 from tkdsl.errors import ArgumentError
 from tkdsl.jax import gradients  # noqa: F401  (for its rules)
 from tkdsl.jax.narrowing import is_too_wide, with_narrow_results
@@ -63,8 +64,8 @@ def _as_jax(item: Any, name: str) -> Any:
 
 
 def _describe(item: Any, name: str) -> Given:
-    given: Any = describe_value(item, name)
-    return replace(given, weak=True) if is_number(item) else given
+    given = describe_value(item, name)
+    return replace(given, weak=True) if isinstance(given, View) and is_number(item) else given
 
 
 def _immutable(name: str, location: Any) -> ArgumentError:
