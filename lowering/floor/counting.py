@@ -220,8 +220,9 @@ def cost_of(op: Op) -> Cost | None:
 
 
 def _encoding(value: Value) -> Encoding | None:
-    op = value.made_by("arrange", "reshape", "slice", "cast", "take", "gather", "load", "dense_view")
-    return op and (op["encoding"] if op.name == "dense_view" else _encoding(op.operands[0]))
+    while op := value.made_by("arrange", "reshape", "slice", "cast", "take", "gather", "load"):
+        value = op.operands[0]
+    return view["encoding"] if (view := value.made_by("dense_view")) else None
 
 
 def _unconverted(value: Value) -> Value:

@@ -10,6 +10,7 @@ from tkdsl.ir.core import LoopAxis, Op, Value
 from tkdsl.ir.ops import is_guarded, reads_memory, written_memory
 from tkdsl.ir.ops.gather_scatter import fetches, indices_of
 from tkdsl.ir.sizes import Size, Symbol, evaluate, substitute, symbols
+from tkdsl.lowering.gpu.encodings.costs import may_be_rewritten
 
 Axes = frozenset[int]
 _LONG = 1 << 20
@@ -41,6 +42,7 @@ class TileReuse:
             for op in self.grid.walk()
         ):
             return {}  # The last cluster's spare block repeats its neighbour's work, and would race with it.
+        loads = [op for op in loads if not may_be_rewritten(op)]  # Nothing would order a peer's next copy after that.
         varying = map(self._varying_along, self.grid.axes if loads else ())
         common = {i: [op for op in loads if op not in ops] for i, ops in enumerate(varying)}
         return {i: ops for i, ops in common.items() if ops}

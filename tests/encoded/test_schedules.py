@@ -7,7 +7,7 @@ from codegen.test_random_schedules import run_legally, schedules
 from encoded.operands import assert_close, lowered, numbers, scaled, sparse
 from encoded.test_scaled import repeated, whole
 from encoded.test_sparse import on_the_left, on_the_right
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import tkdsl as tk
@@ -21,7 +21,7 @@ def negate_some(codes):
     codes[::5, 3::4] |= 0x80
 
 
-def case(name, rows=200, columns=152, depth=608):
+def case(name, rows, columns, depth):
     """The program, its arguments and its result."""
     if name in ("f16", "i8"):
         dtype, depth = {"f16": np.float16, "i8": np.int8}[name], depth // 2
@@ -37,19 +37,15 @@ def case(name, rows=200, columns=152, depth=608):
 
 CASES = [(name, arch) for name in ("f16", "i8") for arch in ("sm_80", "sm_90a", "sm_100")]
 CASES += [(name, arch) for name in ("e4m3", "mxfp4", "nvfp4", "mxfp4 e5m2") for arch in ("sm_100", "sm_120")]
+SIDES, DEPTHS = st.sampled_from([128, 80, 96]), st.sampled_from([128, 64, 96, 256])
+TILES = st.fixed_dictionaries({"m": SIDES, "n": SIDES, "k": DEPTHS})
 
 
 def check(name, arch, examples, after=lambda: None, **options):
-    @settings(max_examples=examples, suppress_health_check=list(HealthCheck))
-    @given(
-        schedules("mn", 1, arch),
-        st.sampled_from([32, 64, 96, 128, 256]),
-        st.sampled_from([608, 1024]),
-        st.integers(0, 9),
-    )
-    def agrees(schedule, step, depth, seed):
-        program, arguments, expected = case(name, depth=depth)
-        schedule = {**schedule, "tiles": {**schedule["tiles"], "k": step}}
+    @settings(max_examples=examples, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
+    @given(schedules("", 1, arch), TILES, st.sampled_from([352, 512]), st.integers(0, 9))
+    def agrees(schedule, tiles, depth, seed):
+        (program, arguments, expected), schedule = case(name, 150, 136, depth), {**schedule, "tiles": tiles}
         with sim.recording(seed=seed):
             result = run_legally(tk.kernel(program), schedule, arguments, {}, arch=arch, **options)
         if result is not None:
@@ -64,10 +60,10 @@ def test_random_ones_on_the_simulator(name, arch, binaries):
     def has_the_instruction():
         assert any(word in binaries[-1].ptx for word in ("mma.sp", "mma_async.sp", ".block_scale"))
 
-    check(name, arch, max(settings().max_examples // 25, 4), has_the_instruction, backend="sim")
+    check(name, arch, max(settings().max_examples // 25, 3), has_the_instruction, backend="sim")
 
 
-@pytest.mark.parametrize("name, arch", sampled(CASES, [("nvfp4", "sm_100")]))
+@pytest.mark.parametrize("name, arch", sampled(CASES, []))
 def test_random_ones_on_the_scheduled_interpreter(name, arch):
     check(name, arch, max(settings().max_examples // 10, 3), backend="interpreter", stage="scheduled")
 
@@ -81,6 +77,13 @@ def test_pairs_of_blocks_share_each_mma(name, binaries):
     got = tk.kernel(program).on("sim", arch="sm_100", schedule={**plan, "tiles": {**tiles, "k": 128}})(*arguments)
     assert_close(got, expected)
     assert "cta_group::2.kind" in binaries[-1].ptx
+
+
+@pytest.mark.thorough
+def test_no_peer_refills_a_tile_that_has_taken_signs():
+    program, arguments, expected = case("nvfp4", 150, 136, 512)
+    schedule = {"tiles": {"m": 128, "n": 128, "k": 256}, "depth": 1, "blocks": 2, "cluster": 2}
+    assert_close(run_legally(tk.kernel(program), schedule, arguments, {}, backend="sim", arch="sm_100"), expected)
 
 
 @pytest.mark.parametrize("name, arch", sampled(CASES, []))

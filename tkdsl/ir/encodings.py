@@ -18,7 +18,7 @@ from tkdsl.ir.records import record
 from tkdsl.ir.sizes import Size
 
 POSITIONS = "positions"
-UNORDERED = {  # the attributes of the run-time check on positions
+UNORDERED: dict[str, Any] = {  # the attributes of the run-time check on positions
     "message": "the two positions within a four of `expand_sparse` do not ascend",
     "summary": "the positions of `expand_sparse` do not ascend",
     "hint": "each four has two different positions, the lower first, so its four bits are 4, 8, 9, 12, 13 or 14",

@@ -255,7 +255,8 @@ def _mma(out: Emitter, op: Op) -> None:
         return sparse.wgmma(out, op, matmuls.Partition(op), accumulator)
     if not op.accumulator:
         out.assign(accumulator, op.result, lambda i: "0")
-    return (scaled if op.extras[1:] else sparse).mma_sync(out, op, matmuls.Partition(op), accumulator)
+    multiply = scaled.mma_sync if op.extras[1:] else sparse.mma_sync
+    return multiply(out, op, matmuls.Partition(op), accumulator)
 
 
 _PRINTERS: dict[str, Callable[[Emitter, Op], None]] = {

@@ -26,6 +26,11 @@ def encoding_of(tile: Value) -> Encoding | None:
     return tile.producer.attributes.get("encoding") if tile.producer else None
 
 
+def may_be_rewritten(load: Op) -> bool:
+    """Whether threads may move the signs of its scales onto this tile, in shared memory."""
+    return "scaled_by" in load.attributes or ("encoding" in load.attributes and load["encoding"].is_signed)
+
+
 def sparse_side(dot: Op) -> int | None:
     return next((side for side, x in enumerate(encodings_of(dot)) if x and x.is_sparse), None)
 

@@ -48,7 +48,7 @@ class EncodedOperands:
 
     def multiply(self, dot: Op, operands: Sequence[Value], channel: str) -> None:
         """`operands` are those of a plain `tensor_mma`."""
-        encodings, operands = encodings_of(dot), list(operands)
+        encodings, operands = list(encodings_of(dot)), list(operands)
         side, given = next((side, x) for side, x in enumerate(encodings) if x)
         depth = operands[side].type.static_shape[1 - side] * operands[side].dtype.bits // given.bits
         for side, encoding in enumerate(encodings):
@@ -58,15 +58,20 @@ class EncodedOperands:
                 name = self._open("widened", Channel("", (tile,), WIDENED_SLOTS, CONSUMERS, ISSUER))
                 self.out.add("stage_widened", [operands[side]], ring=name, axis=1 - side)
                 operands[side] = self._receive(name)
-                encodings = replaced(encodings, side, replace(encoding, values=float8_e4m3fn.short))
+                encodings[side] = replace(encoding, values=float8_e4m3fn.short)
         columns = slot_columns(dot, dot.result.type.static_shape, depth)
         slot = TensorMemory(uint32, (TENSOR_LANES, columns), SharedLayout((0, 1), 0))
         name = self._open("extras", Channel("", (slot,), EXTRA_SLOTS, CONSUMERS, ISSUER, TENSOR_MEMORY))
         kept = {key: self.out.mapped(x) for key, x in dot.attributes.items() if key in ("windows", *UNORDERED)}
         self.out.add(
-            "stage_extras", [self.out[x] for x in dot.extras], ring=name, encodings=encodings, depth=depth, **kept
+            "stage_extras",
+            [self.out[x] for x in dot.extras],
+            ring=name,
+            encodings=tuple(encodings),
+            depth=depth,
+            **kept,
         )
-        self.out.add("tensor_mma", [*operands, self._receive(name)], channel=channel, encodings=encodings)
+        self.out.add("tensor_mma", [*operands, self._receive(name)], channel=channel, encodings=tuple(encodings))
 
     def _open(self, stem: str, channel: Channel) -> str:
         name = new_name(stem, self.channels)

@@ -16,7 +16,11 @@ from tkdsl.language.values import Array, Packed, what
 __all__ = ["expand_sparse"]
 
 _what = builtin(what)
-_is_packed = builtin(lambda x: isinstance(x, Packed))
+
+
+@builtin
+def _is_packed(x: Any) -> bool:
+    return isinstance(x, Packed)
 
 
 def expand_sparse(values: Any, positions: Any) -> Any:
