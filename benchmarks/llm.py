@@ -8,6 +8,7 @@ Inductor's time is the better of two: with its defaults, and with frozen weights
 import argparse
 import functools
 import os
+import sys
 import tempfile
 import time
 
@@ -59,19 +60,24 @@ class Rival:
 def compare(model, prompt, cache, options):
     torch.compiler.reset()
     settings = {name: conditions.INDUCTOR_OPTIONS.values() if name == "inductor" else [{}] for name in options.backends}
-    keys = [("eager", {})] + [(name, own) for name in settings for own in settings[name]]
+    rivals = [("eager", {})] + [(name, own) for name in settings for own in settings[name]]
     runs, first, expected, same = {}, {}, None, {}
-    for i, (name, own) in enumerate(keys):
+    for i, (name, own) in enumerate(rivals):
         rival = Rival(model, prompt, cache, name, own)
-        tokens, seconds = rival.first_call(options.tokens, time.process_time if options.busy else time.perf_counter)
+        try:
+            tokens, seconds = rival.first_call(options.tokens, time.process_time if options.busy else time.perf_counter)
+        except torch._dynamo.exc.BackendCompilerFailed as error:
+            if not own:
+                raise
+            print(f"Inductor fails with {own}: {error}", file=sys.stderr)
+            continue
         expected = tokens if expected is None else expected
         first.setdefault(name, seconds)
         same[name] = same.get(name, True) and tokens.equal(expected)
-        runs |= {
-            (name, i, n): functools.partial(rival.generate, n, options.tokens) for n in (FEW_TOKENS, options.tokens)
-        }
+        for count in (FEW_TOKENS, options.tokens):
+            runs[name, i, count] = functools.partial(rival.generate, count, options.tokens)
     times, each = timing.best_times(runs, options, 0 if options.busy else SETTLING), {}
-    for i, (name, _) in enumerate(keys):
+    for name, i in dict.fromkeys(key[:2] for key in runs):
         seconds = (times[name, i, options.tokens] - times[name, i, FEW_TOKENS]) / (options.tokens - FEW_TOKENS)
         each[name] = min(each.get(name, seconds), seconds)
     for name, seconds in each.items():

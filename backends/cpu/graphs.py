@@ -18,7 +18,7 @@ from tkdsl.backends.cpu.program import STEP, WALK, Words
 from tkdsl.backends.cpu.scratch import ALIGNMENT
 from tkdsl.backends.cpu.threading import thread_pool
 from tkdsl.backends.graphs import Places
-from tkdsl.backends.interface import Call, View
+from tkdsl.backends.interface import Call
 from tkdsl.ir.sizes import round_up
 
 _WALK_TYPE = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_char_p)  # It releases the GIL itself.
@@ -37,9 +37,11 @@ class TableRow:
             row += Words.ZERO, number
         places = []
         for item in (*call.arguments, *self.results):
-            if is_array := isinstance(item, View | tuple):
+            if isinstance(item, np.generic):
+                row += Words.ZERO, int.from_bytes(item.tobytes(), "little", signed=item.itemsize == 8)
+            else:
                 places.append(len(row))
-            row += Words.ZERO, 0 if is_array else int.from_bytes(item.tobytes(), "little", signed=item.itemsize == 8)
+                row += Words.ZERO, 0  # which the table fills in
         for offset in launch.temporaries:
             row += Words.ARENA, offset
         row[1] = len(row) // 2 - 1

@@ -74,7 +74,7 @@ def _kernel(source: str) -> _SegmentKernel:
 
 
 @functools.lru_cache(maxsize=1024)
-def _callee(source: str, signature: str, backend: Backend) -> Callee:
+def _callee(source: str, signature: str, backend: Any) -> Callee:
     return Callee(_kernel(source), {}, eval(signature, GLOBALS), backend)
 
 

@@ -16,7 +16,7 @@ _storage = torch._C._storage_address
 
 def mutated_inputs(inputs: Sequence[Any]) -> list[int]:
     """Asked while AOTAutograd compiles a forward graph. Where it has merged inputs, it has seen their aliasing."""
-    infos = torch._guards.TracingContext.get().fw_metadata.input_info  # type: ignore[union-attr]
+    infos = torch._guards.TracingContext.get().fw_metadata.input_info
     return [i for i, info in enumerate(infos) if info.mutates_data] if len(infos) == len(inputs) else []
 
 
@@ -31,7 +31,7 @@ def unless_aliased(
     alone = [n for n, i in enumerate(positions) if i in changed and counts[storages[n]] == 1]
     if not alone or len(positions) < 2:
         return compiled
-    tensors_of, count, warned = itemgetter(*positions), len(positions), []
+    tensors_of, count, warned = itemgetter(*positions), len(positions), list[bool]()
 
     def run(*args: Any) -> Any:
         now = list(map(_storage, tensors_of(args)))

@@ -15,7 +15,7 @@ from tkdsl.torch.backend.tracing.shapes import varying_axes
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter, torch.SymInt, int)
 _mark_dynamic = getattr(runtime_wrappers, "mark_dynamo_propagated_dynamic_indices", None) or (
-    runtime_wrappers.maybe_mark_dynamic_helper  # type: ignore[attr-defined]  # as older versions name it
+    runtime_wrappers.maybe_mark_dynamic_helper  # as older versions name it
 )
 
 

@@ -109,7 +109,7 @@ def _is_strided(x: Any) -> bool:
 
 def _facts(x: Any) -> Hashable:
     if not isinstance(x, torch.Tensor):
-        return formula_of(x)
+        return (formula_of(x),)
     return x.dtype, x.device, x.requires_grad, *map(formula_of, (*x.shape, *x.stride(), x.storage_offset()))
 
 
@@ -162,7 +162,7 @@ class _Splicer:
     def _splice(self, layer: _Layer, aten_module: Any) -> None:
         copies = dict(zip(aten_module.graph.find_nodes(op="placeholder"), map(self.copies.__getitem__, layer.inputs)))
         results = self.graph.graph_copy(aten_module.graph, copies)
-        self.copies.update(zip(layer.outputs, results, strict=True))  # type: ignore[arg-type]
+        self.copies.update(zip(layer.outputs, results, strict=True))
         for node in aten_module.graph.find_nodes(op="get_attr"):
             name = copies[node].target = self.names.setdefault((aten_module, node.target), f"held_{len(self.names)}")
             setattr(self.root, name, operator.attrgetter(node.target)(aten_module))
