@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from tkdsl.backends.cuda.codegen.emitter import Emitter, register_count
 from tkdsl.backends.cuda.codegen.index_expressions import FIRST, Number, squeeze
 from tkdsl.backends.cuda.codegen.scalars import floats, grouped, literal
@@ -10,6 +12,8 @@ from tkdsl.ir.core import Op, Value
 from tkdsl.ir.dtypes import float32
 from tkdsl.ir.ops.scheduled import layout_of
 from tkdsl.lowering.gpu.layouts.views import Arranged
+
+FEW_ROWS = 4  # in a thread, so that it has some registers to spare for each
 
 
 def any_factor_differs(out: Emitter, factor: Value) -> str:
@@ -49,13 +53,15 @@ def exponent(out: Emitter, op: Op) -> None:
     else:
         times, inverse, both = (literal(number, float32) for number in (factor, 1 / factor, factor * slope))
 
-    in_place = out.uses[rows] == 1 and register_count(rows) > 4  # Many offsets take the anchors' own registers.
+    in_place = out.uses[rows] == 1 and register_count(rows) > FEW_ROWS  # The offsets take the anchors' own registers.
 
     def scaled(anchor: str) -> str:
         return f"__fmul_rn({anchor}, {literal(-slope, float32)})"
 
-    def offset(i: Number) -> str:
-        return f"{offsets}[{squeeze(i, registers, of_row)}]"
+    def of_its_row(array: str, i: Number) -> str:
+        return f"{array}[{squeeze(i, registers, of_row)}]"
+
+    offset = partial(of_its_row, offsets)
 
     def subtracted(i: Number) -> str:
         own, top = f"{variable}[{i}]", out.element(anchor, i)
@@ -68,7 +74,13 @@ def exponent(out: Emitter, op: Op) -> None:
         out.line(f"{offsets}[{i}] = {out.element(rows, i) if in_place else scaled(out.element(rows, i))};")
         out.line(f"{large} |= is_large_anchor({out.element(rows, i)});")
     with out.braces(f"if (__any_sync(~0u, {large}))"):
-        out.each(count, subtracted)
+        if register_count(rows) > FEW_ROWS:
+            out.each(count, subtracted)
+        else:
+            shifts = out.names.fresh("shift")
+            out.line(f"AnchorShift {shifts}[{register_count(rows)}];")
+            out.each(register_count(rows), lambda i: f"{shifts}[{i}].set({out.element(rows, i)}, {times}, {inverse});")
+            out.each(count, lambda i: f"{variable}[{i}] = {of_its_row(shifts, i)}.of({variable}[{i}]);")
         out.each(register_count(rows), lambda i: f"if (is_large_anchor({out.element(rows, i)})) {offsets}[{i}] = 0.0f;")
     if in_place:
         out.each(register_count(rows), lambda i: f"{offsets}[{i}] = {scaled(f'{offsets}[{i}]')};")

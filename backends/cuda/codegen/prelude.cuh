@@ -280,6 +280,18 @@ DEVICE float fast_log(float x) { return __fmul_rn(fast_log2(x), 0.693147181f); }
 //: is_large_anchor
 // Below this running maximum, one FMA gives an exponential to within 1e-5, far less than its rounding to 16 bits.
 DEVICE bool is_large_anchor(float anchor) { return fabsf(anchor) >= 64.0f; }
+//: AnchorShift
+// Subtracts a large anchor from a row's scaled scores, and leaves any other row as it is. With no test for each score,
+// attention compiles much sooner.
+struct AnchorShift {
+  float factor, anchor, inverse;
+
+  DEVICE void set(float top, float times, float by) {
+    const bool is_large = is_large_anchor(top);
+    factor = is_large ? times : 1.0f, anchor = is_large ? top : 0.0f, inverse = is_large ? by : 1.0f;
+  }
+  DEVICE float of(float x) const { return __fmul_rn(__fsub_rn(__fmul_rn(x, factor), anchor), inverse); }
+};
 //: reciprocal
 DEVICE float reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));

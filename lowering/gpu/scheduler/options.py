@@ -188,6 +188,8 @@ class Options:
         """They take a row to a thread, and the registers that a producer would need to gather."""
         if not (use := footprint.tensor_memory) or footprint.gathers or footprint.warpgroups > MOST_WARPGROUPS:
             return False
+        if (self.pin.registers or 0) > registers_beside_rescalers(footprint.warpgroups):
+            return False
         slots = [use.facts.placement.accumulators.of[op.operands[0]] for op in use.facts.lazy_rescalings]
         return self.has_producer and any(use.shape(slot.dot)[0] % TENSOR_LANES == 0 for slot in slots)
 
