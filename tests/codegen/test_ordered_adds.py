@@ -87,7 +87,7 @@ def test_causal_attention_gives_the_same_bits_in_any_order_of_blocks():
 
 @pytest.mark.parametrize(
     ("program", "arch"),
-    [thorough(m.attention, "sm_80"), thorough(m.causal, "sm_100"), thorough(m.grouped, None), thorough(m.window, None)],
+    [thorough(m.attention, "sm_80"), thorough(m.grouped, None), thorough(m.window, None)],
 )
 def test_other_masks_and_targets(program, arch):
     gradient = Gradient(program, 300, 300).on(arch=arch)
@@ -102,6 +102,16 @@ def test_one_block_takes_every_tile_in_turn(deterministic):
     gradient = Gradient(m.causal, 200, 280).on(schedule=schedule)
     gradient.run()
     assert gradient.uses("cp.reduce.async.bulk") and gradient.uses("ld.acquire") == deterministic
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("stagger", [False, True])
+def test_one_sweep_in_tensor_memory(stagger):
+    products = [f"tcgen05 {name}" for name in ("rows", "rows", "rows", "swapped columns", "rows")]
+    schedule = {**HOPPER_LIKE, "products": products, "stagger": stagger, "blocks": 2}
+    gradient = Gradient(m.causal, 200, 280).on(arch="sm_100", schedule=schedule)
+    np.testing.assert_equal(gradient.run(seed=1), gradient.run(seed=2))
+    assert all(map(gradient.uses, ["tcgen05.mma", "cp.reduce.async.bulk", "ld.acquire"]))
 
 
 @pytest.mark.thorough

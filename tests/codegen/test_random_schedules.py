@@ -99,7 +99,8 @@ def test_without_a_producer(name):
     check(name, 4, backend="sim", arch="sm_80")
 
 
-@pytest.mark.parametrize("name", sampled(list(EXAMPLES), ["matmul"]))
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", EXAMPLES)
 def test_with_tensor_memory(name):
     check(name, max(settings().max_examples // 50, 4), backend="sim", arch="sm_100")
 

@@ -3,18 +3,21 @@
 from dataclasses import replace
 
 import matmul
+import matmul_w4a16
 import ml_dtypes
 import numpy as np
 import pytest
 from attention import attention, reference
 from codegen.common import arguments_for, assert_close, sampled, strictly, widened
 from codegen.kernels import CASES, Case, product
+from demo import Draw
 from fusion import math_kernels
 from gradients.derived import cotangents_for, gradients
 from support import thorough
 
 import tkdsl as tk
 from tkdsl.backends import sim
+from tkdsl.ir.parse import from_text
 from tkdsl.lowering.gpu.targets import MACHINES
 
 pytestmark = pytest.mark.filterwarnings("ignore::tkdsl.PerformanceWarning")
@@ -208,6 +211,20 @@ def test_a_matmul_under_each_kind_of_schedule(name):
     result, ran = simulated(matmul.matmul, arguments, MATMULS[name], seed=2)
     assert_close(result, matmul.reference(*widened(arguments)))
     assert f"tcgen05.mma.cta_group::{1 + MATMULS[name].get('pairs', False)}" in ran
+
+
+@pytest.mark.thorough
+def test_an_operand_that_three_warpgroups_cannot_share_goes_through_shared_memory():
+    arguments = matmul_w4a16.inputs(Draw())
+    result, _ = simulated(matmul_w4a16.matmul_w4a16, arguments, planned("tcgen05 swapped columns", warps=12))
+    assert_close(result, matmul_w4a16.reference(*widened(arguments)))
+
+
+def test_a_long_float8_sum_stays_in_tensor_memory():
+    signature = "float8_e4m3fn[M=4096, K=4096], float8_e4m3fn[K, N=4096]"
+    ops = list(from_text(multiply.compile(signature, arch="sm_100", schedule={"split": 1}).ir).body.walk())
+    (loop,) = (op for op in ops if op.name == "for" and any(x.name == "tensor_mma" for x in op.body.ops))
+    assert not any(op.name == "publish" for op in loop.walk())
 
 
 @pytest.mark.parametrize(
