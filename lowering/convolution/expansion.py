@@ -54,7 +54,7 @@ class _PlainExpander(Rewriter):
     def rewrite(self, op: Op) -> Sequence[Value]:
         if op.name != "conv":
             return self.copy(op)
-        return [Formula(self, op, Method()).result(*(self[x] for x in op.operands), self.mapped(op.result.shape))]
+        return [Formula(self, op, Method()).result([self[x] for x in op.operands], self.mapped(op.result.shape))]
 
 
 def _images(op: Op) -> list[Value]:
@@ -125,9 +125,9 @@ class _Expander(_PlainExpander):
         users = self.users[self.homes[op]][op.result]
         is_read = any(op.result in _images(user) for user in users if user in self.problems)
         if is_read and not _load_behind(results[0]):
-            return [self._stored(op.result, results[0], tuple(range(op.result.rank)), "a convolution reads it")]
+            return [self._stored(op.result, results[0], tuple(range(op.result.rank)), users, "a convolution reads it")]
         if roles and self._ends_epilogue(op.result, roles, users):
-            return [self._stored(op.result, results[0], roles, "it ends a convolution's epilogue")]
+            return [self._stored(op.result, results[0], roles, users, "it ends a convolution's epilogue")]
         return results
 
     def _roles(self, op: Op) -> Roles | None:
@@ -148,12 +148,12 @@ class _Expander(_PlainExpander):
         goes_on = (x.name == "store" or (x.name == "arrange" and None not in x["axes"]) for x in users)
         return not all(flag or OPS[user.name].elementwise for flag, user in zip(goes_on, users))
 
-    def _stored(self, old: Value, value: Value, roles: Roles, reason: str) -> Value:
+    def _stored(self, old: Value, value: Value, roles: Roles, users: Sequence[Op], reason: str) -> Value:
         self.epilogues.pop(old, None)
         lengths = dict(zip(roles, self._typical(old)))
         shape = [lengths.get(role, 1) for role in range(max(*roles, 1) + 1)]
         order = [roles.index(role) for role in layout_for(shape, bool(self.is_last)).order(len(shape)) if role in roles]
-        if any(user.name == "reshape" for user in self.users[self.homes[old.producer]][old]):
+        if any(user.name == "reshape" for user in users):
             order = sorted(order)
         nbytes = self.sizing.figure(byte_count(value))
         self.notes.append(StoredNote(quote(old.name, self.location), self.location, reason, nbytes))
@@ -189,7 +189,7 @@ class _Expander(_PlainExpander):
         formula = Formula(
             self, op, Method(is_direct, is_last, has_taps_first and not is_direct, stores_weights, self.scratch)
         )
-        return formula.result(*operands, self.mapped(op.result.shape))
+        return formula.result(operands, self.mapped(op.result.shape))
 
     def _is_in_order(self, op: Op, weight: Value) -> bool:
         """Whether a matmul can load tiles of the weight for one tap, as it lies."""

@@ -50,14 +50,14 @@ class Method(NamedTuple):
 
 
 class Phases(NamedTuple):
-    """Along one axis of a transposed convolution, tap `phase + count * t` only reaches every `stride`th position.
+    """Along one axis of a transposed convolution, tap `phase + period * t` only reaches every `stride`th position.
 
     With `q` for the source's position plus `apart * t`, that is `q * stride + phase * dilation - padding`. So each
     phase is a convolution without a stride, and none multiplies the zeros between the source's elements.
     """
 
     axis: Sliding
-    count: int
+    period: int
     apart: int
     first: int  # the least `q` that reaches the result
     length: Size
@@ -65,22 +65,22 @@ class Phases(NamedTuple):
     @staticmethod
     def of(axis: Sliding, length: Size) -> Phases:
         common = math.gcd(axis.stride, axis.dilation)
-        count = axis.stride // common
-        first = -((axis.dilation * (min(count, axis.taps) - 1) - axis.padding) // axis.stride)
+        period = axis.stride // common
+        first = -((axis.dilation * (min(period, axis.taps) - 1) - axis.padding) // axis.stride)
         reached = sizes.maximum((length - 1 + axis.padding) // axis.stride - first + 1, 0)
-        return Phases(axis, count, axis.dilation // common, first, length if axis.stride == 1 else reached)
+        return Phases(axis, period, axis.dilation // common, first, length if axis.stride == 1 else reached)
 
     def classes(self, are_split: bool) -> list[range]:
         """The phases that have equally many taps, and so can share a matmul. Unsplit, some get taps of 0."""
-        every, longer = min(self.count, self.axis.taps), self.axis.taps % self.count
+        every, longer = min(self.period, self.axis.taps), self.axis.taps % self.period
         return [part for part in (range(longer), range(longer, every)) if part] if are_split else [range(every)]
 
     def place_of(self, position: Size) -> tuple[Size, Size]:
         """The phase and the `q` that reach a position. The phase is out of range if none does."""
-        axis, common = self.axis, self.axis.stride // self.count
+        axis, common = self.axis, self.axis.stride // self.period
         at = position + axis.padding
-        phase = at // common * pow(self.apart, -1, self.count) % self.count
-        return phase + at % common * self.count, (at - axis.dilation * phase) // axis.stride - self.first
+        phase = at // common * pow(self.apart, -1, self.period) % self.period
+        return phase + at % common * self.period, (at - axis.dilation * phase) // axis.stride - self.first
 
 
 class Formula(Builder):
@@ -92,8 +92,9 @@ class Formula(Builder):
         self.axes: Sequence[Sliding] = op["sliding"]
         self.group = Index(op["groups"])
 
-    def result(self, a: Value, b: Value, shape: Shape) -> Value:
+    def result(self, operands: Sequence[Value], shape: Shape) -> Value:
         """An image's channels may have been padded with zeros, to align its rows."""
+        a, b = operands
         if self.op["gives"] == INPUT:
             return self._transposed(a, b, shape)
         weight, output = (shape, b.shape) if self.op["gives"] == WEIGHT else (b.shape, shape)
@@ -164,10 +165,10 @@ class Formula(Builder):
         batch, filter = Index(source.shape[0]), Index(source.shape[1] // self.group.length)
         channels, group, channel = self._channels(weight.shape[1] * self.group.length)
         own, pixels = _indices([len(x) for x in classes]), _indices([x.length for x in phases])
-        taps = _indices([ceil_divide(x.axis.taps - part.start, x.count) for x, part in zip(phases, classes)])
+        taps = _indices([ceil_divide(x.axis.taps - part.start, x.period) for x, part in zip(phases, classes)])
         places = (q.size + x.first - x.apart * t.size for x, q, t in zip(phases, pixels, taps))
         image = Element(source, [batch.size, group * filter.length + filter.size, *places])
-        chosen = (part.start + i.size + x.count * t.size for x, part, i, t in zip(phases, classes, own, taps))
+        chosen = (part.start + i.size + x.period * t.size for x, part, i, t in zip(phases, classes, own, taps))
         weights = Element(weight, [image.positions[1], channel - group * weight.shape[1], *chosen])
         return self._sum(image, weights, [batch, *channels, *own, *pixels], self._terms(filter, taps))
 

@@ -156,9 +156,9 @@ class Elements:
 
     def _gather(self, op: Op, place: Place) -> Register:
         """Prefetches the rows of later iterations, because the hardware cannot predict indirect accesses."""
-        if op in self.scope.whole_rows and place.axis == op["rows"][0]:
-            row = self._indexed(op, place.moved(place.axis, 0)).row(op.result.type.static_shape[place.axis])
-            return row.read([place.position[place.axis]], 0, self.lanes)
+        if op in self.scope.whole_rows and (along := op["rows"][0]) == place.axis:
+            row = self._indexed(op, place.moved(along, 0)).row(op.result.type.static_shape[along])
+            return row.read([place.position[along]], 0, self.lanes)
         access, rows = self._indexed(op, place), [axis for axis, at in enumerate(place.position) if at in self.rows]
         if rows and access.dense_axis() is not None and is_indirect(op):
             at = place.position[rows[-1]]

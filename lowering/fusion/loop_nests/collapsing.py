@@ -39,8 +39,8 @@ def axes_to_collapse(stores: Sequence[Store], grid: Sequence[Axis], is_sliding: 
         is_plain = sizing.chip.flattens_windows and all(node in sums for node in nodes if node.op == "reduce")
         places = [*reads, *(store.place for store in stores)]
         return runs or (_thin_rows(products[0], contiguous_axes(places), grid, sizing) if is_plain else [])
-    if runs := _stencil_axes(reads, grid, is_sliding, sizing):
-        return runs
+    if stencil := _stencil_axes(reads, grid, is_sliding, sizing):
+        return stencil
     places = [*reads, *(store.place for store in stores)]
     if not sizing.chip.flattens_windows or all(len(axes_in(*place.indices)) < FEWEST_AXES for place in places):
         return []

@@ -65,7 +65,7 @@ def _meaning(op: Op, measure: Measure, *operands: Any) -> Any:
     x, w, y = in_roles(op, [array.astype(result.dtype) for array in operands], result)
     axes, groups, pixels = op["sliding"], op["groups"], math.prod(y.shape[2:])
     ends = (max(a.padding + n, m * a.stride + a.taps * a.dilation) for a, n, m in zip(axes, x.shape[2:], y.shape[2:]))
-    padded = np.zeros((*x.shape[:2], *ends), x.dtype)
+    padded: Any = np.zeros((*x.shape[:2], *ends), x.dtype)
     inside = padded[(..., *(slice(axis.padding, axis.padding + n) for axis, n in zip(axes, x.shape[2:])))]
     inside[...] = x
     outputs = y.reshape(len(y), groups, len(w) // groups, pixels)

@@ -222,7 +222,7 @@ def _average_backward(rank: int, node: Node, g: Node, x: Node, *settings: Any) -
     return Formula(Kind.WINDOW, text, [g], names_sizes=True)
 
 
-_RULES = {
+_RULES: dict[str, Any] = {
     "max_pool{}d": _maximum,
     "max_pool{}d_with_indices": _maximum,
     "max_pool{}d_with_indices_backward": _maximum_backward,
