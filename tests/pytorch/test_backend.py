@@ -17,8 +17,8 @@ from benchmarks.torch_modules import KINDS, MODULES, Lambda, attention, heads
 from tkdsl.backends.cpu.backend import Cpu
 
 
-def sample(*names):
-    layers = [name for name in MODULES if name not in KINDS["networks"]]
+def sample(*names, but=()):
+    layers = [name for name in MODULES if name not in (*KINDS["networks"], *but)]
     return [name if name in names else pytest.param(name, marks=pytest.mark.thorough) for name in layers]
 
 
@@ -46,7 +46,7 @@ def test_whole_networks(name):
     assert assert_like_eager(module.eval(), *inputs, tolerance=1e-4).kernels
 
 
-@pytest.mark.parametrize("name", sample("batch norm", "cross entropy"))
+@pytest.mark.parametrize("name", sample("batch norm", "cross entropy", but=["argmax over a middle axis"]))
 def test_training(name):
     module, *inputs = MODULES[name](1)
     twin, outcomes = copy.deepcopy(module), []

@@ -160,12 +160,12 @@ class Layouts:
             self.axes[op.result], self.priorities[op.result] = op["axis"], Priority.MEMORY
         elif op.name == "scan":
             leader = max(op.operands, key=self.priority)
-            axis, priority = self[leader], self.priority(leader)
-            rows = [i for i in range(leader.rank) if i != axis and _lanes_filled(leader, i) >= FEWEST_SCANS]
-            if axis == op["axis"] and rows and priority is not Priority.MATMUL and scans_across(op):
-                axis, priority = rows[-1], Priority.MATMUL
+            along, priority = self[leader], self.priority(leader)
+            rows = [i for i in range(leader.rank) if i != along and _lanes_filled(leader, i) >= FEWEST_SCANS]
+            if along == op["axis"] and rows and priority is not Priority.MATMUL and scans_across(op):
+                along, priority = rows[-1], Priority.MATMUL
             for result in op.results:
-                self.axes[result], self.priorities[result] = axis, priority
+                self.axes[result], self.priorities[result] = along, priority
         elif op.results and op.operands:
             ceiling = Priority.BROADCAST if self._repeats(op) else Priority.MATMUL
             if op.name == "gather":

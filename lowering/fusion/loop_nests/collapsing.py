@@ -45,8 +45,8 @@ def axes_to_collapse(stores: Sequence[Store], grid: Sequence[Axis], is_sliding: 
     if not sizing.chip.flattens_windows or all(len(axes_in(*place.indices)) < FEWEST_AXES for place in places):
         return []
     counted = axes_in(*(node.detail for node in nodes if node.op == "index"))
-    runs = (_short_rows(axis, grid, places, sizing) for axis in in_order(contiguous_axes(places) - counted))
-    return [run for run in runs if len(run) > 1 and counted.isdisjoint(run)]
+    short = (_short_rows(axis, grid, places, sizing) for axis in in_order(contiguous_axes(places) - counted))
+    return [run for run in short if len(run) > 1 and counted.isdisjoint(run)]
 
 
 def _run_up_to_last(axes: frozenset[Axis], grid: Sequence[Axis]) -> Run:
