@@ -90,5 +90,5 @@ def report_for_gpu(model, sizes):
     state, reports = dict(module.state_dict()), []
     with FakeTensorMode(), torch.no_grad():
         arguments = tree_map(on_gpu, (state, *inputs))
-        aot_function(forward, compile_only, decompositions=decompositions(False))(*arguments)
+        aot_function(forward, compile_only, decompositions=decompositions())(*arguments)
     return reports[0]

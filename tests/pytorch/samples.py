@@ -24,7 +24,7 @@ FOR_INFERENCE = {  # in training, these run otherwise
     aten._scaled_dot_product_flash_attention_for_cpu.default,
 }
 ONLY_WITH_OTHERS = {aten.clone.default, aten._to_copy.default, aten.zeros.default, aten.new_zeros.default}
-DECOMPOSED = set(decompositions(trains=True))
+DECOMPOSED = set(decompositions())
 SAMPLES_PER_GRAPH = 8
 OTHER_DTYPES = torch.bfloat16, torch.float16, torch.int64, torch.uint8, torch.bool
 LEAVE_TIES_OPEN = {"topk", "sort", "argsort"}  # and samples in those dtypes have ties

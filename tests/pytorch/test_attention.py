@@ -94,6 +94,14 @@ def test_a_gpus_kernels_compile_with_no_cliff(both_passes):
     assert all("wgmma" in kernel.compile(arch="sm_90a").source for kernel in report.kernels)
 
 
+def test_large_attention_in_float32_is_priced_as_faster_in_torch_on_a_gpu():
+    with FakeTensorMode():
+        inputs = [torch.empty(4, 16, 4096, 64, device="cuda") for _ in range(4)]
+        _, report = rewrite(make_fx(efficient)(*inputs).graph)
+    assert not report.kernels
+    assert sum(why.startswith("torch is predicted") for _, why in report.left) == 2
+
+
 @thorough
 def test_sdpa_trains_in_linear_memory(monkeypatch):
     built, build = [], Cpu.graph_step

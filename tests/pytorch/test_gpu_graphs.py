@@ -19,7 +19,7 @@ from tkdsl.torch.backend.rewriting import rewrite
 def test_a_large_matmul_is_a_kernel_unless_that_would_miss_the_tensor_cores(dtype, fused):
     with FakeTensorMode():
         inputs = [torch.empty(4096, 4096, device="cuda", dtype=dtype) for _ in range(2)]
-        _, report = rewrite(make_fx(torch.mm, decompositions(False))(*inputs).graph)
+        _, report = rewrite(make_fx(torch.mm, decompositions())(*inputs).graph)
     assert len(report.kernels) == fused == 1 - report.left.total()
     assert not any(kernel.failure or kernel.warnings for kernel in report.kernels)
 

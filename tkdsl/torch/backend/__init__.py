@@ -45,7 +45,7 @@ def compile_graph(
         raise ArgumentError(f"the tkdsl back end has no option {unknown.pop()!r}", hint='its only one is "report"')
     tell = functools.partial(_tell, (options or {}).get("report"))
     trains = torch.is_grad_enabled() and any(getattr(item, "requires_grad", False) for item in inputs)
-    table = decompositions(trains)
+    table = decompositions()
     try:
         if any(_loses_an_error(node, table) for node in module.graph.nodes):
             tell(Report(left=Counter({("a whole graph", "eager refuses the arguments of an op"): 1})))

@@ -47,7 +47,7 @@ _BY_TORCH = """
 _is_a_part = ContextVar("is_a_part", default=False)  # of an op that is being taken apart
 
 
-def decompositions(trains: bool) -> dict[Any, Callable[..., Any]]:
+def decompositions() -> dict[Any, Callable[..., Any]]:
     table = get_decompositions([getattr(aten, name) for name in _BY_TORCH.split()]) | _OURS | _UNCHECKED
     return {op: functools.partial(_as_in_eager, op, rule) for op, rule in table.items()}
 

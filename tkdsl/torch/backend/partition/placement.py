@@ -30,6 +30,8 @@ def faster_in_torch(formulas: Mapping[Node, Formula]) -> dict[Node, str]:
     for node, formula in formulas.items():
         if formula.kind is Kind.MATMUL:
             ours, theirs = _matmul_seconds(node, *formula.operands[:2])
+        elif formula.kind is Kind.ATTENTION and isinstance(node.target, torch._ops.OpOverload):
+            ours, theirs = _attention_seconds(node)
         elif measured := _measured(node, formula):
             count, each = measured
             ours, theirs = (count * seconds / host().cores for seconds in each)
@@ -57,6 +59,18 @@ def _matmul_seconds(node: Node, a: Node, b: Node) -> tuple[float, float]:
     memory = (nbytes(a) + nbytes(b) + nbytes(node)) / rates.memory
     speed = _cublas_speed(left.dtype) if left.is_cuda else host_library_speed(left.dtype, host())
     return max(arithmetic, memory), max(arithmetic / speed, memory) + _split_seconds(node, a)
+
+
+def _attention_seconds(node: Node) -> tuple[float, float]:
+    """Torch's fused attention gains only by matrix units that a kernel would not use."""
+    is_backward = "backward" in node.target.name()
+    q, k = node.args[1:3] if is_backward else node.args[:2]
+    like = value_of(q)
+    if (like.dtype.itemsize < 4) == like.is_cuda:
+        return 0, 0
+    seconds = (5 if is_backward else 2) * elements(q) * hint_of(value_of(k).shape[2]) / _rates(q).matmul
+    speed = _cublas_speed(like.dtype) if like.is_cuda else host_library_speed(like.dtype, host())
+    return seconds, seconds / speed + _split_seconds(q)
 
 
 def _cublas_speed(dtype: torch.dtype) -> float:

@@ -32,7 +32,7 @@ def close_gaps(graph: Any) -> None:
 
 @helper
 def in_memory(x: Any) -> Any:
-    """A copy that atomics can update."""
+    """A copy that atomics and grids can update."""
     out = tk.empty_like(x)
     out[...] = x
     return out
@@ -104,7 +104,7 @@ def _update(x: Node, function: str, arguments: str, operands: Operands, working:
     """`working` is the dtype in which a copy is updated, if not its own."""
     dtype = value_of(x).dtype
     working = working or dtype
-    copy = "in_memory({})" if function not in ("assign", "assign_diagonal") else "tk.array({})"
+    copy = "tk.array({})" if function in ("assign", "assign_diagonal") else "in_memory({})"  # Only the first fuses.
     text = cast(f"{function}({copy.format(cast('{0}', dtype, working))}, {arguments})", working, dtype)
     in_place = f"{function}({{0}}, {arguments})" if working is dtype else None
     return Formula(Kind.SCATTER, text, operands, names_sizes=True, in_place=in_place)
