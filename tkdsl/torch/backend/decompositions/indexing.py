@@ -56,7 +56,9 @@ INDEXING: dict[Any, Callable[..., Any]] = {
     aten.min.dim: lambda x, dim, keepdim=False: _extreme(x, x.amin, x.argmin, dim, keepdim),
 }
 SPLITS: dict[Any, Callable[..., Any]] = {
-    **dict.fromkeys((aten.split_with_sizes.default, aten.unsafe_split_with_sizes.default), _split_with_sizes),
-    **dict.fromkeys((aten.split.Tensor, aten.unsafe_split.Tensor), _split),
+    aten.split_with_sizes.default: _split_with_sizes,
+    aten.unsafe_split_with_sizes.default: _split_with_sizes,
+    aten.split.Tensor: _split,
+    aten.unsafe_split.Tensor: _split,
     aten.unbind.int: lambda x, dim=0: [x.select(dim, i) for i in range(x.shape[dim])],
 }

@@ -54,11 +54,11 @@ def _encoder_layer(x: Any, width: int, heads: int, *args: Any) -> Any:
     def feed_forward(x: Any) -> Any:
         return F.linear((F.gelu if uses_gelu else F.relu)(F.linear(x, *up)), *down)
 
-    for block, norm in ((attention, first_norm), (feed_forward, second_norm)):
+    for block, (gain, bias) in ((attention, first_norm), (feed_forward, second_norm)):
         if norms_first:
-            x = x + block(F.layer_norm(x, (width,), *norm, eps))
+            x = x + block(F.layer_norm(x, (width,), gain, bias, eps))
         else:
-            x = F.layer_norm(x + block(x), (width,), *norm, eps)
+            x = F.layer_norm(x + block(x), (width,), gain, bias, eps)
     return x
 
 

@@ -62,6 +62,7 @@ def _reduction(function: str, keeps_dtype: bool = False) -> Callable[..., Formul
     def rule(node: Node, x: Node, dim: Any = None, keepdim: bool = False, dtype: Any = None, **extra: Any) -> Formula:
         result = value_of(node).dtype
         operand = "{0}" if keeps_dtype else _summand(x, result, wide(result))
+        axes: tuple[int, ...]
         if not rank_of(x):
             operand, axes, keepdim = f"{operand}[None]", (0,), False
         elif dim is not None and function in ("any", "all") and dim in ([], ()):
