@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tkdsl.backends.cuda.launch import plan
@@ -63,7 +63,7 @@ def _tile(tile: Shared) -> str:
 
 def memory_map(grid: Op) -> list[dict[str, Any]]:
     rings = (c for c in grid["channels"] if c.space == SHARED_MEMORY)
-    regions = [
+    regions: list[tuple[int, int, str, Iterable[Any]]] = [
         (c.offset, c.depth * c.slot_size, f"{c.name}: {c.depth} x", map(c.stored, range(len(c.tiles)))) for c in rings
     ]
     staged = ((op["offset"], op.result) for op in grid.walk() if op.name == "store_shared")

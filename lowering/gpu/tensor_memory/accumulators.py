@@ -146,8 +146,10 @@ class Accumulators:
                 return [(region.yielded[op.results.index(value)], dot) for region in op.regions]
             return [(source, dot) for source in _elementwise_sources(value)]
 
-        steps = reachable([(yielded, None)], earlier) if carried.rank > 1 else ()
-        return min((dot for value, dot in steps if value is carried and dot), key=self.order.__getitem__, default=None)
+        last: tuple[Value, Op | None] = yielded, None
+        steps = reachable([last], earlier) if carried.rank > 1 else ()
+        dots = [dot for value, dot in steps if value is carried and dot]
+        return min(dots, key=self.order.__getitem__) if dots else None
 
 
 def _elementwise_sources(value: Value) -> list[Value]:
