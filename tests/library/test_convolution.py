@@ -125,16 +125,17 @@ def test_elementwise_ops_on_short_rows_that_are_not_adjacent():
 @pytest.mark.thorough
 @pytest.mark.filterwarnings("error::tkdsl.PerformanceWarning")
 @pytest.mark.parametrize(
-    "signature, options",
+    "signature, options, most_floors",
     [
-        ("f16[B=32, 3, 224, 224], f16[64, 3, 7, 7]", {"stride": 2, "padding": 3}),
-        ("f16[B=32, C=128, 28, 28], f16[F=128, C, 3, 3]", {"padding": 1}),
-        ("f16[B=32, 128, 28, 28], f16[128, 64, 4, 4]", {"stride": 2, "padding": 1, "transposed": True}),
+        ("f16[B=32, 3, 224, 224], f16[64, 3, 7, 7]", {"stride": 2, "padding": 3}, 3),
+        ("f16[B=32, C=128, 28, 28], f16[F=128, C, 3, 3]", {"padding": 1}, 3.5),
+        ("f16[B=32, 128, 28, 28], f16[128, 64, 4, 4]", {"stride": 2, "padding": 1, "transposed": True}, 6.5),
     ],
 )
-def test_it_uses_the_tensor_cores_without_storing_windows(signature, options):
+def test_it_uses_the_tensor_cores_without_storing_windows(signature, options, most_floors):
+    """The bounds hold the ratios in docs/benchmarks.md. A transposed one pays for interleaving its phases."""
     built = convolve.compile(signature, "sm_90a", constants={"options": tuple(options.items())})
     report = built.report.to_dict()
     assert "wgmma" in built.source
     assert report["temporary_bytes"] < 1.1 * report["floor"]["bytes"]
-    assert report["predicted_seconds"] < 5 * report["floor_seconds"]
+    assert report["predicted_seconds"] < most_floors * report["floor_seconds"]
