@@ -13,7 +13,6 @@ from tkdsl.ir.core import Op, Value
 from tkdsl.ir.layouts import WARP
 from tkdsl.ir.ops.scheduled import (
     ISSUER,
-    PRODUCER,
     RESCALERS,
     TENSOR_MEMORY,
     Channel,
@@ -38,7 +37,8 @@ def arrivals(out: Emitter, channel: Channel) -> tuple[int, int]:
         return 1 if name == ISSUER else divide_up(threads, WARP) * (2 if is_paired(out, channel) else 1)
 
     sends = len(channel.tiles) + (roles[channel.source].active - 1) * len(channel.gathered)
-    return sends if channel.source == PRODUCER else warps(channel.source), sum(map(warps, channel.readers))
+    is_loaded = any(op.name == "send" and op["channel"] == channel.name for op in out.grid.walk())
+    return sends if is_loaded else warps(channel.source), sum(map(warps, channel.readers))
 
 
 def init_barriers(out: Emitter) -> None:
