@@ -153,7 +153,7 @@ class _Mapper(ArrayBatcher):
         if in_roles(op, op.operands, op.result)[WEIGHT] in (op.result, *self.batched.intersection(op.operands)):
             builder = Rewriter()
             builder.location = op.location
-            result = Formula(builder, op, Method()).result(op.operands[0], op.operands[1], op.result.shape)
+            result = Formula(builder, op, Method()).result(op.operands, op.result.shape)
             self.visit_all(builder.block.ops)
             return self._tile(result)
         count, *rest = self.mapped(op.result.shape)
