@@ -1,1 +1,1 @@
-"""What `benchmarks/gpu.py` and `pytest -m gpu` share. `examples/` must be on the path. See docs/gpu.md."""
+"""What `benchmarks/gpu.py` and `pytest -m gpu` share. `examples/` must be on the path. See docs/gpu-testing.md."""
