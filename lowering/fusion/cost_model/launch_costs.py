@@ -18,8 +18,8 @@ from tkdsl.lowering.chip import Chip
 from tkdsl.lowering.fusion.cost_model.array_costs import UNOVERLAPPED, elementwise_rate, matmul_rate
 from tkdsl.lowering.fusion.emit.data_masks import find_data_mask
 from tkdsl.lowering.fusion.emit.masked_tile_skipping import skipping_masks
+from tkdsl.lowering.fusion.loop_nests.nests import Nest, UserGrid
 from tkdsl.lowering.fusion.loop_nests.nodes import Access, Axis, Domain, Node, axes_in, in_order, walk
-from tkdsl.lowering.fusion.loop_nests.planning import Nest, UserGrid
 from tkdsl.lowering.fusion.loop_nests.reduction_loops import ReductionLoop, Scope
 from tkdsl.lowering.fusion.loop_nests.tile_axes import contiguous_axes, is_matmul
 from tkdsl.lowering.fusion.sizing import Sizing, byte_count

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from tkdsl.ir.core import Op
 from tkdsl.lowering.fusion.cost_model.launch_costs import LaunchCost, launch_seconds, price_launch
 from tkdsl.lowering.fusion.cost_model.scheduled_costs import Timer, scheduled_seconds
-from tkdsl.lowering.fusion.loop_nests.planning import Nest, UserGrid
+from tkdsl.lowering.fusion.loop_nests.nests import Nest, UserGrid
 from tkdsl.lowering.fusion.loop_nests.tile_axes import is_matmul
 from tkdsl.lowering.fusion.sizing import Sizing
 

@@ -13,8 +13,8 @@ from tkdsl.lowering.fusion.cost_model.array_costs import matmul_rate
 from tkdsl.lowering.fusion.emit.mask_bounds import is_plain, run_length
 from tkdsl.lowering.fusion.emit.masked_tile_skipping import hiding_values
 from tkdsl.lowering.fusion.loop_nests.indices import unit_axes
+from tkdsl.lowering.fusion.loop_nests.nests import Nest
 from tkdsl.lowering.fusion.loop_nests.nodes import Axis, Node, axes_in, in_order, volume, walk
-from tkdsl.lowering.fusion.loop_nests.planning import Nest
 from tkdsl.lowering.fusion.loop_nests.reduction_loops import ReductionLoop
 from tkdsl.lowering.fusion.loop_nests.tile_axes import is_matmul
 from tkdsl.lowering.fusion.sizing import Sizing

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from tkdsl.ir.sizes import Size
 from tkdsl.lowering.fusion.emit.data_masks import DataMask, find_data_mask
 from tkdsl.lowering.fusion.emit.masked_tile_skipping import skipping_masks
+from tkdsl.lowering.fusion.loop_nests.nests import Nest
 from tkdsl.lowering.fusion.loop_nests.nodes import Node, walk
-from tkdsl.lowering.fusion.loop_nests.planning import Nest
 from tkdsl.lowering.fusion.loop_nests.reduction_loops import ReductionLoop
 from tkdsl.lowering.fusion.notes import FusedNote, SweepNote, place_of, quote
 from tkdsl.lowering.fusion.partition.arrays import INDEX_MAPS, Arrays

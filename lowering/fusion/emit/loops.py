@@ -18,8 +18,8 @@ from tkdsl.lowering.fusion.emit.shared_sums import share_sum
 from tkdsl.lowering.fusion.emit.tile_lists import Listing
 from tkdsl.lowering.fusion.emit.tiles import Frame, Order, Tile, TileWriter
 from tkdsl.lowering.fusion.loop_nests.indices import is_window
+from tkdsl.lowering.fusion.loop_nests.nests import Nest
 from tkdsl.lowering.fusion.loop_nests.nodes import Axis, Domain, Node, axes_in, in_order
-from tkdsl.lowering.fusion.loop_nests.planning import Nest
 from tkdsl.lowering.fusion.loop_nests.reduction_loops import Chunk, ReductionLoop, Scope, Store
 from tkdsl.lowering.fusion.loop_nests.reshapes import flatten
 from tkdsl.lowering.fusion.split_reduction.mergeable_loops import online_merge

@@ -16,8 +16,8 @@ from tkdsl.lowering.fusion.buffers import Scratch
 from tkdsl.lowering.fusion.emit.data_masks import DataMask, find_data_mask
 from tkdsl.lowering.fusion.emit.mask_bounds import BlockBounds, Span
 from tkdsl.lowering.fusion.emit.tiles import Frame, TileWriter
+from tkdsl.lowering.fusion.loop_nests.nests import Nest
 from tkdsl.lowering.fusion.loop_nests.nodes import Axis, Domain, Graph, Node, walk
-from tkdsl.lowering.fusion.loop_nests.planning import Nest
 from tkdsl.lowering.fusion.loop_nests.reduction_loops import ReductionLoop
 from tkdsl.lowering.fusion.sizing import Sizing
 

@@ -5,6 +5,9 @@ indices, reshapes   index arithmetic: contiguity, bounds, and linearizing and de
 flat_indices        finds the row and the column in a flat index
 exchanges           values that a tile computes once, and then reads at several index patterns
 planning            chooses which axes form the grid, which are looped over and which are held whole
+sub_axes            matches the axes of the outputs with one another
+refinement          narrows the grid where reductions would be recomputed
+nests               the plan that results
 collapsing          makes one axis of several short ones, such as an image's rows and columns
 reduction_loops     loop fusion: chooses which reductions and stores share a loop
 crossed_sums        holds rows whole, so that one loop reduces along both axes

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from tkdsl.ir.ops import OPS
 from tkdsl.ir.sizes import Size, Symbol, substitute
 from tkdsl.lowering.fusion.loop_nests.indices import is_window
+from tkdsl.lowering.fusion.loop_nests.nests import Nest
 from tkdsl.lowering.fusion.loop_nests.nodes import Access, Axis, Node, Reduction, axes_in, in_order, lookups_in, walk
-from tkdsl.lowering.fusion.loop_nests.planning import Nest
 from tkdsl.lowering.fusion.loop_nests.reduction_loops import Store, assign_loops
 from tkdsl.lowering.fusion.loop_nests.reshapes import flatten
 from tkdsl.lowering.fusion.loop_nests.tile_axes import CannotHold, choose_tiled

@@ -18,7 +18,8 @@ from tkdsl.lowering.fusion.buffers import Scratch, Window
 from tkdsl.lowering.fusion.cost_model.array_costs import ABOUT_AS_FAST, ArrayCosts
 from tkdsl.lowering.fusion.cost_model.prices import Prices
 from tkdsl.lowering.fusion.loop_nests.elements import Indices, MustStore, gathered_axis
-from tkdsl.lowering.fusion.loop_nests.planning import Nest, Planner
+from tkdsl.lowering.fusion.loop_nests.nests import Nest
+from tkdsl.lowering.fusion.loop_nests.planning import Planner
 from tkdsl.lowering.fusion.partition.arrays import Output
 from tkdsl.lowering.fusion.partition.horizontal_fusion import HorizontalFusion
 from tkdsl.lowering.fusion.partition.materialization import best_to_store

@@ -9,7 +9,7 @@ from tkdsl.ir.core import Value
 from tkdsl.ir.sizes import Size, symbols
 from tkdsl.lowering.fusion.emit.data_masks import find_data_mask
 from tkdsl.lowering.fusion.emit.masked_tile_skipping import skipping_masks
-from tkdsl.lowering.fusion.loop_nests.planning import Nest
+from tkdsl.lowering.fusion.loop_nests.nests import Nest
 from tkdsl.lowering.fusion.partition.arrays import REDUCING_OPS, Arrays, Output
 from tkdsl.lowering.fusion.partition.materialization import MAX_REDUCTIONS
 from tkdsl.lowering.fusion.sizing import Sizing

@@ -16,7 +16,7 @@ from tkdsl.lowering.fusion.cost_model.scheduled_costs import Timer
 from tkdsl.lowering.fusion.emit.explanation import describe_launch
 from tkdsl.lowering.fusion.emit.loops import emit
 from tkdsl.lowering.fusion.emit.tile_lists import list_visible_tiles
-from tkdsl.lowering.fusion.loop_nests.planning import Nest, UserGrid
+from tkdsl.lowering.fusion.loop_nests.nests import Nest, UserGrid
 from tkdsl.lowering.fusion.notes import StoredNote, quote
 from tkdsl.lowering.fusion.partition.arrays import Arrays, Output
 from tkdsl.lowering.fusion.partition.drafts import Drafter

@@ -21,7 +21,7 @@ from tkdsl.ir.core import Value
 from tkdsl.lowering.fusion.cost_model.array_costs import ABOUT_AS_FAST, GIB, duration
 from tkdsl.lowering.fusion.cost_model.launch_costs import copies
 from tkdsl.lowering.fusion.cost_model.prices import NEAR
-from tkdsl.lowering.fusion.loop_nests.planning import Nest
+from tkdsl.lowering.fusion.loop_nests.nests import Nest
 from tkdsl.lowering.fusion.partition.arrays import INDEX_MAPS, REDUCING_OPS, Output, is_elementwise
 from tkdsl.lowering.fusion.partition.drafts import Draft, Drafter
 from tkdsl.lowering.fusion.sizing import byte_count

@@ -19,8 +19,8 @@ from tkdsl.lowering.fusion.buffers import Window
 from tkdsl.lowering.fusion.cost_model.array_costs import ABOUT_AS_FAST
 from tkdsl.lowering.fusion.cost_model.prices import Prices
 from tkdsl.lowering.fusion.loop_nests.elements import MustStore
+from tkdsl.lowering.fusion.loop_nests.nests import Nest
 from tkdsl.lowering.fusion.loop_nests.nodes import Access, Node, volume, walk
-from tkdsl.lowering.fusion.loop_nests.planning import Nest
 from tkdsl.lowering.fusion.loop_nests.reduction_loops import Sharing, Store
 from tkdsl.lowering.fusion.loop_nests.sum_fusion import FusedSum, fuse_sum, with_store
 from tkdsl.lowering.fusion.loop_nests.tile_axes import contiguous_axes

@@ -15,7 +15,7 @@ from tkdsl.ir.ops import reads_memory, replaced, written_memory
 from tkdsl.ir.sizes import Size, at_most
 from tkdsl.lowering.fusion.buffers import Window
 from tkdsl.lowering.fusion.loop_nests.indices import TINY
-from tkdsl.lowering.fusion.loop_nests.planning import UserGrid
+from tkdsl.lowering.fusion.loop_nests.nests import UserGrid
 from tkdsl.lowering.fusion.partition.arrays import MOVES, REDUCING_OPS, Output, is_fusible
 from tkdsl.lowering.fusion.partition.horizontal_fusion import MAX_OUTPUTS
 from tkdsl.lowering.fusion.partition.launches import Launcher

@@ -14,8 +14,8 @@ from typing import NamedTuple
 from tkdsl.ir.core import Value
 from tkdsl.ir.sizes import Size, Symbol, at_most, substitute
 from tkdsl.lowering.fusion.loop_nests.elements import Indices
+from tkdsl.lowering.fusion.loop_nests.nests import Nest
 from tkdsl.lowering.fusion.loop_nests.nodes import Access, Axis, Domain, Node, axes_in, volume, walk
-from tkdsl.lowering.fusion.loop_nests.planning import Nest
 from tkdsl.lowering.fusion.loop_nests.tile_axes import is_matmul
 from tkdsl.lowering.fusion.sizing import Sizing
 

@@ -17,7 +17,7 @@ from tkdsl.ir.ops import ENDLESS, OPS, Effect, is_guarded, reads_memory
 from tkdsl.ir.ops.gather_scatter import fetches
 from tkdsl.ir.sizes import Size, minimum
 from tkdsl.lowering.fusion.buffers import Scratch
-from tkdsl.lowering.fusion.loop_nests.planning import UserGrid
+from tkdsl.lowering.fusion.loop_nests.nests import UserGrid
 from tkdsl.lowering.fusion.loop_nests.reshapes import in_two_steps
 from tkdsl.lowering.fusion.notes import SortNote, StoredNote, quote
 from tkdsl.lowering.fusion.preprocess.atomics import as_tile, tile_atomic

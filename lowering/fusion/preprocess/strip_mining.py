@@ -19,7 +19,7 @@ from tkdsl.lowering.algebra.costs import Variation
 from tkdsl.lowering.conditions import varying_axes
 from tkdsl.lowering.fusion.buffers import Scratch, Window
 from tkdsl.lowering.fusion.cost_model.array_costs import ABOUT_AS_FAST, UNOVERLAPPED, matmul_seconds, memory_rent
-from tkdsl.lowering.fusion.loop_nests.planning import UserGrid
+from tkdsl.lowering.fusion.loop_nests.nests import UserGrid
 from tkdsl.lowering.fusion.notes import StripMiningNote, quote
 from tkdsl.lowering.fusion.occupancy import TYPICAL_TILE
 from tkdsl.lowering.fusion.preprocess.separable_work import Placing, Separable, find_separable, kept_axes

@@ -14,7 +14,7 @@ from tkdsl.ir.dtypes import SIGNED, bool_, int32, int64
 from tkdsl.ir.ops import replaced
 from tkdsl.ir.sizes import Size, bounds
 from tkdsl.lowering.fusion.buffers import Scratch
-from tkdsl.lowering.fusion.loop_nests.planning import UserGrid
+from tkdsl.lowering.fusion.loop_nests.nests import UserGrid
 from tkdsl.lowering.fusion.sorting.keys import Keys
 
 
