@@ -25,11 +25,12 @@ from tkdsl.lowering.gpu.peepholes.combined_scales import PAIR_INSTRUCTIONS
 from tkdsl.lowering.gpu.peepholes.exponent_folding import is_logistic
 from tkdsl.lowering.gpu.peepholes.paired_floats import PAIRED_OPS
 from tkdsl.lowering.gpu.scheduler.add_costs import add_work
-from tkdsl.lowering.gpu.scheduler.footprint import LANES_PER_ROW, Footprint, stored_size
+from tkdsl.lowering.gpu.scheduler.footprint import LANES_PER_ROW, Footprint
 from tkdsl.lowering.gpu.scheduler.grid_analysis import GridAnalysis
 from tkdsl.lowering.gpu.scheduler.look_back_costs import look_back_work
 from tkdsl.lowering.gpu.scheduler.phases import Phase
 from tkdsl.lowering.gpu.scheduler.tensor_memory_model import TensorMemoryUse
+from tkdsl.lowering.gpu.scheduler.tiled_grid import stored_size
 from tkdsl.lowering.gpu.streaming.hoisted_reciprocals import (
     FLOAT_DIVISION_INSTRUCTIONS,
     instructions_with_reciprocals,
