@@ -2,4 +2,5 @@
 
 `module` lowers a kernel and assembles its source file, from `codegen/` and the header in `summary`. `toolchain/`
 compiles it, `launch/` starts it from Python, and `c_launcher/` prints host code that starts it from C.
+`prediction` tells what a call would start and take, and `cliffs` why that is far above its floor.
 """

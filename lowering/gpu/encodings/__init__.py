@@ -6,5 +6,6 @@
     loads       after fusion, makes each such load name the real arrays; after tiling, splits it into a load of each
     costs       what the scheduler has to know
 
+`tensor_scales` moves a tensor-wide scale out of the loop that sums such a matmul.
 `tkdsl/ir/encodings.py` describes the encodings, and `backends/cuda/codegen/encoded/` prints the instructions.
 """

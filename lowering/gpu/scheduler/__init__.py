@@ -7,4 +7,6 @@ and without them by `occupancy_model`. `footprint` counts its registers and shar
 `tile_shapes` and `liveness`.
 `grid_analysis` and `mma_orientation` hold the facts that no schedule changes, and `extents` the sizes.
 `class_ranking` judges schedules across a size class, and `alternatives` adds kernels for the sizes that one misses.
+`tensor_memory_model` and `tensor_memory_costs` price `tcgen05`, and `softmax_costs` the choices for an online softmax.
+`splitting` and `cluster_search` share a reduction among blocks.
 """

@@ -8,4 +8,5 @@ Four analyses serve both the cost model and the passes. `accumulators` finds the
 `lookahead` pipelines the issuer's loops, and `pairs` lets two blocks share each MMA. `encoded_operands` feeds
 the sparse and block-scaled MMAs. `turns` has the issuer serve each warpgroup in turn, and `rescaling_warps` moves
 the rescaling of a running sum to a role of its own. `early_reductions` shortens the lives of tiles in registers.
+`operand_channels` carries the operands that the consumers compute to the issuer.
 """
