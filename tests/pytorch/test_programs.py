@@ -1,6 +1,7 @@
 """A compiled graph is one program and one call, whatever it stores, and however its sizes change."""
 
 import copy
+import itertools
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -108,6 +109,12 @@ def read_after_update(x, at):
     return old, updated
 
 
+def read_as_bits(x, at):
+    late = (x * 2).lgamma() + x.view(torch.int32).sign()
+    x[at] = -x[at]
+    return late
+
+
 def shifted(x):
     x[1:] = x[:-1] * 2 + x.unfold(0, 2, 1).sum(-1)
 
@@ -118,6 +125,7 @@ def shifted(x):
         (swap, lambda: (randn(3, 1, 4), randn(3, 1, 4))),
         (transposed_in_place, lambda: (randn(40, 40),)),
         (read_after_update, lambda: (randn(5, 4), torch.tensor([1, 3]))),
+        (read_as_bits, lambda: (randn(5, 4), torch.tensor([1]))),
         (shifted, lambda: (randn(300),)),
     ],
 )
@@ -133,6 +141,51 @@ def test_inputs_that_come_to_overlap_get_eagers_answer():
 
     compiled, both = assert_like_eager(program, randn(4), randn(4)), torch.zeros(5)
     assert compiled(both[:4], both[1:]).tolist() == [2, 2, 2, 0]
+
+
+@pytest.mark.parametrize("traced", [(0, 2), (0, 4)], ids=["overlapping", "apart"])
+def test_inputs_that_were_traced_in_one_storage_may_move(traced):
+    def program(x, y):
+        x += 1
+        return y * 2
+
+    compiled = Compiled(program)
+    for starts in (traced, (1, 0), (4, 0), traced):
+        ours, theirs = torch.arange(8.0), torch.arange(8.0)
+        found, wanted = (run(*(x[i : i + 4] for i in starts)) for run, x in ((compiled, ours), (program, theirs)))
+        assert_close((found, ours), (wanted, theirs))
+    assert_like_eager(program, randn(4), randn(4), compiled=compiled)
+
+
+def test_a_gradient_uses_the_value_that_an_input_had_before_it_was_overwritten():
+    def program(x, state):
+        y = x * state[1:].exp()
+        state += 1
+        return y
+
+    compiled, x, state = Compiled(program), randn(3, requires_grad=True), torch.zeros(4)
+    first, second = compiled(x, state), compiled(x, state)
+    assert_close(torch.autograd.grad(first, x, torch._neg_view(torch.ones(3)))[0], -torch.ones(3))
+    assert_close(torch.autograd.grad(second.sum(), x)[0], torch.ones(3).exp())
+
+
+def test_an_op_with_nothing_to_do_still_gives_a_copy():
+    assert_like_eager(lambda x: nn.functional.channel_shuffle(x, 1), randn(1, 2, 3, 3))
+
+
+@pytest.mark.thorough
+def test_a_backward_pass_frees_saved_tensors_as_it_goes():
+    def program(xs):
+        return sum((x * 2).cumsum(1).sin().sum() for x in xs)
+
+    xs = [randn(1 << 20, 8, requires_grad=True) for _ in range(4)]
+    wanted, compiled = torch.autograd.grad(program(xs), xs), Compiled(program)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        found = torch.autograd.grad(compiled(xs), xs)
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    peak = max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+    assert_close(found, wanted, rtol=1e-4, atol=1e-4)
+    assert 4 < peak / xs[0].nbytes < 6
 
 
 @torch.no_grad()

@@ -17,17 +17,16 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import RestartAnalysis
 from torch._functorch.aot_autograd import make_boxed_func
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from tkdsl.errors import ArgumentError
 from tkdsl.lowering.pass_manager import room_for_passes
-from tkdsl.torch.backend.chains import recompute_chains
 from tkdsl.torch.backend.decompositions import decompositions
 from tkdsl.torch.backend.eager import accepts_call
 from tkdsl.torch.backend.rewriting import rewrite
 from tkdsl.torch.backend.tracing.aliasing import mutated_inputs, unless_aliased
 from tkdsl.torch.backend.tracing.inference import as_traced, takes_plain_tensors, unwrapped
 from tkdsl.torch.backend.tracing.layers import trace_by_layers
+from tkdsl.torch.backend.tracing.saving import partition_joint
 from tkdsl.torch.backend.tracing.shapes import equate_alike_inputs
 from tkdsl.torch.backend.translation import rule_for
 from tkdsl.torch.report import Report
@@ -59,18 +58,18 @@ def compile_graph(
     except RestartAnalysis:
         raise
     except Exception as error:
-        return _give_up(tell, module, error)
+        return _give_up(tell, module, error).forward
 
 
 def _through_aot_autograd(tell: Tell, module: Any, inputs: Sequence[Any], table: dict[Any, Any], is_plain: bool) -> Any:
     direct, written = [], []
 
     def for_training(aten_module: Any, _: Any) -> Any:
-        written.extend(mutated_inputs(inputs))
+        written.append(mutated_inputs(module, inputs))
         return make_boxed_func(_compile(tell, aten_module))
 
     def for_inference(aten_module: Any, _: Any) -> Any:
-        written.extend(mutated_inputs(inputs))
+        written.append(mutated_inputs(module, inputs))
         traced, forward = is_plain and as_traced(aten_module, inputs), _compile(tell, aten_module)
         if traced and not traced.gives_aliases:
             direct.append(unwrapped(forward, module.graph, traced.written))
@@ -78,13 +77,13 @@ def _through_aot_autograd(tell: Tell, module: Any, inputs: Sequence[Any], table:
 
     wrapped = aot_autograd(
         fw_compiler=for_training,
-        bw_compiler=lambda aten_module, _: make_boxed_func(_compile(tell, aten_module, is_guarded=False)),
+        bw_compiler=lambda aten_module, _: _compile_backward(tell, aten_module),
         inference_compiler=for_inference,
         decompositions=table,
-        partition_fn=_partition,
+        partition_fn=partition_joint,
         keep_inference_input_mutations=True,
     )(module, inputs)
-    return unless_aliased(direct[0] if direct else wrapped, module, inputs, written)
+    return unless_aliased(direct[0] if direct else wrapped, module, inputs, written[0] if written else [])
 
 
 def _loses_an_error(node: Any, decomposed: Collection[Any]) -> bool:
@@ -101,27 +100,36 @@ def _loses_an_error(node: Any, decomposed: Collection[Any]) -> bool:
     return not accepts_call(node.target, args, kwargs)
 
 
-def _partition(joint: Any, inputs: Any, **options: Any) -> Any:
-    recompute_chains(joint.graph)
-    return min_cut_rematerialization_partition(joint, inputs, **options)
+def _compile(tell: Tell, module: Any) -> Any:
+    return _rewritten(tell, module, is_guarded=True).forward
 
 
-@room_for_passes()  # A backward graph is compiled later.
-def _compile(tell: Tell, module: Any, is_guarded: bool = True) -> Any:
+@room_for_passes()  # It is compiled later.
+def _compile_backward(tell: Tell, module: Any) -> Any:
+    """It empties its list of arguments, so that each saved tensor is freed after its last use."""
+    module = _rewritten(tell, module, is_guarded=False)
+    module.graph.set_codegen(torch.fx.graph._BoxedCodeGen())
+    module.recompile()
+    forward: Any = functools.partial(module.forward)
+    forward._boxed_call = True
+    return forward
+
+
+def _rewritten(tell: Tell, module: Any, is_guarded: bool) -> Any:
     try:
         graph, report = rewrite(module.graph, is_guarded)
-        forward = torch.fx.GraphModule(module, graph).forward
+        rewritten = torch.fx.GraphModule(module, graph)
     except Exception as error:
         return _give_up(tell, module, error)
     tell(report)
-    return forward
+    return rewritten
 
 
 def _give_up(tell: Tell, module: Any, error: Exception) -> Any:
     """Torch has already run this graph on fake tensors, so the fault is not the model's."""
     _log.warning("leaving a whole graph to torch", exc_info=error)
     tell(Report(left=Counter({("a whole graph", f"{type(error).__name__}: {error}"): 1})))
-    return module.forward
+    return module
 
 
 def _tell(listener: Callable[[Report], Any] | None, report: Report) -> None:

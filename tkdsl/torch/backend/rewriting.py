@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,9 +18,11 @@ from tkdsl.torch.backend.partition.dataflow import Dataflow
 from tkdsl.torch.backend.partition.effects import translate_calls, translate_stores
 from tkdsl.torch.backend.partition.placement import faster_in_torch
 from tkdsl.torch.backend.partition.segments import partition
-from tkdsl.torch.backend.sizes import Node, name_symbols, value_of
+from tkdsl.torch.backend.sizes import Node, name_symbols, nbytes, value_of
 from tkdsl.torch.backend.translation import prepare, translate_all
 from tkdsl.torch.report import Report
+
+MOST_HELD = 32 << 20  # bytes of saved tensors that a backward call may hold after their last use, for no gain
 
 
 def rewrite(graph: Any, is_guarded: bool = True) -> tuple[Any, Report]:
@@ -47,10 +49,15 @@ def rewrite(graph: Any, is_guarded: bool = True) -> tuple[Any, Report]:
         left = {node: "its kernel did not compile" for call in failed for node in call.segment}
 
 
+def _is_saved(node: Node) -> bool:
+    """Whether only the backward pass keeps it alive, unlike a weight, which AOTAutograd calls a primal."""
+    return node.op == "placeholder" and not node.name.startswith("primals")
+
+
 class _Assembly:
     def __init__(self, graph: Any, flow: Dataflow, symbols: dict[Any, Node], report: Report, is_guarded: bool) -> None:
         self.flow, self.symbols, self.report = flow, symbols, report
-        self.new = torch.fx.Graph()
+        self.new, self.is_guarded = torch.fx.Graph(), is_guarded
         self.values = {node: self.new.node_copy(node) for node in graph.find_nodes(op="placeholder")}
         in_torch = [node for node in flow.ops if node not in flow.formulas]
         self.unchecked = {*in_torch, *(() if is_guarded else self.values)}
@@ -65,8 +72,24 @@ class _Assembly:
             for call in calls:
                 by_device[device_of(call.segment)].append(call)
             for own in by_device.values():
-                self._call(StageCall(self.flow, own, self.symbols, self._holder))
+                for part in [own] if self.is_guarded else self._freeing_as_it_goes(own):
+                    self._call(StageCall(self.flow, part, self.symbols, self._holder))
         return self.new
+
+    def _freeing_as_it_goes(self, calls: Sequence[KernelCall]) -> Iterator[Sequence[KernelCall]]:
+        """A backward call ends early where the gradients to come could take the memory of tensors that it has read."""
+        users, members = self.flow.users, {node for call in calls for node in call.segment}
+        results = [sum(nbytes(x) for x in call.outputs if not members.issuperset(users[x])) for call in calls]
+        done, start, held, to_come = set[Node](), 0, 0, sum(results)
+        for i, call in enumerate(calls):
+            done.update(call.segment)
+            saved = {x for node in call.segment for x in self.flow.sources[node] if _is_saved(x)}
+            held += sum(nbytes(x) for x in saved if done.issuperset(users[x]))
+            to_come -= results[i]
+            if min(held, to_come) >= MOST_HELD:
+                yield calls[start : i + 1]
+                start, held = i + 1, 0
+        yield calls[start:]
 
     def _holder(self, root: Node) -> Node:
         """If torch needs a kernel's result only in another shape, the result is allocated in that shape."""

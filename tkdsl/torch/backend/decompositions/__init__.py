@@ -69,6 +69,8 @@ def _as_in_eager(op: Any, rule: Callable[..., Any], /, *args: Any, **kwargs: Any
         _is_a_part.reset(token)
     if results is NotImplemented:
         return results
+    if isinstance(results, torch.Tensor) and any(torch._C._is_alias_of(results, x) for x in tensors):
+        results = results.clone()  # A rule may have found nothing to do.
     return _like(results, wanted[0]) if len(wanted) == 1 else tuple(map(_like, results, wanted))
 
 

@@ -45,6 +45,7 @@ def conformed(x: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: A
     """The tensor, laid out as it was when it was traced. Torch's fake ops do not always predict that."""
     if x.shape != shape or x.dtype is not dtype:
         raise RuntimeError(f"torch traced a tensor of {dtype} with shape {shape}, but gave {x.dtype} with {x.shape}")
+    x = x.resolve_neg() if x.is_neg() else x
     if x.stride() == strides or all(n < 2 or a == b for n, a, b in zip(shape, x.stride(), strides)):
         return x
     copy = torch.empty_strided(shape, strides, dtype=dtype, device=x.device)

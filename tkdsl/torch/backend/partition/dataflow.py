@@ -141,7 +141,7 @@ class Dataflow:
         """Nothing may need the old value afterwards, and the new one may not leave the graph under another name."""
         if node not in self.formulas or not self.formulas[node].in_place or node in self.writes:
             return False
-        readers = [user for user in self.users[self._updated(node)] if user is not copy]
+        readers = [user for user in self._readers(self._updated(node)) if user is not copy]
         return (
             strides_of(node) == strides_of(memory)
             and all(self.position[reader] <= self.position[node] for reader in readers)
@@ -149,8 +149,13 @@ class Dataflow:
             and all(user is copy or user.target is not aten.copy_.default for user in self.users[node])
         )
 
+    def _readers(self, memory: Node) -> list[Node]:
+        """Also through the views that only torch can make, such as `as_strided`, which count as roots."""
+        aliases = (x for x in self.users[memory] if _viewed(x) is not None)
+        return [*self.users[memory], *(reader for alias in aliases for reader in self._readers(alias))]
+
     def _order_around(self, write: Node, memory: Node) -> None:
-        for reader in (reader for reader in self.users[memory] if reader is not write):
+        for reader in (reader for reader in self._readers(memory) if reader is not write):
             first, second = sorted((reader, write), key=self.position.__getitem__)
             self.after[second].append(first)
 
