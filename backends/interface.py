@@ -138,6 +138,8 @@ def word_of(argument: View | np.generic) -> int:
 class Backend(Protocol):
     """Back ends are values: equal ones share compiled variants."""
 
+    def __hash__(self) -> int: ...
+
     @property
     def on_device(self) -> bool:
         """Whether it takes GPU arrays, rather than host arrays."""

@@ -4,6 +4,7 @@ prepare                     the first list of passes on every target, which move
 passes/                     target-independent passes, such as CSE, DCE, LICM and tiling
 algebra/                    algebraic rewrites before fusion, such as reordering a chain of matmuls
 fusion/, autodiff/          operator fusion, and reverse-mode automatic differentiation
+convolution/                expands each convolution into an implicit GEMM or a direct loop
 vmap/                       batches a whole function, for `torch.vmap` and `jax.vmap`
 floor/                      the least time that a program needs, by which a plan is judged
 gpu/, cpu/                  each target's scheduler and passes

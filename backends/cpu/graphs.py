@@ -52,13 +52,8 @@ class _Arenas(list[tuple[int, int, Any]]):
     """The free ones: each an address, a length and its owner. A call takes one, so threads and signal handlers get
     their own. All graphs share them, and they are freed with the last graph."""
 
-    _shared: Any = staticmethod(lambda: None)
 
-    @staticmethod
-    def shared() -> _Arenas:
-        if (arenas := _Arenas._shared()) is None:
-            _Arenas._shared = weakref.ref(arenas := _Arenas())
-        return arenas  # type: ignore[no-any-return]
+_shared = weakref.WeakValueDictionary[str, _Arenas]()
 
 
 def _new_arena(nbytes: int) -> tuple[int, int, Any]:
@@ -70,7 +65,8 @@ class Table:
     """An arena holds the graph's arrays, then the slots of the call in progress, then each thread's scratch memory."""
 
     def __init__(self, rows: Sequence[TableRow], places: Places, buffers: int) -> None:
-        self.rows, self.order, self.arenas, self.walk = rows, places.order, _Arenas.shared(), _walker()[0]
+        self.rows, self.order, self.walk = rows, places.order, _walker()[0]
+        self.arenas = _shared.setdefault("arenas", _Arenas())
         lengths, counts = np.array([(len(row.row), len(row.places)) for row in rows])[places.order].T
         heading, order = [len(places.order), places.arena_bytes], places.order.tolist()
         self.table = np.concatenate([heading, *[rows[i].row for i in order]])

@@ -87,7 +87,7 @@ class Problem(NamedTuple):
             return self.groups * inputs * outputs * self.taps * pixels * share * (1 if is_last else UNALIGNED)
         if not is_last:
             return depth * round_up(pixels, LANES) * (max(self.outputs, 4) + GATHERED)
-        short = max(LANES / max(self.inputs, 1), 1) * (self.taps > 1)
+        short = max(LANES / max(self.inputs, 1), 1) if self.taps > 1 else 0
         packing = TRANSPOSED * self.outputs * (2 if self.taps > 1 else 1)
         return depth * (pixels * (round_up(self.outputs, LANES) + GATHERED * short) + packing)
 

@@ -170,8 +170,10 @@ class _Expander(_PlainExpander):
     def _convolved(self, op: Op) -> Value:
         problem, images = self.problems[op], [self[x] for x in _images(op)]
         is_last = _has_channels_last(images[0])
-        is_last ^= problem.is_worth_transposing(is_last, self.chip)
-        self.is_last = is_last if self.is_last is None else self.is_last
+        if problem.is_worth_transposing(is_last, self.chip):
+            is_last = not is_last
+        if self.is_last is None:
+            self.is_last = is_last
         is_direct = problem.is_direct(is_last, self.chip)
         copies_rows = bool(self.chip.rates.tensor_cores) and is_last and not is_direct
         may_pad = copies_rows and op["groups"] == 1
@@ -186,10 +188,8 @@ class _Expander(_PlainExpander):
             stores_weights = is_last and not is_direct and (is_padded or not self._is_in_order(op, operands[at]))
             has_taps_first |= _has_channels_last(operands[at], at) and problem.inputs > 1
         self.notes.append(ConvolutionNote(op.location, is_direct, is_last))
-        formula = Formula(
-            self, op, Method(is_direct, is_last, has_taps_first and not is_direct, stores_weights, self.scratch)
-        )
-        return formula.result(operands, self.mapped(op.result.shape))
+        method = Method(is_direct, is_last, has_taps_first and not is_direct, stores_weights, self.scratch)
+        return Formula(self, op, method).result(operands, self.mapped(op.result.shape))
 
     def _is_in_order(self, op: Op, weight: Value) -> bool:
         """Whether a matmul can load tiles of the weight for one tap, as it lies."""

@@ -78,7 +78,8 @@ def _transpose_call(cotangents: Sequence[Any], *operands: Any, call: Call) -> li
     point = as_arrays([_ones(x.aval) if i in unknown else x for i, x in enumerate(operands)])
     results, saved, linear = _linearized(call, point, unknown)
     given = [ad.instantiate_zeros(x) for x, result in zip(cotangents, results) if _is_inexact(result)]
-    return list(map(dict(zip(unknown, linear.transposed(saved, *given))).get, range(len(operands))))
+    gradients = dict(zip(unknown, linear.transposed(saved, *given)))
+    return [gradients.get(i) for i in range(len(operands))]
 
 
 def _ones(type: Any) -> Any:

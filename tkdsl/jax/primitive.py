@@ -116,7 +116,8 @@ def _run(*operands: Any, call: Call) -> Any:
 
 
 def _batch(operands: Sequence[Any], along: Sequence[int | None], *, call: Call) -> tuple[Any, Any]:
-    axes = list(map(dict(zip(call.places, along)).get, range(len(call.fixed))))
+    by_place = dict(zip(call.places, along))
+    axes = [by_place.get(i) for i in range(len(call.fixed))]
     rule = call.rule and batched_rule(call.rule, axes, jax.vmap, jax.numpy.moveaxis)
     mapped = Call(batched(call.program, axes), call.fixed, call.bits, rule)
     return kernel_p.bind(*operands, call=mapped), result_axes(mapped.preview(list(map(jax.typeof, operands)))[0])

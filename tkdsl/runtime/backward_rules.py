@@ -15,7 +15,9 @@ Rule = Callable[[Sequence[int], Sequence[Any], Sequence[Any], Sequence[Any]], di
 
 
 def as_tuple(returned: Any) -> tuple[Any, ...]:
-    return tuple(returned) if isinstance(returned, tuple | list) else () if returned is None else (returned,)
+    if returned is None:
+        return ()
+    return tuple(returned) if isinstance(returned, tuple | list) else (returned,)
 
 
 def supplied_rule(kernel: Dispatcher, constants: Mapping[str, Any], variant: Variant, array_type: type) -> Rule:
@@ -50,7 +52,8 @@ def for_present(rule: Rule, variant: Variant) -> Rule:
     sources, count = variant.sources, len(variant.formals.arguments)
 
     def of_present(wanted: Sequence[int], args: Sequence[Any], outputs: Sequence[Any], grads: Sequence[Any]) -> Any:
-        given = list(map(dict(zip(sources, args)).get, range(count)))
+        present = dict(zip(sources, args))
+        given = [present.get(i) for i in range(count)]
         return {sources.index(i): x for i, x in rule([sources[i] for i in wanted], given, outputs, grads).items()}
 
     return of_present

@@ -155,19 +155,22 @@ def _deliver(program: _Program, returned: Any, packed: Sequence[Any]) -> list[An
 
 
 def _run(text: str, *packed: Any) -> Any:
-    args = aliased_as_traced((program := _load(text)).unpacked(*packed), program.written, {})
+    program = _load(text)
+    args = aliased_as_traced(program.unpacked(*packed), program.written, {})
     return _deliver(program, program._call(args, {}, beneath_torch=True), packed)
 
 
 def _track(overload: Any, text: str, *packed: Any) -> Any:
-    if is_tracked(args := (program := _load(text)).unpacked(*packed)):
+    program = _load(text)
+    if is_tracked(args := program.unpacked(*packed)):
         return _deliver(program, call_with_gradients(program, args, {}), packed)
     with torch._C._AutoDispatchBelowAutograd():
         return overload(text, *packed)
 
 
 def _infer(text: str, *packed: Any) -> Any:
-    args = (program := _load(text)).unpacked(*packed)
+    program = _load(text)
+    args = program.unpacked(*packed)
     variant = variant_for(program, args, {})
     return None if program.written else empty_results(variant, args)
 

@@ -53,9 +53,8 @@ def gradient_for(
 def _derived(
     kernel: Dispatcher, args: Sequence[Any], constants: dict[str, Any], variant: Variant, wanted: tuple[int, ...]
 ) -> Gradient:
-    found = derivative_of(
-        kernel, variant, wanted, args[wanted[0]].is_cuda, lambda: variant_for(kernel, args, constants)
-    )
+    on_device = args[wanted[0]].is_cuda
+    found = derivative_of(kernel, variant, wanted, on_device, lambda: variant_for(kernel, args, constants))
     if isinstance(found, str):
         return Missing(kernel, constants, variant, wanted, found)
     return Derived(kernel, constants, variant, wanted, found)
@@ -76,7 +75,8 @@ def _or_zeros(grad: Any, output: Any) -> Any:
 class Supplied(Gradient):
     def backward(self, args: Sequence[Any], outputs: Sequence[Any], grads: Sequence[Any]) -> Sequence[Any]:
         rule = rule_of(self.kernel, self.constants, self.variant)
-        return list(map(rule(self.wanted, args, outputs, list(map(_or_zeros, grads, outputs))).get, self.wanted))
+        gradients = rule(self.wanted, args, outputs, list(map(_or_zeros, grads, outputs)))
+        return [gradients.get(i) for i in self.wanted]
 
 
 def rule_of(kernel: Dispatcher, constants: dict[str, Any], variant: Variant) -> Rule:

@@ -34,12 +34,11 @@ class Report:
 
     def __str__(self) -> str:
         lines = [f"kernels: {len(self.kernels)}"]
-        if self.kernels[1:]:
+        if len(self.kernels) > 1:
             distinct = len({kernel.source for kernel in self.kernels})
             lines[0] += f", {distinct} distinct, in {self.calls} call{'' if self.calls == 1 else 's'}"
-        for (ops, failure, warnings), count in Counter(
-            (tuple(x.ops), x.failure, x.warnings) for x in self.kernels
-        ).items():
+        alike = Counter((tuple(x.ops), x.failure, x.warnings) for x in self.kernels)
+        for (ops, failure, warnings), count in alike.items():
             lines.append(f"  {count} x {' '.join(op.removeprefix('aten.') for op in ops)}")
             if failure:
                 lines.append(f"    did not compile, so torch runs it: {failure}")

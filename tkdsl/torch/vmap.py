@@ -40,4 +40,5 @@ def call_mapped(kernel: Dispatcher, args: Sequence[Any], constants: dict[str, An
 def _unwrapped(item: Any, level: int) -> tuple[Any, int | None]:
     if not isinstance(item, torch.Tensor):
         return item, None
-    return _functorch._unwrap_batched(_functorch.unwrap_if_dead(item), level)  # type: ignore[no-any-return]
+    whole, axis = _functorch._unwrap_batched(_functorch.unwrap_if_dead(item), level)
+    return whole, axis

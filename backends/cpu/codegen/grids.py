@@ -303,9 +303,8 @@ def _has_whole_rows(op: Op, plan: GridPlan) -> bool:
     if op.name != "gather" or "rows" not in op.attributes:
         return False
     (side, start), memory = op["rows"], op.operands[0]
-    return at_most(0, start) and at_most(
-        start + plan.extents[op.result][side], memory.shape[contiguous_axis(memory) or 0]
-    )
+    stop, length = start + plan.extents[op.result][side], memory.shape[contiguous_axis(memory) or 0]
+    return at_most(0, start) and at_most(stop, length)
 
 
 def _is_proved_inside(op: Op, touched: Sequence[Size]) -> bool:

@@ -14,7 +14,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from tkdsl.backends.cpu.python_api import REPORT, REPORT_ADDRESS, TABLE, TABLE_ADDRESS
-from tkdsl.backends.turns import outside_python
+from tkdsl.backends.parallel_compilation import outside_python
 from tkdsl.errors import ArgumentError, BackendError
 from tkdsl.lowering.cpu.targets import Machine
 

@@ -273,9 +273,8 @@ class Emitter(Lines):
         if user.name == "arrange" and self.uses[user.result] == 1 and not Arranged.of(user.result).broadcasts:
             user, block = self.last_user[user.result]
         absorbs = user.name in _ABSORBING or OPS[user.name].elementwise or value in self._to_pack
-        is_operand = (
-            value in self._to_pack or user.name in ("mma", "warp_mma", "permute") or "layout" in user.attributes
-        )
+        takes_words = user.name in ("mma", "warp_mma", "permute") or "layout" in user.attributes
+        is_operand = value in self._to_pack or takes_words
         is_packed = is_operand and (op.name in ("cast", "permute") or (op.name == "mul" and value.dtype.itemsize == 2))
         has_one_local_use = self.uses[value] <= 1 and block is self.home[value]
         if _is_paired(op) and not _is_paired(user):

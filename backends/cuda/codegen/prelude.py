@@ -117,11 +117,8 @@ def _operand_type(dtype: DType) -> str:
 def _mma_types(mma: MmaInstruction, a: DType, b: DType, is_sparse: bool = False) -> tuple[str, str, str]:
     """The accumulator's C type and constraint, and the instruction's depth and types."""
     type, constraint, name = ("float", "+f", "f32") if a.is_float else ("int", "+r", "s32")
-    return (
-        type,
-        constraint,
-        f"k{mma.depth(a) * (2 if is_sparse else 1)}{{}}.{name}.{_operand_type(a)}.{_operand_type(b)}",
-    )
+    depth = mma.depth(a) * (2 if is_sparse else 1)
+    return type, constraint, f"k{depth}{{}}.{name}.{_operand_type(a)}.{_operand_type(b)}"
 
 
 def _stem(a: DType, b: DType) -> str:

@@ -175,19 +175,18 @@ class _Access:
     def load(self, registers: str, address: str, filled: Value) -> None:
         out, load = self.out, self.out.use(prelude.tcgen05_load(self.shape, self.words, self.unit))
         if constant_of(filled):
-            return out.call(load, [registers, address])
-        out.call(f"if ({out.element(filled)}) {load}", [registers, address])
-        return out.line(f"else {out.unrolled(self.words, name='j')} {grouped(registers)}[j] = 0;")
+            out.call(load, [registers, address])
+        else:
+            out.call(f"if ({out.element(filled)}) {load}", [registers, address])
+            out.line(f"else {out.unrolled(self.words, name='j')} {grouped(registers)}[j] = 0;")
 
     def store(self, registers: str, address: str) -> None:
         self.out.call(self.out.use(prelude.tcgen05_store(self.shape, self.words, self.unit)), [address, registers])
 
 
 def read_slot(out: Emitter, op: Op) -> None:
-    variable, access = (
-        out.declare(op.result, op.result.name or op["channel"]),
-        _Access(out, op, op["channel"], op.result),
-    )
+    variable = out.declare(op.result, op.result.name or op["channel"])
+    access = _Access(out, op, op["channel"], op.result)
     with access.pieces() as (i, address):
         access.load(total([variable, i]), address, op.operands[0])
 

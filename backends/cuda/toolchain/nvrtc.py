@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from tkdsl.backends.cache import cached
-from tkdsl.backends.turns import outside_python
+from tkdsl.backends.parallel_compilation import outside_python
 from tkdsl.errors import BackendError
 
 INSTALL = 'run `pip install ".[cuda]"` in a checkout of tkdsl (`".[cuda12]"` for CUDA 12)'

@@ -170,9 +170,9 @@ class _Splitter(Rewriter):
         word, group = load.operands[0].dtype.bits, encoding.group
         stops = [ceil_divide(cut, group) * (group * encoding.bits) // word for cut in self._cuts(load, 0)]
         # The signs of these scales may be moved onto the tile, so no other load may share it.
-        private = (
-            {"scaled_by": self.scales.setdefault(load.operands[1], len(self.scales))} if encoding.is_signed else {}
-        )
+        private = {}
+        if encoding.is_signed:
+            private["scaled_by"] = self.scales.setdefault(load.operands[1], len(self.scales))
         return self._load(load, 0, start * encoding.bits // word, capacity * encoding.bits // word, stops, **private)
 
     def _extra(self, load: Op) -> tuple[Value, ExtraWindow]:
@@ -193,6 +193,5 @@ class _Splitter(Rewriter):
 
 
 def _other_sizes(load: Op) -> list[int]:
-    return [
-        size for size, axis in zip(load.result.type.static_shape, window_axes(load)) if axis != load["encoded_axis"]
-    ]
+    sizes = zip(load.result.type.static_shape, window_axes(load))
+    return [size for size, axis in sizes if axis != load["encoded_axis"]]

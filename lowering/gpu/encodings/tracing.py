@@ -123,8 +123,9 @@ class Tracer:
         """Each access wraps a negative index for itself, by the length of its own array."""
         if isinstance(a, Unknown) and isinstance(b, Unknown):
             return self._is_same_element(a.element, b.element)
-        is_scalar = isinstance(a, Value) and isinstance(b, Value)
-        return is_scalar and self._is_same_element(*(self.element(x, ()) for x in (a, b)))  # type: ignore[arg-type]
+        if isinstance(a, Value) and isinstance(b, Value):
+            return self._is_same_element(self.element(a, ()), self.element(b, ()))
+        return False
 
     def _is_same_element(self, a: Element, b: Element) -> bool:
         if a == b:

@@ -285,9 +285,8 @@ class _LayoutConverter(Rewriter):
         if not plan.uses_tensor_cores:
             return self.value("dot", operands, type)
         name = "mma" if mma.is_asynchronous else "warp_mma"
-        encoded = {
-            key: self.mapped(x) for key, x in op.attributes.items() if key in ("encodings", "windows", *UNORDERED)
-        }
+        kept = "encodings", "windows", *UNORDERED
+        encoded = {key: self.mapped(x) for key, x in op.attributes.items() if key in kept}
         return self.value(name, operands, type, mma=mma.name, swapped=plan.swapped, split=plan.split, **encoded)
 
     def _as_register_operand(self, dot: Op) -> Value | None:

@@ -61,7 +61,8 @@ def softmax_loops(block: Block) -> list[SoftmaxLoop]:
         for i, (top, new) in enumerate(zip(loop.carried, loop.body.yielded)):
             if (update := new.made_by("maximum")) and top in update.operands and top.dtype is float32 and top.rank:
                 matcher = _Matcher(SoftmaxLoop(loop, i, update))
-                found += [matcher.found] if matcher.matches() else []
+                if matcher.matches():
+                    found.append(matcher.found)
     return found
 
 

@@ -26,7 +26,7 @@ from tkdsl.lowering.gpu.scheduler.row_classes import RowBound, classify_rows
 from tkdsl.lowering.gpu.scheduler.search import Candidate, TooManyRegisters
 from tkdsl.lowering.gpu.scheduler.tile_shapes import matmuls_of
 from tkdsl.lowering.gpu.targets import Machine
-from tkdsl.lowering.gpu.tensor_memory.turns import MustKeepStep
+from tkdsl.lowering.gpu.tensor_memory.turns import NeedsLockstep
 from tkdsl.lowering.pass_manager import room_for_passes
 from tkdsl.lowering.performance_warnings import note_performance_warning
 from tkdsl.lowering.schedule import Pins, Schedule, named_tiles
@@ -184,7 +184,7 @@ class GridLowering:
         """Returns whether the grid has fallen back to another schedule, and so has to be lowered again."""
         try:
             lowered = lower_grid(self.outlined, self.ranked[0].schedule, self.machine, self.neighbours, self.label)
-        except MustKeepStep:  # The estimate does not see the barriers of layout conversions.
+        except NeedsLockstep:  # The estimate does not see the barriers of layout conversions.
             self.pin = replace(self.pin, pingpong=False)
             self.ranked = rank_with_clusters(self.outlined, self.pin, self.assumptions, self.machine)
             return True

@@ -150,11 +150,10 @@ class Footprint(TiledGrid):
         rings = depth * self._stage_bytes + sum(n * transformed_depth(depth, n) for n in transformed)
         rings += (depth - 1) * sum(self.bytes(load.result) for load in self.analysis.buffered)  # One is `staged`.
         if schedule.pairs:
-            slots = (
-                (load, depth if level.is_innermost else 1) for level in self.analysis.levels for load in level.loads
-            )
-            halved = ((load.result, n) for load, n in slots if load in self.paired_loads)
-            rings -= sum(n * math.ceil(self.elements(tile) * stored_size(tile)) // 2 for tile, n in halved)
+            for level in self.analysis.levels:
+                slots = depth if level.is_innermost else 1
+                halved = (load.result for load in level.loads if load in self.paired_loads)
+                rings -= sum(slots * math.ceil(self.elements(tile) * stored_size(tile)) // 2 for tile in halved)
         return rings + self._unbuffered_bytes + staging + SPARE_SHARED_BYTES
 
     @cached_property

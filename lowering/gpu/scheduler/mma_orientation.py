@@ -56,9 +56,8 @@ class Orientations:
             return SCALAR
         family = self._members[dot]
         plan = family_plans[family]
-        return MmaPartition(
-            plan.split, plan.swapped != (self.axes(dot.result) != self.families[family]), plan.in_tensor_memory
-        )
+        is_transposed = self.axes(dot.result) != self.families[family]
+        return MmaPartition(plan.split, plan.swapped != is_transposed, plan.in_tensor_memory)
 
     def family(self, dot: Op) -> list[Op]:
         return [other for other, family in self._members.items() if family == self._members[dot]]

@@ -333,7 +333,8 @@ def _matmul(work: Work, dot: Op, footprint: Footprint, machine: Machine) -> None
         instructions, wavefronts = decoding_work(dot, plan.swapped, (mma.warpgroup_rows * blocks, columns_read), depth)
         work["alu"] += instructions * WARP / machine.lanes
         work["shared"] += wavefronts
-        columns_read *= 1 if sparse_side(dot) is None else 2
+        if sparse_side(dot) is not None:
+            columns_read *= 2
     work["shared"] += (rows_read + columns_read) * steps * mma.depth_bytes / machine.shared_rate
 
 

@@ -135,8 +135,10 @@ class Options:
             may_persist = self.has_producer if self.pin.blocks is None else self.pin.blocks
             may_gain = may_persist and self.analysis.follows_data
             return (True,) if self.is_in_order else (True, False) if may_gain else (False,)
-        if name in ("polynomial", "rescaling_warps"):
-            return tuple(range(EIGHTHS + 1)) if name == "polynomial" else (False, True)
+        if name == "polynomial":
+            return tuple(range(EIGHTHS + 1))
+        if name == "rescaling_warps":
+            return False, True
         if name == "depth":  # Ring buffers are as deep as shared memory allows.
             depths = (2,) if self.analysis.buffered else (2, DEEPEST)  # One matmul hides a load's latency.
             return (None, *depths) if self.analysis.prefetchable else (None,)

@@ -234,9 +234,8 @@ class _Search:
             widths = (n for dot in space.on_tensor_cores for n in dot.result.shape if isinstance(n, int))
             starts = (*MATMUL_STARTS, WIDE_START) if max(widths, default=0) > MATMUL_TILES[-1] else MATMUL_STARTS
             for warps, (size, plan) in itertools.product(counts, starts):
-                if plan in space.plans(warps, False) and (
-                    warps != 12 or len(counts) == 1 or plan == MmaPartition("rows")
-                ):
+                suits_warps = warps != 12 or len(counts) == 1 or plan == MmaPartition("rows")
+                if plan in space.plans(warps, False) and suits_warps:
                     tiles = {name: self._start_size(name, size) for name in space.open_tiles}
                     yield from self._by_each_instruction(_Point(warps, tiles, (plan,) * families, others), len(counts))
             for add in self.analysis.adds if families else ():

@@ -114,7 +114,9 @@ class SearchSpace:
 
     @staticmethod
     def plans(warps: int, in_tensor_memory: bool) -> list[MmaPartition]:
-        splits = ("rows",) if warps == 4 else ("rows", "columns") if in_tensor_memory else ("rows", "columns", "whole")
+        splits = ["rows"]
+        if warps != 4:
+            splits += ["columns"] if in_tensor_memory else ["columns", "whole"]
         return [MmaPartition(split, swapped, in_tensor_memory) for split in splits for swapped in (False, True)]
 
     def plans_near(self, plan: MmaPartition, warps: int) -> list[MmaPartition]:

@@ -25,9 +25,11 @@ def skips_rescaling(trips: float, has_slack: bool) -> bool:
 def move_to_polynomials(
     work: Work, ops: Sequence[Op], footprint: Footprint, schedule: Schedule, machine: Machine
 ) -> None:
+    if not schedule.polynomial:
+        return
     degrees = footprint.analysis.polynomial_degrees
-    for op in (op for op in ops if op in degrees) if schedule.polynomial else ():
-        elements = footprint.elements(op.result) * footprint.copies(op.result) * (schedule.polynomial or 0) / EIGHTHS
+    for op in (op for op in ops if op in degrees):
+        elements = footprint.elements(op.result) * footprint.copies(op.result) * schedule.polynomial / EIGHTHS
         each = degrees[op] + RANGE_REDUCTION + (0 if machine.paired_floats else OTHER_INSTRUCTIONS)
         work["special"] -= elements / machine.special_lanes
         work["alu"] += elements * (each - 1) / machine.lanes

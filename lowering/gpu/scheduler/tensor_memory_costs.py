@@ -34,7 +34,8 @@ def issuer_timeline(
         _lighten_rescaling(work, phase.ops, use, footprint, schedule, machine)
         is_issued = phase.is_mma and phase.ops[0] in use.facts.plans
         if is_issued:
-            work["shared"] -= _reading_b(phase.ops[0], use, footprint, machine) / 2 if schedule.pairs else 0
+            if schedule.pairs:
+                work["shared"] -= _reading_b(phase.ops[0], use, footprint, machine) / 2
             work["latency"] += 2 * machine.handover_cycles
         else:  # One warpgroup's arithmetic hides another's waits for tensor memory.
             following = [op for later in phases[i + 1 : i + 2] if later.is_mma for op in later.ops]
@@ -87,8 +88,9 @@ def least_iteration(
 def _shared_slot_cycles(level: Level, footprint: Footprint, machine: Machine) -> Iterator[float]:
     """For each warpgroup in turn, such a slot is filled, handed over, read and handed back."""
     use = footprint.tensor_memory
-    for accumulator in use.facts.placement.transient if use and use.turns > 1 else ():
-        assert use is not None
+    if not use or use.turns == 1:
+        return
+    for accumulator in use.facts.placement.transient:
         if dots := [dot for dot in level.matmuls if use.facts.placement.accumulators.of[dot.result] is accumulator]:
             filling, reading = work_of(dots, footprint, machine)["tensor"], footprint.bytes(dots[-1].result)
             handovers = use.turns * (2 * machine.handover_cycles + machine.mma_latency)

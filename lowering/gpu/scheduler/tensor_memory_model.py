@@ -81,12 +81,8 @@ class TensorMemoryAnalysis:
         work = (op for phase in level.phases[False] for op in phase.ops)
         are_direct = all(operand_source(x) in self.in_place for dot in level.matmuls for x in dot.multiplicands)
         is_idle = not any(op in self.moved or (op not in self.plans and _makes_floats(op)) for op in work)
-        return (
-            bool(level.loops and level.matmuls)
-            and are_direct
-            and is_idle
-            and set(self.encoded).isdisjoint(level.matmuls)
-        )
+        are_dense = set(self.encoded).isdisjoint(level.matmuls)
+        return bool(level.loops and level.matmuls) and are_direct and is_idle and are_dense
 
 
 def _makes_floats(op: Op) -> bool:
@@ -106,9 +102,8 @@ class TensorMemoryUse:
         for dot in facts.encoded:
             shape, depth = [*map(length, dot.result.shape[-2:])], length(dot.operands[0].shape[-1])
             self.columns += EXTRA_SLOTS * slot_columns(dot, shape, depth)
-            self.widened_bytes += sum(
-                WIDENED_SLOTS * n * depth for side, n in enumerate(shape) if is_widened(dot, side)
-            )
+            widened_rows = sum(n for side, n in enumerate(shape) if is_widened(dot, side))
+            self.widened_bytes += WIDENED_SLOTS * widened_rows * depth
         self.is_double_buffered = self.turns == 1 and self.columns + allocation.ring_columns <= TENSOR_COLUMNS
         self.has_rows = bool(facts.placement.reduced_rows) and all(
             has_room_for_rows(self.shape(dot)[0], plan.split, warpgroups) for dot, plan in facts.plans.items()

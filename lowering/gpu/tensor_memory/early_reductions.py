@@ -12,7 +12,9 @@ from tkdsl.lowering.gpu.targets import Machine
 
 
 def reduce_early(grid: Op, machine: Machine) -> None:
-    for block in grid.body.blocks() if machine.tensor_memory else ():
+    if not machine.tensor_memory:
+        return
+    for block in grid.body.blocks():
         for reduce in [op for op in block.ops if op.name == "reduce"]:
             source = reduce.operands[0].producer
             if source and source in block.ops and OPS[source.name].elementwise:

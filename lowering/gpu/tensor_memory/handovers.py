@@ -67,10 +67,12 @@ def _allocate_columns(grid: Op, channels: dict[str, Channel], may_double: Iterab
         raise DoesNotFit(message, grid.location, "use smaller tiles, or plan some matmuls without `tcgen05`")
     for name in may_double:
         if needed + channels[name].slot_size <= TENSOR_COLUMNS:
-            channels[name], needed = replace(channels[name], depth=2), needed + channels[name].slot_size
+            channels[name] = replace(channels[name], depth=2)
+            needed += channels[name].slot_size
     end = 0
     for name in own:
-        channels[name], end = replace(channels[name], offset=end), end + channels[name].depth * channels[name].slot_size
+        channels[name] = replace(channels[name], offset=end)
+        end += channels[name].depth * channels[name].slot_size
     grid.attributes.update(channels=tuple(channels.values()), tensor_columns=max(1 << (end - 1).bit_length(), 32))
 
 
@@ -91,9 +93,9 @@ class _Handovers(Rewriter):
         received = {op.result for op in body.walk() if op.name == "receive"}
         allocation = placement.allocate(int, warpgroups, received)  # type: ignore[arg-type]
         self.turns = allocation.turns
-        self.names = {
-            accumulator: name for ring in allocation.rings for name in [self._open(ring)] for accumulator in ring
-        }
+        self.names: dict[Accumulator, str] = {}
+        for ring in allocation.rings:
+            self.names |= dict.fromkeys(ring, self._open(ring))
         self.staged = open_operand_channels(placement, allocation, warpgroups, channels)
         self.encoded = EncodedOperands(self, placement, channels)
         self.arrived: dict[Use, Value] = {}  # the staged operands, as the issuer sees them
@@ -264,7 +266,10 @@ class _Handovers(Rewriter):
         if op in self.placement.plans:
             self._matmul(op)
         elif op.regions and (names := self._names_within(op)):
-            self._loop(op, names) if op.name == "for" else self._branch(op, names)
+            if op.name == "for":
+                self._loop(op, names)
+            else:
+                self._branch(op, names)
         elif group := self.sliced.get(Use(op, 1)):
             if op is group.sinks[-1].op:
                 self._in_slices(group, Slicer.store)

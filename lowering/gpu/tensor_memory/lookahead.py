@@ -75,9 +75,8 @@ def _empty_handovers(before: Sequence[Op], loop: Op, channels: Mapping[str, Chan
     found = []
     for name in dict.fromkeys(op["channel"] for op in loop.body.ops if op.name == "acquire"):
         own = [op for op in before if any(x.attributes.get("channel") == name for x in op.walk())][-2:]
-        is_carried = next(op for op in loop.walk() if op.attributes.get("channel") == name).name == "acquire"
-        ends_published = [op for op in loop.walk() if op.attributes.get("channel") == name][-1].name == "publish"
-        if [op.name for op in own] == ["acquire", "publish"] and is_carried and ends_published:
+        within = [op.name for op in loop.walk() if op.attributes.get("channel") == name]
+        if [op.name for op in own] == [within[0], within[-1]] == ["acquire", "publish"]:
             lending = [op for op in before if op.attributes.get("channel") == channels[name].lender]
             found += [*lending[-1:], *own]
     return found

@@ -45,12 +45,11 @@ def open_operand_channels(
         if split := allocation.operands.get(source):
             dot, side = uses[0]
             operand = dot.operands[side]
-            tile: Shared = TensorMemory(operand.dtype, operand.shape, SharedLayout((side, 1 - side), 0))
-            assert isinstance(tile, TensorMemory)
+            slot = TensorMemory(operand.dtype, operand.shape, SharedLayout((side, 1 - side), 0))
             run = 2 if placement.holder(operand) else 4 // operand.dtype.itemsize
-            layout = access_layout(tile, split, warpgroups, operand.shape[side] in placement.reduced_rows, run)
+            layout = access_layout(slot, split, warpgroups, operand.shape[side] in placement.reduced_rows, run)
             name = new_name(stem, channels)
-            channels[name] = Channel(name, (tile,), depth, CONSUMERS, ISSUER, TENSOR_MEMORY)
+            channels[name] = Channel(name, (slot,), depth, CONSUMERS, ISSUER, TENSOR_MEMORY)
             found[source] = [StagedOperand(channels[name], operand, {"layout": layout}, uses)]
             continue
         forms: dict[int, StagedOperand] = {}

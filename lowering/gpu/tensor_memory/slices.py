@@ -60,9 +60,8 @@ def _users_of(source: Value, accumulators: Accumulators) -> Sliced | None:
             op, axis = use.op, group.axes[value]
             if op not in own_block:
                 return None
-            if use in accumulators.entries or (
-                op.name in ("store", "scatter") and use.position == 1 and not op.results
-            ):
+            is_stored = op.name in ("store", "scatter") and use.position == 1 and not op.results
+            if use in accumulators.entries or is_stored:
                 group.sinks.append(use)
             elif not (OPS[op.name].elementwise or (op.name == "arrange" and not Arranged.of(op.result).broadcasts)):
                 return None

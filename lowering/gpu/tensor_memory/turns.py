@@ -18,7 +18,7 @@ from tkdsl.ir.ops.scheduled import Channel, channel_name, channels_of, programs_
 from tkdsl.ir.rewrite import Rewriter
 
 
-class MustKeepStep(CompileError):
+class NeedsLockstep(CompileError):
     """The warpgroups meet within an iteration, so one could wait for another whose turn has not come."""
 
 
@@ -47,7 +47,7 @@ def _check_independent(program: Block, own: Collection[str]) -> None:
             for op in block.walk():
                 fills_together = op.name in ("stage", "transform") and channel_name(op) not in own
                 if fills_together or op.name == "barrier" or op.name in COUNTER_OPS:
-                    raise MustKeepStep("the warpgroups cannot take turns in this loop", op.location)
+                    raise NeedsLockstep("the warpgroups cannot take turns in this loop", op.location)
 
 
 class _Repeater:

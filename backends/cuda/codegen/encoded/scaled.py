@@ -95,9 +95,8 @@ def mma_sync(out: Emitter, op: Op, part: Partition, accumulator: str) -> None:
         steps(out.unrolled(depth, a.depth, "step"), is_signed=False)
         return
     signs = out.names.fresh("signs")
-    out.line(
-        f"unsigned {signs} = 0;  // The instruction takes no negative scale, so a tile with one goes a slower way."
-    )
+    why = "The instruction takes no negative scale, so a tile with one goes a slower way."
+    out.line(f"unsigned {signs} = 0;  // {why}")
     a.gather_signs(signs, depth)
     b.gather_signs(signs, depth)
     with out.braces(f"if (__any_sync(~0u, {signs} & 0x80808080))"):

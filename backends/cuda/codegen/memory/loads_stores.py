@@ -20,6 +20,10 @@ from tkdsl.ir.sizes import Size, at_most, divisor, minimum
 from tkdsl.lowering.gpu.layouts.bank_conflicts import vector_of
 from tkdsl.lowering.gpu.memory.accesses import contiguous_axis, has_vector_atomics, is_held, moved_tile
 
+# From a register's offsets and a vector's length, to the access's predicate and, if the vector may be partial, the
+# number of its valid elements.
+BoundsCheck = Callable[[Sequence[str], int], tuple[str, str | None]]
+
 
 class Window:
     """Addresses and bounds checks for one access to global memory, by the axes of the tile."""
@@ -61,10 +65,11 @@ class Window:
             return f"{grouped(distance)} * {math.prod(inside)}"
         return "0" if self.memory.shape[axis] == 1 else f"{grouped(distance)} * {self.out.stride(self.memory, axis)}"
 
-    def tile_ptr(self, offsets: Sequence[str]) -> None:
-        """Declares `tile_ptr`, the address of the element at `offsets` in the tile."""
-        address = self.out.stepped.get(self.op) or self.address(self.op["origin"], offsets)
+    def start_at(self, own: Sequence[str]) -> BoundsCheck:
+        """Declares `tile_ptr` and the bounds, relative to the thread's offsets in the tile."""
+        address = self.out.stepped.get(self.op) or self.address(self.op["origin"], own)
         self.out.line(f"auto* const tile_ptr = {address};")
+        return self._bounds(own)
 
     def address(self, origin: Sequence[Size], offsets: Sequence[str]) -> str:
         moved, starts = dict(zip(self.axes, offsets)), enumerate(map(self.out.size, origin))
@@ -81,10 +86,7 @@ class Window:
         tests += [f"{self.out.small_size(limit)} >= {shape[axis]}" for axis, limit in self.limits.items()]
         return " && ".join(self.guards + tests)
 
-    def bounds(self, own: Sequence[str]) -> Callable[[Sequence[str], int], tuple[str, str | None]]:
-        """Declares the bounds relative to the thread's offsets, `own`. Returns a function from a register's offsets and
-        a vector length to the access's predicate, and the number of valid elements if the vector may be partial."""
-
+    def _bounds(self, own: Sequence[str]) -> BoundsCheck:
         def declare(stem: str, sizes: dict[int, Size]) -> dict[int, str]:
             names = {axis: self.out.names.fresh(f"{stem}{axis}") for axis in sizes}
             for axis, name in names.items():
@@ -135,8 +137,7 @@ def load_or_store(out: Emitter, op: Op) -> None:
     vector = 1 if "combine" in op.attributes and not has_vector_atomics(op) else vector
     own = [out.thread_offset(layout, axis) for axis in range(tile.rank)]
     with out.braces():
-        window.tile_ptr(own)
-        check = window.bounds(own)
+        check = window.start_at(own)
 
         def statement(i: Number) -> str:
             offsets = [str(coordinate(i, layout.registers, axis)) for axis in range(tile.rank)]

@@ -207,8 +207,7 @@ def _copy_by_threads(out: Emitter, op: Op, first_thread: int, threads: int) -> b
     chunks = tile.nbytes // VECTOR_BYTES
     window, at = Window(out, op, shape), ["0"] * tile.rank
     vector = window.vector(length) if window.inner == inner_axis else 1
-    window.tile_ptr(at)
-    check = window.bounds(at)
+    check = window.start_at(at)
     # Chunks are numbered as they lie in shared memory, so that neighbouring threads write to different banks.
     at[row_axis], at[inner_axis] = f"chunk / {across}", times(f"chunk % {across}", length)
     if chunks > across * rows:  # The tile has several panels.

@@ -51,15 +51,12 @@ def hoist_before(out: Emitter, loop: Op) -> None:
             continue
         spare -= count * ROW_REGISTERS
         origin, axes = replaced(op["origin"], inner, 0), range(op.result.rank)
-        window = Window(
-            out, replace(op, attributes=op.attributes | {"origin": origin}, results=[]), op.result.type.static_shape
-        )
+        from_start = replace(op, attributes=op.attributes | {"origin": origin}, results=[])
+        window = Window(out, from_start, op.result.type.static_shape)
         rows = out.row_pointers[op] = out.names.fresh(f"{memory.name or 'source'}_rows")
         out.line(f"HoistedRow<{C_TYPES[memory.dtype]}> {rows}[{count}];")
         with out.braces():
-            own = [out.thread_offset(layout, axis) for axis in axes]
-            window.tile_ptr(own)
-            check = window.bounds(own)
+            check = window.start_at([out.thread_offset(layout, axis) for axis in axes])
             with out.repeated(count) as i:
                 offsets = [str(coordinate(i, layout.registers, axis)) for axis in axes]
                 length = f"{check(offsets, 1)[0] or 'true'} ? {out.size(memory.shape[inner])} : 0"

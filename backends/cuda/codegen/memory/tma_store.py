@@ -20,11 +20,8 @@ def tma_store(out: Emitter, op: Op) -> None:
     memory, tile = op.operands
     layout, axes, width, itemsize = layout_of(tile), window_axes(op), op["panel"], tile.dtype.itemsize
     lanes = layout.lanes_and_warps()[0]
-    inner, row, height = (
-        axes[layout.registers[0].axis or 0],
-        axes[lanes[-1].axis or 0],
-        WARP_ROWS if lanes[1:] else WARP,
-    )
+    inner, row = axes[layout.registers[0].axis or 0], axes[lanes[-1].axis or 0]
+    height = WARP_ROWS if len(lanes) > 1 else WARP
     name, order = tensor_map(out, memory, {row: height, inner: width // itemsize}, width)
     each, buffers = width // itemsize * height // WARP, op["buffers"]  # a panel takes `each` of a thread's registers
     # A loop over slices goes on through the buffers where the last slice left off, if nothing else uses them.

@@ -43,9 +43,8 @@ def _nll_loss_backward(grad: Any, x: Any, target: Any, weight: Any, reduction: i
 
 def _binary_cross_entropy(x: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
     for name, values in (("input", x), ("target", target)):
-        aten._assert_async.msg(
-            ((values >= 0) & (values <= 1)).all(), f"all elements of {name} should be between 0 and 1"
-        )
+        are_probabilities = ((values >= 0) & (values <= 1)).all()
+        aten._assert_async.msg(are_probabilities, f"all elements of {name} should be between 0 and 1")
     return decomposition_table[aten.binary_cross_entropy.default](x, target, *args, **kwargs)
 
 

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 import tkdsl
 from tkdsl.backends.interface import Backend
-from tkdsl.backends.turns import overlap
+from tkdsl.backends.parallel_compilation import overlap
 from tkdsl.lowering.performance_warnings import collect_performance_warnings
 from tkdsl.runtime.arguments import Given
 from tkdsl.runtime.backends import default_name, find_backend
@@ -74,7 +74,7 @@ def _kernel(source: str) -> _SegmentKernel:
 
 
 @functools.lru_cache(maxsize=1024)
-def _callee(source: str, signature: str, backend: Any) -> Callee:
+def _callee(source: str, signature: str, backend: Backend) -> Callee:
     return Callee(_kernel(source), {}, eval(signature, GLOBALS), backend)
 
 
@@ -100,7 +100,9 @@ def example_of(number: Node) -> Any:
     hint = hint_of(number)
     if is_float(number):
         return float(1 if hint is None else hint).hex()
-    return hint if hint is not None else True if isinstance(value_of(number), torch.SymBool) else 1
+    if hint is not None:
+        return hint
+    return True if isinstance(value_of(number), torch.SymBool) else 1
 
 
 @dataclass
@@ -125,7 +127,8 @@ def call_for(flow: Dataflow, segment: Segment, symbols: dict[Any, Node]) -> Kern
         return _users_call(segment, symbols, backend)
     sources = Sources(flow, segment)
     ops = [op_name(node) for node, x in sources.formulas.items() if not (x.is_view or x.kind is Kind.ITEM)]
-    record, arrays = Fused(ops, sources.kernel()), [None] * bool(sources.sizes) + sources.arrays
+    record = Fused(ops, sources.kernel())
+    arrays: Sequence[Node | None] = [None, *sources.arrays] if sources.sizes else sources.arrays
     numbers = [*(symbols[symbol] for symbol in sources.symbols), *sources.numbers]
     callee = _callee(record.source, sources.signature(), backend)
     return KernelCall(segment, callee, arrays, sources.outputs, numbers, record)
@@ -133,7 +136,9 @@ def call_for(flow: Dataflow, segment: Segment, symbols: dict[Any, Node]) -> Kern
 
 def _users_call(segment: Segment, symbols: dict[Any, Node], backend: Backend) -> KernelCall:
     node, *items = segment
-    kernel, args, constants = call_of(node)  # type: ignore[misc]
+    call = call_of(node)
+    assert call
+    kernel, args, constants = call
     arrays, outputs = list(filter(is_tensor, args)), sorted(items, key=lambda item: item.args[1]) or [node]
     scalars = [x for x in args if isinstance(x, torch.fx.Node) and not is_tensor(x)]
     sizes = sorted({symbol for item in (*arrays, *outputs) for symbol in symbols_in(item)}, key=str)

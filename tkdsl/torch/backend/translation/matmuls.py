@@ -26,8 +26,4 @@ def _matmul(node: Node, *args: Node, beta: Any = 1, alpha: Any = 1) -> Formula:
     return Formula(Kind.MATMUL, cast(text, wide(dtype), dtype), [a, b, *addend])
 
 
-register(
-    {
-        **dict.fromkeys((aten.mm, aten.bmm, aten.addmm, aten.baddbmm), _matmul),
-    }
-)
+register(dict.fromkeys((aten.mm, aten.bmm, aten.addmm, aten.baddbmm), _matmul))

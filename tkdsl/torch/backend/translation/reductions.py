@@ -48,9 +48,8 @@ def _summand(x: Node, result: Any, working: Any) -> str:
 
 def _from_zero(total: str, x: Node, result: Any) -> str:
     """Torch's sums start from 0, so they never give -0."""
-    return (
-        f"({total} + 0)" if result.is_floating_point and x.target not in (aten.exp.default, aten.abs.default) else total
-    )
+    may_be_negative = x.target not in (aten.exp.default, aten.abs.default)
+    return f"({total} + 0)" if result.is_floating_point and may_be_negative else total
 
 
 def _is_widened_float32(x: Node) -> bool:
