@@ -45,6 +45,21 @@ def from_a_table(x, s):
     return E2M1[tk.unpack(x, tk.uint4)] * scales_of(s).astype(tk.float32).repeat(block_of(s), axis=-1)
 
 
+def by_exponentials(x, s):
+    return values_of(x).astype(tk.float32) * tk.exp2(s.astype(tk.float32) - 127).repeat(32, axis=-1)
+
+
+def by_hand(x, s):
+    codes = tk.stack([x & 15, x >> 4], axis=-1).reshape(len(x), -1)
+    magnitudes = E2M1[:8][codes & 7]
+    return tk.where(codes >= 8, -magnitudes, magnitudes) * 2.0 ** (s.repeat(32, axis=-1).astype(tk.float32) - 127)
+
+
+def by_shifts(x, s):
+    codes = x[..., None] >> 4 * tk.arange(8).astype(tk.int32) & 15
+    return E2M1[codes.reshape(len(x), -1)] * scales_of(s).astype(tk.float32).repeat(32, axis=-1)
+
+
 def whole(a, a_scales, b, b_scales, *, decode=repeated):
     return decode(a, a_scales) @ decode(b, b_scales).mT
 
@@ -149,6 +164,9 @@ PROGRAMS = {
     "reshape of fp8": (whole, (*F8[:2], *G8[:2]), {"decode": reshaped}, F8.dense @ G8.dense.T),
     "index": (whole, (*NV[:2], *OV[:2]), {"decode": indexed}, NV.dense @ OV.dense.T),
     "table": (whole, (*MX[:2], *NX[:2]), {"decode": from_a_table}, MX.dense @ NX.dense.T),
+    "exponentials": (whole, (*F8[:2], *G8[:2]), {"decode": by_exponentials}, F8.dense @ G8.dense.T),
+    "by hand": (whole, (*MX[:2], *NX[:2]), {"decode": by_hand}, MX.dense @ NX.dense.T),
+    "shifts": (whole, (MX.values.view("i4"), MX.extra) * 2, {"decode": by_shifts}, MX.dense @ MX.dense.T),
     "float16": (whole, (*NV[:2], *OV[:2]), {"decode": lambda x, s: repeated(x, s, tk.float16)}, NV.dense @ OV.dense.T),
     "wide words": (whole, (MX.values.view(np.int32), MX.extra, *NX[:2]), {}, MX.dense @ NX.dense.T),
     "tiles": (in_tiles, (*F8[:2], *G8[:2]), {}, F8.dense @ G8.dense.T),
@@ -174,7 +192,7 @@ def expected_of(program, arguments, constants, expected):
     return tk.kernel(program).on("interpreter")(*arguments, **constants) if expected is None else expected
 
 
-@pytest.mark.parametrize("name", sampled(list(PROGRAMS), ["reshape", "tensor scale in tiles", "quantised here"]))
+@pytest.mark.parametrize("name", sampled(list(PROGRAMS), ["reshape", "by hand", "tensor scale in tiles", "quantised here"]))
 def test_each_way_of_writing_it_gets_scaled_mmas(name):
     program, arguments, constants, _ = PROGRAMS[name]
     got = lowered(program, *arguments, arch="sm_120", **constants)

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tkdsl.ir.builder import constant_of
+from tkdsl.ir.analysis.value_ranges import RangeAnalysis
 from tkdsl.ir.core import Op, Value
-from tkdsl.ir.dtypes import DType, bfloat16, bool_, float16, float32, float64, int8
+from tkdsl.ir.dtypes import DType, Kind, bfloat16, bool_, float16, float32, float64
 from tkdsl.ir.encodings import POSITIONS, Encoding, numbers_of
 from tkdsl.ir.ops import OPS, meaning_of, replaced
 from tkdsl.ir.sizes import Symbol, as_symbol, divisor, substitute, symbols
@@ -66,6 +66,7 @@ class Matcher(Tracer):
     def __init__(self, sizing: Sizing) -> None:
         super().__init__(sizing)
         self._tables: dict[Element, _Table | None] = {}
+        self._ranges = RangeAnalysis()
 
     def sparse(self, element: Element) -> Iterator[Match]:
         """Yields each pair of arrays that it can be read from, the nearest to memory first."""
@@ -164,12 +165,23 @@ class Matcher(Tracer):
             return self._table(index.element) if isinstance(index, Unknown) else None
         if _is_field(element):
             assert element.read
-            return _Table(element, _nibbles(element.read.result.dtype)) if element.read["bits"] == 4 else None
+            return self._as_nibble(element, element.read.result) if element.read["bits"] == 4 else None
         found = self._computed(element, op) if op and OPS[op.name].elementwise else None
-        if dtype.itemsize > 1 or dtype is bool_ or (found and not (found.code and found.code.op)):
+        if found and (not (found.code and found.code.op) or (len(found.numbers) == 16 and not dtype.is_float8)):
             return found
-        # Of the bytes that the kernel computes, the last are the codes: they can be stored for the tensor cores.
-        return _Table(element, _nibbles(dtype) if _is_nibble(element.array) else np.arange(256, dtype="u1").view(dtype))
+        # Of what the kernel computes, the first nibbles or the last bytes are the codes: they can be stored.
+        if op and (nibble := self._as_nibble(element, element.array)):
+            return nibble
+        return _Table(element, np.arange(256, dtype="u1").view(dtype)) if may_be_codes(dtype) else found
+
+    def _as_nibble(self, element: Element, codes: Value) -> _Table | None:
+        """None unless the low four bits of `codes` determine the rest."""
+        low, high = self._ranges.of(codes)
+        if codes.dtype.kind is not Kind.INTEGER or not (isinstance(low, int) and isinstance(high, int)):
+            return None
+        least = 0 if low >= 0 else -8
+        numbers = np.roll(np.arange(least, least + 16), least).astype(codes.dtype)
+        return _Table(element, numbers) if least <= low and high < least + 16 else None
 
     def _computed(self, element: Element, op: Op) -> _Table | None:
         tables = []
@@ -185,20 +197,12 @@ class Matcher(Tracer):
         return _Table(next(iter(codes.values()), None), numbers)
 
 
+def may_be_codes(dtype: DType) -> bool:
+    return dtype.itemsize == 1 and dtype is not bool_
+
+
 def _is_field(element: Element) -> bool:
     return element.read is not None and "bits" in element.read.attributes
-
-
-def _nibbles(dtype: DType) -> Any:
-    """Each code of 4 bits as a byte, which has its sign if the dtype is signed."""
-    return (np.arange(16, dtype="u1") << 4).view(dtype) >> 4
-
-
-def _is_nibble(codes: Value) -> bool:
-    """Whether it is a signed field of 4 bits that `unpack` has taken from computed words."""
-    cast = codes.made_by("cast") if codes.dtype is int8 else None
-    shift = cast.operands[0].made_by("shr") if cast else None
-    return bool(shift and shift.result.dtype.signed and constant_of(shift.operands[1]) == shift.result.dtype.bits - 4)
 
 
 def _varies(element: Element, summed: Symbol) -> bool:
@@ -206,7 +210,10 @@ def _varies(element: Element, summed: Symbol) -> bool:
 
 
 def _formats(table: _Table) -> set[str]:
-    numbers: Any = np.asarray(table.numbers, np.float64)
+    """`exp2(code - 127)` overflows where the format has its NaN. Either leaves no finite sum, so it counts as that."""
+    numbers: Any = np.array(table.numbers, np.float64)
+    if numbers[-1] == np.inf:
+        numbers[-1] = np.nan
     names = {name for encoding in _SCALED for name in (encoding.values, encoding.extra)}
     return {name for name in names if np.array_equal(numbers, numbers_of(name), equal_nan=True)}
 

@@ -14,14 +14,14 @@ from tkdsl.ir.analysis.dependence import backward_slice, operands_of
 from tkdsl.ir.assumptions import Assumptions
 from tkdsl.ir.builder import Builder
 from tkdsl.ir.core import Block, Function, Memory, Op, Shape, Tensor, Value
-from tkdsl.ir.dtypes import DType, bfloat16, bool_, float32, uint8
+from tkdsl.ir.dtypes import DType, bfloat16, float32, uint8
 from tkdsl.ir.encodings import UNORDERED
 from tkdsl.ir.ops import replaced, source_shape, written_memory
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.sizes import Size, Symbol, divisor, symbols
 from tkdsl.lowering.fusion.loop_nests.reshapes import flatten
 from tkdsl.lowering.fusion.sizing import Sizing
-from tkdsl.lowering.gpu.encodings.matching import Factor, Match, Matcher
+from tkdsl.lowering.gpu.encodings.matching import Factor, Match, Matcher, may_be_codes
 from tkdsl.lowering.gpu.encodings.tensor_scales import scale_after_loops
 from tkdsl.lowering.gpu.encodings.tracing import Element, Indices
 from tkdsl.lowering.gpu.targets import Machine
@@ -37,7 +37,7 @@ def view_encoded_operands(
     """`decoded` has the numbers of the arrays that an earlier attempt could not leave to the tensor cores."""
     ops = list(function.body.walk())
     has_sparse = any("sparse" in op.attributes for op in ops)
-    has_codes = machine.scaled_rate and any(x.rank and _may_be_codes(x.dtype) for op in ops for x in op.results)
+    has_codes = machine.scaled_rate and any(x.rank and may_be_codes(x.dtype) for op in ops for x in op.results)
     if not ((has_sparse or has_codes) and any(op.name == "dot" for op in ops)):
         return None
     copy = Rewriter().run(function)
@@ -49,10 +49,6 @@ def view_encoded_operands(
     _leave_checks_to_matmuls(copy.body)
     scale_after_loops(copy, viewer.scaled)
     return copy
-
-
-def _may_be_codes(dtype: DType) -> bool:
-    return dtype.itemsize == 1 and dtype is not bool_
 
 
 def _leave_checks_to_matmuls(body: Block) -> None:
@@ -181,7 +177,7 @@ class _Viewer:
     def _has_sparse_mma(self, dtype: DType) -> bool:
         if dtype.is_float8:
             return self.machine.float8
-        return dtype.is_narrow_float or _may_be_codes(dtype)
+        return dtype.is_narrow_float or may_be_codes(dtype)
 
     def _type_of(self, match: Match, value: Value) -> Memory:
         array, _, read = match.values
