@@ -27,9 +27,7 @@ class Machine:
     l2_bytes: int
     source: str  # of the figures above
     float8: bool = True
-    scaled_rate: float = (
-        0  # of its MMAs of MXFP8, MXFP4 and NVFP4, if it has them, over that of plain ones, for each byte
-    )
+    scaled_rate: float = 0  # of its block-scaled MMAs, if it has any, over that of plain ones, for each byte
     tma: bool = False  # and with it, a producer warpgroup
     multicast: bool = False
     mma: MmaInstruction = MMA_SYNC  # for accumulators in registers
@@ -129,6 +127,8 @@ MACHINES = {
     "sm_100": Machine("sm_100a", "B200", 148, 227 * _KIB, 1.48, 8192, 7.7e12, 64 * _MIB, _BLACKWELL,
                       tma=True, multicast=True, dependent_launch=True, mma_slowdown=4, tensor_memory=True,
                       paired_floats=True, scaled_rate=1, boost=1.86 / 1.48, l2_rate=58),
+    # GeForce cards halve the rate of sums in float32, but not with block scales: an RTX 5060 Ti was measured at 102
+    # TFLOP/s in fp8, and 202 in MXFP8 (https://github.com/flashinfer-ai/flashinfer/issues/3628).
     "sm_120": Machine("sm_120a", "RTX 5090", 170, 99 * _KIB, 2.41, 512, 1.79e12, 96 * _MIB, _NOMINAL,
                       scaled_rate=2, tma=True, dependent_launch=True),
 }

@@ -192,7 +192,9 @@ def expected_of(program, arguments, constants, expected):
     return tk.kernel(program).on("interpreter")(*arguments, **constants) if expected is None else expected
 
 
-@pytest.mark.parametrize("name", sampled(list(PROGRAMS), ["reshape", "by hand", "tensor scale in tiles", "quantised here"]))
+@pytest.mark.parametrize(
+    "name", sampled(list(PROGRAMS), ["reshape", "by hand", "tensor scale in tiles", "quantised here"])
+)
 def test_each_way_of_writing_it_gets_scaled_mmas(name):
     program, arguments, constants, _ = PROGRAMS[name]
     got = lowered(program, *arguments, arch="sm_120", **constants)

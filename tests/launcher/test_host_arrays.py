@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import ml_dtypes
 import numpy as np
 import pytest
 from support import require
@@ -124,6 +125,7 @@ def test_unusable_tensors_are_refused_by_name(make, problem):
         (np.ma.array([1.0], mask=[True]), "masked"),
         (np.ones(2, ">f4"), "unsupported dtype"),
         (np.array(["text"]), "unsupported dtype"),
+        (np.ones(2, ml_dtypes.float8_e8m0fnu), r"unsupported dtype float8_e8m0fnu\s+hint: .*tk.unpack"),
         (Lent(np.ones(2, complex)), "unsupported dtype complex128"),
         (np.zeros(9, np.uint8)[1:].view(np.float32), "not aligned"),
         (np.zeros(3, "f4, u1")["f0"], "not aligned"),

@@ -19,6 +19,8 @@ def supported_dtype(spec: Any, name: str) -> DType:
             hint = f"convert it to a dtype that holds its values, out of {', '.join(map(str, DTYPES))}"
             if "complex" in str(spec):
                 hint = "round it to complex64, or pass its `.real` and `.imag` as two arrays"
+            elif "e8m0" in str(spec):
+                hint = f"pass a view of it as uint8, and write `tk.unpack({name}, tk.float8_e8m0fnu)` in the kernel"
             raise ArgumentError(f"`{name}` has the unsupported dtype {spec}", hint=hint)
         _SEEN[spec] = dtype
     return dtype
