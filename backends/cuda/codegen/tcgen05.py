@@ -30,7 +30,11 @@ def blocks_in_group(out: Emitter) -> int:
 
 
 def allocate(out: Emitter) -> None:
-    """Comes before the barrier that publishes the mbarriers."""
+    """Comes before the barrier that publishes the mbarriers.
+
+    It never waits, since the roles leave too few registers for a second such block on the SM. Otherwise a dependent
+    launch could take the columns first, and then wait for this grid for ever.
+    """
     if "pairs" in out.grid.attributes:
         out.line("cluster_sync();  // The other block of the pair must have started.")
     shape = f"{blocks_in_group(out)}, {out.grid['tensor_columns']}"
