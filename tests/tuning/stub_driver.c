@@ -1,7 +1,6 @@
 // The launcher's stand-in for libcuda, with the calls that only tuning and `tkdsl doctor` make.
 #include "../launcher/stub_driver.c"
 
-CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) FORWARD(W stream, W status)
 CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t n, CUstream stream) FORWARD(to, from, n, W stream)
 CUresult cuMemcpyDtoH(void *to, CUdeviceptr from, size_t n) FORWARD(W to, from, n)
 CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char byte, size_t n, CUstream stream) FORWARD(to, byte, n, W stream)
@@ -10,11 +9,7 @@ CUresult cuStreamCreate(CUstream *stream, unsigned flags) FORWARD(W stream, flag
 CUresult cuStreamDestroy(CUstream stream) FORWARD(W stream)
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) FORWARD(W stream, mode)
 CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) FORWARD(W stream, W graph)
-CUresult cuGraphInstantiateWithFlags(CUgraphExec *made, CUgraph graph, unsigned long long flags) FORWARD(W made, W graph, flags)
 CUresult cuGraphUpload(CUgraphExec graph, CUstream stream) FORWARD(W graph, W stream)
-CUresult cuGraphLaunch(CUgraphExec graph, CUstream stream) FORWARD(W graph, W stream)
-CUresult cuGraphDestroy(CUgraph graph) FORWARD(W graph)
-CUresult cuGraphExecDestroy(CUgraphExec graph) FORWARD(W graph)
 
 // Every driver has the first version of this; the header now renames it to a second, with the same parameters.
 #undef cuEventElapsedTime
