@@ -15,8 +15,7 @@ from tkdsl.ir.ops.gather_scatter import gather
 from tkdsl.ir.ops.scans import scan
 from tkdsl.ir.ops.sorting import sort
 from tkdsl.ir.sizes import Size, Symbol, substitute
-from tkdsl.lowering.fusion.loop_nests.elements import is_all_of
-from tkdsl.lowering.fusion.loop_nests.indices import is_window
+from tkdsl.lowering.fusion.loop_nests.indices import is_all_of, is_window
 from tkdsl.lowering.fusion.loop_nests.nodes import Access, Axis, Domain, Node, axes_in, in_order, lookups_in
 from tkdsl.lowering.fusion.loop_nests.tile_axes import is_matmul
 

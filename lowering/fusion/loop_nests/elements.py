@@ -13,11 +13,11 @@ from tkdsl.ir.dtypes import bool_, int8, widened
 from tkdsl.ir.ops import OPS, axis_map, replaced
 from tkdsl.ir.ops.elementwise import REDUCTIONS
 from tkdsl.ir.ops.gather_scatter import indices_of
-from tkdsl.ir.sizes import Size, as_symbol, at_most
+from tkdsl.ir.sizes import Size, at_most
 from tkdsl.lowering.fusion.buffers import Window
 from tkdsl.lowering.fusion.loop_nests.exchanges import TOO_FAR_APART, Place
 from tkdsl.lowering.fusion.loop_nests.flat_indices import index_of
-from tkdsl.lowering.fusion.loop_nests.indices import TINY, is_window
+from tkdsl.lowering.fusion.loop_nests.indices import TINY, gathered_axis, is_all_of, is_window
 from tkdsl.lowering.fusion.loop_nests.nodes import (
     Access,
     Axis,
@@ -382,22 +382,6 @@ class Elements:
 def _in_groups(count: int, runs: Sequence[range]) -> list[range]:
     """Divides `range(count)` into `runs`, which do not overlap, and single numbers."""
     return list(dict.fromkeys(next((run for run in runs if i in run), range(i, i + 1)) for i in range(count)))
-
-
-def gathered_axis(value: Value, indices: Indices) -> int | None:
-    """Returns the axis along which `indices` gather one element from each row, as labels or a diagonal do."""
-    for axis in reversed(range(value.rank)):
-        index, others = indices[axis], axes_in(*indices[:axis], *indices[axis + 1 :])
-        is_gather = axis == value.rank - 1 or bool(axes_in(index))
-        if is_gather and others and value.shape[axis] != 1 and axes_in(index) <= others:
-            return axis
-    return None
-
-
-def is_all_of(indices: Indices, shape: Shape) -> bool:
-    """Whether `indices` address a whole tile of this shape, with no offset or stride."""
-    axes = [(as_symbol(index), length) for index, length in zip(indices, shape) if (index, length) != (0, 1)]
-    return len(dict(axes)) == len(axes) and all(isinstance(a, Axis) and a.whole and a.length == n for a, n in axes)
 
 
 def _only_term(body: Node, axis: Axis) -> Node | None:

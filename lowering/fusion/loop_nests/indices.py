@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 from tkdsl.ir import sizes
 from tkdsl.ir.analysis.index import ON_SIZES
 from tkdsl.ir.builder import as_size
+from tkdsl.ir.core import Shape, Value
 from tkdsl.ir.dtypes import int64
-from tkdsl.ir.sizes import Atom, Size, Symbol, at_most
+from tkdsl.ir.sizes import Atom, Size, Symbol, as_symbol, at_most
 from tkdsl.lowering.fusion.loop_nests.nodes import Axis, Node, axes_in, lookups_in
 
 TINY = 4  # An axis of at most this length is not worth tiling.
@@ -75,3 +76,19 @@ def _atom_bound(atom: Atom, upper: bool, known: Callable[[Symbol], bool]) -> Siz
     if found != parts or not all(at_most(0, part) for part in atom.arguments):
         return None
     return found[0] * found[1] if atom.operator == "mul" else found[0] if upper else 0
+
+
+def gathered_axis(value: Value, indices: Sequence[Size]) -> int | None:
+    """Returns the axis along which `indices` gather one element from each row, as labels or a diagonal do."""
+    for axis in reversed(range(value.rank)):
+        index, others = indices[axis], axes_in(*indices[:axis], *indices[axis + 1 :])
+        is_gather = axis == value.rank - 1 or bool(axes_in(index))
+        if is_gather and others and value.shape[axis] != 1 and axes_in(index) <= others:
+            return axis
+    return None
+
+
+def is_all_of(indices: Sequence[Size], shape: Shape) -> bool:
+    """Whether `indices` address a whole tile of this shape, with no offset or stride."""
+    axes = [(as_symbol(index), length) for index, length in zip(indices, shape) if (index, length) != (0, 1)]
+    return len(dict(axes)) == len(axes) and all(isinstance(a, Axis) and a.whole and a.length == n for a, n in axes)

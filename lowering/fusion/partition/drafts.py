@@ -17,7 +17,8 @@ from tkdsl.ir.core import Op, Value
 from tkdsl.lowering.fusion.buffers import Scratch, Window
 from tkdsl.lowering.fusion.cost_model.array_costs import ABOUT_AS_FAST, ArrayCosts
 from tkdsl.lowering.fusion.cost_model.prices import Prices
-from tkdsl.lowering.fusion.loop_nests.elements import Indices, MustStore, gathered_axis
+from tkdsl.lowering.fusion.loop_nests.elements import Indices, MustStore
+from tkdsl.lowering.fusion.loop_nests.indices import gathered_axis
 from tkdsl.lowering.fusion.loop_nests.nests import Nest
 from tkdsl.lowering.fusion.loop_nests.planning import Planner
 from tkdsl.lowering.fusion.partition.arrays import Output

@@ -139,16 +139,15 @@ class _Viewer:
         found = list(self.matcher.sparse(element) if is_sparse else scaled)
         if any(self.numbers.get(match.values.array) in self.decoded for match in found):
             return []
-        # A view of fields that is cut short may end within a byte.
-        found = [
-            x
-            for x in found
-            if x.encoding.values != "e2m1" or x.values.read or self._is_even(x.values.array.shape[x.axis])
-        ]
+        found = list(filter(self._has_whole_bytes, found))
         along = (x for x in found if any(position in symbols(x.indices[x.axis]) for position in positions))
         return [match for match in along if self._is_settled(match.values) and self._is_settled(match.extra)]
 
-    def _is_even(self, length: Size) -> bool:
+    def _has_whole_bytes(self, match: Match) -> bool:
+        """A view of fields that is cut short may end within a byte."""
+        if match.encoding.values != "e2m1" or match.values.read:
+            return True
+        length = match.values.array.shape[match.axis]
         return divisor(length) % 2 == 0 or self.matcher.sizing.divides(2, length)
 
     def _is_settled(self, element: Element) -> bool:
