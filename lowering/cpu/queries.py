@@ -17,6 +17,8 @@ from tkdsl.lowering.cpu.vectorize.contiguity import dense_axis, index_runs
 WRITES = ("store", "scatter")
 ACCESSES = ("load", "gather", "outer_gather", *WRITES)
 SHORTEST_VECTOR = 4
+FEW_ROWS = 12  # of a matmul: two blocks of the microkernel
+MOST_STREAMS = 16
 PER_GATHER = 6  # instructions, if its indices are contiguous
 
 
@@ -64,6 +66,16 @@ def is_broadcast(value: Value) -> bool:
     op = value.made_by("arrange")
     repeats = op is not None and any(axis is None and size != 1 for axis, size in zip(op["axes"], value.shape))
     return repeats or (op is not None and is_broadcast(op.operands[0]))
+
+
+def is_plain_load(operand: Value, product: Value) -> bool:
+    """Whether a matmul could read this operand from its array, with no conversion."""
+    return bool(source_of(operand).made_by("load")) and operand.dtype is product.dtype and not is_broadcast(operand)
+
+
+def repays_packing(rows: int, depth: int) -> bool:
+    """Whether a matmul uses its vectors often, or takes them from more rows of an array than stream well at once."""
+    return rows > FEW_ROWS or depth > MOST_STREAMS
 
 
 def contiguous_axis(memory: Value) -> int | None:

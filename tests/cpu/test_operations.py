@@ -160,3 +160,20 @@ def test_a_scaled_score_equals_its_own_maximum():
     """Were the scaling fused into the subtraction alone, the largest weight would overflow."""
     weights = tk.kernel(lambda x: tk.softmax(x * 0.3, axis=1))(random((4, 100)) * 1e12)
     np.testing.assert_allclose(weights.max(axis=1), 1, rtol=1e-6)
+
+
+@pytest.mark.parametrize("arch", sample([None], ARCHES))
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"), sample([(7, 45, 83)], [(2, 16, 5), (12, 100, 600), (8, 3, 32)]), ids=str
+)
+def test_few_rows_multiply_weights_where_they_lie(rows, depth, columns, arch):
+    def project(x, w):
+        out = tk.empty((rows, w.shape[1]), x.dtype)
+        for n in tk.grid(tk.tiles(w.shape[1])):
+            total = tk.zeros((rows, n), x.dtype)
+            for k in tk.tiles(len(w), size=16):
+                total += x[:rows, k] @ w[k, n]
+            out[:, n] = tk.maximum(total, 0)
+        return out
+
+    agrees(project, random((rows, depth)), random((depth, columns)), arch=arch)

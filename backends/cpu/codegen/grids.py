@@ -177,7 +177,8 @@ class GridWriter(BlockWriter):
             accumulates = self.scope.scalars[position] > self.scope.size(span.start)
         rows, columns = (op.result.type.static_shape[axis] for axis in order[-2:])
         deepest, extents = op.operands[0].type.static_shape[-1], self._extents(op.result)
-        upcoming = next_operand(self.scope, b, self.loops[op], order) if op in self.loops else None
+        packs_in_loop = op in self.loops and vectors.in_scratch
+        upcoming = next_operand(self.scope, b, self.loops[op], order) if packs_in_loop else None
         capacity = rows, deepest, columns
         finisher = self._finisher(self.plan.epilogues[op], order) if op in self.plan.epilogues else None
         matmul = Matmul(scalars, vectors, initial, result, accumulates, op["instruction"], capacity, upcoming, finisher)

@@ -1,6 +1,7 @@
 """The matmul of two tiles, as loops around a register-blocked microkernel in the style of BLIS.
 
-One operand is loaded as vectors from packed panels. The other is broadcast, element by element, from wherever it is.
+One operand is loaded as vectors from packed panels, or from its array if the other has few rows. The other is
+broadcast, element by element, from wherever it is.
 Here the vectors always run along the columns, because a swapped matmul arrives transposed.
 """
 
@@ -35,7 +36,7 @@ class _Microkernel:
     rows: int
     vectors: int
     scalar_strides: tuple[int | None, int | None]
-    vector_stride: int
+    vector_stride: int | None
     fetches_rows: bool  # of the scalars that the next block of rows will need
     fetches_vectors: bool
     unroll: int = 1
@@ -68,7 +69,7 @@ class Matmul:
         code = self.result.pointer.code
         *batch_extents, rows, columns = extents
         largest, strip = self._largest_block(code), self._strip_width(code)
-        lanes, is_padded = largest.lanes, self.result.in_scratch
+        lanes, is_padded = largest.lanes, self.result.in_scratch and self.vectors.in_scratch
         widest, unroll = largest.vectors * lanes, VECTORS_UNROLLED // code.machine.unroll
         widths = [(widest, widest - (lanes - 1) if is_padded else widest), (lanes, 1)]
         heights = [(height, height) for height in _heights(rows, largest.rows)]
@@ -139,7 +140,6 @@ class Matmul:
         tallest = TALLEST_BLOCK if row_stride else TALLEST_FROM_ARRAYS
         rows = min(machine.registers * 3 // 4 // vectors, tallest, self.capacity[0])
         vector_stride = self.vectors.strides[-2]
-        assert isinstance(vector_stride, int)
         return _Microkernel(
             self.result.dtype,
             self.instruction,
@@ -147,7 +147,7 @@ class Matmul:
             rows,
             vectors,
             (row_stride, depth_stride),
-            vector_stride,
+            vector_stride if isinstance(vector_stride, int) and self.vectors.in_scratch else None,
             fetches_rows=is_one(self.scalars.strides[-1]),
             fetches_vectors=vectors * machine.vector_bytes > CACHE_LINE and not self._is_shallow(),
         )
@@ -181,6 +181,7 @@ class Matmul:
             self.scalars.address([*batch, row, 0]),
             *self.scalars.strides[-2:],
             self.vectors.address([*batch, 0, column]),
+            self.vectors.strides[-2],
             self.addend.address(corner),
             result.address(corner),
             self.result.strides[-2],
@@ -228,7 +229,7 @@ def _cover(
 
 
 def _multiply_block(code: Code, block: _Microkernel) -> None:
-    upcoming, rows_fetched, scalars, row_stride, depth_stride, vectors, *rest = code.parameters
+    upcoming, rows_fetched, scalars, row_stride, depth_stride, vectors, vector_stride, *rest = code.parameters
     *pointers, result_stride, accumulates, depth, left = rest
     addend, result = (Window(pointer, block.dtype, (result_stride, 1)) for pointer in pointers)
     down, along = block.scalar_strides[0] or row_stride, block.scalar_strides[1] or depth_stride
@@ -239,12 +240,20 @@ def _multiply_block(code: Code, block: _Microkernel) -> None:
     sums = {(row, column): Variable(zero) for row in range(block.rows) for column in columns}
     row_starts = [scalars.offset(down * row, element) for row in range(block.rows)]
 
+    reach = Lanes(lanes, left if block.is_masked else None)
+    is_packed, apart = block.vector_stride is not None, block.vector_stride or vector_stride
+    mask = reach.mask(code) if block.is_masked and not is_packed else None
+
+    def load(address: Register) -> Register:
+        return code.masked_load(address, element, mask) if mask else code.load(address, element, lanes)
+
     def step(k: Index) -> None:
-        panel_row = vectors.offset(k * block.vector_stride, element)
-        factors = {column: code.load(panel_row.offset(column, element), element, lanes) for column in columns}
-        if block.fetches_vectors:
+        panel_row = vectors.offset(k * apart, element)
+        factors = {column: load(panel_row.offset(column, element)) for column in columns}
+        if block.fetches_vectors or not is_packed:
+            lead = apart * (STEPS_AHEAD if is_packed else LINES_AHEAD)
             for column in range(0, columns.stop, line):
-                code.prefetch(panel_row.offset(column + STEPS_AHEAD * block.vector_stride, element))
+                code.prefetch(panel_row.offset(lead + column, element))
         if block.scalar_strides[0] == 1:  # Each step down the columns takes another line.
             code.prefetch(row_starts[-1].offset((k + LINES_AHEAD) * along, element))
         for row, start in enumerate(row_starts):
@@ -267,7 +276,6 @@ def _multiply_block(code: Code, block: _Microkernel) -> None:
                     step(k + i)
     with code.count(whole_lines, depth) as k:
         step(k)
-    reach = Lanes(lanes, left if block.is_masked else None)
     with code.when(accumulates):  # Adding the accumulator last gives blocked summation along K.
         for cell, total in sums.items():
             total.set(total.get() + addend.read(cell, 1, reach))

@@ -17,9 +17,11 @@ from tkdsl.lowering.cpu.queries import (
     insert_after_definitions,
     instructions,
     is_broadcast,
+    is_plain_load,
     is_pointwise,
     is_tile,
     new_cast,
+    repays_packing,
     source_of,
     stays_inside,
 )
@@ -172,13 +174,20 @@ class Storage:
         if is_across and self.layouts.needs_transpose(read):
             value = self._shared_copy(value, axis, panelled=is_vectors, transposing=True)
             is_aligned = True
-        elif is_vectors and not (is_aligned and source_of(value) in self.buffered):
+        elif is_vectors and not (is_aligned and (source_of(value) in self.buffered or self._stays_unpacked(read))):
             value = self._shared_copy(value, axis, panelled=True)
         elif is_multiplicand and not is_vectors and not is_aligned:
             value = self._shared_copy(value, axis, panelled=False)
         if op.name in ("for", "yield", "sort") or (op.name == "dot" and not is_multiplicand):
             value = self._in_own_buffer(op, value, axis, is_aligned, block)
         op.operands[read.position] = value
+
+    def _stays_unpacked(self, read: Read) -> bool:
+        source, result = source_of(read.value), read.op.result
+        rows = result.type.static_shape[2 * result.rank - 3 - read.axis]
+        depth = read.op.operands[0].type.static_shape[-1]
+        is_local = is_plain_load(read.value, result) and self.blocks.get(source) is self.blocks[result]
+        return is_local and not repays_packing(rows, depth)
 
     def _in_own_buffer(self, op: Op, value: Value, axis: int, is_aligned: bool, block: Block) -> Value:
         """Initial values, accumulators, yielded values and rows to sort need a buffer, in the result's layout."""

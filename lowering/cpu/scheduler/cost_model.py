@@ -15,8 +15,10 @@ from tkdsl.lowering.cpu.queries import (
     ACCESSES,
     accessed_tile,
     defining_blocks,
+    is_plain_load,
     is_pointwise,
     is_tile,
+    repays_packing,
     source_of,
     uncast,
 )
@@ -205,11 +207,17 @@ class CostModel:
             crowding = sum(min(max(size / half - 0.5, 0), 2) * size for size in sizes) * PER_ELEMENT_PACKED
             return crowding + max(at.elements(vectors) / half - 1, 0) * at.elements(scalars) * per_pass
 
+        def packing(at: Scenario) -> float:
+            return at.elements(vectors) * PER_ELEMENT_PACKED if repays_packing(at(rows), at(depth)) else 0
+
+        is_local = self.blocks.get(source_of(vectors)) is self.blocks[result]
         self.terms += [_Term(self.blocks[result], cycles), _Term(self.blocks[result], refetches)]
         self._per_element(result, PER_ELEMENT_SPILLED, when_spilled=True)
         for i, value in enumerate(op.multiplicands):
             if value not in copied:
                 self.broadcast.add(source_of(value))
+            elif i == position and i not in transposed and is_local and is_plain_load(value, result):
+                self.terms.append(_Term(self.blocks[value], packing))
             elif source_of(value).made_by("load") and i not in transposed:  # A transposition packs as it goes.
                 self._per_element(value, PER_ELEMENT_PACKED)
         self.in_scratch += [result, *copied]
