@@ -74,6 +74,9 @@ class Machine:
         """The 32-bit entries that a variable permutation of lanes can choose between."""
         return 2 * self.lanes if self.has("avx2") else 0
 
+    def permutes(self, dtype: DType) -> bool:
+        return self.longest_table > 0 and dtype.itemsize <= 4
+
     @property
     def scratch_target(self) -> int:
         """The scratch bytes that one thread's tiles aim to stay within."""

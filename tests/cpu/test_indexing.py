@@ -16,6 +16,9 @@ POSITIONS = {
     "grouped": lambda i, at: (i >> 6) + at,
     "wrapped": lambda i, at: i % 4 + (i & 63) + at,
     "unaligned groups": lambda i, at: (i + at) // 3,
+    "reflected": lambda i, at: abs(i - 3) + at,
+    "clamped": lambda i, at: tk.maximum(i - 3, 0) + at,
+    "resampled": lambda i, at: (i * 0.6).astype(tk.int64) + at,
     "narrow": lambda i, at: (i + at).astype(tk.uint8),
     "scattered": lambda i, at: (i * i ^ 5) % 101 + at,
 }
@@ -173,3 +176,32 @@ def test_atomics_on_windows_and_scalars():
     split_sums(x, columns, total)
     assert_close(columns, x.sum(0))
     assert total == x.max()
+
+
+@pytest.mark.parametrize("length", sample([21], [1, 3, 8, 16, 17, 33, 100]))
+def test_neighbouring_columns_are_read_up_to_the_end_of_the_array(length):
+    def resample(x):
+        columns = (tk.arange(2 * length) * 0.5).astype(tk.int64)
+        return tk.pad(x, ((0, 0), (1, 1), (2, 3)), "edge"), x[..., columns], x[..., ::3] * 2
+
+    agrees(resample, random((2, 5, length)))
+
+
+@pytest.mark.parametrize("level", sample(["avx2"], ["avx512"]))
+def test_reflected_padding_is_a_permutation(level, tmp_path):
+    code = disassembled(tmp_path, level, tk.kernel(lambda x: tk.pad(x, 2, "reflect")), random((40, 99)))
+    assert "vpermd" in code or "vpermps" in code
+
+
+def test_an_unsigned_index_is_checked():
+    @tk.kernel
+    def pick(x, index):
+        picked = tk.take_along_axis(x, index.astype(tk.uint64), 1)
+        return picked  # noqa: RET504
+
+    x, index = random((5, 40)), random((5, 27), np.uint8).astype(np.int64) % 40
+    agrees(pick, x, index)
+    for wrong in (-1, 40):
+        index[4, 26] = wrong
+        with pytest.raises(tk.BoundsError, match=f"index {wrong} is outside"):
+            pick(x, index)

@@ -174,3 +174,27 @@ def test_the_report_tells_when_the_language_cannot_say_an_op():
         compiled = Compiled(lambda x: (x * 2)[x > 0])
         compiled(randn(5))
     assert {why for _, why in compiled.reports[0].left} == {"the language cannot say a size that depends on data"}
+
+
+@pytest.mark.parametrize("trains", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_group_norm_with_channels_last_is_compiled(trains):
+    x = (randn(2, 6, 5, 7) + 30 + randn(6, 1, 1)).to(memory_format=torch.channels_last)
+    check = assert_trains_like_eager if trains else assert_like_eager
+    compiled = check(lambda x, *rest: F.group_norm(x, 2, *rest), x, randn(6), randn(6), tolerance=1e-3, dynamic=trains)
+    assert not compiled.left
+
+
+@pytest.mark.parametrize("is_aligned", [False, True])
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])
+@pytest.mark.sampled(1)
+def test_grid_sample(mode, padding, is_aligned):
+    x, grid = randn(2, 3, 5, 7), randn(2, 4, 9, 2)
+    if mode != "bicubic" and padding != "reflection":
+        grid[0, 0, :4, 0] = tensor([torch.nan, torch.inf, -torch.inf, 1e20])
+    assert not assert_like_eager(lambda x, grid: F.grid_sample(x, grid, mode, padding, is_aligned), x, grid).left
+
+
+def test_a_large_pad_with_nothing_to_fuse_is_priced_as_faster_in_torch():
+    compiled = assert_like_eager(lambda x: F.pad(x, (2, 2, 2, 2), "reflect"), randn(8, 64, 128, 128))
+    assert "reflection_pad2d: torch is predicted to take" in str(compiled.reports[0])

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from tkdsl.backends.cpu.codegen.arithmetic import apply, is_power_of_two
 from tkdsl.backends.cpu.codegen.conversions import bitcast, cast, constant, narrow, widen
-from tkdsl.backends.cpu.codegen.gather_scatter import IndexedAccess, each_lane, in_every_lane
+from tkdsl.backends.cpu.codegen.gather_scatter import IndexedAccess, each_lane
 from tkdsl.backends.cpu.codegen.packed_fields import Fields
+from tkdsl.backends.cpu.codegen.permutations import in_every_lane
 from tkdsl.backends.cpu.codegen.scope import Scope
 from tkdsl.backends.cpu.codegen.windows import Lanes
 from tkdsl.backends.cpu.llvm.registers import Index, Register, Variable
@@ -93,7 +94,8 @@ class Elements:
         runs = [Run((0,)) if run is None and not x.lanes else run for x, run in zip(indices, runs)]
         check_indices = partial(self._check_indices, op, place, shape) if "checks" in op.attributes else None
         is_safe = stays_inside(op, place.axis, self.lanes.width or 1)
-        return IndexedAccess(scope.window(source), shape, indices, runs, self.lanes, check_indices, is_safe)
+        by_data = None in runs and is_indirect(op)
+        return IndexedAccess(scope.window(source), shape, indices, runs, self.lanes, check_indices, is_safe, by_data)
 
     def _check_indices(self, op: Op, place: Place, shape: Sequence[Index], indices: list[Register]) -> list[Register]:
         """Makes the checks that an access has absorbed, and gives the indices as counted from the start."""

@@ -5,12 +5,13 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 from tkdsl.backends.cpu.codegen.arithmetic import is_power_of_two
 from tkdsl.backends.cpu.codegen.atomics import accumulate, atomically
 from tkdsl.backends.cpu.codegen.conversions import widen
+from tkdsl.backends.cpu.codegen.permutations import Neighbours, in_every_lane, look_up
 from tkdsl.backends.cpu.codegen.windows import Lanes, Window, is_one
 from tkdsl.backends.cpu.llvm.builder import Code
 from tkdsl.backends.cpu.llvm.registers import Index, Register, Variable, type_name
@@ -31,6 +32,7 @@ class IndexedAccess:
     lanes: Lanes
     check_indices: Callable[[list[Register]], list[Register]] | None = None
     stays_inside: bool = False  # as proved at compile time
+    is_indirect: bool = False  # whether data selects the elements, which then seldom lie together
 
     @property
     def code(self) -> Code:
@@ -52,10 +54,8 @@ class IndexedAccess:
             stored = self._read_run(axis)
         elif self._is_permutation():
             stored = self._read_lanes()
-        elif (addresses := self._addresses(code.data(bytes(8)))).lanes:
-            stored = code.gather(addresses, element)
         else:
-            stored = code.load(addresses, element, may_move=True)
+            stored = self._without_padding()._read_anywhere()
         return self.window.from_stored(finish(stored))
 
     def row(self, length: int) -> Window:
@@ -170,6 +170,8 @@ class IndexedAccess:
         low, span = min(run.offsets), run.span
         first = self.indices[axis] + low
         (start, is_inside), width = self._start_of(axis), 1 << span.bit_length() - 1
+        if self.lanes.left is not None and not self.stays_inside:
+            is_inside |= self._may_read_past_row(axis, start)
         selection = [at if at < width else at + 2 * width - span for at in (offset - low for offset in run.offsets)]
 
         def shuffled(load: Callable[[int], Register]) -> Register:
@@ -193,6 +195,53 @@ class IndexedAccess:
             with code.when(code.constant("i1", 1) if self.check_indices else overlaps):
                 result.set(shuffled(masked) if may_mask else self._read_each())
         return result.get()
+
+    def _may_read_past_row(self, axis: int, start: Register) -> Register:
+        """Whether the lanes that count lie in the row, and the others stop by the window's last element."""
+        code, run, first, left = self.code, self._run(axis), self.indices[axis], self.lanes.left
+        step = run.offsets[1]
+        if left is None or step <= 0 or run.offsets != tuple(range(0, run.span, step)):
+            return code.constant("i1", 0)
+        reach = (code.index(code.greatest(code.least(left, self.lanes.width), 1)) - 1) * step
+        last = self.window.address([size - 1 for size in self.shape])
+        stays = start.offset(run.span - 1, self.window.element).compare("ule", last)
+        return self._has_row(axis) & (first >= 0) & (first < self.shape[axis] - reach) & stays
+
+    def _without_padding(self) -> IndexedAccess:
+        """The lanes beyond the end of a row repeat the first, so that their indices cause no slower path."""
+        if self.lanes.left is None:
+            return self
+        code, mask = self.code, self.lanes.mask(self.code)
+        return replace(self, indices=[code.select(mask, x, x.lane(0)) if x.lanes else x for x in self.indices])
+
+    def _read_anywhere(self) -> Register:
+        code, axis = self.code, self._permuted_axis()
+        if axis is None:
+            return self._gather()
+        result = Variable(code.constant(self.window.element, 0).splat(self.lanes.width))
+        start = self.window.address([*self.indices[:axis], 0, *self.indices[axis + 1 :]])
+        neighbours = Neighbours(self.indices[axis], self.shape[axis])
+        with code.when(neighbours.are_near & self._has_row(axis), is_likely=True) as otherwise:
+            result.set(neighbours.read(Window(start, self.window.dtype, (1,))))
+            otherwise()
+            result.set(self._gather())
+        return result.get()
+
+    def _permuted_axis(self) -> int | None:
+        """The contiguous axis, if the lanes differ only along it, and a permutation of a load may serve them."""
+        moving = [axis for axis, run in enumerate(self.runs) if run is None or not run.is_uniform]
+        if len(moving) != 1 or self.runs[moving[0]] or self.is_indirect or not self._can_permute():
+            return None
+        return moving[0] if is_one(self.window.strides[moving[0]]) else None
+
+    def _can_permute(self) -> bool:
+        machine = self.code.machine
+        return machine.permutes(self.window.dtype) and self.lanes.width % machine.lanes == 0
+
+    def _gather(self) -> Register:
+        code, element = self.code, self.window.element
+        addresses = self._addresses(code.data(bytes(8)))
+        return code.gather(addresses, element) if addresses.lanes else code.load(addresses, element, may_move=True)
 
     def _is_permutation(self) -> bool:
         """Whether constant indices shuffle axes whose lengths are powers of two, as a bit reversal does."""
@@ -220,28 +269,8 @@ class IndexedAccess:
         """Whether the window is a lookup table that fits two registers, so that a lane permutation can index it."""
         if self.check_indices or self.runs != [None] or not is_one(self.window.strides[0]):
             return False
-        (size,), machine = self.shape, self.code.machine
-        fits = isinstance(size, int) and 0 < size <= machine.longest_table and self.window.dtype.itemsize <= 4
-        return fits and self.lanes.width % machine.lanes == 0
-
-
-def in_every_lane(flags: Register) -> Register:
-    return flags.bitcast(f"i{flags.lanes}", 0).compare("eq", -1) if flags.lanes else flags
-
-
-def look_up(table: Register, index: Register) -> Register:
-    code, element, size, lanes = table.code, table.element, table.lanes, table.code.machine.lanes
-    is_word = element in ("float", "i32")
-    words = table.bitcast("i32") if is_word else table.convert("zext", "i32")
-    rows = [words.shuffle([min(at + i, size - 1) for i in range(lanes)]) for at in range(0, size, lanes)]
-    permute = "llvm.x86.avx2.permd" if lanes == 8 else "llvm.x86.avx512.permvar.si.512"
-    parts = []
-    for at in range(0, index.lanes, lanes):
-        selection = index.convert("trunc", "i32").shuffle(range(at, at + lanes))
-        low, *high = (code.call(permute, row, selection, returns="i32", lanes=lanes) for row in rows)
-        parts.append(code.select(selection << 32 - lanes.bit_length() < 0, high[0], low) if high else low)
-    found = code.select(index.compare("ult", size), code.join(parts), 0)
-    return found.bitcast(element) if is_word else found.convert("trunc", element)
+        (size,) = self.shape
+        return isinstance(size, int) and 0 < size <= self.code.machine.longest_table and self._can_permute()
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import NamedTuple
 
-from tkdsl.backends.cpu.codegen.gather_scatter import in_every_lane, look_up
+from tkdsl.backends.cpu.codegen.permutations import extreme_lane, in_every_lane, look_up
 from tkdsl.backends.cpu.codegen.windows import Lanes, Window
 from tkdsl.backends.cpu.llvm.builder import Code
 from tkdsl.backends.cpu.llvm.registers import Index, Register, Variable
@@ -77,10 +77,6 @@ def _is_near(number: Register) -> Register:
     return (number + FURTHEST).compare("ult", 2 * FURTHEST)
 
 
-def _extreme(name: str, vector: Register) -> Register:
-    return vector.code.call(f"llvm.vector.reduce.{name}.{vector.suffix}", vector, returns=vector.element)
-
-
 class _Gather:
     def __init__(self, code: Code, form: Form) -> None:
         self.code, self.form, self.lanes = code, form, Lanes(code.machine.lanes)
@@ -144,7 +140,7 @@ class _Gather:
         shifts = shifts.convert("trunc", "i32")
         indices = {axis: code.select(is_real, x.convert("trunc", "i32"), OUTSIDE) for axis, x in tested.items()}
 
-        least, most = _extreme("smin", shifts), _extreme("smax", shifts)
+        least, most = extreme_lane("smin", shifts), extreme_lane("smax", shifts)
         are_runs = in_every_lane(shifts.compare("eq", least) | shifts.compare("eq", most))
         reach = most.convert("sext", "i64") + code.select(are_runs, run.stop - 1, run.stop + width)
         bounds = self.low - first - least.convert("sext", "i64"), self.high - first - reach
@@ -240,14 +236,14 @@ class _Sweep:
 
     def permute(self, offsets: Register, is_real: Register) -> None:
         code = self.code
-        if not code.machine.longest_table or self.gather.form.dtype.itemsize > 4:
+        if not code.machine.permutes(self.gather.form.dtype):
             self.copy(lambda row: code.gather(self._address(row, offsets), self.element))
             return
         left = Variable(is_real)
 
         def next_window() -> Callable[[Index, Register | int], Register]:
             """Takes the lowest lanes that are left. If none are, it loads the first lane's window for nothing."""
-            start = _extreme("smin", code.select(left.get(), offsets, -OUTSIDE))
+            start = extreme_lane("smin", code.select(left.get(), offsets, -OUTSIDE))
             start = code.select(start.compare("eq", -OUTSIDE), offsets.lane(0), start)
             taken, lanes = left.get() & (offsets - start < self.width), offsets - start & self.width - 1
             left.set(left.get() & ~taken)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tkdsl.ir.builder import constant_of, size_of
 from tkdsl.ir.core import Block, Function, Op, Value
-from tkdsl.ir.dtypes import Kind, int32, int64
+from tkdsl.ir.dtypes import Kind, int32, int64, uint64
 from tkdsl.ir.ops.checks import checks_in
 from tkdsl.ir.ops.gather_scatter import indices_of
 from tkdsl.ir.records import record
@@ -34,7 +34,9 @@ def absorb_index_checks(grid: Op) -> None:
     """
     for block in list(grid.body.blocks()):
         for check in [op for op in block.ops if op.name == "expect" and op.operands[0].rank]:
-            accesses = (op for op in block.ops if op.name in ("gather", "scatter") and op.location == check.location)
+            accesses = [op for op in block.ops if op.name in ("gather", "scatter") and op.location == check.location]
+            # Fusion may have given a gather its reader's location.
+            accesses += [op for op in block.ops if op.name == "gather" and "checks" not in op.attributes]
             if any(_absorb(check, access, block) for access in accesses):
                 block.ops.remove(check)
     if any("checks" in op.attributes for op in grid.walk()):
@@ -46,18 +48,26 @@ def _absorb(check: Op, access: Op, block: Block) -> bool:
     unsigned = comparison.operands[0].made_by("cast") if comparison else None
     if not (unsigned and len(check.operands) == 3) or unsigned.result.dtype.signed:
         return False
-    tested, written, length = _unwidened(unsigned.operands[0]), _unwidened(check.operands[1]), check.operands[2]
+    tested, written, length = _as_index(unsigned.operands[0]), _as_index(check.operands[1]), check.operands[2]
     for axis, (index, size) in enumerate(zip(indices_of(access), access.operands[0].shape)):
         wraps = _is_wrapped(tested, written, size)
-        if _unwidened(index) is tested and size_of(length) == size and (wraps or tested is written):
+        if _as_index(index) is tested and size_of(length) == size and (wraps or tested is written):
             if written.dtype is not int64:
                 block.ops.insert(block.ops.index(access), widening := new_cast(written, int64))
                 written = widening.result
             access.operands[len(access.operands) - access.operands[0].rank + axis] = written
             checks = (*access.attributes.get("checks", ()), IndexCheck(axis, wraps, check["message"]))
             access.attributes.update(checks=checks, extent=accessed_tile(access).shape)
+            access.location = check.location
             return True
     return False
+
+
+def _as_index(value: Value) -> Value:
+    """Accesses read the 64 bits of an index alike, whether it is signed or not."""
+    while (op := value.made_by("cast")) and {value.dtype, op.operands[0].dtype} <= {int64, uint64}:
+        value = op.operands[0]
+    return _unwidened(value)
 
 
 def _unwidened(value: Value) -> Value:

@@ -140,7 +140,7 @@ def use_outer_gathers(function: Function, machine: Machine) -> None:
 
 
 def _as_outer_gather(gather: Op, machine: Machine) -> list[Op]:
-    """Leaves alone a gather whose vectors are known to be runs, which its readers' loops load for themselves.
+    """Leaves alone a gather whose vectors are runs, or permutations of a row, which its readers' loops load themselves.
 
     If it takes the same columns of each row, it gets the attribute `rows`: their axis in the tile, and their start.
     """
@@ -154,6 +154,9 @@ def _as_outer_gather(gather: Op, machine: Machine) -> list[Op]:
         if dense_axis(runs) == contiguous and not formulas.sides_of(column - place.size):
             gather.attributes["rows"] = side, column - place.size
         if (dense_axis(runs) == contiguous and not is_im2col) or all(run and run.is_uniform for run in runs):
+            return []
+        moving = [formulas.sides_of(index) for index in formulas.indices if side in formulas.sides_of(index)]
+        if moving == [[side]] and not runs[contiguous] and machine.permutes(memory.dtype):
             return []
     origin, parts = list(formulas.indices), dict[tuple[int, int], Size]()
     for axis, index in enumerate(formulas.indices):

@@ -72,6 +72,7 @@ class _Chooser:
         self.shapes = {node.axes for node in nodes if node.op != "product"}
         self.shapes |= {axes_in(*store.place.indices) for store in stores}
         self.has_matmul = False
+        self.is_elementwise = not any(node.op in ("reduce", "partial", "scan", "exchange") for node in nodes)
         for node in (node for node in nodes if node.op in ("reduce", "partial") and not node.reduces_over):
             self._add_reduction(node.operands[0], frozenset(node.detail.axes))
         # Whether a row that a reshape has split may be held, by a gather of vectors.
@@ -129,6 +130,8 @@ class _Chooser:
         along_memory = set() if self.has_matmul else self._along_largest_arrays()
         # A core prefetches only rows that follow one another, so a small array must not take the second axis.
         first = along_memory if along_memory and self.sizing.chip.streams_in_order else self.contiguous
+        if self.sizing.chip.streams_in_order and self.is_elementwise and along_memory & slow:
+            slow &= self.contiguous  # The tile is gathered anyway, so its rows may as well be neighbours.
         free.sort(key=lambda x: (not x.is_gathered, x not in first, x in slow, -x.domain.depth))
         candidates = [axis for axis in free if axis not in slow or axis in along_memory]
         chosen = self._greedily(candidates)

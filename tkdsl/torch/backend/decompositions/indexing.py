@@ -8,6 +8,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._decomp.decompositions import _grid_sampler_2d
+
+from tkdsl.torch.backend.translation.casts import widened
+from tkdsl.torch.backend.translation.sampling import can_sample
 
 aten = torch.ops.aten
 
@@ -33,6 +37,15 @@ def _unpool(count: int, grad: Any, x: Any, places: Any) -> Any:
     return flat.scatter_add(-1, places.flatten(-count), grad.flatten(-count)).view(x.shape)
 
 
+def _grid_sample(x: Any, grid: Any, mode: int, padding: int, is_aligned: bool) -> Any:
+    """With the points on one axis, a tile has room for channels, which share their positions and weights."""
+    if can_sample(mode, padding):
+        return NotImplemented
+    points = widened(grid).flatten(1, 2).unsqueeze(1)
+    samples = _grid_sampler_2d(widened(x), points, mode, padding, is_aligned, _expand_grid=False)
+    return samples.view(*x.shape[:2], *grid.shape[1:3])
+
+
 def _split_with_sizes(x: Any, sizes: Any, dim: int = 0) -> Any:
     stops = list(itertools.accumulate(sizes))
     return [aten.slice(x, dim, stop - size, stop) for size, stop in zip(sizes, stops)]
@@ -52,6 +65,7 @@ INDEXING: dict[Any, Callable[..., Any]] = {
     aten.masked_scatter.default: _masked_scatter,
     aten.adaptive_max_pool2d_backward.default: functools.partial(_unpool, 2),
     aten.adaptive_max_pool3d_backward.default: functools.partial(_unpool, 3),
+    aten.grid_sampler_2d.default: _grid_sample,
     aten.max.dim: lambda x, dim, keepdim=False: _extreme(x, x.amax, x.argmax, dim, keepdim),
     aten.min.dim: lambda x, dim, keepdim=False: _extreme(x, x.amin, x.argmin, dim, keepdim),
 }

@@ -34,15 +34,29 @@ def _batch_norm(x: Any, weight: Any, bias: Any, *rest: Any) -> Any:
 
 
 def _group_norm(x: Any, weight: Any, bias: Any, batch: Any, channels: Any, area: Any, groups: int, eps: float) -> Any:
-    if x.is_cpu and hint_of(area) > 1 and hint_of(x.stride(1)) == 1:  # a group's channels would not fill a vector
-        return NotImplemented
-    grouped = widened(x).reshape(batch, groups, channels // groups, area)
-    mean, scale = grouped.mean((2, 3), keepdim=True), torch.rsqrt(grouped.var((2, 3), correction=0, keepdim=True) + eps)
-    result = (grouped - mean) * scale
-    result = result if weight is None else result * weight.reshape(groups, channels // groups, 1)
-    result = result if bias is None else result + bias.reshape(groups, channels // groups, 1)
+    if x.is_cpu and hint_of(area) > 1 and hint_of(x.stride(1)) == 1:
+        result, mean, scale = _by_channels(widened(x), groups, eps)
+        shape = [channels] + [1] * (x.dim() - 2)
+    else:
+        grouped = widened(x).reshape(batch, groups, channels // groups, area)
+        mean = grouped.mean((2, 3), keepdim=True)
+        scale = torch.rsqrt(grouped.var((2, 3), correction=0, keepdim=True) + eps)
+        result, shape = (grouped - mean) * scale, [groups, channels // groups, 1]
+    result = result if weight is None else result * weight.reshape(shape)
+    result = result if bias is None else result + bias.reshape(shape)
     statistics = (item.view(batch, groups).to((x if weight is None else weight).dtype) for item in (mean, scale))
     return result.to(x.dtype).reshape(x.shape), *statistics
+
+
+def _by_channels(x: Any, groups: int, eps: float) -> Any:
+    """With channels last, a group would not fill a vector. So its statistics are merged from those of its channels."""
+    axes, shape = list(range(2, x.dim())), [*x.shape[:2]] + [1] * (x.dim() - 2)
+    means, variances = (item.view(x.shape[0], groups, -1) for item in (x.mean(axes), x.var(axes, correction=0)))
+    mean = means.mean(2, keepdim=True)
+    scale = torch.rsqrt((variances + (means - mean).square()).mean(2, keepdim=True) + eps)
+    group = torch.arange(x.shape[1], device=x.device) // means.shape[2]  # A broadcast would split the channels' axis.
+    center, factor = (item[:, group].view(shape) for item in (mean, scale))
+    return (x - center) * factor, mean, scale
 
 
 NORMS: dict[Any, Callable[..., Any]] = {

@@ -12,6 +12,7 @@ from tkdsl.lowering.cpu.targets import Machine
 from tkdsl.lowering.fusion.cost_model.array_costs import duration
 from tkdsl.torch.backend.formulas import Formula, Kind
 from tkdsl.torch.backend.sizes import Node, elements, hint_of, is_tensor, memory_order, nbytes, value_of
+from tkdsl.torch.backend.translation.sampling import BILINEAR
 
 aten = torch.ops.aten
 
@@ -21,6 +22,9 @@ SPLIT_SECONDS = {"cpu": 10e-6, "cuda": 40e-6}
 FLOAT64_LIBM = 10e-9, 2e-9  # A kernel calls the C library for each lane, where torch has vector code.
 ROW_PRODUCTS = {aten.prod: (1.4e-9, 0.15e-9), aten.cumprod: (2.3e-9, 1e-9)}  # A kernel carries the exponents apart.
 BAGS = 0.55e-9, 0.2e-9  # Torch prefetches the rows.
+PADS = 0.8e-9, 0.35e-9  # Torch copies the middle of each row whole, where a kernel permutes every vector.
+BILINEAR_SAMPLES = 6e-9, 4e-9  # Torch works out the addresses once for all channels.
+_PADS = {getattr(aten, f"{name}_pad{rank}d") for name in ("reflection", "replication") for rank in (1, 2, 3)}
 _LIBM = {getattr(aten, name) for name in ("log10", "sin", "cos", "tan", "erf", "erfc", "pow")}
 
 
@@ -35,12 +39,18 @@ def faster_in_torch(formulas: Mapping[Node, Formula]) -> dict[Node, str]:
         elif measured := _measured(node, formula):
             count, each = measured
             ours, theirs = (count * seconds / host().cores for seconds in each)
-            theirs += _split_seconds(node if is_tensor(node) else next(iter(node.users)))
+            result = node if is_tensor(node) else next(iter(node.users))
+            theirs += SPLIT_SECONDS["cpu"] if _stands_alone(result, formulas) else _split_seconds(result)
         else:
             continue
         if theirs < ours:
             found[node] = f"torch is predicted to take {duration(theirs)} with the split, and a kernel {duration(ours)}"
     return found
+
+
+def _stands_alone(node: Node, formulas: Mapping[Node, Formula]) -> bool:
+    """Whether a kernel would have nothing to fuse with it."""
+    return not any(neighbour in formulas for neighbour in (*node.all_input_nodes, *node.users))
 
 
 def _rates(node: Node) -> Rates:
@@ -99,6 +109,10 @@ def _measured(node: Node, formula: Formula) -> tuple[int, tuple[float, float]] |
     if op in ROW_PRODUCTS and value_of(node).is_floating_point() and value_of(x).dim():
         is_along_rows = len(node.args) < 2 or node.args[1] % value_of(x).dim() == memory_order(x)[-1]
         return (elements(x), ROW_PRODUCTS[op]) if is_along_rows else None
+    if op is aten.grid_sampler_2d and node.args[2] == BILINEAR and value_of(x).dtype is torch.float32:
+        return elements(node), BILINEAR_SAMPLES
+    if op in _PADS and memory_order(x)[-1] == value_of(x).dim() - 1:
+        return elements(node), PADS
     if op in (aten._embedding_bag, aten._embedding_bag_forward_only):
         return elements(formula.operands[1]) * hint_of(value_of(x).shape[1]), BAGS
     return None

@@ -24,6 +24,7 @@ from tkdsl.torch.backend.translation import (  # noqa: F401
     pooling,
     random_numbers,
     reductions,
+    sampling,
     scatters,
     sorting,
     views,
