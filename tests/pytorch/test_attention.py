@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from pytorch.eager import assert_like_eager, assert_trains_like_eager
+from pytorch.eager import Compiled, assert_like_eager, assert_trains_like_eager
 from torch import randn
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -165,3 +165,14 @@ def test_flex_attention_sees_only_the_listed_blocks():
     visible = (torch.arange(20)[:, None] >= 10) | (torch.arange(20) >= 10)
     found = torch.compile(flex.flex_attention, backend="tkdsl")(*inputs, block_mask=mask)
     assert_close(found, F.scaled_dot_product_attention(*inputs, visible))
+
+
+@thorough
+def test_a_score_function_may_capture_a_float_that_changes():
+    def program(q, cap):
+        return flex.flex_attention(q, q, q, lambda score, b, h, i, j: (score / cap).tanh() * (cap + 1))
+
+    compiled = Compiled(program)
+    for cap in (1.5, 2.5, 0.5):
+        assert_like_eager(program, randn(1, 2, 9, 16), cap, compiled=compiled)
+    assert "flex_attention" not in str(compiled.left)

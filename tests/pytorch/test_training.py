@@ -81,6 +81,7 @@ def test_the_loss_curve_is_torchs(layers, compiles):
 OPTIMISERS = {
     "AdamW": lambda weights: torch.optim.AdamW(weights, 0.01, foreach=True),
     "Adam, one tensor at a time": lambda weights: torch.optim.Adam(weights, 0.01, amsgrad=True, foreach=False),
+    "AdamW, with a tensor for its rate": lambda weights: torch.optim.AdamW(weights, torch.tensor(0.01), foreach=False),
     "SGD": lambda weights: torch.optim.SGD(weights, 0.1, 0.9, weight_decay=0.1, nesterov=True, foreach=True),
 }
 

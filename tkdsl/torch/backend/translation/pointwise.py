@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._inductor import inductor_prims
 
 import tkdsl as tk
 from tkdsl.torch.backend.formulas import NO_FORM, Formula, Kind, Untranslatable, helper
@@ -197,6 +198,7 @@ register(
         **{getattr(aten, f"logical_{name}"): _predicate(text, is_logical=True) for name, text in _LOGIC.items()},
         aten.mul: _arithmetic("{0} * {1}", keeps_scalar=True),
         aten.add: _scaled("{0} + {1}"),
+        inductor_prims.fma: _arithmetic("{0} * {1} + {2}"),  # which Dynamo makes of `addcmul_` and its kin
         aten.sub: _scaled("{0} - {1}"),
         **dict.fromkeys((aten.div, aten.true_divide), _divide),
         aten.floor_divide: _division("{0} // {1}"),

@@ -97,6 +97,11 @@ class _Writer:
 
     def _expression(self, node: Node) -> str | None:
         args, kwargs = torch.fx.map_arg((node.args, node.kwargs), value_of)
+        if node.target is aten._local_scalar_dense.default:  # A captured float that changes arrives as a tensor.
+            if node.args[0] in self.varying or not args[0].is_floating_point():
+                raise Untranslatable(NO_FORM)
+            node.meta["val"] = 1.0
+            return self.names[node.args[0]]
         with self.mode:
             node.meta["val"] = node.target(*args, **kwargs)
         if str(node.target) == _SCATTER:
