@@ -30,17 +30,17 @@ from tkdsl.lowering.fusion.sizing import Sizing
 from tkdsl.lowering.fusion.sorting.methods import expand_topk
 from tkdsl.lowering.fusion.split_reduction.second_launch import split_across_launches
 from tkdsl.lowering.pass_manager import Pass, observe_passes, run_passes
+from tkdsl.lowering.passes.accesses.interleaved_stores import interleave_stores
+from tkdsl.lowering.passes.accesses.one_hot_gathers import gather_one_hot_sums
+from tkdsl.lowering.passes.accesses.slice_pushdown import push_slices
 from tkdsl.lowering.passes.complex_numbers import complex_as_words
-from tkdsl.lowering.passes.corrected_two_pass import correct_means
 from tkdsl.lowering.passes.gradient_stops import drop_stops
-from tkdsl.lowering.passes.interleaved_stores import interleave_stores
-from tkdsl.lowering.passes.one_hot_gathers import gather_one_hot_sums
+from tkdsl.lowering.passes.matmuls.row_scales import split_row_scales
+from tkdsl.lowering.passes.matmuls.tf32x3 import split_tf32x3
+from tkdsl.lowering.passes.numerics.corrected_two_pass import correct_means
+from tkdsl.lowering.passes.numerics.running_products import split_exponents
 from tkdsl.lowering.passes.print_expansion import expand_prints
-from tkdsl.lowering.passes.row_scales import split_row_scales
-from tkdsl.lowering.passes.running_products import split_exponents
 from tkdsl.lowering.passes.simplify import simplify
-from tkdsl.lowering.passes.slice_pushdown import push_slices
-from tkdsl.lowering.passes.tf32x3 import split_tf32x3
 from tkdsl.lowering.performance_warnings import collect_performance_warnings
 
 

@@ -21,10 +21,10 @@ from tkdsl.ir.sizes import Size, at_most
 from tkdsl.lowering.chip import Chip
 from tkdsl.lowering.fusion.loop_nests.reshapes import reshape_groups
 from tkdsl.lowering.fusion.sizing import Sizing
-from tkdsl.lowering.passes.corrected_two_pass import mean_sum_of
+from tkdsl.lowering.passes.accesses.slice_pushdown import Extent, Origin, SlicePusher
 from tkdsl.lowering.passes.dce import rewrite_function
+from tkdsl.lowering.passes.numerics.corrected_two_pass import mean_sum_of
 from tkdsl.lowering.passes.simplify import Simplifier
-from tkdsl.lowering.passes.slice_pushdown import Extent, Origin, SlicePusher
 
 MAX_PARTS = 8  # Each part gets its own copy of the ops, and its own loop.
 

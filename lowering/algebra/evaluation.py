@@ -23,7 +23,7 @@ from tkdsl.ir.sizes import Size
 from tkdsl.lowering.algebra.contraction_order import Order, Problem, Tree, cheapest_order
 from tkdsl.lowering.algebra.costs import Pricing
 from tkdsl.lowering.algebra.networks import Factor, Label, Network, flattened
-from tkdsl.lowering.passes.matmul_epilogues import SIZE_EXPONENT, exponent_bound
+from tkdsl.lowering.passes.matmuls.matmul_epilogues import SIZE_EXPONENT, exponent_bound
 from tkdsl.lowering.rewriting import positions_along, source_of
 
 # The binary exponents of a dtype's numbers stay within these.

@@ -19,9 +19,9 @@ from tkdsl.ir.ops.gather_scatter import gather
 from tkdsl.ir.sizes import Size
 from tkdsl.lowering.algebra.costs import Variation
 from tkdsl.lowering.fusion.loop_nests.reshapes import reshape_groups
+from tkdsl.lowering.passes.accesses.slice_pushdown import SlicePusher
 from tkdsl.lowering.passes.dce import rewrite_function
 from tkdsl.lowering.passes.simplify import Simplifier
-from tkdsl.lowering.passes.slice_pushdown import SlicePusher
 from tkdsl.lowering.rewriting import positions_along
 
 MATMUL_SPEEDUP = 64  # A whole matmul computes this many elements in the time that a gathered one takes.

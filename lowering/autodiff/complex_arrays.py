@@ -16,9 +16,9 @@ from tkdsl.ir.ops import written_memory
 from tkdsl.ir.ops.complex_numbers import PARTS, from_parts, part_of
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.lowering.autodiff.primal import REMEDY, NotDifferentiable
+from tkdsl.lowering.passes.accesses.slice_pushdown import is_whole
 from tkdsl.lowering.passes.complex_numbers import has_complex, split_complex
 from tkdsl.lowering.passes.dce import rewrite_function
-from tkdsl.lowering.passes.slice_pushdown import is_whole
 
 F = TypeVar("F", bound=Callable[..., Any])
 Widths = Sequence[int]  # for each parameter or result, how many real ones stand for it

@@ -38,13 +38,13 @@ from tkdsl.lowering.autodiff.shift_invariance import ShiftAnalysis
 from tkdsl.lowering.chip import HOPPER, Chip
 from tkdsl.lowering.fusion.sizing import Sizing
 from tkdsl.lowering.pass_manager import room_for_passes
-from tkdsl.lowering.passes.corrected_two_pass import sum_in_mean
+from tkdsl.lowering.passes.accesses.slice_pushdown import is_whole
 from tkdsl.lowering.passes.gradient_stops import drop_stops
-from tkdsl.lowering.passes.length_masks import clear_past_lengths
-from tkdsl.lowering.passes.matmul_epilogues import fold_epilogues
-from tkdsl.lowering.passes.ordered_sums import sums_under_extremes
+from tkdsl.lowering.passes.matmuls.matmul_epilogues import fold_epilogues
+from tkdsl.lowering.passes.numerics.corrected_two_pass import sum_in_mean
+from tkdsl.lowering.passes.numerics.length_masks import clear_past_lengths
+from tkdsl.lowering.passes.numerics.ordered_sums import sums_under_extremes
 from tkdsl.lowering.passes.simplify import Simplifier, simplify
-from tkdsl.lowering.passes.slice_pushdown import is_whole
 from tkdsl.lowering.prepare import measure_call
 
 

@@ -23,7 +23,7 @@ from tkdsl.lowering.autodiff.one_hot_sums import argmax_flags
 from tkdsl.lowering.autodiff.primal import REMEDY, NotDifferentiable, Primal, changed_by, depending_on
 from tkdsl.lowering.autodiff.scans import adjoint_recurrence
 from tkdsl.lowering.autodiff.shift_invariance import ShiftAnalysis
-from tkdsl.lowering.passes.slice_pushdown import is_whole
+from tkdsl.lowering.passes.accesses.slice_pushdown import is_whole
 
 Cotangents = Iterator[tuple[Value, Value]]
 

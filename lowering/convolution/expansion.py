@@ -24,8 +24,8 @@ from tkdsl.lowering.convolution.formulas import Formula, Method
 from tkdsl.lowering.fusion.buffers import Scratch
 from tkdsl.lowering.fusion.notes import ConvolutionNote, StoredNote, quote
 from tkdsl.lowering.fusion.sizing import Sizing, byte_count
+from tkdsl.lowering.passes.accesses.slice_pushdown import is_whole
 from tkdsl.lowering.passes.simplify import simplify
-from tkdsl.lowering.passes.slice_pushdown import is_whole
 from tkdsl.lowering.rewriting import Uses, positions_along, source_of
 
 Roles = tuple[int, ...]  # for each axis of an image, the axis of `[B, C, ...]` that it is

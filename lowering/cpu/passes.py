@@ -27,10 +27,10 @@ from tkdsl.lowering.cpu.vectorize.packed_loads import split_packed_loads
 from tkdsl.lowering.cpu.vectorize.padding_elimination import eliminate_padding
 from tkdsl.lowering.fusion.cost_model.scheduled_costs import Timer
 from tkdsl.lowering.pass_manager import Pass, run_passes
-from tkdsl.lowering.passes.index_narrowing import IndexNarrower
-from tkdsl.lowering.passes.matmul_epilogues import fold_epilogues
+from tkdsl.lowering.passes.accesses.index_narrowing import IndexNarrower
+from tkdsl.lowering.passes.matmuls.matmul_epilogues import fold_epilogues
+from tkdsl.lowering.passes.parallelism.small_iterations import Lanes, tile_small_iterations
 from tkdsl.lowering.passes.simplify import hoist_loop_invariants, simplify
-from tkdsl.lowering.passes.small_iterations import Lanes, tile_small_iterations
 from tkdsl.lowering.passes.tiling import AFTER_TILING, Tiling, tile
 from tkdsl.lowering.passes.whole_axes import bound_whole_axes
 from tkdsl.lowering.prepare import PREPARE_PASSES, finish_trial

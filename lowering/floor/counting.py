@@ -28,8 +28,8 @@ from tkdsl.lowering.floor.sampling import Sampler
 from tkdsl.lowering.floor.usage import Usage, Used
 from tkdsl.lowering.pass_manager import room_for_passes
 from tkdsl.lowering.passes.gradient_stops import drop_stops
+from tkdsl.lowering.passes.matmuls.tf32x3 import split_tf32x3
 from tkdsl.lowering.passes.simplify import simplify
-from tkdsl.lowering.passes.tf32x3 import split_tf32x3
 
 SWEEPS = ("reduce", "scan", "topk")
 _FREE = ("neg", "abs")  # An instruction applies these to its operands.

@@ -12,7 +12,7 @@ from tkdsl.ir.dtypes import DType
 from tkdsl.ir.ops import OPS, Effect, window_axes
 from tkdsl.ir.sizes import Size, ceil_divide, maximum, symbols
 from tkdsl.lowering.fusion.loop_nests.indices import known_bound
-from tkdsl.lowering.passes.slice_pushdown import is_whole
+from tkdsl.lowering.passes.accesses.slice_pushdown import is_whole
 
 
 @dataclass(frozen=True)

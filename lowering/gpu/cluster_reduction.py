@@ -16,8 +16,8 @@ from tkdsl.ir.ops import has_side_effects, reads_memory, written_memory
 from tkdsl.ir.ops.counters import counters_in
 from tkdsl.ir.ops.merges import merge_of, mergeable_loops
 from tkdsl.ir.sizes import Size, bounds, divide_up, maximum, minimum, round_up
-from tkdsl.lowering.passes.axis_cutting import AxisCutter, can_cut, reductions_along
-from tkdsl.lowering.passes.loop_chunks import GRANULE, Chunker, separable_loops
+from tkdsl.lowering.passes.parallelism.axis_cutting import AxisCutter, can_cut, reductions_along
+from tkdsl.lowering.passes.parallelism.loop_chunks import GRANULE, Chunker, separable_loops
 from tkdsl.lowering.schedule import Schedule
 
 SHORTEST_PIECE = 2048  # elements of a row; a block would spend more time on the cluster's barriers than on fewer

@@ -26,8 +26,8 @@ from tkdsl.lowering.gpu.memory.contiguity import mark_contiguity
 from tkdsl.lowering.gpu.scheduler.look_back_costs import radix_for, words_in
 from tkdsl.lowering.gpu.scheduler.search import best_seconds
 from tkdsl.lowering.gpu.targets import Machine
-from tkdsl.lowering.passes.carried_scans import ScanChunker, ScanLoop, ScanNote, last_along, scan_loop_of
 from tkdsl.lowering.passes.dce import remove_dead_code
+from tkdsl.lowering.passes.parallelism.carried_scans import ScanChunker, ScanLoop, ScanNote, last_along, scan_loop_of
 from tkdsl.lowering.rewriting import expand_ops, positions_along
 
 CHUNKS_PER_SM = 8  # at most, and more than half as many

@@ -71,13 +71,13 @@ from tkdsl.lowering.gpu.warp_specialization.operand_transforms import add_transf
 from tkdsl.lowering.gpu.warp_specialization.pingpong import insert_pingpong
 from tkdsl.lowering.gpu.warp_specialization.roles import specialize_warps
 from tkdsl.lowering.pass_manager import Pass, run_passes
-from tkdsl.lowering.passes.accumulator_fusion import fuse_accumulators
-from tkdsl.lowering.passes.contraction import contract
-from tkdsl.lowering.passes.index_narrowing import narrow_indices
+from tkdsl.lowering.passes.accesses.index_narrowing import narrow_indices
 from tkdsl.lowering.passes.loop_splitting import split_loops
-from tkdsl.lowering.passes.matmul_epilogues import fold_epilogues
+from tkdsl.lowering.passes.matmuls.accumulator_fusion import fuse_accumulators
+from tkdsl.lowering.passes.matmuls.matmul_epilogues import fold_epilogues
+from tkdsl.lowering.passes.numerics.contraction import contract
+from tkdsl.lowering.passes.parallelism.small_iterations import Lanes, tile_small_iterations
 from tkdsl.lowering.passes.simplify import hoist_loop_invariants, simplify, simplify_consumers
-from tkdsl.lowering.passes.small_iterations import Lanes, tile_small_iterations
 from tkdsl.lowering.passes.tiling import AFTER_TILING, tile
 from tkdsl.lowering.passes.whole_axes import bound_whole_axes
 from tkdsl.lowering.prepare import PREPARE_PASSES, finish_trial, fuse

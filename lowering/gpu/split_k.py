@@ -26,7 +26,7 @@ from tkdsl.ir.sizes import Size, ceil_divide, maximum, minimum
 from tkdsl.lowering.gpu.scheduler.tile_shapes import matmuls_of, tiling_for
 from tkdsl.lowering.gpu.tile_reuse import TileReuse
 from tkdsl.lowering.gpu.warp_specialization.channels import producer_loads
-from tkdsl.lowering.passes.loop_chunks import (
+from tkdsl.lowering.passes.parallelism.loop_chunks import (
     Chunker,
     Division,
     along_main_branch,

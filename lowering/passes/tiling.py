@@ -12,8 +12,8 @@ from tkdsl.ir.ops.merges import forget_merge
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.sizes import Size, Symbol, as_symbol, at_most, bounds, minimum, round_up, substitute
 from tkdsl.lowering.pass_manager import Pass
-from tkdsl.lowering.passes.accumulator_fusion import fuse_accumulators
 from tkdsl.lowering.passes.masks import absorb_masks
+from tkdsl.lowering.passes.matmuls.accumulator_fusion import fuse_accumulators
 from tkdsl.lowering.passes.simplify import hoist_loop_invariants, simplify
 from tkdsl.lowering.passes.tile_skipping import skip_listed_tiles
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tkdsl.ir.core import Op, Tensor, Value
 from tkdsl.ir.ops.concatenate import concatenate
 from tkdsl.ir.sizes import Size
-from tkdsl.lowering.passes.batching import Batcher, CannotBatch
+from tkdsl.lowering.passes.parallelism.batching import Batcher, CannotBatch
 
 
 class ArrayBatcher(Batcher):

@@ -30,7 +30,7 @@ from tkdsl.language.values import Array, Packed, is_numeric, strong, what, wrap
 from tkdsl.lowering.algebra.transpositions import orient_matmuls
 from tkdsl.lowering.passes.complex_numbers import split_complex
 from tkdsl.lowering.passes.dce import drop_unused_old_values
-from tkdsl.lowering.passes.length_masks import clear_past_lengths
+from tkdsl.lowering.passes.numerics.length_masks import clear_past_lengths
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ from tkdsl.lowering.cpu.targets import CACHE_LINE
 from tkdsl.lowering.cpu.vectorize.epilogues import Epilogue
 from tkdsl.lowering.cpu.vectorize.loop_fusion import Nest, Step
 from tkdsl.lowering.cpu.vectorize.unrolling import BYTES_AHEAD
-from tkdsl.lowering.passes.contraction import contractions
+from tkdsl.lowering.passes.numerics.contraction import contractions
 
 
 class GridWriter(BlockWriter):

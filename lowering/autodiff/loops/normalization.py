@@ -21,8 +21,8 @@ from tkdsl.lowering.fusion.loop_nests.indices import known_bound
 from tkdsl.lowering.fusion.preprocess.control_flow import HOST_TILE
 from tkdsl.lowering.fusion.preprocess.grid_collapsing import collapse_grids
 from tkdsl.lowering.fusion.sizing import Sizing
+from tkdsl.lowering.passes.accesses.slice_pushdown import push_slices
 from tkdsl.lowering.passes.simplify import simplify
-from tkdsl.lowering.passes.slice_pushdown import push_slices
 from tkdsl.lowering.rewriting import expand_ops
 
 OPEN = "open"  # an attribute of a grid: for each axis, whether the program left its tile size open

@@ -40,7 +40,7 @@ from tkdsl.lowering.autodiff.loops.tapes import OVERWRITES, STATES, Replayer, Ta
 from tkdsl.lowering.autodiff.one_hot_sums import argmax_flags
 from tkdsl.lowering.autodiff.primal import Primal, depending_on, differentiable_operands
 from tkdsl.lowering.autodiff.reverse_mode import ReversePass
-from tkdsl.lowering.passes.slice_pushdown import is_whole
+from tkdsl.lowering.passes.accesses.slice_pushdown import is_whole
 
 Update = Literal["store", "add", "atomic"]  # "store" if each element gets at most one addend
 

@@ -11,7 +11,7 @@ from tkdsl.ir.ops import written_memory
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.lowering.autodiff.data_movement import ArrayBuilder
 from tkdsl.lowering.autodiff.primal import Primal
-from tkdsl.lowering.passes.ordered_sums import sums_under_extremes
+from tkdsl.lowering.passes.numerics.ordered_sums import sums_under_extremes
 
 
 def store_statistics(backward: Function, cotangents: Collection[Value]) -> Function:

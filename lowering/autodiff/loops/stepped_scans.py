@@ -19,8 +19,8 @@ from tkdsl.ir.sizes import Size
 from tkdsl.lowering.autodiff.data_movement import LinearIndex, as_linear
 from tkdsl.lowering.autodiff.loops.costs import BACKWARD_WORK, LoopCosts
 from tkdsl.lowering.autodiff.primal import Primal
+from tkdsl.lowering.passes.accesses.slice_pushdown import Extent, Origin, SlicePusher
 from tkdsl.lowering.passes.simplify import simplify
-from tkdsl.lowering.passes.slice_pushdown import Extent, Origin, SlicePusher
 
 
 class _CannotStep(Exception):

@@ -15,7 +15,7 @@ from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.sizes import Size, at_most, symbols
 from tkdsl.lowering.autodiff.loops.separability import is_separable
 from tkdsl.lowering.fusion.sizing import Sizing
-from tkdsl.lowering.passes.batching import CannotBatch
+from tkdsl.lowering.passes.parallelism.batching import CannotBatch
 from tkdsl.lowering.passes.simplify import Simplifier
 from tkdsl.lowering.vmap.arrays import ArrayBatcher
 

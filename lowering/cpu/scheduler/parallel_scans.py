@@ -19,7 +19,7 @@ from tkdsl.lowering.cpu.scheduler.tile_sizes import ITERATIONS_PER_THREAD, choos
 from tkdsl.lowering.cpu.targets import Machine
 from tkdsl.lowering.fusion.buffers import Scratch, Window
 from tkdsl.lowering.fusion.occupancy import chunk_length
-from tkdsl.lowering.passes.carried_scans import ScanChunker, ScanLoop, ScanNote, reduction_of, scan_loop_of
+from tkdsl.lowering.passes.parallelism.carried_scans import ScanChunker, ScanLoop, ScanNote, reduction_of, scan_loop_of
 from tkdsl.lowering.passes.simplify import simplify
 from tkdsl.lowering.rewriting import expand_ops
 from tkdsl.lowering.schedule import Schedule

@@ -192,7 +192,7 @@ class TileWriter(Builder):
             if axis in order:
                 values = scan(self, values, order.index(axis), combine)
                 if not axis.whole:
-                    self.block.ops[-1].attributes["continued"] = True  # See `passes/carried_scans.py`.
+                    self.block.ops[-1].attributes["continued"] = True  # See `passes/parallelism/carried_scans.py`.
             if not axis.whole:
                 others = self.order(node.axes - {axis})
                 earlier = [self.arranged(Tile(prefix, others), order) for prefix in self.prefixes[node]]

@@ -34,7 +34,7 @@ from tkdsl.lowering.fusion.loop_nests.nodes import (
 from tkdsl.lowering.fusion.loop_nests.reshapes import flatten, unflatten
 from tkdsl.lowering.fusion.loop_nests.tile_axes import is_matmul
 from tkdsl.lowering.fusion.partition.arrays import EXCHANGES, INDEX_MAPS, REDUCING_OPS, Arrays, counted_axis
-from tkdsl.lowering.passes.ordered_sums import rounds_by_order
+from tkdsl.lowering.passes.numerics.ordered_sums import rounds_by_order
 
 MAX_DEPTH = 3
 LONGEST_TABLE = 256

@@ -21,7 +21,7 @@ from tkdsl.lowering.fusion.partition.horizontal_fusion import MAX_OUTPUTS
 from tkdsl.lowering.fusion.partition.launches import Launcher
 from tkdsl.lowering.fusion.partition.summation_order import SUMMED_TWICE
 from tkdsl.lowering.fusion.split_reduction.mergeable_loops import mark_user_loop
-from tkdsl.lowering.passes.ordered_sums import rounds_by_order
+from tkdsl.lowering.passes.numerics.ordered_sums import rounds_by_order
 
 
 def fuse_block(block: Block, launcher: Launcher, grids: Mapping[Op, UserGrid], within: UserGrid | None = None) -> None:

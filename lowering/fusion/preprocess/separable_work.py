@@ -12,7 +12,7 @@ from tkdsl.ir.sizes import Size
 from tkdsl.lowering.fusion.loop_nests.reshapes import reshape_groups
 from tkdsl.lowering.fusion.partition.arrays import counted_axis
 from tkdsl.lowering.fusion.sizing import Sizing, element_count
-from tkdsl.lowering.passes.slice_pushdown import is_whole
+from tkdsl.lowering.passes.accesses.slice_pushdown import is_whole
 from tkdsl.lowering.rewriting import Uses
 
 Placing = tuple[int | None, ...]  # an array's axis for each strip-mined axis, or None if it is summed over

@@ -24,8 +24,8 @@ from tkdsl.lowering.chip import Chip
 from tkdsl.lowering.fusion.loop_nests.indices import LONGEST_PACK
 from tkdsl.lowering.fusion.preprocess.block_shapes import Independence, independence_of
 from tkdsl.lowering.fusion.sizing import Sizing
+from tkdsl.lowering.passes.accesses.slice_pushdown import is_whole
 from tkdsl.lowering.passes.simplify import simplify
-from tkdsl.lowering.passes.slice_pushdown import is_whole
 from tkdsl.lowering.rewriting import Uses
 from tkdsl.lowering.union_find import UnionFind
 

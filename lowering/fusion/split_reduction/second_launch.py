@@ -26,8 +26,8 @@ from tkdsl.lowering.fusion.notes import SplitNote
 from tkdsl.lowering.fusion.occupancy import leaves_idle, parts_to_fill
 from tkdsl.lowering.fusion.preprocess.grid_collapsing import with_axes
 from tkdsl.lowering.fusion.sizing import Sizing
-from tkdsl.lowering.passes.axis_cutting import AxisCutter, can_cut, reductions_along
-from tkdsl.lowering.passes.loop_chunks import (
+from tkdsl.lowering.passes.parallelism.axis_cutting import AxisCutter, can_cut, reductions_along
+from tkdsl.lowering.passes.parallelism.loop_chunks import (
     Chunker,
     Division,
     along_main_branch,

@@ -17,7 +17,7 @@ from tkdsl.ir.ops import replaced, window_axes, written_memory
 from tkdsl.ir.ops.merges import chunked_loops
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.sizes import Size, divide_up, round_up, symbols
-from tkdsl.lowering.passes.loop_chunks import GRANULE, Chunker
+from tkdsl.lowering.passes.parallelism.loop_chunks import GRANULE, Chunker
 from tkdsl.lowering.schedule import Schedule
 
 

@@ -13,8 +13,8 @@ from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.sizes import Size, at_most
 from tkdsl.lowering.gpu.mma.partition import plan_of, suits_tensor_cores
 from tkdsl.lowering.gpu.targets import Machine
+from tkdsl.lowering.passes.accesses.slice_pushdown import push_slices
 from tkdsl.lowering.passes.simplify import simplify
-from tkdsl.lowering.passes.slice_pushdown import push_slices
 
 
 def legalize_matmuls(function: Function, machine: Machine) -> Function:

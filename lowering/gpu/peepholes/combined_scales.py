@@ -14,8 +14,8 @@ from tkdsl.ir.core import Block, Op, Value, use_counts
 from tkdsl.ir.dtypes import float32
 from tkdsl.ir.layouts import Digit, Layout
 from tkdsl.ir.ops.scheduled import layout_of
-from tkdsl.lowering.passes.contraction import contractions
 from tkdsl.lowering.passes.dce import remove_dead_code
+from tkdsl.lowering.passes.numerics.contraction import contractions
 
 PAIR_INSTRUCTIONS = 4  # to multiply two scales, and to test the range of their product
 _WHOLE_AXIS = 0  # as a number of repeats, since every number divides it

@@ -15,8 +15,8 @@ from tkdsl.ir.ops import is_guarded, reads_memory, written_memory
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.sizes import Size, at_most, maximum, minimum
 from tkdsl.lowering.gpu.memory.accesses import is_held
-from tkdsl.lowering.passes.contraction import running_sum_updates
 from tkdsl.lowering.passes.dce import rewrite_in_place
+from tkdsl.lowering.passes.numerics.contraction import running_sum_updates
 from tkdsl.lowering.schedule import Schedule
 
 DEEPEST = 4  # A warp has six scoreboards, so it could not wait for many more stages one by one.

@@ -22,7 +22,7 @@ from tkdsl.ir.ops import INDEXED, is_pure, reads_memory, replaced, written_memor
 from tkdsl.ir.ops.tile_lists import listed_loops
 from tkdsl.ir.rewrite import Rewriter
 from tkdsl.ir.sizes import Size, Symbol, maximum, minimum, round_up, symbols
-from tkdsl.lowering.passes.batching import Batcher, CannotBatch
+from tkdsl.lowering.passes.parallelism.batching import Batcher, CannotBatch
 from tkdsl.lowering.passes.simplify import simplify
 from tkdsl.lowering.rewriting import expand_ops
 
