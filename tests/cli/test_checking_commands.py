@@ -35,6 +35,7 @@ def files(empty_folder, tmp_path, monkeypatch):
     Path("my kernel.py").write_text(KERNEL)
 
 
+@pytest.mark.thorough
 def test_check_passes_and_leaves_no_files(monkeypatch):
     monkeypatch.delenv("HYPOTHESIS_STORAGE_DIRECTORY")
     command = [sys.executable, "-m", "tkdsl", *CHECK, "--reference", "twice"]

@@ -49,7 +49,7 @@ def biased(q, k, v, bias):
 
 
 @pytest.mark.parametrize("fill", [-1e4, -1e9, float(np.finfo(np.float32).min)])
-@pytest.mark.sampled(1)
+@pytest.mark.thorough
 def test_additive_masks_stay_finite(fill):
     q, k, v = arguments_for("f16[70, 32], f16[600, 32], f16[600, 32]", {})
     bias = np.zeros((70, 600), np.float32)

@@ -78,6 +78,7 @@ FORMATS = ["int2", "int3", "uint4", "int5", "uint6", "int7", "float4_e2m1fn", "f
 
 
 @pytest.mark.parametrize("name, skipped", sampled(list(itertools.product(FORMATS, [0, 3])), [("int3", 0), ("int5", 3)]))
+@pytest.mark.sampled(1)
 def test_packed_weights_of_any_width_from_any_position(name, skipped):
     x, w = random.integers(-2, 3, (8, 203)).astype(np.float16), random.integers(0, 256, (70, 192), np.uint8)
     constants = {"dtype": getattr(tk, name), "skipped": skipped}

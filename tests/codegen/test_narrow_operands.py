@@ -87,6 +87,7 @@ PERMUTED = [("sm_90a", 4, False), ("sm_90a", 8, True), ("sm_89", 4, False)]
 
 
 @pytest.mark.parametrize("arch, warps, stagger", sampled(PERMUTED, [("sm_90a", 8, True)]))
+@pytest.mark.thorough
 def test_a_permuted_summed_axis_keeps_8_bit_weights_in_registers(arch, warps, stagger, binaries):
     arguments = attention_fp8.inputs(Draw(), H=1, N=150)
     schedule = {

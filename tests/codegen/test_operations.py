@@ -50,6 +50,7 @@ def assert_same_as_interpreted(kernel, *arguments, **constants):
 
 
 @pytest.mark.parametrize("dtype", sampled(NUMBERS, [tk.float32, tk.int8, tk.bool]), ids=str)
+@pytest.mark.sampled(2)
 def test_operators_and_casts_are_exact(dtype):
     functions = BITWISE + EXACT[10:] if dtype is tk.bool else EXACT + (ROUNDING if dtype.is_float else BITWISE + SHIFTS)
     casts = [lambda a, b, target=target: a.astype(target) for target in DTYPES]

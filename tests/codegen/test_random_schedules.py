@@ -101,12 +101,13 @@ def test_without_a_producer(name):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.thorough
 def test_with_tensor_memory(name):
     check(name, max(settings().max_examples // 50, 4), backend="sim", arch="sm_100")
 
 
 @pytest.mark.parametrize("name", sampled(list(EXAMPLES), ["matmul", "attention", "convolution", "matmul_w4a16"]))
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_on_the_scheduled_interpreter(name):
     check(name, max(settings().max_examples // 10, 4), backend="interpreter", stage="scheduled")
 

@@ -55,7 +55,7 @@ def main_loops(kernel, arch, *arguments, schedule=None, **constants):
         [("sm_80", "CC"), ("sm_86", "FF"), ("sm_100", "FC"), ("sm_120", "CC")],
     ),
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_matmul_copies_ahead_and_has_no_bank_conflicts(arch, orders, binaries):
     *operands, bias = arguments_for(matmul.matmul.example, {"M": 304, "K": 328, "N": 136})
     arguments = [*(np.asarray(x, order=order) for x, order in zip(operands, orders)), bias]
@@ -67,6 +67,7 @@ def test_matmul_copies_ahead_and_has_no_bank_conflicts(arch, orders, binaries):
 @pytest.mark.parametrize(
     "arch, head", sampled(list(itertools.product(COPIES, [64, 80, 96, 128])), [("sm_80", 80), ("sm_120", 64)])
 )
+@pytest.mark.sampled(1)
 def test_attention_has_no_bank_conflicts(arch, head):
     arguments = arguments_for(f"f16[1, 1, 330, {head}], " * 3, {})
     as_for_long_inputs = {"products": ["rows", "rows"], "split": 1}
@@ -78,6 +79,7 @@ def test_attention_has_no_bank_conflicts(arch, head):
 @pytest.mark.parametrize(
     "arch, rows", sampled(list(itertools.product(COPIES, [1, 16])), [("sm_90a", 1), ("sm_80", 16)])
 )
+@pytest.mark.sampled(1)
 def test_each_packed_weight_is_read_once(arch, rows):
     x, w, scales = matmul_w4a16.inputs(Draw(), M=rows, K=512, N=200)
     with sim.recording() as records:

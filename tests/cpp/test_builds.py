@@ -63,6 +63,7 @@ def test_headers_are_strict_c_and_need_no_cuda(linked, tmp_path):
     )
 
 
+@pytest.mark.thorough
 def test_the_example_builds_and_is_right_on_the_simulator(tmp_path, capfd):
     require("cupy")
     program = build_example(tmp_path, "-DCMAKE_CXX_FLAGS=-fPIC", "-DCMAKE_CUDA_FLAGS=-Xcompiler=-fPIC")

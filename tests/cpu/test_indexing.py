@@ -37,6 +37,7 @@ def picked(x, index):
     ),
     ids=str,
 )
+@pytest.mark.sampled(1)
 def test_padded_gathers_read_zero_outside_the_array(dtype, arch):
     @tk.kernel
     def pick(x, starts):
@@ -81,6 +82,7 @@ def test_an_empty_array_may_be_indexed():
 
 
 @pytest.mark.parametrize("order", "CF")
+@pytest.mark.sampled(1)
 def test_rows_and_columns_feed_matmuls_and_reductions(order):
     def routes(x, w, rows):
         return x[rows] @ w, x[:, rows % 45].sum(1), x[rows[:, None], rows % 45], x[::-2, 1::3] * 2

@@ -119,6 +119,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", sample(["attention", "functions", "indexing"], CASES))
+@pytest.mark.sampled(2)
 def test_neon(name, run_on, tmp_path):
     kernel, shapes, dtype, constants = CASES[name]
     arrays = [random(shape, dtype, seed) for seed, shape in enumerate(shapes)]

@@ -367,6 +367,7 @@ def test_a_failure_on_any_thread_reaches_the_caller():
         assert (kernel(EIGHT, ids) == 1).all()
 
 
+@pytest.mark.thorough
 def test_a_check_among_tensor_core_products_keeps_their_overlap():
     @tk.kernel
     def chosen_blocks(a, b, columns):

@@ -72,6 +72,7 @@ def test_attention_on_tensor_cores_is_exact_for_scores_of_any_size(on, scale):
 
 
 @compiled
+@pytest.mark.sampled(1)
 def test_scaled_and_biased_scores_are_the_same_in_the_gradient(on):
     def attention(softmax, cast):
         return lambda q, k, v, bias: cast(softmax(q @ k.mT / 7 * 2 + bias - bias * bias, -1)) @ v
@@ -190,6 +191,7 @@ def test_tracking_gradients_does_not_change_a_padded_row():
         ("sim", np.float16, 70, 32),
     ],
 )
+@pytest.mark.sampled(1)
 def test_saturated_attention_has_no_gradient(on, dtype, rows, depth):
     attention = tk.kernel(lambda q, k, v: tk.softmax(q @ k.mT * 0.3).astype(v.dtype) @ v).on(on)
     q, k, v = (x.astype(dtype) for x in (normal(rows, depth) * 1000, normal(300, depth) * 1000, normal(300, 16)))

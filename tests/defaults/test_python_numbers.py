@@ -410,6 +410,7 @@ def test_gradients_see_the_same_numbers():
 
 
 @pytest.mark.parametrize("dtype", [thorough("f32"), "f16"])
+@pytest.mark.thorough
 def test_ordinary_kernels_have_no_float64_arrays(dtype):
     def ordinary(x, mask, pixels):
         i, j = tk.arange(len(x))[:, None], tk.arange(x.shape[1])

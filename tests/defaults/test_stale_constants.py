@@ -208,6 +208,7 @@ class Knob:
 
 
 @pytest.mark.parametrize("passed", [False, True], ids=["closure", "keyword"])
+@pytest.mark.sampled(1)
 def test_a_constant_that_keeps_changing_draws_one_warning_and_is_not_hoarded(passed):
     kernel = tk.kernel(lambda x, *, given=None: x * (given or knob).scale).on("interpreter")
     alive = weakref.WeakSet()

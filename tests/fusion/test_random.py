@@ -1,6 +1,7 @@
 """Random programs agree with the interpreter, which fuses nothing."""
 
 import functools
+from random import Random
 
 import numpy as np
 import pytest
@@ -24,10 +25,12 @@ def test_fusing_costs_no_accuracy(random, chip):
     assert error(Fused(chip)(kernel, *arguments), exact) <= max(3e-5, 8 * error(unfused(*arguments), exact))
 
 
-@given(st.randoms(note_method_calls=False), st.sampled_from([ONE_CORE, SPLITTING, TINY_CHIP, HOPPER]))
-def test_any_program_compiles_and_has_the_same_effects(random, chip):
-    source, arguments = any_program(random)
-    note(source)
+# Hypothesis would draw other programs whenever a constant in the source changed, and a few take minutes to interpret.
+@pytest.mark.parametrize("seed", [*range(16), *(pytest.param(i, marks=pytest.mark.thorough) for i in range(16, 200))])
+def test_any_program_compiles_and_has_the_same_effects(seed):
+    source, arguments = any_program(Random(seed))
+    chip = [ONE_CORE, SPLITTING, TINY_CHIP, HOPPER][seed % 4]
+    print(source)
     kernel = kernel_from(source)
     fused = effects(functools.partial(Fused(chip), kernel), arguments)
     for got, want in zip(fused, effects(kernel.on("interpreter"), arguments), strict=True):

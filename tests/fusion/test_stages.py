@@ -180,6 +180,7 @@ def test_the_gradient_of_a_chain_is_one_launch(program):
 
 
 @pytest.mark.parametrize("program", [hadamard, scramble, *map(thorough, [sort, fft, tree, haar, heat, hillis_steele])])
+@pytest.mark.sampled(1)
 def test_the_gradient_of_a_chain_matches_differences(program):
     assert_matches_differences(program, [normal(3, 32, dtype=np.float64)], stage="tile")
 

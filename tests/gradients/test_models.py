@@ -68,7 +68,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("program", CASES, ids=lambda program: program.__name__)
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(3)
 def test_matches_differences(program):
     with Fused(ONE_CORE).planning():
         assert_matches_differences(program, CASES[program], stage="tile")
@@ -126,6 +126,7 @@ def picked_by_hand(x, w, labels, *, axis=1):
 
 
 @pytest.mark.parametrize("axis", [1, None])
+@pytest.mark.sampled(1)
 def test_a_label_out_of_range_leaves_a_gradient_for_the_shift(axis):
     with Fused(ONE_CORE).planning():
         assert_matches_differences(

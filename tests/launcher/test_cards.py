@@ -25,6 +25,7 @@ def test_an_h200_gets_its_own_bandwidth_and_l2(gpu):
 
 
 @pytest.mark.parametrize("cluster, blocks", [(2, 132), (4, 116), (8, 112)])
+@pytest.mark.sampled(1)
 def test_without_a_gpu_clusters_fit_as_in_cutlass(cluster, blocks):
     (launch,) = matmul.compile(schedule={"cluster": cluster}).report.to_dict()["launches"]
     assert launch["schedule"]["blocks"] == blocks

@@ -76,6 +76,7 @@ def test_every_function_of_an_extension_is_compared(extension):
     "backend, examples", [("interpreter", 3), thorough("interpreter", 60), thorough("cpu", 4), thorough("sim", 2)]
 )
 @pytest.mark.parametrize("name", CALLS)
+@pytest.mark.sampled(100)
 def test_agrees_with_numpy(name, backend, examples):
     @settings(max_examples=examples * settings().max_examples // 25)
     @given(CALLS[name])

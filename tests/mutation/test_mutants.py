@@ -47,6 +47,7 @@ NOT_NEEDED = {
         *(pytest.param(*key, 1, marks=pytest.mark.thorough) for key in NOT_NEEDED),
     ],
 )
+@pytest.mark.sampled(1)
 def test_every_mutant_is_caught_or_known_not_to_be_needed(name, arch, step):
     kernel, reasons, verdicts = subject(name, arch), NOT_NEEDED[name, arch], {}
     for mutant in list(synchronisation_mutants(kernel.ptx))[step - 1 :: step]:

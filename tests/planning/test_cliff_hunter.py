@@ -14,6 +14,7 @@ from benchmarks.cliff_hunter.properties import hunt
 
 
 @pytest.mark.parametrize("seed", [seed if 3 <= seed < 10 else thorough(seed) for seed in range(40)])
+@pytest.mark.sampled(3)
 def test_no_cliff_is_found(seed, capsys):
     assert cliffs.main([str(seed)]) == 0, capsys.readouterr().out
 

@@ -17,6 +17,7 @@ def flops(report):
 
 
 @pytest.mark.parametrize("name", ["scangrad_8", pytest.param("scangrad_1", marks=pytest.mark.thorough)])
+@pytest.mark.thorough
 def test_the_selective_scan_keeps_under_a_gigabyte(name):
     assert report(name)["temporary_bytes"] < 1e9
 

@@ -259,6 +259,7 @@ def test_a_long_scan_is_shared_out_though_its_tiles_are_gathered(program):
     [(lambda x: x.var(1), "bf16[{}, 1048576]"), (lambda x, y: abs(x[:, None] - y).max(0), "f32[16777216], f32[{}]")],
     ids=["split", "padded"],
 )
+@pytest.mark.sampled(1)
 def test_a_schedule_without_mmas_suits_the_low_end_of_its_class(program, signature):
     low, top = (plan(program, signature.format(n)).seconds for n in (640, 1024))
     assert low < 0.75 * top

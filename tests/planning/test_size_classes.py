@@ -61,11 +61,13 @@ LENGTHS = sorted({*range(1, 70), *(n + more for n in range(64, 8192, 64) for mor
         pytest.param("cumsum", "f32[64, {0}]", marks=thorough),
     ],
 )
+@pytest.mark.thorough
 def test_sweeping_a_length_makes_few_variants(name, signature, target):
     assert variants(name, map(signature.format, LENGTHS), target) <= 12
 
 
 @pytest.mark.parametrize(("length", "padded"), [(128, 128), (32, 32), (197, 256), (5120, 5120)])
+@pytest.mark.sampled(1)
 def test_a_held_row_is_padded_little_where_padding_costs_time(length, padded):
     call = Call("layer_norm", f"bf16[M={(1 << 26) // length}, N={length}], bf16[N], bf16[N]")
     built, exact = call.kernel.compile_for(*call.views()), Call(call.name, f"bf16[M={(1 << 26) // length}, {padded}]")
@@ -74,6 +76,7 @@ def test_a_held_row_is_padded_little_where_padding_costs_time(length, padded):
     assert seconds[0] <= 1.05 * seconds[1]
 
 
+@pytest.mark.thorough
 def test_a_split_reduction_fills_the_gpu_low_in_its_class():
     variance = tk.kernel(lambda x: x.astype(tk.float32).var(1))
     built = variance.compile_for(*Call("", "bf16[640, 1048576]").views()), variance.compile("bf16[640, 1048576]")
@@ -135,6 +138,7 @@ def test_a_position_in_a_cache_is_in_no_class():
     assert len({attend.compile_for(q, cache, cache, start).source for start in (3, 8000)}) == 1
 
 
+@pytest.mark.thorough
 def test_the_calls_of_a_class_share_a_source_and_each_starts_its_best_kernel():
     calls = [Call("linear", f"bf16[M={m}, K=4096], bf16[N=256, K]") for m in (4200, 6000, 8192)]
     built = [call.kernel.compile_for(*call.views()) for call in calls]

@@ -47,7 +47,7 @@ def random_case(seed):
 
 @pytest.mark.filterwarnings("ignore::tkdsl.PerformanceWarning")
 @pytest.mark.parametrize("seed", range(60))
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_conv_and_its_gradients_are_torchs(seed):
     *arrays, options = random_case(seed)
     arrays = [x.requires_grad_() for x in arrays]

@@ -62,6 +62,7 @@ def ssd_by_token(x, dt, a, b, c):
     ],
     ids=["delta", "delta_by_substitution", "ssd"],
 )
+@pytest.mark.sampled(1)
 def test_a_chunked_model_has_the_gradient_of_its_recurrence(kernel, example, by_token, backend):
     narrow = [torch.from_numpy(x).requires_grad_() for x in example.inputs(demo.Draw())]
     wide = [x.detach().double().requires_grad_() for x in narrow]

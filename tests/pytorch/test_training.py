@@ -71,6 +71,7 @@ def curve(layers, loss_of=loss_of):
     [(KERNELS, False), *(pytest.param(layers, True, marks=pytest.mark.thorough) for layers in (KERNELS, PLAIN))],
     ids=["kernels", "kernels, compiled", "torch, compiled"],
 )
+@pytest.mark.thorough
 def test_the_loss_curve_is_torchs(layers, compiles):
     expected = curve(PLAIN)
     assert expected[-1] < expected[0] / 2

@@ -140,6 +140,7 @@ def program(x2, s4, x5, x6, out9):
 
 @pytest.mark.filterwarnings("ignore::tkdsl.PerformanceWarning")
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+@pytest.mark.sampled(3)
 def test_every_stage_agrees(case):
     for stage in (*STAGES, "cpu", "sim") if case.schedule else (*STAGES, "cpu"):
         case.check(stage)

@@ -23,7 +23,7 @@ def outcomes(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.sampled(10)
+@pytest.mark.sampled(5)
 def test_every_stage_agrees(seed):
     assert all(outcome.startswith("agrees") for outcome in outcomes(seed).values())
 

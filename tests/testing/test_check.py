@@ -71,7 +71,7 @@ def test_a_failure_is_shrunk_and_names_its_worst_element():
 
 
 @pytest.mark.parametrize("name", RIGHT)
-@pytest.mark.sampled(12)
+@pytest.mark.sampled(6)
 def test_a_right_kernel_passes_with_most_elements_judged(name, few):
     summary = check(*RIGHT[name])
     assert summary.passed["interpreter"] > 15 and not summary.notes
