@@ -60,7 +60,7 @@ def check_body(name, axes, backend):
     assert_batches(tk.kernel(getattr(programs, name)), args, axes, backend)
 
 
-@pytest.mark.parametrize("name, axes", cases(), ids=str)
+@pytest.mark.parametrize("name, axes", list(cases()), ids=str)
 def test_on_the_interpreter(name, axes):
     check_body(name, axes, "interpreter")
 
