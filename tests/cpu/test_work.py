@@ -34,6 +34,17 @@ def test_sums_of_exponentials_stop_where_their_rows_do(function, shape):
     agrees(function, random(shape) / 4)
 
 
+def test_reductions_that_share_an_array_share_a_loop():
+    def distances(a, b, c):
+        return ((a - b) ** 2).sum(1) - ((a - c) ** 2).sum(1)
+
+    arrays = random((3, 50, 2000))
+    (plan,) = planned(distances, *arrays).grids.values()
+    nests = [step for steps in plan.steps.values() for step in steps if getattr(step, "reduced", ())]
+    assert [sum(op.name == "reduce" for op in nest.ops) for nest in nests] == [2]
+    agrees(distances, *arrays)
+
+
 def test_scores_become_a_packed_operand_in_place():
     ((grid, plan),) = planned(attention, random((2, 700, 64))).grids.items()
     scores, values = (op for op in grid.walk() if op.name == "dot")

@@ -98,7 +98,7 @@ class Fuser:
             if len(op.results) == 1 and not op.regions and is_inlined(op.result, self.storage):
                 continue
             if (nest := self._nest_of(op)) is None:
-                steps.insert(len(steps) - self._can_load_earlier(op, steps), op)
+                steps.insert(self._place_of(op, steps), op)
             elif host := self._fusion_target(nest, steps):
                 host.ops += nest.ops
                 host.reduced = host.reduced or nest.reduced
@@ -117,15 +117,19 @@ class Fuser:
             if is_tile(value)
         )
 
-    def _can_load_earlier(self, op: Op, steps: list[Step]) -> bool:
-        """Whether `op` is a load that can go before the last nest, so that its readers can join that nest."""
-        if op.name != "load" or not steps or not self._copies_old_values(last := steps[-1]):
-            return False
-        return (
-            isinstance(last, Nest)
-            and not any(x.name in WRITES for x in last.ops)
-            and set(last.results).isdisjoint(op.inputs())
-        )
+    def _place_of(self, op: Op, steps: list[Step]) -> int:
+        """A load goes before a nest that its readers might then join: an update in place, or a like reduction."""
+        for position in reversed(range(len(steps))[-FURTHEST_FUSION:]) if op.name == "load" else ():
+            step = steps[position]
+            if not isinstance(step, Nest) or any(x.name in WRITES for x in step.ops):
+                break
+            if not set(step.results).isdisjoint(op.inputs()):
+                break
+            is_update = step is steps[-1] and self._copies_old_values(step)
+            is_alike = step.capacity == op.result.shape and op.result not in self.storage.buffered
+            if is_update or (is_alike and any(x.name == "reduce" for x in step.ops)):
+                return position
+        return len(steps)
 
     def _nest_of(self, op: Op) -> Nest | None:
         layouts, is_buffered = self.storage.layouts, not self.storage.buffered.isdisjoint(op.results)
