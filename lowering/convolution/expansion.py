@@ -1,7 +1,7 @@
 """Replaces each convolution with its formula, and stores the images around it in the layout that suits it.
 
 A convolution reads each element many times, so what it reads is stored first. Its elementwise epilogue fuses with it,
-and is stored in turn where anything else needs it, unless that is only a reduction.
+and is stored in turn where anything else needs it, unless that is only a reduction, or can read stored phases.
 """
 
 from __future__ import annotations
@@ -62,6 +62,10 @@ def _images(op: Op) -> list[Value]:
     return {INPUT: op.operands[1:], WEIGHT: op.operands, OUTPUT: op.operands[:1]}[op["gives"]]
 
 
+def _has_phases(op: Op) -> bool:
+    return op["gives"] == INPUT and any(axis.stride > 1 for axis in op["sliding"])
+
+
 def _load_behind(value: Value) -> Op | None:
     return source_of(value, "arrange", "reshape").made_by("load")
 
@@ -101,6 +105,7 @@ class _Expander(_PlainExpander):
             if op.name == "conv" and op not in in_grids and self._has_known_sizes(op)
         }
         self.epilogues: dict[Value, Roles] = {}  # of the convolutions, as far as they have not been stored
+        self.interleaved: set[Value] = set()  # the epilogues that start from stored phases
         self.copies: dict[tuple[Block, Value, Layout, Size], Value] = {}
         inner = [problem for op, problem in self.problems.items() if not _load_behind(_images(op)[0])]
         self.is_last = prefers_channels_last(inner, self.chip) if inner else None  # of the images that are stored
@@ -122,6 +127,8 @@ class _Expander(_PlainExpander):
             return results
         if roles := self._roles(op):
             self.epilogues[op.result] = roles
+            if _has_phases(op) if op in self.problems else not self.interleaved.isdisjoint(op.operands):
+                self.interleaved.add(op.result)
         users = self.users[self.homes[op]][op.result]
         is_read = any(op.result in _images(user) for user in users if user in self.problems)
         if is_read and not _load_behind(results[0]):
@@ -141,6 +148,8 @@ class _Expander(_PlainExpander):
     def _ends_epilogue(self, value: Value, roles: Roles, users: Sequence[Op]) -> bool:
         if [user.name for user in users] == ["reduce"]:
             return False
+        if value in self.interleaved and all(user.name in ("slice", "take") for user in users):
+            return False  # They can read the phases where those lie.
         lengths = dict(zip(roles, self._typical(value)))
         pixels = math.prod(lengths[role] for role in roles[2:])
         if roles[:2] == (0, 1) and lengths[0] > 1 and 1 < pixels < 2 * LANES and any(x.name == "store" for x in users):
@@ -195,9 +204,8 @@ class _Expander(_PlainExpander):
         """Whether a matmul can load tiles of the weight for one tap, as it lies."""
         if not _load_behind(weight) or (self.chip.rates.tensor_cores and not _is_aligned(weight)):
             return False
-        has_phases = op["gives"] == INPUT and any(axis.stride > 1 for axis in op["sliding"])
         is_pointwise = self.problems[op].taps == 1
-        return is_pointwise or (not has_phases and (_has_channels_last(weight) or _has_channels_last(weight, 0)))
+        return is_pointwise or (not _has_phases(op) and (_has_channels_last(weight) or _has_channels_last(weight, 0)))
 
     def _in_layout(self, image: Value, is_last: bool, may_pad: bool) -> Value:
         """Copies an image that lies otherwise. With `may_pad`, channels of zeros make its rows whole vectors."""

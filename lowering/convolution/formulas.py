@@ -59,28 +59,35 @@ class Phases(NamedTuple):
     axis: Sliding
     period: int
     apart: int
-    first: int  # the least `q` that reaches the result
-    length: Size
+    classes: Sequence[range]  # of phases that have equally many taps, and so can share a matmul
 
     @staticmethod
-    def of(axis: Sliding, length: Size) -> Phases:
+    def of(axis: Sliding, are_split: bool) -> Phases:
+        """Unless they are split into classes, some phases get taps of 0."""
         common = math.gcd(axis.stride, axis.dilation)
         period = axis.stride // common
-        first = -((axis.dilation * (min(period, axis.taps) - 1) - axis.padding) // axis.stride)
-        reached = sizes.maximum((length - 1 + axis.padding) // axis.stride - first + 1, 0)
-        return Phases(axis, period, axis.dilation // common, first, length if axis.stride == 1 else reached)
+        every, longer = min(period, axis.taps), axis.taps % period if are_split else 0
+        return Phases(axis, period, axis.dilation // common, [*filter(None, (range(longer), range(longer, every)))])
 
-    def classes(self, are_split: bool) -> list[range]:
-        """The phases that have equally many taps, and so can share a matmul. Unsplit, some get taps of 0."""
-        every, longer = min(self.period, self.axis.taps), self.axis.taps % self.period
-        return [part for part in (range(longer), range(longer, every)) if part] if are_split else [range(every)]
+    def first(self, part: range) -> int:
+        """The least `q` with which a class reaches the result."""
+        return -((self.axis.dilation * part[-1] - self.axis.padding) // self.axis.stride)
+
+    def length(self, positions: Size) -> Size:
+        """The most `q` with which any class reaches a result of so many positions."""
+        axis = self.axis
+        before = max(axis.padding - axis.dilation * x.start - axis.stride * self.first(x) for x in self.classes)
+        return ceil_divide(positions + before, axis.stride)
 
     def place_of(self, position: Size) -> tuple[Size, Size]:
-        """The phase and the `q` that reach a position. The phase is out of range if none does."""
+        """The phase that reaches a position, and its `q` counted from the first. It is out of range if none does."""
         axis, common = self.axis, self.axis.stride // self.period
         at = position + axis.padding
         phase = at // common * pow(self.apart, -1, self.period) % self.period
-        return phase + at % common * self.period, (at - axis.dilation * phase) // axis.stride - self.first
+        longer, last = self.classes[0], self.classes[-1]
+        is_later = (phase + self.period - longer.stop) // self.period
+        first = self.first(longer) + is_later * (self.first(last) - self.first(longer))
+        return phase + at % common * self.period, (at - axis.dilation * phase) // axis.stride - first
 
 
 class Formula(Builder):
@@ -124,16 +131,17 @@ class Formula(Builder):
 
     def _transposed(self, weight: Value, source: Value, shape: Shape) -> Value:
         """Stores the results of all the phases in one array, and then interleaves them."""
-        phases, scratch = list(map(Phases.of, self.axes, shape[2:])), self.method.scratch
+        scratch = self.method.scratch
+        phases = [Phases.of(axis, are_split=bool(scratch)) for axis in self.axes]
         if all(axis.stride == 1 for axis in self.axes):
-            return self._merged(self._of_phases(weight, source, phases, [range(1)] * len(phases)), shape)
-        rank, counts = len(phases), [len(x.classes(are_split=False)[0]) for x in phases]
-        whole = (*shape[:2], *counts, *(x.length for x in phases))
+            return self._merged(self._of_phases(weight, source, phases, [range(1)] * len(phases), shape[2:]), shape)
+        rank, lengths = len(phases), list(map(Phases.length, phases, shape[2:]))
+        whole = (*shape[:2], *(x.classes[-1].stop for x in phases), *lengths)
         own, pixels = range(2, 2 + rank), range(2 + rank, len(whole))
         order = [0, *pixels, *own, 1] if self.method.is_last else [0, 1, *own, *pixels]
         stored = scratch and scratch.allocate("phases", self.op.result.dtype, [whole[i] for i in order], self.location)
-        for classes in itertools.product(*(x.classes(are_split=bool(stored)) for x in phases)):
-            part = self._of_phases(weight, source, phases, classes)
+        for classes in itertools.product(*(x.classes for x in phases)):
+            part = self._of_phases(weight, source, phases, classes, lengths)
             joined = self.arrange(self._merged(part, (*shape[:2], *part.shape[-2 * rank :])), order)
             if stored:
                 origin = (0, 0, *(x.start for x in classes), *[0] * rank)
@@ -160,13 +168,15 @@ class Formula(Builder):
             result = self.elementwise("where", is_chosen, other, result)
         return result
 
-    def _of_phases(self, weight: Value, source: Value, phases: Sequence[Phases], classes: Sequence[range]) -> Value:
+    def _of_phases(
+        self, weight: Value, source: Value, phases: Sequence[Phases], classes: Sequence[range], lengths: Sequence[Size]
+    ) -> Value:
         """Its axes are the batch, the channels, the phases and the pixels."""
         batch, filter = Index(source.shape[0]), Index(source.shape[1] // self.group.length)
         channels, group, channel = self._channels(weight.shape[1] * self.group.length)
-        own, pixels = _indices([len(x) for x in classes]), _indices([x.length for x in phases])
+        own, pixels = _indices([len(x) for x in classes]), _indices(lengths)
         taps = _indices([ceil_divide(x.axis.taps - part.start, x.period) for x, part in zip(phases, classes)])
-        places = (q.size + x.first - x.apart * t.size for x, q, t in zip(phases, pixels, taps))
+        places = (q.size + x.first(part) - x.apart * t.size for x, part, q, t in zip(phases, classes, pixels, taps))
         image = Element(source, [batch.size, group * filter.length + filter.size, *places])
         chosen = (part.start + i.size + x.period * t.size for x, part, i, t in zip(phases, classes, own, taps))
         weights = Element(weight, [image.positions[1], channel - group * weight.shape[1], *chosen])

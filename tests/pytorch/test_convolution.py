@@ -112,6 +112,21 @@ def test_the_images_inside_a_network_get_a_layout_of_their_own():
     assert "(0, 2, 3, 1))" in compiled.kernels[0].source.splitlines()[-1]
 
 
+@pytest.mark.parametrize(
+    "pool",
+    [
+        nn.AvgPool2d(2),
+        thorough(nn.MaxPool2d(2, padding=1)),
+        thorough(nn.MaxPool2d(3, return_indices=True)),
+        thorough(nn.AvgPool2d((2, 3), 3, 1, ceil_mode=True)),
+    ],
+)
+def test_a_pooling_reads_the_phases_of_a_transposed_convolution(pool):
+    model = nn.Sequential(nn.ConvTranspose2d(5, 6, (2, 3), 2, (0, 1), 1), nn.Tanh(), pool)
+    compiled = assert_like_eager(model, randn(2, 5, 6, 9))
+    assert not compiled.left and len(compiled.kernels) == 1
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_network_trains_like_eager(dynamic):

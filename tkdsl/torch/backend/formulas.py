@@ -55,6 +55,8 @@ class Formula:
     axes: Sequence[AxisMap] | None = None
     names_sizes: bool = False
     in_place: str | None = None
+    reads_once: bool = False  # whether its windows do not overlap
+    interleaves: bool = False  # whether it ends in a copy, as a transposed convolution with a stride does
 
     @property
     def is_view(self) -> bool:

@@ -35,6 +35,7 @@ class _Earliest:
     def __init__(self, flow: Dataflow) -> None:
         self.flow, self.levels = flow, dict[Node, Level]()
         self.matmul_behind: dict[Node, Node] = {}  # the largest at the same level
+        self.interleaved: set[Node] = set()  # with their elementwise epilogues
         self.chained = {chain[-1]: chain[0] for chain in find_chains(flow.formulas)}
         earliest = latest = hoisted = 0
         for node in flow.ops:
@@ -73,11 +74,19 @@ class _Earliest:
         behind = [node] if formula.kind is Kind.MATMUL else [x for x in behind if self.levels[x] == level]
         if behind:
             self.matmul_behind[node] = max(behind, key=nbytes)
+        is_epilogue = any(x in self.interleaved and self.levels[x] == level for x in flow.sources[node])
+        if formula.interleaves or (is_epilogue and formula.kind is Kind.POINTWISE):
+            self.interleaved.add(node)
         return level
 
     def _feeds(self, operand: Node, second: Node) -> bool:
-        """Whether fusion might keep one matmul's result on chip for another: as in attention, or since it is huge."""
+        """Whether fusion might keep one matmul's result on chip for another: as in attention, or since it is huge.
+
+        A pooling can likewise read the phases of a transposed convolution, which then need no interleaving.
+        """
         formulas, first = self.flow.formulas, self.matmul_behind.get(operand)
+        if formulas[second].reads_once:
+            return operand in self.interleaved and len(self.flow.users[operand]) == 1
         if first is None or formulas[second].kind is not Kind.MATMUL:
             return False
         if second in self.chained:

@@ -49,7 +49,8 @@ def _convolution(node: Node, x: Node, weight: Node, bias: Node | None, *settings
         arguments.append(f"transposed=True, output_padding={extra}")
     if uses_tf32(x):
         arguments.append('precision="tf32"')
-    return Formula(Kind.WINDOW, cast(f"tk.conv({', '.join(arguments)})", wide(dtype), dtype), operands)
+    text = cast(f"tk.conv({', '.join(arguments)})", wide(dtype), dtype)
+    return Formula(Kind.WINDOW, text, operands, interleaves=transposed and max(geometry[0]) > 1)
 
 
 @helper

@@ -165,6 +165,10 @@ def _require_few(counts: Sequence[int]) -> None:
         raise Untranslatable("the back end has no formula for so large a window")
 
 
+def _pooling(text: str, x: Node, axes: Axes) -> Formula:
+    return Formula(Kind.WINDOW, text, [x], names_sizes=True, reads_once=max(_overlaps(axes)) == 1)
+
+
 def _maximum(
     rank: int,
     node: Node,
@@ -182,7 +186,7 @@ def _maximum(
         _require_few([size for size, *_ in axes])
         shape = tuple_text(map(size_text, value_of(items_of(node)[0][1]).shape))
         text = f"max_pool_with_indices({{0}}, {shape}, {axes})"
-    return Formula(Kind.WINDOW, text, [x], names_sizes=True)
+    return _pooling(text, x, axes)
 
 
 def _maximum_backward(rank: int, node: Node, g: Node, x: Node, *settings: Any) -> Formula:
@@ -212,7 +216,7 @@ def _average(
     axes = _axes(x, rank, kernel_size, stride, padding)
     divisor = _divisor(axes, ceil_mode, count_include_pad, divisor_override)
     text = f"average_pool({{0}}, {{shape}}, {axes}, {_is_padded(axes, ceil_mode)}, {divisor})"
-    return Formula(Kind.WINDOW, text, [x], names_sizes=True)
+    return _pooling(text, x, axes)
 
 
 def _average_backward(rank: int, node: Node, g: Node, x: Node, *settings: Any) -> Formula:
