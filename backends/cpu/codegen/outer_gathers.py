@@ -19,6 +19,7 @@ from tkdsl.ir.dtypes import DType
 
 FURTHEST = 1 << 29  # Indices and distances up to this are tested in 32 bits.
 OUTSIDE = -2 * FURTHEST  # an index that no other brings back into range
+AHEAD = 128  # bytes
 SIGN = -(1 << 31)  # Adding it makes a signed comparison unsigned.
 
 
@@ -215,7 +216,10 @@ class _Sweep:
         return target.address([0, self.column]).offset(target.strides[0] * row, self.element)
 
     def load(self, row: Index, offset: Register, count: int) -> Register:
-        return self.code.load(self._address(row, offset), self.element, count)
+        """It prefetches for later columns, since the rows are more streams than the hardware follows."""
+        address = self._address(row, offset)
+        self.code.prefetch(address.offset(AHEAD, "i8"))
+        return self.code.load(address, self.element, count)
 
     def _copied(self, row: Index) -> Register:
         return self.code.load(self._place(row), self.element, self.width)
