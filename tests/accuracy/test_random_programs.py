@@ -32,7 +32,7 @@ def judge(target, seed, measure):
 
 
 @pytest.mark.parametrize(("target", "seed"), cases(tile=(30, 1000), cpu=(8, 100), sim=(1, 6)))
-@pytest.mark.sampled(16)
+@pytest.mark.sampled(8)
 def test_values(target, seed):
     judge(target, seed, Trial.values)
 

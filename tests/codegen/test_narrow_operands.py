@@ -72,6 +72,7 @@ def test_fields_that_are_converted_in_pairs_are_exact(field, dtype, arch, binari
 
 
 @pytest.mark.parametrize("channels, stride", sampled([(77, 1), (72, 2), (8, 1)], [(77, 1)]))
+@pytest.mark.thorough
 def test_hoisted_rows_stop_at_every_edge(channels, stride, binaries):
     """The last vector of each row is cut short, and what lies past it in memory is not a number."""
     x, w = convolution.inputs(Draw(), C=80)

@@ -72,6 +72,7 @@ class Gradient:
         return any(text in instruction for instruction in self.instructions)
 
 
+@pytest.mark.thorough
 def test_causal_attention_adds_in_turn():
     gradient = Gradient(m.causal, 200, 280).on("interpreter", stage="scheduled")
     gradient.run()

@@ -89,6 +89,7 @@ def check(name, examples, **options):
 
 
 @pytest.mark.parametrize("name", sampled(list(EXAMPLES), ["attention_tiled"]))
+@pytest.mark.thorough
 def test_on_the_simulator(name):
     check(name, max(settings().max_examples // 50, 3), backend="sim")
 

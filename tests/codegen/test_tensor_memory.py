@@ -161,6 +161,7 @@ def recurrence_in_a_while_loop(x, w):
 
 @pytest.mark.usefixtures("slow_mma_sync")
 @pytest.mark.parametrize("name", sampled([*STEERED, *CASES], ["branch_on_a_reduction", "low_rank_update"]))
+@pytest.mark.sampled(1)
 def test_kernels_that_are_unlike_the_examples(name):
     case = (STEERED | CASES)[name]
     arguments = arguments_for(case.kernel.example, case.sizes)

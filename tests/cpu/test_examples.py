@@ -71,5 +71,6 @@ def test_matmul_in_each_layout(shape, orders):
 
 
 @pytest.mark.parametrize("shape", [(0, 5, 7), (5, 0, 7), (5, 7, 0), (1, 1, 1), (40, 0, 300)], ids=str)
+@pytest.mark.sampled(2)
 def test_matmul_of_nearly_nothing(shape):
     agrees(example("matmul"), random(shape[:2]), random(shape[1:]))

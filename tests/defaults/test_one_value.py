@@ -113,6 +113,7 @@ def test_a_logit_is_not_greater_than_itself(on, dtype, depth):
 
 
 @compiled
+@pytest.mark.sampled(1)
 def test_the_loss_of_a_certain_prediction_is_zero(on):
     @tk.kernel
     def loss(x, w, labels):

@@ -10,7 +10,19 @@ from examples.cases import CASES, VARIATIONS
 TARGETS = [("interpreter", None), ("cpu", None), ("sim", "sm_80"), ("sim", "sm_90a")]
 # Compiling is slow, so by default only these also run on a GPU without TMA.
 ALSO_ON_AMPERE = {"attention_paged", "matmul_w4a16"}
-SLOWEST_ON_A_GPU = {"gated_delta_net", "fft_convolution", "matmul_int8_slices", "resnet_block", "matmul_mxfp4"}
+SLOWEST_ON_A_GPU = {
+    "gated_delta_net",
+    "fft_convolution",
+    "matmul_int8_slices",
+    "resnet_block",
+    "matmul_mxfp4",
+    "matmul_nvfp4",
+    "matmul_mxfp8",
+    "moe_routing",
+    "mamba2_ssd",
+    "top_p_sampling",
+    "attention_latent",
+}
 RUNS = [
     pytest.param(case, backend, arch, id=f"{case} on {arch or backend}", marks=pytest.mark.thorough if is_extra else ())
     for case in CASES + VARIATIONS

@@ -168,6 +168,7 @@ def test_a_gpu_multiplies_only_the_visible_tiles(name, arch, schedule):
     ("name", "backend"),
     [("blocks", "cpu"), thorough("documents", "cpu"), thorough("documents", "sim")],
 )
+@pytest.mark.thorough
 def test_gradients_skip_the_same_tiles(name, backend):
     source, data = MASKS[name]
     dtype, tolerance = (np.float16, 5e-3) if backend == "sim" else (np.float32, 3e-5)

@@ -35,7 +35,7 @@ def loops_in(function):
 
 @pytest.mark.parametrize("chip", [SCARCE, WIDE], ids=["scarce", "wide"])
 @pytest.mark.parametrize("program", PROGRAMS, ids=named)
-@pytest.mark.sampled(19)
+@pytest.mark.sampled(10)
 def test_matches_differences(program, chip):
     assert_matches_differences(program, ARGUMENTS, chip=chip)
 

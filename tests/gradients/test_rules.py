@@ -48,7 +48,7 @@ def program_of(line):
 
 
 @pytest.mark.parametrize("line", LINES)
-@pytest.mark.sampled(11)
+@pytest.mark.sampled(5)
 def test_matches_differences_when_fused(line):
     with Fused(ONE_CORE).planning():
         assert_matches_differences(program_of(line), [X, Y, W, PICKS], stage="tile")

@@ -134,6 +134,7 @@ def test_the_commands_take_gradients(tmp_path, monkeypatch, capsys):
     assert main(["explain", *target, "--gradient", "--counts"]) == 1 and "--counts" in capsys.readouterr().err
 
 
+@pytest.mark.thorough
 def test_the_benchmark_prints_and_writes_its_rows(tmp_path, capsys):
     assert plans.main(["swiglu", "linear_1280", "-o", str(path := tmp_path / "plans.json")]) == 0
     assert "x its signature" in capsys.readouterr().out

@@ -102,6 +102,7 @@ def test_tiny_calls_share_a_variant():
     )
 
 
+@pytest.mark.thorough
 def test_a_class_has_one_plan_whichever_call_comes_first():
     calls = (Call("linear", f"bf16[{m}, 4096], bf16[4096, 4096]") for m in (129, 256, 4096))
     low, high, other = (call.kernel.compile_for(*call.views()).source for call in calls)

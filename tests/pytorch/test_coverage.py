@@ -187,7 +187,7 @@ def test_group_norm_with_channels_last_is_compiled(trains):
 @pytest.mark.parametrize("is_aligned", [False, True])
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
 @pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])
-@pytest.mark.sampled(1)
+@pytest.mark.thorough
 def test_grid_sample(mode, padding, is_aligned):
     x, grid = randn(2, 3, 5, 7), randn(2, 4, 9, 2)
     if mode != "bicubic" and padding != "reflection":

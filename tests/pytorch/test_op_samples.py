@@ -36,6 +36,7 @@ def verdicts(info, cases):
     return [verdict for verdict, *_ in found]
 
 
+@pytest.mark.thorough
 def test_a_seeded_sample(op_db):
     choices, found = random.Random(0), []
     for name in choices.sample(sorted(op_db), len(op_db)):

@@ -51,7 +51,7 @@ def one_round(few, monkeypatch):
 
 
 @pytest.mark.parametrize("name", WRONG)
-@pytest.mark.sampled(15)
+@pytest.mark.sampled(8)
 def test_a_mistake_is_caught_and_its_line_reproduces_it(name, monkeypatch):
     monkeypatch.setattr(checking, "SHRINKING_SECONDS", 0)
     kernel, reference, words = WRONG[name]
